@@ -1,0 +1,56 @@
+"""What the engine is asked, and what it answers. Tokens only: text stays in the service."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How a token is chosen. The fields apply in the order given here."""
+
+    logit_bias: dict[int, float] = {}
+    repetition_penalty: float = 1.0  # counts the prompt too
+    frequency_penalty: float = 0.0  # this and the next count the output alone
+    presence_penalty: float = 0.0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # a signed 64-bit value; a draw depends on the seed, the choice and the position alone
+    choice: int = 0
+
+    @property
+    def reads_history(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
+
+class Request(Struct, frozen=True):
+    """One sequence to continue. Each choice of each prompt is a request of its own."""
+
+    prompt: list[int]
+    max_tokens: int  # 0 only scores the prompt
+    sampling: Sampling = Sampling()
+    stop_ids: frozenset[int] = frozenset()  # the end-of-sequence tokens too, unless they are ignored
+    min_tokens: int = 0  # until then, `stop_ids` cannot be sampled
+    logprobs: int | None = None  # score each new token, with this many of the likeliest beside it
+    prompt_logprobs: int | None = None  # the same for the prompt
+
+
+class Score(Struct, frozen=True, array_like=True):
+    """Log-probabilities as the model gave them, before any bias, penalty or temperature."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # likeliest first
+
+
+class Output(Struct, frozen=True):
+    """What one request gained in one step. Only an output that finishes its request may have no token."""
+
+    index: int  # of the request, among those submitted together
+    tokens: list[int]  # a stop token is included
+    scores: list[Score]  # one a token, or none if not asked for
+    prompt_scores: list[Score]  # in the first output alone: one for each prompt token after the first
+    cached_tokens: int  # of the prompt, found in the prefix cache
+    finish_reason: FinishReason | None
