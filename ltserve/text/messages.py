@@ -1,0 +1,80 @@
+"""Chat messages in OpenAI's form, and the plain form that chat templates are written for."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from ltserve.spec.errors import InvalidRequest
+
+
+class Part(Struct, frozen=True):
+    type: str
+    text: str | None = None
+
+
+class Function(Struct, frozen=True):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Struct, frozen=True):
+    function: Function
+    id: str | None = None
+    type: Literal["function"] = "function"
+
+
+class Message(Struct, frozen=True, forbid_unknown_fields=True):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    # Clients send replies back whole, with these in them.
+    annotations: list[Any] | None = None
+    audio: None = None
+    function_call: None = None
+    parsed: Any = None
+    refusal: None = None
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates test whether a key is there, so a field without a value is left out."""
+        fields = {
+            "role": self.role,
+            "content": self._text(),
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+            "tool_calls": [_call_for_template(call) for call in self.tool_calls or ()] or None,
+            "tool_call_id": self.tool_call_id,
+        }
+        return {key: value for key, value in fields.items() if value is not None}
+
+    def _text(self) -> str:
+        if isinstance(self.content, list):
+            return "\n".join(map(_part_text, self.content))
+        if self.content is None and self.role != "assistant":
+            raise InvalidRequest(f"A {self.role} message needs `content`", param="messages")
+        return self.content or ""
+
+
+def _part_text(part: Part) -> str:
+    if part.type != "text":
+        raise InvalidRequest(f"Content of type {part.type!r:.60} is not supported; send 'text'", param="messages")
+    if part.text is None:
+        raise InvalidRequest("A content part of type 'text' needs `text`", param="messages")
+    return part.text
+
+
+def _call_for_template(call: ToolCall) -> dict[str, Any]:
+    arguments = call.function.arguments
+    if isinstance(arguments, str):  # templates apply `tojson`, which would encode a string a second time
+        try:
+            arguments = msgspec.json.decode(arguments or "{}", type=dict[str, Any])
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InvalidRequest(
+                f"The arguments of the call to {call.function.name!r:.60} must be a JSON object: {error}",
+                param="messages",
+            ) from None
+    plain = {"type": call.type, "function": {"name": call.function.name, "arguments": arguments}}
+    return plain if call.id is None else {"id": call.id, **plain}

@@ -1,0 +1,147 @@
+"""Text to token ids, and token ids to bytes, as a checkpoint's tokenizer.json defines them."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import tokenizers
+from msgspec import Struct, structs
+from tokenizers import normalizers
+
+from ltserve.spec.errors import InvalidRequest, LtserveError
+from ltserve.text.files import read_json, read_text
+from ltserve.text.pieces import PieceDecoder
+
+
+class _TokenizerFile(Struct):
+    decoder: dict[str, Any] | None = None
+
+
+class _AddedToken(Struct):
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = False
+
+
+class _TokenizerConfig(Struct):
+    added_tokens_decoder: dict[int, _AddedToken] = {}
+
+
+class Tokenizer:
+    """Safe to share between threads. A control token is one that the checkpoint marks or names as special."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self._backend = _load(files)
+        self._pieces = PieceDecoder(read_json(files, "tokenizer.json", _TokenizerFile).decoder)
+        self.drops_first_space = self._pieces.drops_first_space
+        self.token_bytes = cache(self._token_bytes)
+
+        self.named_tokens = _named_tokens(files)  # such as {"eos_token": "</s>"}
+        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        named = {*self.named_tokens.values()}
+        self._backend.add_special_tokens([token for token in named - added if self.token_id(token) is not None])
+        control = {
+            token_id: token
+            for token_id, token in self._backend.get_added_tokens_decoder().items()
+            if token.special or token.content in named
+        }
+        self.control_ids = frozenset(control)
+
+        # Control tokens are cut out of a text before it is normalized. So a wedge driven into a spelling hides it,
+        # and a normalizer that pulls the wedge out again leaves ordinary text, tokenized along with its neighbours.
+        # The wedge is made of digits because they pass unchanged through a template's `tojson`, `trim` and `upper`.
+        self._wedge = f"{secrets.randbelow(10**24):024}"
+        steps = [normalizers.Replace(self._wedge, ""), self._backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        spellings = [token.content for token in control.values()]
+        self._spelling_start = re.compile(
+            "|".join(f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})" for spelling in spellings) or "(?!)"
+        )
+        self._unquotable = [token.content for token in control.values() if token.normalized or len(token.content) < 2]
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """A control token's spelling becomes that token, unless it was quoted."""
+        # Unlike `encode`, the batch call releases the GIL and computes no offsets.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Where each token of `encode` begins in `text`, in characters."""
+        offsets, covered = [], 0
+        for start, end in self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets:
+            # Some tokenizers trim spaces from a span, and an added BOS or EOS has the span (0, 0).
+            offsets.append(min(start, covered) if end else covered)
+            covered = max(covered, end)
+        return offsets
+
+    def quote(self, text: str) -> str:
+        """Mark the control tokens' spellings in `text`, so that `encode` treats them as ordinary characters."""
+        for spelling in self._unquotable:
+            if spelling in text:
+                raise InvalidRequest(
+                    f"This model's tokenizer cannot write its control token {spelling!r} as plain text; remove it",
+                    param="messages",
+                )
+        return self._spelling_start.sub(rf"\g<0>{self._wedge}", text)
+
+    def unquote(self, text: str) -> str:
+        return text.replace(self._wedge, "")
+
+    def token_id(self, piece: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(piece)
+        return token_id
+
+    def piece(self, token_id: int) -> str:
+        """The vocabulary's entry. It is empty for the rows that pad a model's head beyond its tokenizer."""
+        return self._backend.id_to_token(token_id) or ""
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        return self._pieces.decode(self.piece(token_id))
+
+    def check_fits(self, vocab_size: int) -> None:
+        last = max(self._backend.get_vocab().values(), default=0)
+        if last >= vocab_size:
+            raise LtserveError(
+                f"The tokenizer gives {self.piece(last)!r} the id {last}, but the model has only {vocab_size} tokens; "
+                "use the model's own tokenizer, or resize its embeddings"
+            )
+
+
+def _load(files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
+    source = read_text(files, "tokenizer.json")
+    try:
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # the library raises nothing narrower
+        raise LtserveError(f"tokenizer.json is not valid: {error}") from None
+    # Training scripts leave these behind, and they would silently change prompts.
+    backend.no_truncation()
+    backend.no_padding()
+
+    # Some checkpoints list their newest tokens in the config alone.
+    listed = read_json(files, "tokenizer_config.json", _TokenizerConfig).added_tokens_decoder
+    for token_id in sorted(listed.keys() - backend.get_added_tokens_decoder().keys()):
+        token = listed[token_id]
+        backend.add_tokens([tokenizers.AddedToken(**structs.asdict(token))])
+        if (actual := backend.token_to_id(token.content)) != token_id:
+            raise LtserveError(
+                f"tokenizer_config.json gives {token.content!r} the id {token_id}, but tokenizer.json makes it {actual}"
+            )
+    return backend
+
+
+def _named_tokens(files: Mapping[str, bytes]) -> dict[str, str]:
+    config = read_json(files, "tokenizer_config.json", dict[str, Any])
+    legacy = read_json(files, "special_tokens_map.json", dict[str, Any])
+    # As in transformers, the older file wins only over a config of its own age.
+    settings = legacy | config if "added_tokens_decoder" in config else config | legacy
+    named = {}
+    for name, value in settings.items():
+        match value:
+            case str(spelling) | {"content": str(spelling)} if name.endswith("_token"):
+                named[name] = spelling
+    return named
