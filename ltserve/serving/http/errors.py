@@ -1,0 +1,47 @@
+"""Every failure, in OpenAI's error shape."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from ltserve.spec.errors import InvalidRequest, LtserveError, Overloaded, Unavailable
+
+log = logging.getLogger("ltserve")
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body. An error that was not written for users goes to the log instead."""
+    message, param, code = str(error), None, None
+    match error:
+        case InvalidRequest():
+            status, param, code = 404 if error.code == "model_not_found" else 400, error.param, error.code
+        case HTTPException():
+            status, message = error.status_code, error.detail
+            code = "invalid_api_key" if status == 401 else None
+        case Overloaded():
+            status, code = 429, "overloaded"
+        case Unavailable():
+            status, code = 503, "unavailable"
+        case LtserveError():
+            status = 500
+        case _:
+            log.error("A request failed unexpectedly", exc_info=error)
+            status, message = 500, "Internal error; the server's log has the details"
+    kind = _TYPES.get(status, "invalid_request_error")
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    headers: Mapping[str, str] | None = None
+    if isinstance(error, HTTPException):
+        headers = error.headers
+    elif isinstance(error, Overloaded | Unavailable):
+        headers = {"retry-after": "1"}
+    return Response(msgspec.json.encode(body), status, headers, "application/json")

@@ -1,0 +1,185 @@
+"""Completions in OpenAI's shapes, whole or as server-sent events."""
+
+import asyncio
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from typing import Any, ClassVar
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ltserve.serving.choice import Delta, ScoredToken
+from ltserve.serving.completion import Completion
+from ltserve.serving.http.errors import describe
+from ltserve.serving.service import Service
+
+Json = dict[str, Any]
+
+_INLINE_SCORED_TOKENS = 512  # writing out more on the event loop would stall the streams
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
+]
+
+_encode = msgspec.json.Encoder().encode  # writes the shortest decimal that reads back as the same float
+
+
+def json_response(body: Json) -> Response:
+    return Response(_encode(body), media_type="application/json")
+
+
+class Reply(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, service: Service, completion: Completion) -> None:
+        self._tokenizer = service.tokenizer
+        self._completion = completion
+        self._params = completion.params
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "object": self.chunk_object if self._params.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": service.name,
+        }
+
+    async def response(self) -> Response:
+        if self._params.stream:
+            return _EventStream(self)
+        choices = await self._completion.collect()
+        if sum(len(choice.scored) for choice in choices) > _INLINE_SCORED_TOKENS:
+            return await asyncio.to_thread(self._whole, choices)
+        return self._whole(choices)
+
+    async def stream(self, send: Send) -> None:
+        with self._completion.start() as deltas:  # a refusal comes before the status line, so it keeps its own status
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            try:
+                await self._send_deltas(deltas, send)
+                wants_usage = self._params.stream_options.include_usage
+                last = _event({**self._head, "choices": [], "usage": self._usage()}) if wants_usage else b""
+            except Exception as error:
+                last = _event(describe(error)[1])
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    def _whole(self, choices: list[Delta]) -> Response:
+        return json_response(self._body(choices, first=True) | {"usage": self._usage()})
+
+    async def _send_deltas(self, deltas: AsyncIterator[Delta], send: Send) -> None:
+        begun: set[int] = set()
+        async for delta in deltas:
+            chunk = self._body([delta], first=delta.index not in begun)
+            begun.add(delta.index)
+            await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
+
+    def _body(self, deltas: list[Delta], *, first: bool) -> Json:
+        """`first` says that the deltas begin their choices."""
+        return {**self._head, "choices": [self._choice(delta, first=first) for delta in deltas]}
+
+    def _choice(self, delta: Delta, *, first: bool) -> Json:
+        choice = {
+            "index": delta.index,
+            **self._content(delta, first=first),
+            "logprobs": self._logprobs(delta.scored) if self._completion.scored else None,
+            "finish_reason": delta.finish_reason,
+        }
+        if self._params.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+        return choice
+
+    @abstractmethod
+    def _content(self, delta: Delta, *, first: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, tokens: list[ScoredToken]) -> Json: ...
+
+    def _usage(self) -> Json:
+        usage = self._completion.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+
+    def _label(self, token: int) -> str:
+        """A token's text. Those without any get distinct labels, since labels serve as keys."""
+        data = self._tokenizer.token_bytes(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class TextReply(Reply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def _content(self, delta: Delta, *, first: bool) -> Json:
+        if first and self._params.return_token_ids:
+            return {"text": delta.text, "prompt_token_ids": self._completion.prompt_ids(delta.index)}
+        return {"text": delta.text}
+
+    def _logprobs(self, tokens: list[ScoredToken]) -> Json:
+        return {
+            "tokens": [self._label(token.id) for token in tokens],
+            "token_logprobs": [token.score.logprob if token.score else None for token in tokens],
+            "top_logprobs": [self._alternatives(token) for token in tokens],
+            "text_offset": [token.offset for token in tokens],
+        }
+
+    def _alternatives(self, token: ScoredToken) -> dict[str, float] | None:
+        if token.score is None:
+            return None
+        alternatives: dict[str, float] = {}
+        for other, logprob in [*token.score.top, (token.id, token.score.logprob)]:
+            alternatives.setdefault(self._label(other), logprob)  # of two tokens that read alike, the likelier stays
+        return alternatives
+
+
+class ChatReply(Reply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def _body(self, deltas: list[Delta], *, first: bool) -> Json:
+        body = super()._body(deltas, first=first)
+        if first and self._params.return_token_ids:
+            body["prompt_token_ids"] = self._completion.prompt_ids(0)
+        return body
+
+    def _content(self, delta: Delta, *, first: bool) -> Json:
+        message = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
+        return {"delta" if self._params.stream else "message": message}
+
+    def _logprobs(self, tokens: list[ScoredToken]) -> Json:
+        return {
+            "content": [
+                self._entry(token.id, score.logprob) | {"top_logprobs": [self._entry(*other) for other in score.top]}
+                for token in tokens
+                if (score := token.score)
+            ]
+        }
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        return {"token": self._label(token), "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(token))}
+
+
+class _EventStream(Response):
+    """Writes straight to the connection: `StreamingResponse` would send the status before the engine has accepted."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__()
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._reply.stream(send)
+
+
+def _event(body: Json) -> bytes:
+    return b"data: " + _encode(body) + b"\n\n"

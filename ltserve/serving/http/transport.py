@@ -1,0 +1,91 @@
+"""uvicorn, fitted to this server: no timer while idle, and no connection that can wait or grow for ever."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import uvicorn
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from ltserve.serving.http.errors import error_response
+
+IDLE_SECONDS = 75  # longer than clients and load balancers keep a connection, so that they are the ones to close it
+UNREAD_SECONDS = 120
+FLUSH_SECONDS = 2
+MAX_HEAD_BYTES = 64 << 10
+
+
+@asynccontextmanager
+async def listening(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+    """Serve `app` within the block. `Server.serve` is not used: it takes the signals and wakes ten times a second."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Connections inherit this. The kernel drops a client that stops reading, so no write needs a timer.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+    config = uvicorn.Config(
+        app,
+        http=_Connection,
+        ws="none",
+        lifespan="off",
+        proxy_headers=False,
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        timeout_keep_alive=IDLE_SECONDS,
+        timeout_graceful_shutdown=FLUSH_SECONDS,
+    )
+    config.load()
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    await server.startup([listener])
+    try:
+        yield
+    finally:
+        await server.shutdown()
+
+
+class _Connection(HttpToolsProtocol):
+    """Bounds the time and size of a request's head, which uvicorn leaves open."""
+
+    _head_bytes: int | None = None  # while a head is arriving
+    _head_deadline: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._head_deadline.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None and not self.transport.is_closing():
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self.send_400_response(f"The request line and headers are over {MAX_HEAD_BYTES} bytes")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self._head_deadline.cancel()
+        super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline and not self.transport.is_closing():
+            self._expect_head()
+        super().on_response_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        response = error_response(HTTPException(400, msg, {"connection": "close"}))
+        headers = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
+        self.transport.write(b"HTTP/1.1 400 Bad Request\r\n" + headers + b"\r\n" + response.body)
+        self.transport.close()
+
+    def _expect_head(self) -> None:
+        self._head_deadline = self.loop.call_later(IDLE_SECONDS, self.transport.close)

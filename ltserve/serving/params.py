@@ -1,0 +1,89 @@
+"""What a client may ask of the service. A protocol builds these through msgspec, which enforces the bounds.
+
+A sampling field left at `None` takes the model's default.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ltserve.text.messages import Message
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+TokenId = Count
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+StopString = Annotated[str, Meta(max_length=1024)]
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=8192)]
+
+
+class StreamOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    # Hints that clients send, and that leave the answer as it is.
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class Params(Struct, frozen=True, kw_only=True):
+    model: str | None = None
+
+
+class GenerationParams(Params, frozen=True, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=4096)] = {}
+
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = []
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=1024)] = []
+
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+
+class CompletionParams(GenerationParams, frozen=True, kw_only=True):
+    prompt: str | Annotated[list[TokenId | str | list[TokenId]], Meta(min_length=1)]
+    max_tokens: Count = 16
+    logprobs: Alternatives | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+class ChatParams(GenerationParams, frozen=True, kw_only=True):
+    messages: Messages
+    max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    add_generation_prompt: bool = True
+    add_special_tokens: bool = False  # the template writes BOS itself
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class TokenizeParams(Params, frozen=True, kw_only=True):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_generation_prompt: bool = True
+    add_special_tokens: bool | None = None  # as for a completion, or as for a chat
+    chat_template_kwargs: dict[str, Any] = {}
+    return_token_strs: bool = False
+
+
+class DetokenizeParams(Params, frozen=True, kw_only=True):
+    tokens: list[TokenId]

@@ -1,0 +1,241 @@
+"""Everything between a protocol and the engine: validation, limits, defaults and text."""
+
+import secrets
+import time
+from collections.abc import Callable, Collection
+from datetime import datetime
+from itertools import accumulate
+from typing import TypeVar, cast
+
+import msgspec
+from msgspec.structs import replace
+
+from ltserve.engine.engine import Engine
+from ltserve.serving.choice import Echo, Prompt
+from ltserve.serving.completion import Completion
+from ltserve.serving.offload import Offload
+from ltserve.serving.params import (
+    ChatParams,
+    CompletionParams,
+    DetokenizeParams,
+    GenerationParams,
+    Params,
+    TokenizeParams,
+)
+from ltserve.spec.errors import InvalidRequest
+from ltserve.spec.request import Request, Sampling
+from ltserve.text.defaults import GenerationDefaults
+from ltserve.text.detokenizer import Detokenizer
+from ltserve.text.messages import Message
+from ltserve.text.template import ChatTemplate
+from ltserve.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow the logits
+MAX_PROMPT_SCORES = 1 << 21  # a reply's log-probabilities take a few hundred bytes each while it is built
+
+_SAMPLING_FIELDS = [name for name in Sampling.__struct_fields__ if name in GenerationParams.__struct_fields__]
+
+
+class Service:
+    """The engine trusts its input, so every fault of a request is found here, before anything is submitted."""
+
+    def __init__(
+        self, engine: Engine, *, name: str | None, chat_template: str | None, template_date: datetime | None
+    ) -> None:
+        self.engine = engine
+        self.name = name or engine.model_name
+        self.created = int(time.time())
+        self.tokenizer = Tokenizer(engine.files)
+        self._template = (
+            ChatTemplate.load(engine.files, self.tokenizer, now=template_date)
+            if chat_template is None
+            else ChatTemplate(chat_template, self.tokenizer, now=template_date)
+        )
+        self._defaults = GenerationDefaults.load(engine.files, self.tokenizer, engine.vocab_size)
+        self._offload = Offload()
+        # Tokenizing takes a hundred times a text's size in memory. Prose averages four characters a token.
+        self._max_characters = max(1 << 20, 16 * engine.max_model_len)
+
+    def check_model(self, model: str | None) -> None:
+        if model and model != self.name:
+            raise InvalidRequest(
+                f"The model {model!r:.200} does not exist; this server has {self.name!r}",
+                param="model",
+                code="model_not_found",
+            )
+
+    async def complete(self, params: CompletionParams) -> Completion:
+        if params.max_tokens == 0 and not params.echo:
+            raise InvalidRequest("`max_tokens` is 0, which needs `echo`; use 1 or more", param="max_tokens")
+        sources = _split_prompts(params)
+        self._check_count(len(sources), params.n)
+        prompts = await self._run(params, lambda: [self._completion_prompt(source, params) for source in sources])
+        if params.echo and params.logprobs is not None:
+            _check_scores(sum(len(prompt.ids) for prompt in prompts) * params.n * (1 + params.logprobs))
+        return self._completion(params, prompts, params.max_tokens, params.logprobs)
+
+    async def chat(self, params: ChatParams) -> Completion:
+        if params.top_logprobs and not params.logprobs:
+            raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", param="top_logprobs")
+        self._check_count(1, params.n)
+        ids = await self._run(params, lambda: self._encode_chat(params.messages, params))
+        self._check_length(ids, params, "messages")
+        max_tokens = params.max_completion_tokens or params.max_tokens
+        logprobs = params.top_logprobs if params.logprobs else None
+        return self._completion(params, [Prompt(ids, continued=False)], max_tokens, logprobs)
+
+    async def tokenize(self, params: TokenizeParams) -> list[int]:
+        def encode() -> list[int]:
+            if params.prompt is not None and params.messages is None:
+                return self._encode(params.prompt, params.add_special_tokens is not False, "prompt")
+            if params.prompt is None and params.messages is not None:
+                return self._encode_chat(params.messages, params)
+            raise InvalidRequest("Give exactly one of `prompt` and `messages`", param="prompt")
+
+        return await self._run(params, encode)
+
+    async def detokenize(self, params: DetokenizeParams) -> str:
+        def decode() -> str:
+            self._check_ids(params.tokens, "tokens")
+            detokenizer = Detokenizer(self.tokenizer)
+            return detokenizer.extend(params.tokens) + detokenizer.finish()
+
+        return await self._run(params, decode)
+
+    async def _run(self, params: Params, work: Callable[[], T]) -> T:
+        self.check_model(params.model)
+        return await self._offload.run(_size(params), work)
+
+    def _completion_prompt(self, source: str | list[int], params: CompletionParams) -> Prompt:
+        if isinstance(source, str):
+            ids = self._encode(source, params.add_special_tokens, "prompt")
+        else:
+            self._check_ids(source, "prompt")
+            ids = source
+        self._check_length(ids, params, "prompt")
+        return Prompt(ids, continued=True, echo=self._echo(source, params) if params.echo else None)
+
+    def _echo(self, source: str | list[int], params: CompletionParams) -> Echo:
+        if isinstance(source, str):  # as it was sent: decoding would show BOS, and normalized characters
+            return Echo(source, self.tokenizer.offsets(source, add_special_tokens=params.add_special_tokens))
+        pieces = list(map(Detokenizer(self.tokenizer).add, source))
+        return Echo("".join(pieces), list(accumulate(map(len, pieces[:-1]), initial=0)))
+
+    def _encode_chat(self, messages: list[Message], params: ChatParams | TokenizeParams) -> list[int]:
+        if self._template is None:
+            raise InvalidRequest(
+                "This model has no chat template; send a plain prompt, or start the server with --chat-template",
+                param="messages",
+            )
+        text = self._template.render(
+            messages, add_generation_prompt=params.add_generation_prompt, variables=params.chat_template_kwargs
+        )
+        return self._encode(text, bool(params.add_special_tokens), "messages")
+
+    def _encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+        if len(text) > self._max_characters:
+            raise self._too_long(f"{len(text)} characters, over the {self._max_characters} that are tokenized", param)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _completion(
+        self, params: GenerationParams, prompts: list[Prompt], max_tokens: int | None, logprobs: int | None
+    ) -> Completion:
+        if max_tokens is None:
+            max_tokens = max(params.min_tokens, self._defaults.max_tokens or self.engine.max_model_len)
+        if params.min_tokens > max_tokens:
+            raise InvalidRequest(
+                f"`min_tokens` is {params.min_tokens}, more than `max_tokens`, {max_tokens}", param="min_tokens"
+            )
+        if logprobs is not None:
+            logprobs = min(logprobs, self.engine.vocab_size)
+        sampling, stop_ids = self._sampling(params), self._stop_ids(params)
+        requests = []
+        for prompt in prompts:
+            seed = secrets.randbits(63) if params.seed is None else params.seed
+            requests += [
+                Request(
+                    prompt=prompt.ids,
+                    max_tokens=min(max_tokens, self.engine.max_model_len - len(prompt.ids)),
+                    sampling=replace(sampling, seed=seed, choice=choice),
+                    stop_ids=stop_ids,
+                    min_tokens=params.min_tokens,
+                    logprobs=logprobs,
+                    prompt_logprobs=logprobs if prompt.echo else None,
+                )
+                for choice in range(params.n)
+            ]
+        return Completion(self.engine, self.tokenizer, params, prompts, requests)
+
+    def _sampling(self, params: GenerationParams) -> Sampling:
+        self._check_ids(params.logit_bias, "logit_bias")
+        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(params, name)) is not None}
+        sampling = replace(self._defaults.sampling, **given)
+        return replace(
+            sampling,
+            temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0,
+            top_k=sampling.top_k if 0 < sampling.top_k < self.engine.vocab_size else 0,
+        )
+
+    def _stop_ids(self, params: GenerationParams) -> frozenset[int]:
+        self._check_ids(params.stop_token_ids, "stop_token_ids")
+        stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._defaults.eos_ids)
+        if params.min_tokens and len(stop_ids) == self.engine.vocab_size:
+            raise InvalidRequest("Every token is a stop token, so `min_tokens` cannot be met", param="stop_token_ids")
+        return stop_ids
+
+    def _check_count(self, prompts: int, n: int) -> None:
+        if prompts * n > self.engine.max_waiting:
+            raise InvalidRequest(
+                f"{prompts} prompts with `n` {n} make {prompts * n} choices; "
+                f"this server takes at most {self.engine.max_waiting} in one request",
+                param="n" if n > 1 else "prompt",
+            )
+
+    def _check_ids(self, ids: Collection[int], param: str) -> None:
+        if (largest := max(ids, default=0)) >= self.engine.vocab_size:
+            raise InvalidRequest(
+                f"`{param}` has the token id {largest}; this model's are 0 to {self.engine.vocab_size - 1}", param=param
+            )
+
+    def _check_length(self, ids: list[int], params: GenerationParams, param: str) -> None:
+        if not ids:
+            raise InvalidRequest("The prompt is empty; it needs at least one token", param=param)
+        needed = max(1, params.min_tokens)
+        if len(ids) + needed > self.engine.max_model_len:
+            raise self._too_long(f"{len(ids)} tokens, and the answer needs at least {needed} more", param)
+
+    def _too_long(self, size: str, param: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"This model's maximum context length is {self.engine.max_model_len} tokens, but the prompt has {size}",
+            param=param,
+            code="context_length_exceeded",
+        )
+
+
+def _split_prompts(params: CompletionParams) -> list[str | list[int]]:
+    if isinstance(params.prompt, str):
+        return [params.prompt]
+    kinds = set(map(type, params.prompt))
+    if kinds == {int}:
+        return [cast(list[int], params.prompt)]
+    if int in kinds:
+        raise InvalidRequest("`prompt` mixes token ids with whole prompts; send a list of either", param="prompt")
+    return cast(list[str | list[int]], params.prompt)
+
+
+def _check_scores(count: int) -> None:
+    if count > MAX_PROMPT_SCORES:
+        raise InvalidRequest(
+            f"`echo` and `logprobs` ask for {count} log-probabilities of prompts; "
+            f"the limit is {MAX_PROMPT_SCORES}, so send fewer prompts at a time",
+            param="logprobs",
+        )
+
+
+def _size(params: Params) -> int:
+    try:
+        return len(msgspec.json.encode(params))
+    except RecursionError:
+        raise InvalidRequest("The request is nested too deeply") from None
