@@ -12,6 +12,13 @@ class BuildSpec(Struct, frozen=True):
     revision: str | None = None
 
 
+class BuildJob(Struct, frozen=True):
+    """The compiler process's orders."""
+
+    spec: BuildSpec
+    output: str | None  # without one, it only reports a digest of what it would build
+
+
 class EngineOptions(Struct, frozen=True):
     """`None` is sized from the container's limits and the model."""
 

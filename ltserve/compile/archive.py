@@ -1,0 +1,38 @@
+"""Writing a package, in PyTorch's own archive format."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import msgspec
+import safetensors.torch
+from torch import Tensor
+from torch.export.pt2_archive import PT2ArchiveWriter
+
+from ltserve.package.manifest import MANIFEST, Manifest, Stored, tensor_member
+
+
+class Archive:
+    def __init__(self, writer: PT2ArchiveWriter) -> None:
+        self._writer = writer
+        self.checksums: dict[str, str] = {}
+        self.tensors: dict[str, Stored] = {}
+
+    def add(self, member: str, data: bytes) -> None:
+        self._writer.write_bytes(member, data)
+        self.checksums[member] = hashlib.sha256(data).hexdigest()
+
+    def add_tensor(self, name: str, tensor: Tensor) -> None:
+        self.add(tensor_member(name), safetensors.torch.save({name: tensor}))
+        self.tensors[name] = Stored(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+
+    def add_manifest(self, manifest: Manifest) -> None:
+        self._writer.write_bytes(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest), indent=1))
+
+
+@contextmanager
+def writing(file: BinaryIO) -> Iterator[Archive]:
+    with PT2ArchiveWriter(file) as writer:
+        yield Archive(writer)
+    file.flush()

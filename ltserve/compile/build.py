@@ -1,0 +1,105 @@
+"""A build from start to end."""
+
+import math
+from pathlib import Path
+
+import msgspec
+
+from ltserve import __version__, text
+from ltserve.compile import archive, lower, program, tensors
+from ltserve.compile.export import MAX_TOKENS, Export, export
+from ltserve.compile.progress import stage
+from ltserve.compile.verify import verify
+from ltserve.host import limits
+from ltserve.host.files import atomic_write, digest
+from ltserve.kernels import build, library, ops
+from ltserve.models.checkpoint import store_of
+from ltserve.models.language_model import LanguageModel, attention_layers
+from ltserve.package import manifest, platforms
+from ltserve.package.manifest import Graph, Manifest, Native, Stored
+from ltserve.package.reader import Package
+from ltserve.spec.options import BuildJob
+from ltserve.worker.weights import packed_bytes
+
+
+def run(job: BuildJob) -> str:
+    """Returns a digest of all that the package depends on."""
+    cxx = build.compiler()
+    with stage("Reading the model"):
+        loaded = program.load(job.spec)
+        model, store = loaded.model, store_of(loaded.model.checkpoint)
+        origin = store.origin
+    with stage("Building the kernels"):
+        kernels = build.library(cxx)
+        library.load(kernels, limits.cores())
+        ops.register_shape_rules()
+    with stage("Tracing the graphs"):
+        exported = export(model)
+        text.check(store.files, exported.vocab_size)
+    tensors.check_names(store, exported)
+    tensors.restore_own(store, exported)
+    identity = digest(
+        origin,
+        loaded.source or b"",
+        repr((exported.weights, model.context_length)),
+        *map(exported.digest, (exported.stage, exported.head)),
+    )
+    if job.output is None:
+        return identity
+
+    with stage("Compiling the graphs"):
+        members, native = _native_part(model, exported, kernels, cxx)
+    members |= {manifest.TEXT_FOLDER + name: data for name, data in store.files.items()}
+    if loaded.source is not None:
+        members[manifest.PROGRAM] = loaded.source
+
+    with atomic_write(Path(job.output)) as file:
+        with stage("Writing the weights") as show, archive.writing(file) as out:
+            for name, tensor in tensors.stored(store, exported):
+                show(name)
+                out.add_tensor(name, tensor)
+            for member, data in members.items():
+                out.add(member, data)
+            out.add_manifest(
+                Manifest(
+                    format=manifest.FORMAT,
+                    release=__version__,
+                    name=store.name,
+                    origin=origin,
+                    architecture=str(model.checkpoint.config.get("model_type", "custom")),
+                    vocab_size=exported.vocab_size,
+                    context_length=model.context_length,
+                    tensors=out.tensors,
+                    checksums=out.checksums,
+                    native_version=manifest.NATIVE_VERSION,
+                    native=msgspec.Raw(msgspec.json.encode(native)),
+                )
+            )
+        with stage("Checking compiled against eager"):
+            verify(Package.open(Path(file.name)), model)
+    return identity
+
+
+def _native_part(model: LanguageModel, exported: Export, kernels: Path, cxx: str) -> tuple[dict[str, bytes], Native]:
+    cpu, weights = lower.target(), exported.weights
+    members, graphs = {manifest.KERNELS: kernels.read_bytes()}, {}
+    for name, traced in (("stage", exported.stage), ("head", exported.head)):
+        files = lower.lower(traced.program, digest(exported.digest(traced), kernels.name), cxx, cpu)
+        folder = f"data/aotinductor/{name}/"
+        members |= {folder + file: data for file, data in files.items()}
+        constants = {constant: weights.index(spec) for constant, spec in traced.constants.items()}
+        graphs[name] = Graph(folder + next(file for file in files if file.endswith(".so")), constants)
+    return members, Native(
+        platform=platforms.describe(cpu.features, members.values()),
+        stage=graphs["stage"],
+        head=graphs["head"],
+        weights=weights,
+        weight_bytes=sum(
+            packed_bytes(spec) if spec.layout == "packed" else sum(4 * math.prod(part.shape) for part in spec.parts)
+            for spec in weights
+        ),
+        width=exported.width,
+        max_tokens=MAX_TOKENS,
+        block_size=library.BLOCK_SIZE,
+        pages=[Stored("float16", layer.page_shape) for layer in attention_layers(model)],
+    )

@@ -1,0 +1,109 @@
+"""Tracing a model into its two graphs. Weights are placeholders here: a graph holds their shapes alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from ltserve.compile.program import blame
+from ltserve.host.files import digest
+from ltserve.kernels.library import BLOCK_SIZE
+from ltserve.layers.weight import Weight
+from ltserve.models.language_model import LanguageModel, attention_layers
+from ltserve.package.manifest import Part, WeightSpec
+from ltserve.spec.errors import LtserveError
+from ltserve.worker.weights import packed_bytes
+
+MAX_TOKENS = 256
+"""In a step. Products reach their full speed well below this, and running streams wait for a whole step."""
+
+OWN = "own."
+"""Starts the stored name of a tensor that the model's code made, as against one from the checkpoint."""
+
+
+@dataclass(frozen=True)
+class Traced:
+    program: ExportedProgram
+    constants: dict[str, WeightSpec]  # by their name in the graph
+
+
+@dataclass(frozen=True)
+class Export:
+    stage: Traced
+    head: Traced
+    own: dict[str, Tensor]
+    width: int
+    vocab_size: int
+
+    @property
+    def weights(self) -> list[WeightSpec]:
+        """In the order of their use, which becomes their order in memory."""
+        return list(dict.fromkeys([*self.stage.constants.values(), *self.head.constants.values()]))
+
+    def digest(self, graph: Traced) -> str:
+        """Of all that its compiled code depends on. A checkpoint's values are no part of that."""
+        nodes = [(node.format_node(), str(node.meta.get("val"))) for node in graph.program.graph.nodes]
+        own = (self.own[spec.parts[0].name] for spec in graph.constants.values() if spec.layout == "plain")
+        values = (tensor.reshape(-1).view(torch.uint8).numpy().tobytes() for tensor in own)
+        return digest(repr((nodes, list(graph.constants), graph.program.range_constraints)), *values)
+
+
+def export(model: LanguageModel) -> Export:
+    model.eval().requires_grad_(False)
+    declared = [module for module in model.modules() if isinstance(module, Weight)]
+    for weight in declared:
+        spec = weight.spec  # the memory is never touched, so the model need not fit
+        weight.data = (
+            torch.empty(packed_bytes(spec), dtype=torch.uint8) if spec.layout == "packed" else torch.empty(spec.rows)
+        )
+    specs = {id(weight.data): weight.spec for weight in declared}
+    own: dict[str, Tensor] = {}
+
+    def trace(module: nn.Module, prefix: str, inputs: tuple[Tensor, ...], shapes: tuple[object, ...]) -> Traced:
+        try:
+            program = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
+        except LtserveError:
+            raise
+        except Exception as error:
+            raise blame(error, "exporting the model") from None
+        signature = program.graph_signature
+        targets = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+        targets |= signature.inputs_to_lifted_tensor_constants
+        tensors = {**program.state_dict, **program.constants}
+        used = [
+            targets[source.name]
+            for node in program.graph.nodes
+            for source in node.all_input_nodes
+            if source.name in targets
+        ]
+        for target in used:
+            tensor = tensors[target]
+            assert isinstance(tensor, Tensor)
+            if id(tensor) not in specs:
+                name = f"{OWN}{prefix}{target}"
+                specs[id(tensor)] = WeightSpec("plain", (Part(name, tuple(tensor.shape)),))
+                own[name] = tensor.detach()
+        return Traced(program, {target: specs[id(tensors[target])] for target in used})
+
+    tokens = Dim("tokens", min=1, max=MAX_TOKENS)
+    blocks = Dim("blocks", min=1)
+    tables = {0: Dim("sequences", min=1, max=MAX_TOKENS), 1: Dim("width", min=1)}
+    ids, positions, rows = (torch.zeros(7, dtype=torch.int32) for _ in range(3))
+    pages = [torch.empty(11, *layer.page_shape, dtype=torch.float16) for layer in attention_layers(model)]
+    inputs = (ids, positions, rows, torch.zeros(3, 5, dtype=torch.int32), *pages)
+    stage = trace(model, "", inputs, ({0: tokens},) * 3 + (tables, ({0: blocks},) * len(pages)))
+    width = _output_width(stage, "norm")
+    head = trace(model.head, "head.", (torch.zeros(7, width),), ({0: tokens},))
+    return Export(stage, head, own, width, _output_width(head, "head"))
+
+
+def table_width(model: LanguageModel) -> int:
+    return -(-model.context_length // BLOCK_SIZE)
+
+
+def _output_width(graph: Traced, layer: str) -> int:
+    values = [node.meta["val"] for node in graph.program.graph.output_node().all_input_nodes]
+    if len(values) != 1 or values[0].dtype != torch.float32 or values[0].ndim != 2:
+        raise LtserveError(f"the model's {layer} must give one float32 tensor of shape [tokens, width], not {values}")
+    return int(values[0].shape[1])

@@ -1,0 +1,50 @@
+"""Compiling a traced graph to native code, once for each cache. New weights for an old architecture reuse it."""
+
+import os
+import platform
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ltserve.compile.program import blame
+from ltserve.host.files import cache_folder, digest, locked
+from ltserve.kernels import aoti, ops
+from ltserve.package import platforms
+
+
+@dataclass(frozen=True)
+class Target:
+    """The CPU that Inductor's own code is built for. Our kernels hold every variant and choose at run time."""
+
+    march: str | None
+    features: list[str]
+
+
+def target() -> Target:
+    if platform.machine() != "x86_64" or not aoti.can_choose_cpu():
+        return Target(None, sorted(platforms.cpu_features()))
+    if os.environ.get("LT_CPU_ISA") == "portable" or not platforms.cpu_features() >= set(platforms.X86_64_V3):
+        return Target("x86-64", [])
+    return Target("x86-64-v3", platforms.X86_64_V3)
+
+
+def lower(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Target) -> dict[str, bytes]:
+    """The graph's files by name. `key` stands for the graph and the kernels that it calls."""
+    folder = cache_folder("graphs") / digest(key, repr(cpu), Path(aoti.__file__).read_bytes())
+    with locked(folder):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                try:
+                    files = aoti.compile_graph(
+                        program, ops.register_shape_rules(), Path(scratch), cxx=cxx, march=cpu.march
+                    )
+                except Exception as error:
+                    raise blame(error, "compiling the graph") from None
+                (draft := Path(scratch) / "draft").mkdir()
+                for file in files:
+                    shutil.move(file, draft)
+                draft.rename(folder)
+    return {file.name: file.read_bytes() for file in sorted(folder.iterdir())}

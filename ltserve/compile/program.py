@@ -1,0 +1,68 @@
+"""Getting the model that a `MODEL` argument stands for."""
+
+import sys
+import traceback
+import types
+from dataclasses import dataclass
+from pathlib import Path
+
+from ltserve.models.checkpoint import PackageStore, standing_in
+from ltserve.models.language_model import LanguageModel
+from ltserve.models.pretrained import from_pretrained
+from ltserve.package import sources
+from ltserve.package.manifest import PROGRAM
+from ltserve.package.reader import Package
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.options import BuildSpec
+
+_MODULE = "ltserve_model"
+
+
+@dataclass(frozen=True)
+class Program:
+    model: LanguageModel
+    source: bytes | None = None  # of the model.py that built it
+
+
+def load(spec: BuildSpec) -> Program:
+    path = Path(spec.model)
+    match sources.kind_of(spec):
+        case "program":
+            return _execute(path.read_bytes(), path.absolute())
+        case "package":
+            package = Package.open(path)
+            with standing_in(PackageStore(package)):
+                if PROGRAM in package.manifest.checksums:
+                    return _execute(package.read(PROGRAM), path.absolute() / "model.py")
+                return Program(from_pretrained(path))
+        case _:
+            return Program(from_pretrained(spec.model, revision=spec.revision))
+
+
+def blame(error: Exception, doing: str) -> LtserveError:
+    """A failure in a user's code, told in one message with the line at fault."""
+    file = getattr(sys.modules.get(_MODULE), "__file__", None)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    place = f" at line {frames[-1].lineno} of {file}" if frames else ""
+    return LtserveError(f"{doing} failed{place}: {type(error).__name__}: {error}")
+
+
+def _execute(source: bytes, path: Path) -> Program:
+    # Its folder is not put on the import path: a package must be able to rebuild itself from this one file.
+    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    module.__file__ = str(path)
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
+        if not callable(getattr(module, "build", None)):
+            raise LtserveError(f"{path} must define build(), which returns the model")
+        model = module.build()
+    except LtserveError:
+        raise
+    except Exception as error:
+        raise blame(error, f"running {path.name}") from None
+    if not isinstance(model, LanguageModel):
+        raise LtserveError(
+            f"build() in {path} returned a {type(model).__name__}; "
+            "it must return ltserve.from_pretrained(...) or an ltserve.LanguageModel"
+        )
+    return Program(model, source)

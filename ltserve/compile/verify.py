@@ -1,0 +1,52 @@
+"""Running a new package as a worker would, before anyone can use it."""
+
+import torch
+from torch import Tensor
+
+from ltserve.compile.export import MAX_TOKENS, table_width
+from ltserve.layers.weight import Weight
+from ltserve.models.language_model import LanguageModel
+from ltserve.package.reader import Package
+from ltserve.spec.errors import LtserveError
+from ltserve.worker.graphs import Graphs
+from ltserve.worker.steps import allocate_pages
+
+# Our ops give the same bits both ways. This leaves room for a user's own maths, which Inductor may round otherwise.
+TOLERANCE = 2e-3
+
+
+def verify(package: Package, model: LanguageModel) -> None:
+    """Compiled must equal eager at the ends of each dynamic size, where lowering may have fixed one in silence."""
+    native = package.native()
+    graphs = Graphs(package, native)
+    loaded = dict(zip(native.weights, graphs.weights, strict=True))
+    for module in model.modules():
+        if isinstance(module, Weight) and module.spec in loaded:
+            module.data = loaded[module.spec]
+
+    longest = min(MAX_TOKENS, model.context_length)
+    random = torch.Generator().manual_seed(0)
+    for sequences, length, width in [(1, 1, 1), (2, 1, 2), (1, longest, table_width(model)), (MAX_TOKENS, 1, 1)]:
+        each = -(-length // native.block_size)
+        tables = torch.zeros(sequences, width, dtype=torch.int32)
+        tables[:, :each] = torch.arange(sequences * each).view(sequences, each)
+        ids = torch.randint(package.manifest.vocab_size, (sequences * length,), generator=random, dtype=torch.int32)
+        positions = torch.arange(length, dtype=torch.int32).repeat(sequences)
+        rows = torch.arange(sequences, dtype=torch.int32).repeat_interleave(length)
+        # Each layer reads only what it has just written, so they can share pages, which would otherwise take gigabytes.
+        shared = {
+            page: pages for page, pages in zip(native.pages, allocate_pages(native, sequences * each), strict=True)
+        }
+        pages = [shared[page] for page in native.pages]
+        hidden = graphs.stage(ids, positions, rows, tables, pages)
+        case = f"{sequences} sequences of {length} tokens"
+        _compare(hidden, model(ids, positions, rows, tables, *pages), case)
+        _compare(graphs.head(hidden), model.head(hidden), case)
+
+
+def _compare(compiled: Tensor, eager: Tensor, case: str) -> None:
+    if not torch.allclose(compiled, eager, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True):
+        raise LtserveError(
+            f"the compiled model differs from the eager one by up to {(compiled - eager).abs().max():.3g} on {case}; "
+            "its forward pass must not be random, keep state, or branch on the number of tokens"
+        )

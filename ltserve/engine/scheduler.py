@@ -1,0 +1,146 @@
+"""Deciding what each step computes. It knows tokens and block ids: no tensors, no text and no clock."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from ltserve.engine.blocks import BlockPool
+from ltserve.engine.sequence import Sequence
+from ltserve.spec.errors import GenerationFailed
+from ltserve.spec.request import Output
+from ltserve.spec.step import Chunk, StepPlan, StepResult
+
+STEPS_IN_FLIGHT = 2
+"""One runs and one waits, so the worker never waits for us. PENDING can reach back no further."""
+
+
+class Scheduler:
+    def __init__(self, *, blocks: int, block_size: int, max_tokens: int, max_sequences: int) -> None:
+        self.pool = BlockPool(blocks)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
+        self.preemptions = 0
+        self._block_size, self._max_tokens, self._max_sequences = block_size, max_tokens, max_sequences
+        self._steps = 0
+
+    def plan(self) -> StepPlan | None:
+        """The next step, if one can be sent now."""
+        if len(self.in_flight) == STEPS_IN_FLIGHT or not self._make_room():
+            return None
+        budget = self._max_tokens
+        members: list[Sequence] = []
+        chunks: list[Chunk] = []
+        for sequence in self._candidates():
+            if count := min(sequence.length - sequence.scheduled, budget):
+                members.append(sequence)
+                chunks.append(sequence.next_chunk(count))
+                if not (budget := budget - count):
+                    break
+        if not chunks:
+            return None
+        self._steps += 1
+        self.in_flight.append((plan := StepPlan(self._steps, chunks), members))
+        return plan
+
+    def apply(self, step: StepResult) -> list[tuple[Sequence, Output | GenerationFailed]]:
+        plan, members = self.in_flight.popleft()
+        assert step.number == plan.number, "steps run in order"
+        events: list[tuple[Sequence, Output | GenerationFailed]] = []
+        for sequence, chunk, result in zip(members, plan.chunks, step.chunks, strict=True):
+            sequence.in_flight -= 1
+            sequence.draws_in_flight -= chunk.draw is not None
+            if sequence.done:
+                self._release(sequence)
+            elif not result.finite:
+                events.append(
+                    (sequence, GenerationFailed("the model computed NaN or infinite values for this request"))
+                )
+                self.finish(sequence)
+            else:
+                self._confirm(sequence, chunk.start + len(chunk.tokens))
+                if output := sequence.accept(result):
+                    events.append((sequence, output))
+                    if output.finish_reason:
+                        self.finish(sequence)
+        return events
+
+    def finish(self, sequence: Sequence) -> None:
+        """Ends a sequence, for whatever reason and wherever it is."""
+        if not sequence.done:
+            sequence.done = True
+            (self.running if sequence.blocks else self.waiting).remove(sequence)
+            self._release(sequence)
+
+    def forget_worker(self) -> None:
+        """Its pages and steps are gone. Every sequence starts again from its tokens."""
+        for sequence in [*self.running, *(member for _, members in self.in_flight for member in members)]:
+            sequence.blocks, sequence.in_flight, sequence.draws_in_flight = [], 0, 0
+            sequence.rewind(0)
+        self.waiting.extendleft(reversed(self.running))
+        self.running.clear()
+        self.in_flight.clear()
+        self.pool = BlockPool(self.pool.size)
+
+    def _make_room(self) -> bool:
+        """Gives every running sequence the blocks that it lacks, at the expense of the youngest if need be."""
+        while sum(map(self._lacking, self.running)) > self.pool.free:
+            if self.in_flight:
+                return False  # those steps name the blocks that we would take, and may free others
+            victim = self.running.pop()
+            self._release(victim)
+            victim.rewind(0)
+            self.waiting.appendleft(victim)
+            self.preemptions += 1
+        for sequence in self.running:
+            if lacking := self._lacking(sequence):
+                sequence.blocks += self.pool.acquire([], lacking)
+        return True
+
+    def _candidates(self) -> Iterator[Sequence]:
+        """Oldest first. Only the youngest can be short of a whole prompt, so no stream waits behind a prefill."""
+        yield from self.running
+        while self.waiting and len(self.running) < self._max_sequences and self._admit(self.waiting[0]):
+            self.running.append(self.waiting.popleft())
+            yield self.running[-1]
+
+    def _admit(self, sequence: Sequence) -> bool:
+        size = self._block_size
+        shared: list[int] = []
+        for i in range(sequence.reusable // size):
+            key = sequence.block_key(i, size)
+            if (block := self.pool.find(key)) is None:
+                if any(self._is_computing(other, i, key) for other in self.running):
+                    return False  # such as another choice for the same prompt: it will be cached in a step or two
+                break
+            shared.append(block)
+        # Blocks for the whole prompt at once, or a long one might be preempted again and again near its end.
+        new = self._lacking(sequence) - len(shared)
+        if self.pool.cost(shared, new) > self.pool.free:
+            return False
+        sequence.blocks = self.pool.acquire(shared, new)
+        sequence.rewind(len(shared) * size)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.confirmed
+        return True
+
+    def _is_computing(self, sequence: Sequence, block: int, key: bytes) -> bool:
+        end = (block + 1) * self._block_size
+        return (
+            sequence.confirmed < end <= len(sequence.request.prompt)
+            and sequence.block_key(block, self._block_size) == key
+        )
+
+    def _confirm(self, sequence: Sequence, tokens: int) -> None:
+        size = self._block_size
+        for i in range(sequence.confirmed // size, tokens // size):
+            self.pool.publish(sequence.blocks[i], sequence.block_key(i, size))
+        sequence.confirmed = tokens
+
+    def _release(self, sequence: Sequence) -> None:
+        """The one way that blocks go back, and only once no step names them."""
+        if not sequence.in_flight:
+            self.pool.release(sequence.blocks)
+            sequence.blocks = []
+
+    def _lacking(self, sequence: Sequence) -> int:
+        return -(-sequence.length // self._block_size) - len(sequence.blocks)

@@ -1,0 +1,1 @@
+"""What we need from the machine: its limits, a cache folder, safe writes and child processes."""

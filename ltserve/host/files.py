@@ -1,0 +1,74 @@
+"""The cache folder, and writing files that others may be reading."""
+
+import hashlib
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ltserve.spec.errors import LtserveError
+
+LOCK_SECONDS = 3600  # longer than any compile
+
+
+def cache_folder(purpose: str) -> Path:
+    """A folder of ours that can be written and that native code can load from."""
+    if chosen := os.environ.get("LT_CACHE_DIR"):
+        roots = [Path(chosen)]
+    else:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 - never raises
+        roots = [home / "ltserve", Path(os.environ.get("TMPDIR") or "/tmp") / f"ltserve-{os.getuid()}"]
+    faults = []
+    for root in roots:
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not chosen and root.lstat().st_uid != os.getuid():
+                raise OSError(0, "it belongs to another user")
+            if os.statvfs(root).f_flag & getattr(os, "ST_NOEXEC", 0):
+                raise OSError(0, "it is mounted noexec")
+            folder = root.absolute() / purpose
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            faults.append(f"{root}: {error.strerror}")
+        else:
+            return folder
+    raise LtserveError(
+        f"found no folder for native code ({'; '.join(faults)}); "
+        "set LT_CACHE_DIR to a writable folder that is not mounted noexec"
+    )
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """`path` gets the whole of what is written, or stays as it was."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Only one process at a time makes `path`."""
+    import filelock  # serving a package takes no lock, and need not pay for this import
+
+    try:
+        with filelock.FileLock(f"{path}.lock", timeout=LOCK_SECONDS):
+            yield
+    except filelock.Timeout:
+        raise LtserveError(f"another process has been building {path} for over {LOCK_SECONDS} s") from None
+
+
+def digest(*parts: bytes | str) -> str:
+    """A cache key. Each part is hashed alone, so moving bytes from one to the next changes it."""
+    hashes = (hashlib.sha256(part.encode() if isinstance(part, str) else part).digest() for part in parts)
+    return hashlib.sha256(b"".join(hashes)).hexdigest()[:32]

@@ -1,0 +1,78 @@
+"""Compiling the CPU kernels into one library with a variant for each instruction set, once for each cache."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from ltserve.host import limits
+from ltserve.host.files import atomic_write, cache_folder, digest, locked
+from ltserve.spec.errors import LtserveError
+
+SOURCES = Path(__file__).parent / "cpu"
+COMPILE_SECONDS = 900
+
+# Without contraction, no two instances of a template can round differently.
+FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-Wall"]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_X86_VARIANTS = {
+    "avx2": ["-DLT_AVX2", *_AVX2],
+    "avx512": ["-DLT_AVX512", *_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"],
+}
+# Narrowest first: of an inline function from the standard library, the linker keeps the first copy.
+VARIANTS: dict[str, list[str]] = {"portable": [], **(_X86_VARIANTS if platform.machine() == "x86_64" else {})}
+
+
+def compiler() -> str:
+    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    raise LtserveError(
+        f"compiling a model needs a C++ compiler, and {' or '.join(names)} is not on PATH; install one "
+        "(`apt install g++`, `xcode-select --install`) or set CXX. Serving a .pt2 needs none"
+    )
+
+
+def library(cxx: str | None = None) -> Path:
+    cxx = cxx or compiler()
+    sources = (path.read_bytes() for path in sorted(SOURCES.iterdir()))
+    key = digest(*sources, repr((FLAGS, VARIANTS)), torch.__version__, _run([cxx, "--version"]), platform.platform())
+    path = cache_folder("kernels") / f"{key}.so"
+    with locked(path):
+        if not path.exists():
+            with tempfile.TemporaryDirectory() as scratch, atomic_write(path) as file:
+                file.write(_compile(cxx, Path(scratch)).read_bytes())
+    return path
+
+
+def _compile(cxx: str, scratch: Path) -> Path:
+    home = Path(torch.__file__).parent
+    units = {"ops": [str(SOURCES / "ops.cpp")], "threads": [str(SOURCES / "threads.cpp")]}
+    units |= {name: [str(SOURCES / "variant.cpp"), f"-DLT_VARIANT={name}", *flags] for name, flags in VARIANTS.items()}
+    objects = [str(scratch / f"{name}.o") for name in units]
+    common = [cxx, *FLAGS, "-isystem", str(home / "include"), "-c"]
+    with ThreadPoolExecutor(limits.cores()) as pool:
+        list(pool.map(lambda unit, out: _run([*common, *unit, "-o", out]), units.values(), objects))
+    # No search path is recorded: torch has loaded its libraries, from wherever they are, before ours.
+    output = scratch / "kernels.so"
+    link = ["-shared", "-pthread", f"-L{home / 'lib'}", "-ltorch_cpu", "-lc10"]
+    if sys.platform == "darwin":
+        link += ["-undefined", "dynamic_lookup"]
+    _run([cxx, *objects, *link, "-o", str(output)])
+    return output
+
+
+def _run(command: list[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=COMPILE_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise LtserveError(f"{command[0]} did not finish within {COMPILE_SECONDS} s") from None
+    if done.returncode:
+        raise LtserveError(f"{command[0]} could not build the kernels, which need C++20:\n{done.stderr[-4000:]}")
+    return done.stdout

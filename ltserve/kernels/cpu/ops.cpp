@@ -1,0 +1,277 @@
+// The kernels as PyTorch operators: argument checks, the choice of variant, and the C entry points that an
+// AOTInductor graph calls directly.
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include <chrono>
+#include <cstdio>
+
+#include "kernels.h"
+#include "threads.h"
+
+namespace lt {
+namespace {
+
+using at::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+const Kernels* active = &portable;
+std::chrono::steady_clock::duration time_in_kernels{};
+
+template <class Kernel, class... Args>
+void run(Kernel Kernels::*kernel, const Args&... args) {
+  const auto began = std::chrono::steady_clock::now();
+  (active->*kernel)(args...);
+  time_in_kernels += std::chrono::steady_clock::now() - began;
+}
+
+constexpr int64_t kAny = -1;
+
+template <class T>
+T* checked(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape) {
+  constexpr auto dtype = c10::CppTypeToScalarType<T>::value;
+  const auto fits = [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; };
+  const auto sizes = tensor.sizes();
+  TORCH_CHECK(tensor.scalar_type() == dtype && tensor.is_contiguous() &&
+                  std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end(), fits),
+              name, " must be a contiguous ", dtype, " tensor of shape ", at::IntArrayRef(shape), " (-1 is any size), ",
+              "not ", tensor.scalar_type(), " of shape ", sizes, " and strides ", tensor.strides());
+  return static_cast<T*>(tensor.data_ptr());
+}
+
+const float* or_null(const char* name, const MaybeTensor& tensor, std::initializer_list<int64_t> shape) {
+  return tensor ? checked<float>(name, *tensor, shape) : nullptr;
+}
+
+void check_index(const char* name, int64_t index, int64_t size) {
+  TORCH_CHECK(0 <= index && index < size, name, " ", index, " is outside [0, ", size, ")");
+}
+
+// Not through the dispatcher: a decode step allocates some 300 times.
+Tensor floats(int64_t rows, int64_t columns) { return at::detail::empty_cpu({rows, columns}, at::kFloat); }
+float* data(const Tensor& tensor) { return static_cast<float*>(tensor.data_ptr()); }
+
+int64_t packed_bytes(int64_t outputs, int64_t inputs) {
+  const Matrix shape{nullptr, outputs, inputs};
+  return shape.panels() * shape.panel_bytes();
+}
+
+Matrix matrix(const Tensor& packed, int64_t outputs, int64_t inputs) {
+  return {checked<uint8_t>("the packed weight", packed, {packed_bytes(outputs, inputs)}), outputs, inputs};
+}
+
+Heads split_heads(const Tensor& qkv, int64_t queries, int64_t kv) {
+  TORCH_CHECK(kv > 0 && queries > 0 && queries % kv == 0, queries, " query heads cannot share ", kv, " KV heads");
+  return {queries, kv, qkv.size(-1) / (queries + 2 * kv)};
+}
+
+void pack(const Tensor& weight, const Tensor& packed) {
+  const auto* values = reinterpret_cast<uint16_t*>(checked<at::BFloat16>("weight", weight, {kAny, kAny}));
+  run(&Kernels::pack, values, matrix(packed, weight.size(0), weight.size(1)));
+}
+
+Tensor embed(const Tensor& ids, const Tensor& packed, int64_t vocab, int64_t width) {
+  const int32_t* tokens = checked<int32_t>("ids", ids, {kAny});
+  for (int64_t t = 0; t < ids.size(0); ++t) check_index("token", tokens[t], vocab);
+  Tensor out = floats(ids.size(0), width);
+  run(&Kernels::embed, tokens, ids.size(0), matrix(packed, vocab, width), data(out));
+  return out;
+}
+
+Tensor linear(const Tensor& x, const Tensor& packed, const MaybeTensor& bias, int64_t outputs) {
+  const float* rows = checked<float>("x", x, {kAny, kAny});
+  Tensor out = floats(x.size(0), outputs);
+  if (x.size(0) > 0) {
+    run(&Kernels::linear, rows, x.size(0), matrix(packed, outputs, x.size(1)), or_null("bias", bias, {outputs}),
+        data(out));
+  }
+  return out;
+}
+
+std::tuple<Tensor, Tensor> add_norm(const Tensor& x, const MaybeTensor& residual, const Tensor& weight, double eps) {
+  const float* rows = checked<float>("x", x, {kAny, kAny});
+  const int64_t tokens = x.size(0), width = x.size(1);
+  Tensor normed = floats(tokens, width), sum = floats(tokens, width);
+  run(&Kernels::add_norm, rows, or_null("residual", residual, {tokens, width}), tokens, width,
+      checked<float>("weight", weight, {width}), eps, data(normed), data(sum));
+  return {std::move(normed), std::move(sum)};
+}
+
+Tensor gated_act(const Tensor& gate_up) {
+  const int64_t width = gate_up.size(-1) / 2;
+  const float* rows = checked<float>("gate_up", gate_up, {kAny, 2 * width});
+  Tensor out = floats(gate_up.size(0), width);
+  run(&Kernels::gated_act, rows, gate_up.size(0), width, data(out));
+  return out;
+}
+
+Tensor rope(const Tensor& qkv, const Tensor& positions, const Tensor& frequencies, const MaybeTensor& query_norm,
+            const MaybeTensor& key_norm, int64_t queries, int64_t kv, double eps) {
+  const Heads heads = split_heads(qkv, queries, kv);
+  TORCH_CHECK(heads.dim % 2 == 0, "a rotated head needs an even size, not ", heads.dim);
+  TORCH_CHECK(query_norm.has_value() == key_norm.has_value(), "query_norm and key_norm come together");
+  const float* rows = checked<float>("qkv", qkv, {kAny, heads.width()});
+  const int64_t tokens = qkv.size(0);
+  const Rope settings{checked<int32_t>("positions", positions, {tokens}),
+                      checked<float>("frequencies", frequencies, {heads.dim / 2}),
+                      or_null("query_norm", query_norm, {heads.dim}),
+                      or_null("key_norm", key_norm, {heads.dim}), static_cast<float>(eps)};
+  Tensor out = floats(tokens, heads.width());
+  run(&Kernels::rope, rows, tokens, heads, settings, data(out));
+  return out;
+}
+
+Tensor attention(const Tensor& qkv, const Tensor& pages, const Tensor& positions, const Tensor& rows,
+                 const Tensor& tables, int64_t queries, int64_t kv) {
+  const Heads heads = split_heads(qkv, queries, kv);
+  const float* projected = checked<float>("qkv", qkv, {kAny, heads.width()});
+  const int64_t tokens = qkv.size(0);
+  const PagedCache cache{
+      reinterpret_cast<uint16_t*>(checked<at::Half>("pages", pages, {kAny, kv, 2, round_up(heads.dim, kPanel), kPanel})),
+      checked<int32_t>("positions", positions, {tokens}), checked<int32_t>("rows", rows, {tokens}),
+      checked<int32_t>("tables", tables, {kAny, kAny}), tables.size(-1)};
+  for (int64_t t = 0, sequences = tables.size(0); t < tokens; ++t) {
+    check_index("table row", cache.rows[t], sequences);
+    check_index("position", cache.positions[t], cache.table_width * kPanel);
+  }
+  for (int64_t i = 0, count = tables.numel(), blocks = pages.size(0); i < count; ++i)
+    check_index("block", cache.tables[i], blocks);
+  Tensor out = floats(tokens, queries * heads.dim);
+  run(&Kernels::attention, projected, tokens, heads, cache, data(out));
+  return out;
+}
+
+Tensor log_softmax(const Tensor& logits) {
+  const float* rows = checked<float>("logits", logits, {kAny, kAny});
+  Tensor out = floats(logits.size(0), logits.size(1));
+  run(&Kernels::log_softmax, rows, logits.size(0), logits.size(1), data(out));
+  return out;
+}
+
+std::vector<int64_t> sample(const Tensor& logits, at::ArrayRef<double> settings) {
+  const float* rows = checked<float>("logits", logits, {kAny, kAny});
+  std::vector<int64_t> tokens(logits.size(0));
+  TORCH_CHECK(settings.size() * sizeof(double) == tokens.size() * sizeof(Sampling), "each row takes five settings");
+  run(&Kernels::sample, rows, logits.size(0), logits.size(1), reinterpret_cast<const Sampling*>(settings.data()),
+      tokens.data());
+  return tokens;
+}
+
+// Narrowest first.
+std::vector<const Kernels*> runnable() {
+  std::vector<const Kernels*> found{&portable};
+#if defined(__x86_64__)
+  // Every CPU with these two has F16C, which older compilers cannot ask about.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+  found.push_back(&avx2);
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512dq"))
+    found.push_back(&avx512);
+#endif
+  return found;
+}
+
+std::vector<std::string> variants() {
+  std::vector<std::string> names;
+  for (const Kernels* variant : runnable()) names.emplace_back(variant->name);
+  return names;
+}
+
+void configure(const std::string& variant, int64_t thread_count) {
+  const auto all = runnable();
+  const auto chosen = std::find_if(all.begin(), all.end(), [&](const Kernels* k) { return variant == k->name; });
+  TORCH_CHECK(chosen != all.end(), "this CPU cannot run the ", variant, " kernels");
+  active = *chosen;
+  set_threads(static_cast<int>(thread_count));
+}
+
+double kernel_seconds() { return std::chrono::duration<double>(time_in_kernels).count(); }
+
+// No exception may cross a C entry point. The graph raises its own when it sees the status.
+template <class Call>
+int32_t status_of(const Call& call) {
+  try {
+    call();
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
+  }
+}
+
+MaybeTensor maybe(Tensor** handle) { return handle ? MaybeTensor(**handle) : std::nullopt; }
+
+}  // namespace
+
+TORCH_LIBRARY(ltserve, m) {
+  m.def("lt_embed(Tensor ids, Tensor packed, int vocab, int width) -> Tensor");
+  m.def("lt_linear(Tensor x, Tensor packed, Tensor? bias, int outputs) -> Tensor");
+  m.def("lt_add_norm(Tensor x, Tensor? residual, Tensor weight, float eps) -> (Tensor, Tensor)");
+  m.def("lt_gated_act(Tensor gate_up) -> Tensor");
+  m.def("lt_rope(Tensor qkv, Tensor positions, Tensor frequencies, Tensor? query_norm, Tensor? key_norm, "
+        "int heads, int kv_heads, float eps) -> Tensor");
+  m.def("lt_attention(Tensor qkv, Tensor(a!) pages, Tensor positions, Tensor rows, Tensor tables, "
+        "int heads, int kv_heads) -> Tensor");
+
+  // These run outside the graph.
+  m.def("packed_bytes", packed_bytes);
+  m.def("pack(Tensor weight, Tensor(a!) packed) -> ()", pack);
+  m.def("log_softmax", log_softmax);
+  m.def("sample", sample);
+  m.def("variants", variants);
+  m.def("configure", configure);
+  m.def("kernel_seconds", kernel_seconds);
+}
+
+TORCH_LIBRARY_IMPL(ltserve, CPU, m) {
+  m.impl("lt_embed", embed);
+  m.impl("lt_linear", linear);
+  m.impl("lt_add_norm", add_norm);
+  m.impl("lt_gated_act", gated_act);
+  m.impl("lt_rope", rope);
+  m.impl("lt_attention", attention);
+}
+
+// AOTInductor names an entry point after the op without its namespace, hence the `lt_`. Its tensor handle is a pointer
+// to a tensor, and the caller owns the results.
+#pragma GCC visibility push(default)
+extern "C" {
+
+int32_t aoti_torch_cpu_lt_embed(Tensor* ids, Tensor* packed, int64_t vocab, int64_t width, Tensor** out) {
+  return status_of([&] { *out = new Tensor(embed(*ids, *packed, vocab, width)); });
+}
+
+int32_t aoti_torch_cpu_lt_linear(Tensor* x, Tensor* packed, Tensor** bias, int64_t outputs, Tensor** out) {
+  return status_of([&] { *out = new Tensor(linear(*x, *packed, maybe(bias), outputs)); });
+}
+
+int32_t aoti_torch_cpu_lt_add_norm(Tensor* x, Tensor** residual, Tensor* weight, double eps, Tensor** normed,
+                                   Tensor** sum) {
+  return status_of([&] {
+    auto results = add_norm(*x, maybe(residual), *weight, eps);
+    *normed = new Tensor(std::move(std::get<0>(results)));
+    *sum = new Tensor(std::move(std::get<1>(results)));
+  });
+}
+
+int32_t aoti_torch_cpu_lt_gated_act(Tensor* gate_up, Tensor** out) {
+  return status_of([&] { *out = new Tensor(gated_act(*gate_up)); });
+}
+
+int32_t aoti_torch_cpu_lt_rope(Tensor* qkv, Tensor* positions, Tensor* frequencies, Tensor** query_norm,
+                               Tensor** key_norm, int64_t heads, int64_t kv_heads, double eps, Tensor** out) {
+  return status_of([&] {
+    *out = new Tensor(rope(*qkv, *positions, *frequencies, maybe(query_norm), maybe(key_norm), heads, kv_heads, eps));
+  });
+}
+
+int32_t aoti_torch_cpu_lt_attention(Tensor* qkv, Tensor* pages, Tensor* positions, Tensor* rows, Tensor* tables,
+                                    int64_t heads, int64_t kv_heads, Tensor** out) {
+  return status_of([&] { *out = new Tensor(attention(*qkv, *pages, *positions, *rows, *tables, heads, kv_heads)); });
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+}  // namespace lt

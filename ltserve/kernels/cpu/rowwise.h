@@ -1,0 +1,94 @@
+// The ops that treat each token's row on its own: residual and norm, the gated activation, and the rotary embedding.
+#pragma once
+
+#include <numbers>
+
+#include "kernels.h"
+#include "threads.h"
+#include "vec.h"
+
+namespace lt {
+namespace {
+
+// Rows to a task: a few microseconds of work, below which a second thread costs more than it saves.
+constexpr int64_t kRowGrain = 4;
+
+inline void rms_norm(const float* x, int64_t width, const float* weight, float eps, float* out) {
+  Vec squares{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Vec v = load(x + i, width - i);
+    squares = fma(v, v, squares);
+  }
+  const float mean = sum_lanes(squares) / width;
+  // An overflow would scale the row to zeros, which look like an answer.
+  const float scale = mean < kInfinity ? 1 / std::sqrt(mean + eps) : std::numeric_limits<float>::quiet_NaN();
+  for (int64_t i = 0; i < width; i += kLanes)
+    store(out + i, load(x + i, width - i) * scale * load(weight + i, width - i), width - i);
+}
+
+void add_norm(const float* x, const float* residual, int64_t tokens, int64_t width, const float* weight, float eps,
+              float* normed, float* sum) {
+  parallel_for(tokens, kRowGrain, [&](int64_t t) {
+    const int64_t row = t * width;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec v = load(x + row + i, width - i);
+      store(sum + row + i, residual ? v + load(residual + row + i, width - i) : v, width - i);
+    }
+    rms_norm(sum + row, width, weight, eps, normed + row);
+  });
+}
+
+void gated_act(const float* gate_up, int64_t tokens, int64_t width, float* out) {
+  parallel_for(tokens, kRowGrain, [&](int64_t t) {
+    const float *gates = gate_up + 2 * t * width, *ups = gates + width;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec gate = load(gates + i, width - i);
+      store(out + t * width + i, gate / (1 + exp(-gate)) * load(ups + i, width - i), width - i);
+    }
+  });
+}
+
+// Our own series, since libm's is slower and its last bit varies by version. Doubles keep large angles exact, and
+// the loop around it vectorizes.
+LT_INLINE void sin_cos(float angle, float& sin, float& cos) {
+  constexpr double kRounder = 0x1.8p52;
+  const double turns = angle * (0.5 * std::numbers::inv_pi);
+  const double half = (turns - ((turns + kRounder) - kRounder)) * std::numbers::pi, square = half * half;
+  double s = 1, c = 1;
+  LT_UNROLL for (int n = 14; n > 0; n -= 2) {
+    s = 1 - s * square * (1. / (n * (n + 1)));
+    c = 1 - c * square * (1. / (n * (n - 1)));
+  }
+  s *= half;
+  sin = static_cast<float>(2 * s * c);
+  cos = static_cast<float>(c * c - s * s);
+}
+
+void rope(const float* qkv, int64_t tokens, Heads heads, const Rope& rope, float* out) {
+  const int64_t half = heads.dim / 2;
+  parallel_for(tokens, kRowGrain, [&](int64_t t) {
+    float* const row = out + t * heads.width();
+    std::copy_n(qkv + t * heads.width(), heads.width(), row);
+    const int64_t rotated = heads.queries + heads.kv;
+    for (int64_t h = 0; rope.query_norm && h < rotated; ++h) {
+      float* head = row + h * heads.dim;
+      rms_norm(head, heads.dim, h < heads.queries ? rope.query_norm : rope.key_norm, rope.eps, head);
+    }
+    for (int64_t i = 0; i < half; i += kLanes) {
+      // The angle is rounded to a float first, as it was when the model was trained.
+      float angles[kLanes], sines[kLanes], cosines[kLanes];
+      store(angles, load(rope.frequencies + i, half - i) * static_cast<float>(rope.positions[t]));
+      for (int lane = 0; lane < kLanes; ++lane) sin_cos(angles[lane], sines[lane], cosines[lane]);
+      const Vec sin = load(sines), cos = load(cosines);
+      for (int64_t h = 0; h < rotated; ++h) {
+        float *first = row + h * heads.dim + i, *second = first + half;
+        const Vec a = load(first, half - i), b = load(second, half - i);
+        store(first, a * cos - b * sin, half - i);
+        store(second, b * cos + a * sin, half - i);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace lt

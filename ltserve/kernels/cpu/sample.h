@@ -1,0 +1,115 @@
+// From a row of logits to log-probabilities, or to a token. Nothing is sorted: sorting a vocabulary would take as
+// long as the rest of a decode step.
+#pragma once
+
+#include <bit>
+#include <vector>
+
+#include "kernels.h"
+#include "threads.h"
+#include "vec.h"
+
+namespace lt {
+namespace {
+
+// Sums run in floats over this many values, and in a double over the chunks.
+constexpr int64_t kChunk = 256;
+
+// The sum of `term` over whole vectors of `values`, whose tail is padded with `fill`.
+template <class Term>
+LT_INLINE double sum_of(const float* values, int64_t count, float fill, Term term) {
+  double total = 0;
+  for (int64_t first = 0; first < count; first += kChunk) {
+    Vec sum{};
+    for (int64_t i = first; i < std::min(count, first + kChunk); i += kLanes)
+      sum += term(load(values + i, count - i, fill));
+    total += sum_lanes(sum);
+  }
+  return total;
+}
+
+void log_softmax(const float* logits, int64_t rows, int64_t vocab, float* out) {
+  parallel_for(rows, [&](int64_t r) {
+    const float *row = logits + r * vocab, top = largest(row, vocab);
+    const float log_total = std::log(sum_of(row, vocab, -kInfinity, [&](Vec v) { return exp(v - top); }));
+    for (int64_t i = 0; i < vocab; i += kLanes)
+      store(out + r * vocab + i, load(row + i, vocab - i) - top - log_total, vocab - i);
+  });
+}
+
+// The first largest logit, or -1 if any is NaN or +inf, or none is finite.
+inline int64_t argmax(const float* logits, int64_t vocab) {
+  float top = -kInfinity;
+  int64_t where = -1;
+  Vec invalid{};
+  for (int64_t first = 0; first < vocab; first += kChunk) {
+    Vec best = splat(-kInfinity);
+    for (int64_t i = first; i < std::min(vocab, first + kChunk); i += kLanes) {
+      const Vec v = load(logits + i, vocab - i, -kInfinity);
+      best = max(best, v);
+      invalid = (Vec)((Bits)invalid | (Bits)(v < kInfinity ? Vec{} : splat(1)));
+    }
+    if (const float chunk_top = max_lanes(best); chunk_top > top) top = chunk_top, where = first;
+  }
+  if (where < 0 || sum_lanes(invalid) != 0) return -1;
+  return std::find(logits + where, logits + vocab, top) - logits;
+}
+
+// The highest floor in [lowest, 1] that `keeps_enough`, by bisection on the bits, in which positive floats are ordered.
+template <class Predicate>
+float highest_floor(float lowest, Predicate keeps_enough) {
+  uint32_t low = std::bit_cast<uint32_t>(lowest), high = std::bit_cast<uint32_t>(1.f);
+  while (low < high) {
+    const uint32_t middle = low + (high - low + 1) / 2;
+    if (keeps_enough(std::bit_cast<float>(middle))) low = middle;
+    else high = middle - 1;
+  }
+  return std::bit_cast<float>(low);
+}
+
+inline int64_t sample_row(const float* logits, int64_t vocab, const Sampling& settings) {
+  const int64_t best = argmax(logits, vocab);
+  if (best < 0 || settings.temperature == 0) return best;
+
+  // Weights are relative to the likeliest token's. Each filter is a floor on them, so tokens that tie stay together.
+  thread_local std::vector<float> scratch;
+  scratch.resize(vocab);
+  float* const weights = scratch.data();
+  const float sharpness = std::min(1 / settings.temperature, 1e30);
+  for (int64_t i = 0; i < vocab; i += kLanes)
+    store(weights + i, exp((load(logits + i, vocab - i) - logits[best]) * sharpness), vocab - i);
+  const auto mass = [&](float floor, int64_t first, int64_t count) {
+    return sum_of(weights + first, count, 0, [&](Vec w) { return w >= floor ? w : Vec{}; });
+  };
+
+  float floor = std::numeric_limits<float>::min();
+  if (settings.top_k > 0) {
+    floor = highest_floor(floor, [&](float f) {
+      return sum_of(weights, vocab, 0, [&](Vec w) { return w >= f ? splat(1) : Vec{}; }) >= settings.top_k;
+    });
+  }
+  if (settings.top_p < 1) {
+    const double wanted = settings.top_p * mass(floor, 0, vocab);
+    floor = highest_floor(floor, [&](float f) { return mass(f, 0, vocab) >= wanted; });
+  }
+  floor = std::max<float>(floor, settings.min_p);
+
+  double left = settings.draw * mass(floor, 0, vocab);
+  for (int64_t first = 0; first < vocab; first += kChunk) {
+    const int64_t count = std::min(kChunk, vocab - first);
+    if (const double chunk = mass(floor, first, count); left >= chunk) {
+      left -= chunk;
+      continue;
+    }
+    for (int64_t i = first; i < first + count; ++i)
+      if (weights[i] >= floor && (left -= weights[i]) < 0) return i;
+  }
+  return best;  // rounding left the draw just past the end
+}
+
+void sample(const float* logits, int64_t rows, int64_t vocab, const Sampling* settings, int64_t* tokens) {
+  parallel_for(rows, [&](int64_t r) { tokens[r] = sample_row(logits + r * vocab, vocab, settings[r]); });
+}
+
+}  // namespace
+}  // namespace lt

@@ -1,0 +1,139 @@
+#include "threads.h"
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace lt {
+namespace {
+
+// Long enough to bridge the Python between two steps; short enough that an idle server sleeps at once.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+// Past this many polls, a few microseconds, the wait is not for the next op: let other processes have the core.
+constexpr int kPollsBeforeYield = 256;
+
+void relax(int polls) {
+  if (polls >= kPollsBeforeYield) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// The unclaimed tasks [first, end) of one thread, in one word so that either end is claimed atomically.
+class alignas(128) Share {
+ public:
+  void assign(uint64_t first, uint64_t end) { range_.store(first << 32 | end, std::memory_order_release); }
+
+  // A task, or -1 if none is left.
+  int64_t claim(bool from_front) {
+    uint64_t range = range_.load(std::memory_order_relaxed);
+    for (;;) {
+      const uint32_t first = range >> 32, end = static_cast<uint32_t>(range);
+      if (first == end) return -1;
+      const uint64_t rest = from_front ? range + (uint64_t{1} << 32) : range - 1;
+      if (range_.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed))
+        return from_front ? first : end - 1;
+    }
+  }
+
+ private:
+  std::atomic<uint64_t> range_{0};
+};
+
+class Pool {
+ public:
+  explicit Pool(int size) : shares_(size) {
+    for (int self = 1; self < size; ++self) helpers_.emplace_back([this, self] { help(self); });
+  }
+
+  ~Pool() {
+    stopping_ = true;
+    announce();
+    for (auto& helper : helpers_) helper.join();
+  }
+
+  int size() const { return static_cast<int>(shares_.size()); }
+
+  void run(int64_t count, void (*call)(const void*, int64_t), const void* body) {
+    const std::lock_guard one_caller(caller_);
+    call_ = call;
+    body_ = body;
+    unfinished_.store(count, std::memory_order_relaxed);
+    for (int i = 0; i < size(); ++i) shares_[i].assign(count * i / size(), count * (i + 1) / size());
+    announce();
+    work(0);
+    for (int polls = 0; unfinished_.load(std::memory_order_acquire) != 0; polls += polls < kPollsBeforeYield)
+      relax(polls);
+  }
+
+ private:
+  void announce() {
+    ++epoch_;
+    if (sleepers_ == 0) return;
+    { const std::lock_guard past_their_check(mutex_); }
+    wake_.notify_all();
+  }
+
+  // The job is read only after a claim, and cannot end before the claim is reported. So a helper that comes late
+  // simply joins whichever job is current.
+  void work(int self) {
+    int64_t finished = 0;
+    for (int i = 0; i < size(); ++i) {
+      Share& share = shares_[(self + i) % size()];
+      for (int64_t task; (task = share.claim(i == 0)) >= 0; ++finished) call_(body_, task);
+    }
+    if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+  }
+
+  void help(int self) {
+    for (uint64_t seen = 0; !stopping_; work(self)) {
+      await_change(seen);
+      seen = epoch_;
+    }
+  }
+
+  void await_change(uint64_t seen) {
+    for (int polls = 0; polls < kPollsBeforeYield; relax(polls++))
+      if (epoch_ != seen) return;
+    for (const auto end = std::chrono::steady_clock::now() + kSpinTime; std::chrono::steady_clock::now() < end;) {
+      if (epoch_ != seen) return;
+      relax(kPollsBeforeYield);
+    }
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    wake_.wait(lock, [&] { return epoch_ != seen; });
+    --sleepers_;
+  }
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> helpers_;
+  alignas(128) std::atomic<uint64_t> epoch_{0};
+  void (*call_)(const void*, int64_t) = nullptr;
+  const void* body_ = nullptr;
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<int64_t> unfinished_{0};
+  alignas(128) std::mutex caller_, mutex_;
+  std::condition_variable wake_;
+};
+
+std::unique_ptr<Pool> pool;
+
+}  // namespace
+
+void set_threads(int count) { pool = count > 1 ? std::make_unique<Pool>(count) : nullptr; }
+
+int threads() { return pool ? pool->size() : 1; }
+
+void run_tasks(int64_t count, void (*call)(const void*, int64_t), const void* body) {
+  if (pool && count > 1) return pool->run(count, call, body);
+  for (int64_t task = 0; task < count; ++task) call(body, task);
+}
+
+}  // namespace lt

@@ -1,0 +1,29 @@
+// The kernels' thread pool. A decode step forks and joins some 150 times in a few milliseconds, on cores that it
+// shares with the front process, so a join must never wait for a thread that has not started.
+#pragma once
+
+#include <cstdint>
+
+namespace lt {
+
+void set_threads(int count);  // the caller included
+int threads();
+
+void run_tasks(int64_t count, void (*call)(const void* body, int64_t task), const void* body);
+
+// Calls `body(task)` once for each task in [0, count). Each thread works upwards through its own contiguous share,
+// then takes from the end of the others'. `body` must not throw or call this function.
+template <class Body>
+void parallel_for(int64_t count, const Body& body) {
+  run_tasks(count, [](const void* erased, int64_t task) { (*static_cast<const Body*>(erased))(task); }, &body);
+}
+
+// The same for items too small to be a task each.
+template <class Body>
+void parallel_for(int64_t count, int64_t grain, const Body& body) {
+  parallel_for((count + grain - 1) / grain, [&](int64_t task) {
+    for (int64_t item = task * grain; item < count && item < (task + 1) * grain; ++item) body(item);
+  });
+}
+
+}  // namespace lt

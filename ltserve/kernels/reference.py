@@ -1,0 +1,67 @@
+"""What each op computes, in plain PyTorch on plain tensors. The kernels are tested against these."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def embed(ids: Tensor, table: Tensor) -> Tensor:
+    return table[ids].float()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(x, weight.to(x.dtype), bias)
+
+
+def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x if residual is None else x + residual
+    return functional.rms_norm(total, weight.shape, weight, eps), total
+
+
+def gated_act(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+def rope(
+    qkv: Tensor,
+    positions: Tensor,
+    frequencies: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    heads: int,
+    kv_heads: int,
+    eps: float,
+) -> Tensor:
+    """Normalizes each query and key head if there are norms, and rotates its two halves against each other."""
+    q, k, v = _split(qkv, heads, kv_heads)
+    angles = (positions.float()[:, None, None] * frequencies.float()).to(qkv.dtype)
+
+    def rotate(x: Tensor, norm: Tensor | None) -> Tensor:
+        a, b = (x if norm is None else functional.rms_norm(x, norm.shape, norm, eps)).chunk(2, dim=-1)
+        return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], dim=-1)
+
+    return torch.cat([rotate(q, query_norm), rotate(k, key_norm), v], dim=1).flatten(1)
+
+
+def attention(qkv: Tensor, heads: int, kv_heads: int) -> Tensor:
+    """Causal attention over one whole sequence, with keys and values rounded as the cache rounds them."""
+    q, k, v = (x.transpose(0, 1) for x in _split(qkv, heads, kv_heads))
+    k, v = (x.half().to(q.dtype) for x in (k, v))
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
+
+
+def token_probabilities(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+    """The distribution that `sample` draws from, for one row. Tokens that tie are kept or dropped together."""
+    weights = ((logits - logits.max()) / temperature).exp()
+    if top_k:
+        weights = weights * (weights >= weights.topk(min(top_k, len(weights))).values[-1])
+    if top_p < 1:
+        ranked = weights.sort(descending=True).values
+        weights = weights * (weights >= ranked[ranked.cumsum(0) >= top_p * ranked.sum()][0])
+    weights = weights * (weights >= min_p)
+    return weights / weights.sum()
+
+
+def _split(qkv: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, ...]:
+    return tuple(qkv.unflatten(1, (heads + 2 * kv_heads, -1)).split([heads, kv_heads, kv_heads], dim=1))

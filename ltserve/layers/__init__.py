@@ -1,0 +1,8 @@
+"""What models are made of. A layer is given the names of its tensors in the checkpoint, and holds no values until
+it is compiled. Activations are float32, `[tokens, width]`, with the tokens of all sequences on one axis.
+"""
+
+from ltserve.layers.attention import Attention, Batch, rotary_frequencies
+from ltserve.layers.dense import Embedding, GatedMLP, Linear, RMSNorm
+
+__all__ = ["Attention", "Batch", "Embedding", "GatedMLP", "Linear", "RMSNorm", "rotary_frequencies"]

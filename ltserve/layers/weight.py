@@ -1,0 +1,30 @@
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from ltserve.package.manifest import Part, WeightSpec
+
+
+class Weight(nn.Module):
+    """A tensor that the checkpoint will fill. Whoever runs the model sets `data` as `spec` says."""
+
+    data: Tensor
+
+    def __init__(self, spec: WeightSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.register_buffer("data", torch.empty(0))
+
+    @classmethod
+    def matrix(cls, rows: Mapping[str, int], columns: int) -> Self:
+        return cls(WeightSpec("packed", tuple(Part(f"{name}.weight", (n, columns)) for name, n in rows.items())))
+
+    @classmethod
+    def vector(cls, sizes: Mapping[str, int], suffix: str) -> Self:
+        return cls(WeightSpec("float", tuple(Part(f"{name}.{suffix}", (n,)) for name, n in sizes.items())))
+
+
+def data(weight: Weight | None) -> Tensor | None:
+    return None if weight is None else weight.data

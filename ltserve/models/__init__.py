@@ -1,0 +1,1 @@
+"""Architectures, one short file each, and the checkpoints that fill them."""

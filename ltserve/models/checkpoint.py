@@ -1,0 +1,161 @@
+"""A checkpoint's config, text files and tensors, from a folder, the hub or a package."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from ltserve.package import sources
+from ltserve.package.manifest import tensor_member
+from ltserve.package.reader import Package
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.options import BuildSpec
+
+MAX_TEXT_BYTES = 256 << 20  # the largest tokenizers are some 35 MB
+
+
+class Store(Protocol):
+    name: str
+    files: dict[str, bytes]
+
+    @property
+    def origin(self) -> str:
+        """Differs whenever the contents do."""
+
+    def names(self) -> list[str]: ...
+
+    def tensor(self, name: str) -> Tensor: ...
+
+
+class Checkpoint:
+    """A hub id or a folder, in the layout that transformers saves. `config` is its `config.json`."""
+
+    def __init__(self, source: str | os.PathLike[str], *, revision: str | None = None) -> None:
+        self._store = _standing_in.get() or FolderStore(BuildSpec(os.fspath(source), revision))
+        self.config = _json_object("config.json", self._store.files["config.json"])
+
+
+def store_of(checkpoint: Checkpoint) -> Store:
+    return checkpoint._store
+
+
+_standing_in: ContextVar[Store | None] = ContextVar("standing_in", default=None)
+
+
+@contextmanager
+def standing_in(store: Store) -> Iterator[None]:
+    """Makes every `Checkpoint` read `store`: a package's `model.py` names a source that may be long gone."""
+    token = _standing_in.set(store)
+    try:
+        yield
+    finally:
+        _standing_in.reset(token)
+
+
+class FolderStore:
+    """Weights are fetched only when first asked for, so an architecture is refused before its download."""
+
+    def __init__(self, spec: BuildSpec) -> None:
+        self._commit: str | None = None
+        kind = sources.kind_of(spec)
+        if kind == "hub":
+            self.name, self._commit = spec.model, sources.hub_commit(spec.model, spec.revision)
+            self._folder = sources.hub_folder(self.name, self._commit, list(sources.TEXT_FILES))
+        elif kind == "folder":
+            self._folder = Path(spec.model).resolve()
+            self.name = self._folder.name
+        else:
+            raise LtserveError(f"{spec.model} is a file; a checkpoint is a folder or a hub id")
+        self.files = {name: self._text(name) for name in sources.TEXT_FILES if (self._folder / name).is_file()}
+        if "config.json" not in self.files:
+            raise LtserveError(f"{spec.model} is not a checkpoint: it has no config.json")
+
+    @cached_property
+    def origin(self) -> str:
+        return f"{self.name}@{self._commit or sources.folder_digest(self._folder)}"
+
+    def names(self) -> list[str]:
+        return list(self._shards)
+
+    def tensor(self, name: str) -> Tensor:
+        with self._open(self._shards[name]) as shard:
+            tensor: Tensor = shard.get_tensor(name)
+            return tensor
+
+    @cached_property
+    def _shards(self) -> dict[str, str]:
+        """The file that holds each tensor. The files' own headers decide, so a tensor that the index omits is seen."""
+        self._fetch([sources.WEIGHTS, sources.SHARD_INDEX])
+        if (self._folder / sources.WEIGHTS).exists():  # as in transformers, it wins over an index left beside it
+            files = [sources.WEIGHTS]
+        elif (self._folder / sources.SHARD_INDEX).exists():
+            index = _json_object(sources.SHARD_INDEX, self._text(sources.SHARD_INDEX)).get("weight_map")
+            if not isinstance(index, dict) or not all(_is_shard_name(file) for file in index.values()):
+                raise LtserveError(f"{sources.SHARD_INDEX} needs a weight_map that names .safetensors files beside it")
+            files = sorted(set(index.values()))
+            self._fetch(files)
+        else:
+            raise LtserveError(
+                f"{self.name} has neither {sources.WEIGHTS} nor {sources.SHARD_INDEX}; "
+                "weights in .bin or .pt files are pickles, which we do not load"
+            )
+        shards: dict[str, str] = {}
+        for file in files:
+            with self._open(file) as shard:
+                for name in shard.keys():  # noqa: SIM118 - not a dict
+                    if shards.setdefault(name, file) != file:
+                        raise LtserveError(f"the tensor {name} is in both {shards[name]} and {file}")
+        return shards
+
+    def _fetch(self, names: list[str]) -> None:
+        if self._commit:
+            sources.hub_folder(self.name, self._commit, names)
+
+    def _text(self, name: str) -> bytes:
+        path = self._folder / name
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise LtserveError(f"{path} is over the limit of {MAX_TEXT_BYTES} bytes")
+        return path.read_bytes()
+
+    @contextmanager
+    def _open(self, file: str) -> Iterator[Any]:
+        try:
+            with safetensors.safe_open(self._folder / file, "pt") as shard:
+                yield shard
+        except (safetensors.SafetensorError, OSError) as error:
+            raise LtserveError(f"cannot read {self._folder / file}: {error}") from None
+
+
+class PackageStore:
+    def __init__(self, package: Package) -> None:
+        self._package = package
+        self.name, self.origin = package.manifest.name, package.manifest.origin
+        self.files = package.text_files()
+
+    def names(self) -> list[str]:
+        return list(self._package.manifest.tensors)
+
+    def tensor(self, name: str) -> Tensor:
+        return safetensors.torch.load(self._package.read(tensor_member(name)))[name]
+
+
+def _is_shard_name(file: object) -> bool:
+    return isinstance(file, str) and Path(file).name == file and file.endswith(".safetensors")
+
+
+def _json_object(name: str, data: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise LtserveError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise LtserveError(f"{name} must hold a JSON object, not a {type(value).__name__}")
+    return value

@@ -1,0 +1,26 @@
+import os
+
+from ltserve.models import llama, qwen2, qwen3
+from ltserve.models.checkpoint import Checkpoint
+from ltserve.models.language_model import LanguageModel
+from ltserve.spec.errors import LtserveError
+
+ARCHITECTURES = {
+    "llama": ("LlamaForCausalLM", llama.build),
+    "qwen2": ("Qwen2ForCausalLM", qwen2.build),
+    "qwen3": ("Qwen3ForCausalLM", qwen3.build),
+}
+
+
+def from_pretrained(source: str | os.PathLike[str], *, revision: str | None = None) -> LanguageModel:
+    """The model that a hub id or a checkpoint folder holds."""
+    checkpoint = Checkpoint(source, revision=revision)
+    model_type, classes = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
+    for known_type, (known_class, build) in ARCHITECTURES.items():
+        if model_type == known_type and classes in (None, [known_class]):
+            return build(checkpoint)
+    named = ", ".join(map(str, classes)) if isinstance(classes, list) else "unnamed"
+    raise LtserveError(
+        f"the architecture {named} (model_type {model_type!r}) is not supported; "
+        f"supported are {', '.join(name for name, _ in ARCHITECTURES.values())}, or your own in a model.py"
+    )

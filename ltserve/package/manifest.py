@@ -1,0 +1,88 @@
+"""What a package says about itself."""
+
+import math
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+FORMAT = 1
+"""Of the manifest, the text files and the weights, which every later release must read."""
+
+NATIVE_VERSION = 1
+"""Of `Native` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
+
+MANIFEST = "extra/manifest.json"
+PROGRAM = "extra/model.py"
+KERNELS = "extra/kernels.so"
+TEXT_FOLDER = "extra/checkpoint/"
+
+
+def tensor_member(name: str) -> str:
+    return f"extra/weights/{name}.safetensors"
+
+
+class Stored(Struct, frozen=True):
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Manifest(Struct, frozen=True):
+    format: int
+    release: str  # of ltserve
+    name: str
+    origin: str  # a hub id and commit, or a folder's name and digest
+    architecture: str
+    vocab_size: int
+    context_length: int
+    tensors: dict[str, Stored]
+    checksums: dict[str, str]  # SHA-256 of every other member that we read
+    native_version: int
+    native: Raw  # a `Native`, decoded only if its version is ours
+
+
+class Part(Struct, frozen=True):
+    name: str
+    shape: tuple[int, ...]
+
+
+class WeightSpec(Struct, frozen=True):
+    """How stored tensors become one that a graph reads. Equal specs are one tensor in memory: that is weight tying."""
+
+    layout: Literal["packed", "float", "plain"]  # a matrix in the kernels' own order, float32, or as stored
+    parts: tuple[Part, ...]  # joined along the first dimension
+
+    @property
+    def rows(self) -> int:
+        return sum(part.shape[0] for part in self.parts)
+
+
+class Platform(Struct, frozen=True):
+    """What native code needs of a machine."""
+
+    torch: str
+    device: str
+    os: str
+    machine: str
+    cpu_features: list[str]
+    libraries: dict[str, str]  # the least symbol versions of the C and C++ libraries
+
+
+class Graph(Struct, frozen=True):
+    library: str  # a member; the rest of its folder belongs with it
+    constants: dict[str, int]  # by their name in the graph: indices into `Native.weights`
+
+
+class Native(Struct, frozen=True):
+    platform: Platform
+    stage: Graph  # tokens to hidden states
+    head: Graph  # hidden states to logits
+    weights: list[WeightSpec]
+    weight_bytes: int  # in memory
+    width: int  # of a hidden state
+    max_tokens: int  # in one call of a graph
+    block_size: int
+    pages: list[Stored]  # one block of each of the stage's page tensors
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(2 * math.prod(page.shape) for page in self.pages)

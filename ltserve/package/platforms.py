@@ -1,0 +1,68 @@
+"""Whether a package's native code fits this machine, found out before any of it is loaded."""
+
+import ctypes
+import importlib.metadata
+import platform
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from ltserve.package.manifest import Platform
+
+X86_64_V3 = ["abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"]  # by their names in /proc/cpuinfo
+
+_SYMBOL_VERSION = re.compile(rb"\0(GLIBC|GLIBCXX|CXXABI)_(\d+(?:\.\d+)+)(?=\0)")
+
+
+def describe(cpu_features: list[str], binaries: Iterable[bytes]) -> Platform:
+    """What `binaries`, built here for `cpu_features`, will need."""
+    return Platform(torch_version(), "cpu", sys.platform, platform.machine(), cpu_features, _symbol_versions(binaries))
+
+
+def misfit(needed: Platform) -> str | None:
+    if (needed.os, needed.machine) != (sys.platform, platform.machine()):
+        return f"it was built for {needed.os} on {needed.machine}, and this is {sys.platform} on {platform.machine()}"
+    if needed.device != "cpu":
+        return f"it was built for the device {needed.device}, and this release runs on a CPU"
+    if needed.torch != torch_version():
+        return f"it was built with torch {needed.torch}, and torch {torch_version()} is installed"
+    if lacking := set(needed.cpu_features) - cpu_features():
+        return f"it needs the CPU features {', '.join(sorted(lacking))}, which this CPU lacks"
+    present = _symbol_versions(_system_libraries())
+    for family, version in needed.libraries.items():
+        if _order(version) > _order(present.get(family, "")):
+            return f"it needs {family} {version}, and this system has {present.get(family, 'none')}"
+    return None
+
+
+def torch_version() -> str:
+    # Builds of one version for different accelerators share their CPU interface.
+    return importlib.metadata.version("torch").partition("+")[0]
+
+
+def cpu_features() -> set[str]:
+    if sys.platform != "linux":
+        return set()
+    flags = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return set(flags[1].split()) if flags else set()
+
+
+def _system_libraries() -> list[bytes]:
+    if sys.platform != "linux":
+        return []
+    ctypes.CDLL("libstdc++.so.6")  # so that the loader shows which copy it would give torch
+    mapped = re.findall(r"/.*/lib(?:c|stdc\+\+)[-.][\d.]*so[\d.]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    return [Path(path).read_bytes() for path in set(mapped)]
+
+
+def _symbol_versions(binaries: Iterable[bytes]) -> dict[str, str]:
+    """The highest version of each family that the binaries name."""
+    found = [
+        (family.decode(), version.decode()) for data in binaries for family, version in _SYMBOL_VERSION.findall(data)
+    ]
+    return dict(sorted(found, key=lambda pair: (pair[0], _order(pair[1]))))
+
+
+def _order(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]

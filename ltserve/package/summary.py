@@ -1,0 +1,50 @@
+"""What `lt-compile --inspect` prints. It runs none of the package's code."""
+
+import math
+from collections import Counter
+
+from ltserve.package.manifest import KERNELS, PROGRAM, tensor_member
+from ltserve.package.reader import Package
+from ltserve.spec.errors import LtserveError
+
+
+def summary(package: Package) -> str:
+    """Reads every member, so it raises if any is damaged."""
+    manifest = package.manifest
+    for member in manifest.checksums:
+        package.read(member)
+    values: Counter[str] = Counter()
+    for stored in manifest.tensors.values():
+        values[stored.dtype] += math.prod(stored.shape)
+    weight_bytes = sum(package.size(tensor_member(name)) for name in manifest.tensors)
+    rows = {
+        "model": manifest.name,
+        "origin": manifest.origin,
+        "architecture": manifest.architecture + (", built by its own model.py" * (PROGRAM in manifest.checksums)),
+        "vocabulary": f"{manifest.vocab_size} tokens",
+        "context": f"{manifest.context_length} tokens",
+        "weights": f"{len(manifest.tensors)} tensors, {weight_bytes / 1e6:.1f} MB",
+        "values": ", ".join(f"{count:,} {dtype}" for dtype, count in values.most_common()),
+        "text files": ", ".join(package.text_files()),
+        "format": f"{manifest.format}, written by ltserve {manifest.release}",
+        "checksums": f"all {len(manifest.checksums)} match",
+        **_native_rows(package),
+    }
+    return "\n".join(f"{name:14}{value}" for name, value in rows.items())
+
+
+def _native_rows(package: Package) -> dict[str, str]:
+    try:
+        native = package.native()
+    except LtserveError as error:
+        return {"runs here": f"no: {error}"}
+    needs = native.platform
+    code = {"stage": native.stage.library, "head": native.head.library, "kernels": KERNELS}
+    return {
+        "native code": ", ".join(f"{name} {package.size(member) / 1e6:.1f} MB" for name, member in code.items()),
+        "KV cache": f"{native.block_bytes // native.block_size} bytes a token, in blocks of {native.block_size}",
+        "built for": f"torch {needs.torch}, {needs.device}, {needs.os} {needs.machine}",
+        "CPU features": " ".join(needs.cpu_features) or "none",
+        "libraries": ", ".join(f"{family} {version}" for family, version in needs.libraries.items()) or "any",
+        "runs here": "yes",
+    }

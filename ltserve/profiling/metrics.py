@@ -1,0 +1,138 @@
+"""Prometheus metrics, under the names that vLLM's dashboards and routers expect."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily
+
+from ltserve.spec.request import Output, Request
+from ltserve.spec.step import StepPlan, StepResult
+
+PREFIX = "ltserve:"
+_SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
+_COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    kv_usage: float
+    preemptions: int
+
+
+@dataclass(slots=True)
+class Timeline:
+    """Of one request."""
+
+    arrived: float = field(default_factory=time.monotonic)
+    scheduled: float | None = None
+    first_output: float | None = None
+    last_output: float = 0
+    tokens: int = 0
+
+
+class Metrics:
+    def __init__(self, load: Callable[[], Load], *, block_size: int, blocks: int) -> None:
+        self._load = load
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(PREFIX + name, meaning, labels, registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(PREFIX + name, meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            buckets: Sequence[float] = _SECONDS if name.endswith("_seconds") else _COUNTS
+            return Histogram(PREFIX + name, meaning, buckets=buckets, registry=registry)
+
+        gauge("num_requests_running", "Requests that hold KV blocks.").set_function(lambda: load().running)
+        gauge("num_requests_waiting", "Requests in the queue.").set_function(lambda: load().waiting)
+        gauge("kv_cache_usage_perc", "Share of KV blocks in use, 0 to 1.").set_function(lambda: load().kv_usage)
+        gauge("cache_config_info", "The KV pool.", "block_size", "num_gpu_blocks").labels(block_size, blocks).set(1)
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens processed.")
+        self._cached_tokens = counter("prompt_tokens_cached", "Prompt tokens that were not computed.")
+        self._cache_queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache.")
+        self._cache_hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.")
+        self._generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self._finished = counter("request_success", "Requests ended, by reason.", "finished_reason")
+        for reason in ("stop", "length", "abort", "error"):
+            self._finished.labels(reason)
+        self._restarts = counter("worker_restarts", "Workers that died or were ended as stuck.")
+        self._kernel_seconds = counter("kernel_seconds", "Time that steps spent inside the kernels.")
+        self._step_tokens = histogram("iteration_tokens_total", "Tokens in a step.")
+        self._to_first = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._between = histogram("inter_token_latency_seconds", "Between a request's tokens.")
+        self._per_token = histogram("request_time_per_output_token_seconds", "A request's mean time between tokens.")
+        self._total = histogram("e2e_request_latency_seconds", "From arrival to the end.")
+        self._queue = histogram("request_queue_time_seconds", "From arrival to the first step.")
+        self._inference = histogram("request_inference_time_seconds", "From the first step to the end.")
+        self._prefill = histogram("request_prefill_time_seconds", "From the first step to the first token.")
+        self._decode = histogram("request_decode_time_seconds", "From the first token to the last.")
+        self._prompt_length = histogram("request_prompt_tokens", "A request's prompt tokens.")
+        self._output_length = histogram("request_generation_tokens", "A request's generated tokens.")
+        self._max_tokens = histogram("request_params_max_tokens", "A request's max_tokens.")
+
+    def scheduled(self, timeline: Timeline) -> None:
+        if timeline.scheduled is None:
+            timeline.scheduled = time.monotonic()
+            self._queue.observe(timeline.scheduled - timeline.arrived)
+
+    def stepped(self, plan: StepPlan, result: StepResult) -> None:
+        self._step_tokens.observe(sum(len(chunk.tokens) for chunk in plan.chunks))
+        self._kernel_seconds.inc(result.kernel_seconds)
+
+    def produced(self, timeline: Timeline, request: Request, output: Output) -> None:
+        now = time.monotonic()
+        if timeline.first_output is None:
+            timeline.first_output = now
+            self._to_first.observe(now - timeline.arrived)
+            for queries, hits in (self._prompt_tokens, self._cached_tokens), (self._cache_queries, self._cache_hits):
+                queries.inc(len(request.prompt))
+                hits.inc(output.cached_tokens)
+        else:
+            self._between.observe(now - timeline.last_output)
+        timeline.last_output = now
+        timeline.tokens += len(output.tokens)
+        self._generation_tokens.inc(len(output.tokens))
+
+    def finished(self, timeline: Timeline, request: Request, reason: str) -> None:
+        self._finished.labels(reason).inc()
+        if reason in ("abort", "error") or timeline.scheduled is None or timeline.first_output is None:
+            return
+        decoding = timeline.last_output - timeline.first_output
+        self._total.observe(timeline.last_output - timeline.arrived)
+        self._inference.observe(timeline.last_output - timeline.scheduled)
+        self._prefill.observe(timeline.first_output - timeline.scheduled)
+        self._decode.observe(decoding)
+        if timeline.tokens > 1:
+            self._per_token.observe(decoding / (timeline.tokens - 1))
+        self._prompt_length.observe(len(request.prompt))
+        self._output_length.observe(timeline.tokens)
+        self._max_tokens.observe(request.max_tokens)
+
+    def worker_lost(self) -> None:
+        self._restarts.inc()
+
+    def render(self, model_name: str) -> bytes:
+        preemptions = CounterMetricFamily(PREFIX + "num_preemptions", "Requests sent back to the queue for lack of KV.")
+        preemptions.add_metric([], self._load().preemptions)
+        return generate_latest(_Labelled([*self._registry.collect(), preemptions], model_name))
+
+
+@dataclass(frozen=True)
+class _Labelled:
+    """Adds the labels that every sample shares at each scrape, so that recording pays nothing for them."""
+
+    families: list[Metric]
+    model_name: str
+
+    def collect(self) -> Iterator[Metric]:
+        shared = {"model_name": self.model_name, "engine": "0"}
+        for family in self.families:
+            samples = (sample for sample in family.samples if not sample.name.endswith("_created"))
+            family.samples = [sample._replace(labels=shared | sample.labels) for sample in samples]
+            yield family

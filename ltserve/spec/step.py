@@ -1,0 +1,90 @@
+"""What the front process and a worker say to each other.
+
+Steps are numbered, run in order and self-contained: between them a worker keeps only its KV pages and the tokens
+that it sampled last.
+"""
+
+import struct
+
+import msgspec
+from msgspec import Struct
+
+from ltserve.spec.request import Sampling, Score
+
+PENDING = -1
+"""Stands for the token that the previous step sampled for the same sequence, so that steps can be sent ahead."""
+
+
+class Draw(Struct, frozen=True, array_like=True):
+    """Sample the token that follows a chunk."""
+
+    sampling: Sampling
+    banned: list[int]
+    logprobs: int | None
+    history: list[int]  # every token so far if a penalty reads them, else none; the last may be PENDING
+    prompt_length: int
+
+
+class Scoring(Struct, frozen=True, array_like=True):
+    """Score `targets`, which follow the chunk's tokens from `offset` on."""
+
+    offset: int
+    targets: list[int]
+    logprobs: int
+
+
+class Chunk(Struct, frozen=True, array_like=True):
+    """Consecutive tokens of one sequence: a piece of its prompt, or its newest token."""
+
+    sequence: int
+    start: int  # position of the first token
+    tokens: list[int]  # the last may be PENDING
+    blocks: list[int]  # hold every position up to the last token's
+    draw: Draw | None = None
+    scoring: Scoring | None = None
+
+
+class StepPlan(Struct, frozen=True, array_like=True):
+    number: int
+    chunks: list[Chunk]
+
+
+class ChunkResult(Struct, array_like=True):
+    finite: bool = True  # if not, the rest means nothing, and neither does the KV that the chunk wrote
+    token: int | None = None
+    score: Score | None = None
+    prompt_scores: list[Score] = []
+
+
+class StepResult(Struct, frozen=True, array_like=True, tag=True):
+    number: int
+    chunks: list[ChunkResult]
+    kernel_seconds: float
+
+
+class WorkerSpec(Struct, frozen=True):
+    """A worker's orders at its start."""
+
+    package_fd: int
+    package_name: str
+    package_digest: str
+    threads: int
+    blocks: int
+
+
+class Ready(Struct, frozen=True, array_like=True, tag=True):
+    variant: str  # of the kernels
+
+
+class Refusal(Struct, frozen=True, array_like=True, tag=True):
+    """The child cannot do its job, and starting it again would not help."""
+
+    message: str
+
+
+FRAME_HEADER = struct.Struct("<I")
+
+
+def frame(message: Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return FRAME_HEADER.pack(len(body)) + body

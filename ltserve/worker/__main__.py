@@ -1,0 +1,25 @@
+import contextlib
+import gc
+import os
+import signal
+import socket
+import sys
+
+import msgspec
+
+from ltserve.host import children
+from ltserve.spec.step import WorkerSpec
+
+
+def main() -> None:
+    # A service manager signals every process at once, and the front process needs us while it drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    channel = socket.socket(fileno=children.begin(on_orphaned=lambda: os._exit(1)))
+    gc.disable()  # until loaded: collecting during torch's import finds nothing, and slows it by a fifth
+    from ltserve.worker.loop import serve
+
+    with contextlib.suppress(ConnectionError):
+        serve(msgspec.json.decode(sys.argv[1], type=WorkerSpec), channel)
+
+
+main()

@@ -1,0 +1,64 @@
+"""A package's compiled graphs, loaded with their weights."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+import torch
+from torch import Tensor
+
+from ltserve.host.files import atomic_write, cache_folder, digest
+from ltserve.kernels.aoti import Runner
+from ltserve.package.manifest import Graph, Native
+from ltserve.package.reader import Package
+from ltserve.worker import weights
+
+
+def unpack(package: Package, members: Sequence[str]) -> Path:
+    """A folder that holds `members`. All workers share one copy, named by its contents, so a kill leaves no litter."""
+    contents = {PurePosixPath(member).name: package.read(member) for member in members}
+    folder = cache_folder("native") / digest(*contents, *contents.values())
+    folder.mkdir(exist_ok=True)
+    for name, data in contents.items():
+        if not (path := folder / name).exists() or path.read_bytes() != data:
+            with atomic_write(path) as file:
+                file.write(data)
+    return folder
+
+
+class Graphs:
+    """The graphs trust their inputs, and would read a wrong type or stride without a word. So they are checked here."""
+
+    def __init__(self, package: Package, native: Native) -> None:
+        self.native = native
+        self.weights = weights.load(package, native.weights)
+        self._stage, self._head = (self._load(package, graph) for graph in (native.stage, native.head))
+
+    def stage(self, ids: Tensor, positions: Tensor, rows: Tensor, tables: Tensor, pages: list[Tensor]) -> Tensor:
+        """Hidden states, `[tokens, width]`. Writes the tokens' keys and values into `pages`."""
+        tokens = self._count(ids)
+        for name, tensor in (("ids", ids), ("positions", positions), ("rows", rows)):
+            _check(name, tensor, torch.int32, (tokens,))
+        _check("tables", tables, torch.int32, (self._count(tables), tables.shape[-1]))
+        return self._stage.run([ids, positions, rows, tables, *pages])
+
+    def head(self, hidden: Tensor) -> Tensor:
+        _check("hidden", hidden, torch.float32, (self._count(hidden), self.native.width))
+        return self._head.run([hidden])
+
+    def _count(self, tensor: Tensor) -> int:
+        if not 1 <= (rows := tensor.shape[0]) <= self.native.max_tokens:
+            raise ValueError(f"the graphs take 1 to {self.native.max_tokens} rows, not {rows}")
+        return rows
+
+    def _load(self, package: Package, graph: Graph) -> Runner:
+        library = PurePosixPath(graph.library)
+        folder = unpack(package, package.members(f"{library.parent}/"))
+        return Runner(folder / library.name, {name: self.weights[i] for name, i in graph.constants.items()})
+
+
+def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_contiguous():
+        raise ValueError(
+            f"{name} must be contiguous {dtype} of shape {shape}, "
+            f"not {tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()}"
+        )

@@ -1,0 +1,92 @@
+"""Running one step: the stage on all its tokens, then the head on the rows that need logits."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ltserve.package.manifest import Native
+from ltserve.spec.step import PENDING, Chunk, ChunkResult, Scoring, StepPlan, StepResult
+from ltserve.worker import sampling
+from ltserve.worker.graphs import Graphs
+from ltserve.worker.memory import allocate
+
+LOGITS_BYTES = 12 << 20  # of one call of the head
+
+
+def allocate_pages(native: Native, blocks: int) -> list[Tensor]:
+    dtypes = [getattr(torch, page.dtype) for page in native.pages]
+    sizes = [blocks * math.prod(page.shape) * dtype.itemsize for page, dtype in zip(native.pages, dtypes, strict=True)]
+    return [
+        space.view(dtype).view(blocks, *page.shape)
+        for space, dtype, page in zip(allocate(sizes), dtypes, native.pages, strict=True)
+    ]
+
+
+class Stepper:
+    def __init__(self, graphs: Graphs, blocks: int, vocab_size: int) -> None:
+        self._graphs = graphs
+        self._pages = allocate_pages(graphs.native, blocks)
+        self._head_rows = max(1, LOGITS_BYTES // (4 * vocab_size))
+        self._sampled: dict[int, int] = {}
+        self._kernel_seconds = 0.0
+
+    def run(self, plan: StepPlan) -> StepResult:
+        chunks = plan.chunks
+        for chunk in chunks:
+            self._fill_pending(chunk)
+        hidden = self._graphs.stage(*_inputs(chunks), self._pages).numpy()
+
+        # A NaN in a token's keys or values reaches its own hidden state, so this also guards the prefix cache.
+        finite = np.isfinite(hidden).all(axis=1).tolist()
+        results, drawing, last_rows, end = [], [], [], 0
+        for chunk in chunks:
+            first, end = end, end + len(chunk.tokens)
+            result = ChunkResult(finite=all(finite[first:end]))
+            results.append(result)
+            if result.finite and chunk.scoring:
+                self._score(hidden[first:end], chunk.scoring, result)
+            if result.finite and chunk.draw:
+                drawing.append((chunk, result))
+                last_rows.append(end - 1)
+        for i in range(0, len(drawing), self._head_rows):
+            rows = slice(i, i + self._head_rows)
+            sampling.draw(self._graphs.head(torch.from_numpy(hidden.take(last_rows[rows], axis=0))), drawing[rows])
+
+        self._sampled = {chunk.sequence: result.token for chunk, result in drawing if result.token is not None}
+        before, self._kernel_seconds = self._kernel_seconds, torch.ops.ltserve.kernel_seconds.default()
+        return StepResult(plan.number, results, self._kernel_seconds - before)
+
+    def _fill_pending(self, chunk: Chunk) -> None:
+        if chunk.tokens[-1] == PENDING:
+            # If the draw failed, so has the request, and any token will do for a result that nobody reads.
+            chunk.tokens[-1] = self._sampled.get(chunk.sequence, 0)
+            if chunk.draw and chunk.draw.history:
+                chunk.draw.history[-1] = chunk.tokens[-1]
+
+    def _score(self, hidden: np.ndarray, scoring: Scoring, result: ChunkResult) -> None:
+        hidden = hidden[scoring.offset : scoring.offset + len(scoring.targets)]
+        for i in range(0, len(hidden), self._head_rows):
+            rows = slice(i, i + self._head_rows)
+            logprobs = torch.ops.ltserve.log_softmax(self._graphs.head(torch.from_numpy(hidden[rows].copy())))
+            for row, target in zip(logprobs, scoring.targets[rows], strict=True):
+                result.prompt_scores.append(sampling.score(row, target, scoring.logprobs))
+        result.finite = all(map(sampling.is_finite, result.prompt_scores))
+
+
+def _inputs(chunks: list[Chunk]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    ids: list[int] = []
+    positions: list[int] = []
+    rows: list[int] = []
+    width = max(len(chunk.blocks) for chunk in chunks)
+    for row, chunk in enumerate(chunks):
+        ids += chunk.tokens
+        positions += range(chunk.start, chunk.start + len(chunk.tokens))
+        rows += [row] * len(chunk.tokens)
+    tables = [chunk.blocks + [0] * (width - len(chunk.blocks)) for chunk in chunks]
+    return _indices(ids), _indices(positions), _indices(rows), _indices(tables)
+
+
+def _indices(values: list[int] | list[list[int]]) -> Tensor:
+    return torch.from_numpy(np.array(values, np.int32))  # several times faster than torch.tensor

@@ -1,0 +1,103 @@
+"""Real commands and real servers, driven as a user drives them."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cached_property
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+BIN = Path(sys.executable).parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def wait_until(predicate, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not (value := predicate()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.02)
+    return value
+
+
+def run(command, *args, env=None, cwd=None):
+    argv = [BIN / command, *map(str, args)]
+    return subprocess.run(argv, capture_output=True, text=True, timeout=500, env=os.environ | (env or {}), cwd=cwd)
+
+
+def compile_package(model, output, *args, env=None):
+    done = run("lt-compile", model, "-o", output, *args, env=env)
+    assert done.returncode == 0, done.stderr
+    return output
+
+
+def refusal(command, *args, env=None):
+    """The one message with which a command fails."""
+    done = run(command, *args, env=env)
+    assert done.returncode != 0, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.stderr[done.stderr.lower().rindex("error: ") :]
+
+
+class Server:
+    def __init__(self, process, url, log):
+        self.process, self.url, self._log = process, url, log
+        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+
+    @cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @cached_property
+    def model(self):
+        return self.http.get("/v1/models").json()["data"][0]["id"]
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def status(self, path):
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get(path).status_code
+
+    def worker(self):
+        (child,) = psutil.Process(self.process.pid).children()
+        return child
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        values = [sample.value for family in families for sample in family.samples if sample.name == f"ltserve:{name}"]
+        assert values, f"no metric {name}"
+        return sum(values)
+
+    def complete(self, prompt, **options):
+        response = self.http.post("/v1/completions", json={"model": self.model, "prompt": prompt, **options})
+        assert response.status_code == 200, response.text
+        return response.json()
+
+
+@contextlib.contextmanager
+def serving(model, *args, env=None, wait=True, launcher=(BIN / "lt-serve",)):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.NamedTemporaryFile() as log:
+        argv = [*launcher, model, "--port", str(port), *map(str, args)]
+        process = subprocess.Popen(argv, stdout=log, stderr=log, env=os.environ | (env or {}))
+        server = Server(process, f"http://127.0.0.1:{port}", Path(log.name))
+        try:
+            if wait:
+                wait_until(lambda: process.poll() is not None or server.status("/health") == 200, timeout=300)
+                assert process.poll() is None, server.log
+            yield server
+        finally:
+            server.http.close()
+            process.kill()
+            process.wait(30)
+            print(server.log)  # pytest shows it if the test has failed
