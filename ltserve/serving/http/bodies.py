@@ -43,6 +43,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "use_beam_search": [False],
 }
 
+MAX_VALUES = 1 << 20  # decoding holds the GIL, so no thread could keep more from stalling the streams
 _SHOWN_BYTES = 80
 
 # Values stay unparsed until their field is known, so a huge one that nothing reads costs only a scan.
@@ -52,10 +53,12 @@ _NULL = Raw(b"null")
 
 def parse(body: bytes, shape: type[P]) -> P:
     """A null is the same as leaving the parameter out."""
+    if (count := sum(map(body.count, b",[{"))) > MAX_VALUES:  # at least one for each value, and far quicker to count
+        raise InvalidRequest(f"The body has {count} commas and opening brackets; the limit is {MAX_VALUES}")
     try:
         given = _OBJECT.decode(body)
     except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"The body must be a JSON object: {_reason(error)}") from None
+        raise InvalidRequest(f"The body must be a JSON object, with no lone surrogate: {_reason(error)}") from None
 
     decoders, required = _fields(shape)
     values = {}
