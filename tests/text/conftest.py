@@ -11,8 +11,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from ltserve.text.tokenizer import Tokenizer
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.harness import SMOL
 
 CORPUS = """The quick brown fox jumps over the lazy dog. Hello there, world! My cat is Odo, and I repeat: say hi.
 You are the user, the system or the assistant. Stop at </ s> or <s > or <| im_end |>, in 1984 [INST] żółć"""

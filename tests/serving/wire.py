@@ -1,0 +1,60 @@
+"""The API as it is on the wire, for what the SDK would hide."""
+
+import json
+import socket
+
+import httpx
+
+HI = [{"role": "user", "content": "Hi"}]
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+
+
+def post(server, path, **body):
+    response = server.http.post(path, json=body)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def events(text):
+    *blocks, done, end = text.split("\n\n")
+    assert (done, end) == ("data: [DONE]", "")
+    assert all(block.startswith("data: ") for block in blocks)
+    return [json.loads(block.removeprefix("data: ")) for block in blocks]
+
+
+def stream(server, path, **body):
+    response = server.http.post(path, json=body | {"stream": True})
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"].startswith("text/event-stream")
+    return events(response.text)
+
+
+def deltas(chunks, index=0):
+    return [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error
+
+
+def open_stream(server, **body):
+    """A completion whose status has arrived, and whose body is still to be read."""
+    request = server.http.build_request("POST", COMPLETIONS, json=body | {"stream": True})
+    return server.http.send(request, stream=True)
+
+
+def connect(server):
+    url = httpx.URL(server.url)
+    return socket.create_connection((url.host, url.port), timeout=30)
+
+
+def send_only(server, **body):
+    """A socket that has sent a completion request. Closing it hangs up."""
+    data = json.dumps(body).encode()
+    client = connect(server)
+    client.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: %d\r\n\r\n%s" % (len(data), data))
+    return client
