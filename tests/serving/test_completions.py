@@ -20,6 +20,7 @@ def random_ids(seed, count):
     return random.Random(seed).choices(range(300, 40000), k=count)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of this whole route
 def test_the_sdk_gets_one_answer_streamed_and_not(smol_server):
     request = {"model": smol_server.model, "prompt": "The capital of France is", "temperature": 0}
     whole = smol_server.openai.completions.create(**request)
@@ -30,7 +31,7 @@ def test_the_sdk_gets_one_answer_streamed_and_not(smol_server):
 
 def test_characters_split_over_tokens_arrive_whole(tiny_server, oracle):
     bias = dict.fromkeys(oracle.encode("🦩") + oracle.encode("日") + oracle.encode("a"), 100)
-    request = SEEDED | {"logit_bias": bias, "max_tokens": 300}
+    request = SEEDED | {"logit_bias": bias, "max_tokens": 2000}  # enough draws to spell the emoji ten times or so
     whole = first(tiny_server, **request)
     assert "🦩" in whole["text"]
     assert whole["text"] == oracle.decode(whole["token_ids"])
