@@ -2,7 +2,9 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
+from ltserve.kernels import build, library
 from tests.checkpoints import make_checkpoint
 from tests.harness import compile_package, serving
 
@@ -38,3 +40,10 @@ def tiny_server(tiny_package):
 def smol_server(smol_package):
     with serving(smol_package) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    """The kernel library, loaded into this process."""
+    library.load(build.library(), threads=2)
+    return torch.ops.ltserve

@@ -54,6 +54,7 @@ def lt_serve(
     options = ServerOptions(host, port, served_model_name, chat_template, template_date, api_key)
     listener = _listen(host, port)
     engine: Future[Engine] = Future()
+    engine.set_running_or_notify_cancel()
 
     def start() -> None:
         try:

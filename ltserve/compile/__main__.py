@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import warnings
 
 import msgspec
 
@@ -17,6 +18,7 @@ def main() -> None:
     # The group holds the C++ compilers too. We leave by an exception, so that drafts and scratch folders are removed.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     answers = children.begin(on_orphaned=lambda: os.killpg(0, signal.SIGTERM))
+    warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own calls
     from ltserve.compile.build import run
 
     answer: str | Refusal

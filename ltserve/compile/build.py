@@ -84,7 +84,7 @@ def _native_part(model: LanguageModel, exported: Export, kernels: Path, cxx: str
     cpu, weights = lower.target(), exported.weights
     members, graphs = {manifest.KERNELS: kernels.read_bytes()}, {}
     for name, traced in (("stage", exported.stage), ("head", exported.head)):
-        files = lower.lower(traced.program, digest(exported.digest(traced), kernels.name), cxx, cpu)
+        files = lower.lower(traced.program, exported.digest(traced), cxx, cpu)
         folder = f"data/aotinductor/{name}/"
         members |= {folder + file: data for file, data in files.items()}
         constants = {constant: weights.index(spec) for constant, spec in traced.constants.items()}

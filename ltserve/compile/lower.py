@@ -11,7 +11,7 @@ import torch
 
 from ltserve.compile.program import blame
 from ltserve.host.files import cache_folder, digest, locked
-from ltserve.kernels import aoti, ops
+from ltserve.kernels import aoti, build, ops
 from ltserve.package import platforms
 
 
@@ -32,15 +32,15 @@ def target() -> Target:
 
 
 def lower(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Target) -> dict[str, bytes]:
-    """The graph's files by name. `key` stands for the graph and the kernels that it calls."""
-    folder = cache_folder("graphs") / digest(key, repr(cpu), Path(aoti.__file__).read_bytes())
+    """The graph's files by name. `key` stands for `program`."""
+    called = ops.register_shape_rules()
+    settings = [repr(cpu), build.toolchain(cxx), Path(aoti.__file__).read_text(), *map(aoti.declaration, called)]
+    folder = cache_folder("graphs") / digest(key, *settings)
     with locked(folder):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 try:
-                    files = aoti.compile_graph(
-                        program, ops.register_shape_rules(), Path(scratch), cxx=cxx, march=cpu.march
-                    )
+                    files = aoti.compile_graph(program, called, Path(scratch), cxx=cxx, march=cpu.march)
                 except Exception as error:
                     raise blame(error, "compiling the graph") from None
                 (draft := Path(scratch) / "draft").mkdir()

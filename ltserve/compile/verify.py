@@ -39,14 +39,16 @@ def verify(package: Package, model: LanguageModel) -> None:
         }
         pages = [shared[page] for page in native.pages]
         hidden = graphs.stage(ids, positions, rows, tables, pages)
-        case = f"{sequences} sequences of {length} tokens"
-        _compare(hidden, model(ids, positions, rows, tables, *pages), case)
-        _compare(graphs.head(hidden), model.head(hidden), case)
+        fault = f"the compiled model differs from the eager one on {sequences} sequences of {length} tokens"
+        _compare(hidden, model(ids, positions, rows, tables, *pages), fault)
+        _compare(graphs.head(hidden), model.head(hidden), fault)
+        alone = graphs.stage(ids[:1], positions[:1], rows[:1], tables, pages)
+        _compare(alone, hidden[:1], "a token's result depends on the other tokens in its step")
 
 
-def _compare(compiled: Tensor, eager: Tensor, case: str) -> None:
-    if not torch.allclose(compiled, eager, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True):
+def _compare(actual: Tensor, expected: Tensor, fault: str) -> None:
+    if not torch.allclose(actual, expected, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True):
         raise LtserveError(
-            f"the compiled model differs from the eager one by up to {(compiled - eager).abs().max():.3g} on {case}; "
-            "its forward pass must not be random, keep state, or branch on the number of tokens"
+            f"{fault}, by up to {(actual - expected).abs().max():.3g}; a forward pass must not be random, keep state, "
+            "look at the number of tokens, or mix tokens other than through Attention"
         )

@@ -50,8 +50,9 @@ def compile_graph(
         "aot_inductor.package": True,
         "aot_inductor.package_constants_in_so": False,
         "aot_inductor.precompile_headers": False,
+        "aot_inductor.check_lowerbound": False,  # torch's own input checks would refuse a size of 1
         # A direct call takes under a microsecond; through the proxy executor, an op takes over two.
-        "aot_inductor.custom_ops_to_c_shims": {op: [_declaration(op)] for op in ops},
+        "aot_inductor.custom_ops_to_c_shims": {op: [declaration(op)] for op in ops},
         # Small weights would be written into the code with the placeholder values that they have now.
         "always_keep_tensor_constants": True,
         # Whatever Inductor generates for a user's own maths runs on one thread, so no count is baked in.
@@ -71,7 +72,8 @@ def compile_graph(
     return [Path(file) for file in files if isinstance(file, str) and file.endswith((".so", ".json"))]
 
 
-def _declaration(op: Any) -> str:
+def declaration(op: Any) -> str:
+    """Of the C entry point that the kernel library has for `op`."""
     schema = op._schema
     parameters = [f"{_C_TYPES[str(argument.type)]} {argument.name}" for argument in schema.arguments]
     parameters += [f"AtenTensorHandle* out{i}" for i in range(len(schema.returns))]

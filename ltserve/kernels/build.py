@@ -39,10 +39,15 @@ def compiler() -> str:
     )
 
 
+def toolchain(cxx: str) -> str:
+    """Part of the cache key of anything that `cxx` builds."""
+    return repr((_run([cxx, "--version"]), torch.__version__, platform.machine(), platform.libc_ver()))
+
+
 def library(cxx: str | None = None) -> Path:
     cxx = cxx or compiler()
     sources = (path.read_bytes() for path in sorted(SOURCES.iterdir()))
-    key = digest(*sources, repr((FLAGS, VARIANTS)), torch.__version__, _run([cxx, "--version"]), platform.platform())
+    key = digest(*sources, repr((FLAGS, VARIANTS)), toolchain(cxx))
     path = cache_folder("kernels") / f"{key}.so"
     with locked(path):
         if not path.exists():

@@ -1,0 +1,172 @@
+"""The scheduler against a worker with no weights, whose every answer is a hash of what its KV blocks really hold."""
+
+import random
+from collections import deque
+
+import msgspec
+import pytest
+
+from ltserve.engine.scheduler import Scheduler
+from ltserve.engine.sequence import Sequence
+from ltserve.spec.errors import GenerationFailed
+from ltserve.spec.request import Request, Sampling, Score
+from ltserve.spec.step import PENDING, ChunkResult, StepPlan, StepResult
+
+SIZE, VOCAB, POISON = 4, 12, 99
+
+
+def choose(context, choice, banned):
+    return next(token for i in range(VOCAB) if (token := (hash((*context, choice)) + i) % VOCAB) not in banned)
+
+
+def score(context):
+    return Score(hash(tuple(context)) % 1000, [])
+
+
+def undisturbed(request):
+    tokens = list(request.prompt)
+    for i in range(request.max_tokens):
+        tokens.append(choose(tokens, request.sampling.choice, request.stop_ids if i < request.min_tokens else ()))
+        if tokens[-1] in request.stop_ids:
+            break
+    scored = range(2, len(request.prompt) + 1) if request.prompt_logprobs is not None else ()
+    return tokens[len(request.prompt) :], [score(tokens[:end]) for end in scored]
+
+
+class Worker:
+    def __init__(self):
+        self.slots, self.sampled, self.plans, self.computed = {}, {}, deque(), 0
+
+    def send(self, plan):
+        self.plans.append(msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=StepPlan))
+
+    def step(self):
+        plan = self.plans.popleft()
+        for chunk in plan.chunks:
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                slot = chunk.blocks[position // SIZE], position % SIZE
+                self.slots[slot] = self.sampled.get(chunk.sequence, 0) if token == PENDING else token
+                self.computed += 1
+        results = [self.answer(chunk) for chunk in plan.chunks]
+        self.sampled = {c.sequence: r.token for c, r in zip(plan.chunks, results, strict=True) if r.token is not None}
+        return StepResult(plan.number, results, 0)
+
+    def answer(self, chunk):
+        context = [self.slots[chunk.blocks[i // SIZE], i % SIZE] for i in range(chunk.start + len(chunk.tokens))]
+        if POISON in context:
+            return ChunkResult(finite=False)
+        result = ChunkResult()
+        if scoring := chunk.scoring:
+            first = chunk.start + scoring.offset + 1
+            result.prompt_scores = [score([*context[:end], t]) for end, t in enumerate(scoring.targets, first)]
+        if draw := chunk.draw:
+            if draw.sampling.reads_history:
+                assert [context[-1] if token == PENDING else token for token in draw.history] == context
+            result.token = choose(context, draw.sampling.choice, draw.banned)
+        return result
+
+
+class Bench:
+    def __init__(self, blocks=16, max_tokens=10, max_sequences=6):
+        self.scheduler = Scheduler(blocks=blocks, block_size=SIZE, max_tokens=max_tokens, max_sequences=max_sequences)
+        self.worker, self.events, self.budget = Worker(), {}, max_tokens
+
+    def submit(self, request):
+        self.scheduler.waiting.append(sequence := Sequence(request, 0))
+        self.events[sequence] = []
+        return sequence
+
+    def advance(self):
+        while plan := self.scheduler.plan():
+            assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.budget
+            self.worker.send(plan)
+        named = {block for plan in self.worker.plans for chunk in plan.chunks for block in chunk.blocks}
+        assert not named & self.scheduler.pool._free.keys(), "a step in flight names a free block"
+        if self.worker.plans:
+            for sequence, event in self.scheduler.apply(self.worker.step()):
+                self.events[sequence].append(event)
+
+    def drain(self):
+        for _ in range(20_000):
+            if not (self.scheduler.waiting or self.scheduler.running or self.worker.plans):
+                return
+            self.advance()
+        raise AssertionError("the scheduler is stuck")
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed):
+    rng, bench, cancelled = random.Random(seed), Bench(), set()
+    prefixes = [rng.choices(range(VOCAB), k=24) for _ in range(3)]
+    for _ in range(200):
+        prompt = rng.choice(prefixes)[: rng.randrange(25)] + rng.choices(range(VOCAB), k=rng.randint(1, 9))
+        if rng.random() < 0.03:
+            prompt[rng.randrange(len(prompt))] = POISON
+        options = {
+            "max_tokens": rng.choice([0, 1, 2, rng.randint(1, 16 * SIZE - len(prompt))]),
+            "stop_ids": frozenset(rng.sample(range(VOCAB), rng.randrange(2))),
+            "min_tokens": rng.choice([0, 3]),
+            "prompt_logprobs": rng.choice([None, None, 0]),
+        }
+        for choice in range(rng.choice([1, 2])):
+            bench.submit(Request(prompt, sampling=Sampling(choice=choice, presence_penalty=choice), **options))
+        for _ in range(rng.randrange(8)):
+            bench.advance()
+        if rng.random() < 0.2 and (live := [*bench.scheduler.running, *list(bench.scheduler.waiting)[:2]]):
+            cancelled.add(victim := rng.choice(live))
+            bench.scheduler.finish(victim)
+        if rng.random() < 0.02:
+            bench.scheduler.forget_worker()
+            bench.worker = Worker()
+    bench.drain()
+
+    for sequence, events in bench.events.items():
+        if POISON in sequence.request.prompt:
+            assert [type(event) for event in events] == [GenerationFailed] * (sequence not in cancelled)
+            continue
+        tokens, scores = undisturbed(sequence.request)
+        got = [token for output in events for token in output.tokens]
+        if sequence in cancelled:
+            assert got == tokens[: len(got)]
+            continue
+        assert (got, events[0].prompt_scores) == (tokens, scores)
+        reason = "stop" if tokens and tokens[-1] in sequence.request.stop_ids else "length"
+        assert [output.finish_reason for output in events] == [None] * (len(events) - 1) + [reason]
+    pool = bench.scheduler.pool
+    assert pool.free == pool.size
+    assert not any(pool._references)
+    assert bench.scheduler.preemptions
+    assert any(sequence.cached_tokens for sequence in bench.events)
+
+
+def test_choices_compute_their_prompt_once():
+    bench = Bench(blocks=64, max_tokens=100)
+    choices = [bench.submit(Request(list(range(10)) * 4 + [1], 1, Sampling(choice=i))) for i in range(5)]
+    bench.drain()
+    assert [choice.cached_tokens for choice in choices] == [0, 40, 40, 40, 40]
+    assert bench.worker.computed == 41 + 4
+
+
+def test_decoding_runs_a_step_ahead_and_never_past_the_limit():
+    bench = Bench()
+    bench.submit(Request([1, 2, 3], 2))
+    assert [bench.scheduler.plan().chunks[0].tokens for _ in range(2)] == [[1, 2, 3], [PENDING]]
+    assert bench.scheduler.plan() is None
+
+
+def test_a_stream_keeps_its_pace_beside_a_long_prompt():
+    bench = Bench(blocks=64)
+    stream = bench.submit(Request([1], 50))
+    bench.advance()
+    bench.submit(Request([2] * 200, 1))
+    for _ in range(15):
+        bench.advance()
+    assert len(bench.events[stream]) == 16
+
+
+def test_blocks_that_were_used_are_reused_before_fresh_ones():
+    bench = Bench()
+    for token in range(8):
+        bench.submit(Request([token], 2))
+        bench.drain()
+    assert {block for block, _ in bench.worker.slots} == {0}

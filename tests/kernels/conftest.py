@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+from ltserve.package import platforms
+
+_NEEDS = {"portable": set(), "avx2": {"avx2", "fma"}, "avx512": {"avx512f", "avx512bw", "avx512vl", "avx512dq"}}
+RUNNABLE = [name for name, features in _NEEDS.items() if features <= platforms.cpu_features()]
+
+
+@pytest.fixture(params=RUNNABLE, autouse=True)
+def variant(request, kernels):
+    """Every test here runs on each variant that this machine has."""
+    kernels.configure(request.param, 2)
+    torch.manual_seed(0)
+    yield request.param
+    kernels.configure(RUNNABLE[-1], 2)

@@ -1,0 +1,144 @@
+"""Kernel = reference, computed in float64; and a token's bits never depend on its company or on the threads."""
+
+import pytest
+import torch
+
+from ltserve.kernels import ops, reference
+from tests.kernels.conftest import RUNNABLE
+
+
+def close(actual, expected, tolerance=2e-6):
+    """Within a few float32 roundings of the largest value."""
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance * expected.abs().max().item())
+
+
+def pack(weight):
+    packed = torch.empty(torch.ops.ltserve.packed_bytes(*weight.shape), dtype=torch.uint8)
+    torch.ops.ltserve.pack(weight, packed)
+    return packed
+
+
+def test_the_library_offers_what_the_cpu_has(kernels):
+    assert kernels.variants() == RUNNABLE
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (31, 7), (33, 64), (200, 136), (576, 1536)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_linear(kernels, variant, outputs, inputs, biased):
+    weight, x = torch.randn(outputs, inputs).bfloat16(), torch.randn(301, inputs)
+    bias = torch.randn(outputs) if biased else None
+    packed = pack(weight)
+    together = ops.linear(x, packed, bias, outputs)
+    close(together, reference.linear(x.double(), weight, bias.double() if biased else None), 4e-6)
+    for tokens in [*range(1, 20), 33, 64, 97]:
+        kernels.configure(variant, 1 + tokens % 3)
+        assert torch.equal(ops.linear(x[5 : 5 + tokens], packed, bias, outputs), together[5 : 5 + tokens])
+
+
+def test_embed_reads_back_every_row():
+    table, ids = torch.randn(77, 19).bfloat16(), torch.randperm(77).int()
+    assert torch.equal(ops.embed(ids, pack(table), 77, 19), reference.embed(ids, table))
+
+
+@pytest.mark.parametrize("width", [1, 13, 64, 577])
+@pytest.mark.parametrize("first", [False, True])
+def test_add_norm(width, first):
+    x, residual, weight = torch.randn(11, width), None if first else torch.randn(11, width), torch.randn(width)
+    actual = ops.add_norm(x, residual, weight, 1e-2)
+    expected = reference.add_norm(x.double(), None if first else residual.double(), weight.double(), 1e-2)
+    for got, wanted in zip(actual, expected, strict=True):
+        close(got, wanted)
+    assert torch.equal(ops.add_norm(x[9:10], None if first else residual[9:10], weight, 1e-2)[0], actual[0][9:10])
+
+
+def test_a_norm_that_overflows_gives_nan_not_zeros():
+    assert ops.add_norm(torch.full((1, 8), 1e30), None, torch.ones(8), 1e-5)[0].isnan().all()
+
+
+@pytest.mark.parametrize("width", [1, 13, 1536])
+def test_gated_act(width):
+    gate_up = torch.randn(9, 2 * width) * torch.logspace(-3, 2.5, 9)[:, None]
+    expected = reference.gated_act(gate_up.double())
+    torch.testing.assert_close(ops.gated_act(gate_up).double(), expected, rtol=1e-6, atol=1e-30)
+    assert ops.gated_act(torch.full((1, 2 * width), torch.nan)).isnan().all()
+
+
+@pytest.mark.parametrize("dim", [2, 12, 64, 80, 128])
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope(dim, normed):
+    positions = torch.tensor([0, 1, 2, 77, 8191, 131071, 1_000_000], dtype=torch.int32)
+    qkv, frequencies = torch.randn(7, 10 * dim), 1 / 1e5 ** (torch.arange(0, dim, 2) / dim)
+    norms = [torch.randn(dim) if normed else None for _ in range(2)]
+    actual = ops.rope(qkv, positions, frequencies, *norms, 6, 2, 1e-6)
+    doubles = [norm.double() if normed else None for norm in norms]
+    close(actual, reference.rope(qkv.double(), positions, frequencies, *doubles, 6, 2, 1e-6))
+    assert torch.equal(ops.rope(qkv[4:5], positions[4:5], frequencies, *norms, 6, 2, 1e-6), actual[4:5])
+
+
+def attend(sequences, steps, heads, kv_heads, dim):
+    """Runs `steps`, each a list of (sequence, tokens), on shuffled blocks full of NaN. Returns each one's output."""
+    width = max(len(qkv) for qkv in sequences) // 32 + 1
+    tables = torch.randperm(len(sequences) * width).view(-1, width).int()
+    pages = torch.full((tables.numel(), *ops.page_shape(kv_heads, dim)), torch.nan, dtype=torch.float16)
+    outputs, done = [[] for _ in sequences], [0] * len(sequences)
+    for step in steps:
+        places = [(row, done[row] + i) for row, count in step for i in range(count)]
+        rows, positions = torch.tensor(places, dtype=torch.int32).T.contiguous()
+        qkv = torch.stack([sequences[row][position] for row, position in places])
+        out = ops.attention(qkv, pages, positions, rows, tables, heads, kv_heads)
+        for (row, count), piece in zip(step, out.split([count for _, count in step]), strict=True):
+            outputs[row].append(piece)
+            done[row] += count
+    return [torch.cat(pieces) for pieces in outputs]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (2, 2, 8), (7, 1, 80), (28, 1, 12), (4, 2, 128)])
+def test_attention(kernels, variant, heads, kv_heads, dim):
+    lengths = [600, 257, 33, 1]
+    sequences = [2 * torch.randn(length, (heads + 2 * kv_heads) * dim) for length in lengths]
+    whole = attend(sequences, [[(row, length)] for row, length in enumerate(lengths)], heads, kv_heads, dim)
+    for qkv, out in zip(sequences, whole, strict=True):
+        close(out, reference.attention(qkv.double(), heads, kv_heads), 6e-6)
+
+    for threads, most in [(1, 1), (3, 5), (2, 90)]:
+        kernels.configure(variant, threads)
+        steps, left = [], dict(enumerate(lengths))
+        while left:
+            steps.append([(row, min(count, int(torch.randint(most, ())) + 1)) for row, count in left.items()])
+            left = {row: left[row] - count for row, count in steps[-1] if left[row] > count}
+        assert all(map(torch.equal, attend(sequences, steps, heads, kv_heads, dim), whole))
+
+
+def test_the_cache_rounds_every_half_as_torch_does():
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int32).short().view(torch.float16).float()
+    halves = halves[halves.isfinite()]
+    values = torch.cat([halves, (halves[:-1] + halves[1:]) / 2, torch.zeros(1)]).view(-1, 64)  # the ties too
+    count = len(values)
+    indices = torch.arange(count, dtype=torch.int32)
+    pages = torch.zeros(count, *ops.page_shape(1, 64), dtype=torch.float16)
+    qkv = torch.cat([torch.zeros(count, 128), values], dim=1)
+    # Alone in its sequence, a token attends to its own value.
+    assert torch.equal(ops.attention(qkv, pages, indices * 0, indices, indices[:, None], 1, 1), values.half().float())
+
+
+def test_a_value_too_large_for_the_cache_is_not_hidden():
+    (out,) = attend([torch.tensor([[0.0] * 16 + [1e5] * 8])], [[(0, 1)]], 1, 1, 8)
+    assert not out.isfinite().any()
+
+
+def test_bad_arguments_are_refused_before_memory_is_touched():
+    def indices(*values):
+        return torch.tensor(values, dtype=torch.int32)
+
+    pages, qkv = torch.zeros(2, *ops.page_shape(1, 8), dtype=torch.float16), torch.zeros(1, 24)
+    packed = pack(torch.zeros(5, 8, dtype=torch.bfloat16))
+    for call, message in [
+        (lambda: ops.embed(indices(5), packed, 5, 8), r"token 5 is outside \[0, 5\)"),
+        (lambda: ops.embed(torch.tensor([1]), packed, 5, 8), "ids must be a contiguous Int"),
+        (lambda: ops.linear(torch.zeros(1, 9), packed, None, 5), "the packed weight must be"),
+        (lambda: ops.attention(qkv, pages, indices(0), indices(0), indices([2]), 1, 1), "block 2 is outside"),
+        (lambda: ops.attention(qkv, pages, indices(32), indices(0), indices([0]), 1, 1), "position 32 is outside"),
+        (lambda: ops.attention(qkv, pages, indices(0), indices(1), indices([0]), 1, 1), "table row 1 is outside"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            call()
