@@ -25,8 +25,11 @@ struct Pages {
   F16Line* lines;
   int64_t kv_heads, padded_dim;
 
-  F16Line* keys(int64_t block, int64_t head) const { return lines + (block * kv_heads + head) * 2 * padded_dim; }
-  F16Line* values(int64_t block, int64_t head) const { return keys(block, head) + padded_dim; }
+  Panel<F16Line> keys(int64_t block, int64_t head) const { return {lines + (block * kv_heads + head) * 2 * padded_dim}; }
+  // The panel that holds dimension `d`.
+  Panel<F16Line> values(int64_t block, int64_t head, int64_t d) const {
+    return {keys(block, head).lines + padded_dim + d / kPanel * kPanel};
+  }
 };
 
 // Consecutive tokens of one sequence, with all the query heads that share one KV head.
@@ -50,11 +53,11 @@ class Attention {
     const int64_t block = table(token)[position / kPanel];
     for (int64_t head = 0; head < heads_.kv; ++head) {
       const float *key = qkv_ + token * heads_.width() + (heads_.queries + head) * dim, *value = key + heads_.kv * dim;
-      F16Line *keys = pages_.keys(block, head), *values = pages_.values(block, head);
+      const auto keys = pages_.keys(block, head);
       for (int64_t d = 0; d < dim; d += kLanes) {
         const Halves halves = narrow(load(key + d, dim - d));
         for (int lane = 0; lane < kLanes; ++lane) keys[d + lane].columns[slot] = halves[lane];
-        store(values[d / kPanel * kPanel + slot].columns + d % kPanel, narrow(load(value + d, dim - d)));
+        store(pages_.values(block, head, d)[slot].columns + d % kPanel, narrow(load(value + d, dim - d)));
       }
     }
   }
@@ -93,21 +96,23 @@ class Attention {
     };
     const int64_t length = visible(rows - 1), count = ceil_div(length, kPanel);
     const int32_t* blocks = table(bundle.first_token) + span * (kSpan / kPanel);
-    const auto values = [&](int64_t page) { return pages_.values(blocks[page], bundle.head); };
+    const auto keys = [&](int64_t page) { return pages_.keys(blocks[page], bundle.head); };
+    const auto values = [&](int64_t page, int64_t d) { return pages_.values(blocks[page], bundle.head, d); };
 
     for (int64_t page = 0; page < count; ++page) {
-      const F16Line* next = page + 1 < count ? pages_.keys(blocks[page + 1], bundle.head) : values(0);
-      multiply<F16Line>({{queries.data, dim}, pages_.keys(blocks[page], bundle.head), dim, {},
-                         {scores.data + page * kPanel, kSpan}, next}, rows);
+      const F16Line* next = (page + 1 < count ? keys(page + 1) : values(0, 0)).lines;
+      multiply<F16Line>({{queries.data, dim}, keys(page), dim, {}, {scores.data + page * kPanel, kSpan}, next}, rows);
     }
     for (int64_t row = 0; row < rows; ++row)
       soften(scores[row], visible(row), length, result[row] + pages_.padded_dim);
+    const int64_t following = span + 1 < bundle.spans ? count : 0;  // the page that this thread is likely to want next
     // The depth stops at the last position written: what lies beyond is stale, and zero times a NaN is not zero.
     for (int64_t page = 0; page < count; ++page) {
       for (int64_t d = 0; d < dim; d += kPanel) {
-        multiply<F16Line>({{scores.data + page * kPanel, kSpan}, values(page) + d,
+        const auto next = page + 1 < count ? values(page + 1, d) : Panel{keys(following).lines + d};
+        multiply<F16Line>({{scores.data + page * kPanel, kSpan}, values(page, d),
                            std::min(kPanel, length - page * kPanel), {page ? result.data + d : nullptr, partial_},
-                           {result.data + d, partial_}, values(std::min(page + 1, count - 1)) + d}, rows);
+                           {result.data + d, partial_}, next.lines}, rows);
       }
     }
   }

@@ -15,14 +15,18 @@ constexpr int64_t kPanel = 32;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// A packed [outputs, inputs] weight.
+// A core reads memory a third faster from four places at once than from one: its prefetcher runs only so far ahead
+// in each. So a panel's lines are dealt out in turn over four planes, and a plane runs on into the next panel's.
+constexpr int64_t kPlanes = 4;
+
+// A packed [outputs, inputs] weight: [plane][panel][line].
 struct Matrix {
   uint8_t* data;
   int64_t outputs, inputs;
 
   int64_t panels() const { return ceil_div(outputs, kPanel); }
-  int64_t panel_bytes() const { return inputs * kPanel * 2; }
-  uint8_t* panel(int64_t index) const { return data + index * panel_bytes(); }
+  int64_t panel_lines() const { return ceil_div(inputs, kPlanes); }  // in each plane
+  int64_t bytes() const { return kPlanes * panels() * panel_lines() * kPanel * 2; }
 };
 
 // One token's fused projection: its query heads, then its key heads, then its value heads.

@@ -10,10 +10,14 @@
 namespace lt {
 namespace {
 
-// With one pass over a panel, memory sets the pace, and the prefetch need only cover its latency.
-constexpr int64_t kStreamAhead = 2048;
+// With one pass over a panel, memory sets the pace. Fetching this many lines ahead was fastest; four times as many
+// lost a tenth.
+constexpr int64_t kLinesAhead = 6;
 
-inline Bf16Line* lines(Matrix matrix, int64_t panel) { return reinterpret_cast<Bf16Line*>(matrix.panel(panel)); }
+inline Panel<Bf16Line> panel_of(Matrix matrix, int64_t index) {
+  const int64_t lines = matrix.panel_lines();
+  return {reinterpret_cast<Bf16Line*>(matrix.data) + index * lines, matrix.panels() * lines, 1};
+}
 
 void pack(const uint16_t* bf16, Matrix packed) {
   parallel_for(packed.panels(), [&](int64_t panel) {
@@ -22,29 +26,29 @@ void pack(const uint16_t* bf16, Matrix packed) {
     for (int64_t k = 0; k < packed.inputs; ++k) {
       Bf16Line line{};
       for (int64_t column = 0; column < columns; ++column) line[column] = rows[column * packed.inputs + k];
-      lines(packed, panel)[k] = line;
+      panel_of(packed, panel)[k] = line;
     }
   });
 }
 
 void embed(const int32_t* ids, int64_t tokens, Matrix table, float* out) {
   parallel_for(tokens, [&](int64_t t) {
-    Bf16Line* panel = lines(table, ids[t] / kPanel);
+    const auto panel = panel_of(table, ids[t] / kPanel);
     for (int64_t k = 0; k < table.inputs; ++k)
       out[t * table.inputs + k] = std::bit_cast<float>(uint32_t{panel[k][ids[t] % kPanel]} << 16);
   });
 }
 
 void linear(const float* x, int64_t tokens, Matrix weight, const float* bias, float* out) {
-  const int64_t ahead = tokens == 1 ? kStreamAhead : weight.panel_bytes();
+  const int64_t ahead = takes_one_pass(tokens) ? kLinesAhead : weight.panel_lines();
   parallel_for(weight.panels(), [&](int64_t panel) {
     const int64_t first = panel * kPanel, columns = std::min(kPanel, weight.outputs - first);
     Product<Bf16Line> product{{x, weight.inputs},
-                              lines(weight, panel),
+                              panel_of(weight, panel),
                               weight.inputs,
                               {bias ? bias + first : nullptr, 0},
                               {out + first, weight.outputs},
-                              weight.panel(panel) + ahead};
+                              panel_of(weight, panel).lines + ahead};
     if (columns == kPanel) return multiply(product, tokens);
 
     // The last panel is short, and tiles read and write whole ones.

@@ -52,10 +52,7 @@ void check_index(const char* name, int64_t index, int64_t size) {
 Tensor floats(int64_t rows, int64_t columns) { return at::detail::empty_cpu({rows, columns}, at::kFloat); }
 float* data(const Tensor& tensor) { return static_cast<float*>(tensor.data_ptr()); }
 
-int64_t packed_bytes(int64_t outputs, int64_t inputs) {
-  const Matrix shape{nullptr, outputs, inputs};
-  return shape.panels() * shape.panel_bytes();
-}
+int64_t packed_bytes(int64_t outputs, int64_t inputs) { return Matrix{nullptr, outputs, inputs}.bytes(); }
 
 Matrix matrix(const Tensor& packed, int64_t outputs, int64_t inputs) {
   return {checked<uint8_t>("the packed weight", packed, {packed_bytes(outputs, inputs)}), outputs, inputs};

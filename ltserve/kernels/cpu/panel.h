@@ -35,6 +35,16 @@ struct F16Line {
   }
 };
 
+// Lines come in rounds of kPlanes. A weight's are dealt over planes far apart; a page's simply follow each other,
+// since several streams within 4 KiB defeat the CPU's prefetcher.
+template <class Line>
+struct Panel {
+  Line* lines;
+  int64_t plane = 1, round = kPlanes;  // distances, in lines
+
+  Line& operator[](int64_t k) const { return lines[k % kPlanes * plane + k / kPlanes * round]; }
+};
+
 template <class T>
 struct Rows {
   T* data;
@@ -48,11 +58,11 @@ struct Rows {
 template <class Line>
 struct Product {
   Rows<const float> x;
-  const Line* panel;
+  Panel<Line> panel;
   int64_t depth;
   Rows<const float> start;
   Rows<float> out;
-  const void* next;  // as many bytes as the panel has are fetched from here meanwhile
+  const Line* next;  // a panel of the same shape that starts here is fetched meanwhile
 };
 
 // With 16 registers, 6 rows by one pair take 12 sums, the pair, a broadcast and the mask. With 32, eight rows give
@@ -65,6 +75,8 @@ constexpr int tile_pairs(int rows) {
   while (pairs * rows > kTileRows) pairs /= 2;
   return pairs;
 }
+
+constexpr bool takes_one_pass(int64_t rows) { return rows * kPairs <= kTileRows; }
 
 struct Prefetch {
   const char* at;
@@ -80,21 +92,31 @@ LT_INLINE void tile(const Product<Line>& p, int64_t first_row, int first_pair, P
   LT_UNROLL for (int r = 0; r < Height; ++r) {
     LT_UNROLL for (int v = 0; v < 2 * Width; ++v) sums[r][v] = start.data ? load(start[r] + column(v)) : Vec{};
   }
-  const Line* const panel = p.panel;
-  const int64_t depth = p.depth, step = prefetch.step;
-  const char* ahead = prefetch.at;
-  for (int64_t k = 0; k < depth; ++k, ahead += step) {
-    __builtin_prefetch(ahead, 0, 2);
+  const auto add = [&](const Line& line, int64_t k, int i) __attribute__((always_inline)) {
     LT_UNROLL for (int w = 0; w < Width; ++w) {
+      if (w > 0) asm volatile("" : "+r"(k));  // or the compiler keeps each broadcast for this pair, and spills the sums
       Vec low, high;
-      panel[k].decode(first_pair + w, low, high);
+      line.decode(first_pair + w, low, high);
       LT_UNROLL for (int r = 0; r < Height; ++r) {
-        const Vec a = splat(x[r][k]);
+        const Vec a = splat((x[r] + i)[k]);
         sums[r][2 * w] = fma(a, low, sums[r][2 * w]);
         sums[r][2 * w + 1] = fma(a, high, sums[r][2 * w + 1]);
+        settle(sums[r][2 * w]);
+        settle(sums[r][2 * w + 1]);
       }
     }
+  };
+  const Line* lines = p.panel.lines;
+  const int64_t depth = p.depth, plane = p.panel.plane, round = p.panel.round, step = prefetch.step;
+  const char* ahead = prefetch.at;
+  int64_t k = 0;
+  for (; k + kPlanes <= depth; k += kPlanes, lines += round, ahead += step) {
+    LT_UNROLL for (int i = 0; i < kPlanes; ++i) {
+      __builtin_prefetch(ahead + i * plane * sizeof(Line), 0, 2);
+      add(lines[i * plane], k, i);
+    }
   }
+  for (; k < depth; ++k, lines += plane) add(*lines, k, 0);
   prefetch.at = ahead;
   LT_UNROLL for (int r = 0; r < Height; ++r) {
     LT_UNROLL for (int v = 0; v < 2 * Width; ++v) store(out[r] + column(v), sums[r][v]);
@@ -115,7 +137,7 @@ LT_INLINE void multiply(const Product<Line>& p, int64_t rows) {
   const int64_t strips = ceil_div(rows, kTileRows), height = rows / strips, taller = rows % strips;
   // The prefetch is spread over all passes, so that memory is busy for as long as the FMAs are.
   const int64_t passes = strips * (kPairs / tile_pairs(height));
-  Prefetch prefetch{static_cast<const char*>(p.next), ceil_div(sizeof(Line), passes)};
+  Prefetch prefetch{reinterpret_cast<const char*>(p.next), ceil_div(p.panel.round * sizeof(Line), passes)};
   for (int64_t i = 0; i < strips; ++i)
     strip<kTileRows>(p, i * height + std::min(i, taller), height + (i < taller), prefetch);
 }

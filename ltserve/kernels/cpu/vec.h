@@ -79,6 +79,13 @@ LT_INLINE Halves narrow(Vec v) {
 
 #endif
 
+// Emits nothing, but makes the compiler finish `v` here. Left free, gcc reorders an unrolled tile until it spills.
+LT_INLINE void settle([[maybe_unused]] Vec& v) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(v));
+#endif
+}
+
 // The first `count` lanes at most, the rest `fill`. A row's tail takes the same arithmetic as its body.
 LT_INLINE Vec load(const float* from, int64_t count, float fill = 0) {
   if (count >= kLanes) [[likely]] return load(from);
