@@ -29,10 +29,15 @@ def cold_server(package: Path) -> Iterator[tuple[httpx.Client, psutil.Process, f
     """With no compiler, no cache and no hub. Yields once it has produced a token, with the seconds that took."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as home, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client:
+    with (
+        tempfile.TemporaryDirectory() as home,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client,
+    ):
         command = [Path(sys.executable).with_name("lt-serve"), package, "--port", str(port), "--served-model-name", "m"]
         began = time.perf_counter()
-        process = subprocess.Popen(command, env={"HOME": home, "PATH": "", "HF_HUB_OFFLINE": "1"}, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(
+            command, env={"HOME": home, "PATH": "", "HF_HUB_OFFLINE": "1"}, stderr=subprocess.DEVNULL
+        )
         try:
             while not answers(client):
                 if process.poll() is not None or time.perf_counter() - began > 300:
@@ -51,7 +56,9 @@ def answers(client: httpx.Client) -> bool:
 
 
 def kernel_seconds(client: httpx.Client) -> float:
-    samples = (sample for family in text_string_to_metric_families(client.get("/metrics").text) for sample in family.samples)
+    samples = (
+        sample for family in text_string_to_metric_families(client.get("/metrics").text) for sample in family.samples
+    )
     return next(sample.value for sample in samples if sample.name == "ltserve:kernel_seconds_total")
 
 
@@ -77,7 +84,9 @@ def main(package: Path, rounds: int) -> None:
         with cold_server(package) as (client, front, first_token):
             step, outside = decode(client)
             (worker,) = front.children()
-            beyond = worker.memory_info().rss - native.weight_bytes - (TOKENS // native.block_size + 1) * native.block_bytes
+            beyond = (
+                worker.memory_info().rss - native.weight_bytes - (TOKENS // native.block_size + 1) * native.block_bytes
+            )
             time.sleep(0.5)
             busy = sum(sum(process.cpu_times()[:2]) for process in (front, worker))
             time.sleep(2)

@@ -10,7 +10,6 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildJob
 from ltserve.spec.step import Refusal
 
-
 MAX_MESSAGE = 8000  # fits a pipe, which is read only after we have ended
 
 

@@ -83,8 +83,10 @@ def run(job: BuildJob) -> str:
 def _native_part(model: LanguageModel, exported: Export, kernels: Path, cxx: str) -> tuple[dict[str, bytes], Native]:
     cpu, weights = lower.target(), exported.weights
     members, graphs = {manifest.KERNELS: kernels.read_bytes()}, {}
-    for name, traced in (("stage", exported.stage), ("head", exported.head)):
-        files = lower.lower(traced.program, exported.digest(traced), cxx, cpu)
+    jobs = [(traced.program, exported.digest(traced), cxx, cpu) for traced in (exported.stage, exported.head)]
+    with lower.lowering_meanwhile(*jobs[1]):
+        compiled = [lower.lower(*job) for job in jobs]
+    for name, traced, files in zip(("stage", "head"), (exported.stage, exported.head), compiled, strict=True):
         folder = f"data/aotinductor/{name}/"
         members |= {folder + file: data for file, data in files.items()}
         constants = {constant: weights.index(spec) for constant, spec in traced.constants.items()}

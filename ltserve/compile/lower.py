@@ -4,6 +4,8 @@ import os
 import platform
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +31,20 @@ def target() -> Target:
     if os.environ.get("LT_CPU_ISA") == "portable" or not platforms.cpu_features() >= set(platforms.X86_64_V3):
         return Target("x86-64", [])
     return Target("x86-64-v3", platforms.X86_64_V3)
+
+
+@contextmanager
+def lowering_meanwhile(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Target) -> Iterator[None]:
+    """Fills the cache from a fork, as Inductor is not safe in threads. If that fails, `lower` will show why."""
+    if not (child := os.fork()):
+        try:
+            lower(program, key, cxx, cpu)
+        finally:
+            os._exit(0)
+    try:
+        yield
+    finally:
+        os.waitpid(child, 0)  # bounded by the deadline of the whole compile
 
 
 def lower(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Target) -> dict[str, bytes]:

@@ -34,9 +34,7 @@ def verify(package: Package, model: LanguageModel) -> None:
         positions = torch.arange(length, dtype=torch.int32).repeat(sequences)
         rows = torch.arange(sequences, dtype=torch.int32).repeat_interleave(length)
         # Each layer reads only what it has just written, so they can share pages, which would otherwise take gigabytes.
-        shared = {
-            page: pages for page, pages in zip(native.pages, allocate_pages(native, sequences * each), strict=True)
-        }
+        shared = dict(zip(native.pages, allocate_pages(native, sequences * each), strict=True))
         pages = [shared[page] for page in native.pages]
         hidden = graphs.stage(ids, positions, rows, tables, pages)
         fault = f"the compiled model differs from the eager one on {sequences} sequences of {length} tokens"

@@ -16,6 +16,7 @@ from ltserve.spec.options import BuildJob, BuildSpec
 from ltserve.spec.step import Refusal
 
 _CLEAN_UP_SECONDS = 30
+_ENVIRONMENT = {"AOT_INDUCTOR_ENABLE_LINE_TABLES": "0"}  # they take a fifth of a graph's compile time
 
 
 def compile_to(spec: BuildSpec, output: Path) -> None:
@@ -69,7 +70,7 @@ def _release_digest() -> str:
 
 
 def _run(job: BuildJob) -> str:
-    process = children.spawn("ltserve.compile", job, stdout=subprocess.PIPE)
+    process = children.spawn("ltserve.compile", job, stdout=subprocess.PIPE, env=_ENVIRONMENT)
     assert process.stdin and process.stdout
     try:
         status = process.wait(LOCK_SECONDS)

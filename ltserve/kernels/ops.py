@@ -5,6 +5,7 @@ only the kernel library knows.
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -68,7 +69,7 @@ def register_shape_rules() -> list[torch._ops.OpOverload]:
     def rows_like(x: Tensor, width: int) -> Tensor:
         return x.new_empty(x.shape[0], width, dtype=torch.float32)
 
-    rules = {
+    rules: dict[str, Callable[..., object]] = {
         "lt_embed": lambda ids, packed, vocab, width: rows_like(ids, width),
         "lt_linear": lambda x, packed, bias, outputs: rows_like(x, outputs),
         "lt_add_norm": lambda x, *_: (rows_like(x, x.shape[1]), rows_like(x, x.shape[1])),

@@ -14,6 +14,8 @@ from ltserve.worker.memory import allocate
 
 LOGITS_BYTES = 12 << 20  # of one call of the head
 
+Pair = tuple[Chunk, ChunkResult]
+
 
 def allocate_pages(native: Native, blocks: int) -> list[Tensor]:
     dtypes = [getattr(torch, page.dtype) for page in native.pages]
@@ -36,23 +38,17 @@ class Stepper:
         chunks = plan.chunks
         for chunk in chunks:
             self._fill_pending(chunk)
-        hidden = self._graphs.stage(*_inputs(chunks), self._pages).numpy()
-
-        # A NaN in a token's keys or values reaches its own hidden state, so this also guards the prefix cache.
-        finite = np.isfinite(hidden).all(axis=1).tolist()
-        results, drawing, last_rows, end = [], [], [], 0
-        for chunk in chunks:
-            first, end = end, end + len(chunk.tokens)
-            result = ChunkResult(finite=all(finite[first:end]))
-            results.append(result)
-            if result.finite and chunk.scoring:
-                self._score(hidden[first:end], chunk.scoring, result)
-            if result.finite and chunk.draw:
-                drawing.append((chunk, result))
-                last_rows.append(end - 1)
+        hidden = self._graphs.stage(*_inputs(chunks), self._pages)
+        results = [ChunkResult() for _ in chunks]
+        drawing = list(zip(chunks, results, strict=True))
+        # In plain decoding every row is drawn from, and the sampler's own check for NaN is enough.
+        if not all(len(chunk.tokens) == 1 and chunk.draw and not chunk.scoring for chunk in chunks):
+            hidden, drawing = self._read_prompts(hidden, drawing)
         for i in range(0, len(drawing), self._head_rows):
             rows = slice(i, i + self._head_rows)
-            sampling.draw(self._graphs.head(torch.from_numpy(hidden.take(last_rows[rows], axis=0))), drawing[rows])
+            sampling.draw(
+                self._graphs.head(hidden[rows].clone() if len(drawing) > self._head_rows else hidden), drawing[rows]
+            )
 
         self._sampled = {chunk.sequence: result.token for chunk, result in drawing if result.token is not None}
         before, self._kernel_seconds = self._kernel_seconds, torch.ops.ltserve.kernel_seconds.default()
@@ -65,11 +61,26 @@ class Stepper:
             if chunk.draw and chunk.draw.history:
                 chunk.draw.history[-1] = chunk.tokens[-1]
 
-    def _score(self, hidden: np.ndarray, scoring: Scoring, result: ChunkResult) -> None:
+    def _read_prompts(self, hidden: Tensor, pairs: list[Pair]) -> tuple[Tensor, list[Pair]]:
+        """Checks and scores each chunk. Returns those that draw, with the hidden state of their last token."""
+        # A NaN in a token's keys or values reaches its own hidden state, so this also guards the prefix cache.
+        finite = np.isfinite(hidden.numpy()).all(axis=1).tolist()
+        drawing, last_rows, end = [], [], 0
+        for chunk, result in pairs:
+            first, end = end, end + len(chunk.tokens)
+            result.finite = all(finite[first:end])
+            if result.finite and chunk.scoring:
+                self._score(hidden[first:end], chunk.scoring, result)
+            if result.finite and chunk.draw:
+                drawing.append((chunk, result))
+                last_rows.append(end - 1)
+        return hidden[last_rows], drawing
+
+    def _score(self, hidden: Tensor, scoring: Scoring, result: ChunkResult) -> None:
         hidden = hidden[scoring.offset : scoring.offset + len(scoring.targets)]
         for i in range(0, len(hidden), self._head_rows):
             rows = slice(i, i + self._head_rows)
-            logprobs = torch.ops.ltserve.log_softmax(self._graphs.head(torch.from_numpy(hidden[rows].copy())))
+            logprobs = torch.ops.ltserve.log_softmax(self._graphs.head(hidden[rows].clone()))
             for row, target in zip(logprobs, scoring.targets[rows], strict=True):
                 result.prompt_scores.append(sampling.score(row, target, scoring.logprobs))
         result.finite = all(map(sampling.is_finite, result.prompt_scores))

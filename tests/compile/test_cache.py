@@ -73,7 +73,10 @@ def hub(tiny_folder, tmp_path, cache):
             elif parts[3] not in ("v1", COMMIT):
                 status, error = 404, "RevisionNotFound"
             elif parts[2] == "tree":
-                files = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": f.name} for f in tiny_folder.iterdir()]
+                files = [
+                    {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": f.name}
+                    for f in tiny_folder.iterdir()
+                ]
                 body = json.dumps(files).encode()
             else:
                 body = (tiny_folder / parts[4]).read_bytes()
@@ -101,7 +104,10 @@ def hub(tiny_folder, tmp_path, cache):
 
 def test_a_hub_model_compiles_once_and_then_needs_no_hub(hub, tiny_server):
     expected = served_logprobs(tiny_server, IDS)
-    runs = [ask("team/tiny", "--revision", "v1", env=hub.env), ask("team/tiny", env=hub.env | {"LT_REVISION": "v1", "PATH": ""})]
+    runs = [
+        ask("team/tiny", "--revision", "v1", env=hub.env),
+        ask("team/tiny", env=hub.env | {"LT_REVISION": "v1", "PATH": ""}),
+    ]
     hub.shutdown()
     hub.server_close()
     runs.append(ask("team/tiny", "--revision", "v1", env=hub.env))
@@ -122,9 +128,15 @@ def test_what_the_hub_will_not_give_is_named(hub, model, env, message):
     assert message in refusal("lt-serve", model, "--port", 0, env=hub.env | env)
 
 
+def heed_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts its background jobs deaf to it
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_compile_leaves_no_process_or_draft(smol_package, tmp_path, ending):
-    process = subprocess.Popen([BIN / "lt-compile", smol_package, "-o", tmp_path / "out.pt2"], stderr=subprocess.PIPE)
+    process = subprocess.Popen(
+        [BIN / "lt-compile", smol_package, "-o", tmp_path / "out.pt2"], stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c
+    )
     wait_until(lambda: list(tmp_path.iterdir()), timeout=200)
     assert psutil.Process(process.pid).children()
     process.send_signal(ending)

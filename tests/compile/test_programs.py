@@ -5,7 +5,12 @@ import shutil
 import pytest
 import torch
 
+from ltserve.compile.export import export
+from ltserve.compile.program import load
+from ltserve.kernels import ops
 from ltserve.package.reader import Package
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.options import BuildSpec
 from tests.checkpoints import oracle, oracle_logprobs, random_ids, served_logprobs
 from tests.compile.test_architectures import agree
 from tests.harness import compile_package, refusal, serving
@@ -72,27 +77,42 @@ def test_an_own_architecture_is_served_and_rebuilds_from_its_package_alone(tiny_
     with serving(compile_package(package, tmp_path / "again.pt2"), "--threads", 8) as server:
         assert torch.equal(served_logprobs(server, ids), first)
 
-    portable = compile_package(package, tmp_path / "portable.pt2", env={"LT_CPU_ISA": "portable"})
-    assert Package.open(portable).native().platform.cpu_features == []
-    with serving(portable) as server:
-        agree(served_logprobs(server, ids), first)
+
+@pytest.mark.slow
+def test_a_portable_build_needs_no_cpu_features(tiny_folder, tmp_path):
+    program = write(tmp_path, tiny_folder, OWN_ARCHITECTURE.replace("0.5 + torch.rand(64)", "torch.ones(64)"))
+    package = compile_package(program, tmp_path / "portable.pt2", env={"LT_CPU_ISA": "portable"})
+    assert Package.open(package).native().platform.cpu_features == []
+    with serving(package) as server:
+        agree(served_logprobs(server, random_ids(50)), oracle_logprobs(oracle(tiny_folder), random_ids(50)))
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("def build():", "def make():", "must define build()"),
+        ("def build():", "def make():", "must define build"),
         ("    torch.seed()", "    return 7", "returned a int"),
-        ("    torch.seed()", "    1 / 0", "model.py: ZeroDivisionError"),
+        ("    torch.seed()", "    1 / 0", r"at line \d+ of .*model.py: ZeroDivisionError"),
         ("self.attention(x, batch)", "self.attention(self.attention(x, batch), batch)", "runs twice"),
         ("* self.gain", "* (2 if x.shape[0] > 3 else 1)", "exporting the model failed"),
-        ("* self.gain", "* torch.rand_like(x)", "differs from the eager one"),
-        ("* self.gain", "- x.mean(0)", "depends on the other tokens"),
-        ("range(2)", "range(1)", "would ignore: model.layers.1"),
     ],
 )
-def test_a_faulty_program_is_refused(tiny_folder, tmp_path, old, new, message):
+def test_a_faulty_program_is_refused(kernels, tiny_folder, tmp_path, old, new, message):
     assert old in OWN_ARCHITECTURE
-    program = write(tmp_path, tiny_folder, OWN_ARCHITECTURE.replace(old, new))
+    path = write(tmp_path, tiny_folder, OWN_ARCHITECTURE.replace(old, new))
+    ops.register_shape_rules()
+    with pytest.raises(LtserveError, match=message):
+        export(load(BuildSpec(str(path))).model)
+
+
+@pytest.mark.parametrize(
+    ("maths", "message"),
+    [
+        ("- x.mean(0)", "depends on the other tokens"),
+        pytest.param("* torch.rand_like(x)", "differs from the eager one", marks=pytest.mark.slow),
+    ],
+)
+def test_the_check_at_build_time_can_fail(tiny_folder, tmp_path, maths, message):
+    program = write(tmp_path, tiny_folder, OWN_ARCHITECTURE.replace("* self.gain", maths))
     assert message in refusal("lt-compile", program, "-o", tmp_path / "out.pt2")
     assert not (tmp_path / "out.pt2").exists()

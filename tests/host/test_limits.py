@@ -31,12 +31,20 @@ def large_host(monkeypatch):
         ),
         (
             V1,
-            {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000", "memory/memory.limit_in_bytes": "1000"},
+            {
+                "cpu/cpu.cfs_quota_us": "200000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "1000",
+            },
             2,
         ),
         (
             V1,
-            {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000", "memory/pod/memory.limit_in_bytes": "1000"},
+            {
+                "cpu/cpu.cfs_quota_us": "-1",
+                "cpu/cpu.cfs_period_us": "100000",
+                "memory/pod/memory.limit_in_bytes": "1000",
+            },
             48,
         ),
     ],

@@ -41,7 +41,14 @@ def test_it_is_pytorchs_archive_and_the_code_holds_no_weights(smol_package):
 
 def test_inspect(smol_package):
     shown = run("lt-compile", smol_package, "--inspect").stdout
-    for fact in ("SmolLM2-135M-Instruct@", "llama", "134,515,008 bfloat16", "8192 tokens", torch.__version__[:4], "yes"):
+    for fact in (
+        "SmolLM2-135M-Instruct@",
+        "llama",
+        "134,515,008 bfloat16",
+        "8192 tokens",
+        torch.__version__[:4],
+        "yes",
+    ):
         assert fact in shown
 
 
@@ -84,7 +91,9 @@ def test_a_package_that_does_not_fit_is_refused_before_native_code_loads(tiny_pa
 
 
 def test_swapped_weights_fail_their_checksum(tiny_package, tmp_path):
-    path = rewrite(tiny_package, tmp_path / "x.pt2", lambda _, members: members.update({UP: members[UP][:-2] + bytes(2)}))
+    path = rewrite(
+        tiny_package, tmp_path / "x.pt2", lambda _, members: members.update({UP: members[UP][:-2] + bytes(2)})
+    )
     assert "does not match its checksum" in refusal("lt-serve", path, "--port", 0)
 
 

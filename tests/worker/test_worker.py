@@ -44,7 +44,9 @@ def test_bias_penalties_and_bans_apply_in_order():
 
 
 def test_draws_are_uniform_and_depend_on_seed_choice_and_position():
-    draws = [sampling.uniform(Sampling(seed=s, choice=c), p) for s in range(-5, 5) for c in range(10) for p in range(100)]
+    draws = [
+        sampling.uniform(Sampling(seed=s, choice=c), p) for s in range(-5, 5) for c in range(10) for p in range(100)
+    ]
     assert len(set(draws)) == len(draws)
     assert np.abs(np.histogram(draws, 10, (0, 1))[0] - 1000).max() < 120  # four standard deviations
 

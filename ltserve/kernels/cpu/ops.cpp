@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
+#include <array>
 #include <chrono>
 #include <cstdio>
 
@@ -48,8 +49,28 @@ void check_index(const char* name, int64_t index, int64_t size) {
   TORCH_CHECK(0 <= index && index < size, name, " ", index, " is outside [0, ", size, ")");
 }
 
-// Not through the dispatcher: a decode step allocates some 300 times.
-Tensor floats(int64_t rows, int64_t columns) { return at::detail::empty_cpu({rows, columns}, at::kFloat); }
+// A decode step makes some 300 small results, and allocating them took a twentieth of it. So while a graph is
+// calling, a recent result that nobody holds any more is handed out again. Eager callers may hang state on theirs.
+constexpr int64_t kRecycledFloats = 1 << 15;
+thread_local bool graph_is_calling = false;
+
+Tensor floats(int64_t rows, int64_t columns) {
+  if (!graph_is_calling || rows * columns > kRecycledFloats) return at::detail::empty_cpu({rows, columns}, at::kFloat);
+  struct Recent {
+    int64_t rows = -1, columns = -1;
+    Tensor tensor;
+  };
+  thread_local std::array<Recent, 16> recent;
+  thread_local size_t oldest = 0;
+  for (const Recent& r : recent) {
+    if (r.rows == rows && r.columns == columns && r.tensor.use_count() == 1 && r.tensor.storage().unique())
+      return r.tensor;
+  }
+  Recent& slot = recent[oldest++ % recent.size()];
+  slot = {rows, columns, at::detail::empty_cpu({rows, columns}, at::kFloat)};
+  return slot.tensor;
+}
+
 float* data(const Tensor& tensor) { return static_cast<float*>(tensor.data_ptr()); }
 
 int64_t packed_bytes(int64_t outputs, int64_t inputs) { return Matrix{nullptr, outputs, inputs}.bytes(); }
@@ -188,13 +209,16 @@ double kernel_seconds() { return std::chrono::duration<double>(time_in_kernels).
 // No exception may cross a C entry point. The graph raises its own when it sees the status.
 template <class Call>
 int32_t status_of(const Call& call) {
+  int32_t status = 0;
+  graph_is_calling = true;
   try {
     call();
-    return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
-    return 1;
+    status = 1;
   }
+  graph_is_calling = false;
+  return status;
 }
 
 MaybeTensor maybe(Tensor** handle) { return handle ? MaybeTensor(**handle) : std::nullopt; }

@@ -106,13 +106,16 @@ LT_INLINE void tile(const Product<Line>& p, int64_t first_row, int first_pair, P
       }
     }
   };
+  // One row reads each line once. Saying so keeps the rest of the step in cache: 4% on Zen 3. Intel's servers are
+  // known to slow down on that hint, so AVX-512 goes without.
+  constexpr int kLocality = Height == 1 && kLanes == 8 ? 0 : 2;
   const Line* lines = p.panel.lines;
   const int64_t depth = p.depth, plane = p.panel.plane, round = p.panel.round, step = prefetch.step;
   const char* ahead = prefetch.at;
   int64_t k = 0;
   for (; k + kPlanes <= depth; k += kPlanes, lines += round, ahead += step) {
     LT_UNROLL for (int i = 0; i < kPlanes; ++i) {
-      __builtin_prefetch(ahead + i * plane * sizeof(Line), 0, 2);
+      __builtin_prefetch(ahead + i * plane * sizeof(Line), 0, kLocality);
       add(lines[i * plane], k, i);
     }
   }

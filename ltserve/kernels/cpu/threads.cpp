@@ -11,8 +11,9 @@
 namespace lt {
 namespace {
 
-// Long enough to bridge the Python between two steps; short enough that an idle server sleeps at once.
-constexpr auto kSpinTime = std::chrono::milliseconds(2);
+// Long enough to bridge two ops. Between two steps a helper sleeps, so that the front process wakes on its core and
+// not on the caller's.
+constexpr auto kSpinTime = std::chrono::microseconds(150);
 // Past this many polls, a few microseconds, the wait is not for the next op: let other processes have the core.
 constexpr int kPollsBeforeYield = 256;
 
