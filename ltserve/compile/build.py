@@ -58,6 +58,7 @@ def run(job: BuildJob) -> str:
             for name, tensor in tensors.stored(store, exported):
                 show(name)
                 out.add_tensor(name, tensor)
+            store.check_unchanged()
             for member, data in members.items():
                 out.add(member, data)
             out.add_manifest(
@@ -76,7 +77,10 @@ def run(job: BuildJob) -> str:
                 )
             )
         with stage("Checking compiled against eager"):
-            verify(Package.open(Path(file.name)), model)
+            try:
+                verify(Package.open(Path(file.name)), model)
+            except RuntimeError as error:
+                raise program.blame(error, "running the compiled model") from None
     return identity
 
 

@@ -43,7 +43,9 @@ class Export:
 
     def digest(self, graph: Traced) -> str:
         """Of all that its compiled code depends on. A checkpoint's values are no part of that."""
-        nodes = [(node.format_node(), str(node.meta.get("val"))) for node in graph.program.graph.nodes]
+        modules = graph.program.graph_module.modules()  # `no_grad` and `cond` make graphs within the graph
+        graphs = (module.graph for module in modules if isinstance(module, torch.fx.GraphModule))
+        nodes = [(node.format_node(), str(node.meta.get("val"))) for inner in graphs for node in inner.nodes]
         own = (self.own[spec.parts[0].name] for spec in graph.constants.values() if spec.layout == "plain")
         values = (tensor.reshape(-1).view(torch.uint8).numpy().tobytes() for tensor in own)
         return digest(repr((nodes, list(graph.constants), graph.program.range_constraints)), *values)

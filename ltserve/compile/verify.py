@@ -37,6 +37,8 @@ def verify(package: Package, model: LanguageModel) -> None:
         shared = dict(zip(native.pages, allocate_pages(native, sequences * each), strict=True))
         pages = [shared[page] for page in native.pages]
         hidden = graphs.stage(ids, positions, rows, tables, pages)
+        if not hidden.isfinite().any():
+            raise LtserveError("the model computes nothing but NaN or infinite values")
         fault = f"the compiled model differs from the eager one on {sequences} sequences of {length} tokens"
         _compare(hidden, model(ids, positions, rows, tables, *pages), fault)
         _compare(graphs.head(hidden), model.head(hidden), fault)

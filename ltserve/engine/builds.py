@@ -1,6 +1,5 @@
 """Getting a package for a `MODEL`: from the cache, or from a compiler process."""
 
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -50,10 +49,11 @@ def obtain(spec: BuildSpec) -> Package:
             package = Package.open(path)
             package.native()
         except LtserveError:  # absent, damaged, or left by another kind of machine that shares the cache
-            shutil.rmtree(shelf, ignore_errors=True)
-            shelf.mkdir()
+            shelf.mkdir(exist_ok=True)
             built = _run(BuildJob(spec, str(path)))
             package = Package.open(path)
+            for older in set(shelf.iterdir()) - {path}:
+                older.unlink()
             if contents != (built if kind == "program" else package.manifest.origin.rpartition("@")[2]):
                 path.unlink()  # the source changed meanwhile, so this is not what the key stands for
         return package
@@ -80,9 +80,9 @@ def _run(job: BuildJob) -> str:
         process.stdin.close()  # on Ctrl-C too: it then ends itself and its compilers, and removes its drafts
         process.wait(_CLEAN_UP_SECONDS)
     with process.stdout:
-        if status:
-            raise LtserveError(f"the compiler process ended with status {status}")
-        answer: str | Refusal = msgspec.json.decode(process.stdout.read(), type=str | Refusal)
+        if status or not (said := process.stdout.read()):
+            raise LtserveError(f"the compiler process ended early, with status {status}")
+        answer: str | Refusal = msgspec.json.decode(said, type=str | Refusal)
     if isinstance(answer, Refusal):
         raise LtserveError(answer.message)
     return answer

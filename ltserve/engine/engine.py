@@ -12,7 +12,7 @@ from ltserve.engine.sequence import Sequence
 from ltserve.engine.supervisor import Supervisor
 from ltserve.package.reader import Package
 from ltserve.profiling.metrics import Load, Metrics, Timeline
-from ltserve.spec.errors import LtserveError, Overloaded, Unavailable
+from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, Unavailable
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.request import Output, Request
 from ltserve.spec.step import Ready, StepResult, WorkerSpec
@@ -161,7 +161,11 @@ class Engine:
 
     def _on_lost(self) -> None:
         self.metrics.worker_lost()
-        self._scheduler.forget_worker()
+        for sequence in self._scheduler.forget_worker():
+            self._live[sequence][0].put(
+                GenerationFailed(f"{sequence.losses} workers died while computing this request")
+            )
+            self._record_end(sequence, "error")
 
     def _load(self) -> Load:
         scheduler = self._scheduler

@@ -12,6 +12,9 @@ from ltserve.spec.step import Chunk, StepPlan, StepResult
 STEPS_IN_FLIGHT = 2
 """One runs and one waits, so the worker never waits for us. PENDING can reach back no further."""
 
+MAX_LOSSES = 3
+"""A sequence that workers keep dying on would otherwise be retried for ever."""
+
 
 class Scheduler:
     def __init__(self, *, blocks: int, block_size: int, max_tokens: int, max_sequences: int) -> None:
@@ -71,8 +74,10 @@ class Scheduler:
             (self.running if sequence.blocks else self.waiting).remove(sequence)
             self._release(sequence)
 
-    def forget_worker(self) -> None:
-        """Its pages and steps are gone. Every sequence starts again from its tokens."""
+    def forget_worker(self) -> list[Sequence]:
+        """Its pages and steps are gone. Every sequence starts again from its tokens, but for those returned."""
+        for sequence in self.in_flight[0][1] if self.in_flight else ():
+            sequence.losses += 1
         for sequence in [*self.running, *(member for _, members in self.in_flight for member in members)]:
             sequence.blocks, sequence.in_flight, sequence.draws_in_flight = [], 0, 0
             sequence.rewind(0)
@@ -80,6 +85,10 @@ class Scheduler:
         self.running.clear()
         self.in_flight.clear()
         self.pool = BlockPool(self.pool.size)
+        fatal = [sequence for sequence in self.waiting if sequence.losses == MAX_LOSSES]
+        for sequence in fatal:
+            self.finish(sequence)
+        return fatal
 
     def _make_room(self) -> bool:
         """Gives every running sequence the blocks that it lacks, at the expense of the youngest if need be."""

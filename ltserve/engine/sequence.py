@@ -25,6 +25,7 @@ class Sequence:
     in_flight: int = 0  # steps that name its blocks
     draws_in_flight: int = 0
     done: bool = False
+    losses: int = 0  # workers that died on its steps since its last token
     cached_tokens: int | None = None  # at its first admission
     _keys: list[bytes] = field(default_factory=list)
     _prompt_scores: list[Score] = field(default_factory=list)
@@ -84,6 +85,7 @@ class Sequence:
         else:
             tokens = [result.token]
             self.tokens += tokens
+            self.losses = 0
             if result.token in self.request.stop_ids:
                 reason = "stop"
             elif self.generated == self.request.max_tokens:

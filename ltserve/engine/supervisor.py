@@ -55,7 +55,7 @@ class Supervisor:
             if crashes == CRASH_LOOP:
                 raise LtserveError(
                     f"the worker died {crashes} times in a row, last with status {status}; "
-                    "if it was killed for lack of memory, lower --memory"
+                    "if it printed no error above, it may have been killed for lack of memory: see --memory"
                 )
             log.warning("The worker ended with status %d; starting another", status)
             self._worker = Worker(self._spec)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from ltserve.kernels import ops
@@ -26,11 +27,12 @@ class Linear(nn.Module):
 
     def __init__(self, inputs: int, outputs: Mapping[str, int], *, bias: bool = False) -> None:
         super().__init__()
-        self.outputs = sum(outputs.values())
+        self.inputs, self.outputs = inputs, sum(outputs.values())
         self.weight = Weight.matrix(outputs, inputs)
         self.bias = Weight.vector(outputs, "bias") if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        _check_width(self, x, self.inputs)
         return ops.linear(x, self.weight.data, data(self.bias), self.outputs)
 
 
@@ -39,10 +41,11 @@ class RMSNorm(nn.Module):
 
     def __init__(self, name: str, width: int, eps: float) -> None:
         super().__init__()
-        self.eps = eps
+        self.width, self.eps = width, eps
         self.weight = Weight.vector({name: width}, "weight")
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        _check_width(self, x, self.width)
         return ops.add_norm(x, residual, self.weight.data, self.eps)
 
 
@@ -57,3 +60,8 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.down(ops.gated_act(self.gate_up(x)))
         return out
+
+
+def _check_width(layer: nn.Module, x: Tensor, width: int) -> None:
+    if x.shape[1:] != (width,) or x.dtype != torch.float32:
+        raise ValueError(f"this {type(layer).__name__} takes float32 [tokens, {width}], not {x.dtype} {list(x.shape)}")

@@ -34,6 +34,9 @@ class Store(Protocol):
 
     def tensor(self, name: str) -> Tensor: ...
 
+    def check_unchanged(self) -> None:
+        """Raises if what was read may not be what `origin` stands for."""
+
 
 class Checkpoint:
     """A hub id or a folder, in the layout that transformers saves. `config` is its `config.json`."""
@@ -68,19 +71,28 @@ class FolderStore:
         kind = sources.kind_of(spec)
         if kind == "hub":
             self.name, self._commit = spec.model, sources.hub_commit(spec.model, spec.revision)
-            self._folder = sources.hub_folder(self.name, self._commit, list(sources.TEXT_FILES))
+            self._folder = sources.hub_folder(self.name, self._commit, [*sources.TEXT_FILES, sources.ADAPTER])
         elif kind == "folder":
             self._folder = Path(spec.model).resolve()
             self.name = self._folder.name
         else:
             raise LtserveError(f"{spec.model} is a file; a checkpoint is a folder or a hub id")
         self.files = {name: self._text(name) for name in sources.TEXT_FILES if (self._folder / name).is_file()}
+        if (self._folder / sources.ADAPTER).exists():
+            raise LtserveError(
+                f"{spec.model} has an {sources.ADAPTER}, and its adapter would be ignored; "
+                "merge it into the weights, or move it away"
+            )
         if "config.json" not in self.files:
             raise LtserveError(f"{spec.model} is not a checkpoint: it has no config.json")
 
     @cached_property
     def origin(self) -> str:
         return f"{self.name}@{self._commit or sources.folder_digest(self._folder)}"
+
+    def check_unchanged(self) -> None:
+        if not self._commit and not self.origin.endswith(sources.folder_digest(self._folder)):
+            raise LtserveError(f"{self._folder} changed while it was being read; try again once it is saved")
 
     def names(self) -> list[str]:
         return list(self._shards)
@@ -139,6 +151,9 @@ class PackageStore:
         self._package = package
         self.name, self.origin = package.manifest.name, package.manifest.origin
         self.files = package.text_files()
+
+    def check_unchanged(self) -> None:
+        """Each read has been checked."""
 
     def names(self) -> list[str]:
         return list(self._package.manifest.tensors)

@@ -19,6 +19,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "quantization_config": (),
     "auto_map": (),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "use_sliding_window": (False,),

@@ -24,6 +24,7 @@ TEXT_FILES = (
     "chat_template.json",
 )
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
 HUB_SECONDS = 10
 
 
@@ -67,7 +68,7 @@ def folder_digest(folder: Path) -> str:
         with path.open("rb") as file:
             return f"{path.name} {hashlib.file_digest(file, 'sha256').hexdigest()}"
 
-    paths = [*(folder / name for name in (*TEXT_FILES, SHARD_INDEX)), *sorted(folder.glob("*.safetensors"))]
+    paths = [*(folder / name for name in (*TEXT_FILES, SHARD_INDEX, ADAPTER)), *sorted(folder.glob("*.safetensors"))]
     with ThreadPoolExecutor(4) as pool:
         return digest(*pool.map(file_digest, filter(Path.is_file, paths)))
 

@@ -17,15 +17,17 @@ def packed_bytes(spec: WeightSpec) -> int:
 
 
 def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
-    spaces = iter(allocate([packed_bytes(spec) for spec in specs if spec.layout == "packed"]))
+    sizes = {spec: packed_bytes(spec) for spec in specs if spec.layout == "packed"}
+    spaces = dict(zip(sizes, allocate(list(sizes.values())), strict=True))
 
     def one(spec: WeightSpec) -> Tensor:
         parts = [safetensors.torch.load(package.read(tensor_member(part.name)))[part.name] for part in spec.parts]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts)
         if spec.layout == "packed":
-            packed = next(spaces)
-            torch.ops.ltserve.pack(joined, packed)
-            return packed
+            torch.ops.ltserve.pack(joined, spaces[spec])
+            return spaces[spec]
         return (joined.float() if spec.layout == "float" else joined).clone()
 
-    return [one(spec) for spec in specs]
+    # The largest go first, so that their passing copies fit in the memory that the rest have yet to take.
+    loaded = {spec: one(spec) for spec in sorted(specs, key=lambda spec: -sizes.get(spec, 0))}
+    return [loaded[spec] for spec in specs]

@@ -33,7 +33,7 @@ def agree(ours, theirs):
 
 
 def test_smollm2_on_real_text(smol_server):
-    ids = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)((ROOT / "LICENSE").read_text()[500:5500]).input_ids
+    ids = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)((ROOT / "LICENSE").read_text()[500:6500]).input_ids
     assert len(ids) > 1000
     agree(served_logprobs(smol_server, ids), oracle_logprobs(oracle(SMOL), ids))
 

@@ -56,6 +56,7 @@ def stored(kernels, tiny_folder):
     [
         ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map"),
@@ -152,3 +153,17 @@ def test_a_failed_compile_leaves_the_old_package_as_it_was(folder, tmp_path):
     assert "holds NaN" in refusal("lt-compile", folder, "-o", output)
     assert output.read_bytes() == b"last week's"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["copy", "model.pt2"]
+
+
+def test_an_adapter_left_beside_the_weights_is_not_ignored(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(LtserveError, match="its adapter would be ignored"):
+        ltserve.from_pretrained(folder)
+
+
+def test_a_save_during_a_compile_is_noticed(folder):
+    store = store_of(ltserve.Checkpoint(folder))
+    store.check_unchanged()
+    edit_tensors(folder, lambda held: held[UP].mul_(2))
+    with pytest.raises(LtserveError, match="changed while it was being read"):
+        store.check_unchanged()

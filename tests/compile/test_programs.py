@@ -94,6 +94,7 @@ def test_a_portable_build_needs_no_cpu_features(tiny_folder, tmp_path):
         ("    torch.seed()", "    return 7", "returned a int"),
         ("    torch.seed()", "    1 / 0", r"at line \d+ of .*model.py: ZeroDivisionError"),
         ("self.attention(x, batch)", "self.attention(self.attention(x, batch), batch)", "runs twice"),
+        ("layers.Linear(136,", "layers.Linear(135,", r"takes float32 \[tokens, 135\]"),
         ("* self.gain", "* (2 if x.shape[0] > 3 else 1)", "exporting the model failed"),
     ],
 )
@@ -116,3 +117,14 @@ def test_the_check_at_build_time_can_fail(tiny_folder, tmp_path, maths, message)
     program = write(tmp_path, tiny_folder, OWN_ARCHITECTURE.replace("* self.gain", maths))
     assert message in refusal("lt-compile", program, "-o", tmp_path / "out.pt2")
     assert not (tmp_path / "out.pt2").exists()
+
+
+def test_the_cache_key_sees_maths_inside_a_nested_graph(kernels, tiny_folder, tmp_path):
+    ops.register_shape_rules()
+    keys = []
+    for factor in (2, 3, 2):
+        nested = f"        with torch.no_grad():\n            x = x * {factor}\n        gate, up ="
+        source = OWN_ARCHITECTURE.replace("        gate, up =", nested).replace("torch.rand", "torch.ones")
+        exported = export(load(BuildSpec(str(write(tmp_path, tiny_folder, source)))).model)
+        keys.append(exported.digest(exported.stage))
+    assert keys[0] == keys[2] != keys[1]

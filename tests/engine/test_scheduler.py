@@ -116,7 +116,7 @@ def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed):
             cancelled.add(victim := rng.choice(live))
             bench.scheduler.finish(victim)
         if rng.random() < 0.02:
-            bench.scheduler.forget_worker()
+            cancelled.update(bench.scheduler.forget_worker())
             bench.worker = Worker()
     bench.drain()
 
@@ -170,3 +170,15 @@ def test_blocks_that_were_used_are_reused_before_fresh_ones():
         bench.submit(Request([token], 2))
         bench.drain()
     assert {block for block, _ in bench.worker.slots} == {0}
+
+
+def test_a_prompt_that_kills_every_worker_partway_is_given_up():
+    bench, given_up = Bench(), []
+    deadly, queued = bench.submit(Request([1] * 60, 1)), bench.submit(Request([2] * 60, 1))
+    for _ in range(3):
+        bench.advance()
+        given_up.append(bench.scheduler.forget_worker())
+        bench.worker = Worker()
+    assert given_up == [[], [], [deadly]]
+    bench.drain()
+    assert bench.events[queued][0].finish_reason == "length"

@@ -109,7 +109,7 @@ class Attention {
     // The depth stops at the last position written: what lies beyond is stale, and zero times a NaN is not zero.
     for (int64_t page = 0; page < count; ++page) {
       for (int64_t d = 0; d < dim; d += kPanel) {
-        const auto next = page + 1 < count ? values(page + 1, d) : Panel{keys(following).lines + d};
+        const auto next = page + 1 < count ? values(page + 1, d) : Panel<F16Line>{keys(following).lines + d};
         multiply<F16Line>({{scores.data + page * kPanel, kSpan}, values(page, d),
                            std::min(kPanel, length - page * kPanel), {page ? result.data + d : nullptr, partial_},
                            {result.data + d, partial_}, next.lines}, rows);
