@@ -8,7 +8,7 @@ serve: compiler .venv/serve.stamp  ## ARGS go to lt-serve
 	exec $(BIN)/lt-serve $(MODEL) $(ARGS)
 
 test: compiler lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-slow: compiler .venv/dev.stamp
 	$(BIN)/pytest -m slow --timeout 1800

@@ -20,27 +20,39 @@ def lt_compile(
         typer.Option("--output", "-o", help="By default NAME.pt2 here; a .pt2 is rebuilt in place."),
     ] = None,
     revision: command.Revision = None,
+    quant: command.Quant = None,
+    kv_dtype: command.KvDtype = None,
+    calibrate: command.Calibrate = None,
+    check: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, metavar="TEXT_FILE", help="Print size and quality against 16 bits."),
+    ] = None,
     inspect: Annotated[bool, typer.Option("--inspect", help="Check a package and print what it holds.")] = False,
 ) -> None:
     """Compile MODEL into one self-contained .pt2 package."""
-    spec = BuildSpec(model, revision)
-    if inspect and not output:
+    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate)
+    if not output and (inspect or check) and builds.as_it_is(spec):
+        output = Path(model)
+    elif not output and inspect and not check:
         print(summary(builds.obtain(spec)))
         return
-    output = output or _default_output(spec)
-    builds.compile_to(spec, output)
-    print(summary(Package.open(output)) if inspect else f"Wrote {output} ({output.stat().st_size / 1e6:.0f} MB)")
+    else:
+        output = output or _default_output(spec)
+        builds.compile_to(spec, output)
+        print(f"Wrote {output} ({output.stat().st_size / 1e6:.0f} MB)")
+    if inspect:
+        print(summary(Package.open(output)))
+    if check:
+        print(builds.check(output, spec, check))
 
 
 def _default_output(spec: BuildSpec) -> Path:
     path = Path(spec.model)
-    match sources.kind_of(spec):
-        case "package":
-            return path
-        case "program":
-            return Path(f"{path.stem}.pt2")
-        case _:
-            return Path(f"{path.resolve().name}.pt2")
+    if builds.as_it_is(spec):
+        return path
+    name = path.stem if sources.kind_of(spec) in ("package", "program") else path.resolve().name
+    # A conversion never lands on its source, whose precision it has lost.
+    return Path("-".join(filter(None, [name, spec.quant, spec.kv_dtype and f"kv{spec.kv_dtype}"])) + ".pt2")
 
 
 def main() -> None:

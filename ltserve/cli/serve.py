@@ -12,9 +12,8 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from ltserve.cli import command
 from ltserve.engine import builds
 from ltserve.engine.engine import Engine
-from ltserve.package import sources
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.options import BuildSpec, EngineOptions, ServerOptions
+from ltserve.spec.options import EngineOptions, ServerOptions, Speculation
 
 _ENGINE, _SERVER = EngineOptions(), ServerOptions()
 
@@ -31,6 +30,9 @@ def _size(text: str) -> int:
 def lt_serve(
     model: command.Model,
     revision: command.Revision = None,
+    quant: command.Quant = None,
+    kv_dtype: command.KvDtype = None,
+    calibrate: command.Calibrate = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = _SERVER.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = _SERVER.port,
     served_model_name: Annotated[str | None, typer.Option(help="By default the hub id or the folder's name.")] = None,
@@ -44,13 +46,16 @@ def lt_serve(
         int | None,
         typer.Option(parser=_size, metavar="SIZE", help="For the worker: weights, runtime and KV pool, such as 4GiB."),
     ] = None,
+    speculate: Annotated[
+        Speculation | None, typer.Option(help="Guess tokens from the text so far. The output stays the same.")
+    ] = None,
     chat_template: Annotated[Path | None, typer.Option(help="A Jinja file to use in place of the model's.")] = None,
     template_date: Annotated[str | None, typer.Option(help="What the template sees as today: YYYY-MM-DD.")] = None,
     api_key: Annotated[str | None, typer.Option(help="Require this bearer token.")] = None,
 ) -> None:
     """Serve MODEL over OpenAI's HTTP API. Anything but a .pt2 is first compiled into a cache."""
-    spec = BuildSpec(model, revision)
-    engine_options = EngineOptions(threads, memory, max_model_len, max_num_seqs, max_waiting)
+    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate)
+    engine_options = EngineOptions(threads, memory, max_model_len, max_num_seqs, max_waiting, speculate)
     options = ServerOptions(host, port, served_model_name, chat_template, template_date, api_key)
     listener = _listen(host, port)
     engine: Future[Engine] = Future()
@@ -62,8 +67,8 @@ def lt_serve(
         except Exception as error:
             engine.set_exception(error)
 
-    if sources.kind_of(spec) == "package":
-        engine.set_result(Engine(builds.obtain(spec), engine_options))
+    if package := builds.as_it_is(spec):
+        engine.set_result(Engine(package, engine_options))
     else:
         threading.Thread(target=start, daemon=True).start()  # `/live` must answer during a compile
 

@@ -7,7 +7,7 @@ import msgspec
 
 from ltserve.host import children
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.options import BuildJob
+from ltserve.spec.options import BuildJob, CheckJob
 from ltserve.spec.step import Refusal
 
 MAX_MESSAGE = 8000  # fits a pipe, which is read only after we have ended
@@ -19,10 +19,12 @@ def main() -> None:
     answers = children.begin(on_orphaned=lambda: os.killpg(0, signal.SIGTERM))
     warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own calls
     from ltserve.compile.build import run
+    from ltserve.compile.quality import check
 
     answer: str | Refusal
     try:
-        answer = run(msgspec.json.decode(sys.argv[1], type=BuildJob))
+        job = msgspec.json.decode(sys.argv[1], type=BuildJob | CheckJob)
+        answer = run(job) if isinstance(job, BuildJob) else check(job)
     except (LtserveError, OSError) as error:
         answer = Refusal(str(error)[:MAX_MESSAGE])
     with os.fdopen(answers, "wb") as file:

@@ -7,10 +7,15 @@ from typing import BinaryIO
 
 import msgspec
 import safetensors.torch
+import torch
 from torch import Tensor
 from torch.export.pt2_archive import PT2ArchiveWriter
 
 from ltserve.package.manifest import MANIFEST, Manifest, Stored, tensor_member
+
+
+def describe(dtype: torch.dtype, shape: tuple[int, ...]) -> Stored:
+    return Stored(str(dtype).removeprefix("torch."), tuple(shape))
 
 
 class Archive:
@@ -25,7 +30,7 @@ class Archive:
 
     def add_tensor(self, name: str, tensor: Tensor) -> None:
         self.add(tensor_member(name), safetensors.torch.save({name: tensor}))
-        self.tensors[name] = Stored(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+        self.tensors[name] = describe(tensor.dtype, tensor.shape)
 
     def add_manifest(self, manifest: Manifest) -> None:
         self._writer.write_bytes(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest), indent=1))

@@ -1,12 +1,14 @@
 """A build from start to end."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
+from torch import Tensor
 
 from ltserve import __version__, text
-from ltserve.compile import archive, lower, program, tensors
+from ltserve.compile import archive, layerwise, lower, precision, program, tensors
 from ltserve.compile.export import MAX_TOKENS, Export, export
 from ltserve.compile.progress import stage
 from ltserve.compile.verify import verify
@@ -16,10 +18,12 @@ from ltserve.kernels import build, library, ops
 from ltserve.models.checkpoint import store_of
 from ltserve.models.language_model import LanguageModel, attention_layers
 from ltserve.package import manifest, platforms
-from ltserve.package.manifest import Graph, Manifest, Native, Stored
+from ltserve.package.manifest import Graph, Manifest, Native, Stored, WeightSpec
 from ltserve.package.reader import Package
-from ltserve.spec.options import BuildJob
+from ltserve.spec.options import FOUR_BIT, BuildJob
 from ltserve.worker.weights import packed_bytes
+
+CALIBRATION_WINDOWS = 48
 
 
 def run(job: BuildJob) -> str:
@@ -29,6 +33,9 @@ def run(job: BuildJob) -> str:
         loaded = program.load(job.spec)
         model, store = loaded.model, store_of(loaded.model.checkpoint)
         origin = store.origin
+        samples = _calibration(model, job.spec.calibrate)
+        calibration = digest(*(ids.numpy().tobytes() for ids in samples)) if samples else store.calibration
+    kv_dtype = precision.assign(model, store, job.spec)
     with stage("Building the kernels"):
         kernels = build.library(cxx)
         library.load(kernels, limits.cores())
@@ -37,11 +44,11 @@ def run(job: BuildJob) -> str:
         exported = export(model)
         text.check(store.files, exported.vocab_size)
     tensors.check_names(store, exported)
-    tensors.restore_own(store, exported)
+    tensors.restore_own(store, exported.own)
     identity = digest(
         origin,
         loaded.source or b"",
-        repr((exported.weights, model.context_length)),
+        repr((exported.weights, model.context_length, calibration)),
         *map(exported.digest, (exported.stage, exported.head)),
     )
     if job.output is None:
@@ -53,9 +60,16 @@ def run(job: BuildJob) -> str:
     if loaded.source is not None:
         members[manifest.PROGRAM] = loaded.source
 
+    # In 4 bits, knowing which inputs are large is worth a quarter of the divergence, even without a text.
+    moments: Iterable[tuple[WeightSpec, Tensor]] = ()
+    if job.spec.quant in FOUR_BIT and not store.formats():
+        sequences = samples or [layerwise.babble(model, exported.vocab_size)]
+        moments = layerwise.moments(model, sequences, whole=bool(samples))
+
     with atomic_write(Path(job.output)) as file:
-        with stage("Writing the weights") as show, archive.writing(file) as out:
-            for name, tensor in tensors.stored(store, exported):
+        title = "Calibrating and writing the weights" if samples else "Writing the weights"
+        with stage(title) as show, archive.writing(file) as out:
+            for name, tensor in tensors.stored(store, exported, moments):
                 show(name)
                 out.add_tensor(name, tensor)
             store.check_unchanged()
@@ -74,6 +88,14 @@ def run(job: BuildJob) -> str:
                     checksums=out.checksums,
                     native_version=manifest.NATIVE_VERSION,
                     native=msgspec.Raw(msgspec.json.encode(native)),
+                    matrices={
+                        part.name: Stored(spec.format, part.shape)
+                        for spec in exported.weights
+                        for part in spec.parts
+                        if spec.format != "bf16"
+                    },
+                    kv_dtype=kv_dtype,
+                    calibration=calibration,
                 )
             )
         with stage("Checking compiled against eager"):
@@ -82,6 +104,13 @@ def run(job: BuildJob) -> str:
             except RuntimeError as error:
                 raise program.blame(error, "running the compiled model") from None
     return identity
+
+
+def _calibration(model: LanguageModel, text: str | None) -> list[Tensor]:
+    """Windows spread evenly over the text."""
+    windows = layerwise.windows(Path(text), model) if text else []
+    count = min(len(windows), CALIBRATION_WINDOWS)
+    return [windows[i * len(windows) // count] for i in range(count)]
 
 
 def _native_part(model: LanguageModel, exported: Export, kernels: Path, cxx: str) -> tuple[dict[str, bytes], Native]:
@@ -107,5 +136,5 @@ def _native_part(model: LanguageModel, exported: Export, kernels: Path, cxx: str
         width=exported.width,
         max_tokens=MAX_TOKENS,
         block_size=library.BLOCK_SIZE,
-        pages=[Stored("float16", layer.page_shape) for layer in attention_layers(model)],
+        pages=[archive.describe(*layer.page) for layer in attention_layers(model)],
     )

@@ -9,7 +9,7 @@ from torch.export import Dim, ExportedProgram
 from ltserve.compile.program import blame
 from ltserve.host.files import digest
 from ltserve.kernels.library import BLOCK_SIZE
-from ltserve.layers.weight import Weight
+from ltserve.layers.weight import weights_of
 from ltserve.models.language_model import LanguageModel, attention_layers
 from ltserve.package.manifest import Part, WeightSpec
 from ltserve.spec.errors import LtserveError
@@ -53,7 +53,7 @@ class Export:
 
 def export(model: LanguageModel) -> Export:
     model.eval().requires_grad_(False)
-    declared = [module for module in model.modules() if isinstance(module, Weight)]
+    declared = weights_of(model)
     for weight in declared:
         spec = weight.spec  # the memory is never touched, so the model need not fit
         weight.data = (
@@ -92,7 +92,7 @@ def export(model: LanguageModel) -> Export:
     blocks = Dim("blocks", min=1)
     tables = {0: Dim("sequences", min=1, max=MAX_TOKENS), 1: Dim("width", min=1)}
     ids, positions, rows = (torch.zeros(7, dtype=torch.int32) for _ in range(3))
-    pages = [torch.empty(11, *layer.page_shape, dtype=torch.float16) for layer in attention_layers(model)]
+    pages = [torch.empty(11, *layer.page[1], dtype=layer.page[0]) for layer in attention_layers(model)]
     inputs = (ids, positions, rows, torch.zeros(3, 5, dtype=torch.int32), *pages)
     stage = trace(model, "", inputs, ({0: tokens},) * 3 + (tables, ({0: blocks},) * len(pages)))
     width = _output_width(stage, "norm")

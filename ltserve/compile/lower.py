@@ -38,6 +38,7 @@ def lowering_meanwhile(program: torch.export.ExportedProgram, key: str, cxx: str
     """Fills the cache from a fork, as Inductor is not safe in threads. If that fails, `lower` will show why."""
     if not (child := os.fork()):
         try:
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
             lower(program, key, cxx, cpu)
         finally:
             os._exit(0)

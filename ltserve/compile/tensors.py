@@ -1,6 +1,7 @@
 """Choosing what goes into a package from a checkpoint. Every tensor is used, or the checkpoint is refused."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -8,23 +9,27 @@ from torch import Tensor
 from ltserve.compile.export import OWN, Export
 from ltserve.compile.progress import console
 from ltserve.models.checkpoint import Store
-from ltserve.package.manifest import Part
+from ltserve.package.manifest import Part, WeightSpec
+from ltserve.quant.formats import CODES, FORMATS, Scaled
+from ltserve.quant.rounding import quantize
 from ltserve.spec.errors import LtserveError
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def check_names(store: Store, exported: Export) -> None:
-    present = set(store.names())
-    needed = {part.name for spec in exported.weights if spec.layout != "plain" for part in spec.parts}
+    present, given = set(store.names()), store.formats()
+    names = {part.name for spec in exported.weights if spec.layout != "plain" for part in spec.parts}
+    needed = {name + suffix for name in names for suffix in FORMATS[given.get(name, "bf16")].suffixes}
     if missing := needed - present:
         raise LtserveError(f"the checkpoint lacks tensors that the model needs: {_some(missing)}")
     # Old checkpoints hold rotary frequencies, which transformers also computes afresh from the config.
     unused = {
         name for name in present - needed if not name.startswith(OWN) and not name.endswith("rotary_emb.inv_freq")
     }
-    if "lm_head.weight" in unused and "model.embed_tokens.weight" in needed:
-        if not torch.equal(store.tensor("lm_head.weight"), store.tensor("model.embed_tokens.weight")):
+    tied = ("lm_head.weight", "model.embed_tokens.weight")
+    if tied[0] in unused and tied[1] in needed:
+        if given.keys() & tied or not torch.equal(*map(store.tensor, tied)):
             raise LtserveError(
                 "the head is tied to the embedding, but the checkpoint's lm_head.weight differs from it; "
                 "set tie_word_embeddings to false, or remove that tensor"
@@ -34,33 +39,56 @@ def check_names(store: Store, exported: Export) -> None:
         raise LtserveError(f"the checkpoint has tensors that the model would ignore: {_some(unused)}")
 
 
-def restore_own(store: Store, exported: Export) -> None:
+def restore_own(store: Store, own: Mapping[str, Tensor]) -> None:
     """A rebuild keeps the values that the first build made, however its `model.py` came by them."""
-    for name in exported.own.keys() & store.names():
-        exported.own[name].copy_(_read(store, Part(name, tuple(exported.own[name].shape))))
+    for name in own.keys() & store.names():
+        own[name].copy_(_shaped(store, Part(name, tuple(own[name].shape))))
 
 
-def stored(store: Store, exported: Export) -> Iterator[tuple[str, Tensor]]:
+def stored(
+    store: Store, exported: Export, moments: Iterable[tuple[WeightSpec, Tensor]] = ()
+) -> Iterator[tuple[str, Tensor]]:
     """Each tensor as the package keeps it, one at a time."""
-    rounded = 0
-    for part, layout in {part: spec.layout for spec in exported.weights for part in spec.parts}.items():
-        tensor = exported.own[part.name] if layout == "plain" else _read(store, part)
-        if layout != "plain":
-            if tensor.dtype not in _FLOATS:
-                raise LtserveError(
-                    f"the tensor {part.name} is {tensor.dtype}; supported are bfloat16, float16 and float32"
-                )
-            if layout == "packed" and tensor.dtype != torch.bfloat16:
-                exact, tensor = tensor, tensor.bfloat16()
-                rounded += not torch.equal(exact, tensor.to(exact.dtype))
-            if not all(extreme.isfinite() for extreme in tensor.aminmax()):
-                raise LtserveError(f"the tensor {part.name} holds NaN or infinite values")
-        yield part.name, tensor.contiguous()
+    left = {part: spec for spec in exported.weights for part in spec.parts}
+    rounded: list[str] = []
+    for spec, sums in itertools.chain(moments, ((spec, None) for spec in exported.weights)):
+        for part in spec.parts:
+            if left.pop(part, None) is None:
+                continue
+            found = (
+                {CODES: exported.own[part.name]} if spec.layout == "plain" else read(store, spec, part, sums, rounded)
+            )
+            yield from ((part.name + suffix, tensor.contiguous()) for suffix, tensor in found.items())
     if rounded:
-        console.print(f"Note: {rounded} matrices were not bfloat16 in the checkpoint, and have been rounded to it")
+        console.print(f"Note: {len(rounded)} matrices were not bfloat16 in the checkpoint, and have been rounded to it")
 
 
-def _read(store: Store, part: Part) -> Tensor:
+def read(
+    store: Store, spec: WeightSpec, part: Part, sums: Tensor | None = None, rounded: list[str] | None = None
+) -> dict[str, Tensor]:
+    """One part, in its spec's format. If it loses bits on the way to bfloat16, its name is added to `rounded`."""
+    format = FORMATS[spec.format]
+    if part.name in store.formats():
+        matrix = store.matrix(part.name)
+    else:
+        tensor = _shaped(store, part)
+        if tensor.dtype not in _FLOATS:
+            raise LtserveError(
+                f"the tensor {part.name} is {tensor.dtype}; without a quantization_config, "
+                "supported are bfloat16, float16 and float32"
+            )
+        if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+            raise LtserveError(f"the tensor {part.name} holds NaN or infinite values")
+        if spec.layout == "float":
+            return {CODES: tensor}
+        matrix = quantize(tensor, format, sums) if isinstance(format, Scaled) else {CODES: tensor.bfloat16()}
+        if rounded is not None and spec.format == "bf16" and not torch.equal(tensor, matrix[CODES].to(tensor.dtype)):
+            rounded.append(part.name)
+    format.check(part.name, matrix, part.shape)
+    return matrix
+
+
+def _shaped(store: Store, part: Part) -> Tensor:
     tensor = store.tensor(part.name)
     if tensor.shape != part.shape:
         raise LtserveError(

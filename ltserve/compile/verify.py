@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ltserve.compile.export import MAX_TOKENS, table_width
-from ltserve.layers.weight import Weight
+from ltserve.layers.weight import weights_of
 from ltserve.models.language_model import LanguageModel
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError
@@ -20,9 +20,8 @@ def verify(package: Package, model: LanguageModel) -> None:
     native = package.native()
     graphs = Graphs(package, native)
     loaded = dict(zip(native.weights, graphs.weights, strict=True))
-    for module in model.modules():
-        if isinstance(module, Weight) and module.spec in loaded:
-            module.data = loaded[module.spec]
+    for weight in weights_of(model):
+        weight.data = loaded.get(weight.spec, weight.data)
 
     longest = min(MAX_TOKENS, model.context_length)
     random = torch.Generator().manual_seed(0)

@@ -9,9 +9,10 @@ import ltserve
 from ltserve.host import children
 from ltserve.host.files import LOCK_SECONDS, cache_folder, digest, locked
 from ltserve.package import platforms, sources
+from ltserve.package.manifest import satisfies
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.options import BuildJob, BuildSpec
+from ltserve.spec.options import BuildJob, BuildSpec, CheckJob
 from ltserve.spec.step import Refusal
 
 _CLEAN_UP_SECONDS = 30
@@ -27,23 +28,39 @@ def compile_to(spec: BuildSpec, output: Path) -> None:
     _run(BuildJob(spec, str(output)))
 
 
+def check(package: Path, source: BuildSpec, text: Path) -> str:
+    """A report of the package's size and quality."""
+    return _run(CheckJob(str(package), source, str(text)))
+
+
+def as_it_is(spec: BuildSpec) -> Package | None:
+    """The package that `spec` names, if it names one and asks for no change to it."""
+    if sources.kind_of(spec) != "package" or spec.calibrate:
+        return None
+    package = Package.open(Path(spec.model))
+    same = satisfies(package.manifest.quant, spec.quant) and spec.kv_dtype in (None, package.manifest.kv_dtype)
+    return package if same else None
+
+
 def obtain(spec: BuildSpec) -> Package:
     """The package that `spec` is, or one compiled from its present contents."""
+    if package := as_it_is(spec):
+        return package
     kind = sources.kind_of(spec)
-    if kind == "package":
-        return Package.open(Path(spec.model))
-    # A source keeps only its latest package, so retraining every week does not fill the disk.
-    shelf = cache_folder("packages") / digest(
-        spec.model if kind == "hub" else str(Path(spec.model).resolve()), repr(spec.revision)
-    )
+    # A source keeps only its latest package for each set of options, so retraining every week does not fill the disk.
+    source = spec.model if kind == "hub" else str(Path(spec.model).resolve())
+    shelf = cache_folder("packages") / digest(source, repr((spec.revision, spec.quant, spec.kv_dtype, spec.calibrate)))
     if kind == "hub":
         contents = sources.hub_commit(spec.model, spec.revision)
         spec = msgspec.structs.replace(spec, revision=contents)
     elif kind == "folder":
         contents = sources.folder_digest(Path(spec.model))
+    elif kind == "package":
+        contents = Package.open(Path(spec.model)).digest
     else:
         contents = _run(BuildJob(spec, None))  # only running a model.py shows what it reads
-    path = shelf / f"{digest(contents, platforms.torch_version(), _release_digest())}.pt2"
+    text = sources.file_digest(Path(spec.calibrate)) if spec.calibrate else ""
+    path = shelf / f"{digest(contents, text, platforms.torch_version(), _release_digest())}.pt2"
     with locked(shelf):
         try:
             package = Package.open(path)
@@ -54,7 +71,9 @@ def obtain(spec: BuildSpec) -> Package:
             package = Package.open(path)
             for older in set(shelf.iterdir()) - {path}:
                 older.unlink()
-            if contents != (built if kind == "program" else package.manifest.origin.rpartition("@")[2]):
+            if kind != "package" and contents != (
+                built if kind == "program" else package.manifest.origin.rpartition("@")[2]
+            ):
                 path.unlink()  # the source changed meanwhile, so this is not what the key stands for
         return package
 
@@ -62,20 +81,20 @@ def obtain(spec: BuildSpec) -> Package:
 def _release_digest() -> str:
     """Of our own code, as a version number does not change between two commits."""
     root = Path(ltserve.__file__).parent
-    folders = ("compile", "kernels", "layers", "models", "package")
+    folders = ("compile", "kernels", "layers", "models", "package", "quant")
     files = sorted(
         path for folder in folders for path in (root / folder).rglob("*") if path.suffix in (".py", ".h", ".cpp")
     )
     return digest(ltserve.__version__, *(path.read_bytes() for path in files))
 
 
-def _run(job: BuildJob) -> str:
+def _run(job: BuildJob | CheckJob) -> str:
     process = children.spawn("ltserve.compile", job, stdout=subprocess.PIPE, env=_ENVIRONMENT)
     assert process.stdin and process.stdout
     try:
         status = process.wait(LOCK_SECONDS)
     except subprocess.TimeoutExpired:
-        raise LtserveError(f"compiling {job.spec.model} took over {LOCK_SECONDS} s") from None
+        raise LtserveError(f"the compiler process took over {LOCK_SECONDS} s") from None
     finally:
         process.stdin.close()  # on Ctrl-C too: it then ends itself and its compilers, and removes its drafts
         process.wait(_CLEAN_UP_SECONDS)

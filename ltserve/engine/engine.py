@@ -82,6 +82,7 @@ class Engine:
             block_size=native.block_size,
             max_tokens=native.max_tokens,
             max_sequences=self._max_sequences,
+            speculate=options.speculate is not None,
         )
         self._pool_tokens = sizes.blocks * native.block_size
         self.metrics = Metrics(self._load, block_size=native.block_size, blocks=sizes.blocks)

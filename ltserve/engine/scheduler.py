@@ -12,32 +12,45 @@ from ltserve.spec.step import Chunk, StepPlan, StepResult
 STEPS_IN_FLIGHT = 2
 """One runs and one waits, so the worker never waits for us. PENDING can reach back no further."""
 
+SPECULATIVE_TOKENS = 8
+"""In a step with guesses. Up to about here they ride on weights that must be read anyway; beyond, they cost."""
+
 MAX_LOSSES = 3
 """A sequence that workers keep dying on would otherwise be retried for ever."""
 
 
 class Scheduler:
-    def __init__(self, *, blocks: int, block_size: int, max_tokens: int, max_sequences: int) -> None:
+    def __init__(
+        self, *, blocks: int, block_size: int, max_tokens: int, max_sequences: int, speculate: bool = False
+    ) -> None:
         self.pool = BlockPool(blocks)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
         self.preemptions = 0
         self._block_size, self._max_tokens, self._max_sequences = block_size, max_tokens, max_sequences
+        self._speculate = speculate
         self._steps = 0
+        self._guessing = False  # the step in flight has guesses, so where its sequences stand is not known
 
     def plan(self) -> StepPlan | None:
         """The next step, if one can be sent now."""
-        if len(self.in_flight) == STEPS_IN_FLIGHT or not self._make_room():
+        if len(self.in_flight) == STEPS_IN_FLIGHT or (self.in_flight and self._guessing) or not self._make_room():
             return None
+        drafts = self._drafts()
+        if drafts and self.in_flight:
+            return None  # a guess is likely to follow the token on its way; with none in sight, we run ahead as ever
+        self._guessing = bool(drafts)
         budget = self._max_tokens
         members: list[Sequence] = []
         chunks: list[Chunk] = []
         for sequence in self._candidates():
             if count := min(sequence.length - sequence.scheduled, budget):
                 members.append(sequence)
-                chunks.append(sequence.next_chunk(count))
-                if not (budget := budget - count):
+                chunks.append(
+                    sequence.next_chunk(count, self._fit(sequence, drafts.get(sequence, [])[: budget - count]))
+                )
+                if not (budget := budget - len(chunks[-1].tokens)):
                     break
         if not chunks:
             return None
@@ -54,14 +67,19 @@ class Scheduler:
             sequence.draws_in_flight -= chunk.draw is not None
             if sequence.done:
                 self._release(sequence)
+            elif not result.finite and chunk.draw and chunk.draw.draft:
+                sequence.drafter = None  # a wrong guess may be to blame, and guesses must not change the outcome
+                sequence.rewind(chunk.start)
             elif not result.finite:
                 events.append(
                     (sequence, GenerationFailed("the model computed NaN or infinite values for this request"))
                 )
                 self.finish(sequence)
             else:
-                self._confirm(sequence, chunk.start + len(chunk.tokens))
-                if output := sequence.accept(result):
+                output = sequence.accept(chunk, result)
+                for i in range(chunk.start // self._block_size, sequence.confirmed // self._block_size):
+                    self.pool.publish(sequence.blocks[i], sequence.block_key(i, self._block_size))
+                if output:
                     events.append((sequence, output))
                     if output.finish_reason:
                         self.finish(sequence)
@@ -105,6 +123,16 @@ class Scheduler:
                 sequence.blocks += self.pool.acquire([], lacking)
         return True
 
+    def _drafts(self) -> dict[Sequence, list[int]]:
+        most = SPECULATIVE_TOKENS // len(self.running) - 1 if self._speculate and self.running else 0
+        return {sequence: draft for sequence in self.running if most > 0 and (draft := sequence.propose(most))}
+
+    def _fit(self, sequence: Sequence, draft: list[int]) -> list[int]:
+        """As much of `draft` as has blocks. Nobody is preempted for a guess."""
+        if draft:
+            sequence.blocks += self.pool.acquire([], min(self._lacking(sequence, len(draft)), self.pool.free))
+        return draft[: len(sequence.blocks) * self._block_size - sequence.length]
+
     def _candidates(self) -> Iterator[Sequence]:
         """Oldest first. Only the youngest can be short of a whole prompt, so no stream waits behind a prefill."""
         yield from self.running
@@ -139,17 +167,11 @@ class Scheduler:
             and sequence.block_key(block, self._block_size) == key
         )
 
-    def _confirm(self, sequence: Sequence, tokens: int) -> None:
-        size = self._block_size
-        for i in range(sequence.confirmed // size, tokens // size):
-            self.pool.publish(sequence.blocks[i], sequence.block_key(i, size))
-        sequence.confirmed = tokens
-
     def _release(self, sequence: Sequence) -> None:
         """The one way that blocks go back, and only once no step names them."""
         if not sequence.in_flight:
             self.pool.release(sequence.blocks)
             sequence.blocks = []
 
-    def _lacking(self, sequence: Sequence) -> int:
-        return -(-sequence.length // self._block_size) - len(sequence.blocks)
+    def _lacking(self, sequence: Sequence, extra: int = 0) -> int:
+        return max(0, -(-(sequence.length + extra) // self._block_size) - len(sequence.blocks))

@@ -5,6 +5,7 @@ import itertools
 from array import array
 from dataclasses import dataclass, field
 
+from ltserve.engine.drafts import Drafter
 from ltserve.spec.request import FinishReason, Output, Request, Score
 from ltserve.spec.step import PENDING, Chunk, ChunkResult, Draw, Scoring
 
@@ -27,6 +28,7 @@ class Sequence:
     done: bool = False
     losses: int = 0  # workers that died on its steps since its last token
     cached_tokens: int | None = None  # at its first admission
+    drafter: Drafter | None = field(default_factory=Drafter)
     _keys: list[bytes] = field(default_factory=list)
     _prompt_scores: list[Score] = field(default_factory=list)
     _unscored: int = 0  # the first prompt position whose score no step has been asked for
@@ -64,41 +66,51 @@ class Sequence:
         scoring = self.request.prompt_logprobs is not None and not self.generated
         self._unscored = len(self._prompt_scores) if scoring else len(self.request.prompt)
 
-    def next_chunk(self, count: int) -> Chunk:
+    def propose(self, most: int) -> list[int]:
+        """Guesses at what follows its known tokens, once all before the last of them are scheduled."""
+        if not self.drafter or not self.generated or self.scheduled < len(self.tokens) - 1:
+            return []
+        return self.drafter.propose(self.tokens, min(most, self.request.max_tokens - self.generated - 1))
+
+    def next_chunk(self, count: int, draft: list[int]) -> Chunk:
+        """A `draft` is for a chunk that closes the gap, with no draw in flight."""
         start, end = self.scheduled, self.scheduled + count
-        pending = [PENDING] * self.draws_in_flight
-        draw = self._draw(pending) if end == self.length and self.request.max_tokens else None
-        chunk = Chunk(self.id, start, self.tokens[start:end] + pending, self.blocks[:], draw, self._scoring(start, end))
+        unsure = [PENDING] * self.draws_in_flight + draft
+        draw = self._draw(unsure, len(draft)) if end == self.length and self.request.max_tokens else None
+        chunk = Chunk(self.id, start, self.tokens[start:end] + unsure, self.blocks[:], draw, self._scoring(start, end))
         self.scheduled = end
         self.in_flight += 1
         self.draws_in_flight += draw is not None
         return chunk
 
-    def accept(self, result: ChunkResult) -> Output | None:
-        """Takes in the result of the chunk that ended at `confirmed`."""
+    def accept(self, chunk: Chunk, result: ChunkResult) -> Output | None:
         self._prompt_scores += result.prompt_scores
+        self.confirmed = chunk.start + len(chunk.tokens) - (chunk.draw.draft if chunk.draw else 0)
         reason: FinishReason | None = None
-        if result.token is None:
+        tokens = result.tokens
+        if not tokens:
             if self.request.max_tokens or self.confirmed < len(self.tokens):
                 return None
-            tokens, reason = [], "length"
+            reason = "length"
         else:
-            tokens = [result.token]
+            if (
+                stop := next((i for i, token in enumerate(tokens) if token in self.request.stop_ids), None)
+            ) is not None:
+                tokens, reason = tokens[: stop + 1], "stop"
             self.tokens += tokens
+            self.confirmed += len(tokens) - 1  # the guesses that were right have their KV
+            self.scheduled += len(tokens) - 1
             self.losses = 0
-            if result.token in self.request.stop_ids:
-                reason = "stop"
-            elif self.generated == self.request.max_tokens:
+            if not reason and self.generated == self.request.max_tokens:
                 reason = "length"
         prompt_scores, self._prompt_scores = self._prompt_scores, []
-        scores = [result.score] if result.score else []
-        return Output(self.index, tokens, scores, prompt_scores, self.cached_tokens or 0, reason)
+        return Output(self.index, tokens, result.scores[: len(tokens)], prompt_scores, self.cached_tokens or 0, reason)
 
-    def _draw(self, pending: list[int]) -> Draw:
-        request = self.request
-        banned = list(request.stop_ids) if self.generated + len(pending) < request.min_tokens else []
-        history = self.tokens + pending if request.sampling.reads_history else []
-        return Draw(request.sampling, banned, request.logprobs, history, len(request.prompt))
+    def _draw(self, unsure: list[int], draft: int) -> Draw:
+        request, prompt = self.request, len(self.request.prompt)
+        history = self.tokens + unsure if request.sampling.reads_history else []
+        banned = list(request.stop_ids) if self.generated < request.min_tokens else []
+        return Draw(request.sampling, request.logprobs, history, prompt, banned, prompt + request.min_tokens, draft)
 
     def _scoring(self, start: int, end: int) -> Scoring | None:
         first = max(start, self._unscored)

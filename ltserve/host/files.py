@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from ltserve.spec.errors import LtserveError
 
-LOCK_SECONDS = 3600  # longer than any compile
+LOCK_SECONDS = 24 * 3600  # longer than any compile: calibrating a large model on a CPU takes hours
 
 
 def cache_folder(purpose: str) -> Path:

@@ -21,12 +21,20 @@ COMPILE_SECONDS = 900
 # Without contraction, no two instances of a template can round differently.
 FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-Wall"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_X86_VARIANTS = {
+_AVX512 = ["-DLT_AVX512", *_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+_VNNI = [*_AVX512, "-DLT_VNNI", "-mavx512vnni"]
+X86_VARIANTS = {
     "avx2": ["-DLT_AVX2", *_AVX2],
-    "avx512": ["-DLT_AVX512", *_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"],
+    "avx512": _AVX512,
+    "avx512_vnni": _VNNI,
+    "avx512_bf16": [*_VNNI, "-DLT_BF16_DOT", "-mavx512bf16"],
 }
+ARM_VARIANTS = {"neon": ["-DLT_NEON", "-march=armv8.2-a+dotprod"]}
 # Narrowest first: of an inline function from the standard library, the linker keeps the first copy.
-VARIANTS: dict[str, list[str]] = {"portable": [], **(_X86_VARIANTS if platform.machine() == "x86_64" else {})}
+VARIANTS: dict[str, list[str]] = {
+    "portable": [],
+    **{"x86_64": X86_VARIANTS, "aarch64": ARM_VARIANTS, "arm64": ARM_VARIANTS}.get(platform.machine(), {}),
+}
 
 
 def compiler() -> str:

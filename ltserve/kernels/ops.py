@@ -13,15 +13,27 @@ from torch import Tensor
 from ltserve.kernels.library import BLOCK_SIZE
 
 _ops = torch.ops.ltserve
+_FORMATS = {name: index for index, name in enumerate(["bf16", "fp8", "fp8-block", "int8", "nvfp4", "mxfp4"])}
 
 
-def embed(ids: Tensor, packed: Tensor, vocab: int, width: int) -> Tensor:
-    out: Tensor = _ops.lt_embed(ids, packed, vocab, width)
+def packed_bytes(format: str, outputs: int, inputs: int) -> int:
+    size: int = _ops.packed_bytes(_FORMATS[format], outputs, inputs)
+    return size
+
+
+def pack(codes: Tensor, scales: Tensor | None, factors: Tensor | None, format: str, inputs: int, out: Tensor) -> None:
+    """Each of the three has a row for each output."""
+    scale_bytes = None if scales is None else scales.view(torch.uint8)
+    _ops.pack(codes.view(torch.uint8), scale_bytes, factors, _FORMATS[format], inputs, out)
+
+
+def embed(ids: Tensor, packed: Tensor, format: str, vocab: int, width: int) -> Tensor:
+    out: Tensor = _ops.lt_embed(ids, packed, _FORMATS[format], vocab, width)
     return out
 
 
-def linear(x: Tensor, packed: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
-    out: Tensor = _ops.lt_linear(x.contiguous(), packed, bias, outputs)
+def linear(x: Tensor, packed: Tensor, bias: Tensor | None, format: str, outputs: int) -> Tensor:
+    out: Tensor = _ops.lt_linear(x.contiguous(), packed, bias, _FORMATS[format], outputs)
     return out
 
 
@@ -57,9 +69,12 @@ def attention(
     return out
 
 
-def page_shape(kv_heads: int, head_dim: int) -> tuple[int, ...]:
-    """Of one block of `attention`'s pages, in float16."""
-    return kv_heads, 2, -(-head_dim // BLOCK_SIZE) * BLOCK_SIZE, BLOCK_SIZE
+def page(kv_heads: int, head_dim: int, kv_dtype: str) -> tuple[torch.dtype, tuple[int, ...]]:
+    """The type and shape of one block of `attention`'s pages."""
+    lines = -(-head_dim // BLOCK_SIZE) * BLOCK_SIZE
+    if kv_dtype == "fp8":
+        return torch.uint8, (kv_heads, 2, lines + 4, BLOCK_SIZE)  # four lines hold a float scale for each position
+    return torch.float16, (kv_heads, 2, lines, BLOCK_SIZE)
 
 
 @functools.cache
@@ -70,8 +85,8 @@ def register_shape_rules() -> list[torch._ops.OpOverload]:
         return x.new_empty(x.shape[0], width, dtype=torch.float32)
 
     rules: dict[str, Callable[..., object]] = {
-        "lt_embed": lambda ids, packed, vocab, width: rows_like(ids, width),
-        "lt_linear": lambda x, packed, bias, outputs: rows_like(x, outputs),
+        "lt_embed": lambda ids, packed, format, vocab, width: rows_like(ids, width),
+        "lt_linear": lambda x, packed, bias, format, outputs: rows_like(x, outputs),
         "lt_add_norm": lambda x, *_: (rows_like(x, x.shape[1]), rows_like(x, x.shape[1])),
         "lt_gated_act": lambda gate_up: rows_like(gate_up, gate_up.shape[1] // 2),
         "lt_rope": lambda qkv, *_: rows_like(qkv, qkv.shape[1]),

@@ -44,10 +44,10 @@ def rope(
     return torch.cat([rotate(q, query_norm), rotate(k, key_norm), v], dim=1).flatten(1)
 
 
-def attention(qkv: Tensor, heads: int, kv_heads: int) -> Tensor:
+def attention(qkv: Tensor, heads: int, kv_heads: int, kv_dtype: str = "auto") -> Tensor:
     """Causal attention over one whole sequence, with keys and values rounded as the cache rounds them."""
     q, k, v = (x.transpose(0, 1) for x in _split(qkv, heads, kv_heads))
-    k, v = (x.half().to(q.dtype) for x in (k, v))
+    k, v = (_as_cached(x.float(), kv_dtype).to(q.dtype) for x in (k, v))
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
 
 
@@ -61,6 +61,13 @@ def token_probabilities(logits: Tensor, temperature: float, top_k: int, top_p: f
         weights = weights * (weights >= ranked[ranked.cumsum(0) >= top_p * ranked.sum()][0])
     weights = weights * (weights >= min_p)
     return weights / weights.sum()
+
+
+def _as_cached(x: Tensor, kv_dtype: str) -> Tensor:
+    if kv_dtype != "fp8":
+        return x.half()
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+    return (x / scale).to(torch.float8_e4m3fn).double() * scale
 
 
 def _split(qkv: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, ...]:

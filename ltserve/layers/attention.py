@@ -51,13 +51,17 @@ class Attention(nn.Module):
             raise LtserveError(f"{name} has {heads} query heads, which {kv_heads} KV heads cannot share evenly")
         dim = 2 * len(frequencies)
         self.heads, self.kv_heads, self.eps = heads, kv_heads, qk_norm_eps or 0.0
-        self.page_shape = ops.page_shape(kv_heads, dim)
+        self.head_dim, self.kv_dtype = dim, "auto"
         self.register_buffer("frequencies", frequencies.float().contiguous())
         sizes = {f"{name}.q_proj": heads * dim, f"{name}.k_proj": kv_heads * dim, f"{name}.v_proj": kv_heads * dim}
         self.qkv = Linear(width, sizes, bias=qkv_bias)
         self.query_norm = None if qk_norm_eps is None else Weight.vector({f"{name}.q_norm": dim}, "weight")
         self.key_norm = None if qk_norm_eps is None else Weight.vector({f"{name}.k_norm": dim}, "weight")
         self.out = Linear(heads * dim, {f"{name}.o_proj": width}, bias=out_bias)
+
+    @property
+    def page(self) -> tuple[torch.dtype, tuple[int, ...]]:
+        return ops.page(self.kv_heads, self.head_dim, self.kv_dtype)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if (pages := batch.pages.pop(self, None)) is None:

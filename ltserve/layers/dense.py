@@ -16,7 +16,7 @@ class Embedding(nn.Module):
         self.weight = Weight.matrix({name: vocab_size}, width)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return ops.embed(ids, self.weight.data, self.vocab_size, self.width)
+        return ops.embed(ids, self.weight.data, self.weight.spec.format, self.vocab_size, self.width)
 
 
 class Linear(nn.Module):
@@ -33,7 +33,7 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         _check_width(self, x, self.inputs)
-        return ops.linear(x, self.weight.data, data(self.bias), self.outputs)
+        return ops.linear(x, self.weight.data, data(self.bias), self.weight.spec.format, self.outputs)
 
 
 class RMSNorm(nn.Module):

@@ -28,3 +28,7 @@ class Weight(nn.Module):
 
 def data(weight: Weight | None) -> Tensor | None:
     return None if weight is None else weight.data
+
+
+def weights_of(layer: nn.Module) -> list[Weight]:
+    return [module for module in layer.modules() if isinstance(module, Weight)]

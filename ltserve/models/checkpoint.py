@@ -13,18 +13,24 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from ltserve.models.quantized import QuantizedView
 from ltserve.package import sources
 from ltserve.package.manifest import tensor_member
 from ltserve.package.reader import Package
+from ltserve.quant.formats import FORMATS
+from ltserve.quant.schemes import read_recipe
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
 
 MAX_TEXT_BYTES = 256 << 20  # the largest tokenizers are some 35 MB
+_MODELOPT = "hf_quant_config.json"
 
 
 class Store(Protocol):
     name: str
     files: dict[str, bytes]
+    kv_dtype: str
+    calibration: str | None
 
     @property
     def origin(self) -> str:
@@ -33,6 +39,12 @@ class Store(Protocol):
     def names(self) -> list[str]: ...
 
     def tensor(self, name: str) -> Tensor: ...
+
+    def formats(self) -> dict[str, str]:
+        """Of the matrices that come quantized."""
+
+    def matrix(self, name: str) -> dict[str, Tensor]:
+        """One of those: its tensors by suffix."""
 
     def check_unchanged(self) -> None:
         """Raises if what was read may not be what `origin` stands for."""
@@ -66,6 +78,9 @@ def standing_in(store: Store) -> Iterator[None]:
 class FolderStore:
     """Weights are fetched only when first asked for, so an architecture is refused before its download."""
 
+    kv_dtype = "auto"
+    calibration: str | None = None
+
     def __init__(self, spec: BuildSpec) -> None:
         self._commit: str | None = None
         kind = sources.kind_of(spec)
@@ -85,6 +100,10 @@ class FolderStore:
             )
         if "config.json" not in self.files:
             raise LtserveError(f"{spec.model} is not a checkpoint: it has no config.json")
+        settings = {
+            name: _json_object(name, self.files[name]) for name in ("config.json", _MODELOPT) if name in self.files
+        }
+        self._recipe = read_recipe(settings["config.json"].get("quantization_config"), settings.get(_MODELOPT))
 
     @cached_property
     def origin(self) -> str:
@@ -95,12 +114,29 @@ class FolderStore:
             raise LtserveError(f"{self._folder} changed while it was being read; try again once it is saved")
 
     def names(self) -> list[str]:
-        return list(self._shards)
+        return self._quantized.names if self._quantized else list(self._shards)
+
+    def formats(self) -> dict[str, str]:
+        return self._quantized.formats if self._quantized else {}
+
+    def matrix(self, name: str) -> dict[str, Tensor]:
+        assert self._quantized
+        return self._quantized.matrix(name)
 
     def tensor(self, name: str) -> Tensor:
         with self._open(self._shards[name]) as shard:
             tensor: Tensor = shard.get_tensor(name)
             return tensor
+
+    @cached_property
+    def _quantized(self) -> QuantizedView | None:
+        if not self._recipe:
+            return None
+        dtypes: dict[str, str] = {}
+        for file in dict.fromkeys(self._shards.values()):
+            with self._open(file) as shard:
+                dtypes |= {name: shard.get_slice(name).get_dtype() for name in shard.keys()}  # noqa: SIM118
+        return QuantizedView(self._recipe, dtypes, self.tensor)
 
     @cached_property
     def _shards(self) -> dict[str, str]:
@@ -151,6 +187,16 @@ class PackageStore:
         self._package = package
         self.name, self.origin = package.manifest.name, package.manifest.origin
         self.files = package.text_files()
+        self.kv_dtype, self.calibration = package.manifest.kv_dtype, package.manifest.calibration
+        self._formats = {name: matrix.dtype for name, matrix in package.manifest.matrices.items()}
+        if unknown := set(self._formats.values()) - FORMATS.keys():
+            raise LtserveError(f"{package.name} has weights in the format {min(unknown)!r}; upgrade ltserve")
+
+    def formats(self) -> dict[str, str]:
+        return self._formats
+
+    def matrix(self, name: str) -> dict[str, Tensor]:
+        return {suffix: self.tensor(name + suffix) for suffix in FORMATS[self._formats[name]].suffixes}
 
     def check_unchanged(self) -> None:
         """Each read has been checked."""

@@ -17,7 +17,6 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 # Settings that change the maths, with the values that leave it as we compute it.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
     "auto_map": (),
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
     "partial_rotary_factor": (1,),

@@ -1,6 +1,8 @@
 """What a package says about itself."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Raw, Struct
@@ -8,7 +10,7 @@ from msgspec import Raw, Struct
 FORMAT = 1
 """Of the manifest, the text files and the weights, which every later release must read."""
 
-NATIVE_VERSION = 1
+NATIVE_VERSION = 2
 """Of `Native` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
 
 MANIFEST = "extra/manifest.json"
@@ -38,6 +40,22 @@ class Manifest(Struct, frozen=True):
     checksums: dict[str, str]  # SHA-256 of every other member that we read
     native_version: int
     native: Raw  # a `Native`, decoded only if its version is ours
+    matrices: dict[str, Stored] = {}  # those that are quantized, each with its format and its shape in values
+    kv_dtype: str = "auto"
+    calibration: str | None = None  # a digest of the text
+
+    @property
+    def quant(self) -> str:
+        return main_format(matrix.dtype for matrix in self.matrices.values())
+
+
+def main_format(quantized: Iterable[str]) -> str:
+    """The format that a model goes by, given those of its quantized matrices."""
+    return next((format for format, _ in Counter(quantized).most_common()), "bf16")
+
+
+def satisfies(format: str, asked: str | None) -> bool:
+    return asked in (None, format) or (asked, format) == ("fp8", "fp8-block")
 
 
 class Part(Struct, frozen=True):
@@ -50,6 +68,7 @@ class WeightSpec(Struct, frozen=True):
 
     layout: Literal["packed", "float", "plain"]  # a matrix in the kernels' own order, float32, or as stored
     parts: tuple[Part, ...]  # joined along the first dimension
+    format: str = "bf16"  # of a packed matrix
 
     @property
     def rows(self) -> int:
@@ -85,4 +104,4 @@ class Native(Struct, frozen=True):
 
     @property
     def block_bytes(self) -> int:
-        return sum(2 * math.prod(page.shape) for page in self.pages)
+        return sum({"float16": 2, "uint8": 1}[page.dtype] * math.prod(page.shape) for page in self.pages)

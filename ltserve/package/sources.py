@@ -22,6 +22,7 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "hf_quant_config.json",
 )
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
@@ -61,13 +62,13 @@ def hub_folder(repository: str, commit: str, names: list[str]) -> Path:
         return Path(snapshot_download(repository, revision=commit, allow_patterns=names, etag_timeout=HUB_SECONDS))
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return f"{path.name} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
 def folder_digest(folder: Path) -> str:
     """Of the contents, since retraining in place may leave names, sizes and times as they were."""
-
-    def file_digest(path: Path) -> str:
-        with path.open("rb") as file:
-            return f"{path.name} {hashlib.file_digest(file, 'sha256').hexdigest()}"
-
     paths = [*(folder / name for name in (*TEXT_FILES, SHARD_INDEX, ADAPTER)), *sorted(folder.glob("*.safetensors"))]
     with ThreadPoolExecutor(4) as pool:
         return digest(*pool.map(file_digest, filter(Path.is_file, paths)))

@@ -14,7 +14,10 @@ def summary(package: Package) -> str:
     for member in manifest.checksums:
         package.read(member)
     values: Counter[str] = Counter()
-    for stored in manifest.tensors.values():
+    others = {
+        name: stored for name, stored in manifest.tensors.items() if name.rpartition(".")[0] not in manifest.matrices
+    }
+    for stored in (others | manifest.matrices).values():
         values[stored.dtype] += math.prod(stored.shape)
     weight_bytes = sum(package.size(tensor_member(name)) for name in manifest.tensors)
     rows = {
@@ -25,6 +28,7 @@ def summary(package: Package) -> str:
         "context": f"{manifest.context_length} tokens",
         "weights": f"{len(manifest.tensors)} tensors, {weight_bytes / 1e6:.1f} MB",
         "values": ", ".join(f"{count:,} {dtype}" for dtype, count in values.most_common()),
+        "quantization": manifest.quant + (f", calibrated on {manifest.calibration}" if manifest.calibration else ""),
         "text files": ", ".join(package.text_files()),
         "format": f"{manifest.format}, written by ltserve {manifest.release}",
         "checksums": f"all {len(manifest.checksums)} match",
@@ -38,11 +42,11 @@ def _native_rows(package: Package) -> dict[str, str]:
         native = package.native()
     except LtserveError as error:
         return {"runs here": f"no: {error}"}
-    needs = native.platform
+    needs, kv_dtype = native.platform, package.manifest.kv_dtype.replace("auto", "f16")
     code = {"stage": native.stage.library, "head": native.head.library, "kernels": KERNELS}
     return {
         "native code": ", ".join(f"{name} {package.size(member) / 1e6:.1f} MB" for name, member in code.items()),
-        "KV cache": f"{native.block_bytes // native.block_size} bytes a token, in blocks of {native.block_size}",
+        "KV cache": f"{kv_dtype}, {native.block_bytes // native.block_size} bytes a token",
         "built for": f"torch {needs.torch}, {needs.device}, {needs.os} {needs.machine}",
         "CPU features": " ".join(needs.cpu_features) or "none",
         "libraries": ", ".join(f"{family} {version}" for family, version in needs.libraries.items()) or "any",

@@ -61,6 +61,9 @@ class Metrics:
         self._finished = counter("request_success", "Requests ended, by reason.", "finished_reason")
         for reason in ("stop", "length", "abort", "error"):
             self._finished.labels(reason)
+        self._drafts = counter("spec_decode_num_drafts", "Times that a request's next tokens were guessed.")
+        self._guessed = counter("spec_decode_num_draft_tokens", "Tokens guessed.")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Tokens guessed right.")
         self._restarts = counter("worker_restarts", "Workers that died or were ended as stuck.")
         self._kernel_seconds = counter("kernel_seconds", "Time that steps spent inside the kernels.")
         self._step_tokens = histogram("iteration_tokens_total", "Tokens in a step.")
@@ -84,6 +87,11 @@ class Metrics:
     def stepped(self, plan: StepPlan, result: StepResult) -> None:
         self._step_tokens.observe(sum(len(chunk.tokens) for chunk in plan.chunks))
         self._kernel_seconds.inc(result.kernel_seconds)
+        for chunk, outcome in zip(plan.chunks, result.chunks, strict=True):
+            if chunk.draw and chunk.draw.draft and outcome.finite:
+                self._drafts.inc()
+                self._guessed.inc(chunk.draw.draft)
+                self._accepted.inc(len(outcome.tokens) - 1)
 
     def produced(self, timeline: Timeline, request: Request, output: Output) -> None:
         now = time.monotonic()

@@ -1,8 +1,14 @@
 """What the commands' options become."""
 
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
+
+Quant = Literal["bf16", "int8", "fp8", "fp8-block", "nvfp4", "mxfp4"]
+FOUR_BIT = ("nvfp4", "mxfp4")
+KvDtype = Literal["auto", "fp8"]
+Speculation = Literal["ngram"]
 
 
 class BuildSpec(Struct, frozen=True):
@@ -10,13 +16,25 @@ class BuildSpec(Struct, frozen=True):
 
     model: str  # a hub id, a checkpoint folder, a model.py or a package
     revision: str | None = None
+    # Left out, these stay as the model has them.
+    quant: Quant | None = None
+    kv_dtype: KvDtype | None = None
+    calibrate: str | None = None  # a text file
 
 
-class BuildJob(Struct, frozen=True):
+class BuildJob(Struct, frozen=True, tag=True):
     """The compiler process's orders."""
 
     spec: BuildSpec
     output: str | None  # without one, it only reports a digest of what it would build
+
+
+class CheckJob(Struct, frozen=True, tag=True):
+    """Or these: to compare a package with the model that it came from."""
+
+    package: str
+    source: BuildSpec
+    text: str  # a file
 
 
 class EngineOptions(Struct, frozen=True):
@@ -27,6 +45,7 @@ class EngineOptions(Struct, frozen=True):
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_waiting: int = 1024
+    speculate: Speculation | None = None
 
 
 class ServerOptions(Struct, frozen=True):

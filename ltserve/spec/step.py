@@ -16,13 +16,19 @@ PENDING = -1
 
 
 class Draw(Struct, frozen=True, array_like=True):
-    """Sample the token that follows a chunk."""
+    """Sample the token that follows a chunk.
+
+    If its last `draft` tokens are guesses, sample before each of them too, and keep the samples up to the first that
+    differs from its guess. They are the tokens that a step for each would have given.
+    """
 
     sampling: Sampling
-    banned: list[int]
-    logprobs: int | None
-    history: list[int]  # every token so far if a penalty reads them, else none; the last may be PENDING
-    prompt_length: int
+    logprobs: int | None = None
+    history: list[int] = []  # every token up to the chunk's end if a penalty reads them; the last may be PENDING
+    prompt_length: int = 0
+    banned: list[int] = []
+    banned_until: int = 0  # the first position that may hold one of them
+    draft: int = 0
 
 
 class Scoring(Struct, frozen=True, array_like=True):
@@ -51,8 +57,8 @@ class StepPlan(Struct, frozen=True, array_like=True):
 
 class ChunkResult(Struct, array_like=True):
     finite: bool = True  # if not, the rest means nothing, and neither does the KV that the chunk wrote
-    token: int | None = None
-    score: Score | None = None
+    tokens: list[int] = []
+    scores: list[Score] = []
     prompt_scores: list[Score] = []
 
 

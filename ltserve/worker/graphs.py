@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ltserve.host.files import atomic_write, cache_folder, digest
+from ltserve.kernels import library
 from ltserve.kernels.aoti import Runner
-from ltserve.package.manifest import Graph, Native
+from ltserve.package.manifest import KERNELS, Graph, Native
 from ltserve.package.reader import Package
 from ltserve.worker import weights
 
@@ -23,6 +24,11 @@ def unpack(package: Package, members: Sequence[str]) -> Path:
             with atomic_write(path) as file:
                 file.write(data)
     return folder
+
+
+def load_kernels(package: Package, threads: int) -> str:
+    """Returns the variant in use."""
+    return library.load(unpack(package, [KERNELS]) / PurePosixPath(KERNELS).name, threads)
 
 
 class Graphs:
@@ -51,9 +57,9 @@ class Graphs:
         return rows
 
     def _load(self, package: Package, graph: Graph) -> Runner:
-        library = PurePosixPath(graph.library)
-        folder = unpack(package, package.members(f"{library.parent}/"))
-        return Runner(folder / library.name, {name: self.weights[i] for name, i in graph.constants.items()})
+        member = PurePosixPath(graph.library)
+        folder = unpack(package, package.members(f"{member.parent}/"))
+        return Runner(folder / member.name, {name: self.weights[i] for name, i in graph.constants.items()})
 
 
 def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:

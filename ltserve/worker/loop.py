@@ -2,18 +2,15 @@
 
 import gc
 import socket
-from pathlib import PurePosixPath
 
 import msgspec
 import torch
 
-from ltserve.kernels import library
-from ltserve.package.manifest import KERNELS
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.request import Sampling
 from ltserve.spec.step import FRAME_HEADER, Chunk, Draw, Ready, Refusal, StepPlan, WorkerSpec, frame
-from ltserve.worker.graphs import Graphs, unpack
+from ltserve.worker.graphs import Graphs, load_kernels
 from ltserve.worker.steps import Stepper
 
 
@@ -38,7 +35,7 @@ def _load(spec: WorkerSpec) -> tuple[Stepper, str]:
         raise LtserveError(f"{package.name} was overwritten in place while in use; replace a package by renaming")
     native = package.native()
     torch.set_num_threads(1)  # the kernels have their own threads, and torch's would compete with them
-    variant = library.load(unpack(package, [KERNELS]) / PurePosixPath(KERNELS).name, spec.threads)
+    variant = load_kernels(package, spec.threads)
     stepper = Stepper(Graphs(package, native), spec.blocks, package.manifest.vocab_size)
-    stepper.run(StepPlan(-1, [Chunk(-1, 0, [0], [0], Draw(Sampling(), [], None, [], 1))]))
+    stepper.run(StepPlan(-1, [Chunk(-1, 0, [0], [0], Draw(Sampling()))]))
     return stepper, variant

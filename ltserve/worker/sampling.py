@@ -9,30 +9,29 @@ import torch
 from torch import Tensor
 
 from ltserve.spec.request import Sampling, Score
-from ltserve.spec.step import Chunk, ChunkResult, Draw
+from ltserve.spec.step import Draw
+
+Drawn = tuple[int, Score | None]
+"""A token, or -1 if the logits were not finite, and its score if one was asked for."""
 
 
-def draw(logits: Tensor, rows: list[tuple[Chunk, ChunkResult]]) -> None:
-    """Samples the token that follows each chunk into its result. Overwrites `logits`."""
+def draw(logits: Tensor, rows: list[tuple[Draw, int]]) -> list[Drawn]:
+    """Each row comes with the position that its token will take. Overwrites `logits`."""
     settings: list[float] = []
     wanted: dict[int, tuple[Tensor, int]] = {}
-    for i, (chunk, _) in enumerate(rows):
-        assert chunk.draw is not None
-        sampling = chunk.draw.sampling
-        if chunk.draw.logprobs is not None:
-            wanted[i] = torch.ops.ltserve.log_softmax(logits[i : i + 1])[0], chunk.draw.logprobs
-        if sampling.logit_bias or chunk.draw.history or chunk.draw.banned:
-            adjust(logits.numpy()[i], chunk.draw)
-        chance = uniform(sampling, chunk.start + len(chunk.tokens)) if sampling.temperature else 0
+    for i, (order, position) in enumerate(rows):
+        sampling = order.sampling
+        if order.logprobs is not None:
+            wanted[i] = torch.ops.ltserve.log_softmax(logits[i : i + 1])[0], order.logprobs
+        if sampling.logit_bias or order.history or position < order.banned_until:
+            adjust(logits.numpy()[i], order, position)
+        chance = uniform(sampling, position) if sampling.temperature else 0
         settings += sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, chance
-    for i, token in enumerate(torch.ops.ltserve.sample.default(logits, settings)):
-        result = rows[i][1]
-        result.finite = token >= 0
-        if result.finite:
-            result.token = token
-            if i in wanted:
-                result.score = score(wanted[i][0], token, wanted[i][1])
-                result.finite = is_finite(result.score)
+    drawn: list[Drawn] = [(token, None) for token in torch.ops.ltserve.sample.default(logits, settings)]
+    for i, (logprobs, alternatives) in wanted.items():
+        scored = score(logprobs, drawn[i][0], alternatives)
+        drawn[i] = drawn[i][0] if is_finite(scored) else -1, scored
+    return drawn
 
 
 def uniform(sampling: Sampling, position: int) -> float:
@@ -40,19 +39,18 @@ def uniform(sampling: Sampling, position: int) -> float:
     return (int.from_bytes(hashlib.sha256(key).digest()[:8]) >> 11) / 2**53
 
 
-def adjust(logits: np.ndarray, draw: Draw) -> None:
-    sampling = draw.sampling
+def adjust(logits: np.ndarray, draw: Draw, position: int) -> None:
+    sampling, history = draw.sampling, draw.history[:position]
     logits[list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
     if sampling.repetition_penalty != 1:
-        seen = logits[draw.history]
+        seen = logits[history]
         with np.errstate(all="ignore"):  # an overflow fails the request in the sampler
-            logits[draw.history] = np.where(
-                seen > 0, seen / sampling.repetition_penalty, seen * sampling.repetition_penalty
-            )
-    if output := draw.history[draw.prompt_length :]:
+            logits[history] = np.where(seen > 0, seen / sampling.repetition_penalty, seen * sampling.repetition_penalty)
+    if output := history[draw.prompt_length :]:
         tokens, counts = np.unique(output, return_counts=True)
         logits[tokens] -= (counts * sampling.frequency_penalty + sampling.presence_penalty).astype(np.float32)
-    logits[draw.banned] = -np.inf
+    if position < draw.banned_until:
+        logits[draw.banned] = -np.inf
 
 
 def score(logprobs: Tensor, token: int, alternatives: int) -> Score:

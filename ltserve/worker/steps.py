@@ -41,18 +41,33 @@ class Stepper:
         hidden = self._graphs.stage(*_inputs(chunks), self._pages)
         results = [ChunkResult() for _ in chunks]
         drawing = list(zip(chunks, results, strict=True))
-        # In plain decoding every row is drawn from, and the sampler's own check for NaN is enough.
-        if not all(len(chunk.tokens) == 1 and chunk.draw and not chunk.scoring for chunk in chunks):
+        # In decoding every row is drawn from, and the sampler's own check for NaN is enough.
+        if not all(chunk.draw and len(chunk.tokens) == 1 + chunk.draw.draft and not chunk.scoring for chunk in chunks):
             hidden, drawing = self._read_prompts(hidden, drawing)
-        for i in range(0, len(drawing), self._head_rows):
-            rows = slice(i, i + self._head_rows)
-            sampling.draw(
-                self._graphs.head(hidden[rows].clone() if len(drawing) > self._head_rows else hidden), drawing[rows]
-            )
-
-        self._sampled = {chunk.sequence: result.token for chunk, result in drawing if result.token is not None}
+        self._draw(hidden, drawing)
+        self._sampled = {chunk.sequence: result.tokens[-1] for chunk, result in drawing if result.tokens}
         before, self._kernel_seconds = self._kernel_seconds, torch.ops.ltserve.kernel_seconds.default()
         return StepResult(plan.number, results, self._kernel_seconds - before)
+
+    def _draw(self, hidden: Tensor, drawing: list[Pair]) -> None:
+        rows = [(chunk.draw, position) for chunk, _ in drawing if chunk.draw for position in _positions(chunk)]
+        drawn: list[sampling.Drawn] = []
+        for i in range(0, len(rows), self._head_rows):
+            some = slice(i, i + self._head_rows)
+            logits = self._graphs.head(hidden[some].clone() if len(rows) > self._head_rows else hidden)
+            drawn += sampling.draw(logits, rows[some])
+        end = 0
+        for chunk, result in drawing:
+            first, end = end, end + len(_positions(chunk))
+            guesses = chunk.tokens[len(chunk.tokens) - (end - first - 1) :]
+            for (token, score), guess in zip(drawn[first:end], [*guesses, None], strict=True):
+                if token < 0:
+                    result.finite = False
+                    break
+                result.tokens.append(token)
+                result.scores += [score] if score else []
+                if token != guess:
+                    break
 
     def _fill_pending(self, chunk: Chunk) -> None:
         if chunk.tokens[-1] == PENDING:
@@ -62,10 +77,12 @@ class Stepper:
                 chunk.draw.history[-1] = chunk.tokens[-1]
 
     def _read_prompts(self, hidden: Tensor, pairs: list[Pair]) -> tuple[Tensor, list[Pair]]:
-        """Checks and scores each chunk. Returns those that draw, with the hidden state of their last token."""
+        """Checks and scores each chunk. Returns those that draw, with the hidden states that they draw from."""
         # A NaN in a token's keys or values reaches its own hidden state, so this also guards the prefix cache.
         finite = np.isfinite(hidden.numpy()).all(axis=1).tolist()
-        drawing, last_rows, end = [], [], 0
+        drawing: list[Pair] = []
+        last_rows: list[int] = []
+        end = 0
         for chunk, result in pairs:
             first, end = end, end + len(chunk.tokens)
             result.finite = all(finite[first:end])
@@ -73,7 +90,7 @@ class Stepper:
                 self._score(hidden[first:end], chunk.scoring, result)
             if result.finite and chunk.draw:
                 drawing.append((chunk, result))
-                last_rows.append(end - 1)
+                last_rows += range(end - 1 - chunk.draw.draft, end)
         return hidden[last_rows], drawing
 
     def _score(self, hidden: Tensor, scoring: Scoring, result: ChunkResult) -> None:
@@ -84,6 +101,12 @@ class Stepper:
             for row, target in zip(logprobs, scoring.targets[rows], strict=True):
                 result.prompt_scores.append(sampling.score(row, target, scoring.logprobs))
         result.finite = all(map(sampling.is_finite, result.prompt_scores))
+
+
+def _positions(chunk: Chunk) -> range:
+    """That the chunk's draws would fill."""
+    end = chunk.start + len(chunk.tokens)
+    return range(end - chunk.draw.draft, end + 1) if chunk.draw else range(0)
 
 
 def _inputs(chunks: list[Chunk]) -> tuple[Tensor, Tensor, Tensor, Tensor]:

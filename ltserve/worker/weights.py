@@ -6,28 +6,44 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ltserve.package.manifest import WeightSpec, tensor_member
+from ltserve.kernels import ops
+from ltserve.package.manifest import Part, WeightSpec, tensor_member
 from ltserve.package.reader import Package
+from ltserve.quant.formats import CODES, FORMATS, Stored
 from ltserve.worker.memory import allocate
 
 
 def packed_bytes(spec: WeightSpec) -> int:
-    size: int = torch.ops.ltserve.packed_bytes(spec.rows, spec.parts[0].shape[1])
-    return size
+    return ops.packed_bytes(spec.format, spec.rows, spec.parts[0].shape[1])
 
 
 def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
     sizes = {spec: packed_bytes(spec) for spec in specs if spec.layout == "packed"}
     spaces = dict(zip(sizes, allocate(list(sizes.values())), strict=True))
 
-    def one(spec: WeightSpec) -> Tensor:
-        parts = [safetensors.torch.load(package.read(tensor_member(part.name)))[part.name] for part in spec.parts]
-        joined = parts[0] if len(parts) == 1 else torch.cat(parts)
-        if spec.layout == "packed":
-            torch.ops.ltserve.pack(joined, spaces[spec])
-            return spaces[spec]
-        return (joined.float() if spec.layout == "float" else joined).clone()
+    def read(part: Part, format: str) -> Stored:
+        names = {suffix: part.name + suffix for suffix in FORMATS[format].suffixes}
+        return {
+            suffix: safetensors.torch.load(package.read(tensor_member(name)))[name] for suffix, name in names.items()
+        }
 
     # The largest go first, so that their passing copies fit in the memory that the rest have yet to take.
-    loaded = {spec: one(spec) for spec in sorted(specs, key=lambda spec: -sizes.get(spec, 0))}
+    loaded = {
+        spec: prepare(spec, [read(part, spec.format) for part in spec.parts], spaces.get(spec))
+        for spec in sorted(specs, key=lambda spec: -sizes.get(spec, 0))
+    }
     return [loaded[spec] for spec in specs]
+
+
+def prepare(spec: WeightSpec, parts: Sequence[Stored], space: Tensor | None = None) -> Tensor:
+    """Joins the parts, each with its own scales. A matrix is packed into `space`, if there is one."""
+    codes = parts[0][CODES] if len(parts) == 1 else torch.cat([part[CODES] for part in parts])
+    if spec.layout != "packed":
+        return (codes.float() if spec.layout == "float" else codes).clone()
+    scales, factors = (
+        None if pieces[0] is None else torch.cat(pieces)
+        for pieces in zip(*map(FORMATS[spec.format].for_kernel, parts), strict=True)
+    )
+    packed = torch.empty(packed_bytes(spec), dtype=torch.uint8) if space is None else space
+    ops.pack(codes, scales, factors, spec.format, spec.parts[0].shape[1], packed)
+    return packed

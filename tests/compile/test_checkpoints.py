@@ -58,7 +58,7 @@ def stored(kernels, tiny_folder):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'"),
         ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map"),
         ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

@@ -16,7 +16,9 @@ SIZE, VOCAB, POISON = 4, 12, 99
 
 
 def choose(context, choice, banned):
-    return next(token for i in range(VOCAB) if (token := (hash((*context, choice)) + i) % VOCAB) not in banned)
+    """Mostly in a rut, so that guesses are often right."""
+    likely = context[-1] + 1 if (chance := hash((*context, choice))) % 5 else chance // 5
+    return next(token for i in range(VOCAB) if (token := (likely + i) % VOCAB) not in banned)
 
 
 def score(context):
@@ -48,12 +50,14 @@ class Worker:
                 self.slots[slot] = self.sampled.get(chunk.sequence, 0) if token == PENDING else token
                 self.computed += 1
         results = [self.answer(chunk) for chunk in plan.chunks]
-        self.sampled = {c.sequence: r.token for c, r in zip(plan.chunks, results, strict=True) if r.token is not None}
+        self.sampled = {c.sequence: r.tokens[-1] for c, r in zip(plan.chunks, results, strict=True) if r.tokens}
         return StepResult(plan.number, results, 0)
 
     def answer(self, chunk):
         context = [self.slots[chunk.blocks[i // SIZE], i % SIZE] for i in range(chunk.start + len(chunk.tokens))]
-        if POISON in context:
+        if POISON in context or (
+            chunk.draw and chunk.draw.draft and hash(tuple(context)) % 50 == 0
+        ):  # a guess overflows
             return ChunkResult(finite=False)
         result = ChunkResult()
         if scoring := chunk.scoring:
@@ -62,13 +66,19 @@ class Worker:
         if draw := chunk.draw:
             if draw.sampling.reads_history:
                 assert [context[-1] if token == PENDING else token for token in draw.history] == context
-            result.token = choose(context, draw.sampling.choice, draw.banned)
+            for end in range(len(context) - draw.draft, len(context) + 1):
+                banned = draw.banned if end < draw.banned_until else ()
+                result.tokens.append(choose(context[:end], draw.sampling.choice, banned))
+                if result.tokens[-1:] != context[end : end + 1]:
+                    break
         return result
 
 
 class Bench:
-    def __init__(self, blocks=16, max_tokens=10, max_sequences=6):
-        self.scheduler = Scheduler(blocks=blocks, block_size=SIZE, max_tokens=max_tokens, max_sequences=max_sequences)
+    def __init__(self, blocks=16, max_tokens=10, max_sequences=6, speculate=False):
+        self.scheduler = Scheduler(
+            blocks=blocks, block_size=SIZE, max_tokens=max_tokens, max_sequences=max_sequences, speculate=speculate
+        )
         self.worker, self.events, self.budget = Worker(), {}, max_tokens
 
     def submit(self, request):
@@ -94,9 +104,10 @@ class Bench:
         raise AssertionError("the scheduler is stuck")
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed):
-    rng, bench, cancelled = random.Random(seed), Bench(), set()
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("speculate", [False, True])
+def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate):
+    rng, bench, cancelled = random.Random(seed), Bench(speculate=speculate), set()
     prefixes = [rng.choices(range(VOCAB), k=24) for _ in range(3)]
     for _ in range(200):
         prompt = rng.choice(prefixes)[: rng.randrange(25)] + rng.choices(range(VOCAB), k=rng.randint(1, 9))
@@ -136,6 +147,9 @@ def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed):
     assert pool.free == pool.size
     assert not any(pool._references)
     assert bench.scheduler.preemptions
+    assert speculate == any(
+        len(getattr(event, "tokens", ())) > 1 for events in bench.events.values() for event in events
+    )
     assert any(sequence.cached_tokens for sequence in bench.events)
 
 
@@ -147,8 +161,9 @@ def test_choices_compute_their_prompt_once():
     assert bench.worker.computed == 41 + 4
 
 
-def test_decoding_runs_a_step_ahead_and_never_past_the_limit():
-    bench = Bench()
+@pytest.mark.parametrize("speculate", [False, True])
+def test_decoding_runs_a_step_ahead_and_never_past_the_limit(speculate):
+    bench = Bench(speculate=speculate)
     bench.submit(Request([1, 2, 3], 2))
     assert [bench.scheduler.plan().chunks[0].tokens for _ in range(2)] == [[1, 2, 3], [PENDING]]
     assert bench.scheduler.plan() is None

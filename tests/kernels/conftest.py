@@ -4,6 +4,9 @@ import torch
 from ltserve.package import platforms
 
 _NEEDS = {"portable": set(), "avx2": {"avx2", "fma"}, "avx512": {"avx512f", "avx512bw", "avx512vl", "avx512dq"}}
+_NEEDS["avx512_vnni"] = _NEEDS["avx512"] | {"avx512_vnni"}
+_NEEDS["avx512_bf16"] = _NEEDS["avx512_vnni"] | {"avx512_bf16"}
+_NEEDS["neon"] = {"asimddp"}
 RUNNABLE = [name for name, features in _NEEDS.items() if features <= platforms.cpu_features()]
 
 

@@ -12,32 +12,8 @@ def close(actual, expected, tolerance=2e-6):
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance * expected.abs().max().item())
 
 
-def pack(weight):
-    packed = torch.empty(torch.ops.ltserve.packed_bytes(*weight.shape), dtype=torch.uint8)
-    torch.ops.ltserve.pack(weight, packed)
-    return packed
-
-
 def test_the_library_offers_what_the_cpu_has(kernels):
     assert kernels.variants() == RUNNABLE
-
-
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (31, 7), (33, 64), (200, 136), (576, 1536)])
-@pytest.mark.parametrize("biased", [False, True])
-def test_linear(kernels, variant, outputs, inputs, biased):
-    weight, x = torch.randn(outputs, inputs).bfloat16(), torch.randn(301, inputs)
-    bias = torch.randn(outputs) if biased else None
-    packed = pack(weight)
-    together = ops.linear(x, packed, bias, outputs)
-    close(together, reference.linear(x.double(), weight, bias.double() if biased else None), 4e-6)
-    for tokens in [*range(1, 20), 33, 64, 97]:
-        kernels.configure(variant, 1 + tokens % 3)
-        assert torch.equal(ops.linear(x[5 : 5 + tokens], packed, bias, outputs), together[5 : 5 + tokens])
-
-
-def test_embed_reads_back_every_row():
-    table, ids = torch.randn(77, 19).bfloat16(), torch.randperm(77).int()
-    assert torch.equal(ops.embed(ids, pack(table), 77, 19), reference.embed(ids, table))
 
 
 @pytest.mark.parametrize("width", [1, 13, 64, 577])
@@ -75,11 +51,19 @@ def test_rope(dim, normed):
     assert torch.equal(ops.rope(qkv[4:5], positions[4:5], frequencies, *norms, 6, 2, 1e-6), actual[4:5])
 
 
-def attend(sequences, steps, heads, kv_heads, dim):
-    """Runs `steps`, each a list of (sequence, tokens), on shuffled blocks full of NaN. Returns each one's output."""
+def blocks(count, kv_heads, dim, kv_dtype="auto"):
+    """Full of NaN, as a failed request may leave them."""
+    dtype, shape = ops.page(kv_heads, dim, kv_dtype)
+    pages = torch.empty(count, *shape, dtype=dtype)
+    pages.view(torch.uint8).fill_(0xFF)
+    return pages
+
+
+def attend(sequences, steps, heads, kv_heads, dim, kv_dtype="auto"):
+    """Runs `steps`, each a list of (sequence, tokens), on shuffled blocks. Returns each one's output."""
     width = max(len(qkv) for qkv in sequences) // 32 + 1
     tables = torch.randperm(len(sequences) * width).view(-1, width).int()
-    pages = torch.full((tables.numel(), *ops.page_shape(kv_heads, dim)), torch.nan, dtype=torch.float16)
+    pages = blocks(tables.numel(), kv_heads, dim, kv_dtype)
     outputs, done = [[] for _ in sequences], [0] * len(sequences)
     for step in steps:
         places = [(row, done[row] + i) for row, count in step for i in range(count)]
@@ -93,12 +77,13 @@ def attend(sequences, steps, heads, kv_heads, dim):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (2, 2, 8), (7, 1, 80), (28, 1, 12), (4, 2, 128)])
-def test_attention(kernels, variant, heads, kv_heads, dim):
+@pytest.mark.parametrize("kv_dtype", ["auto", "fp8"])
+def test_attention(kernels, variant, heads, kv_heads, dim, kv_dtype):
     lengths = [600, 257, 33, 1]
     sequences = [2 * torch.randn(length, (heads + 2 * kv_heads) * dim) for length in lengths]
-    whole = attend(sequences, [[(row, length)] for row, length in enumerate(lengths)], heads, kv_heads, dim)
+    whole = attend(sequences, [[(row, length)] for row, length in enumerate(lengths)], heads, kv_heads, dim, kv_dtype)
     for qkv, out in zip(sequences, whole, strict=True):
-        close(out, reference.attention(qkv.double(), heads, kv_heads), 6e-6)
+        close(out, reference.attention(qkv.double(), heads, kv_heads, kv_dtype), 6e-6)
 
     for threads, most in [(1, 1), (3, 5), (2, 90)]:
         kernels.configure(variant, threads)
@@ -106,7 +91,7 @@ def test_attention(kernels, variant, heads, kv_heads, dim):
         while left:
             steps.append([(row, min(count, int(torch.randint(most, ())) + 1)) for row, count in left.items()])
             left = {row: left[row] - count for row, count in steps[-1] if left[row] > count}
-        assert all(map(torch.equal, attend(sequences, steps, heads, kv_heads, dim), whole))
+        assert all(map(torch.equal, attend(sequences, steps, heads, kv_heads, dim, kv_dtype), whole))
 
 
 def test_the_cache_rounds_every_half_as_torch_does():
@@ -115,7 +100,7 @@ def test_the_cache_rounds_every_half_as_torch_does():
     values = torch.cat([halves, (halves[:-1] + halves[1:]) / 2, torch.zeros(1)]).view(-1, 64)  # the ties too
     count = len(values)
     indices = torch.arange(count, dtype=torch.int32)
-    pages = torch.zeros(count, *ops.page_shape(1, 64), dtype=torch.float16)
+    pages = blocks(count, 1, 64)
     qkv = torch.cat([torch.zeros(count, 128), values], dim=1)
     # Alone in its sequence, a token attends to its own value.
     assert torch.equal(ops.attention(qkv, pages, indices * 0, indices, indices[:, None], 1, 1), values.half().float())
@@ -126,16 +111,28 @@ def test_a_value_too_large_for_the_cache_is_not_hidden():
     assert not out.isfinite().any()
 
 
+def test_the_fp8_cache_rounds_as_torch_does_and_neither_saturates_nor_hides_a_nan():
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    values = torch.cat([codes, -codes, (codes[:-1] + codes[1:]) / 2, codes[:4] * 1.1]) * 2.0**20
+    qkv = torch.cat([torch.zeros(2 * 384), values])[None]
+    assert torch.equal(
+        attend([qkv], [[(0, 1)]], 1, 1, 384, "fp8")[0][0], (values / 2**20).to(torch.float8_e4m3fn).float() * 2**20
+    )
+    for place in (400, 800):
+        poisoned = qkv.clone().index_fill_(1, torch.tensor([place]), torch.nan)
+        assert attend([poisoned], [[(0, 1)]], 1, 1, 384, "fp8")[0].isnan().all()
+
+
 def test_bad_arguments_are_refused_before_memory_is_touched():
     def indices(*values):
         return torch.tensor(values, dtype=torch.int32)
 
-    pages, qkv = torch.zeros(2, *ops.page_shape(1, 8), dtype=torch.float16), torch.zeros(1, 24)
-    packed = pack(torch.zeros(5, 8, dtype=torch.bfloat16))
+    pages, qkv = blocks(2, 1, 8), torch.zeros(1, 24)
+    packed = torch.zeros(ops.packed_bytes("bf16", 5, 8), dtype=torch.uint8)
     for call, message in [
-        (lambda: ops.embed(indices(5), packed, 5, 8), r"token 5 is outside \[0, 5\)"),
-        (lambda: ops.embed(torch.tensor([1]), packed, 5, 8), "ids must be a contiguous Int"),
-        (lambda: ops.linear(torch.zeros(1, 9), packed, None, 5), "the packed weight must be"),
+        (lambda: ops.embed(indices(5), packed, "bf16", 5, 8), r"token 5 is outside \[0, 5\)"),
+        (lambda: ops.embed(torch.tensor([1]), packed, "bf16", 5, 8), "ids must be a contiguous Int"),
+        (lambda: ops.linear(torch.zeros(1, 9), packed, None, "bf16", 5), "the packed weight must be"),
         (lambda: ops.attention(qkv, pages, indices(0), indices(0), indices([2]), 1, 1), "block 2 is outside"),
         (lambda: ops.attention(qkv, pages, indices(32), indices(0), indices([0]), 1, 1), "position 32 is outside"),
         (lambda: ops.attention(qkv, pages, indices(0), indices(1), indices([0]), 1, 1), "table row 1 is outside"),

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <atomic>
+#include <type_traits>
 #include <vector>
 
 #include "panel.h"
@@ -21,14 +22,37 @@ constexpr int64_t kQueryRows = 24;
 constexpr int64_t kBundlesPerThread = 8, kSharedFloats = 4 << 20;
 
 // One KV head's page of a block: a panel of keys, [dim][position], then panels of values, [position][dim].
+template <class Line>
 struct Pages {
-  F16Line* lines;
-  int64_t kv_heads, padded_dim;
+  // In fp8 each key and each value has a scale, so that none saturates or vanishes.
+  static constexpr bool kScaled = std::is_same_v<Line, Fp8Line>;
 
-  Panel<F16Line> keys(int64_t block, int64_t head) const { return {lines + (block * kv_heads + head) * 2 * padded_dim}; }
+  Line* lines;
+  int64_t kv_heads, padded_dim, side;  // the lines of a page's keys, or of its values
+
+  Panel<Line> keys(int64_t block, int64_t head) const { return {lines + (block * kv_heads + head) * 2 * side}; }
   // The panel that holds dimension `d`.
-  Panel<F16Line> values(int64_t block, int64_t head, int64_t d) const {
-    return {keys(block, head).lines + padded_dim + d / kPanel * kPanel};
+  Panel<Line> values(int64_t block, int64_t head, int64_t d = 0) const {
+    return {keys(block, head).lines + side + d / kPanel * kPanel};
+  }
+  float* scales(Panel<Line> first) const { return reinterpret_cast<float*>(first.lines + padded_dim); }
+
+  // Returns what `vector` must be divided by before it is rounded.
+  float record_scale(Panel<Line> first, int64_t slot, const float* vector, int64_t dim) const {
+    if constexpr (!kScaled) return 1;
+    Vec top{}, poison{};  // the codes cannot hold a NaN, so the scale must
+    for (int64_t d = 0; d < dim; d += kLanes) {
+      top = max(top, abs(load(vector + d, dim - d)));
+      poison += load(vector + d, dim - d) * 0;
+    }
+    const float scale = std::max(max_lanes(top), 1e-30f) / kFp8Max + sum_lanes(poison);
+    scales(first)[slot] = scale * kFp8Shortfall;
+    return scale;
+  }
+
+  void apply_scales(Panel<Line> first, float* scores, int64_t count) const {
+    for (int64_t i = 0; kScaled && i < count; i += kLanes)
+      store(scores + i, load(scores + i) * load(scales(first) + i), count - i);
   }
 };
 
@@ -38,6 +62,7 @@ struct Bundle {
   int64_t spans;
 };
 
+template <class Line>
 class Attention {
  public:
   Attention(const float* qkv, Heads heads, const PagedCache& cache, float* out)
@@ -45,7 +70,7 @@ class Attention {
         heads_(heads),
         cache_(cache),
         out_(out),
-        pages_{reinterpret_cast<F16Line*>(cache.pages), heads.kv, round_up(heads.dim, kPanel)},
+        pages_{static_cast<Line*>(cache.pages), heads.kv, round_up(heads.dim, kPanel), cache.lines(heads.dim)},
         partial_(pages_.padded_dim + kLanes) {}
 
   void write(int64_t token) const {
@@ -54,10 +79,14 @@ class Attention {
     for (int64_t head = 0; head < heads_.kv; ++head) {
       const float *key = qkv_ + token * heads_.width() + (heads_.queries + head) * dim, *value = key + heads_.kv * dim;
       const auto keys = pages_.keys(block, head);
+      const float key_scale = pages_.record_scale(keys, slot, key, dim);
+      const float value_scale = pages_.record_scale(pages_.values(block, head), slot, value, dim);
       for (int64_t d = 0; d < dim; d += kLanes) {
-        const Halves halves = narrow(load(key + d, dim - d));
-        for (int lane = 0; lane < kLanes; ++lane) keys[d + lane].columns[slot] = halves[lane];
-        store(pages_.values(block, head, d)[slot].columns + d % kPanel, narrow(load(value + d, dim - d)));
+        const auto codes = Line::encode(load(key + d, dim - d) / key_scale);
+        for (int lane = 0; lane < kLanes; ++lane) keys[d + lane][slot] = codes[lane];
+        Line& line = pages_.values(block, head, d)[slot];
+        const auto value_codes = Line::encode(load(value + d, dim - d) / value_scale);
+        for (int lane = 0; lane < kLanes; ++lane) line[d % kPanel + lane] = value_codes[lane];
       }
     }
   }
@@ -100,17 +129,23 @@ class Attention {
     const auto values = [&](int64_t page, int64_t d) { return pages_.values(blocks[page], bundle.head, d); };
 
     for (int64_t page = 0; page < count; ++page) {
-      const F16Line* next = (page + 1 < count ? keys(page + 1) : values(0, 0)).lines;
-      multiply<F16Line>({{queries.data, dim}, keys(page), dim, {}, {scores.data + page * kPanel, kSpan}, next}, rows);
+      const Line* next = (page + 1 < count ? keys(page + 1) : values(0, 0)).lines;
+      multiply<Line>({{queries.data, dim}, keys(page), dim, {}, {scores.data + page * kPanel, kSpan}, next}, rows);
     }
-    for (int64_t row = 0; row < rows; ++row)
-      soften(scores[row], visible(row), length, result[row] + pages_.padded_dim);
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t seen = visible(row);
+      for (int64_t i = 0; i < seen; i += kPanel)
+        pages_.apply_scales(keys(i / kPanel), scores[row] + i, std::min(kPanel, seen - i));
+      soften(scores[row], seen, length, result[row] + pages_.padded_dim);
+      for (int64_t i = 0; i < seen; i += kPanel)
+        pages_.apply_scales(values(i / kPanel, 0), scores[row] + i, std::min(kPanel, seen - i));
+    }
     const int64_t following = span + 1 < bundle.spans ? count : 0;  // the page that this thread is likely to want next
     // The depth stops at the last position written: what lies beyond is stale, and zero times a NaN is not zero.
     for (int64_t page = 0; page < count; ++page) {
       for (int64_t d = 0; d < dim; d += kPanel) {
-        const auto next = page + 1 < count ? values(page + 1, d) : Panel<F16Line>{keys(following).lines + d};
-        multiply<F16Line>({{scores.data + page * kPanel, kSpan}, values(page, d),
+        const auto next = page + 1 < count ? values(page + 1, d) : Panel<Line>{keys(following).lines + d};
+        multiply<Line>({{scores.data + page * kPanel, kSpan}, values(page, d),
                            std::min(kPanel, length - page * kPanel), {page ? result.data + d : nullptr, partial_},
                            {result.data + d, partial_}, next.lines}, rows);
       }
@@ -162,12 +197,13 @@ class Attention {
   Heads heads_;
   PagedCache cache_;
   float* out_;
-  Pages pages_;
+  Pages<Line> pages_;
   int64_t partial_;
 };
 
 // Makes each span a task. Whichever thread finishes a bundle's last span merges it.
-inline void attend_by_span(const Attention& attention, const std::vector<Bundle>& bundles, int64_t floats) {
+template <class Line>
+void attend_by_span(const Attention<Line>& attention, const std::vector<Bundle>& bundles, int64_t floats) {
   struct Task {
     size_t bundle;
     int64_t span;
@@ -189,8 +225,8 @@ inline void attend_by_span(const Attention& attention, const std::vector<Bundle>
   });
 }
 
-void attention(const float* qkv, int64_t tokens, Heads heads, const PagedCache& cache, float* out) {
-  const Attention attention(qkv, heads, cache, out);
+template <class Line>
+void attend_all(const Attention<Line>& attention, int64_t tokens) {
   parallel_for(tokens, 8, [&](int64_t token) { attention.write(token); });
 
   const std::vector<Bundle> bundles = attention.bundles(tokens);
@@ -206,6 +242,11 @@ void attention(const float* qkv, int64_t tokens, Heads heads, const PagedCache& 
     for (int64_t span = 0; span < bundle.spans; ++span) attention.attend(bundle, span, partials.data());
     attention.merge(bundle, partials.data());
   });
+}
+
+void attention(const float* qkv, int64_t tokens, Heads heads, const PagedCache& cache, float* out) {
+  if (cache.fp8) return attend_all(Attention<Fp8Line>(qkv, heads, cache, out), tokens);
+  attend_all(Attention<F16Line>(qkv, heads, cache, out), tokens);
 }
 
 }  // namespace

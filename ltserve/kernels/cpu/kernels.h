@@ -19,14 +19,61 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 // in each. So a panel's lines are dealt out in turn over four planes, and a plane runs on into the next panel's.
 constexpr int64_t kPlanes = 4;
 
-// A packed [outputs, inputs] weight: [plane][panel][line].
+// In the order of `_FORMATS` in ops.py.
+enum class Format { bf16, fp8, fp8_block, int8, nvfp4, mxfp4 };
+
+struct Geometry {
+  int64_t code_bits;
+  int64_t round;        // a panel's inputs are padded to whole rounds, which fill whole lines of every plane
+  int64_t block;        // inputs that share a scale, or 0
+  int64_t scale_bytes;  // of one, as it is stored
+  bool has_factors;     // one more scale for each output
+};
+
+constexpr Geometry kGeometries[] = {
+    {16, 4, 0, 0, false},  {8, 8, 0, 0, true},  {8, 8, 128, 4, false},
+    {8, 32, 32, 2, false}, {4, 16, 16, 1, true}, {4, 16, 32, 1, false},
+};
+
+// A packed [outputs, inputs] weight: its codes as [plane][panel][line], a 32-bit word for each output, and its scales.
 struct Matrix {
   uint8_t* data;
+  Format format;
   int64_t outputs, inputs;
 
+  const Geometry& geometry() const { return kGeometries[static_cast<int>(format)]; }
   int64_t panels() const { return ceil_div(outputs, kPanel); }
-  int64_t panel_lines() const { return ceil_div(inputs, kPlanes); }  // in each plane
-  int64_t bytes() const { return kPlanes * panels() * panel_lines() * kPanel * 2; }
+  int64_t blocks() const { return geometry().block ? ceil_div(inputs, geometry().block) : 0; }
+
+  int64_t panel_bytes() const {  // in each plane
+    return round_up(inputs, geometry().round) * geometry().code_bits * kPanel / 8 / kPlanes;
+  }
+  int64_t plane_bytes() const { return panels() * panel_bytes(); }
+  uint8_t* codes(int64_t panel) const { return data + panel * panel_bytes(); }
+
+  // Each output's factor or, in fp8_block, its row of the scales.
+  template <class Word>
+  Word* words() const { return reinterpret_cast<Word*>(data + kPlanes * plane_bytes()); }
+  int64_t word_bytes() const {
+    return geometry().has_factors || format == Format::fp8_block ? panels() * kPanel * 4 : 0;
+  }
+
+  // [panel][block][column]. In fp8_block 128 outputs share a row of [row][block], and each fused part starts anew.
+  static constexpr int64_t kMaxParts = 16;
+  int64_t scale_rows() const { return format == Format::fp8_block ? outputs / 128 + kMaxParts : panels() * kPanel; }
+  template <class Scale>
+  Scale* scales() const { return reinterpret_cast<Scale*>(words<uint8_t>() + word_bytes()); }
+
+  int64_t bytes() const {
+    return kPlanes * plane_bytes() + word_bytes() + scale_rows() * blocks() * geometry().scale_bytes;
+  }
+};
+
+// A weight as the package stores it.
+struct Unpacked {
+  const uint8_t* codes;   // [outputs, inputs]; of two 4-bit codes, the first is in the low half of their byte
+  const uint8_t* scales;  // [outputs, blocks]
+  const float* factors;   // [outputs]
 };
 
 // One token's fused projection: its query heads, then its key heads, then its value heads.
@@ -46,11 +93,15 @@ struct Rope {
 };
 
 struct PagedCache {
-  uint16_t* pages;           // [blocks, kv heads, 2, round_up(dim, kPanel), kPanel] halves
+  void* pages;               // [blocks, kv heads, 2, lines, kPanel]
+  bool fp8;                  // or else f16
   const int32_t* positions;  // [tokens]
   const int32_t* rows;       // [tokens]: each token's row of `tables`
   const int32_t* tables;     // [sequences, table_width] block ids
   int64_t table_width;
+
+  // A page's keys, or its values. In fp8, four more lines hold a float scale for each position.
+  int64_t lines(int64_t dim) const { return round_up(dim, kPanel) + (fp8 ? 4 : 0); }
 };
 
 struct Sampling {
@@ -60,7 +111,7 @@ struct Sampling {
 
 struct Kernels {
   const char* name;
-  void (*pack)(const uint16_t* bf16, Matrix packed);
+  void (*pack)(const Unpacked& weight, Matrix packed);
   void (*embed)(const int32_t* ids, int64_t tokens, Matrix table, float* out);
   void (*linear)(const float* x, int64_t tokens, Matrix weight, const float* bias, float* out);
   void (*add_norm)(const float* x, const float* residual, int64_t tokens, int64_t width, const float* weight,
@@ -72,6 +123,6 @@ struct Kernels {
   void (*sample)(const float* logits, int64_t rows, int64_t vocab, const Sampling* settings, int64_t* tokens);
 };
 
-extern const Kernels portable, avx2, avx512;
+extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16, neon;
 
 }  // namespace lt

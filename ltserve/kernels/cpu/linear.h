@@ -1,63 +1,68 @@
-// Packed weights: packing them, multiplying by them, and reading single rows back for the embedding.
+// Packed weights of any format: packing them, multiplying by them, and reading single rows back for the embedding.
 #pragma once
 
-#include <bit>
 #include <vector>
 
-#include "panel.h"
+#include "float_formats.h"
+#include "integer_formats.h"
 #include "threads.h"
 
 namespace lt {
 namespace {
 
-// With one pass over a panel, memory sets the pace. Fetching this many lines ahead was fastest; four times as many
-// lost a tenth.
-constexpr int64_t kLinesAhead = 6;
-
-inline Panel<Bf16Line> panel_of(Matrix matrix, int64_t index) {
-  const int64_t lines = matrix.panel_lines();
-  return {reinterpret_cast<Bf16Line*>(matrix.data) + index * lines, matrix.panels() * lines, 1};
+template <class Call>
+void with_format(Format format, const Call& call) {
+  switch (format) {
+    case Format::bf16: return call(Bf16{});
+    case Format::fp8: return call(Fp8{});
+    case Format::fp8_block: return call(Fp8Block{});
+    case Format::int8: return call(Int8{});
+    case Format::nvfp4: return call(Nvfp4{});
+    case Format::mxfp4: return call(Mxfp4{});
+  }
 }
 
-void pack(const uint16_t* bf16, Matrix packed) {
-  parallel_for(packed.panels(), [&](int64_t panel) {
-    const uint16_t* rows = bf16 + panel * kPanel * packed.inputs;
-    const int64_t columns = std::min(kPanel, packed.outputs - panel * kPanel);
-    for (int64_t k = 0; k < packed.inputs; ++k) {
-      Bf16Line line{};
-      for (int64_t column = 0; column < columns; ++column) line[column] = rows[column * packed.inputs + k];
-      panel_of(packed, panel)[k] = line;
-    }
+inline const float* factors_of(Matrix matrix) {
+  return matrix.geometry().has_factors ? matrix.words<float>() : nullptr;
+}
+
+void pack(const Unpacked& weight, Matrix packed) {
+  std::memset(packed.data, 0, packed.bytes());  // padding is multiplied too, and must not be NaN
+  if (weight.factors) std::copy_n(weight.factors, packed.outputs, packed.words<float>());
+  if (packed.format == Format::fp8_block) Fp8Block::pack_scales(weight, packed);
+  with_format(packed.format, [&]<class F>(F) {
+    parallel_for(packed.panels(), [&](int64_t panel) { F::pack(weight, packed, panel); });
   });
 }
 
 void embed(const int32_t* ids, int64_t tokens, Matrix table, float* out) {
-  parallel_for(tokens, [&](int64_t t) {
-    const auto panel = panel_of(table, ids[t] / kPanel);
-    for (int64_t k = 0; k < table.inputs; ++k)
-      out[t * table.inputs + k] = std::bit_cast<float>(uint32_t{panel[k][ids[t] % kPanel]} << 16);
+  with_format(table.format, [&]<class F>(F) {
+    parallel_for(tokens, [&](int64_t t) {
+      const Matrix local = table;  // so that its geometry is worked out once
+      const float factor = factors_of(table) ? factors_of(table)[ids[t]] : 1;
+      for (int64_t k = 0, row = ids[t]; k < local.inputs; ++k)
+        out[t * local.inputs + k] = F::value(local, row, k) * factor;
+    });
   });
 }
 
 void linear(const float* x, int64_t tokens, Matrix weight, const float* bias, float* out) {
-  const int64_t ahead = takes_one_pass(tokens) ? kLinesAhead : weight.panel_lines();
-  parallel_for(weight.panels(), [&](int64_t panel) {
-    const int64_t first = panel * kPanel, columns = std::min(kPanel, weight.outputs - first);
-    Product<Bf16Line> product{{x, weight.inputs},
-                              panel_of(weight, panel),
-                              weight.inputs,
-                              {bias ? bias + first : nullptr, 0},
-                              {out + first, weight.outputs},
-                              panel_of(weight, panel).lines + ahead};
-    if (columns == kPanel) return multiply(product, tokens);
-
-    // The last panel is short, and tiles read and write whole ones.
-    std::vector<float> padded((tokens + 1) * kPanel);
-    if (bias) std::copy_n(bias + first, columns, padded.data());
-    product.start = {padded.data(), 0};
-    product.out = {padded.data() + kPanel, kPanel};
-    multiply(product, tokens);
-    for (int64_t t = 0; t < tokens; ++t) std::copy_n(product.out[t], columns, out + t * weight.outputs + first);
+  const float* const factors = factors_of(weight);
+  with_format(weight.format, [&]<class F>(F) {
+    const auto activations = F::prepare(x, tokens, weight.inputs);
+    parallel_for(weight.panels(), [&](int64_t panel) {
+      thread_local std::vector<float> buffer;
+      buffer.resize(std::max<size_t>(buffer.size(), tokens * kPanel));
+      float* const sums = buffer.data();
+      F::multiply(weight, panel, activations, tokens, sums);
+      for (int64_t i = 0, columns = columns_of(weight, panel); i < columns; i += kLanes) {
+        const int64_t column = panel * kPanel + i;
+        const Vec factor = (factors ? load(factors + column) : splat(1)) * F::kFactor;
+        const Vec shift = bias ? load(bias + column, columns - i) : Vec{};
+        for (int64_t t = 0; t < tokens; ++t)
+          store(out + t * weight.outputs + column, fma(load(sums + t * kPanel + i), factor, shift), columns - i);
+      }
+    });
   });
 }
 

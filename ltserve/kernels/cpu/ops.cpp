@@ -8,6 +8,10 @@
 #include <chrono>
 #include <cstdio>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "kernels.h"
 #include "threads.h"
 
@@ -73,10 +77,19 @@ Tensor floats(int64_t rows, int64_t columns) {
 
 float* data(const Tensor& tensor) { return static_cast<float*>(tensor.data_ptr()); }
 
-int64_t packed_bytes(int64_t outputs, int64_t inputs) { return Matrix{nullptr, outputs, inputs}.bytes(); }
+Matrix layout(int64_t format, int64_t outputs, int64_t inputs) {
+  check_index("format", format, std::ssize(kGeometries));
+  return {nullptr, static_cast<Format>(format), outputs, inputs};
+}
 
-Matrix matrix(const Tensor& packed, int64_t outputs, int64_t inputs) {
-  return {checked<uint8_t>("the packed weight", packed, {packed_bytes(outputs, inputs)}), outputs, inputs};
+int64_t packed_bytes(int64_t format, int64_t outputs, int64_t inputs) {
+  return layout(format, outputs, inputs).bytes();
+}
+
+Matrix matrix(const Tensor& packed, int64_t format, int64_t outputs, int64_t inputs) {
+  Matrix weight = layout(format, outputs, inputs);
+  weight.data = checked<uint8_t>("the packed weight", packed, {weight.bytes()});
+  return weight;
 }
 
 Heads split_heads(const Tensor& qkv, int64_t queries, int64_t kv) {
@@ -84,24 +97,32 @@ Heads split_heads(const Tensor& qkv, int64_t queries, int64_t kv) {
   return {queries, kv, qkv.size(-1) / (queries + 2 * kv)};
 }
 
-void pack(const Tensor& weight, const Tensor& packed) {
-  const auto* values = reinterpret_cast<uint16_t*>(checked<at::BFloat16>("weight", weight, {kAny, kAny}));
-  run(&Kernels::pack, values, matrix(packed, weight.size(0), weight.size(1)));
+void pack(const Tensor& codes, const MaybeTensor& scales, const MaybeTensor& factors, int64_t format, int64_t inputs,
+          const Tensor& packed) {
+  const Matrix weight = matrix(packed, format, codes.size(0), inputs);
+  const Geometry& geometry = weight.geometry();
+  TORCH_CHECK(scales.has_value() == (geometry.block > 0) && factors.has_value() == geometry.has_factors,
+              "format ", format, " has other scales than these");
+  const int64_t scale_bytes = weight.blocks() * geometry.scale_bytes;
+  const Unpacked unpacked{checked<uint8_t>("codes", codes, {kAny, ceil_div(inputs * geometry.code_bits, 8)}),
+                          scales ? checked<uint8_t>("scales", *scales, {weight.outputs, scale_bytes}) : nullptr,
+                          or_null("factors", factors, {weight.outputs})};
+  run(&Kernels::pack, unpacked, weight);
 }
 
-Tensor embed(const Tensor& ids, const Tensor& packed, int64_t vocab, int64_t width) {
+Tensor embed(const Tensor& ids, const Tensor& packed, int64_t format, int64_t vocab, int64_t width) {
   const int32_t* tokens = checked<int32_t>("ids", ids, {kAny});
   for (int64_t t = 0; t < ids.size(0); ++t) check_index("token", tokens[t], vocab);
   Tensor out = floats(ids.size(0), width);
-  run(&Kernels::embed, tokens, ids.size(0), matrix(packed, vocab, width), data(out));
+  run(&Kernels::embed, tokens, ids.size(0), matrix(packed, format, vocab, width), data(out));
   return out;
 }
 
-Tensor linear(const Tensor& x, const Tensor& packed, const MaybeTensor& bias, int64_t outputs) {
+Tensor linear(const Tensor& x, const Tensor& packed, const MaybeTensor& bias, int64_t format, int64_t outputs) {
   const float* rows = checked<float>("x", x, {kAny, kAny});
   Tensor out = floats(x.size(0), outputs);
   if (x.size(0) > 0) {
-    run(&Kernels::linear, rows, x.size(0), matrix(packed, outputs, x.size(1)), or_null("bias", bias, {outputs}),
+    run(&Kernels::linear, rows, x.size(0), matrix(packed, format, outputs, x.size(1)), or_null("bias", bias, {outputs}),
         data(out));
   }
   return out;
@@ -145,10 +166,11 @@ Tensor attention(const Tensor& qkv, const Tensor& pages, const Tensor& positions
   const Heads heads = split_heads(qkv, queries, kv);
   const float* projected = checked<float>("qkv", qkv, {kAny, heads.width()});
   const int64_t tokens = qkv.size(0);
-  const PagedCache cache{
-      reinterpret_cast<uint16_t*>(checked<at::Half>("pages", pages, {kAny, kv, 2, round_up(heads.dim, kPanel), kPanel})),
-      checked<int32_t>("positions", positions, {tokens}), checked<int32_t>("rows", rows, {tokens}),
-      checked<int32_t>("tables", tables, {kAny, kAny}), tables.size(-1)};
+  PagedCache cache{nullptr, pages.scalar_type() == at::kByte, checked<int32_t>("positions", positions, {tokens}),
+                   checked<int32_t>("rows", rows, {tokens}), checked<int32_t>("tables", tables, {kAny, kAny}),
+                   tables.size(-1)};
+  if (cache.fp8) cache.pages = checked<uint8_t>("pages", pages, {kAny, kv, 2, cache.lines(heads.dim), kPanel});
+  else cache.pages = checked<at::Half>("pages", pages, {kAny, kv, 2, cache.lines(heads.dim), kPanel});
   for (int64_t t = 0, sequences = tables.size(0); t < tokens; ++t) {
     check_index("table row", cache.rows[t], sequences);
     check_index("position", cache.positions[t], cache.table_width * kPanel);
@@ -183,9 +205,17 @@ std::vector<const Kernels*> runnable() {
   // Every CPU with these two has F16C, which older compilers cannot ask about.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back(&avx2);
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512dq"))
-    found.push_back(&avx512);
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512dq"))
+    return found;
+  found.push_back(&avx512);
+  if (!__builtin_cpu_supports("avx512vnni")) return found;
+  found.push_back(&avx512_vnni);
+  if (__builtin_cpu_supports("avx512bf16")) found.push_back(&avx512_bf16);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back(&neon);
 #endif
   return found;
 }
@@ -226,8 +256,8 @@ MaybeTensor maybe(Tensor** handle) { return handle ? MaybeTensor(**handle) : std
 }  // namespace
 
 TORCH_LIBRARY(ltserve, m) {
-  m.def("lt_embed(Tensor ids, Tensor packed, int vocab, int width) -> Tensor");
-  m.def("lt_linear(Tensor x, Tensor packed, Tensor? bias, int outputs) -> Tensor");
+  m.def("lt_embed(Tensor ids, Tensor packed, int format, int vocab, int width) -> Tensor");
+  m.def("lt_linear(Tensor x, Tensor packed, Tensor? bias, int format, int outputs) -> Tensor");
   m.def("lt_add_norm(Tensor x, Tensor? residual, Tensor weight, float eps) -> (Tensor, Tensor)");
   m.def("lt_gated_act(Tensor gate_up) -> Tensor");
   m.def("lt_rope(Tensor qkv, Tensor positions, Tensor frequencies, Tensor? query_norm, Tensor? key_norm, "
@@ -237,7 +267,7 @@ TORCH_LIBRARY(ltserve, m) {
 
   // These run outside the graph.
   m.def("packed_bytes", packed_bytes);
-  m.def("pack(Tensor weight, Tensor(a!) packed) -> ()", pack);
+  m.def("pack(Tensor codes, Tensor? scales, Tensor? factors, int format, int inputs, Tensor(a!) packed) -> ()", pack);
   m.def("log_softmax", log_softmax);
   m.def("sample", sample);
   m.def("variants", variants);
@@ -259,12 +289,14 @@ TORCH_LIBRARY_IMPL(ltserve, CPU, m) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-int32_t aoti_torch_cpu_lt_embed(Tensor* ids, Tensor* packed, int64_t vocab, int64_t width, Tensor** out) {
-  return status_of([&] { *out = new Tensor(embed(*ids, *packed, vocab, width)); });
+int32_t aoti_torch_cpu_lt_embed(Tensor* ids, Tensor* packed, int64_t format, int64_t vocab, int64_t width,
+                                Tensor** out) {
+  return status_of([&] { *out = new Tensor(embed(*ids, *packed, format, vocab, width)); });
 }
 
-int32_t aoti_torch_cpu_lt_linear(Tensor* x, Tensor* packed, Tensor** bias, int64_t outputs, Tensor** out) {
-  return status_of([&] { *out = new Tensor(linear(*x, *packed, maybe(bias), outputs)); });
+int32_t aoti_torch_cpu_lt_linear(Tensor* x, Tensor* packed, Tensor** bias, int64_t format, int64_t outputs,
+                                 Tensor** out) {
+  return status_of([&] { *out = new Tensor(linear(*x, *packed, maybe(bias), format, outputs)); });
 }
 
 int32_t aoti_torch_cpu_lt_add_norm(Tensor* x, Tensor** residual, Tensor* weight, double eps, Tensor** normed,

@@ -6,34 +6,11 @@
 #pragma once
 
 #include "kernels.h"
+#include "lines.h"
 #include "vec.h"
 
 namespace lt {
 namespace {
-
-// A panel's line is read as pairs of vectors: pair p covers columns from p * kLanes, and the same in the upper half.
-constexpr int kHalf = kPanel / 2, kPairs = kHalf / kLanes;
-
-// Column c shares a 32-bit word with column c + 16, so one load, a shift and a mask give a pair.
-struct Bf16Line {
-  uint16_t words[kHalf][2];
-
-  uint16_t& operator[](int64_t column) { return words[column % kHalf][column / kHalf]; }
-  LT_INLINE void decode(int pair, Vec& low, Vec& high) const {
-    const Bits bits = load<Bits>(words[pair * kLanes]);
-    low = (Vec)(bits << 16);
-    high = (Vec)(bits & 0xffff0000);
-  }
-};
-
-struct F16Line {
-  uint16_t columns[kPanel];
-
-  LT_INLINE void decode(int pair, Vec& low, Vec& high) const {
-    low = widen(load<Halves>(columns + pair * kLanes));
-    high = widen(load<Halves>(columns + kHalf + pair * kLanes));
-  }
-};
 
 // Lines come in rounds of kPlanes. A weight's are dealt over planes far apart; a page's simply follow each other,
 // since several streams within 4 KiB defeat the CPU's prefetcher.
@@ -54,7 +31,7 @@ struct Rows {
   Rows from(int64_t row) const { return {data ? (*this)[row] : nullptr, stride}; }
 };
 
-// out = start + x * panel. A null `start` is zero; a stride of 0 makes it a bias; it may be `out` itself.
+// out = start + x * panel. A null `start` is zero; it may be `out` itself.
 template <class Line>
 struct Product {
   Rows<const float> x;
@@ -76,12 +53,33 @@ constexpr int tile_pairs(int rows) {
   return pairs;
 }
 
+// Rows are cut into strips of even height: a last one of a row or two would run at a fraction of the others' speed.
+struct Strips {
+  int64_t count, least, taller;
+
+  explicit Strips(int64_t rows) : count(ceil_div(rows, kTileRows)), least(rows / count), taller(rows % count) {}
+  int64_t first(int64_t i) const { return i * least + std::min(i, taller); }
+  int64_t height(int64_t i) const { return least + (i < taller); }
+};
+
 constexpr bool takes_one_pass(int64_t rows) { return rows * kPairs <= kTileRows; }
+
+// The prefetch hint for lines that one row reads once. Saying so keeps the rest of the step in cache: 4% on Zen 3.
+// Intel's servers are known to slow down on that hint, so AVX-512 goes without.
+constexpr int kReadOnce = kLanes == 8 ? 0 : 2;
 
 struct Prefetch {
   const char* at;
   int64_t step;
 };
+
+template <class Line>
+LT_INLINE void accumulate(float x, Vec low, Vec high, Vec* sums) {
+  sums[0] = Line::multiply_add(splat(x), low, sums[0]);
+  sums[1] = Line::multiply_add(splat(x), high, sums[1]);
+  settle(sums[0]);
+  settle(sums[1]);
+}
 
 template <int Height, int Width, class Line>
 LT_INLINE void tile(const Product<Line>& p, int64_t first_row, int first_pair, Prefetch& prefetch) {
@@ -97,18 +95,10 @@ LT_INLINE void tile(const Product<Line>& p, int64_t first_row, int first_pair, P
       if (w > 0) asm volatile("" : "+r"(k));  // or the compiler keeps each broadcast for this pair, and spills the sums
       Vec low, high;
       line.decode(first_pair + w, low, high);
-      LT_UNROLL for (int r = 0; r < Height; ++r) {
-        const Vec a = splat((x[r] + i)[k]);
-        sums[r][2 * w] = fma(a, low, sums[r][2 * w]);
-        sums[r][2 * w + 1] = fma(a, high, sums[r][2 * w + 1]);
-        settle(sums[r][2 * w]);
-        settle(sums[r][2 * w + 1]);
-      }
+      LT_UNROLL for (int r = 0; r < Height; ++r) accumulate<Line>((x[r] + i)[k], low, high, sums[r] + 2 * w);
     }
   };
-  // One row reads each line once. Saying so keeps the rest of the step in cache: 4% on Zen 3. Intel's servers are
-  // known to slow down on that hint, so AVX-512 goes without.
-  constexpr int kLocality = Height == 1 && kLanes == 8 ? 0 : 2;
+  constexpr int kLocality = Height == 1 ? kReadOnce : 2;
   const Line* lines = p.panel.lines;
   const int64_t depth = p.depth, plane = p.panel.plane, round = p.panel.round, step = prefetch.step;
   const char* ahead = prefetch.at;
@@ -136,13 +126,11 @@ __attribute__((noinline)) void strip(const Product<Line>& p, int64_t first_row, 
 
 template <class Line>
 LT_INLINE void multiply(const Product<Line>& p, int64_t rows) {
-  // Strips of even height: a last one of a row or two would run at a fraction of the others' speed.
-  const int64_t strips = ceil_div(rows, kTileRows), height = rows / strips, taller = rows % strips;
+  const Strips strips(rows);
   // The prefetch is spread over all passes, so that memory is busy for as long as the FMAs are.
-  const int64_t passes = strips * (kPairs / tile_pairs(height));
+  const int64_t passes = strips.count * (kPairs / tile_pairs(strips.least));
   Prefetch prefetch{reinterpret_cast<const char*>(p.next), ceil_div(p.panel.round * sizeof(Line), passes)};
-  for (int64_t i = 0; i < strips; ++i)
-    strip<kTileRows>(p, i * height + std::min(i, taller), height + (i < taller), prefetch);
+  for (int64_t i = 0; i < strips.count; ++i) strip<kTileRows>(p, strips.first(i), strips.height(i), prefetch);
 }
 
 }  // namespace

@@ -51,9 +51,9 @@ void gated_act(const float* gate_up, int64_t tokens, int64_t width, float* out) 
 // Our own series, since libm's is slower and its last bit varies by version. Doubles keep large angles exact, and
 // the loop around it vectorizes.
 LT_INLINE void sin_cos(float angle, float& sin, float& cos) {
-  constexpr double kRounder = 0x1.8p52;
+  constexpr double kWideRounder = 0x1.8p52;
   const double turns = angle * (0.5 * std::numbers::inv_pi);
-  const double half = (turns - ((turns + kRounder) - kRounder)) * std::numbers::pi, square = half * half;
+  const double half = (turns - ((turns + kWideRounder) - kWideRounder)) * std::numbers::pi, square = half * half;
   double s = 1, c = 1;
   LT_UNROLL for (int n = 14; n > 0; n -= 2) {
     s = 1 - s * square * (1. / (n * (n + 1)));

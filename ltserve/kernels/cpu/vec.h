@@ -13,6 +13,8 @@
 
 #if defined(LT_AVX2) || defined(LT_AVX512)
 #include <immintrin.h>
+#elif defined(LT_NEON)
+#include <arm_neon.h>
 #endif
 
 #define LT_INLINE inline __attribute__((always_inline))
@@ -25,13 +27,18 @@ namespace {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(LT_AVX2)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(LT_NEON)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));  // two a lane
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -54,14 +61,29 @@ LT_INLINE Vec splat(float x) { return x - Vec{}; }
 LT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 LT_INLINE Vec widen(Halves h) { return _mm512_cvtph_ps((__m256i)h); }
 LT_INLINE Halves narrow(Vec v) { return (Halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+LT_INLINE Shorts load_bytes(const void* from) { return (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from)); }
 
 #elif defined(LT_AVX2)
 
 LT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 LT_INLINE Vec widen(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
 LT_INLINE Halves narrow(Vec v) { return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+LT_INLINE Shorts load_bytes(const void* from) { return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
+
+#elif defined(LT_NEON)
+
+LT_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+LT_INLINE Vec widen(Halves h) { return vcvt_f32_f16((float16x4_t)h); }
+LT_INLINE Halves narrow(Vec v) { return (Halves)vcvt_f16_f32(v); }
+LT_INLINE Shorts load_bytes(const void* from) { return vmovl_s8(load<int8x8_t>(from)); }
 
 #else
+
+// Two for each lane, sign-extended.
+LT_INLINE Shorts load_bytes(const void* from) {
+  typedef int8_t Narrow __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Narrow>(from), Shorts);
+}
 
 LT_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
@@ -81,7 +103,7 @@ LT_INLINE Halves narrow(Vec v) {
 
 // Emits nothing, but makes the compiler finish `v` here. Left free, gcc reorders an unrolled tile until it spills.
 LT_INLINE void settle([[maybe_unused]] Vec& v) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(LT_EMULATED)
   asm volatile("" : "+v"(v));
 #endif
 }
@@ -101,22 +123,29 @@ LT_INLINE void store(float* to, Vec v, int64_t count) {
 
 LT_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }  // passes over a NaN in `b`
 
-LT_INLINE float sum_lanes(Vec v) {
-  LT_UNROLL for (int width = kLanes / 2; width > 0; width /= 2) {
-    LT_UNROLL for (int i = 0; i < width; ++i) v[i] += v[i + width];
+LT_INLINE Vec abs(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
+
+LT_INLINE Bytes low_bytes(Bits bits) { return __builtin_convertvector(bits, Bytes); }
+
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+
+// Folds the upper half of the lanes onto the lower until one is left.
+template <class Op>
+LT_INLINE float fold(Vec v, Op op) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  std::memcpy(parts, &v, sizeof v);
+  LT_UNROLL for (int count = kLanes / 8; count > 0; count /= 2) {
+    LT_UNROLL for (int i = 0; i < count; ++i) parts[i] = op(parts[i], parts[i + count]);
   }
-  return v[0];
+  return op(op(parts[0][0], parts[0][2]), op(parts[0][1], parts[0][3]));
 }
 
-LT_INLINE float max_lanes(Vec v) {
-  float largest = v[0];
-  LT_UNROLL for (int i = 1; i < kLanes; ++i) largest = std::max(largest, v[i]);
-  return largest;
-}
+LT_INLINE float sum_lanes(Vec v) { return fold(v, [](auto a, auto b) { return a + b; }); }
+LT_INLINE float max_lanes(Vec v) { return fold(v, [](auto a, auto b) { return b > a ? b : a; }); }
 
 // Within two units in the last place. Exactly 0 below -87, where it would turn subnormal; NaN stays NaN.
 LT_INLINE Vec exp(Vec x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   const Vec capped = x > 88.f ? splat(88) : x;
   const Vec rounded = fma(capped, splat(1.44269504f), splat(kRounder)), n = rounded - kRounder;
   // ln 2 comes in two parts, the first so short that its product with n is exact.

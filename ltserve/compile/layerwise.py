@@ -1,0 +1,108 @@
+"""Running the 16-bit model on a text a block at a time, so that it never has to fit in memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from ltserve.compile import tensors
+from ltserve.kernels import ops
+from ltserve.kernels.library import BLOCK_SIZE
+from ltserve.layers import Batch, Linear
+from ltserve.layers.weight import weights_of
+from ltserve.models.checkpoint import store_of
+from ltserve.models.language_model import LanguageModel, attention_layers
+from ltserve.package.manifest import WeightSpec
+from ltserve.spec.errors import LtserveError
+from ltserve.text.tokenizer import Tokenizer
+from ltserve.worker import weights
+
+WINDOW = 512  # tokens
+LEAST_TOKENS = 64
+_COMMON_TOKENS = 8192  # vocabularies list the commonest first
+MAX_CHARACTERS = 2 << 20  # read from the start of a text
+
+
+def windows(path: Path, model: LanguageModel) -> list[Tensor]:
+    """A text's tokens, cut into sequences that each start as the tokenizer starts one. Only the last may be short."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS)
+    except UnicodeDecodeError as error:
+        raise LtserveError(f"{path} is not UTF-8 text: {error}") from None
+    tokenizer = Tokenizer(store_of(model.checkpoint).files)
+    start, ids = tokenizer.encode("", add_special_tokens=True)[:1], tokenizer.encode(text, add_special_tokens=False)
+    if len(ids) < LEAST_TOKENS:
+        raise LtserveError(f"{path} has {len(ids)} tokens, and at least {LEAST_TOKENS} are needed")
+    size = min(WINDOW, model.context_length) - len(start)
+    return [torch.tensor(start + ids[i : i + size], dtype=torch.int32) for i in range(0, len(ids) - 1, size)]
+
+
+def babble(model: LanguageModel, vocab_size: int) -> Tensor:
+    """Random common tokens. Which of a layer's inputs are large depends far more on the model than on the text."""
+    length, seeded = min(WINDOW, model.context_length), torch.Generator().manual_seed(0)
+    return torch.randint(min(vocab_size, _COMMON_TOKENS), (length,), generator=seeded, dtype=torch.int32)
+
+
+@contextmanager
+def loaded(model: LanguageModel, layer: nn.Module) -> Iterator[None]:
+    """Gives `layer` its 16-bit weights for a while."""
+    store = store_of(model.checkpoint)
+    before = {weight: (weight.spec, weight.data) for weight in weights_of(layer)}
+    try:
+        for weight in before:
+            weight.spec = spec = replace(weight.spec, format="bf16")
+            parts = [tensors.read(store, spec, part) for part in spec.parts]
+            weight.data = weights.prepare(spec, parts)
+        yield
+    finally:
+        for weight, (spec, data) in before.items():
+            weight.spec, weight.data = spec, data
+
+
+class Pass:
+    """The sequences' way through the model."""
+
+    def __init__(self, model: LanguageModel, sequences: list[Tensor]) -> None:
+        self._model = model
+        with loaded(model, model.embed):
+            self._states: list[tuple[Tensor, Tensor | None]] = [(model.embed(ids), None) for ids in sequences]
+
+    def advance(self, block: nn.Module) -> None:
+        table = torch.arange(WINDOW // BLOCK_SIZE, dtype=torch.int32)[None]
+        pages = {}
+        for layer in attention_layers(block):
+            dtype, shape = ops.page(layer.kv_heads, layer.head_dim, "auto")
+            pages[layer] = torch.empty(table.numel(), *shape, dtype=dtype)
+        with loaded(self._model, block):
+            for i, (x, residual) in enumerate(self._states):
+                positions = torch.arange(len(x), dtype=torch.int32)
+                self._states[i] = block(x, residual, Batch(positions, positions * 0, table, dict(pages)))
+
+    def hidden(self) -> list[Tensor]:
+        with loaded(self._model, self._model.norm):
+            return [self._model.norm(*state)[0] for state in self._states]
+
+
+def moments(model: LanguageModel, sequences: list[Tensor], *, whole: bool) -> Iterator[tuple[WeightSpec, Tensor]]:
+    """For each matrix in the blocks, the sum of its inputs' outer products if `whole`, or else of their squares."""
+    sums: dict[Linear, Tensor] = {}
+
+    def record(layer: Linear, inputs: tuple[Tensor]) -> None:
+        (x,) = inputs
+        sums[layer] = sums.get(layer, 0) + (x.T @ x if whole else x.square().sum(0))
+
+    run = Pass(model, sequences)
+    for block in model.blocks:
+        hooks = [layer.register_forward_pre_hook(record) for layer in block.modules() if isinstance(layer, Linear)]
+        run.advance(block)
+        for hook in hooks:
+            hook.remove()
+        for layer, total in sums.items():
+            if not total.isfinite().all():
+                raise LtserveError(f"the inputs of {layer.weight.spec.parts[0].name} overflow on the sample text")
+            yield layer.weight.spec, total
+        sums.clear()

@@ -1,0 +1,41 @@
+"""Deciding each matrix's format and the KV cache's type. A model's own code never sees either."""
+
+from msgspec.structs import replace
+
+from ltserve.layers.weight import Weight, weights_of
+from ltserve.models.checkpoint import Store
+from ltserve.models.language_model import LanguageModel, attention_layers
+from ltserve.package.manifest import main_format, satisfies
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.options import BuildSpec
+
+VOCABULARY_FORMAT = "int8"
+"""Of a quantized model's embedding and head. FP8 there doubles the divergence of an FP8 model."""
+
+
+def assign(model: LanguageModel, store: Store, spec: BuildSpec) -> str:
+    """Returns the KV cache's type."""
+    given = store.formats()
+    if given and (spec.calibrate or not satisfies(main_format(given.values()), spec.quant)):
+        raise LtserveError(
+            f"{store.name} is already quantized to {main_format(given.values())}, and quantizing it again would add "
+            "a second error; leave out --quant and --calibrate, or start from 16-bit weights"
+        )
+    wanted = "bf16" if given else spec.quant or "bf16"
+    vocabulary = {weight.spec for layer in (model.embed, model.head) for weight in weights_of(layer)}
+    for weight in weights_of(model):
+        if weight.spec.layout == "packed":
+            own = VOCABULARY_FORMAT if weight.spec in vocabulary and wanted != "bf16" else wanted
+            weight.spec = replace(weight.spec, format=_one_format(weight, given, own))
+    kv_dtype = spec.kv_dtype or store.kv_dtype
+    for layer in attention_layers(model):
+        layer.kv_dtype = kv_dtype
+    return kv_dtype
+
+
+def _one_format(weight: Weight, given: dict[str, str], default: str) -> str:
+    formats = {part.name: given.get(part.name, default) for part in weight.spec.parts}
+    if len(set(formats.values())) > 1:
+        listed = ", ".join(f"{name} is {format}" for name, format in formats.items())
+        raise LtserveError(f"projections that are computed as one need one format, and {listed}")
+    return formats[weight.spec.parts[0].name]

@@ -1,0 +1,88 @@
+"""`lt-compile --check`: what a package's formats cost, measured on its own graphs and kernels."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ltserve.compile import layerwise, program
+from ltserve.compile.progress import stage
+from ltserve.host import limits
+from ltserve.models.checkpoint import store_of
+from ltserve.models.language_model import LanguageModel
+from ltserve.package.reader import Package
+from ltserve.spec.options import CheckJob
+from ltserve.worker.graphs import Graphs, load_kernels
+from ltserve.worker.steps import allocate_pages
+
+WINDOWS = 6
+_HEAD_ROWS = 64
+
+
+@torch.no_grad()
+def check(job: CheckJob) -> str:
+    package = Package.open(Path(job.package))
+    native = package.native()
+    variant = load_kernels(package, limits.cores())
+    model = program.load(job.source).model.eval()
+    store = store_of(model.checkpoint)
+    sequences = layerwise.windows(Path(job.text), model)[:WINDOWS]
+    targets = torch.cat([ids[1:] for ids in sequences]).long().split(_HEAD_ROWS)
+    count, size = sum(map(len, targets)), Path(job.package).stat().st_size
+    rows = {
+        "text": f"{count} predictions in {len(sequences)} windows, {variant} kernels",
+        "size": f"{size / 1e6:.1f} MB; {native.weight_bytes / 1e6:.1f} MB of weights in memory",
+    }
+
+    with stage("Scoring the text"):
+        graphs = Graphs(package, native)
+        served = (graphs.head(hidden).log_softmax(-1) for hidden in _predicting(list(_served(graphs, sequences))))
+        if store.formats():
+            loss = sum(_loss(ours, target) for ours, target in zip(served, targets, strict=True))
+            rows["perplexity"] = f"{math.exp(loss / count):.3f}"
+            rows["KL, top-1"] = "not measured: they need the 16-bit model as MODEL"
+        else:
+            rows |= _compare(served, _exact(model, sequences), targets)
+    return "\n".join(f"{name:17}{value}" for name, value in rows.items())
+
+
+def _compare(served: Iterator[Tensor], exact: Iterator[Tensor], targets: tuple[Tensor, ...]) -> dict[str, str]:
+    totals = torch.zeros(4, dtype=torch.float64)
+    for ours, theirs, target in zip(served, exact, targets, strict=True):
+        divergence = float((theirs.exp() * (theirs - ours)).sum())
+        agreed = int((ours.argmax(-1) == theirs.argmax(-1)).sum())
+        totals += torch.tensor([_loss(ours, target), _loss(theirs, target), divergence, agreed], dtype=torch.float64)
+    loss, exact_loss, divergence, agreement = (totals / sum(map(len, targets))).tolist()
+    return {
+        "perplexity": f"{math.exp(loss):.3f}; the 16-bit model's is {math.exp(exact_loss):.3f}",
+        "KL divergence": f"{divergence:.5f}",
+        "top-1 agreement": f"{agreement:.2%}",
+    }
+
+
+def _loss(logprobs: Tensor, targets: Tensor) -> float:
+    return -float(logprobs.gather(1, targets[:, None]).sum())
+
+
+def _predicting(hidden: list[Tensor]) -> Iterator[Tensor]:
+    """The rows that have a next token, a few at a time."""
+    return (rows.clone() for rows in torch.cat([states[:-1] for states in hidden]).split(_HEAD_ROWS))
+
+
+def _served(graphs: Graphs, sequences: list[Tensor]) -> Iterator[Tensor]:
+    table = torch.arange(layerwise.WINDOW // graphs.native.block_size, dtype=torch.int32)[None]
+    pages = allocate_pages(graphs.native, table.numel())
+    for ids in sequences:
+        chunks = torch.arange(len(ids), dtype=torch.int32).split(graphs.native.max_tokens)
+        yield torch.cat([graphs.stage(ids[at], at.clone(), at * 0, table, pages) for at in chunks])
+
+
+def _exact(model: LanguageModel, sequences: list[Tensor]) -> Iterator[Tensor]:
+    run = layerwise.Pass(model, sequences)
+    for block in model.blocks:
+        run.advance(block)
+    with layerwise.loaded(model, model.head):
+        for hidden in _predicting(run.hidden()):
+            yield model.head(hidden).log_softmax(-1)

@@ -1,0 +1,84 @@
+// Integer dot products. A lane holds a quad: four consecutive inputs of one output column, a byte each.
+#pragma once
+
+#include "vec.h"
+
+namespace lt {
+namespace {
+
+#if defined(LT_AVX2) || defined(LT_AVX512)
+constexpr bool kUnsignedWeights = true;  // x86 multiplies unsigned by signed, so weights carry an offset
+#else
+constexpr bool kUnsignedWeights = false;
+#endif
+
+// Without VNNI, two neighbouring products are first summed in 16 bits, which saturates.
+#if (defined(LT_AVX2) || defined(LT_AVX512)) && !defined(LT_VNNI)
+constexpr bool kPairsSaturate = true;
+#else
+constexpr bool kPairsSaturate = false;
+#endif
+
+// `look_up` maps each byte, which is below 16, through `table`.
+#if defined(LT_AVX512)
+
+LT_INLINE Bits look_up(const int8_t* table, Bits indices) {
+  return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);
+}
+LT_INLINE Shorts pair_sums(Bits weights, Bits x) { return (Shorts)_mm512_maddubs_epi16((__m512i)weights, (__m512i)x); }
+LT_INLINE Ints lane_sums(Shorts pairs) { return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1)); }
+
+#elif defined(LT_AVX2)
+
+LT_INLINE Bits look_up(const int8_t* table, Bits indices) {
+  return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
+}
+LT_INLINE Shorts pair_sums(Bits weights, Bits x) { return (Shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x); }
+LT_INLINE Ints lane_sums(Shorts pairs) { return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
+
+#elif defined(LT_NEON)
+
+LT_INLINE Bits look_up(const int8_t* table, Bits indices) {
+  return (Bits)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)indices);
+}
+
+#else
+
+LT_INLINE Bits look_up(const int8_t* table, Bits indices) {
+  uint8_t bytes[sizeof indices];
+  store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Bits>(bytes);
+}
+// Activations stop at 127, so two products fit.
+LT_INLINE Shorts pair_sums(Bits weights, Bits x) {
+  const Shorts w = (Shorts)weights, a = (Shorts)x;
+  return (w >> 8) * (a >> 8) + (w << 8 >> 8) * (a << 8 >> 8);
+}
+LT_INLINE Ints lane_sums(Shorts pairs) { return ((Ints)pairs >> 16) + ((Ints)pairs << 16 >> 16); }
+
+#endif
+
+// Each lane's sum of products with the activations' quads. It is exact, so its order is free. If the weights are
+// `Small`, all the pairs' sums fit in 16 bits together, and are widened once.
+template <bool Small, int Quads>
+LT_INLINE Ints dot(const Bits (&weights)[Quads], const Bits (&x)[Quads]) {
+  Ints sum{};
+#if defined(LT_VNNI)
+  LT_UNROLL for (int q = 0; q < Quads; ++q)
+    sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights[q], (__m512i)x[q]);
+#elif defined(LT_NEON)
+  LT_UNROLL for (int q = 0; q < Quads; ++q) sum = vdotq_s32(sum, (int8x16_t)weights[q], (int8x16_t)x[q]);
+#else
+  if constexpr (Small) {
+    Shorts pairs{};
+    LT_UNROLL for (int q = 0; q < Quads; ++q) pairs += pair_sums(weights[q], x[q]);
+    return lane_sums(pairs);
+  }
+  LT_UNROLL for (int q = 0; q < Quads; ++q) sum += lane_sums(pair_sums(weights[q], x[q]));
+#endif
+  return sum;
+}
+
+}  // namespace
+}  // namespace lt

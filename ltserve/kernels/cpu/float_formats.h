@@ -1,0 +1,157 @@
+// The weight formats that are multiplied in floating point: bf16, and FP8 with a scale for each row or block.
+//
+// Each format packs a panel, reads one value back, readies the activations, and multiplies a panel by them.
+#pragma once
+
+#include <bit>
+#include <stdexcept>
+#include <vector>
+
+#include "panel.h"
+#include "staged.h"
+#include "threads.h"
+
+namespace lt {
+namespace {
+
+// With one pass over a panel, memory sets the pace. Fetching this far ahead in each plane was fastest; four times as
+// far lost a tenth.
+constexpr int64_t kBytesAhead = 384;
+
+template <class Line>
+Panel<Line> panel_of(Matrix matrix, int64_t index) {
+  return {reinterpret_cast<Line*>(matrix.codes(index)), matrix.plane_bytes() / int64_t{sizeof(Line)}, 1};
+}
+
+template <class Line>
+Rows<const float> arrange(Rows<const float> x, int64_t tokens, int64_t depth) {
+  return tokens >= kManyTokens<Line> ? interleave(x, tokens, depth) : x;
+}
+
+// The lines [first, first + depth) of a panel, by `x` as `arrange` left it. `first` starts a round.
+template <class Line>
+void multiply_lines(Matrix matrix, int64_t index, Rows<const float> x, int64_t tokens, int64_t first, int64_t depth,
+                    float* sums) {
+  Panel<Line> panel = panel_of<Line>(matrix, index);
+  panel.lines += first / kPlanes;
+  const Line* next = panel.lines + (takes_one_pass(tokens) ? kBytesAhead : matrix.panel_bytes()) / sizeof(Line);
+  if (tokens >= kManyTokens<Line>) return multiply_staged(x, tokens, first, panel, depth, next, sums);
+  multiply<Line>({{x.data + first, x.stride}, panel, depth, {}, {sums, kPanel}, next}, tokens);
+}
+
+inline int64_t columns_of(Matrix matrix, int64_t panel) { return std::min(kPanel, matrix.outputs - panel * kPanel); }
+
+struct Bf16 {
+  using Line = Bf16Line;
+  static constexpr float kFactor = 1;
+
+  static void pack(const Unpacked& weight, Matrix packed, int64_t index) {
+    const auto* rows = reinterpret_cast<const uint16_t*>(weight.codes) + index * kPanel * packed.inputs;
+    const auto panel = panel_of<Bf16Line>(packed, index);
+    for (int64_t k = 0, columns = columns_of(packed, index); k < packed.inputs; ++k)
+      for (int64_t column = 0; column < columns; ++column) panel[k][column] = rows[column * packed.inputs + k];
+  }
+
+  static float value(Matrix matrix, int64_t row, int64_t k) {
+    return std::bit_cast<float>(uint32_t{panel_of<Bf16Line>(matrix, row / kPanel)[k][row % kPanel]} << 16);
+  }
+
+  static Rows<const float> prepare(const float* x, int64_t tokens, int64_t inputs) {
+    return arrange<Line>({x, inputs}, tokens, inputs);
+  }
+
+  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, float* sums) {
+    multiply_lines<Bf16Line>(matrix, panel, x, tokens, 0, matrix.inputs, sums);
+  }
+};
+
+struct Fp8 {
+  static constexpr float kFactor = kFp8Shortfall;
+
+#if defined(LT_BF16_DOT)
+  using Line = Fp8PairLine;
+  static constexpr int64_t kStep = 2;  // inputs in a line
+
+  static uint8_t& code(Panel<Line> panel, int64_t column, int64_t k) { return panel[k / 2].codes[column][k % 2]; }
+
+  // Rounds to bf16, to the nearest.
+  static Rows<const float> prepare(const float* x, int64_t tokens, int64_t inputs) {
+    thread_local std::vector<float> buffer;
+    const int64_t stride = round_up(inputs, kLanes) / 2;
+    buffer.resize(std::max<size_t>(buffer.size(), tokens * stride));
+    parallel_for(tokens, 8, [=, pairs = buffer.data()](int64_t t) {
+      for (int64_t k = 0; k < inputs; k += kLanes) {
+        const Vec v = load(x + t * inputs + k, inputs - k);
+        const Bits bits = (Bits)v, rounded = v == v ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
+        store(pairs + t * stride + k / 2, __builtin_convertvector(rounded >> 16, Halves));
+      }
+    });
+    return arrange<Line>({buffer.data(), stride}, tokens, ceil_div(inputs, 2));
+  }
+#else
+  using Line = Fp8Line;
+  static constexpr int64_t kStep = 1;
+
+  static uint8_t& code(Panel<Line> panel, int64_t column, int64_t k) { return panel[k][column]; }
+  static Rows<const float> prepare(const float* x, int64_t tokens, int64_t inputs) {
+    return arrange<Line>({x, inputs}, tokens, inputs);
+  }
+#endif
+
+  static void pack(const Unpacked& weight, Matrix packed, int64_t index) {
+    const uint8_t* rows = weight.codes + index * kPanel * packed.inputs;
+    const auto panel = panel_of<Line>(packed, index);
+    for (int64_t k = 0, columns = columns_of(packed, index); k < packed.inputs; ++k)
+      for (int64_t column = 0; column < columns; ++column) code(panel, column, k) = rows[column * packed.inputs + k];
+  }
+
+  static float value(Matrix matrix, int64_t row, int64_t k) {
+    return fp8_value(code(panel_of<Line>(matrix, row / kPanel), row % kPanel, k));
+  }
+
+  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, float* sums) {
+    multiply_lines<Line>(matrix, panel, x, tokens, 0, ceil_div(matrix.inputs, kStep), sums);
+  }
+};
+
+struct Fp8Block : Fp8 {
+  static constexpr int64_t kBlock = 128;
+
+  // Keeps each run of equal rows once.
+  static void pack_scales(const Unpacked& weight, Matrix packed) {
+    const int64_t bytes = packed.blocks() * sizeof(float);
+    for (int64_t row = 0, kept = 0; row < packed.outputs; ++row) {
+      const uint8_t* scales = weight.scales + row * bytes;
+      if (row == 0 || std::memcmp(scales, scales - bytes, bytes) != 0) {
+        if (kept == packed.scale_rows()) throw std::length_error("a block FP8 weight joins too many parts");
+        std::memcpy(packed.scales<uint8_t>() + kept++ * bytes, scales, bytes);
+      }
+      packed.words<int32_t>()[row] = kept - 1;
+    }
+  }
+
+  static float value(Matrix matrix, int64_t row, int64_t k) {
+    const float* scales = matrix.scales<float>() + matrix.words<int32_t>()[row] * matrix.blocks();
+    return Fp8::value(matrix, row, k) * scales[k / kBlock];
+  }
+
+  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, float* sums) {
+    thread_local std::vector<float> buffer;
+    buffer.resize(std::max<size_t>(buffer.size(), tokens * kPanel));
+    float* const partial = buffer.data();
+    const int32_t* rows = matrix.words<int32_t>() + panel * kPanel;
+    const float* table = matrix.scales<float>();
+    std::fill_n(sums, tokens * kPanel, 0.f);
+    for (int64_t block = 0, blocks = matrix.blocks(); block < blocks; ++block) {
+      float scales[kPanel];
+      for (int column = 0; column < kPanel; ++column) scales[column] = table[rows[column] * blocks + block];
+      const int64_t first = block * kBlock, depth = std::min(kBlock, matrix.inputs - first);
+      multiply_lines<Line>(matrix, panel, x, tokens, first / kStep, ceil_div(depth, kStep), partial);
+      for (int64_t i = 0; i < tokens * kPanel; i += kLanes)
+        store(sums + i, fma(load(partial + i), load(scales + i % kPanel), load(sums + i)));
+    }
+  }
+};
+
+}  // namespace
+}  // namespace lt

@@ -1,0 +1,238 @@
+// The weight formats that are multiplied in integers: int8, and FP4, whose doubled values are whole numbers.
+//
+// Activations are rounded to int8 in small groups within a token. A group's dot product is exact, and groups are
+// summed in order, so neither the tokens nor the threads can change a bit.
+#pragma once
+
+#include <vector>
+
+#include "dot.h"
+#include "float_formats.h"
+
+namespace lt {
+namespace {
+
+// A group's codes are rows of kPanel lanes, in lines of 16 lanes that are dealt over the planes.
+struct GroupCodes {
+  uint8_t* first;
+  int64_t plane;
+
+  uint8_t* at(int row, int column) const {
+    const int line = 2 * row + column / kHalf;
+    return first + line % kPlanes * plane + line / kPlanes * 64 + column % kHalf * 4;
+  }
+};
+
+struct Int8Codes {
+  static constexpr int kGroup = 32, kLines = 16, kOffset = kUnsignedWeights ? 128 : 0;
+  static constexpr bool kSmall = false;
+  static constexpr float kUnit = 1;
+
+  static void put(GroupCodes group, int column, const uint8_t* codes, int64_t count) {
+    for (int k = 0; k < kGroup; ++k) group.at(k / 4, column)[k % 4] = (k < count ? codes[k] : 0) ^ kOffset;
+  }
+  static int get(GroupCodes group, int column, int k) {
+    return static_cast<int8_t>(group.at(k / 4, column)[k % 4] ^ kOffset);
+  }
+  static LT_INLINE void decode(GroupCodes group, int column, Bits (&quads)[kGroup / 4]) {
+    LT_UNROLL for (int q = 0; q < kGroup / 4; ++q) quads[q] = load<Bits>(group.at(q, column));
+  }
+};
+
+// A row holds two quads: one in the low halves of its bytes, and the next in the high.
+struct Fp4Codes {
+  static constexpr int kGroup = 16, kLines = 4, kOffset = kUnsignedWeights ? 12 : 0;
+  static constexpr bool kSmall = true;
+  static constexpr float kUnit = 0.5;
+  static constexpr int8_t kTable[16] = {
+      kOffset, kOffset + 1, kOffset + 2, kOffset + 3, kOffset + 4, kOffset + 6, kOffset + 8, kOffset + 12,
+      kOffset, kOffset - 1, kOffset - 2, kOffset - 3, kOffset - 4, kOffset - 6, kOffset - 8, kOffset - 12,
+  };
+
+  static void put(GroupCodes group, int column, const uint8_t* codes, int64_t count) {
+    const auto code = [&](int k) { return k < count ? codes[k / 2] >> k % 2 * 4 & 15 : 0; };
+    LT_UNROLL for (int i = 0; i < kGroup / 2; ++i)
+      group.at(i / 4, column)[i % 4] = code(i / 4 * 8 + i % 4) | code(i / 4 * 8 + 4 + i % 4) << 4;
+  }
+  static int get(GroupCodes group, int column, int k) {
+    return kTable[group.at(k / 8, column)[k % 4] >> (k & 4) & 15] - kOffset;
+  }
+  static LT_INLINE void decode(GroupCodes group, int column, Bits (&quads)[kGroup / 4]) {
+    LT_UNROLL for (int row = 0; row < 2; ++row) {
+      const Bits both = load<Bits>(group.at(row, column));
+      quads[2 * row] = look_up(kTable, both & 0x0f0f0f0f);
+      quads[2 * row + 1] = look_up(kTable, both >> 4 & 0x0f0f0f0f);
+    }
+  }
+};
+
+// Each kind of scale decodes two vectors' worth at once, `kShortfall` times too small.
+struct F16Scales {
+  using Stored = uint16_t;
+  static constexpr int kBlock = 32;
+  static constexpr float kShortfall = 1;
+
+  static float value(Stored scale) { return c10::Half(scale, c10::Half::from_bits()); }
+  static LT_INLINE void decode(const Stored* from, Vec& first, Vec& second) {
+    first = widen(load<Halves>(from));
+    second = widen(load<Halves>(from + kLanes));
+  }
+};
+
+struct E4m3Scales {
+  using Stored = uint8_t;
+  static constexpr int kBlock = 16;
+  static constexpr float kShortfall = kFp8Shortfall;
+
+  static float value(Stored scale) { return fp8_value(scale); }
+  static LT_INLINE void decode(const Stored* from, Vec& first, Vec& second) { decode_fp8(from, first, second); }
+};
+
+struct E8m0Scales {
+  using Stored = uint8_t;
+  static constexpr int kBlock = 32;
+  static constexpr float kShortfall = 1;
+
+  static float value(Stored scale) { return std::ldexp(1.f, scale - 127); }
+  static LT_INLINE void decode(const Stored* from, Vec& first, Vec& second) {
+    const Shorts exponents = (load_bytes(from) & 0xff) << 7, least = Shorts{} + 0x40;  // as bf16; 2^-127 is subnormal
+    const Shorts bits = exponents > least ? exponents : least;
+    Halves halves[2];
+    std::memcpy(halves, &bits, sizeof bits);
+    first = (Vec)(__builtin_convertvector(halves[0], Bits) << 16);
+    second = (Vec)(__builtin_convertvector(halves[1], Bits) << 16);
+  }
+};
+
+template <class Codes, class Scales>
+struct Integer {
+  static constexpr int kGroup = Codes::kGroup, kQuads = kGroup / 4, kVectors = kPanel / kLanes;
+  static constexpr int64_t kGroupBytes = Codes::kLines / kPlanes * 64;  // in each plane
+  static constexpr float kFactor = Codes::kUnit * Scales::kShortfall;
+  // Tokens that meet a group's decoded weights together. Their sums, 8 KiB, stay in L1.
+  static constexpr int64_t kTokens = 64;
+  using Scale = typename Scales::Stored;
+
+  // One token's group of activations. `correction` takes the weights' offset back out.
+  struct Group {
+    uint32_t quads[kQuads];
+    float scale, correction;
+  };
+
+  static GroupCodes codes_of(Matrix matrix, int64_t panel, int64_t group) {
+    return {matrix.codes(panel) + group * kGroupBytes, matrix.plane_bytes()};
+  }
+  static Scale* scales_of(Matrix matrix, int64_t panel) {
+    return matrix.scales<Scale>() + panel * matrix.blocks() * kPanel;
+  }
+
+  static void pack(const Unpacked& weight, Matrix packed, int64_t panel) {
+    const int64_t bits = packed.geometry().code_bits, row_bytes = ceil_div(packed.inputs * bits, 8);
+    const int64_t columns = columns_of(packed, panel), blocks = packed.blocks();
+    for (int64_t k = 0; k < packed.inputs; k += kGroup) {
+      const GroupCodes group = codes_of(packed, panel, k / kGroup);
+      const uint8_t* codes = weight.codes + panel * kPanel * row_bytes + k * bits / 8;
+      for (int column = 0; column < columns; ++column)
+        Codes::put(group, column, codes + column * row_bytes, packed.inputs - k);
+    }
+    const Scale* from = reinterpret_cast<const Scale*>(weight.scales) + panel * kPanel * blocks;
+    Scale* to = scales_of(packed, panel);
+    for (int64_t block = 0; block < blocks; ++block)
+      for (int column = 0; column < columns; ++column) to[block * kPanel + column] = from[column * blocks + block];
+  }
+
+  static float value(Matrix matrix, int64_t row, int64_t k) {
+    const int code = Codes::get(codes_of(matrix, row / kPanel, k / kGroup), row % kPanel, k % kGroup);
+    return code * Codes::kUnit *
+           Scales::value(scales_of(matrix, row / kPanel)[k / Scales::kBlock * kPanel + row % kPanel]);
+  }
+
+  // Returns [group][token].
+  static const Group* prepare(const float* x, int64_t tokens, int64_t inputs) {
+    thread_local std::vector<Group> buffer;
+    buffer.resize(std::max<size_t>(buffer.size(), tokens * ceil_div(inputs, kGroup)));
+    parallel_for(tokens, 8, [=, groups = buffer.data()](int64_t t) {
+      for (int64_t k = 0; k < inputs; k += kGroup)
+        round(x + t * inputs + k, inputs - k, groups[k / kGroup * tokens + t]);
+    });
+    return buffer.data();
+  }
+
+  static void multiply(Matrix matrix, int64_t panel, const Group* x, int64_t tokens, float* sums) {
+    if (tokens == 1) {  // its sums can stay in registers
+      Vec held[kVectors] = {};
+      sweep<1>(matrix, panel, x, 1, 1, held);
+      std::memcpy(sums, held, sizeof held);
+      return;
+    }
+    for (int64_t first = 0; first < tokens; first += kTokens) {
+      const int64_t count = std::min(kTokens, tokens - first);
+      Vec held[kTokens * kVectors];
+      std::fill_n(held, count * kVectors, Vec{});
+      sweep<0>(matrix, panel, x + first, tokens, count, held);
+      std::memcpy(sums + first * kPanel, held, count * kPanel * sizeof(float));
+    }
+  }
+
+ private:
+  static LT_INLINE void round(const float* x, int64_t count, Group& group) {
+    Vec values[kGroup / kLanes], top{};
+    LT_UNROLL for (int i = 0; i < kGroup / kLanes; ++i) {
+      const Vec v = values[i] = i * kLanes < count ? load(x + i * kLanes, count - i * kLanes) : Vec{};
+      top = max(top, abs(v));
+      if constexpr (kPairsSaturate && !Codes::kSmall) {
+        // Weights reach 255, so two neighbours of one sign may reach only 128 together.
+        typedef uint64_t Neighbours __attribute__((vector_size(4 * kLanes)));
+        top = max(top, abs(v + (Vec)((Neighbours)v >> 32)));
+      }
+    }
+    const float limit = std::max(max_lanes(top), 1e-30f), inverse = 127 / limit;
+    Vec total{};  // carries a NaN or an infinity on, which the codes would lose
+    LT_UNROLL for (int i = 0; i < kGroup / kLanes; ++i) {
+      const Vec rounded = values[i] * inverse + kRounder;
+      store(group.quads + i * kLanes / 4, low_bytes((Bits)rounded));
+      total += rounded - kRounder;
+    }
+    group.scale = limit / 127;
+    group.correction = -Codes::kOffset * sum_lanes(total) * group.scale;
+  }
+
+  // Two vectors of a group's weights are decoded into registers, and every token passes by them. So a weight is
+  // decoded once for up to kTokens tokens, and no tile shape depends on their number.
+  template <int Count>
+  static LT_INLINE void sweep(Matrix matrix, int64_t panel, const Group* x, int64_t stride, int64_t count,
+                                   Vec* __restrict sums) {
+    constexpr int kLocality = Count == 1 ? kReadOnce : 3;
+    GroupCodes codes = codes_of(matrix, panel, 0);
+    const Scale* const all_scales = scales_of(matrix, panel);
+    for (int64_t k = 0; k < matrix.inputs; k += kGroup, codes.first += kGroupBytes, x += stride) {
+      const Scale* block_scales = all_scales + k / Scales::kBlock * kPanel;
+      __builtin_prefetch(block_scales + 8 * kPanel, 0, kLocality);
+      LT_UNROLL for (int line = 0; line < Codes::kLines; ++line)
+        __builtin_prefetch(codes.at(line / 2, line % 2 * kHalf) + kBytesAhead, 0, kLocality);
+
+      LT_UNROLL for (int v = 0; v < kVectors; v += 2) {
+        Bits weights[2][kQuads];
+        Vec scales[2];
+        LT_UNROLL for (int i = 0; i < 2; ++i) Codes::decode(codes, (v + i) * kLanes, weights[i]);
+        Scales::decode(block_scales + v * kLanes, scales[0], scales[1]);
+        for (int64_t t = 0; t < (Count ? Count : count); ++t) {
+          Bits quads[kQuads];
+          LT_UNROLL for (int q = 0; q < kQuads; ++q) quads[q] = x[t].quads[q] + Bits{};
+          LT_UNROLL for (int i = 0; i < 2; ++i) {
+            const Vec product = __builtin_convertvector(dot<Codes::kSmall>(weights[i], quads), Vec);
+            Vec& sum = sums[t * kVectors + v + i];
+            sum = fma(fma(product, splat(x[t].scale), splat(x[t].correction)), scales[i], sum);
+          }
+        }
+      }
+    }
+  }
+};
+
+using Int8 = Integer<Int8Codes, F16Scales>;
+using Nvfp4 = Integer<Fp4Codes, E4m3Scales>;
+using Mxfp4 = Integer<Fp4Codes, E8m0Scales>;
+
+}  // namespace
+}  // namespace lt

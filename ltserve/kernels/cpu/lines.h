@@ -1,0 +1,117 @@
+// One step of a panel's depth, kPanel columns wide, in each floating-point format.
+#pragma once
+
+#include "kernels.h"
+#include "vec.h"
+
+namespace lt {
+namespace {
+
+// A line is read as pairs of vectors: pair p covers columns from p * kLanes, and the same in the upper half.
+constexpr int kHalf = kPanel / 2, kPairs = kHalf / kLanes;
+
+struct FloatLine {
+  static LT_INLINE Vec multiply_add(Vec x, Vec weights, Vec sum) { return fma(x, weights, sum); }
+};
+
+// Column c shares a 32-bit word with column c + 16, so one load, a shift and a mask give a pair.
+struct Bf16Pair {
+  Bits words;
+
+  LT_INLINE void decode(Vec& low, Vec& high) const {
+    low = (Vec)(words << 16);
+    high = (Vec)(words & 0xffff0000);
+  }
+};
+
+// A weight's line can also `stage` a pair: give it in the form that is cheapest to read many times.
+struct Bf16Line : FloatLine {
+  uint16_t words[kHalf][2];
+
+  uint16_t& operator[](int64_t column) { return words[column % kHalf][column / kHalf]; }
+  LT_INLINE Bf16Pair stage(int pair) const { return {load<Bits>(words[pair * kLanes])}; }
+  LT_INLINE void decode(int pair, Vec& low, Vec& high) const { stage(pair).decode(low, high); }
+};
+
+struct F16Line : FloatLine {
+  uint16_t columns[kPanel];
+
+  uint16_t& operator[](int64_t column) { return columns[column]; }
+  static LT_INLINE Halves encode(Vec v) { return narrow(v); }
+  LT_INLINE void decode(int pair, Vec& low, Vec& high) const {
+    low = widen(load<Halves>(columns + pair * kLanes));
+    high = widen(load<Halves>(columns + kHalf + pair * kLanes));
+  }
+};
+
+// E4M3 is decoded by moving its bits into an f16, which is exact for subnormals too, but 256 times too small. The two
+// NaN codes would read as 480, so they are refused when a model is compiled.
+constexpr float kFp8Max = 448, kFp8Shortfall = 256;
+
+LT_INLINE void decode_fp8(const uint8_t* codes, Vec& first, Vec& second) {
+  const Shorts bits = load_bytes(codes) << 7 & ~0x4000;
+  Halves halves[2];
+  std::memcpy(halves, &bits, sizeof bits);
+  first = widen(halves[0]);
+  second = widen(halves[1]);
+}
+
+inline float fp8_value(uint8_t code) {
+  return static_cast<float>(c10::Half((code & 0x80) << 8 | (code & 0x7f) << 7, c10::Half::from_bits())) * kFp8Shortfall;
+}
+
+struct Fp8Line : FloatLine {
+  uint8_t codes[kPairs][2][kLanes];
+
+  uint8_t& operator[](int64_t column) { return codes[column % kHalf / kLanes][column / kHalf][column % kLanes]; }
+  LT_INLINE void decode(int pair, Vec& low, Vec& high) const { decode_fp8(codes[pair][0], low, high); }
+  LT_INLINE Bf16Pair stage(int pair) const {
+    Vec low, high;
+    decode(pair, low, high);
+    return {(Bits)low >> 16 | (Bits)high};  // bf16 holds every E4M3 value
+  }
+
+  // To the nearest, ties to even. No value may be far enough past kFp8Max to round up.
+  static LT_INLINE Bytes encode(Vec v) {
+    const Bits magnitude = (Bits)abs(v);
+    const Bits normal = ((magnitude + 0x7ffff + (magnitude >> 20 & 1)) >> 20) - (120 << 3);
+    const Bits subnormal = (Bits)(abs(v) * 512 + kRounder);
+    return low_bytes((abs(v) < 0x1p-6f ? subnormal : normal) | ((Bits)v >> 24 & 0x80));
+  }
+};
+
+#if defined(LT_BF16_DOT)
+
+// Two steps of depth at once, for the instruction that multiplies pairs of bf16. A "float" of x is such a pair too.
+struct Fp8PairLine {
+  uint8_t codes[kPanel][2];
+
+  static LT_INLINE Vec multiply_add(Vec x, Vec weights, Vec sum) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)weights);
+  }
+  LT_INLINE void decode(int, Vec& low, Vec& high) const {
+    low = to_bf16(codes[0]);
+    high = to_bf16(codes[kHalf]);
+  }
+
+  struct Decoded {
+    Vec halves[2];
+
+    LT_INLINE void decode(Vec& low, Vec& high) const { low = halves[0], high = halves[1]; }
+  };
+  LT_INLINE Decoded stage(int) const { return {{to_bf16(codes[0]), to_bf16(codes[kHalf])}}; }
+
+ private:
+  // As short by 256 as Fp8Line's. The instruction flushes subnormals, so E4M3's come from a table, normalized.
+  static LT_INLINE Vec to_bf16(const uint8_t* from) {
+    constexpr Shorts kSubnormals = {0, 0x3700, 0x3780, 0x37c0, 0x3800, 0x3820, 0x3840, 0x3860};
+    const Shorts codes = load_bytes(from), magnitude = codes & 0x7f;
+    const Shorts small = (Shorts)_mm512_permutexvar_epi16((__m512i)magnitude, (__m512i)kSubnormals);
+    return (Vec)((magnitude < 8 ? small : (magnitude << 4) + (112 << 7)) | (codes & ~0x7fff));
+  }
+};
+
+#endif
+
+}  // namespace
+}  // namespace lt

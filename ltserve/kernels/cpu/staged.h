@@ -1,0 +1,73 @@
+// The product for many tokens. Both sides are first laid out in the order that the tiles read them, and narrow weights
+// are decoded once. That is a tenth faster for bf16 and a third for FP8; each output's chain of FMAs is the same.
+#pragma once
+
+#include <type_traits>
+#include <vector>
+
+#include "panel.h"
+#include "threads.h"
+
+namespace lt {
+namespace {
+
+// From here on there are passes enough to repay the staging, and one to prefetch each plane of the next panel. bf16 has
+// little decoding to save, so it needs more.
+template <class Line>
+constexpr int64_t kManyTokens = std::is_same_v<Line, Bf16Line> ? 96 : kPlanes * kTileRows / kPairs;
+
+// Each strip of rows becomes [depth][row], where its first row would have started.
+inline Rows<const float> interleave(Rows<const float> x, int64_t tokens, int64_t depth) {
+  thread_local std::vector<float> buffer;
+  buffer.resize(std::max<size_t>(buffer.size(), tokens * depth));
+  const Strips strips(tokens);
+  parallel_for(strips.count, [=, out = buffer.data()](int64_t i) {
+    const int64_t first = strips.first(i), height = strips.height(i);
+    for (int64_t r = 0; r < height; ++r)
+      for (int64_t k = 0; k < depth; ++k) out[first * depth + k * height + r] = x[first + r][k];
+  });
+  return {buffer.data(), depth};
+}
+
+template <int Height, class Line, class Staged>
+__attribute__((noinline)) void staged_tile(const float* x, int64_t height, const Staged* pairs, int64_t depth,
+                                           const Line* ahead, float* out) {
+  if constexpr (Height > 1)
+    if (height < Height) return staged_tile<Height - 1>(x, height, pairs, depth, ahead, out);
+  Vec sums[Height][2] = {};
+  const auto add = [&](int i) __attribute__((always_inline)) {
+    Vec low, high;
+    pairs[i].decode(low, high);
+    LT_UNROLL for (int r = 0; r < Height; ++r) accumulate<Line>(x[i * Height + r], low, high, sums[r]);
+  };
+  for (; depth >= kPlanes; depth -= kPlanes, pairs += kPlanes, x += kPlanes * Height) {
+    __builtin_prefetch(ahead++, 0, 2);
+    LT_UNROLL for (int i = 0; i < kPlanes; ++i) add(i);
+  }
+  for (; depth > 0; --depth, ++pairs, x += Height) add(0);
+  LT_UNROLL for (int r = 0; r < Height; ++r) {
+    store(out + r * kPanel, sums[r][0]);
+    store(out + r * kPanel + kHalf, sums[r][1]);
+  }
+}
+
+// `x` is interleaved, and `panel` meets its columns from `first` on. `out` is [tokens][kPanel].
+template <class Line>
+void multiply_staged(Rows<const float> x, int64_t tokens, int64_t first, Panel<Line> panel, int64_t depth,
+                     const Line* next, float* out) {
+  thread_local std::vector<decltype(panel[0].stage(0))> buffer;
+  buffer.resize(std::max<size_t>(buffer.size(), depth));
+  auto* const pairs = buffer.data();
+  const Strips strips(tokens);
+  for (int pair = 0, pass = 0; pair < kPairs; ++pair) {
+    for (int64_t k = 0; k < depth; ++k) pairs[k] = panel[k].stage(pair);
+    for (int64_t i = 0; i < strips.count; ++i, ++pass) {
+      const int64_t row = strips.first(i), height = strips.height(i);
+      staged_tile<kTileRows>(x[row] + first * height, height, pairs, depth, next + pass % kPlanes * panel.plane,
+                             out + row * kPanel + pair * kLanes);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lt

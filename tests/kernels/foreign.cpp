@@ -1,0 +1,135 @@
+// Runs a variant that this machine can only emulate, beside the portable one, which the Python tests hold to PyTorch.
+// It needs no torch library, so it can be cross-compiled.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <functional>
+#include <random>
+#include <vector>
+
+#include "kernels.h"
+#include "threads.h"
+
+using namespace lt;
+using Floats = std::vector<float>;
+
+std::mt19937 rng(0);
+int checks = 0, failures = 0;
+
+Floats normal(size_t count) {
+  Floats values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(rng);
+  return values;
+}
+
+void expect(const char* what, int detail, bool good) {
+  ++checks;
+  if (!good) ++failures, std::printf("FAILED: %s %d\n", what, detail);
+}
+
+// `run` fills its output for the tokens [first, first + count).
+void compare(const char* what, int detail, int64_t tokens, int64_t width,
+             const std::function<void(const Kernels&, int64_t first, int64_t count, float* out)>& run) {
+  Floats theirs(tokens * width), ours(tokens * width), pieces(tokens * width);
+  run(portable, 0, tokens, theirs.data());
+  run(LT_VARIANT, 0, tokens, ours.data());
+  float peak = 0;
+  for (const float value : theirs) peak = std::max(peak, std::abs(value));
+  bool near = peak > 0;
+  for (size_t i = 0; i < ours.size(); ++i) near &= std::abs(ours[i] - theirs[i]) <= 1e-5f * peak;
+  expect(what, detail, near);
+  for (int64_t first = 0, count = 1; first < tokens; first += count++)
+    run(LT_VARIANT, first, std::min(count, tokens - first), pieces.data() + first * width);
+  expect("the same bits in pieces", detail, pieces == ours);
+}
+
+void check_format(Format format, int64_t outputs, int64_t inputs) {
+  const Matrix shape{nullptr, format, outputs, inputs};
+  const Geometry& geometry = shape.geometry();
+  std::vector<uint8_t> codes(outputs * ceil_div(inputs * geometry.code_bits, 8));
+  std::vector<uint8_t> scales(outputs * shape.blocks() * geometry.scale_bytes);
+  const bool fp8 = format == Format::fp8 || format == Format::fp8_block;
+  for (size_t i = 0; i < codes.size(); ++i) {
+    codes[i] = rng();
+    if (format == Format::bf16 && i % 2) codes[i] = (codes[i] & 0x81) | 0x3c;
+    if (fp8 && (codes[i] & 0x7f) == 0x7f) codes[i] = 1;
+    if (fp8 && i < 32 * size_t(inputs)) codes[i] &= 0x87;  // some rows of subnormals, scaled up below
+  }
+  for (size_t i = 0; i < scales.size(); ++i) {
+    const size_t block_row = i / (scales.size() / outputs) / 128;
+    if (format == Format::fp8_block) scales[i] = 0x3c + (i % (scales.size() / outputs) / 4 + block_row) % 2;
+    else scales[i] = format == Format::mxfp4 ? 125 + rng() % 4 : 0x30 + rng() % 8;
+  }
+  Floats factors = normal(outputs), bias = normal(outputs);
+  for (int64_t i = 0; fp8 && i < std::min<int64_t>(outputs, 32); ++i) factors[i] *= 1e4f;
+
+  // Activations that every variant's rounding leaves as they are.
+  const int64_t tokens = 70;
+  Floats x(tokens * inputs);
+  for (size_t i = 0; i < x.size(); ++i)
+    x[i] = i % inputs % 16 == 0 ? 127 : i % inputs % 16 == 1 ? 0 : int(rng() % 127) - 63;
+  std::vector<int32_t> ids(tokens);
+  for (int32_t& id : ids) id = rng() % outputs;
+
+  const auto with_matrix = [&](const Kernels& kernels, const auto& use) {
+    std::vector<uint8_t> packed(shape.bytes());
+    const Matrix matrix{packed.data(), format, outputs, inputs};
+    kernels.pack({codes.data(), scales.data(), geometry.has_factors ? factors.data() : nullptr}, matrix);
+    use(matrix);
+  };
+  compare("linear", int(format), tokens, outputs, [&](const Kernels& k, int64_t first, int64_t count, float* out) {
+    with_matrix(k, [&](Matrix m) { k.linear(x.data() + first * inputs, count, m, bias.data(), out); });
+  });
+  compare("embed", int(format), tokens, inputs, [&](const Kernels& k, int64_t first, int64_t count, float* out) {
+    with_matrix(k, [&](Matrix m) { k.embed(ids.data() + first, count, m, out); });
+  });
+}
+
+void check_heads(Heads heads) {
+  const int64_t tokens = 290, width = heads.width();
+  const Floats x = normal(tokens * width), y = normal(tokens * width), weight = normal(width);
+  std::vector<int32_t> positions(tokens), rows(tokens), table{3, 1, 4, 0, 5, 9, 2, 6, 8, 7};
+  for (int64_t t = 0; t < tokens; ++t) positions[t] = t;
+
+  for (const bool fp8 : {false, true}) {
+    std::vector<uint8_t> pages(table.size() * heads.kv * 2 * (heads.dim + 2 * kPanel) * kPanel * 2, 0xff);
+    compare("attention", fp8, tokens, heads.queries * heads.dim,
+            [&](auto& k, int64_t first, int64_t count, float* out) {
+              const PagedCache cache{pages.data(), fp8, positions.data() + first, rows.data(), table.data(), 10};
+              k.attention(x.data() + first * width, count, heads, cache, out);
+            });
+  }
+  compare("rope", 0, tokens, width, [&](auto& k, int64_t first, int64_t count, float* out) {
+    k.rope(x.data() + first * width, count, heads, {positions.data() + first, y.data(), &weight[0], &weight[1], 1e-5f},
+           out);
+  });
+  compare("add_norm", 0, tokens, width, [&](auto& k, int64_t first, int64_t count, float* out) {
+    Floats sum(count * width);
+    k.add_norm(x.data() + first * width, y.data() + first * width, count, width, weight.data(), 1e-5f, out, sum.data());
+  });
+  compare("gated_act", 0, tokens, width / 2, [&](auto& k, int64_t first, int64_t count, float* out) {
+    k.gated_act(x.data() + first * width, count, width / 2, out);
+  });
+  compare("log_softmax", 0, tokens, width, [&](auto& k, int64_t first, int64_t count, float* out) {
+    k.log_softmax(x.data() + first * width, count, width, out);
+  });
+  compare("sample", 0, 20, 1, [&](auto& k, int64_t first, int64_t count, float* out) {
+    for (int64_t t = first, token; t < first + count; ++t) {
+      const Sampling settings{t % 2 * 0.8, 30, 0.9, 0.01, t / 20.};
+      k.sample(x.data() + t * width, 1, width, &settings, &token);
+      out[t - first] = token;
+    }
+  });
+}
+
+int main() {
+  set_threads(2);
+  for (int format = 0; format < int(std::size(kGeometries)); ++format) {
+    check_format(Format(format), 200, 300);
+    check_format(Format(format), 33, 7);
+  }
+  check_heads({6, 2, 64});
+  check_heads({7, 1, 12});
+  std::printf("%s: %d checks, %d failed\n", LT_VARIANT.name, checks, failures);
+  return failures != 0;
+}

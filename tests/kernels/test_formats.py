@@ -1,0 +1,111 @@
+"""Kernel = the format's own decoding, for every format."""
+
+import pytest
+import torch
+
+from ltserve.kernels import ops, reference
+from ltserve.package.manifest import Part, WeightSpec
+from ltserve.quant.formats import CODES, E4M3, FACTOR, FORMATS, SCALES, Scaled
+from ltserve.quant.rounding import quantize
+from ltserve.worker.weights import prepare
+from tests.kernels.test_ops import close
+
+SHAPES = [((1,), 1), ((31,), 7), ((33,), 48), ((200, 200), 136), ((130, 6, 6), 300), ((576,), 1536)]
+
+
+def packed(name, parts, rows, inputs):
+    return prepare(WeightSpec("packed", tuple(Part(str(i), (n, inputs)) for i, n in enumerate(rows)), name), parts)
+
+
+def random_matrix(name, rows, inputs):
+    """Fused from parts whose scales differ threefold. Returns it packed, and its values."""
+    format, parts, values = FORMATS[name], [], []
+    for i, count in enumerate(rows):
+        weight = torch.randn(count, inputs) * torch.rand(inputs) * 3**i
+        parts.append(quantize(weight, format) if isinstance(format, Scaled) else {CODES: weight.bfloat16()})
+        values.append(format.decode(parts[-1], weight.shape))
+    return packed(name, parts, rows, inputs), torch.cat(values)
+
+
+def exact_activations(tokens, inputs):
+    """That no rounding changes: small integers, with a lone 127 in each 16, and a power of two for each 32."""
+    x = torch.randint(-63, 64, (tokens, inputs)).float()
+    x[:, 0::16], x[:, 1::16] = 127, 0
+    return x * (2.0 ** torch.randint(-12, -4, (tokens, inputs // 32 + 1))).repeat_interleave(32, 1)[:, :inputs]
+
+
+@pytest.mark.parametrize(("rows", "inputs"), SHAPES)
+@pytest.mark.parametrize("name", FORMATS)
+def test_linear_and_embed(name, rows, inputs):
+    (matrix, values), outputs = random_matrix(name, rows, inputs), sum(rows)
+    ids = torch.randperm(outputs).int()
+    assert torch.equal(ops.embed(ids, matrix, name, outputs, inputs), reference.embed(ids, values))
+    x = exact_activations(9, inputs)
+    for bias in (None, torch.randn(outputs)):
+        expected = reference.linear(x.double(), values, None if bias is None else bias.double())
+        close(ops.linear(x, matrix, bias, name, outputs), expected, 4e-6)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_activations_are_within_their_rounding_and_independent_of_company(kernels, variant, name):
+    matrix, values = random_matrix(name, (100,), 328)
+    x = torch.randn(150, 328)
+    x[:, 5] *= 50  # an outlier, as real models have, must coarsen its own group alone
+    x[7], x[8] = 0, x[8].abs() + 9
+    together = ops.linear(x, matrix, None, name, 100)
+    # Half a step of int8 in a group of 32, whose range may be halved to keep a pair's sum from saturating.
+    peaks = torch.nn.functional.max_pool1d(x.abs(), 32, ceil_mode=True).repeat_interleave(32, 1)[:, :328]
+    deviation = ((peaks / 127) ** 2 @ values.T**2 / 3).sqrt()
+    assert ((together - x @ values.T).abs() <= 5 * deviation).all()
+    for tokens in [*range(1, 20), 33, 64, 65, 129]:
+        kernels.configure(variant, 1 + tokens % 3)
+        assert torch.equal(ops.linear(x[5 : 5 + tokens], matrix, None, name, 100), together[5 : 5 + tokens])
+
+
+@pytest.mark.parametrize("name", ["int8", "nvfp4"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_codes_do_not_saturate(name, sign):
+    part = quantize(torch.tensor([[1.0], [-1.0]]).expand(2, 64), FORMATS[name])
+    out = ops.linear(torch.full((1, 64), sign * 1.0), packed(name, [part], [2], 64), None, name, 2)
+    torch.testing.assert_close(out, sign * torch.tensor([[64.0, -64.0]]), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_bad_activation_reaches_its_own_token_alone(name, poison):
+    x = torch.randn(3, 70)
+    x[1, 66] = poison
+    finite = ops.linear(x, random_matrix(name, (40,), 70)[0], None, name, 40).isfinite()
+    assert finite.sum(1).tolist() == [40, 0, 40]
+
+
+def every_code(name):
+    """A matrix that has each code under each scale, or under a spread of them."""
+    codes = torch.arange(256, dtype=torch.uint8)
+    finite = codes[codes & 0x7F != 0x7F]
+    if name == "int8":
+        return {CODES: codes.view(torch.int8).view(8, 32), SCALES: torch.logspace(-24, 4, 8, 2).half()[:, None]}
+    if name.startswith("fp8"):
+        scales = torch.full((1 if name == "fp8-block" else 127, 1), 0.125)
+        return {CODES: finite.view(E4M3).view(127, 2), SCALES: scales}
+    nibbles = torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE], dtype=torch.uint8)
+    if name == "nvfp4":
+        return {CODES: nibbles.repeat(254, 1), SCALES: finite.view(E4M3)[:, None], FACTOR: torch.tensor(4.0)}
+    return {CODES: nibbles.repeat(240, 2), SCALES: codes[:240, None]}
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "bf16"])
+def test_every_code_decodes_exactly_in_the_kernels(name):
+    part = every_code(name)
+    rows, inputs = len(part[CODES]), part[CODES].shape[1] * (2 if "fp4" in name else 1)
+    matrix, values = packed(name, [part], [rows], inputs), FORMATS[name].decode(part, (rows, inputs))
+    assert torch.equal(ops.embed(torch.arange(rows).int(), matrix, name, rows, inputs), values)
+    assert torch.equal(ops.linear(127 * torch.eye(inputs), matrix, None, name, rows), 127 * values.T)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_packing_adds_next_to_nothing(name):
+    implied = sum(
+        dtype.itemsize * torch.Size(shape).numel() for dtype, shape in FORMATS[name].layout((4096, 4096)).values()
+    )
+    assert implied <= ops.packed_bytes(name, 4096, 4096) < 1.003 * implied
