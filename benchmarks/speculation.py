@@ -17,8 +17,8 @@ that her father had started. The fishermen of the village below set their clocks
 left bread and smoked herring at her door. In the winter of the great storm, the cable to the mainland broke and the \
 supply boat could not land for nineteen days. Mara burned her chairs to keep the oil from freezing, and turned the \
 great lens by hand when the clockwork jammed. On the twelfth night a cargo ship, blind and leaking, saw the beam and \
-swung away from the reef with less than a minute to spare. Its captain came back the next summer to thank her, bringing \
-a brass telescope and a crate of oranges. Mara gave the oranges to the school, put the telescope on the windowsill, and \
+swung away from the reef with less than a minute to spare. Its captain came back the next summer to thank her, with \
+a brass telescope and a box of oranges. Mara gave the oranges to the school, put the telescope on the windowsill, and \
 asked him whether he knew anything about mending clocks. He did not, but he stayed for a week and learned, and he \
 returned every summer after that."""
 
