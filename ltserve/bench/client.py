@@ -58,6 +58,8 @@ class _Chunk(msgspec.Struct):
 
 class Client:
     def __init__(self, target: Target) -> None:
+        if not 0 <= (httpx.URL(target.url).port or 0) <= 65535:
+            raise LtserveError(f"the port of {target.url} is not between 0 and 65535")
         self._target = target
         self.model = target.model
         self._http = httpx.AsyncClient(
@@ -73,7 +75,7 @@ class Client:
         try:
             self.model = self.model or (await self._http.get("/v1/models")).raise_for_status().json()["data"][0]["id"]
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
-            raise LtserveError(f"cannot list the models at {self._target.url}: {error or repr(error)}") from None
+            raise LtserveError(f"cannot list the models at {self._target.url}: {str(error) or repr(error)}") from None
         if error_text := (await self._send(Call(8, 2), time.perf_counter(), 0)).error:
             raise LtserveError(f"a trial request to {self._target.url} failed: {error_text}")
 

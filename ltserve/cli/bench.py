@@ -48,6 +48,10 @@ def lt_bench(
         raise LtserveError(f"--plot {plot} must be a .png, .svg or .pdf file in a folder that exists")
     if trace and concurrency:
         raise LtserveError("a trace sets its own concurrency; give --trace or --concurrency")
+    if requests and requests < max(concurrency or [1]):
+        raise LtserveError(
+            f"--requests {requests} cannot keep {max(concurrency or [1])} users busy; give at least as many"
+        )
     loads: dict[int | None, list[Call]]
     if trace:
         loads = {None: read_trace(trace, limit=requests, time_scale=time_scale, length_scale=length_scale)}
@@ -62,7 +66,7 @@ def lt_bench(
     if json:
         print(msgspec.json.format(msgspec.json.encode({"runs": summaries}).decode()))
     else:
-        Console().print(report.table(summaries))
+        Console(width=40 + 20 * len(summaries)).print(report.table(summaries))
     if plot:
         report.plot(runs, plot)
     if failures := [f"{count} failed: {error}" for summary in summaries for error, count in summary.errors.items()]:

@@ -7,10 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ltserve.compile import layerwise, program
+from ltserve.compile import layerwise, program, tensors
+from ltserve.compile.export import export
 from ltserve.compile.progress import stage
 from ltserve.host import limits
-from ltserve.models.checkpoint import store_of
+from ltserve.kernels import ops
+from ltserve.models.checkpoint import PackageStore, store_of
 from ltserve.models.language_model import LanguageModel
 from ltserve.package.reader import Package
 from ltserve.spec.options import CheckJob
@@ -44,6 +46,8 @@ def check(job: CheckJob) -> str:
             rows["perplexity"] = f"{math.exp(loss / count):.3f}"
             rows["KL, top-1"] = "not measured: they need the 16-bit model as MODEL"
         else:
+            ops.register_shape_rules()
+            tensors.restore_own(PackageStore(package), export(model).own)  # a second run of model.py may make others
             rows |= _compare(served, _exact(model, sequences), targets)
     return "\n".join(f"{name:17}{value}" for name, value in rows.items())
 

@@ -1,5 +1,7 @@
 """Running a new package as a worker would, before anyone can use it."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -11,8 +13,9 @@ from ltserve.spec.errors import LtserveError
 from ltserve.worker.graphs import Graphs
 from ltserve.worker.steps import allocate_pages
 
-# Our ops give the same bits both ways. This leaves room for a user's own maths, which Inductor may round otherwise.
-TOLERANCE = 2e-3
+# Of each token's norm. Our ops give the same bits both ways; this leaves room for a user's own maths, which Inductor
+# may round otherwise. Where activations are then rounded to 8 bits, a last bit can become a whole step.
+TOLERANCE, QUANTIZED_TOLERANCE = 2e-3, 0.1
 
 
 def verify(package: Package, model: LanguageModel) -> None:
@@ -23,6 +26,8 @@ def verify(package: Package, model: LanguageModel) -> None:
     for weight in weights_of(model):
         weight.data = loaded.get(weight.spec, weight.data)
 
+    quantized = package.manifest.matrices or package.manifest.kv_dtype != "auto"
+    compare = functools.partial(_compare, tolerance=QUANTIZED_TOLERANCE if quantized else TOLERANCE)
     longest = min(MAX_TOKENS, model.context_length)
     random = torch.Generator().manual_seed(0)
     for sequences, length, width in [(1, 1, 1), (2, 1, 2), (1, longest, table_width(model)), (MAX_TOKENS, 1, 1)]:
@@ -39,15 +44,17 @@ def verify(package: Package, model: LanguageModel) -> None:
         if not hidden.isfinite().any():
             raise LtserveError("the model computes nothing but NaN or infinite values")
         fault = f"the compiled model differs from the eager one on {sequences} sequences of {length} tokens"
-        _compare(hidden, model(ids, positions, rows, tables, *pages), fault)
-        _compare(graphs.head(hidden), model.head(hidden), fault)
+        compare(hidden, model(ids, positions, rows, tables, *pages), fault)
+        compare(graphs.head(hidden), model.head(hidden), fault)
         alone = graphs.stage(ids[:1], positions[:1], rows[:1], tables, pages)
-        _compare(alone, hidden[:1], "a token's result depends on the other tokens in its step")
+        compare(alone, hidden[:1], "a token's result depends on the other tokens in its step")
 
 
-def _compare(actual: Tensor, expected: Tensor, fault: str) -> None:
-    if not torch.allclose(actual, expected, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True):
+def _compare(actual: Tensor, expected: Tensor, fault: str, *, tolerance: float) -> None:
+    same = ((actual == expected) | (actual.isnan() & expected.isnan())).all(-1)
+    errors = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).masked_fill(same, 0)
+    if not (errors <= tolerance).all():
         raise LtserveError(
-            f"{fault}, by up to {(actual - expected).abs().max():.3g}; a forward pass must not be random, keep state, "
+            f"{fault}, by up to {errors.max():.1%}; a forward pass must not be random, keep state, "
             "look at the number of tokens, or mix tokens other than through Attention"
         )

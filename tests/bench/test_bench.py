@@ -78,3 +78,5 @@ def test_a_server_that_cannot_answer_is_named(tiny_server):
         closed.bind(("127.0.0.1", 0))
         assert "cannot list the models" in refusal("lt-bench", f"http://127.0.0.1:{closed.getsockname()[1]}")
     assert "HTTP 404" in refusal("lt-bench", tiny_server.url, "--model", "absent")
+    assert "not between 0 and 65535" in refusal("lt-bench", "http://127.0.0.1:80000")
+    assert "cannot keep 16 users busy" in refusal("lt-bench", tiny_server.url, "--concurrency", 16, "--requests", 4)

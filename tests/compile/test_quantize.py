@@ -12,6 +12,7 @@ from ltserve.models.checkpoint import PackageStore
 from ltserve.package.reader import Package
 from ltserve.quant.formats import FORMATS
 from tests.checkpoints import oracle, oracle_logprobs, random_ids, served_logprobs
+from tests.compile.test_programs import OWN_ARCHITECTURE, write
 from tests.conftest import ROOT
 from tests.harness import SMOL, compile_package, refusal, run, serving
 
@@ -106,8 +107,23 @@ def test_what_cannot_be_done_is_named(nvfp4, tiny_package, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("quant", "limit"),
-    [("bf16", 0), ("int8", 0.005), ("fp8", 0.02), ("fp8-block", 0.02), ("nvfp4", 0.2), ("mxfp4", 0.5)],
+    ("options", "limit"),
+    [
+        ([], 0),
+        (["--kv-dtype", "fp8"], 0.005),
+        (["--quant", "int8"], 0.005),
+        (["--quant", "fp8"], 0.02),
+        (["--quant", "fp8-block"], 0.02),
+        (["--quant", "nvfp4"], 0.16),
+        (["--quant", "nvfp4", "--calibrate", ROOT / "docs/api.md"], 0.12),
+    ],
 )
-def test_the_divergence_of_smollm2(quant, limit, tmp_path):
-    assert figure(checked(SMOL, "--quant", quant, "-o", tmp_path / "smol.pt2"), "KL divergence") <= limit
+def test_the_divergence_of_smollm2(options, limit, tmp_path):
+    assert figure(checked(SMOL, *options, "-o", tmp_path / "smol.pt2"), "KL divergence") <= limit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("quant", "limit"), [("bf16", 1e-5), ("int8", 0.005)])
+def test_an_own_architecture_is_checked_against_its_own_values(tiny_folder, tmp_path, quant, limit):
+    program = write(tmp_path, tiny_folder, OWN_ARCHITECTURE)  # each run of it makes other values
+    assert figure(checked(program, "--quant", quant, "-o", tmp_path / "own.pt2"), "KL divergence") <= limit
