@@ -47,8 +47,8 @@ def oracle_logprobs(model, ids):
     return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
 
 
-def served_logprobs(server, ids):
-    choice = server.complete(ids, max_tokens=0, echo=True, logprobs=0)["choices"][0]
+def served_logprobs(server, ids, **options):
+    choice = server.complete(ids, max_tokens=0, echo=True, logprobs=0, **options)["choices"][0]
     return torch.tensor(choice["logprobs"]["token_logprobs"][1:])
 
 

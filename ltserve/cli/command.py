@@ -3,13 +3,16 @@
 import logging
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK
 from ltserve.spec import options
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.training import MAX_RANK
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint folder, a model.py or a .pt2.")]
 Revision = Annotated[str | None, typer.Option(help="A hub id's branch, tag or commit.")]
@@ -21,14 +24,50 @@ Calibrate = Annotated[
         exists=True, dir_okay=False, metavar="TEXT_FILE", help="Round 4-bit weights to suit this text (GPTQ)."
     ),
 ]
+Merge = Annotated[
+    Path | None,
+    typer.Option(exists=True, file_okay=False, metavar="ADAPTER", help="Bake this adapter in, before quantizing."),
+]
+AllowBaseMismatch = Annotated[
+    bool, typer.Option("--allow-base-mismatch", help="Accept adapters that were trained on another base.")
+]
+MaxAdapters = Annotated[
+    int | None, typer.Option(min=0, max=256, help=f"Different adapters in one batch; {MAX_ADAPTERS}.")
+]
+MaxLoraRank = Annotated[int | None, typer.Option(min=1, max=MAX_RANK, help=f"Of a served adapter; {MAX_LORA_RANK}.")]
+Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="By default the container's cores.")]
+ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file to use in place of the model's.")]
+TemplateDate = Annotated[str | None, typer.Option(help="What the template sees as today: YYYY-MM-DD.")]
+
+
+def size(text: str, least: int = 1) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    with suppress(ValidationError):
+        if (count := int(TypeAdapter(ByteSize).validate_python(text))) >= least:
+            return count
+    raise typer.BadParameter(f"{text!r} is not a size such as 4GiB or 900MB")
+
+
+TrainMemory = Annotated[
+    int | None,
+    typer.Option(parser=lambda text: size(text, 0), metavar="SIZE", help="For a job's activations and optimizer."),
+]
 
 
 def build_spec(
-    model: Model, revision: Revision, quant: Quant, kv_dtype: KvDtype, calibrate: Calibrate
+    model: Model,
+    revision: Revision,
+    quant: Quant,
+    kv_dtype: KvDtype,
+    calibrate: Calibrate,
+    merge: Merge = None,
+    allow_base_mismatch: AllowBaseMismatch = False,
 ) -> options.BuildSpec:
     if calibrate and quant not in options.FOUR_BIT:
         raise LtserveError("--calibrate is for the 4-bit formats; add --quant nvfp4 or --quant mxfp4")
-    return options.BuildSpec(model, revision, quant, kv_dtype, str(calibrate.absolute()) if calibrate else None)
+    text, adapter = (str(path.absolute()) if path else None for path in (calibrate, merge))
+    return options.BuildSpec(model, revision, quant, kv_dtype, text, adapter, allow_base_mismatch and bool(merge))
 
 
 def run(command: Callable[..., None]) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from ltserve.cli import command
 from ltserve.engine import builds
@@ -23,6 +24,10 @@ def lt_compile(
     quant: command.Quant = None,
     kv_dtype: command.KvDtype = None,
     calibrate: command.Calibrate = None,
+    merge: command.Merge = None,
+    allow_base_mismatch: command.AllowBaseMismatch = False,
+    max_adapters: command.MaxAdapters = None,
+    max_lora_rank: command.MaxLoraRank = None,
     check: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, metavar="TEXT_FILE", help="Print size and quality against 16 bits."),
@@ -30,7 +35,8 @@ def lt_compile(
     inspect: Annotated[bool, typer.Option("--inspect", help="Check a package and print what it holds.")] = False,
 ) -> None:
     """Compile MODEL into one self-contained .pt2 package."""
-    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate)
+    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate, merge, allow_base_mismatch)
+    spec = replace(spec, max_adapters=max_adapters, max_lora_rank=max_lora_rank)
     if not output and (inspect or check) and builds.as_it_is(spec):
         output = Path(model)
     elif not output and inspect and not check:
@@ -52,7 +58,10 @@ def _default_output(spec: BuildSpec) -> Path:
         return path
     name = path.stem if sources.kind_of(spec) in ("package", "program") else path.resolve().name
     # A conversion never lands on its source, whose precision it has lost.
-    return Path("-".join(filter(None, [name, spec.quant, spec.kv_dtype and f"kv{spec.kv_dtype}"])) + ".pt2")
+    return Path(
+        "-".join(filter(None, [name, spec.merge and "merged", spec.quant, spec.kv_dtype and f"kv{spec.kv_dtype}"]))
+        + ".pt2"
+    )
 
 
 def main() -> None:

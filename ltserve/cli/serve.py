@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from ltserve.cli import command
 from ltserve.engine import builds
@@ -18,13 +17,13 @@ from ltserve.spec.options import EngineOptions, ServerOptions, Speculation
 _ENGINE, _SERVER = EngineOptions(), ServerOptions()
 
 
-def _size(text: str) -> int:
-    try:
-        if size := int(TypeAdapter(ByteSize).validate_python(text)):
-            return size
-    except ValidationError:
-        pass
-    raise typer.BadParameter(f"{text!r} is not a size such as 4GiB or 900MB")
+def _adapters(flags: list[str]) -> dict[str, Path]:
+    adapters: dict[str, Path] = {}
+    for name, equals, path in (flag.partition("=") for flag in flags):
+        if not (name and equals and path) or name in adapters:
+            raise LtserveError(f"--adapter takes NAME=PATH, each name once, and not {name + equals + path!r}")
+        adapters[name] = Path(path).expanduser()
+    return adapters
 
 
 def lt_serve(
@@ -33,10 +32,11 @@ def lt_serve(
     quant: command.Quant = None,
     kv_dtype: command.KvDtype = None,
     calibrate: command.Calibrate = None,
+    merge: command.Merge = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = _SERVER.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = _SERVER.port,
     served_model_name: Annotated[str | None, typer.Option(help="By default the hub id or the folder's name.")] = None,
-    threads: Annotated[int | None, typer.Option(min=1, max=1024, help="By default the container's cores.")] = None,
+    threads: command.Threads = None,
     max_model_len: Annotated[int | None, typer.Option(min=2, help="Prompt and output tokens together.")] = None,
     max_num_seqs: Annotated[int, typer.Option(min=1, help="Requests that run at once.")] = _ENGINE.max_num_seqs,
     max_waiting: Annotated[
@@ -44,19 +44,57 @@ def lt_serve(
     ] = _ENGINE.max_waiting,
     memory: Annotated[
         int | None,
-        typer.Option(parser=_size, metavar="SIZE", help="For the worker: weights, runtime and KV pool, such as 4GiB."),
+        typer.Option(
+            parser=command.size, metavar="SIZE", help="For the worker: weights, KV pool and the rest, such as 4GiB."
+        ),
     ] = None,
     speculate: Annotated[
         Speculation | None, typer.Option(help="Guess tokens from the text so far. The output stays the same.")
     ] = None,
-    chat_template: Annotated[Path | None, typer.Option(help="A Jinja file to use in place of the model's.")] = None,
-    template_date: Annotated[str | None, typer.Option(help="What the template sees as today: YYYY-MM-DD.")] = None,
+    chat_template: command.ChatTemplate = None,
+    template_date: command.TemplateDate = None,
     api_key: Annotated[str | None, typer.Option(help="Require this bearer token.")] = None,
+    admin_key: Annotated[str | None, typer.Option(help="Only this token may train or change adapters.")] = None,
+    data_dir: Annotated[Path | None, typer.Option(file_okay=False, help="Keeps files, jobs and adapters.")] = None,
+    adapter: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="Serve a PEFT adapter.")] = None,
+    adapter_dir: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="Adapters may be loaded live from here.")
+    ] = None,
+    allow_base_mismatch: command.AllowBaseMismatch = False,
+    max_adapters: command.MaxAdapters = None,
+    max_lora_rank: command.MaxLoraRank = None,
+    train_memory: command.TrainMemory = None,
+    train_share: Annotated[
+        float, typer.Option(min=0.01, max=0.99, help="A job's share of the time while requests are running.")
+    ] = _ENGINE.train_share,
 ) -> None:
     """Serve MODEL over OpenAI's HTTP API. Anything but a .pt2 is first compiled into a cache."""
-    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate)
-    engine_options = EngineOptions(threads, memory, max_model_len, max_num_seqs, max_waiting, speculate)
-    options = ServerOptions(host, port, served_model_name, chat_template, template_date, api_key)
+    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate, merge, allow_base_mismatch)
+    engine_options = EngineOptions(
+        threads,
+        memory,
+        max_model_len,
+        max_num_seqs,
+        max_waiting,
+        speculate,
+        max_adapters,
+        max_lora_rank,
+        train_memory,
+        train_share,
+    )
+    options = ServerOptions(
+        host,
+        port,
+        served_model_name,
+        chat_template,
+        template_date,
+        api_key,
+        admin_key,
+        data_dir,
+        _adapters(adapter or []),
+        adapter_dir,
+        allow_base_mismatch,
+    )
     listener = _listen(host, port)
     engine: Future[Engine] = Future()
     engine.set_running_or_notify_cancel()

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from torch import Tensor
 
 from ltserve import __version__, text
-from ltserve.compile import archive, layerwise, lower, precision, program, tensors
+from ltserve.compile import archive, layerwise, lower, merge, precision, tensors
 from ltserve.compile.export import MAX_TOKENS, Export, export
 from ltserve.compile.progress import stage
 from ltserve.compile.verify import verify
@@ -17,10 +18,11 @@ from ltserve.host.files import atomic_write, digest
 from ltserve.kernels import build, library, ops
 from ltserve.models.checkpoint import store_of
 from ltserve.models.language_model import LanguageModel, attention_layers
-from ltserve.package import manifest, platforms
+from ltserve.models.program import blame
+from ltserve.package import manifest, platforms, sources
 from ltserve.package.manifest import Graph, Manifest, Native, Stored, WeightSpec
 from ltserve.package.reader import Package
-from ltserve.spec.options import FOUR_BIT, BuildJob
+from ltserve.spec.options import FOUR_BIT, BuildJob, BuildSpec
 from ltserve.worker.weights import packed_bytes
 
 CALIBRATION_WINDOWS = 48
@@ -30,7 +32,7 @@ def run(job: BuildJob) -> str:
     """Returns a digest of all that the package depends on."""
     cxx = build.compiler()
     with stage("Reading the model"):
-        loaded = program.load(job.spec)
+        loaded = merge.load(job.spec)
         model, store = loaded.model, store_of(loaded.model.checkpoint)
         origin = store.origin
         samples = _calibration(model, job.spec.calibrate)
@@ -72,6 +74,7 @@ def run(job: BuildJob) -> str:
             for name, tensor in tensors.stored(store, exported, moments):
                 show(name)
                 out.add_tensor(name, tensor)
+            weights_digest = store.weights_digest
             store.check_unchanged()
             for member, data in members.items():
                 out.add(member, data)
@@ -81,6 +84,7 @@ def run(job: BuildJob) -> str:
                     release=__version__,
                     name=store.name,
                     origin=origin,
+                    weights_digest=weights_digest,
                     architecture=str(model.checkpoint.config.get("model_type", "custom")),
                     vocab_size=exported.vocab_size,
                     context_length=model.context_length,
@@ -96,14 +100,24 @@ def run(job: BuildJob) -> str:
                     },
                     kv_dtype=kv_dtype,
                     calibration=calibration,
+                    **_adapter_limits(job.spec),
                 )
             )
         with stage("Checking compiled against eager"):
             try:
                 verify(Package.open(Path(file.name)), model)
             except RuntimeError as error:
-                raise program.blame(error, "running the compiled model") from None
+                raise blame(error, "running the compiled model") from None
     return identity
+
+
+def _adapter_limits(spec: BuildSpec) -> dict[str, Any]:
+    """A rebuild keeps those that the options leave out."""
+    old = Package.open(Path(spec.model)).manifest if sources.kind_of(spec) == "package" else None
+    chosen = (
+        (name, getattr(source, name, None)) for source in (old, spec) for name in ("max_adapters", "max_lora_rank")
+    )
+    return {name: value for name, value in chosen if value is not None}
 
 
 def _calibration(model: LanguageModel, text: str | None) -> list[Tensor]:
@@ -137,4 +151,5 @@ def _native_part(model: LanguageModel, exported: Export, kernels: Path, cxx: str
         max_tokens=MAX_TOKENS,
         block_size=library.BLOCK_SIZE,
         pages=[archive.describe(*layer.page) for layer in attention_layers(model)],
+        projections=model.projections,
     )

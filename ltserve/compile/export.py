@@ -6,20 +6,18 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from ltserve.compile.program import blame
 from ltserve.host.files import digest
+from ltserve.kernels import ops
 from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.layers.weight import weights_of
 from ltserve.models.language_model import LanguageModel, attention_layers
-from ltserve.package.manifest import Part, WeightSpec
+from ltserve.models.program import blame
+from ltserve.package.manifest import OWN, Part, WeightSpec
 from ltserve.spec.errors import LtserveError
 from ltserve.worker.weights import packed_bytes
 
 MAX_TOKENS = 256
 """In a step. Products reach their full speed well below this, and running streams wait for a whole step."""
-
-OWN = "own."
-"""Starts the stored name of a tensor that the model's code made, as against one from the checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +89,13 @@ def export(model: LanguageModel) -> Export:
     tokens = Dim("tokens", min=1, max=MAX_TOKENS)
     blocks = Dim("blocks", min=1)
     tables = {0: Dim("sequences", min=1, max=MAX_TOKENS), 1: Dim("width", min=1)}
-    ids, positions, rows = (torch.zeros(7, dtype=torch.int32) for _ in range(3))
+    ids, positions, rows, slots = (torch.zeros(7, dtype=torch.int32) for _ in range(4))
     pages = [torch.empty(11, *layer.page[1], dtype=layer.page[0]) for layer in attention_layers(model)]
-    inputs = (ids, positions, rows, torch.zeros(3, 5, dtype=torch.int32), *pages)
-    stage = trace(model, "", inputs, ({0: tokens},) * 3 + (tables, ({0: blocks},) * len(pages)))
+    adapters = slots, torch.zeros(13, 17), torch.zeros(13, len(model.projections), ops.LORA_WORDS, dtype=torch.int32)
+    count = Dim("slots", min=1)
+    adapter_shapes = {0: tokens}, {0: count, 1: Dim("floats", min=1)}, {0: count}
+    inputs = (ids, positions, rows, torch.zeros(3, 5, dtype=torch.int32), *adapters, *pages)
+    stage = trace(model, "", inputs, (*[{0: tokens}] * 3, tables, *adapter_shapes, ({0: blocks},) * len(pages)))
     width = _output_width(stage, "norm")
     head = trace(model.head, "head.", (torch.zeros(7, width),), ({0: tokens},))
     return Export(stage, head, own, width, _output_width(head, "head"))

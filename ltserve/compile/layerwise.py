@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ltserve.compile import tensors
 from ltserve.kernels import ops
 from ltserve.kernels.library import BLOCK_SIZE
-from ltserve.layers import Batch, Linear
+from ltserve.layers import Linear
+from ltserve.layers.batch import PagedBatch
 from ltserve.layers.weight import weights_of
 from ltserve.models.checkpoint import store_of
 from ltserve.models.language_model import LanguageModel, attention_layers
@@ -80,7 +81,7 @@ class Pass:
         with loaded(self._model, block):
             for i, (x, residual) in enumerate(self._states):
                 positions = torch.arange(len(x), dtype=torch.int32)
-                self._states[i] = block(x, residual, Batch(positions, positions * 0, table, dict(pages)))
+                self._states[i] = block(x, residual, PagedBatch(positions, positions * 0, table, dict(pages)))
 
     def hidden(self) -> list[Tensor]:
         with loaded(self._model, self._model.norm):

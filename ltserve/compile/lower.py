@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from ltserve.compile.program import blame
 from ltserve.host.files import cache_folder, digest, locked
 from ltserve.kernels import aoti, build, ops
+from ltserve.models.program import blame
 from ltserve.package import platforms
 
 

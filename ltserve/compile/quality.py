@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ltserve.compile import layerwise, program, tensors
+from ltserve.compile import layerwise, merge, tensors
 from ltserve.compile.export import export
 from ltserve.compile.progress import stage
 from ltserve.host import limits
@@ -28,7 +28,7 @@ def check(job: CheckJob) -> str:
     package = Package.open(Path(job.package))
     native = package.native()
     variant = load_kernels(package, limits.cores())
-    model = program.load(job.source).model.eval()
+    model = merge.load(job.source).model.eval()
     store = store_of(model.checkpoint)
     sequences = layerwise.windows(Path(job.text), model)[:WINDOWS]
     targets = torch.cat([ids[1:] for ids in sequences]).long().split(_HEAD_ROWS)

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ltserve.compile.export import OWN, Export
+from ltserve.compile.export import Export
 from ltserve.compile.progress import console
 from ltserve.models.checkpoint import Store
-from ltserve.package.manifest import Part, WeightSpec
+from ltserve.package.manifest import OWN, Part, WeightSpec
 from ltserve.quant.formats import CODES, FORMATS, Scaled
 from ltserve.quant.rounding import quantize
-from ltserve.spec.errors import LtserveError
+from ltserve.spec.errors import LtserveError, some
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -22,7 +22,7 @@ def check_names(store: Store, exported: Export) -> None:
     names = {part.name for spec in exported.weights if spec.layout != "plain" for part in spec.parts}
     needed = {name + suffix for name in names for suffix in FORMATS[given.get(name, "bf16")].suffixes}
     if missing := needed - present:
-        raise LtserveError(f"the checkpoint lacks tensors that the model needs: {_some(missing)}")
+        raise LtserveError(f"the checkpoint lacks tensors that the model needs: {some(missing)}")
     # Old checkpoints hold rotary frequencies, which transformers also computes afresh from the config.
     unused = {
         name for name in present - needed if not name.startswith(OWN) and not name.endswith("rotary_emb.inv_freq")
@@ -36,7 +36,7 @@ def check_names(store: Store, exported: Export) -> None:
             )
         unused.remove("lm_head.weight")
     if unused:
-        raise LtserveError(f"the checkpoint has tensors that the model would ignore: {_some(unused)}")
+        raise LtserveError(f"the checkpoint has tensors that the model would ignore: {some(unused)}")
 
 
 def restore_own(store: Store, own: Mapping[str, Tensor]) -> None:
@@ -60,7 +60,7 @@ def stored(
             )
             yield from ((part.name + suffix, tensor.contiguous()) for suffix, tensor in found.items())
     if rounded:
-        console.print(f"Note: {len(rounded)} matrices were not bfloat16 in the checkpoint, and have been rounded to it")
+        console.print(f"Note: {len(rounded)} matrices were not bfloat16, and have been rounded to it")
 
 
 def read(
@@ -95,7 +95,3 @@ def _shaped(store: Store, part: Part) -> Tensor:
             f"the tensor {part.name} has shape {list(tensor.shape)}, and the model needs {list(part.shape)}"
         )
     return tensor
-
-
-def _some(names: set[str]) -> str:
-    return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 from ltserve.compile.export import MAX_TOKENS, table_width
+from ltserve.layers.slots import Slots
 from ltserve.layers.weight import weights_of
 from ltserve.models.language_model import LanguageModel
+from ltserve.package.adapter import Lora
+from ltserve.package.lora_config import LoraConfig
+from ltserve.package.manifest import Projection
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError
 from ltserve.worker.graphs import Graphs
@@ -29,7 +33,7 @@ def verify(package: Package, model: LanguageModel) -> None:
     quantized = package.manifest.matrices or package.manifest.kv_dtype != "auto"
     compare = functools.partial(_compare, tolerance=QUANTIZED_TOLERANCE if quantized else TOLERANCE)
     longest = min(MAX_TOKENS, model.context_length)
-    random = torch.Generator().manual_seed(0)
+    random, adapters = torch.Generator().manual_seed(0), _two_slots(native.projections)
     for sequences, length, width in [(1, 1, 1), (2, 1, 2), (1, longest, table_width(model)), (MAX_TOKENS, 1, 1)]:
         each = -(-length // native.block_size)
         tables = torch.zeros(sequences, width, dtype=torch.int32)
@@ -40,14 +44,25 @@ def verify(package: Package, model: LanguageModel) -> None:
         # Each layer reads only what it has just written, so they can share pages, which would otherwise take gigabytes.
         shared = dict(zip(native.pages, allocate_pages(native, sequences * each), strict=True))
         pages = [shared[page] for page in native.pages]
-        hidden = graphs.stage(ids, positions, rows, tables, pages)
+        slots = rows % 3 - 1
+        hidden = graphs.stage(ids, positions, rows, tables, pages, adapters.choose(slots))
         if not hidden.isfinite().any():
             raise LtserveError("the model computes nothing but NaN or infinite values")
         fault = f"the compiled model differs from the eager one on {sequences} sequences of {length} tokens"
-        compare(hidden, model(ids, positions, rows, tables, *pages), fault)
+        compare(hidden, model(ids, positions, rows, tables, *adapters.choose(slots), *pages), fault)
         compare(graphs.head(hidden), model.head(hidden), fault)
         alone = graphs.stage(ids[:1], positions[:1], rows[:1], tables, pages)
         compare(alone, hidden[:1], "a token's result depends on the other tokens in its step")
+
+
+def _two_slots(projections: list[Projection]) -> Slots:
+    loras = [Lora.fresh(LoraConfig("all-linear", rank), projections, seed=0) for rank in (1, 2)]
+    slots = Slots(projections, torch.empty(2, 1 + loras[1].size))
+    for slot, lora in enumerate(loras):
+        for pair in lora.factors.values():
+            pair.b.fill(0.01)
+        slots.load(slot, lora.factors)
+    return slots
 
 
 def _compare(actual: Tensor, expected: Tensor, fault: str, *, tolerance: float) -> None:

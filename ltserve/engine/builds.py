@@ -35,7 +35,7 @@ def check(package: Path, source: BuildSpec, text: Path) -> str:
 
 def as_it_is(spec: BuildSpec) -> Package | None:
     """The package that `spec` names, if it names one and asks for no change to it."""
-    if sources.kind_of(spec) != "package" or spec.calibrate:
+    if sources.kind_of(spec) != "package" or spec.calibrate or spec.merge:
         return None
     package = Package.open(Path(spec.model))
     same = satisfies(package.manifest.quant, spec.quant) and spec.kv_dtype in (None, package.manifest.kv_dtype)
@@ -49,7 +49,8 @@ def obtain(spec: BuildSpec) -> Package:
     kind = sources.kind_of(spec)
     # A source keeps only its latest package for each set of options, so retraining every week does not fill the disk.
     source = spec.model if kind == "hub" else str(Path(spec.model).resolve())
-    shelf = cache_folder("packages") / digest(source, repr((spec.revision, spec.quant, spec.kv_dtype, spec.calibrate)))
+    options = spec.revision, spec.quant, spec.kv_dtype, spec.calibrate, spec.merge, spec.allow_base_mismatch
+    shelf = cache_folder("packages") / digest(source, repr(options))
     if kind == "hub":
         contents = sources.hub_commit(spec.model, spec.revision)
         spec = msgspec.structs.replace(spec, revision=contents)
@@ -60,7 +61,8 @@ def obtain(spec: BuildSpec) -> Package:
     else:
         contents = _run(BuildJob(spec, None))  # only running a model.py shows what it reads
     text = sources.file_digest(Path(spec.calibrate)) if spec.calibrate else ""
-    path = shelf / f"{digest(contents, text, platforms.torch_version(), _release_digest())}.pt2"
+    adapter = sources.folder_digest(Path(spec.merge)) if spec.merge else ""
+    path = shelf / f"{digest(contents, text, adapter, platforms.torch_version(), _release_digest())}.pt2"
     with locked(shelf):
         try:
             package = Package.open(path)
@@ -71,11 +73,21 @@ def obtain(spec: BuildSpec) -> Package:
             package = Package.open(path)
             for older in set(shelf.iterdir()) - {path}:
                 older.unlink()
-            if kind != "package" and contents != (
-                built if kind == "program" else package.manifest.origin.rpartition("@")[2]
-            ):
+            seen = {"package": contents, "program": built}.get(kind, package.manifest.origin.rpartition("@")[2])
+            if seen != contents or (spec.merge and adapter != sources.folder_digest(Path(spec.merge))):
                 path.unlink()  # the source changed meanwhile, so this is not what the key stands for
         return package
+
+
+def text_files(spec: BuildSpec) -> dict[str, bytes]:
+    """The config, tokenizer and template. Only a `model.py` is compiled to find them."""
+    kind = sources.kind_of(spec)
+    if kind in ("package", "program"):
+        return (Package.open(Path(spec.model)) if kind == "package" else obtain(spec)).text_files()
+    folder = Path(spec.model)
+    if kind == "hub":
+        folder = sources.hub_folder(spec.model, sources.hub_commit(spec.model, spec.revision), [*sources.TEXT_FILES])
+    return {name: (folder / name).read_bytes() for name in sources.TEXT_FILES if (folder / name).is_file()}
 
 
 def _release_digest() -> str:

@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 
 from ltserve.host import limits
-from ltserve.package.manifest import Native
-from ltserve.spec.errors import LtserveError
+from ltserve.package.manifest import Manifest, Native
+from ltserve.spec.errors import LtserveError, mib
 from ltserve.spec.options import EngineOptions
 
 MIB = 1 << 20
@@ -21,32 +21,58 @@ class Capacity:
     threads: int
     blocks: int
     max_model_len: int
+    adapter_slots: int
+    max_lora_rank: int
+    slot_floats: int
+    train_bytes: int
 
 
-def plan(options: EngineOptions, native: Native, context_length: int) -> Capacity:
+def for_training_alone(native: Native) -> int:
+    return max(0, limits.memory() - native.weight_bytes - RUNTIME_BYTES) * 3 // 4
+
+
+def plan(options: EngineOptions, native: Native, manifest: Manifest) -> Capacity:
+    context_length = manifest.context_length
     if (options.max_model_len or 0) > context_length:
         raise LtserveError(f"--max-model-len is {options.max_model_len}, and the model's context is {context_length}")
     limit, fixed = limits.memory(), native.weight_bytes + RUNTIME_BYTES
     if (options.memory or 0) > limit:
-        raise LtserveError(f"--memory is {_mib(options.memory or 0)}, and this container has {_mib(limit)}")
+        raise LtserveError(f"--memory is {mib(options.memory or 0)}, and this container has {mib(limit)}")
     # Left to ourselves, we take half of what remains: the front process and our neighbours need memory too.
     spare = options.memory - fixed if options.memory else (limit - fixed) // 2
+    training = options.train_memory or 0
+    if training and training > (options.memory or limit) - fixed:
+        raise LtserveError(
+            f"--train-memory is {mib(training)}, and the weights and the runtime leave only "
+            f"{mib((options.memory or limit) - fixed)}"
+        )
+    spare -= training if options.memory else training // 2
     affordable = spare // native.block_bytes
 
     length = options.max_model_len or max(1, min(context_length, affordable * native.block_size))
     each = math.ceil(length / native.block_size)
     if each > affordable:
         raise LtserveError(
-            f"{_mib(options.memory or limit)} of memory is too little: the weights take {_mib(native.weight_bytes)}, "
-            f"the runtime {_mib(RUNTIME_BYTES)}, and the KV of {each * native.block_size} tokens "
-            f"{_mib(each * native.block_bytes)}; give --memory {_mib(fixed + each * native.block_bytes)} or more"
+            f"{mib(options.memory or limit)} of memory is too little: the weights take {mib(native.weight_bytes)}, "
+            f"the runtime {mib(RUNTIME_BYTES)}, and the KV of {each * native.block_size} tokens "
+            f"{mib(each * native.block_bytes)}; give --memory {mib(fixed + each * native.block_bytes)} or more"
             + (", or lower --max-model-len" if options.max_model_len else "")
         )
     if not options.max_model_len and length < context_length:
         log.warning("Memory allows a context of %d tokens, of the model's %d; see --memory", length, context_length)
-    blocks = affordable if options.memory else min(affordable, options.max_num_seqs * each)
-    return Capacity(options.threads or limits.cores(), blocks, length)
 
+    # One context comes first. Of the rest, adapters and training may each have a quarter.
+    quarter = (spare - each * native.block_bytes) // 4
+    rank = options.max_lora_rank or manifest.max_lora_rank
+    slot_floats = rank * sum(projection.inputs + projection.outputs for projection in native.projections)
+    asked = manifest.max_adapters if options.max_adapters is None else options.max_adapters
+    if (slots := min(asked, max(1, quarter // max(1, 4 * slot_floats)))) < asked:
+        log.warning("Memory allows %d adapters at once, of the %d asked for; see --memory", slots, asked)
+    spare -= min(quarter, slots * 4 * slot_floats)
+    if options.train_memory is None:
+        training = quarter if options.memory else spare // 2
+        spare -= training if options.memory else 0
 
-def _mib(size: int) -> str:
-    return f"{math.ceil(size / MIB)}MiB"
+    blocks = spare // native.block_bytes
+    blocks = blocks if options.memory else min(blocks, options.max_num_seqs * each)
+    return Capacity(options.threads or limits.cores(), blocks, length, slots, rank, slot_floats, training)

@@ -14,7 +14,7 @@ from ltserve.package.reader import Package
 from ltserve.profiling.metrics import Load, Metrics, Timeline
 from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, Unavailable
 from ltserve.spec.options import EngineOptions
-from ltserve.spec.request import Output, Request
+from ltserve.spec.request import Adapter, Output, Request
 from ltserve.spec.step import Ready, StepResult, WorkerSpec
 
 log = logging.getLogger("ltserve")
@@ -70,10 +70,25 @@ class Generation:
 class Engine:
     def __init__(self, package: Package, options: EngineOptions) -> None:
         manifest, native = package.manifest, package.native()
-        sizes = capacity.plan(options, native, manifest.context_length)
+        sizes = capacity.plan(options, native, manifest)
         self.files = package.text_files()
-        self._supervisor = Supervisor(WorkerSpec(package.fd, package.name, package.digest, sizes.threads, sizes.blocks))
-        self._package, self._threads = package, sizes.threads
+        self._supervisor = Supervisor(
+            WorkerSpec(
+                package.fd,
+                package.name,
+                package.digest,
+                sizes.threads,
+                sizes.blocks,
+                sizes.adapter_slots,
+                sizes.slot_floats,
+                sizes.train_bytes,
+                options.train_share,
+            )
+        )
+        self.ready = self._supervisor.ready
+        self.train, self.end_training = self._supervisor.order, self._supervisor.end_training
+        self.manifest, self.native, self.capacity, self.digest = manifest, native, sizes, package.digest
+        self._package = package
         self.model_name, self.vocab_size = manifest.name, manifest.vocab_size
         self.max_model_len, self.max_waiting = sizes.max_model_len, options.max_waiting
         self._max_sequences = min(options.max_num_seqs, native.max_tokens)
@@ -82,20 +97,20 @@ class Engine:
             block_size=native.block_size,
             max_tokens=native.max_tokens,
             max_sequences=self._max_sequences,
+            max_adapters=sizes.adapter_slots,
             speculate=options.speculate is not None,
         )
         self._pool_tokens = sizes.blocks * native.block_size
         self.metrics = Metrics(self._load, block_size=native.block_size, blocks=sizes.blocks)
         self._live: dict[Sequence, tuple[Generation, Timeline]] = {}
-        self._ready = asyncio.Event()
         self._closed = False
 
     @property
     def healthy(self) -> bool:
         return self._supervisor.up and not self._supervisor.stalled
 
-    async def ready(self) -> None:
-        await self._ready.wait()
+    def requests_using(self, adapter: Adapter) -> list[Sequence]:
+        return [sequence for sequence in self._live if sequence.request.adapter == adapter]
 
     async def run(self) -> None:
         """Drives the worker until cancelled. Raises LtserveError if no worker can serve."""
@@ -142,9 +157,11 @@ class Engine:
 
     def _on_ready(self, ready: Ready) -> None:
         log.info(
-            "Worker ready: %s kernels, %d threads, KV for %d tokens", ready.variant, self._threads, self._pool_tokens
+            "Worker ready: %s kernels, %d threads, KV for %d tokens",
+            ready.variant,
+            self.capacity.threads,
+            self._pool_tokens,
         )
-        self._ready.set()
         self._dispatch()
 
     def _on_result(self, step: StepResult) -> None:

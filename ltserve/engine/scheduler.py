@@ -21,7 +21,14 @@ MAX_LOSSES = 3
 
 class Scheduler:
     def __init__(
-        self, *, blocks: int, block_size: int, max_tokens: int, max_sequences: int, speculate: bool = False
+        self,
+        *,
+        blocks: int,
+        block_size: int,
+        max_tokens: int,
+        max_sequences: int,
+        max_adapters: int = 0,
+        speculate: bool = False,
     ) -> None:
         self.pool = BlockPool(blocks)
         self.waiting: deque[Sequence] = deque()
@@ -29,7 +36,7 @@ class Scheduler:
         self.in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
         self.preemptions = 0
         self._block_size, self._max_tokens, self._max_sequences = block_size, max_tokens, max_sequences
-        self._speculate = speculate
+        self._max_adapters, self._speculate = max_adapters, speculate
         self._steps = 0
         self._guessing = False  # the step in flight has guesses, so where its sequences stand is not known
 
@@ -67,6 +74,9 @@ class Scheduler:
             sequence.draws_in_flight -= chunk.draw is not None
             if sequence.done:
                 self._release(sequence)
+            elif result.fault:
+                events.append((sequence, GenerationFailed(result.fault)))
+                self.finish(sequence)
             elif not result.finite and chunk.draw and chunk.draw.draft:
                 sequence.drafter = None  # a wrong guess may be to blame, and guesses must not change the outcome
                 sequence.rewind(chunk.start)
@@ -136,9 +146,20 @@ class Scheduler:
     def _candidates(self) -> Iterator[Sequence]:
         """Oldest first. Only the youngest can be short of a whole prompt, so no stream waits behind a prefill."""
         yield from self.running
-        while self.waiting and len(self.running) < self._max_sequences and self._admit(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
-            yield self.running[-1]
+        while len(self.running) < self._max_sequences and (sequence := self._next()) and self._admit(sequence):
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            yield sequence
+
+    def _next(self) -> Sequence | None:
+        """While the first in line waits for an adapter slot, only the base's requests pass it: they keep none busy."""
+        if not self.waiting:
+            return None
+        if adapter := self.waiting[0].request.adapter:
+            others = {sequence.request.adapter for sequence in self.running} - {None, adapter}
+            if len(others) >= self._max_adapters:
+                return next((sequence for sequence in self.waiting if not sequence.request.adapter), None)
+        return self.waiting[0]
 
     def _admit(self, sequence: Sequence) -> bool:
         size = self._block_size

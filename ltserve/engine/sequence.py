@@ -54,10 +54,11 @@ class Sequence:
         return self._unscored if self._unscored < len(self.request.prompt) - 1 else len(self.tokens) - 1
 
     def block_key(self, block: int, size: int) -> bytes:
-        """Stands for every token up to the end of that block."""
+        """Stands for the adapter's contents, and every token up to the end of that block."""
+        root = self.request.adapter.digest.encode() if self.request.adapter else bytes(32)
         while (known := len(self._keys)) <= block:
             contents = array("i", self.tokens[known * size : (known + 1) * size]).tobytes()
-            self._keys.append(hashlib.sha256(b"".join(self._keys[-1:]) + contents).digest())
+            self._keys.append(hashlib.sha256((self._keys[-1] if known else root) + contents).digest())
         return self._keys[block]
 
     def rewind(self, tokens: int) -> None:
@@ -77,7 +78,8 @@ class Sequence:
         start, end = self.scheduled, self.scheduled + count
         unsure = [PENDING] * self.draws_in_flight + draft
         draw = self._draw(unsure, len(draft)) if end == self.length and self.request.max_tokens else None
-        chunk = Chunk(self.id, start, self.tokens[start:end] + unsure, self.blocks[:], draw, self._scoring(start, end))
+        tokens, scoring = self.tokens[start:end] + unsure, self._scoring(start, end)
+        chunk = Chunk(self.id, start, tokens, self.blocks[:], draw, scoring, self.request.adapter)
         self.scheduled = end
         self.in_flight += 1
         self.draws_in_flight += draw is not None

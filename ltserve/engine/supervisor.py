@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 
 from ltserve.engine.worker import Worker, WorkerLost
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.step import Ready, Refusal, StepPlan, StepResult, WorkerSpec
+from ltserve.spec.training import End, Order, Outcome
 
 # A worker that owes us an answer is stalled when it uses no CPU, so a long step on a large model is no stall.
 STALL_SECONDS = 3
@@ -27,11 +29,31 @@ class Supervisor:
         self._owed = 1  # answers; the first is Ready
         self._owing = asyncio.Event()
         self._answers = 0
+        self._ready = asyncio.Event()
+        self._outcomes: deque[asyncio.Future[Outcome]] = deque()
 
-    def send(self, plan: StepPlan) -> None:
-        self._worker.send(plan)
+    async def ready(self) -> None:
+        while not self.up:
+            await self._ready.wait()
+
+    def send(self, message: StepPlan | Order) -> None:
+        self._worker.send(message)
         self._owed += 1
         self._owing.set()
+
+    async def order(self, order: Order) -> Outcome:
+        """For the trainer. A worker that dies meanwhile leaves its job orphaned."""
+        await self.ready()
+        return await asyncio.shield(self._post(order))
+
+    def end_training(self) -> None:
+        if self.up:
+            self._post(End())
+
+    def _post(self, order: Order) -> asyncio.Future[Outcome]:
+        self._outcomes.append(outcome := asyncio.get_running_loop().create_future())
+        self.send(order)
+        return outcome
 
     async def run(
         self, on_ready: Callable[[Ready], None], on_result: Callable[[StepResult], None], on_lost: Callable[[], None]
@@ -48,9 +70,13 @@ class Supervisor:
             finally:
                 watchdog.cancel()
                 self.up = self.stalled = False
+                self._ready.clear()
                 status = self._worker.close()
             on_lost()
-            useful = self._answers > 1 or (self._answers and not self._owed and self._is_old())
+            # A job that kills workers is failed by its own count, and must not end the server.
+            useful = self._answers > 1 or self._outcomes or (self._answers and not self._owed and self._is_old())
+            while self._outcomes:
+                self._outcomes.popleft().set_result(Outcome(orphaned=True))
             crashes = 0 if useful else crashes + 1
             if crashes == CRASH_LOOP:
                 raise LtserveError(
@@ -70,8 +96,11 @@ class Supervisor:
             match message:
                 case StepResult():
                     on_result(message)
+                case Outcome():
+                    self._outcomes.popleft().set_result(message)
                 case Ready():
                     self.up = True
+                    self._ready.set()
                     on_ready(message)
                 case Refusal():
                     raise LtserveError(message.message)

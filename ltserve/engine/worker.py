@@ -8,20 +8,20 @@ import time
 import msgspec
 import psutil
 
-from ltserve.host import children
+from ltserve.host import allocator, children
 from ltserve.spec.step import FRAME_HEADER, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
+from ltserve.spec.training import Order, Outcome
 
 _ENVIRONMENT = {
     # The kernels bring their own threads.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    # glibc would hand a step's activations back to the system, and fault them in again, in every layer.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    **allocator.ENVIRONMENT,
 }
 _REAP_SECONDS = 30
 
-_decoder = msgspec.msgpack.Decoder(Ready | Refusal | StepResult)
+Answer = Ready | Refusal | StepResult | Outcome
+_decoder = msgspec.msgpack.Decoder(Answer)
 
 
 class WorkerLost(Exception):
@@ -43,14 +43,14 @@ class Worker:
     async def connect(self) -> None:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
 
-    def send(self, plan: StepPlan) -> None:
+    def send(self, message: StepPlan | Order) -> None:
         if self._writer and not self._writer.is_closing():  # if it is, `receive` is about to say so
-            self._writer.write(frame(plan))
+            self._writer.write(frame(message))
 
-    async def receive(self) -> Ready | Refusal | StepResult:
+    async def receive(self) -> Answer:
         try:
             (size,) = FRAME_HEADER.unpack(await self._reader.readexactly(FRAME_HEADER.size))
-            message: Ready | Refusal | StepResult = _decoder.decode(await self._reader.readexactly(size))
+            message: Answer = _decoder.decode(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError, msgspec.DecodeError) as error:
             raise WorkerLost from error
         return message

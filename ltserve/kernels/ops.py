@@ -6,14 +6,27 @@ only the kernel library knows.
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ltserve.kernels import backward
 from ltserve.kernels.library import BLOCK_SIZE
 
 _ops = torch.ops.ltserve
 _FORMATS = {name: index for index, name in enumerate(["bf16", "fp8", "fp8-block", "int8", "nvfp4", "mxfp4"])}
+
+# `LoraEntry` in cpu/kernels.h.
+LORA_ENTRY = np.dtype([("offset", "i4"), ("rank", "i4"), ("column", "i4"), ("outputs", "i4"), ("scale", "f4")])
+LORA_WORDS = LORA_ENTRY.itemsize // 4
+
+
+class Adapters(NamedTuple):
+    slots: Tensor  # [tokens]: each token's, or -1
+    factors: Tensor  # [slots, floats]
+    entries: Tensor  # [slots, projections, LORA_WORDS]
 
 
 def packed_bytes(format: str, outputs: int, inputs: int) -> int:
@@ -32,18 +45,47 @@ def embed(ids: Tensor, packed: Tensor, format: str, vocab: int, width: int) -> T
     return out
 
 
-def linear(x: Tensor, packed: Tensor, bias: Tensor | None, format: str, outputs: int) -> Tensor:
-    out: Tensor = _ops.lt_linear(x.contiguous(), packed, bias, _FORMATS[format], outputs)
+def linear(
+    x: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    format: str,
+    outputs: int,
+    adapters: Adapters | None = None,
+    projections: range = range(0),
+    thinned: Tensor | None = None,
+) -> Tensor:
+    """`projections` are this layer's, among the adapters' entries. Their factors read `thinned`, or else `x`."""
+    lora = *(adapters or (None, None, None)), projections.start, len(projections), thinned
+    out: Tensor = _ops.lt_linear(x.contiguous(), packed, bias, _FORMATS[format], outputs, *lora)
     return out
 
 
+def linear_backward(d_out: Tensor, packed: Tensor, format: str, inputs: int) -> Tensor:
+    """The base's part of the gradient with respect to `x`."""
+    d_x: Tensor = _ops.linear_backward(d_out, packed, _FORMATS[format], inputs)
+    return d_x
+
+
+def lora_backward(
+    d_out: Tensor, x: Tensor, adapters: Adapters, projections: range, d_factors: Tensor, d_x: Tensor | None
+) -> None:
+    """For tokens that are all in slot 0. Adds to `d_factors`, which is laid out like a slot, and to `d_x`."""
+    _ops.lora_backward(
+        d_out, x, adapters.factors, adapters.entries, projections.start, len(projections), d_factors, d_x
+    )
+
+
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    normed, total = _ops.lt_add_norm(x.contiguous(), None if residual is None else residual.contiguous(), weight, eps)
+    training = x.requires_grad or (residual is not None and residual.requires_grad)
+    op: Any = backward.AddNorm.apply if training else _ops.lt_add_norm
+    normed, total = op(x.contiguous(), None if residual is None else residual.contiguous(), weight, eps)
     return normed, total
 
 
 def gated_act(gate_up: Tensor) -> Tensor:
-    out: Tensor = _ops.lt_gated_act(gate_up)
+    op: Any = backward.GatedAct.apply if gate_up.requires_grad else _ops.lt_gated_act
+    out: Tensor = op(gate_up)
     return out
 
 
@@ -57,7 +99,8 @@ def rope(
     kv_heads: int,
     eps: float,
 ) -> Tensor:
-    out: Tensor = _ops.lt_rope(qkv, positions, frequencies, query_norm, key_norm, heads, kv_heads, eps)
+    op: Any = backward.Rope.apply if qkv.requires_grad else _ops.lt_rope
+    out: Tensor = op(qkv, positions, frequencies, query_norm, key_norm, heads, kv_heads, eps)
     return out
 
 
@@ -67,6 +110,13 @@ def attention(
     """Writes each token's key and value into `pages`, then attends. `tables[rows[t]]` lists token t's blocks."""
     out: Tensor = _ops.lt_attention(qkv, pages, positions, rows, tables, heads, kv_heads)
     return out
+
+
+def attention_backward(
+    qkv: Tensor, d_out: Tensor, path: Tensor, queries: range, heads: int, kv_heads: int, kv_dtype: str, d_qkv: Tensor
+) -> None:
+    """Adds to `d_qkv` what flows from the positions `queries` of one sequence, whose tokens are the rows `path`."""
+    _ops.attention_backward(qkv, d_out, path, queries.start, queries.stop, heads, kv_heads, kv_dtype == "fp8", d_qkv)
 
 
 def page(kv_heads: int, head_dim: int, kv_dtype: str) -> tuple[torch.dtype, tuple[int, ...]]:
@@ -86,7 +136,7 @@ def register_shape_rules() -> list[torch._ops.OpOverload]:
 
     rules: dict[str, Callable[..., object]] = {
         "lt_embed": lambda ids, packed, format, vocab, width: rows_like(ids, width),
-        "lt_linear": lambda x, packed, bias, format, outputs: rows_like(x, outputs),
+        "lt_linear": lambda x, packed, bias, format, outputs, *_: rows_like(x, outputs),
         "lt_add_norm": lambda x, *_: (rows_like(x, x.shape[1]), rows_like(x, x.shape[1])),
         "lt_gated_act": lambda gate_up: rows_like(gate_up, gate_up.shape[1] // 2),
         "lt_rope": lambda qkv, *_: rows_like(qkv, qkv.shape[1]),

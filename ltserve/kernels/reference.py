@@ -13,6 +13,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight.to(x.dtype), bias)
 
 
+def lora(x: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """What an adapter adds to one projection."""
+    return scale * functional.linear(functional.linear(x, a), b)
+
+
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
     return functional.rms_norm(total, weight.shape, weight, eps), total
@@ -45,9 +50,12 @@ def rope(
 
 
 def attention(qkv: Tensor, heads: int, kv_heads: int, kv_dtype: str = "auto") -> Tensor:
-    """Causal attention over one whole sequence, with keys and values rounded as the cache rounds them."""
+    """Causal attention over one whole sequence, with keys and values rounded as the cache rounds them.
+
+    Gradients pass straight through that rounding.
+    """
     q, k, v = (x.transpose(0, 1) for x in _split(qkv, heads, kv_heads))
-    k, v = (_as_cached(x.float(), kv_dtype).to(q.dtype) for x in (k, v))
+    k, v = (_as_cached(x.detach().float(), kv_dtype).to(q.dtype) + (x - x.detach()) for x in (k, v))
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
 
 

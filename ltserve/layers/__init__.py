@@ -2,7 +2,8 @@
 it is compiled. Activations are float32, `[tokens, width]`, with the tokens of all sequences on one axis.
 """
 
-from ltserve.layers.attention import Attention, Batch, rotary_frequencies
+from ltserve.layers.attention import Attention, rotary_frequencies
+from ltserve.layers.batch import Batch
 from ltserve.layers.dense import Embedding, GatedMLP, Linear, RMSNorm
 
 __all__ = ["Attention", "Batch", "Embedding", "GatedMLP", "Linear", "RMSNorm", "rotary_frequencies"]

@@ -1,24 +1,13 @@
 """The one layer in which tokens meet."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
 from ltserve.kernels import ops
+from ltserve.layers.batch import Batch
 from ltserve.layers.dense import Linear
 from ltserve.layers.weight import Weight, data
 from ltserve.spec.errors import LtserveError
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Where a step's tokens stand. A block may read `positions`; the rest is for `Attention`."""
-
-    positions: Tensor  # [tokens]
-    rows: Tensor  # [tokens]: each token's row of `tables`
-    tables: Tensor  # [sequences, blocks]
-    pages: dict["Attention", Tensor]  # of the layers that have yet to run
 
 
 def rotary_frequencies(head_dim: int, theta: float) -> Tensor:
@@ -64,10 +53,7 @@ class Attention(nn.Module):
         return ops.page(self.kv_heads, self.head_dim, self.kv_dtype)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        if (pages := batch.pages.pop(self, None)) is None:
-            raise LtserveError("an Attention layer runs twice and would overwrite its own cache; make one for each use")
         norms = data(self.query_norm), data(self.key_norm)
         qkv = ops.rope(self.qkv(x), batch.positions, self.frequencies, *norms, self.heads, self.kv_heads, self.eps)
-        mixed = ops.attention(qkv, pages, batch.positions, batch.rows, batch.tables, self.heads, self.kv_heads)
-        out: Tensor = self.out(mixed)
+        out: Tensor = self.out(batch.attend(self, qkv))
         return out

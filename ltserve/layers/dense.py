@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ltserve.kernels import ops
+from ltserve.layers.batch import Batch
 from ltserve.layers.weight import Weight, data
 
 
@@ -30,10 +31,17 @@ class Linear(nn.Module):
         self.inputs, self.outputs = inputs, sum(outputs.values())
         self.weight = Weight.matrix(outputs, inputs)
         self.bias = Weight.vector(outputs, "bias") if bias else None
+        # The model sets these: where the layer stands in the adapters' entries, and the batch that is passing through.
+        self.projections = range(0)
+        self.batch: Batch | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         _check_width(self, x, self.inputs)
-        return ops.linear(x, self.weight.data, data(self.bias), self.weight.spec.format, self.outputs)
+        return self.product(x) if self.batch is None else self.batch.multiply(self, x)
+
+    def product(self, x: Tensor, adapters: ops.Adapters | None = None, thinned: Tensor | None = None) -> Tensor:
+        lora = (adapters, self.projections, thinned) if self.projections else ()
+        return ops.linear(x, self.weight.data, data(self.bias), self.weight.spec.format, self.outputs, *lora)
 
 
 class RMSNorm(nn.Module):

@@ -1,5 +1,6 @@
 """A checkpoint's config, text files and tensors, from a folder, the hub or a package."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -11,8 +12,10 @@ from typing import Any, Protocol
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
+from ltserve.host.files import digest
 from ltserve.models.quantized import QuantizedView
 from ltserve.package import sources
 from ltserve.package.manifest import tensor_member
@@ -35,6 +38,10 @@ class Store(Protocol):
     @property
     def origin(self) -> str:
         """Differs whenever the contents do."""
+
+    @property
+    def weights_digest(self) -> str:
+        """Of the tensors alone, wherever they came from, however they are sharded, and before we quantize them."""
 
     def names(self) -> list[str]: ...
 
@@ -60,6 +67,10 @@ class Checkpoint:
 
 def store_of(checkpoint: Checkpoint) -> Store:
     return checkpoint._store
+
+
+def set_store(checkpoint: Checkpoint, store: Store) -> None:
+    checkpoint._store = store
 
 
 _standing_in: ContextVar[Store | None] = ContextVar("standing_in", default=None)
@@ -108,6 +119,15 @@ class FolderStore:
     @cached_property
     def origin(self) -> str:
         return f"{self.name}@{self._commit or sources.folder_digest(self._folder)}"
+
+    @cached_property
+    def weights_digest(self) -> str:
+        def values(name: str) -> str:
+            tensor = self.tensor(name)
+            tensor = tensor.bfloat16() if tensor.is_floating_point() else tensor  # a copy saved as float32 is the same
+            return hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).hexdigest()
+
+        return digest(*(f"{name} {values(name)}" for name in sorted(self._shards)))
 
     def check_unchanged(self) -> None:
         if not self._commit and not self.origin.endswith(sources.folder_digest(self._folder)):
@@ -186,7 +206,7 @@ class PackageStore:
     def __init__(self, package: Package) -> None:
         self._package = package
         self.name, self.origin = package.manifest.name, package.manifest.origin
-        self.files = package.text_files()
+        self.files, self.weights_digest = package.text_files(), package.manifest.weights_digest
         self.kv_dtype, self.calibration = package.manifest.kv_dtype, package.manifest.calibration
         self._formats = {name: matrix.dtype for name, matrix in package.manifest.matrices.items()}
         if unknown := set(self._formats.values()) - FORMATS.keys():

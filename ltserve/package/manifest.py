@@ -10,13 +10,18 @@ from msgspec import Raw, Struct
 FORMAT = 1
 """Of the manifest, the text files and the weights, which every later release must read."""
 
-NATIVE_VERSION = 2
+NATIVE_VERSION = 3
 """Of `Native` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
 
 MANIFEST = "extra/manifest.json"
 PROGRAM = "extra/model.py"
 KERNELS = "extra/kernels.so"
 TEXT_FOLDER = "extra/checkpoint/"
+
+OWN = "own."
+"""Starts the stored name of a tensor that the model's code made, as against one from the checkpoint."""
+
+MAX_ADAPTERS, MAX_LORA_RANK = 8, 16  # unless the options say otherwise
 
 
 def tensor_member(name: str) -> str:
@@ -33,6 +38,7 @@ class Manifest(Struct, frozen=True):
     release: str  # of ltserve
     name: str
     origin: str  # a hub id and commit, or a folder's name and digest
+    weights_digest: str  # of the tensors before we quantized them: what an adapter belongs to
     architecture: str
     vocab_size: int
     context_length: int
@@ -43,6 +49,8 @@ class Manifest(Struct, frozen=True):
     matrices: dict[str, Stored] = {}  # those that are quantized, each with its format and its shape in values
     kv_dtype: str = "auto"
     calibration: str | None = None  # a digest of the text
+    max_adapters: int = MAX_ADAPTERS
+    max_lora_rank: int = MAX_LORA_RANK
 
     @property
     def quant(self) -> str:
@@ -75,6 +83,15 @@ class WeightSpec(Struct, frozen=True):
         return sum(part.shape[0] for part in self.parts)
 
 
+class Projection(Struct, frozen=True, array_like=True):
+    """A matrix in the model's blocks, which an adapter may change."""
+
+    name: str
+    inputs: int
+    outputs: int
+    column: int  # its first, in the layer that computes it along with others
+
+
 class Platform(Struct, frozen=True):
     """What native code needs of a machine."""
 
@@ -101,6 +118,7 @@ class Native(Struct, frozen=True):
     max_tokens: int  # in one call of a graph
     block_size: int
     pages: list[Stored]  # one block of each of the stage's page tensors
+    projections: list[Projection]
 
     @property
     def block_bytes(self) -> int:

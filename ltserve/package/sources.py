@@ -25,7 +25,7 @@ TEXT_FILES = (
     "hf_quant_config.json",
 )
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
-ADAPTER = "adapter_config.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 HUB_SECONDS = 10
 
 

@@ -33,6 +33,7 @@ class Completion:
     ) -> None:
         self.params = params
         self.scored = requests[0].logprobs is not None
+        self.adapter = requests[0].adapter
         self._engine = engine
         self._prompts = prompts
         self._requests = requests

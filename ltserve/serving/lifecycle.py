@@ -44,8 +44,10 @@ class Lifecycle:
                 self._idle.set()
 
     async def drain(self) -> None:
-        """Refuse new calls, and wait for those admitted."""
+        """Refuse new calls, and wait for those admitted, and for a running job to be saved."""
         self._draining = True
+        if self._service:
+            await self._service.runner.drain()
         await self._idle.wait()
 
     def _open_service(self) -> Service:

@@ -7,19 +7,19 @@ import signal
 import socket
 from concurrent.futures import Future
 from contextlib import suppress
-from datetime import datetime
-from pathlib import Path
 
 import uvloop
 
 from ltserve.engine.engine import Engine
+from ltserve.host.tasks import race
 from ltserve.serving.http.app import create_app
 from ltserve.serving.http.transport import listening
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.race import race
 from ltserve.serving.service import Service
+from ltserve.serving.tuning.store import Store
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import ServerOptions
+from ltserve.text.model import TemplateChoice
 
 DRAIN_SECONDS = 25  # leaves time to exit within the 30 that Kubernetes allows by default
 
@@ -35,10 +35,13 @@ def serve(engine: Future[Engine], listener: socket.socket, options: ServerOption
 class _Server:
     def __init__(self, listener: socket.socket, options: ServerOptions) -> None:
         # Read now, so that a mistake in them shows before a long compile.
-        self._chat_template = None if options.chat_template is None else _read_template(options.chat_template)
-        self._template_date = None if options.template_date is None else _parse_date(options.template_date)
-        if options.api_key == "":
-            raise LtserveError("--api-key is empty; give a key, or leave the option out to serve without one")
+        self._template = TemplateChoice.read(options.chat_template, options.template_date)
+        for flag, key in ("--api-key", options.api_key), ("--admin-key", options.admin_key):
+            if key == "":
+                raise LtserveError(f"{flag} is empty; give a key, or leave the option out to serve without one")
+        if options.admin_key and options.admin_key == options.api_key:
+            raise LtserveError("--admin-key is the same as --api-key, so every client could train; choose another")
+        self._store = Store(options.data_dir)
         self._listener = listener
         self._options = options
         self._lifecycle = Lifecycle()
@@ -48,7 +51,7 @@ class _Server:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, signals.release)
         # The engine stops first, so that the requests it fails can still tell their clients.
-        async with listening(create_app(self._lifecycle, self._options.api_key), self._listener):
+        async with listening(create_app(self._lifecycle, self._options), self._listener):
             await race(self._host(engine), self._drain_on(signals))
 
     async def _host(self, pending: Future[Engine]) -> None:
@@ -56,18 +59,14 @@ class _Server:
         await race(engine.run(), self._offer(engine))
 
     async def _offer(self, engine: Engine) -> None:
-        service = await asyncio.to_thread(  # the tokenizer loads while the worker does
-            Service,
-            engine,
-            name=self._options.served_model_name,
-            chat_template=self._chat_template,
-            template_date=self._template_date,
-        )
+        # The tokenizer loads while the worker does.
+        service = await asyncio.to_thread(Service, engine, self._store, self._template, self._options)
+        await service.library.add_flagged()
         self._lifecycle.open(service)
         await engine.ready()
         host, port = self._listener.getsockname()[:2]
         log.info("Serving %s at http://%s:%d", service.name, f"[{host}]" if ":" in host else host, port)
-        await asyncio.Event().wait()  # for as long as the engine runs
+        await service.runner.run()
 
     async def _drain_on(self, signals: asyncio.Semaphore) -> None:
         await signals.acquire()
@@ -75,17 +74,3 @@ class _Server:
         with suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECONDS):
                 await race(self._lifecycle.drain(), signals.acquire())
-
-
-def _read_template(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise LtserveError(f"--chat-template {path} cannot be read: {error}") from None
-
-
-def _parse_date(text: str) -> datetime:
-    try:
-        return datetime.fromisoformat(text)
-    except ValueError:
-        raise LtserveError(f"--template-date {text!r} is not an ISO 8601 date; write it like 2025-01-31") from None

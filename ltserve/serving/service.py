@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import Callable, Collection
-from datetime import datetime
 from itertools import accumulate
 from typing import TypeVar, cast
 
@@ -22,13 +21,18 @@ from ltserve.serving.params import (
     Params,
     TokenizeParams,
 )
+from ltserve.serving.tuning.files import Files
+from ltserve.serving.tuning.jobs import Jobs
+from ltserve.serving.tuning.library import Library
+from ltserve.serving.tuning.records import Model
+from ltserve.serving.tuning.runner import Runner
+from ltserve.serving.tuning.store import Store
 from ltserve.spec.errors import InvalidRequest
-from ltserve.spec.request import Request, Sampling
-from ltserve.text.defaults import GenerationDefaults
+from ltserve.spec.options import ServerOptions
+from ltserve.spec.request import Adapter, Request, Sampling
 from ltserve.text.detokenizer import Detokenizer
 from ltserve.text.messages import Message
-from ltserve.text.template import ChatTemplate
-from ltserve.text.tokenizer import Tokenizer
+from ltserve.text.model import TemplateChoice, TextModel
 
 T = TypeVar("T")
 
@@ -41,30 +45,22 @@ _SAMPLING_FIELDS = [name for name in Sampling.__struct_fields__ if name in Gener
 class Service:
     """The engine trusts its input, so every fault of a request is found here, before anything is submitted."""
 
-    def __init__(
-        self, engine: Engine, *, name: str | None, chat_template: str | None, template_date: datetime | None
-    ) -> None:
+    def __init__(self, engine: Engine, store: Store, template: TemplateChoice, options: ServerOptions) -> None:
         self.engine = engine
-        self.name = name or engine.model_name
+        self.name = options.served_model_name or engine.model_name
         self.created = int(time.time())
-        self.tokenizer = Tokenizer(engine.files)
-        self._template = (
-            ChatTemplate.load(engine.files, self.tokenizer, now=template_date)
-            if chat_template is None
-            else ChatTemplate(chat_template, self.tokenizer, now=template_date)
-        )
-        self._defaults = GenerationDefaults.load(engine.files, self.tokenizer, engine.vocab_size)
+        text = TextModel(engine.files, engine.vocab_size, template)
+        self.tokenizer, self._template, self._defaults = text.tokenizer, text.template, text.defaults
+        self.files, self.library = Files(store), Library(store, engine, self.name, options)
+        self.jobs = Jobs(store, engine, self.library, self.name)
+        self.runner = Runner(store, engine, text, self.files, self.library, self.jobs)
         self._offload = Offload()
         # Tokenizing takes a hundred times a text's size in memory. Prose averages four characters a token.
         self._max_characters = max(1 << 20, 16 * engine.max_model_len)
 
-    def check_model(self, model: str | None) -> None:
-        if model and model != self.name:
-            raise InvalidRequest(
-                f"The model {model!r:.200} does not exist; this server has {self.name!r}",
-                param="model",
-                code="model_not_found",
-            )
+    def fingerprint(self, adapter: Adapter | Model | None) -> str:
+        """Names the package and the adapter's contents: the version that answers."""
+        return f"fp_{self.engine.digest[:12]}" + (f"_{adapter.digest[:12]}" if adapter else "")
 
     async def complete(self, params: CompletionParams) -> Completion:
         if params.max_tokens == 0 and not params.echo:
@@ -105,7 +101,7 @@ class Service:
         return await self._run(params, decode)
 
     async def _run(self, params: Params, work: Callable[[], T]) -> T:
-        self.check_model(params.model)
+        self.library.resolve(params.model)
         return await self._offload.run(_size(params), work)
 
     def _completion_prompt(self, source: str | list[int], params: CompletionParams) -> Prompt:
@@ -151,7 +147,7 @@ class Service:
         if logprobs is not None:
             logprobs = min(logprobs, self.engine.vocab_size)
         sampling, stop_ids = self._sampling(params), self._stop_ids(params)
-        requests = []
+        adapter, requests = self.library.resolve(params.model), []
         for prompt in prompts:
             seed = secrets.randbits(63) if params.seed is None else params.seed
             requests += [
@@ -163,6 +159,7 @@ class Service:
                     min_tokens=params.min_tokens,
                     logprobs=logprobs,
                     prompt_logprobs=logprobs if prompt.echo else None,
+                    adapter=adapter,
                 )
                 for choice in range(params.n)
             ]

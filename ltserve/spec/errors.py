@@ -1,5 +1,8 @@
 """Errors whose message is written for the user: commands print it without a traceback, servers send it."""
 
+import math
+from collections.abc import Collection
+
 
 class LtserveError(Exception):
     """Names what was wrong, its value, and what would work."""
@@ -14,6 +17,14 @@ class InvalidRequest(LtserveError):
         self.code = code
 
 
+class NotFound(InvalidRequest):
+    """It names a model, a file or a job that does not exist."""
+
+
+class StorageFailed(LtserveError):
+    """The data folder refused a write, as when its disk is full. Nothing has changed."""
+
+
 class Overloaded(LtserveError):
     """The queue is full. The same request may succeed later."""
 
@@ -24,3 +35,12 @@ class Unavailable(LtserveError):
 
 class GenerationFailed(LtserveError):
     """An admitted request could not be finished. Other requests are unharmed."""
+
+
+def mib(size: int) -> str:
+    return f"{math.ceil(size / 2**20)}MiB"
+
+
+def some(names: Collection[str], shown: int = 5) -> str:
+    listed = ", ".join(f"{name:.200}" for name in sorted(names)[:shown])
+    return listed + (f" and {len(names) - shown} more" if len(names) > shown else "")

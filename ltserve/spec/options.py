@@ -20,6 +20,10 @@ class BuildSpec(Struct, frozen=True):
     quant: Quant | None = None
     kv_dtype: KvDtype | None = None
     calibrate: str | None = None  # a text file
+    merge: str | None = None  # an adapter's folder
+    allow_base_mismatch: bool = False
+    max_adapters: int | None = None  # these two only set what a server of the package assumes
+    max_lora_rank: int | None = None
 
 
 class BuildJob(Struct, frozen=True, tag=True):
@@ -41,11 +45,15 @@ class EngineOptions(Struct, frozen=True):
     """`None` is sized from the container's limits and the model."""
 
     threads: int | None = None
-    memory: int | None = None  # bytes for the worker: weights, KV pool and runtime
+    memory: int | None = None  # bytes for the worker: weights, runtime, adapter slots, training and KV pool
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_waiting: int = 1024
     speculate: Speculation | None = None
+    max_adapters: int | None = None  # these two default to the package's
+    max_lora_rank: int | None = None
+    train_memory: int | None = None
+    train_share: float = 0.5  # of the worker's time, while requests are running too
 
 
 class ServerOptions(Struct, frozen=True):
@@ -55,3 +63,8 @@ class ServerOptions(Struct, frozen=True):
     chat_template: Path | None = None
     template_date: str | None = None  # ISO 8601: what a chat template sees as today
     api_key: str | None = None
+    admin_key: str | None = None
+    data_dir: Path | None = None
+    adapters: dict[str, Path] = {}
+    adapter_dir: Path | None = None
+    allow_base_mismatch: bool = False

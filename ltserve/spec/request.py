@@ -26,6 +26,13 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
 
 
+class Adapter(Struct, frozen=True, array_like=True, weakref=True):
+    """One version of a LoRA adapter. Its folder stays as it is for as long as the front process holds this object."""
+
+    digest: str
+    folder: str
+
+
 class Request(Struct, frozen=True):
     """One sequence to continue. Each choice of each prompt is a request of its own."""
 
@@ -36,6 +43,7 @@ class Request(Struct, frozen=True):
     min_tokens: int = 0  # until then, `stop_ids` cannot be sampled
     logprobs: int | None = None  # score each new token, with this many of the likeliest beside it
     prompt_logprobs: int | None = None  # the same for the prompt
+    adapter: Adapter | None = None
 
 
 class Score(Struct, frozen=True, array_like=True):

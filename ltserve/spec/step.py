@@ -1,7 +1,7 @@
 """What the front process and a worker say to each other.
 
-Steps are numbered, run in order and self-contained: between them a worker keeps only its KV pages and the tokens
-that it sampled last.
+Steps are numbered, run in order and self-contained: between them a worker keeps only its KV pages, the tokens
+that it sampled last, and a cache of adapters.
 """
 
 import struct
@@ -9,7 +9,7 @@ import struct
 import msgspec
 from msgspec import Struct
 
-from ltserve.spec.request import Sampling, Score
+from ltserve.spec.request import Adapter, Sampling, Score
 
 PENDING = -1
 """Stands for the token that the previous step sampled for the same sequence, so that steps can be sent ahead."""
@@ -48,9 +48,10 @@ class Chunk(Struct, frozen=True, array_like=True):
     blocks: list[int]  # hold every position up to the last token's
     draw: Draw | None = None
     scoring: Scoring | None = None
+    adapter: Adapter | None = None
 
 
-class StepPlan(Struct, frozen=True, array_like=True):
+class StepPlan(Struct, frozen=True, array_like=True, tag=True):
     number: int
     chunks: list[Chunk]
 
@@ -60,6 +61,7 @@ class ChunkResult(Struct, array_like=True):
     tokens: list[int] = []
     scores: list[Score] = []
     prompt_scores: list[Score] = []
+    fault: str | None = None  # its adapter could not be loaded, with the same consequence
 
 
 class StepResult(Struct, frozen=True, array_like=True, tag=True):
@@ -76,6 +78,10 @@ class WorkerSpec(Struct, frozen=True):
     package_digest: str
     threads: int
     blocks: int
+    adapter_slots: int
+    slot_floats: int
+    train_bytes: int
+    train_share: float
 
 
 class Ready(Struct, frozen=True, array_like=True, tag=True):

@@ -47,7 +47,12 @@ class ChatTemplate:
         return None if source is None else cls(source, tokenizer, now=now)
 
     def render(
-        self, messages: Sequence[Message], *, add_generation_prompt: bool, variables: Mapping[str, Any] = {}
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any] = {},
+        tools: list[Any] | None = None,
     ) -> str:
         """Text for `Tokenizer.encode`, in which only the template's own control tokens are live."""
         if taken := variables.keys() & (_RESERVED | self._tokenizer.named_tokens.keys()):
@@ -57,11 +62,10 @@ class ChatTemplate:
             if turn["role"] == "developer" and not self._knows_developer:
                 turn["role"] = "system"
         context = {
-            "tools": None,
             "documents": None,
             "add_generation_prompt": add_generation_prompt,
             **self._tokenizer.named_tokens,
-            **self._quote({**variables, "messages": turns}),
+            **self._quote({**variables, "messages": turns, "tools": tools}),
         }
         try:
             return self._template.render(context)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ltserve.host.files import atomic_write, cache_folder, digest
-from ltserve.kernels import library
+from ltserve.kernels import library, ops
 from ltserve.kernels.aoti import Runner
+from ltserve.layers.slots import Slots
 from ltserve.package.manifest import KERNELS, Graph, Native
 from ltserve.package.reader import Package
 from ltserve.worker import weights
@@ -38,14 +40,27 @@ class Graphs:
         self.native = native
         self.weights = weights.load(package, native.weights)
         self._stage, self._head = (self._load(package, graph) for graph in (native.stage, native.head))
+        self._empty = Slots(native.projections, torch.empty(1, 1))
 
-    def stage(self, ids: Tensor, positions: Tensor, rows: Tensor, tables: Tensor, pages: list[Tensor]) -> Tensor:
+    def stage(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        rows: Tensor,
+        tables: Tensor,
+        pages: list[Tensor],
+        adapters: ops.Adapters | None = None,
+    ) -> Tensor:
         """Hidden states, `[tokens, width]`. Writes the tokens' keys and values into `pages`."""
         tokens = self._count(ids)
-        for name, tensor in (("ids", ids), ("positions", positions), ("rows", rows)):
+        adapters = adapters or self.no_adapters(tokens)
+        for name, tensor in (("ids", ids), ("positions", positions), ("rows", rows), ("slots", adapters.slots)):
             _check(name, tensor, torch.int32, (tokens,))
         _check("tables", tables, torch.int32, (self._count(tables), tables.shape[-1]))
-        return self._stage.run([ids, positions, rows, tables, *pages])
+        return self._stage.run([ids, positions, rows, tables, *adapters, *pages])
+
+    def no_adapters(self, tokens: int) -> ops.Adapters:
+        return self._empty.choose(torch.from_numpy(np.full(tokens, -1, np.int32)))
 
     def head(self, hidden: Tensor) -> Tensor:
         _check("hidden", hidden, torch.float32, (self._count(hidden), self.native.width))

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ltserve.kernels import ops
 from ltserve.package.manifest import Native
 from ltserve.spec.step import PENDING, Chunk, ChunkResult, Scoring, StepPlan, StepResult
 from ltserve.worker import sampling
+from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.graphs import Graphs
 from ltserve.worker.memory import allocate
 
@@ -27,8 +29,8 @@ def allocate_pages(native: Native, blocks: int) -> list[Tensor]:
 
 
 class Stepper:
-    def __init__(self, graphs: Graphs, blocks: int, vocab_size: int) -> None:
-        self._graphs = graphs
+    def __init__(self, graphs: Graphs, adapters: AdapterCache, blocks: int, vocab_size: int) -> None:
+        self._graphs, self._adapters = graphs, adapters
         self._pages = allocate_pages(graphs.native, blocks)
         self._head_rows = max(1, LOGITS_BYTES // (4 * vocab_size))
         self._sampled: dict[int, int] = {}
@@ -38,9 +40,9 @@ class Stepper:
         chunks = plan.chunks
         for chunk in chunks:
             self._fill_pending(chunk)
-        hidden = self._graphs.stage(*_inputs(chunks), self._pages)
         results = [ChunkResult() for _ in chunks]
         drawing = list(zip(chunks, results, strict=True))
+        hidden = self._graphs.stage(*_inputs(chunks), self._pages, self._choose_adapters(drawing))
         # In decoding every row is drawn from, and the sampler's own check for NaN is enough.
         if not all(chunk.draw and len(chunk.tokens) == 1 + chunk.draw.draft and not chunk.scoring for chunk in chunks):
             hidden, drawing = self._read_prompts(hidden, drawing)
@@ -48,6 +50,17 @@ class Stepper:
         self._sampled = {chunk.sequence: result.tokens[-1] for chunk, result in drawing if result.tokens}
         before, self._kernel_seconds = self._kernel_seconds, torch.ops.ltserve.kernel_seconds.default()
         return StepResult(plan.number, results, self._kernel_seconds - before)
+
+    def _choose_adapters(self, pairs: list[Pair]) -> ops.Adapters | None:
+        if not (named := dict.fromkeys(chunk.adapter for chunk, _ in pairs if chunk.adapter)):
+            return None
+        admitted, slots = self._adapters.admit(named), []
+        for chunk, result in pairs:
+            slot = admitted[chunk.adapter] if chunk.adapter else -1
+            if isinstance(slot, str):
+                result.fault = slot
+            slots += [-1 if isinstance(slot, str) else slot] * len(chunk.tokens)
+        return self._adapters.slots.choose(_indices(slots))
 
     def _draw(self, hidden: Tensor, drawing: list[Pair]) -> None:
         rows = [(chunk.draw, position) for chunk, _ in drawing if chunk.draw for position in _positions(chunk)]

@@ -2,15 +2,17 @@
 
 import shutil
 
+import peft
 import pytest
 import torch
 
 from ltserve.compile.export import export
-from ltserve.compile.program import load
 from ltserve.kernels import ops
+from ltserve.models.program import load
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
+from tests.adapters import chats, download, finish, start_job
 from tests.checkpoints import oracle, oracle_logprobs, random_ids, served_logprobs
 from tests.compile.test_architectures import agree
 from tests.harness import compile_package, refusal, serving
@@ -61,16 +63,24 @@ def write(tmp_path, folder, source):
     return program
 
 
-def test_an_own_architecture_is_served_and_rebuilds_from_its_package_alone(tiny_folder, tmp_path):
+def test_an_own_architecture_is_served_is_tuned_and_rebuilds_from_its_package_alone(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "source")
     program = write(tmp_path, folder, OWN_ARCHITECTURE)
     package = compile_package(program, tmp_path / "own.pt2")
-    model, ids = oracle(folder), random_ids(200)
+    model, ids, gain = oracle(folder), random_ids(200), torch.load(tmp_path / "gain")[:, None]
     for layer in model.model.layers:
-        layer.mlp.down_proj.weight.data *= torch.load(tmp_path / "gain")[:, None]
+        layer.mlp.down_proj.weight.data *= gain
     with serving(package, "--threads", 1) as server:
         first = served_logprobs(server, ids)
+        job = finish(server, start_job(server, chats(8), learning_rate=0.02, n_epochs=1))
+        tuned, adapter = served_logprobs(server, ids, model=job.fine_tuned_model), tmp_path / "adapter"
+        download(server, job, adapter)
     agree(first, oracle_logprobs(model, ids))
+    model = peft.PeftModel.from_pretrained(model, adapter)
+    for layer in model.model.model.layers:
+        layer.mlp.down_proj.lora_B.default.weight.data *= gain
+    agree(tuned, oracle_logprobs(model, ids))
+    assert (tuned - first).abs().mean() > 0.1
 
     shutil.rmtree(folder)
     program.unlink()

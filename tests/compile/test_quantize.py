@@ -70,8 +70,10 @@ def test_the_report_is_what_transformers_would_compute(nvfp4, tiny_folder):
     with serving(nvfp4[0]) as server:
         served = torch.cat([served_logprobs(server, window) for window in windows])
     exact = torch.cat([oracle_logprobs(model, window) for window in windows])
-    assert figure(nvfp4[1], "perplexity") == pytest.approx((-served.mean()).exp(), rel=1e-4)
-    assert float(re.search(r"model's is ([\d.]+)", nvfp4[1])[1]) == pytest.approx((-exact.mean()).exp(), rel=1e-4)
+    assert figure(nvfp4[1], "perplexity") == pytest.approx((-served.mean()).exp().item(), rel=1e-4)
+    assert float(re.search(r"model's is ([\d.]+)", nvfp4[1])[1]) == pytest.approx(
+        (-exact.mean()).exp().item(), rel=1e-4
+    )
     assert 0 < figure(nvfp4[1], "top-1 agreement") < 100
 
 

@@ -9,10 +9,11 @@ import pytest
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
 from ltserve.spec.errors import GenerationFailed
-from ltserve.spec.request import Request, Sampling, Score
+from ltserve.spec.request import Adapter, Request, Sampling, Score
 from ltserve.spec.step import PENDING, ChunkResult, StepPlan, StepResult
 
-SIZE, VOCAB, POISON = 4, 12, 99
+SIZE, VOCAB, POISON, SLOTS = 4, 12, 99, 2
+ADAPTERS = [None, None, *(Adapter(str(i), "") for i in range(1, 5))]
 
 
 def choose(context, choice, banned):
@@ -38,23 +39,28 @@ def undisturbed(request):
 class Worker:
     def __init__(self):
         self.slots, self.sampled, self.plans, self.computed = {}, {}, deque(), 0
+        self.writers = {}
 
     def send(self, plan):
         self.plans.append(msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=StepPlan))
 
     def step(self):
         plan = self.plans.popleft()
+        assert len({chunk.adapter for chunk in plan.chunks} - {None}) <= SLOTS
         for chunk in plan.chunks:
             for position, token in enumerate(chunk.tokens, chunk.start):
                 slot = chunk.blocks[position // SIZE], position % SIZE
                 self.slots[slot] = self.sampled.get(chunk.sequence, 0) if token == PENDING else token
+                self.writers[slot] = chunk.adapter
                 self.computed += 1
         results = [self.answer(chunk) for chunk in plan.chunks]
         self.sampled = {c.sequence: r.tokens[-1] for c, r in zip(plan.chunks, results, strict=True) if r.tokens}
         return StepResult(plan.number, results, 0)
 
     def answer(self, chunk):
-        context = [self.slots[chunk.blocks[i // SIZE], i % SIZE] for i in range(chunk.start + len(chunk.tokens))]
+        slots = [(chunk.blocks[i // SIZE], i % SIZE) for i in range(chunk.start + len(chunk.tokens))]
+        assert {self.writers[slot] for slot in slots} == {chunk.adapter}, "KV made under one adapter serves another"
+        context = [self.slots[slot] for slot in slots]
         if POISON in context or (
             chunk.draw and chunk.draw.draft and hash(tuple(context)) % 50 == 0
         ):  # a guess overflows
@@ -77,7 +83,12 @@ class Worker:
 class Bench:
     def __init__(self, blocks=16, max_tokens=10, max_sequences=6, speculate=False):
         self.scheduler = Scheduler(
-            blocks=blocks, block_size=SIZE, max_tokens=max_tokens, max_sequences=max_sequences, speculate=speculate
+            blocks=blocks,
+            block_size=SIZE,
+            max_tokens=max_tokens,
+            max_sequences=max_sequences,
+            max_adapters=SLOTS,
+            speculate=speculate,
         )
         self.worker, self.events, self.budget = Worker(), {}, max_tokens
 
@@ -118,6 +129,7 @@ def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate):
             "stop_ids": frozenset(rng.sample(range(VOCAB), rng.randrange(2))),
             "min_tokens": rng.choice([0, 3]),
             "prompt_logprobs": rng.choice([None, None, 0]),
+            "adapter": rng.choice(ADAPTERS),
         }
         for choice in range(rng.choice([1, 2])):
             bench.submit(Request(prompt, sampling=Sampling(choice=choice, presence_penalty=choice), **options))

@@ -78,10 +78,29 @@ void check_format(Format format, int64_t outputs, int64_t inputs) {
     use(matrix);
   };
   compare("linear", int(format), tokens, outputs, [&](const Kernels& k, int64_t first, int64_t count, float* out) {
-    with_matrix(k, [&](Matrix m) { k.linear(x.data() + first * inputs, count, m, bias.data(), out); });
+    with_matrix(k, [&](Matrix m) { k.linear(x.data() + first * inputs, count, m, bias.data(), {}, out); });
   });
   compare("embed", int(format), tokens, inputs, [&](const Kernels& k, int64_t first, int64_t count, float* out) {
     with_matrix(k, [&](Matrix m) { k.embed(ids.data() + first, count, m, out); });
+  });
+  const Floats d_out = normal(tokens * outputs);
+  compare("linear_backward", int(format), tokens, inputs, [&](auto& k, int64_t first, int64_t count, float* out) {
+    with_matrix(k, [&](Matrix m) { k.linear_backward(d_out.data() + first * outputs, count, m, out); });
+  });
+  if (format != Format::bf16) return;
+
+  const LoraEntry entry{0, 5, 1, int32_t(outputs - 1), 0.5};
+  const Floats lora = normal(5 * (inputs + outputs));
+  std::vector<int32_t> slots(tokens);
+  for (int32_t& slot : slots) slot = rng() % 4 ? 0 : -1;
+  const auto adapters = [&](int64_t first) {
+    return Adapters{x.data() + first * inputs, slots.data() + first, lora.data(), std::ssize(lora), &entry, 1, 1};
+  };
+  compare("lora", 0, tokens, outputs, [&](auto& k, int64_t first, int64_t count, float* out) {
+    with_matrix(k, [&](Matrix m) { k.linear(adapters(first).x, count, m, nullptr, adapters(first), out); });
+  });
+  compare("lora_backward", 0, 1, lora.size() + x.size(), [&](auto& k, int64_t, int64_t, float* out) {
+    k.lora_backward(d_out.data(), tokens, inputs, outputs, adapters(0), out, out + lora.size());
   });
 }
 
@@ -98,6 +117,9 @@ void check_heads(Heads heads) {
               const PagedCache cache{pages.data(), fp8, positions.data() + first, rows.data(), table.data(), 10};
               k.attention(x.data() + first * width, count, heads, cache, out);
             });
+    compare("attention_backward", fp8, 1, tokens * width, [&](auto& k, int64_t, int64_t, float* out) {
+      k.attention_backward(x.data(), y.data(), heads, {positions.data(), 40, tokens, fp8}, out);
+    });
   }
   compare("rope", 0, tokens, width, [&](auto& k, int64_t first, int64_t count, float* out) {
     k.rope(x.data() + first * width, count, heads, {positions.data() + first, y.data(), &weight[0], &weight[1], 1e-5f},
@@ -109,6 +131,12 @@ void check_heads(Heads heads) {
   });
   compare("gated_act", 0, tokens, width / 2, [&](auto& k, int64_t first, int64_t count, float* out) {
     k.gated_act(x.data() + first * width, count, width / 2, out);
+  });
+  compare("row-wise backward", 0, 1, 3 * tokens * width, [&](auto& k, int64_t, int64_t, float* out) {
+    const Rope rope{positions.data(), y.data(), &weight[0], &weight[1], 1e-5f};
+    k.rope_backward(x.data(), y.data(), tokens, heads, rope, out);
+    k.add_norm_backward(x.data(), y.data(), y.data(), tokens, width, weight.data(), 1e-5f, out + tokens * width);
+    k.gated_act_backward(x.data(), y.data(), tokens, width / 2, out + 2 * tokens * width);
   });
   compare("log_softmax", 0, tokens, width, [&](auto& k, int64_t first, int64_t count, float* out) {
     k.log_softmax(x.data() + first * width, count, width, out);

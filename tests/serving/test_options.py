@@ -3,10 +3,8 @@
 import httpx
 import pytest
 
-from ltserve.serving.http.app import create_app
-from ltserve.serving.lifecycle import Lifecycle
 from tests.harness import serving
-from tests.serving.wire import CHAT, COMPLETIONS, HI, deltas, post, refusal, stream
+from tests.serving.wire import CHAT, COMPLETIONS, HI, ROUTES, deltas, post, refusal, stream
 
 KEY = "open-sesame"
 NAME = 'team/żółć "v2"'
@@ -28,8 +26,7 @@ def server(tiny_package, tmp_path_factory):
 
 @pytest.mark.parametrize("authorization", [None, "Bearer", "Bearer open", f"Bearer {KEY}!", f"Basic {KEY}", "Bearer ż"])
 def test_only_the_probes_are_open_without_the_key(server, authorization):
-    routes = [(method, route.path) for route in create_app(Lifecycle(), KEY).routes for method in route.methods]
-    routes += [("GET", "/no/such/route"), ("GET", "/health/"), ("GET", "/metrics/x")]
+    routes = [*ROUTES, ("GET", "/no/such/route"), ("GET", "/health/"), ("GET", "/metrics/x")]
     headers = {"authorization": authorization.encode()} if authorization else {}
     with httpx.Client(base_url=server.url, headers=headers, trust_env=False) as stranger:
         statuses = {(method, path): stranger.request(method, path).status_code for method, path in routes}

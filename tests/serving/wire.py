@@ -5,9 +5,14 @@ import socket
 
 import httpx
 
+from ltserve.serving.http.app import create_app
+from ltserve.serving.lifecycle import Lifecycle
+from ltserve.spec.options import ServerOptions
+
 HI = [{"role": "user", "content": "Hi"}]
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+ROUTES = [(method, route.path) for route in create_app(Lifecycle(), ServerOptions()).routes for method in route.methods]
 
 
 def post(server, path, **body):

@@ -21,6 +21,15 @@ constexpr int64_t kQueryRows = 24;
 // Spans become tasks of their own when there are fewer bundles than this for each thread, if their results fit.
 constexpr int64_t kBundlesPerThread = 8, kSharedFloats = 4 << 20;
 
+inline float fp8_scale(const float* vector, int64_t dim) {
+  Vec top{}, poison{};  // the codes cannot hold a NaN, so the scale must
+  for (int64_t d = 0; d < dim; d += kLanes) {
+    top = max(top, abs(load(vector + d, dim - d)));
+    poison += load(vector + d, dim - d) * 0;
+  }
+  return std::max(max_lanes(top), 1e-30f) / kFp8Max + sum_lanes(poison);
+}
+
 // One KV head's page of a block: a panel of keys, [dim][position], then panels of values, [position][dim].
 template <class Line>
 struct Pages {
@@ -40,12 +49,7 @@ struct Pages {
   // Returns what `vector` must be divided by before it is rounded.
   float record_scale(Panel<Line> first, int64_t slot, const float* vector, int64_t dim) const {
     if constexpr (!kScaled) return 1;
-    Vec top{}, poison{};  // the codes cannot hold a NaN, so the scale must
-    for (int64_t d = 0; d < dim; d += kLanes) {
-      top = max(top, abs(load(vector + d, dim - d)));
-      poison += load(vector + d, dim - d) * 0;
-    }
-    const float scale = std::max(max_lanes(top), 1e-30f) / kFp8Max + sum_lanes(poison);
+    const float scale = fp8_scale(vector, dim);
     scales(first)[slot] = scale * kFp8Shortfall;
     return scale;
   }

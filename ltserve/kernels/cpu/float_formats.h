@@ -1,8 +1,10 @@
 // The weight formats that are multiplied in floating point: bf16, and FP8 with a scale for each row or block.
 //
-// Each format packs a panel, reads one value back, readies the activations, and multiplies a panel by them.
+// Each format packs a panel, reads one value back, readies the activations, and multiplies a panel by them. For the
+// backward pass it decodes a square: up to kPanel inputs from `k` on, as [input][output], less the outputs' factors.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <stdexcept>
 #include <vector>
@@ -39,6 +41,18 @@ void multiply_lines(Matrix matrix, int64_t index, Rows<const float> x, int64_t t
   multiply<Line>({{x.data + first, x.stride}, panel, depth, {}, {sums, kPanel}, next}, tokens);
 }
 
+template <class Line>
+LT_INLINE void decode_lines(Panel<Line> panel, int64_t first, int64_t count, float* out) {
+  for (int64_t k = 0; k < count; ++k) {
+    LT_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+      Vec low, high;
+      panel[first + k].decode(pair, low, high);
+      store(out + k * kPanel + pair * kLanes, low);
+      store(out + k * kPanel + pair * kLanes + kHalf, high);
+    }
+  }
+}
+
 inline int64_t columns_of(Matrix matrix, int64_t panel) { return std::min(kPanel, matrix.outputs - panel * kPanel); }
 
 struct Bf16 {
@@ -62,6 +76,10 @@ struct Bf16 {
 
   static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, float* sums) {
     multiply_lines<Bf16Line>(matrix, panel, x, tokens, 0, matrix.inputs, sums);
+  }
+
+  static void decode(Matrix matrix, int64_t panel, int64_t k, int64_t count, float* square) {
+    decode_lines(panel_of<Line>(matrix, panel), k, count, square);
   }
 };
 
@@ -112,6 +130,18 @@ struct Fp8 {
   static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, float* sums) {
     multiply_lines<Line>(matrix, panel, x, tokens, 0, ceil_div(matrix.inputs, kStep), sums);
   }
+
+  static void decode(Matrix matrix, int64_t panel, int64_t k, int64_t count, float* square) {
+    const int64_t lines = ceil_div(count, kStep);
+    decode_lines(panel_of<Line>(matrix, panel), k / kStep, lines, square);
+    // Each word is two inputs in bf16. Spreading them from the end overwrites only what has been read.
+    for (int64_t i = lines * kPanel - kLanes; kStep == 2 && i >= 0; i -= kLanes) {
+      Vec even, odd;
+      Bf16Pair{load<Bits>(square + i)}.decode(even, odd);
+      store(square + i + i / kPanel * kPanel, even);
+      store(square + i + i / kPanel * kPanel + kPanel, odd);
+    }
+  }
 };
 
 struct Fp8Block : Fp8 {
@@ -139,17 +169,31 @@ struct Fp8Block : Fp8 {
     thread_local std::vector<float> buffer;
     buffer.resize(std::max<size_t>(buffer.size(), tokens * kPanel));
     float* const partial = buffer.data();
-    const int32_t* rows = matrix.words<int32_t>() + panel * kPanel;
-    const float* table = matrix.scales<float>();
     std::fill_n(sums, tokens * kPanel, 0.f);
     for (int64_t block = 0, blocks = matrix.blocks(); block < blocks; ++block) {
-      float scales[kPanel];
-      for (int column = 0; column < kPanel; ++column) scales[column] = table[rows[column] * blocks + block];
+      const auto scales = scales_of(matrix, panel, block);
       const int64_t first = block * kBlock, depth = std::min(kBlock, matrix.inputs - first);
       multiply_lines<Line>(matrix, panel, x, tokens, first / kStep, ceil_div(depth, kStep), partial);
       for (int64_t i = 0; i < tokens * kPanel; i += kLanes)
-        store(sums + i, fma(load(partial + i), load(scales + i % kPanel), load(sums + i)));
+        store(sums + i, fma(load(partial + i), load(&scales[i % kPanel]), load(sums + i)));
     }
+  }
+
+  static void decode(Matrix matrix, int64_t panel, int64_t k, int64_t count, float* square) {
+    Fp8::decode(matrix, panel, k, count, square);
+    const auto scales = scales_of(matrix, panel, k / kBlock);
+    for (int64_t i = 0; i < count * kPanel; i += kLanes)
+      store(square + i, load(square + i) * load(&scales[i % kPanel]));
+  }
+
+ private:
+  static LT_INLINE std::array<float, kPanel> scales_of(Matrix matrix, int64_t panel, int64_t block) {
+    const int32_t* rows = matrix.words<int32_t>() + panel * kPanel;
+    const float* table = matrix.scales<float>() + block;
+    std::array<float, kPanel> scales;
+    for (int64_t column = 0, blocks = matrix.blocks(); column < kPanel; ++column)
+      scales[column] = table[rows[column] * blocks];
+    return scales;
   }
 };
 

@@ -174,6 +174,26 @@ struct Integer {
     }
   }
 
+  static void decode(Matrix matrix, int64_t panel, int64_t first, int64_t count, float* square) {
+    for (int64_t k = first; k < first + count; k += kGroup, square += kGroup * kPanel) {
+      const GroupCodes codes = codes_of(matrix, panel, k / kGroup);
+      Vec scales[kVectors];
+      LT_UNROLL for (int v = 0; v < kVectors; v += 2)
+        Scales::decode(scales_of(matrix, panel) + k / Scales::kBlock * kPanel + v * kLanes, scales[v], scales[v + 1]);
+      for (int v = 0; v < kVectors; ++v) {
+        Bits quads[kQuads];
+        Codes::decode(codes, v * kLanes, quads);
+        LT_UNROLL for (int q = 0; q < kQuads; ++q) {
+          LT_UNROLL for (int i = 0; i < 4; ++i) {
+            const Bits top = quads[q] << (24 - 8 * i);
+            const Ints code = kUnsignedWeights ? (Ints)(top >> 24) - Codes::kOffset : (Ints)top >> 24;
+            store(square + (4 * q + i) * kPanel + v * kLanes, __builtin_convertvector(code, Vec) * scales[v]);
+          }
+        }
+      }
+    }
+  }
+
  private:
   static LT_INLINE void round(const float* x, int64_t count, Group& group) {
     Vec values[kGroup / kLanes], top{};

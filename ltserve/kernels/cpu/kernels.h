@@ -104,6 +104,29 @@ struct PagedCache {
   int64_t lines(int64_t dim) const { return round_up(dim, kPanel) + (fp8 ? 4 : 0); }
 };
 
+// Some queries of one training sequence, whose tokens may lie anywhere among the rows.
+struct Path {
+  const int32_t* rows;  // by position
+  int64_t first, end;   // the queries' positions
+  bool fp8;             // how the cache rounds
+};
+
+// One projection's factors in a slot: at `offset`, A as [rank][inputs], then B as [rank][outputs].
+struct LoraEntry {
+  int32_t offset, rank;     // a rank of 0 leaves the projection as it is
+  int32_t column, outputs;  // its place among the layer's outputs
+  float scale;
+};
+
+struct Adapters {
+  const float* x;        // what A reads: the layer's input or, with dropout, a thinned copy
+  const int32_t* slots;  // [tokens], -1 for none; null if no token has one
+  const float* factors;  // [slots, slot_floats]
+  int64_t slot_floats;
+  const LoraEntry* entries;  // [slots, projections], from this layer's first
+  int64_t projections, parts;
+};
+
 struct Sampling {
   double temperature, top_k, top_p, min_p;
   double draw;  // uniform in [0, 1)
@@ -113,7 +136,7 @@ struct Kernels {
   const char* name;
   void (*pack)(const Unpacked& weight, Matrix packed);
   void (*embed)(const int32_t* ids, int64_t tokens, Matrix table, float* out);
-  void (*linear)(const float* x, int64_t tokens, Matrix weight, const float* bias, float* out);
+  void (*linear)(const float* x, int64_t tokens, Matrix weight, const float* bias, const Adapters&, float* out);
   void (*add_norm)(const float* x, const float* residual, int64_t tokens, int64_t width, const float* weight,
                    float eps, float* normed, float* sum);
   void (*gated_act)(const float* gate_up, int64_t tokens, int64_t width, float* out);
@@ -121,6 +144,18 @@ struct Kernels {
   void (*attention)(const float* qkv, int64_t tokens, Heads heads, const PagedCache& cache, float* out);
   void (*log_softmax)(const float* logits, int64_t rows, int64_t vocab, float* out);
   void (*sample)(const float* logits, int64_t rows, int64_t vocab, const Sampling* settings, int64_t* tokens);
+
+  void (*linear_backward)(const float* d_out, int64_t tokens, Matrix weight, float* d_x);
+  // Of slot 0. Adds to `d_factors`, and to `d_x` unless it is null.
+  void (*lora_backward)(const float* d_out, int64_t tokens, int64_t inputs, int64_t outputs, const Adapters&,
+                        float* d_factors, float* d_x);
+  void (*add_norm_backward)(const float* sum, const float* d_normed, const float* d_sum, int64_t tokens, int64_t width,
+                            const float* weight, float eps, float* d_x);
+  void (*gated_act_backward)(const float* gate_up, const float* d_out, int64_t tokens, int64_t width, float* d_gate_up);
+  void (*rope_backward)(const float* qkv, const float* d_out, int64_t tokens, Heads heads, const Rope& rope,
+                        float* d_qkv);
+  // Adds to `d_qkv`.
+  void (*attention_backward)(const float* qkv, const float* d_out, Heads heads, const Path& path, float* d_qkv);
 };
 
 extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16, neon;

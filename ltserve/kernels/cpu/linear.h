@@ -5,6 +5,7 @@
 
 #include "float_formats.h"
 #include "integer_formats.h"
+#include "lora.h"
 #include "threads.h"
 
 namespace lt {
@@ -46,21 +47,33 @@ void embed(const int32_t* ids, int64_t tokens, Matrix table, float* out) {
   });
 }
 
-void linear(const float* x, int64_t tokens, Matrix weight, const float* bias, float* out) {
+void linear(const float* x, int64_t tokens, Matrix weight, const float* bias, const Adapters& adapters, float* out) {
   const float* const factors = factors_of(weight);
+  const LowRank low_rank(adapters, tokens, weight.inputs);
   with_format(weight.format, [&]<class F>(F) {
     const auto activations = F::prepare(x, tokens, weight.inputs);
     parallel_for(weight.panels(), [&](int64_t panel) {
       thread_local std::vector<float> buffer;
-      buffer.resize(std::max<size_t>(buffer.size(), tokens * kPanel));
+      buffer.resize(std::max<size_t>(buffer.size(), 2 * tokens * kPanel));
       float* const sums = buffer.data();
+      low_rank.prefetch(panel);
       F::multiply(weight, panel, activations, tokens, sums);
-      for (int64_t i = 0, columns = columns_of(weight, panel); i < columns; i += kLanes) {
-        const int64_t column = panel * kPanel + i;
-        const Vec factor = (factors ? load(factors + column) : splat(1)) * F::kFactor;
-        const Vec shift = bias ? load(bias + column, columns - i) : Vec{};
-        for (int64_t t = 0; t < tokens; ++t)
-          store(out + t * weight.outputs + column, fma(load(sums + t * kPanel + i), factor, shift), columns - i);
+
+      // What is added to the product: the bias, or for each token the bias and its adapter's term.
+      const int64_t columns = columns_of(weight, panel), first = panel * kPanel;
+      const Rows<float> shifts{sums + tokens * kPanel, low_rank.empty() ? 0 : kPanel};
+      for (int64_t i = 0; i < columns; i += kLanes) {
+        const Vec shift = bias ? load(bias + first + i, columns - i) : Vec{};
+        for (int64_t t = 0; t < (low_rank.empty() ? 1 : tokens); ++t) store(shifts[t] + i, shift);
+      }
+      low_rank.expand(panel, shifts.data);
+
+      for (int64_t i = 0; i < columns; i += kLanes) {
+        const Vec factor = (factors ? load(factors + first + i) : splat(1)) * F::kFactor;
+        for (int64_t t = 0; t < tokens; ++t) {
+          const Vec result = fma(load(sums + t * kPanel + i), factor, load(shifts[t] + i));
+          store(out + t * weight.outputs + first + i, result, columns - i);
+        }
       }
     });
   });

@@ -1,101 +1,18 @@
-// The kernels as PyTorch operators: argument checks, the choice of variant, and the C entry points that an
-// AOTInductor graph calls directly.
-#include <ATen/EmptyTensor.h>
-#include <ATen/core/Tensor.h>
+// The kernels as PyTorch operators, the choice of variant, and the C entry points that an AOTInductor graph calls.
 #include <torch/library.h>
 
-#include <array>
-#include <chrono>
 #include <cstdio>
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
-#include "kernels.h"
+#include "arguments.h"
+#include "backward_ops.h"
 #include "threads.h"
 
 namespace lt {
 namespace {
-
-using at::Tensor;
-using MaybeTensor = std::optional<Tensor>;
-
-const Kernels* active = &portable;
-std::chrono::steady_clock::duration time_in_kernels{};
-
-template <class Kernel, class... Args>
-void run(Kernel Kernels::*kernel, const Args&... args) {
-  const auto began = std::chrono::steady_clock::now();
-  (active->*kernel)(args...);
-  time_in_kernels += std::chrono::steady_clock::now() - began;
-}
-
-constexpr int64_t kAny = -1;
-
-template <class T>
-T* checked(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape) {
-  constexpr auto dtype = c10::CppTypeToScalarType<T>::value;
-  const auto fits = [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; };
-  const auto sizes = tensor.sizes();
-  TORCH_CHECK(tensor.scalar_type() == dtype && tensor.is_contiguous() &&
-                  std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end(), fits),
-              name, " must be a contiguous ", dtype, " tensor of shape ", at::IntArrayRef(shape), " (-1 is any size), ",
-              "not ", tensor.scalar_type(), " of shape ", sizes, " and strides ", tensor.strides());
-  return static_cast<T*>(tensor.data_ptr());
-}
-
-const float* or_null(const char* name, const MaybeTensor& tensor, std::initializer_list<int64_t> shape) {
-  return tensor ? checked<float>(name, *tensor, shape) : nullptr;
-}
-
-void check_index(const char* name, int64_t index, int64_t size) {
-  TORCH_CHECK(0 <= index && index < size, name, " ", index, " is outside [0, ", size, ")");
-}
-
-// A decode step makes some 300 small results, and allocating them took a twentieth of it. So while a graph is
-// calling, a recent result that nobody holds any more is handed out again. Eager callers may hang state on theirs.
-constexpr int64_t kRecycledFloats = 1 << 15;
-thread_local bool graph_is_calling = false;
-
-Tensor floats(int64_t rows, int64_t columns) {
-  if (!graph_is_calling || rows * columns > kRecycledFloats) return at::detail::empty_cpu({rows, columns}, at::kFloat);
-  struct Recent {
-    int64_t rows = -1, columns = -1;
-    Tensor tensor;
-  };
-  thread_local std::array<Recent, 16> recent;
-  thread_local size_t oldest = 0;
-  for (const Recent& r : recent) {
-    if (r.rows == rows && r.columns == columns && r.tensor.use_count() == 1 && r.tensor.storage().unique())
-      return r.tensor;
-  }
-  Recent& slot = recent[oldest++ % recent.size()];
-  slot = {rows, columns, at::detail::empty_cpu({rows, columns}, at::kFloat)};
-  return slot.tensor;
-}
-
-float* data(const Tensor& tensor) { return static_cast<float*>(tensor.data_ptr()); }
-
-Matrix layout(int64_t format, int64_t outputs, int64_t inputs) {
-  check_index("format", format, std::ssize(kGeometries));
-  return {nullptr, static_cast<Format>(format), outputs, inputs};
-}
-
-int64_t packed_bytes(int64_t format, int64_t outputs, int64_t inputs) {
-  return layout(format, outputs, inputs).bytes();
-}
-
-Matrix matrix(const Tensor& packed, int64_t format, int64_t outputs, int64_t inputs) {
-  Matrix weight = layout(format, outputs, inputs);
-  weight.data = checked<uint8_t>("the packed weight", packed, {weight.bytes()});
-  return weight;
-}
-
-Heads split_heads(const Tensor& qkv, int64_t queries, int64_t kv) {
-  TORCH_CHECK(kv > 0 && queries > 0 && queries % kv == 0, queries, " query heads cannot share ", kv, " KV heads");
-  return {queries, kv, qkv.size(-1) / (queries + 2 * kv)};
-}
 
 void pack(const Tensor& codes, const MaybeTensor& scales, const MaybeTensor& factors, int64_t format, int64_t inputs,
           const Tensor& packed) {
@@ -118,12 +35,27 @@ Tensor embed(const Tensor& ids, const Tensor& packed, int64_t format, int64_t vo
   return out;
 }
 
-Tensor linear(const Tensor& x, const Tensor& packed, const MaybeTensor& bias, int64_t format, int64_t outputs) {
+Tensor linear(const Tensor& x, const Tensor& packed, const MaybeTensor& bias, int64_t format, int64_t outputs,
+              const MaybeTensor& slots, const MaybeTensor& factors, const MaybeTensor& entries, int64_t first,
+              int64_t parts, const MaybeTensor& thinned) {
   const float* rows = checked<float>("x", x, {kAny, kAny});
-  Tensor out = floats(x.size(0), outputs);
-  if (x.size(0) > 0) {
-    run(&Kernels::linear, rows, x.size(0), matrix(packed, format, outputs, x.size(1)), or_null("bias", bias, {outputs}),
-        data(out));
+  const int64_t tokens = x.size(0), inputs = x.size(1);
+  const int32_t* chosen = slots ? checked<int32_t>("slots", *slots, {tokens}) : nullptr;
+  Adapters adapters{};
+  if (chosen && std::any_of(chosen, chosen + tokens, [](int32_t slot) { return slot >= 0; })) {
+    adapters = adapters_of(x, factors.value(), entries.value(), first, parts);
+    adapters.slots = chosen;
+    if (thinned) adapters.x = checked<float>("thinned", *thinned, {tokens, inputs});
+    for (int64_t t = 0; t < tokens; ++t) {
+      if (chosen[t] < 0 || (t > 0 && chosen[t] == chosen[t - 1])) continue;
+      check_index("slot", chosen[t], factors->size(0));
+      check_slot(adapters, chosen[t], inputs, outputs);
+    }
+  }
+  Tensor out = floats(tokens, outputs);
+  if (tokens > 0) {
+    run(&Kernels::linear, rows, tokens, matrix(packed, format, outputs, inputs), or_null("bias", bias, {outputs}),
+        adapters, data(out));
   }
   return out;
 }
@@ -148,14 +80,9 @@ Tensor gated_act(const Tensor& gate_up) {
 Tensor rope(const Tensor& qkv, const Tensor& positions, const Tensor& frequencies, const MaybeTensor& query_norm,
             const MaybeTensor& key_norm, int64_t queries, int64_t kv, double eps) {
   const Heads heads = split_heads(qkv, queries, kv);
-  TORCH_CHECK(heads.dim % 2 == 0, "a rotated head needs an even size, not ", heads.dim);
-  TORCH_CHECK(query_norm.has_value() == key_norm.has_value(), "query_norm and key_norm come together");
   const float* rows = checked<float>("qkv", qkv, {kAny, heads.width()});
   const int64_t tokens = qkv.size(0);
-  const Rope settings{checked<int32_t>("positions", positions, {tokens}),
-                      checked<float>("frequencies", frequencies, {heads.dim / 2}),
-                      or_null("query_norm", query_norm, {heads.dim}),
-                      or_null("key_norm", key_norm, {heads.dim}), static_cast<float>(eps)};
+  const Rope settings = rope_of(heads, tokens, positions, frequencies, query_norm, key_norm, eps);
   Tensor out = floats(tokens, heads.width());
   run(&Kernels::rope, rows, tokens, heads, settings, data(out));
   return out;
@@ -257,7 +184,8 @@ MaybeTensor maybe(Tensor** handle) { return handle ? MaybeTensor(**handle) : std
 
 TORCH_LIBRARY(ltserve, m) {
   m.def("lt_embed(Tensor ids, Tensor packed, int format, int vocab, int width) -> Tensor");
-  m.def("lt_linear(Tensor x, Tensor packed, Tensor? bias, int format, int outputs) -> Tensor");
+  m.def("lt_linear(Tensor x, Tensor packed, Tensor? bias, int format, int outputs, "
+        "Tensor? slots, Tensor? factors, Tensor? entries, int first, int parts, Tensor? thinned) -> Tensor");
   m.def("lt_add_norm(Tensor x, Tensor? residual, Tensor weight, float eps) -> (Tensor, Tensor)");
   m.def("lt_gated_act(Tensor gate_up) -> Tensor");
   m.def("lt_rope(Tensor qkv, Tensor positions, Tensor frequencies, Tensor? query_norm, Tensor? key_norm, "
@@ -273,6 +201,7 @@ TORCH_LIBRARY(ltserve, m) {
   m.def("variants", variants);
   m.def("configure", configure);
   m.def("kernel_seconds", kernel_seconds);
+  define_backward_ops(m);
 }
 
 TORCH_LIBRARY_IMPL(ltserve, CPU, m) {
@@ -295,8 +224,12 @@ int32_t aoti_torch_cpu_lt_embed(Tensor* ids, Tensor* packed, int64_t format, int
 }
 
 int32_t aoti_torch_cpu_lt_linear(Tensor* x, Tensor* packed, Tensor** bias, int64_t format, int64_t outputs,
-                                 Tensor** out) {
-  return status_of([&] { *out = new Tensor(linear(*x, *packed, maybe(bias), format, outputs)); });
+                                 Tensor** slots, Tensor** factors, Tensor** entries, int64_t first, int64_t parts,
+                                 Tensor** thinned, Tensor** out) {
+  return status_of([&] {
+    *out = new Tensor(linear(*x, *packed, maybe(bias), format, outputs, maybe(slots), maybe(factors), maybe(entries),
+                             first, parts, maybe(thinned)));
+  });
 }
 
 int32_t aoti_torch_cpu_lt_add_norm(Tensor* x, Tensor** residual, Tensor* weight, double eps, Tensor** normed,

@@ -64,29 +64,32 @@ LT_INLINE void sin_cos(float angle, float& sin, float& cos) {
   cos = static_cast<float>(c * c - s * s);
 }
 
+// The query and key heads of one token's row, in place.
+inline void rotate(float* row, Heads heads, const float* frequencies, int32_t position) {
+  for (int64_t i = 0, half = heads.dim / 2; i < half; i += kLanes) {
+    // The angle is rounded to a float first, as it was when the model was trained.
+    float angles[kLanes], sines[kLanes], cosines[kLanes];
+    store(angles, load(frequencies + i, half - i) * static_cast<float>(position));
+    for (int lane = 0; lane < kLanes; ++lane) sin_cos(angles[lane], sines[lane], cosines[lane]);
+    const Vec sin = load(sines), cos = load(cosines);
+    for (int64_t h = 0; h < heads.queries + heads.kv; ++h) {
+      float *first = row + h * heads.dim + i, *second = first + half;
+      const Vec a = load(first, half - i), b = load(second, half - i);
+      store(first, a * cos - b * sin, half - i);
+      store(second, b * cos + a * sin, half - i);
+    }
+  }
+}
+
 void rope(const float* qkv, int64_t tokens, Heads heads, const Rope& rope, float* out) {
-  const int64_t half = heads.dim / 2;
   parallel_for(tokens, kRowGrain, [&](int64_t t) {
     float* const row = out + t * heads.width();
     std::copy_n(qkv + t * heads.width(), heads.width(), row);
-    const int64_t rotated = heads.queries + heads.kv;
-    for (int64_t h = 0; rope.query_norm && h < rotated; ++h) {
+    for (int64_t h = 0; rope.query_norm && h < heads.queries + heads.kv; ++h) {
       float* head = row + h * heads.dim;
       rms_norm(head, heads.dim, h < heads.queries ? rope.query_norm : rope.key_norm, rope.eps, head);
     }
-    for (int64_t i = 0; i < half; i += kLanes) {
-      // The angle is rounded to a float first, as it was when the model was trained.
-      float angles[kLanes], sines[kLanes], cosines[kLanes];
-      store(angles, load(rope.frequencies + i, half - i) * static_cast<float>(rope.positions[t]));
-      for (int lane = 0; lane < kLanes; ++lane) sin_cos(angles[lane], sines[lane], cosines[lane]);
-      const Vec sin = load(sines), cos = load(cosines);
-      for (int64_t h = 0; h < rotated; ++h) {
-        float *first = row + h * heads.dim + i, *second = first + half;
-        const Vec a = load(first, half - i), b = load(second, half - i);
-        store(first, a * cos - b * sin, half - i);
-        store(second, b * cos + a * sin, half - i);
-      }
-    }
+    rotate(row, heads, rope.frequencies, rope.positions[t]);
   });
 }
 

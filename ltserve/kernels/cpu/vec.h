@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #if defined(LT_AVX2) || defined(LT_AVX512)
 #include <immintrin.h>
@@ -126,6 +127,24 @@ LT_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }  // passes over a NaN 
 LT_INLINE Vec abs(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
 
 LT_INLINE Bytes low_bytes(Bits bits) { return __builtin_convertvector(bits, Bytes); }
+
+// The lanes of `a` and `b` in turn, from `First` on. Both compilers turn this into shuffles.
+template <int First, int... Lane>
+LT_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+  return Vec{(Lane % 2 ? b[First + Lane / 2] : a[First + Lane / 2])...};
+}
+
+LT_INLINE void transpose(Vec (&rows)[kLanes]) {
+  constexpr auto kEach = std::make_integer_sequence<int, kLanes>{};
+  LT_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Vec zipped[kLanes];
+    LT_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], kEach);
+      zipped[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2], kEach);
+    }
+    LT_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
 
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 

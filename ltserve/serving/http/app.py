@@ -3,18 +3,20 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from ltserve.serving.http import resources, tuning
 from ltserve.serving.http.bodies import parse
 from ltserve.serving.http.errors import error_response
 from ltserve.serving.http.guard import Guard
-from ltserve.serving.http.replies import ChatReply, Json, TextReply, json_response
+from ltserve.serving.http.replies import ChatReply, TextReply, json_response
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.params import ChatParams, CompletionParams, DetokenizeParams, TokenizeParams
-from ltserve.serving.service import Service
+from ltserve.spec.options import ServerOptions
 
 
-def create_app(lifecycle: Lifecycle, api_key: str | None) -> FastAPI:
+def create_app(lifecycle: Lifecycle, options: ServerOptions) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
-    app.add_middleware(Guard, lifecycle=lifecycle, api_key=api_key)
+    app.add_middleware(Guard, lifecycle=lifecycle, options=options)
+    tuning.add_routes(app, lifecycle)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -28,12 +30,14 @@ def create_app(lifecycle: Lifecycle, api_key: str | None) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [_model_card(lifecycle.service)]})
+        service = lifecycle.service
+        cards = [resources.model(service, adapter) for adapter in (None, *service.library.served())]
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request) -> Response:
-        lifecycle.service.check_model(request.path_params["name"])
-        return json_response(_model_card(lifecycle.service))
+        service, name = lifecycle.service, request.path_params["name"]
+        return json_response(resources.model(service, None if name == service.name else service.library.get(name)))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -64,16 +68,6 @@ def create_app(lifecycle: Lifecycle, api_key: str | None) -> FastAPI:
         return Response(service.engine.metrics.render(service.name), media_type="text/plain; version=0.0.4")
 
     return app
-
-
-def _model_card(service: Service) -> Json:
-    return {
-        "id": service.name,
-        "object": "model",
-        "created": service.created,
-        "owned_by": "ltserve",
-        "max_model_len": service.engine.max_model_len,
-    }
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:

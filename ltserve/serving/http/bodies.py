@@ -33,6 +33,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "echo": [False],  # in a chat
     "function_call": ["none", "auto"],
     "functions": [[]],
+    "integrations": [[]],
     "length_penalty": [1],
     "modalities": [["text"]],
     "priority": [0],
@@ -63,7 +64,7 @@ def parse(body: bytes, shape: type[P]) -> P:
     decoders, required = _fields(shape)
     values = {}
     for name, raw in given.items():
-        if raw == _NULL or name in _HARMLESS:
+        if raw == _NULL or (name in _HARMLESS and name not in decoders):
             continue
         if name not in decoders:
             _check_neutral(name, raw)

@@ -8,11 +8,11 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from ltserve.spec.errors import InvalidRequest, LtserveError, Overloaded, Unavailable
+from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, Overloaded, StorageFailed, Unavailable
 
 log = logging.getLogger("ltserve")
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -20,7 +20,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     message, param, code = str(error), None, None
     match error:
         case InvalidRequest():
-            status, param, code = 404 if error.code == "model_not_found" else 400, error.param, error.code
+            status, param, code = 404 if isinstance(error, NotFound) else 400, error.param, error.code
         case HTTPException():
             status, message = error.status_code, error.detail
             code = "invalid_api_key" if status == 401 else None
@@ -28,12 +28,14 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, code = 429, "overloaded"
         case Unavailable():
             status, code = 503, "unavailable"
+        case StorageFailed():
+            status, code = 507, "storage_failed"
         case LtserveError():
             status = 500
         case _:
             log.error("A request failed unexpectedly", exc_info=error)
             status, message = 500, "Internal error; the server's log has the details"
-    kind = _TYPES.get(status, "invalid_request_error")
+    kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

@@ -2,72 +2,95 @@
 
 import asyncio
 import hmac
+import re
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ltserve.host.tasks import race
 from ltserve.serving.http.errors import error_response
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.race import race
+from ltserve.spec.options import ServerOptions
+from ltserve.text.dataset import MAX_FILE_BYTES
 
 PROBES = frozenset({"/health", "/live", "/metrics"})  # need no key, and answer while the server starts and drains
+# All that the API key opens where there is an admin key. A new route needs the admin key until it is listed here.
+INFERENCE = re.compile(r"POST /(v1/completions|v1/chat/completions|tokenize|detokenize)|GET /v1/models(/.*)?")
 MAX_BODY_BYTES = 8 << 20
-BODY_SECONDS = 60
+MAX_UPLOAD_BYTES = MAX_FILE_BYTES + (64 << 10)  # the file and its form
+BODY_SECONDS, UPLOAD_SECONDS = 60, 3600
 
 
 class Guard:
-    """ASGI middleware. Routes find the body in `request.state.body`, and are cancelled if their client leaves."""
+    """ASGI middleware. Routes find the body in `request.state.body`, and are cancelled if their client leaves.
 
-    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, api_key: str | None) -> None:
+    An upload is not held in memory: its route reads it as it comes.
+    """
+
+    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, options: ServerOptions) -> None:
         self._app = app
         self._lifecycle = lifecycle
-        self._key = None if api_key is None else api_key.encode()
+        self._api_key, self._admin_key = options.api_key, options.admin_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["path"] in PROBES:
                 await self._app(scope, receive, send)
                 return
-            request = Request(scope, receive)
-            self._check_key(request.headers)
+            call, headers = f"{scope['method']} {scope['path']}", Headers(scope=scope)
+            self._check_access(headers, inference=INFERENCE.fullmatch(call) is not None)
             with self._lifecycle.admit():
-                request.state.body = await _read_body(request)
+                if call == "POST /v1/files":
+                    await self._app(scope, _bounded(receive, headers, MAX_UPLOAD_BYTES, UPLOAD_SECONDS), send)
+                    return
+                request = Request(scope, _bounded(receive, headers, MAX_BODY_BYTES, BODY_SECONDS))
+                request.state.body = await request.body()
                 await race(self._app(scope, receive, send), _hang_up(receive))
         except ClientDisconnect:
             pass
         except Exception as error:
             await error_response(error)(scope, receive, send)
 
-    def _check_key(self, headers: Headers) -> None:
-        if self._key is None:
-            return
-        scheme, _, key = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if scheme.lower() != b"bearer" or not hmac.compare_digest(key.strip(), self._key):
+    def _check_access(self, headers: Headers, *, inference: bool) -> None:
+        scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
+        api, admin = (
+            key is not None and scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), key.encode())
+            for key in (self._api_key, self._admin_key)
+        )
+        if (self._api_key or self._admin_key) and not (api or admin):
             raise HTTPException(
                 401,
                 "The API key is missing or wrong; send it as `Authorization: Bearer KEY`",
                 {"www-authenticate": "Bearer"},
             )
+        if self._admin_key and not (admin or inference):
+            raise HTTPException(403, "This route needs the admin key")
+        # Any web page can make its visitor's browser post to a server on loopback.
+        if not (inference or api or admin) and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            raise HTTPException(403, "A page from another site may not train or change adapters")
 
 
-async def _read_body(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                _check_size(len(body))
-    except TimeoutError:
-        raise HTTPException(408, f"The body did not arrive within {BODY_SECONDS} s", {"connection": "close"}) from None
-    return bytes(body)
+def _bounded(receive: Receive, headers: Headers, most: int, seconds: int) -> Receive:
+    size, deadline = 0, asyncio.get_running_loop().time() + seconds
 
+    def check(size: int) -> None:
+        if size > most:
+            raise HTTPException(413, f"The body has at least {size} bytes; the limit is {most}")
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"The body has at least {size} bytes; the limit is {MAX_BODY_BYTES}")
+    async def bounded() -> Message:
+        nonlocal size
+        try:
+            async with asyncio.timeout_at(deadline):
+                message = await receive()
+        except TimeoutError:
+            raise HTTPException(408, f"The body did not arrive within {seconds} s", {"connection": "close"}) from None
+        check(size := size + len(message.get("body", b"")))
+        return message
+
+    check(int(headers.get("content-length", 0)))
+    return bounded
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -45,7 +45,8 @@ class Reply(ABC):
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if self._params.stream else self.whole_object,
             "created": int(time.time()),
-            "model": service.name,
+            "model": self._params.model or service.name,
+            "system_fingerprint": service.fingerprint(completion.adapter),
         }
 
     async def response(self) -> Response:

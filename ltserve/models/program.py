@@ -30,13 +30,16 @@ def load(spec: BuildSpec) -> Program:
         case "program":
             return _execute(path.read_bytes(), path.absolute())
         case "package":
-            package = Package.open(path)
-            with standing_in(PackageStore(package)):
-                if PROGRAM in package.manifest.checksums:
-                    return _execute(package.read(PROGRAM), path.absolute() / "model.py")
-                return Program(from_pretrained(path))
+            return of_package(Package.open(path))
         case _:
             return Program(from_pretrained(spec.model, revision=spec.revision))
+
+
+def of_package(package: Package) -> Program:
+    with standing_in(PackageStore(package)):
+        if PROGRAM in package.manifest.checksums:
+            return _execute(package.read(PROGRAM), Path(package.name).absolute() / "model.py")
+        return Program(from_pretrained(package.name))
 
 
 def blame(error: Exception, doing: str) -> LtserveError:

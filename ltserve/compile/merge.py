@@ -1,0 +1,50 @@
+"""`--merge`: a checkpoint with an adapter added into its matrices, as they are read."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ltserve.host.files import digest
+from ltserve.models import program
+from ltserve.models.checkpoint import Store, set_store, store_of
+from ltserve.models.language_model import LanguageModel
+from ltserve.package.adapter import AdapterFiles
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.options import BuildSpec
+
+
+def load(spec: BuildSpec) -> program.Program:
+    """The model that `spec` names, with its adapter if it has one."""
+    loaded = program.load(spec)
+    if spec.merge:
+        set_store(loaded.model.checkpoint, MergedStore(loaded.model, Path(spec.merge), spec.allow_base_mismatch))
+    return loaded
+
+
+class MergedStore:
+    def __init__(self, model: LanguageModel, folder: Path, any_base: bool) -> None:
+        self._store: Store = store_of(model.checkpoint)
+        store, files = self._store, AdapterFiles.read(folder)
+        if store.formats():
+            raise LtserveError(
+                f"{store.name} is already quantized, and merging would round it a second time; "
+                "merge into the 16-bit model, or serve the adapter with --adapter"
+            )
+        lora = files.decode(model.projections)
+        if not any_base:
+            lora.check_base(store.weights_digest)
+        self._factors = {f"{name}.weight": pair for name, pair in lora.factors.items()}
+        self.name, self.files = store.name, store.files
+        self.kv_dtype, self.calibration = store.kv_dtype, store.calibration
+        self.origin = f"adapter {files.digest} merged into {store.origin}"
+        self.weights_digest = digest(store.weights_digest, files.digest)
+        self.names, self.formats, self.matrix = store.names, store.formats, store.matrix
+        self.check_unchanged = store.check_unchanged
+
+    def tensor(self, name: str) -> Tensor:
+        """In float32, so that it is rounded once, to its final format."""
+        tensor = self._store.tensor(name)
+        if not (pair := self._factors.get(name)) or tensor.shape != (len(pair.b), pair.a.shape[1]):
+            return tensor  # a wrong shape is refused by the caller
+        return torch.addmm(tensor.float(), torch.tensor(pair.b), torch.tensor(pair.a), alpha=pair.scale)

@@ -1,0 +1,139 @@
+"""A job without a server: what `lt-tune` does between its options and its exit."""
+
+import asyncio
+import re
+import shutil
+import signal
+import threading
+from datetime import datetime
+from itertools import groupby
+from pathlib import Path
+
+from rich import progress as bars
+from rich.console import Console
+
+from ltserve.engine.engine import Engine
+from ltserve.host.files import atomic_write, own_folder
+from ltserve.host.tasks import race
+from ltserve.jobs.plan import Brief, Data, Plan
+from ltserve.jobs.progress import NAME, Progress, Step, Validation
+from ltserve.jobs.run import OtherJob, Run
+from ltserve.package.adapter import AdapterFiles
+from ltserve.package.sources import ADAPTER_WEIGHTS
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.training import MAX_RANK
+from ltserve.text.model import TextModel
+
+SHOWN_EXAMPLES = 3
+_LOG_LINES = 20  # for the steps, where there is no terminal to draw a bar on
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def began(folder: Path | None) -> datetime:
+    """Of the job that `folder` holds, or else now."""
+    progress = Progress.load(folder) if folder else None
+    return progress.began if progress else datetime.now()
+
+
+def read(brief: Brief, text: TextModel, context: int) -> Data:
+    data = Data.read(brief, text, context, threading.Event())
+    for warning, note in data.notes():
+        console.print(f"Warning: {note}" if warning else note)
+    return data
+
+
+def show_masks(data: Data, text: TextModel) -> None:
+    for number, example in enumerate(data.training.examples[:SHOWN_EXAMPLES], 1):
+        for sequence in example:
+            print(f"Example {number}")
+            for trained, span in groupby(range(len(sequence.tokens)), set(sequence.labels).__contains__):
+                spelling = b"".join(text.tokenizer.token_bytes(sequence.tokens[i]) for i in span)
+                print(f"  {'trained' if trained else 'masked '} {spelling.decode(errors='replace')!r}")
+
+
+def tune(engine: Engine, brief: Brief, data: Data, folder: Path, *, overwrite: bool) -> None:
+    plan = Plan(brief, data, engine, MAX_RANK)
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (lock := own_folder(folder)):
+        raise LtserveError(f"another process is training into {folder}")
+    with lock:
+        run = _open(engine, plan, folder, overwrite)
+        recipe = ", ".join(f"{name} {value}" for name, value in plan.record.settings.items())
+        console.print(f"{plan.steps} steps: {recipe}")
+        asyncio.run(race(engine.run(), _train(run)))
+        if not run.finished:
+            raise LtserveError(f"stopped after step {run.progress.step}; the same command resumes")
+        _finish(run, folder)
+
+
+def _open(engine: Engine, plan: Plan, folder: Path, overwrite: bool) -> Run:
+    if overwrite:
+        (folder / NAME).unlink(missing_ok=True)
+        for old in folder.glob("checkpoints/step-*"):
+            if re.fullmatch(r"step-\d+", old.name):
+                shutil.rmtree(old)
+    elif (folder / ADAPTER_WEIGHTS).exists() and not (folder / NAME).exists():
+        raise LtserveError(f"{folder} already holds an adapter; choose another folder, or pass --overwrite")
+    try:
+        run = Run(engine, plan, folder)
+    except OtherJob as error:
+        raise LtserveError(f"{error}; choose another folder, or pass --overwrite") from None
+    run.progress.save(folder)
+    return run
+
+
+async def _train(run: Run) -> None:
+    loop = asyncio.get_running_loop()
+
+    def stop() -> None:
+        console.print("Stopping at the end of this pass; a second signal ends it now")
+        run.stop()
+        for number in signal.SIGINT, signal.SIGTERM:
+            loop.remove_signal_handler(number)
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        loop.add_signal_handler(number, stop)
+    columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(), "{task.description}"
+    with bars.Progress(*columns, console=console, refresh_per_second=1, disable=not console.is_terminal) as bar:
+        await run.train(_Display(run, bar))
+
+
+class _Display:
+    def __init__(self, run: Run, bar: bars.Progress) -> None:
+        self._bar, self._steps = bar, run.plan.steps
+        self._task = bar.add_task("", total=self._steps, completed=run.progress.step)
+
+    async def note(self, message: str) -> None:
+        console.print(message)
+
+    async def stepped(self, step: Step) -> None:
+        figures = f"loss {step.loss:.4f}, {step.tokens / step.seconds:.0f} tokens/s"
+        self._bar.update(self._task, completed=step.number, description=figures)
+        if not console.is_terminal and step.number % max(1, self._steps // _LOG_LINES) == 0:
+            console.print(f"Step {step.number}/{self._steps}: {figures}")
+
+    async def validated(self, validation: Validation) -> None:
+        console.print(
+            f"Validation after step {validation.step}: loss {validation.loss:.4f}, accuracy {validation.accuracy:.1%}"
+        )
+
+    async def checkpointed(self, progress: Progress, folder: Path) -> None:
+        console.print(f"Checkpoint {folder}")
+
+
+def _finish(run: Run, folder: Path) -> None:
+    from ltserve.jobs.plot import plot  # matplotlib waits until the worker's memory is free
+
+    progress = run.progress
+    AdapterFiles.read(run.checkpoint(run.result)).write(folder)
+    with atomic_write(folder / "metrics.csv") as file:
+        file.write(progress.table())
+    plot(progress, folder / "loss.png")
+    if run.stopped_early:
+        console.print(f"Stopped early, after step {progress.step}")
+    seconds = sum(step.seconds for step in progress.steps)
+    print(
+        f"Wrote the adapter of step {run.result} to {folder}: "
+        f"{progress.tokens} tokens in {seconds:.1f} s, {progress.tokens / seconds:.0f} tokens/s"
+    )

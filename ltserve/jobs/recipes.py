@@ -1,0 +1,104 @@
+"""Turning "auto" into numbers, from the sizes of the model and the data."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+from ltserve.package.lora_config import LoraConfig
+from ltserve.package.manifest import Projection
+from ltserve.spec.errors import LtserveError, some
+from ltserve.spec.training import Method, Recipe, Settings
+
+T = TypeVar("T")
+
+RANK = 8
+MAX_LENGTH = 4096
+ENOUGH_STEPS = 128  # below this, a job gets smaller batches and then more epochs
+MAX_CHECKPOINTS = 1000
+MAX_STEPS = 1_000_000
+
+# Peaks at a batch of 8, for a model 1,024 wide. DPO's loss has no floor to stop it from wrecking the model's language.
+_LEARNING_RATES = {
+    ("adamw", "supervised"): 8e-4,
+    ("adamw", "dpo"): 1.5e-4,
+    ("sgd", "supervised"): 0.3,
+    ("sgd", "dpo"): 0.05,
+}
+
+
+def max_length(settings: Settings, context: int) -> int:
+    if (settings.max_length or 0) > context:
+        raise LtserveError(f"max_length is {settings.max_length}, and the model's context is {context}")
+    return settings.max_length or min(context, MAX_LENGTH)
+
+
+def shape(settings: Settings, projections: Sequence[Projection], start: LoraConfig | None, most: int) -> LoraConfig:
+    """The adapter's rank, alpha and targets. `most` is the highest rank that can be served."""
+    if start:
+        for name, theirs in ("rank", start.r), ("alpha", start.lora_alpha), ("target_modules", start.target_modules):
+            ours = getattr(settings, name)
+            if ours is not None and not (set(ours) == set(theirs) if isinstance(theirs, list) else ours == theirs):
+                raise LtserveError(f"{name} is {ours}, and the adapter to start from has {theirs}; leave it out")
+        return start
+    if (rank := settings.rank or min(RANK, most)) > most:
+        raise LtserveError(f"rank is {rank}, and this server's adapters have at most {most}; see --max-lora-rank")
+    kinds = list(dict.fromkeys(projection.name.rpartition(".")[2] for projection in projections))
+    if not (targets := kinds if settings.target_modules in (None, ["all-linear"]) else settings.target_modules):
+        raise LtserveError("this model's blocks have no Linear layer to adapt")
+    for target in targets:
+        if not any(LoraConfig([target]).targets(projection.name) for projection in projections):
+            raise LtserveError(f"target_modules names {target!r}, which this model lacks; it has {some(kinds, 20)}")
+    return LoraConfig(targets, rank, settings.alpha or 2 * rank)
+
+
+def resolve(
+    settings: Settings, method: Method, seed: int, adapter: LoraConfig, *, examples: int, width: int, length: int
+) -> Recipe:
+    if settings.beta is not None and method != "dpo":
+        raise LtserveError("beta is a setting of DPO, and this job is supervised")
+    # Small sets need steps more than they need steady gradients. Past 8, a batch grows with the set's square root.
+    batch = settings.batch_size or max(1, min(examples // 64, max(8, math.isqrt(examples) // 8), 64))
+    per_epoch = math.ceil(examples / batch)
+    epochs = settings.n_epochs or min(10, math.ceil(ENOUGH_STEPS / per_epoch))
+    if (steps := epochs * per_epoch) > MAX_STEPS:
+        raise LtserveError(f"the job would take {steps} steps, and the limit is {MAX_STEPS}; raise batch_size")
+    optimizer, patience = settings.optimizer or "adamw", settings.early_stopping_patience or 0
+    # A wider layer sums more of an update, and a larger batch has less noise in it.
+    rate = _LEARNING_RATES[optimizer, method] * math.sqrt(1024 / max(width, 256)) * (batch / 8) ** 0.25
+    every = settings.checkpoint_steps or (math.ceil(per_epoch / 4) if patience else per_epoch)
+    if steps > every * MAX_CHECKPOINTS:
+        raise LtserveError(f"checkpoint_steps {every} makes over {MAX_CHECKPOINTS} checkpoints in {steps} steps")
+    return Recipe(
+        method=method,
+        seed=seed,
+        n_epochs=epochs,
+        batch_size=batch,
+        learning_rate=settings.learning_rate or float(f"{rate:.2g}"),
+        learning_rate_multiplier=settings.learning_rate_multiplier or 1.0,
+        beta=settings.beta or 0.1,
+        rank=adapter.r,
+        alpha=float(adapter.lora_alpha),
+        dropout=settings.dropout or 0.0,
+        target_modules=adapter.target_modules,
+        max_length=length,
+        warmup_steps=_given(settings.warmup_steps, min(100, steps // 20)),
+        schedule=settings.schedule or "linear",
+        optimizer=optimizer,
+        weight_decay=settings.weight_decay or 0.0,
+        max_grad_norm=_given(settings.max_grad_norm, 1.0),
+        checkpoint_steps=every,
+        early_stopping_patience=patience,
+    )
+
+
+def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
+    """For `step` from 1 to `steps`. Neither the first nor the last is wasted on a rate of zero."""
+    peak, warmup = recipe.learning_rate * recipe.learning_rate_multiplier, recipe.warmup_steps
+    if step <= warmup:
+        return peak * step / (warmup + 1)
+    done = (step - 1 - warmup) / (steps - warmup)
+    return peak * {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}[recipe.schedule]
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value

@@ -1,0 +1,190 @@
+"""Driving the worker's trainer through a plan.
+
+A resume point is a state file and then `progress.json`, which names it by its step. Each is written atomically, and
+every step after it is a function of the plan alone. So a job that is killed at any moment ends with the same adapter.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+from msgspec.structs import replace
+
+from ltserve.engine.engine import Engine
+from ltserve.jobs import packing, recipes
+from ltserve.jobs.plan import Plan
+from ltserve.jobs.progress import Progress, Step, Validation
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.training import Feed, Order, Outcome, Row, SaveAdapter, SaveState, Update
+
+SAVE_SECONDS = 30  # of work that a kill may cost
+MAX_LOSSES = 3  # of workers, with no new step in between
+
+
+class Listener(Protocol):
+    """After a kill, it hears again of whatever followed the resume point."""
+
+    async def note(self, message: str) -> None: ...
+
+    async def stepped(self, step: Step) -> None: ...
+
+    async def validated(self, validation: Validation) -> None: ...
+
+    async def checkpointed(self, progress: Progress, folder: Path) -> None: ...
+
+
+class OtherJob(LtserveError):
+    pass
+
+
+class _Orphaned(Exception):
+    pass
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Run:
+    def __init__(self, engine: Engine, plan: Plan, folder: Path) -> None:
+        self._engine, self.plan, self._folder = engine, plan, folder
+        self.progress = self._load()
+        self._stopping = False
+        self._saved_at = time.monotonic()
+
+    @property
+    def stopped_early(self) -> bool:
+        patience, checkpoints = self.plan.recipe.early_stopping_patience, self.progress.checkpoints
+        return bool(patience and checkpoints) and checkpoints[::-1].index(self.progress.best()) >= patience
+
+    @property
+    def finished(self) -> bool:
+        return self.plan.steps in self.progress.checkpoints or self.stopped_early
+
+    @property
+    def result(self) -> int:
+        """The checkpoint that a finished job yields."""
+        return self.progress.best() if self.plan.recipe.early_stopping_patience else self.plan.steps
+
+    def checkpoint(self, step: int) -> Path:
+        return self._folder / "checkpoints" / f"step-{step}"
+
+    def stop(self) -> None:
+        """Makes `train` leave a resume point and return, once the pack in hand is done."""
+        self._stopping = True
+
+    async def train(self, listener: Listener) -> None:
+        """Until finished or stopped."""
+        furthest, losses = 0, 0
+        try:
+            while not self.finished:
+                try:
+                    return await self._attempt(listener)
+                except _Orphaned:
+                    furthest, losses = max(furthest, self.progress.step), 1 + losses * (self.progress.step <= furthest)
+                    if losses == MAX_LOSSES:
+                        raise LtserveError(
+                            f"the worker died {losses} times in this job without getting further; "
+                            "if it was killed for lack of memory, lower --train-memory"
+                        ) from None
+                    self.progress = self._load()
+                    await listener.note("The worker was lost, and another takes over")
+        finally:
+            self._engine.end_training()
+
+    async def _attempt(self, listener: Listener) -> None:
+        plan, progress = self.plan, self.progress
+        if progress.step:
+            await listener.note(f"Resuming after step {progress.step}")
+        state = str(self._state(progress.step)) if progress.step else None
+        await listener.note((await self._order(replace(plan.begin, state=state))).note)
+        try:
+            while True:
+                # The validation and checkpoint that follow a step may be what a stop interrupted.
+                step = progress.step
+                due = step % plan.recipe.checkpoint_steps == 0 or step == plan.steps
+                if due and plan.data.validation and not progress.validation(step):
+                    await listener.validated(await self._validate())
+                if due and step and step not in progress.checkpoints:
+                    await self._checkpoint(listener)
+                elif time.monotonic() - self._saved_at > SAVE_SECONDS:
+                    await self._save()
+                if self.finished:
+                    return
+                await listener.stepped(await self._step())
+        except _Stopped:
+            await self._save()
+
+    async def _step(self) -> Step:
+        plan, number, began = self.plan, self.progress.step + 1, time.monotonic()
+        examples = await asyncio.to_thread(plan.batch, number)  # which may shuffle a new epoch
+        units, rate = plan.units(examples), recipes.learning_rate(plan.recipe, number, plan.steps)
+        loss, right = await self._feed(packing.packs(examples), 1 / units, number)
+        norm = (await self._order(Update(number, rate))).gradient_norm
+        tokens = sum(len(sequence.tokens) for example in examples for sequence in example)
+        step = Step(number, loss / units, right / units, rate, norm, tokens, time.monotonic() - began)
+        self.progress.steps.append(step)
+        return step
+
+    async def _validate(self) -> Validation:
+        assert self.plan.data.validation
+        examples = self.plan.data.validation.examples
+        units, (loss, right) = self.plan.units(examples), await self._feed(packing.packs(examples), None, 0)
+        self.progress.validations.append(validation := Validation(self.progress.step, loss / units, right / units))
+        return validation
+
+    async def _feed(self, packs: Iterable[list[Row]], weight: float | None, step: int) -> tuple[float, int]:
+        loss, right = 0.0, 0
+        for turn, rows in enumerate(packs):
+            if self._stopping:
+                raise _Stopped
+            outcome = await self._order(Feed(rows, weight, (step, turn)))
+            loss, right = loss + outcome.loss, right + outcome.right
+        return loss, right
+
+    async def _checkpoint(self, listener: Listener) -> None:
+        step = self.progress.step
+        record = msgspec.json.encode(replace(self.plan.record, steps=step)).decode()
+        await self._order(SaveAdapter(str(self.checkpoint(step)), record))
+        self.progress.checkpoints.append(step)
+        await listener.checkpointed(self.progress, self.checkpoint(step))
+        await self._save()
+
+    async def _save(self) -> None:
+        state = None if self.finished or not self.progress.step else self._state(self.progress.step)
+        if state:
+            await self._order(SaveState(str(state)))
+        await asyncio.to_thread(self._commit, state)
+        self._saved_at = time.monotonic()
+
+    def _commit(self, state: Path | None) -> None:
+        self.progress.save(self._folder)
+        # The drafts are what kills in the middle of a write have left.
+        for pattern in (
+            "state-[0-9]*.safetensors",
+            ".state-*.tmp",
+            ".progress.json.*.tmp",
+            "checkpoints/*/.adapter_*.tmp",
+        ):
+            for path in set(self._folder.glob(pattern)) - {state}:
+                path.unlink()
+
+    def _state(self, step: int) -> Path:
+        return self._folder / f"state-{step}.safetensors"
+
+    def _load(self) -> Progress:
+        progress = Progress.load(self._folder) or Progress(self.plan.identity, self.plan.began)
+        if progress.identity != self.plan.identity:
+            raise OtherJob(f"{self._folder} holds a job with another model, template, data or settings")
+        return progress
+
+    async def _order(self, order: Order) -> Outcome:
+        outcome = await self._engine.train(order)
+        if outcome.orphaned:
+            raise _Orphaned
+        if outcome.fault:
+            raise LtserveError(outcome.fault)
+        return outcome

@@ -1,0 +1,124 @@
+// From PyTorch's tensors to what the kernels take. They trust their arguments, so each is checked here.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <chrono>
+
+#include "kernels.h"
+
+namespace lt {
+namespace {
+
+using at::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+const Kernels* active = &portable;
+std::chrono::steady_clock::duration time_in_kernels{};
+
+template <class Kernel, class... Args>
+void run(Kernel Kernels::*kernel, const Args&... args) {
+  const auto began = std::chrono::steady_clock::now();
+  (active->*kernel)(args...);
+  time_in_kernels += std::chrono::steady_clock::now() - began;
+}
+
+constexpr int64_t kAny = -1;
+
+template <class T>
+T* checked(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape) {
+  constexpr auto dtype = c10::CppTypeToScalarType<T>::value;
+  const auto fits = [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; };
+  const auto sizes = tensor.sizes();
+  TORCH_CHECK(tensor.scalar_type() == dtype && tensor.is_contiguous() &&
+                  std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end(), fits),
+              name, " must be a contiguous ", dtype, " tensor of shape ", at::IntArrayRef(shape), " (-1 is any size), ",
+              "not ", tensor.scalar_type(), " of shape ", sizes, " and strides ", tensor.strides());
+  return static_cast<T*>(tensor.data_ptr());
+}
+
+const float* or_null(const char* name, const MaybeTensor& tensor, std::initializer_list<int64_t> shape) {
+  return tensor ? checked<float>(name, *tensor, shape) : nullptr;
+}
+
+void check_index(const char* name, int64_t entries, int64_t size) {
+  TORCH_CHECK(0 <= entries && entries < size, name, " ", entries, " is outside [0, ", size, ")");
+}
+
+// A decode step makes some 300 small results, and allocating them took a twentieth of it. So while a graph is
+// calling, a recent result that nobody holds any more is handed out again. Eager callers may hang state on theirs.
+constexpr int64_t kRecycledFloats = 1 << 15;
+thread_local bool graph_is_calling = false;
+
+Tensor floats(int64_t rows, int64_t columns) {
+  if (!graph_is_calling || rows * columns > kRecycledFloats) return at::detail::empty_cpu({rows, columns}, at::kFloat);
+  struct Recent {
+    int64_t rows = -1, columns = -1;
+    Tensor tensor;
+  };
+  thread_local std::array<Recent, 16> recent;
+  thread_local size_t oldest = 0;
+  for (const Recent& r : recent) {
+    if (r.rows == rows && r.columns == columns && r.tensor.use_count() == 1 && r.tensor.storage().unique())
+      return r.tensor;
+  }
+  Recent& slot = recent[oldest++ % recent.size()];
+  slot = {rows, columns, at::detail::empty_cpu({rows, columns}, at::kFloat)};
+  return slot.tensor;
+}
+
+float* data(const Tensor& tensor) { return static_cast<float*>(tensor.data_ptr()); }
+
+Matrix layout(int64_t format, int64_t outputs, int64_t inputs) {
+  check_index("format", format, std::ssize(kGeometries));
+  return {nullptr, static_cast<Format>(format), outputs, inputs};
+}
+
+int64_t packed_bytes(int64_t format, int64_t outputs, int64_t inputs) {
+  return layout(format, outputs, inputs).bytes();
+}
+
+Matrix matrix(const Tensor& packed, int64_t format, int64_t outputs, int64_t inputs) {
+  Matrix weight = layout(format, outputs, inputs);
+  weight.data = checked<uint8_t>("the packed weight", packed, {weight.bytes()});
+  return weight;
+}
+
+Heads split_heads(const Tensor& qkv, int64_t queries, int64_t kv) {
+  TORCH_CHECK(kv > 0 && queries > 0 && queries % kv == 0, queries, " query heads cannot share ", kv, " KV heads");
+  return {queries, kv, qkv.size(-1) / (queries + 2 * kv)};
+}
+
+Rope rope_of(Heads heads, int64_t tokens, const Tensor& positions, const Tensor& frequencies,
+             const MaybeTensor& query_norm, const MaybeTensor& key_norm, double eps) {
+  TORCH_CHECK(heads.dim % 2 == 0, "a rotated head needs an even size, not ", heads.dim);
+  TORCH_CHECK(query_norm.has_value() == key_norm.has_value(), "query_norm and key_norm come together");
+  return {checked<int32_t>("positions", positions, {tokens}),
+          checked<float>("frequencies", frequencies, {heads.dim / 2}), or_null("query_norm", query_norm, {heads.dim}),
+          or_null("key_norm", key_norm, {heads.dim}), static_cast<float>(eps)};
+}
+
+// For the layer whose `parts` projections start at `first`. No token has a slot yet.
+Adapters adapters_of(const Tensor& x, const Tensor& factors, const Tensor& entries, int64_t first, int64_t parts) {
+  const float* floats = checked<float>("the adapters' factors", factors, {kAny, kAny});
+  const int32_t* words =
+      checked<int32_t>("the adapters' entries", entries, {factors.size(0), kAny, sizeof(LoraEntry) / 4});
+  TORCH_CHECK(0 <= first && 0 <= parts && first + parts <= entries.size(1), "the adapters' entries lack a projection");
+  return {checked<float>("x", x, {kAny, kAny}), nullptr, floats, factors.size(1),
+          reinterpret_cast<const LoraEntry*>(words) + first, entries.size(1), parts};
+}
+
+void check_slot(const Adapters& adapters, int64_t slot, int64_t inputs, int64_t outputs) {
+  for (int64_t part = 0; part < adapters.parts; ++part) {
+    const LoraEntry& entry = adapters.entries[slot * adapters.projections + part];
+    TORCH_CHECK(std::min({entry.offset, entry.rank, entry.column, entry.outputs}) >= 0 &&
+                    int64_t{entry.column} + entry.outputs <= outputs &&
+                    entry.offset + entry.rank * (inputs + entry.outputs) <= adapters.slot_floats,
+                "the factors in slot ", slot, " do not fit their layer");
+  }
+}
+
+}  // namespace
+}  // namespace lt

@@ -1,0 +1,177 @@
+// Attention's gradients, for some queries of one sequence. The weights are computed again from keys and values as the
+// cache rounds them, and gradients pass straight through that rounding.
+#pragma once
+
+#include <vector>
+
+#include "attention.h"
+#include "dense.h"
+
+namespace lt {
+namespace {
+
+class AttentionBackward {
+ public:
+  AttentionBackward(const float* qkv, const float* d_out, Heads heads, const Path& path, float* d_qkv)
+      : qkv_(qkv),
+        d_out_(d_out),
+        d_qkv_(d_qkv),
+        heads_(heads),
+        path_(path),
+        dim_(round_up(heads.dim, kPanel)),
+        length_(round_up(path.end, kPanel)),
+        rows_((path.end - path.first) * heads.group()),
+        scale_(1 / std::sqrt(static_cast<float>(heads.dim))) {}
+
+  // Queries, then keys, are shared out, so that each gradient has one writer and one order of summing.
+  void run() {
+    thread_local std::vector<float> buffer;
+    buffer.resize(std::max<size_t>(buffer.size(), heads_.kv * head_floats()));
+    scratch_ = buffer.data();
+    const int64_t kv = heads_.kv;
+    parallel_for(kv * length_ / kPanel, [&](int64_t i) { gather(i % kv, i / kv * kPanel); });
+    parallel_for(kv * ceil_div(rows_, kQueryRows), [&](int64_t i) { by_queries(i % kv, i / kv * kQueryRows); });
+    parallel_for(kv * length_ / kPanel, [&](int64_t i) { by_keys(i % kv, i / kv * kPanel); });
+  }
+
+ private:
+  // Of one KV head. A row is one query head of one token.
+  struct Scratch {
+    Rows<float> keys;                 // [position][dim]
+    Rows<float> keys_t, values_t;     // [panel of positions][dim][kPanel]
+    Rows<float> queries, d_out;       // [row][dim]
+    Rows<float> weights, d_scores;    // [row][position]
+  };
+
+  int64_t score_stride() const { return length_ + 16; }  // a power of two would put each column in one cache set
+  int64_t head_floats() const { return 3 * length_ * dim_ + 2 * rows_ * (dim_ + score_stride()); }
+
+  Scratch scratch(int64_t head) const {
+    float* next = scratch_ + head * head_floats();
+    const auto take = [&](int64_t rows, int64_t stride) {
+      return Rows<float>{std::exchange(next, next + rows * stride), stride};
+    };
+    return {take(length_, dim_), take(length_ * dim_ / kPanel, kPanel), take(length_ * dim_ / kPanel, kPanel),
+            take(rows_, dim_),   take(rows_, dim_), take(rows_, score_stride()), take(rows_, score_stride())};
+  }
+
+  int64_t position_of(int64_t row) const { return path_.first + row / heads_.group(); }
+  int64_t place(int64_t position, int64_t head) const {
+    return path_.rows[position] * heads_.width() + head * heads_.dim;
+  }
+
+  // Pads with zeros.
+  void as_cached(int64_t position, int64_t head, float* out) const {
+    std::fill_n(out, dim_, 0.f);
+    if (position >= path_.end) return;
+    const float* vector = qkv_ + place(position, head);
+    const float scale = path_.fp8 ? fp8_scale(vector, heads_.dim) : 1;
+    for (int64_t d = 0; d < heads_.dim; d += kLanes) {
+      const Vec v = load(vector + d, heads_.dim - d);
+      if (path_.fp8) {
+        uint8_t codes[2 * kLanes] = {};
+        Vec rounded, unused;
+        store(codes, Fp8Line::encode(v / scale));
+        decode_fp8(codes, rounded, unused);
+        store(out + d, rounded * (scale * kFp8Shortfall));
+      } else {
+        store(out + d, widen(narrow(v)));
+      }
+    }
+  }
+
+  void gather(int64_t head, int64_t first) const {
+    const Scratch s = scratch(head);
+    std::vector<float> values(kPanel * dim_);
+    for (int64_t i = 0; i < kPanel; ++i) {
+      as_cached(first + i, heads_.queries + head, s.keys[first + i]);
+      as_cached(first + i, heads_.queries + heads_.kv + head, &values[i * dim_]);
+    }
+    for (int64_t d = 0, line = first / kPanel * dim_; d < dim_; d += kPanel) {
+      transpose_panel({s.keys[first] + d, dim_}, s.keys_t.from(line + d));
+      transpose_panel({&values[d], dim_}, s.values_t.from(line + d));
+    }
+  }
+
+  void by_queries(int64_t head, int64_t first) const {
+    const Scratch s = scratch(head);
+    const int64_t rows = std::min(kQueryRows, rows_ - first), group = heads_.group(), dim = heads_.dim;
+    const int64_t seen = position_of(first + rows - 1) + 1, length = round_up(seen, kPanel);
+    for (int64_t row = first; row < first + rows; ++row) {
+      const int64_t query = head * group + row % group;
+      for (int64_t d = 0; d < dim; ++d) s.queries[row][d] = qkv_[place(position_of(row), query) + d] * scale_;
+      std::copy_n(d_out_ + (path_.rows[position_of(row)] * heads_.queries + query) * dim, dim, s.d_out[row]);
+    }
+    for (int64_t i = 0; i < length; i += kPanel) {
+      const auto multiply = [&](Rows<float> left, Rows<float> right, Rows<float> out) {
+        const Rows<const float> panel{right[i / kPanel * dim_], kPanel};
+        multiply_dense({{left[first], dim_}, panel, dim, {out[first] + i, out.stride}, false}, rows, kPanel);
+      };
+      multiply(s.queries, s.keys_t, s.weights);
+      multiply(s.d_out, s.values_t, s.d_scores);
+    }
+    for (int64_t row = first; row < first + rows; ++row)
+      through_softmax(s.weights[row], s.d_scores[row], position_of(row) + 1, length);
+
+    std::vector<float> d_queries(rows * dim_);
+    for (int64_t i = 0; i < seen; i += kSpan) {  // a span's keys stay in cache for all the rows
+      multiply_dense({{s.d_scores[first] + i, score_stride()}, {s.keys[i], dim_}, std::min(kSpan, seen - i),
+                      {d_queries.data(), dim_}, true}, rows, dim_);
+    }
+    for (int64_t row = first; row < first + rows; ++row) {
+      float* out = d_qkv_ + place(position_of(row), head * group + row % group);
+      for (int64_t d = 0; d < dim; ++d) out[d] += d_queries[(row - first) * dim_ + d] * scale_;
+    }
+  }
+
+  // Scores become weights, and the weights' gradients the scores'. Past `visible`, both become zeros.
+  static void through_softmax(float* scores, float* gradients, int64_t visible, int64_t length) {
+    constexpr float kNegligible = -50;  // smaller weights add nothing, and their products would be slow subnormals
+    const float top = largest(scores, visible);
+    std::fill(scores + visible, scores + length, -kInfinity);
+    Vec total{}, weighted{};
+    for (int64_t i = 0; i < length; i += kLanes) {
+      const Vec shifted = load(scores + i) - top, weights = shifted < kNegligible ? Vec{} : exp(shifted);
+      store(scores + i, weights);
+      total += weights;
+      weighted = fma(weights, load(gradients + i), weighted);
+    }
+    const float inverse = 1 / sum_lanes(total), mean = sum_lanes(weighted) * inverse;
+    for (int64_t i = 0; i < length; i += kLanes) {
+      const Vec weights = load(scores + i) * inverse;
+      store(scores + i, weights);
+      store(gradients + i, weights * (load(gradients + i) - mean));
+    }
+  }
+
+  void by_keys(int64_t head, int64_t first) const {
+    const Scratch s = scratch(head);
+    const int64_t count = std::min(kPanel, path_.end - first);
+    const int64_t row = std::max<int64_t>(0, first - path_.first) * heads_.group();  // the first that sees these keys
+    std::vector<float> sums(count * dim_);
+    const auto add = [&](Rows<float> left, Rows<float> right, int64_t to_head) {
+      multiply_dense({{left[row] + first, 1, left.stride}, {right[row], dim_}, rows_ - row, {sums.data(), dim_}, false},
+                     count, heads_.dim);
+      for (int64_t i = 0; i < count; ++i) {
+        float* out = d_qkv_ + place(first + i, to_head);
+        for (int64_t d = 0; d < heads_.dim; ++d) out[d] += sums[i * dim_ + d];
+      }
+    };
+    add(s.d_scores, s.queries, heads_.queries + head);
+    add(s.weights, s.d_out, heads_.queries + heads_.kv + head);
+  }
+
+  const float *qkv_, *d_out_;
+  float *d_qkv_, *scratch_ = nullptr;
+  Heads heads_;
+  Path path_;
+  int64_t dim_, length_, rows_;  // the first two in whole panels
+  float scale_;
+};
+
+void attention_backward(const float* qkv, const float* d_out, Heads heads, const Path& path, float* d_qkv) {
+  AttentionBackward(qkv, d_out, heads, path, d_qkv).run();
+}
+
+}  // namespace
+}  // namespace lt

@@ -1,0 +1,59 @@
+// The gradients of the ops in rowwise.h, with respect to their activations.
+#pragma once
+
+#include "rowwise.h"
+
+namespace lt {
+namespace {
+
+// `carried`, if there is one, is added to the result. `out` may be `d_normed`.
+inline void rms_norm_backward(const float* x, const float* d_normed, const float* carried, int64_t width,
+                              const float* weight, float eps, float* out) {
+  Vec squares{}, products{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Vec v = load(x + i, width - i);
+    squares = fma(v, v, squares);
+    products = fma(v, load(d_normed + i, width - i) * load(weight + i, width - i), products);
+  }
+  const float variance = sum_lanes(squares) / width + eps, scale = 1 / std::sqrt(variance);
+  const float along = sum_lanes(products) / width / variance;
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Vec across = load(d_normed + i, width - i) * load(weight + i, width - i) - load(x + i, width - i) * along;
+    store(out + i, fma(across, splat(scale), carried ? load(carried + i, width - i) : Vec{}), width - i);
+  }
+}
+
+void add_norm_backward(const float* sum, const float* d_normed, const float* d_sum, int64_t tokens, int64_t width,
+                       const float* weight, float eps, float* d_x) {
+  parallel_for(tokens, kRowGrain, [&](int64_t t) {
+    const int64_t row = t * width;
+    rms_norm_backward(sum + row, d_normed + row, d_sum + row, width, weight, eps, d_x + row);
+  });
+}
+
+void gated_act_backward(const float* gate_up, const float* d_out, int64_t tokens, int64_t width, float* d_gate_up) {
+  parallel_for(tokens, kRowGrain, [&](int64_t t) {
+    for (int64_t i = 0, row = 2 * t * width; i < width; i += kLanes) {
+      const Vec gate = load(gate_up + row + i, width - i), up = load(gate_up + row + width + i, width - i);
+      const Vec sigmoid = 1 / (1 + exp(-gate)), gradient = load(d_out + t * width + i, width - i) * sigmoid;
+      store(d_gate_up + row + i, gradient * up * (1 + gate * (1 - sigmoid)), width - i);
+      store(d_gate_up + row + width + i, gradient * gate, width - i);
+    }
+  });
+}
+
+// `qkv` is read only if there are norms.
+void rope_backward(const float* qkv, const float* d_out, int64_t tokens, Heads heads, const Rope& rope, float* d_qkv) {
+  parallel_for(tokens, kRowGrain, [&](int64_t t) {
+    float* const row = d_qkv + t * heads.width();
+    std::copy_n(d_out + t * heads.width(), heads.width(), row);
+    rotate(row, heads, rope.frequencies, -rope.positions[t]);
+    for (int64_t h = 0; rope.query_norm && h < heads.queries + heads.kv; ++h) {
+      rms_norm_backward(qkv + t * heads.width() + h * heads.dim, row + h * heads.dim, nullptr, heads.dim,
+                        h < heads.queries ? rope.query_norm : rope.key_norm, rope.eps, row + h * heads.dim);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace lt

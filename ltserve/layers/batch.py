@@ -1,0 +1,43 @@
+"""How one step's tokens go through the layers that treat serving and training differently."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from ltserve.kernels import ops
+from ltserve.spec.errors import LtserveError
+
+if TYPE_CHECKING:
+    from ltserve.layers.attention import Attention
+    from ltserve.layers.dense import Linear
+
+
+class Batch(ABC):
+    """A block may read `positions`, and passes the rest on to `Attention`."""
+
+    positions: Tensor  # [tokens]
+
+    @abstractmethod
+    def multiply(self, layer: "Linear", x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def attend(self, layer: "Attention", qkv: Tensor) -> Tensor: ...
+
+
+@dataclass
+class PagedBatch(Batch):
+    positions: Tensor
+    rows: Tensor  # [tokens]: each token's row of `tables`
+    tables: Tensor  # [sequences, blocks]
+    pages: dict["Attention", Tensor]  # of the layers that have yet to run
+    adapters: ops.Adapters | None = None
+
+    def multiply(self, layer: "Linear", x: Tensor) -> Tensor:
+        return layer.product(x, self.adapters)
+
+    def attend(self, layer: "Attention", qkv: Tensor) -> Tensor:
+        if (pages := self.pages.pop(layer, None)) is None:
+            raise LtserveError("an Attention layer runs twice and would overwrite its own cache; make one for each use")
+        return ops.attention(qkv, pages, self.positions, self.rows, self.tables, layer.heads, layer.kv_heads)

@@ -1,0 +1,50 @@
+"""Fixed places for adapters, in the layout that `ops.linear` reads. Their number and size are no part of a graph."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ltserve.kernels import ops
+from ltserve.package.adapter import Factors
+from ltserve.package.manifest import Projection
+from ltserve.spec.errors import LtserveError
+
+
+class Slots:
+    def __init__(self, projections: Sequence[Projection], factors: Tensor) -> None:
+        """`factors` is float32, with a row for each slot."""
+        self.factors = factors
+        self._projections = projections
+        self._entries = np.zeros((len(factors), len(projections)), ops.LORA_ENTRY)
+        self.entries = torch.from_numpy(self._entries.view(np.int32).reshape(*self._entries.shape, ops.LORA_WORDS))
+
+    def choose(self, slots: Tensor) -> ops.Adapters:
+        """For tokens with these slots, where -1 is the base alone."""
+        return ops.Adapters(slots, self.factors, self.entries)
+
+    def load(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        if (size := sum(pair.a.size + pair.b.size for pair in factors.values())) > self.factors.shape[1]:
+            raise LtserveError(f"the adapter has {size} values, and a slot holds {self.factors.shape[1]}")
+        offsets = {}
+        for name, offset, place in self._places(self.factors[slot], factors):
+            offsets[name], place.a[:], place.b[:] = offset, factors[name].a, factors[name].b
+        self._entries[slot] = 0
+        for i, projection in enumerate(self._projections):
+            if pair := factors.get(projection.name):
+                entry = offsets[projection.name], len(pair.a), projection.column, projection.outputs, pair.scale
+                self._entries[slot, i] = entry
+
+    @classmethod
+    def view(cls, row: Tensor, like: Mapping[str, Factors]) -> dict[str, Factors]:
+        """What `row` holds, if it is laid out as a slot that was loaded with `like`."""
+        return {name: place for name, _, place in cls._places(row, like)}
+
+    @staticmethod
+    def _places(row: Tensor, like: Mapping[str, Factors]) -> Iterator[tuple[str, int, Factors]]:
+        values, end = row.numpy(), 0
+        for name, pair in like.items():
+            first, middle, end = end, end + pair.a.size, end + pair.a.size + pair.b.size
+            a, b = values[first:middle].reshape(pair.a.shape), values[middle:end].reshape(pair.b.T.shape).T
+            yield name, first, Factors(a, b, pair.scale)

@@ -1,0 +1,191 @@
+"""LoRA adapters in PEFT's format. Every tensor is used, or the adapter is refused."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ltserve.host.files import atomic_write, digest
+from ltserve.package.lora_config import LoraConfig
+from ltserve.package.manifest import Projection
+from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS
+from ltserve.spec.errors import LtserveError, some
+from ltserve.spec.request import Adapter
+
+RECORD_FORMAT = 1
+_RECORD_KEY = "ltserve"  # the only one in the metadata: safetensors writes several in a random order
+_LIMITS = {ADAPTER: 1 << 20, ADAPTER_WEIGHTS: 4 << 30}
+
+
+class Record(msgspec.Struct, frozen=True):
+    """Where an adapter of ours came from. It is kept in the weights' file, so that it travels with them."""
+
+    base_name: str
+    base_digest: str
+    data_sha256: str
+    validation_sha256: str | None
+    started_from: str | None  # an adapter's digest
+    settings: dict[str, Any]
+    steps: int
+    format: int = RECORD_FORMAT
+
+
+@dataclass(frozen=True)
+class Factors:
+    """A projection gains `scale * b @ a`."""
+
+    a: np.ndarray  # [rank, inputs], float32
+    b: np.ndarray  # [outputs, rank]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Lora:
+    config: LoraConfig
+    factors: dict[str, Factors]  # by projection
+    record: Record | None = None
+
+    @classmethod
+    def fresh(cls, config: LoraConfig, projections: Sequence[Projection], seed: int) -> Self:
+        """One that changes nothing yet, drawn as PEFT draws it."""
+        random, factors = np.random.default_rng(seed % 2**64), {}
+        for projection in filter(lambda projection: config.targets(projection.name), projections):
+            name, bound = projection.name, 1 / math.sqrt(projection.inputs)
+            a = random.uniform(-bound, bound, (config.rank(name), projection.inputs)).astype(np.float32)
+            factors[name] = Factors(a, np.zeros((projection.outputs, len(a)), np.float32), config.scale(name))
+        return cls(config, factors)
+
+    @property
+    def rank(self) -> int:
+        return max(len(pair.a) for pair in self.factors.values())
+
+    @property
+    def size(self) -> int:
+        return sum(pair.a.size + pair.b.size for pair in self.factors.values())
+
+    def check_base(self, base_digest: str) -> None:
+        if self.record and self.record.base_digest != base_digest:
+            raise LtserveError(other_base(self.record.base_digest, base_digest))
+
+
+def other_base(theirs: str, ours: str) -> str:
+    return (
+        f"the adapter belongs to another base model, whose digest is {theirs:.12} where this one's is {ours:.12}; "
+        "train it again, or pass --allow-base-mismatch"
+    )
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    """An adapter's two files, read once: what is checked is then what is used, whatever happens to the folder."""
+
+    config: bytes
+    weights: bytes
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not (folder / ADAPTER_WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
+            raise LtserveError(
+                f"{folder} has only adapter_model.bin, a pickle, which we do not load; save as safetensors"
+            )
+        for name, limit in _LIMITS.items():
+            if not (folder / name).is_file():
+                raise LtserveError(f"{folder} is not a PEFT adapter: it has no {name}")
+            if (size := (folder / name).stat().st_size) > limit:
+                raise LtserveError(f"{folder / name} has {size} bytes; the limit is {limit}")
+        return cls((folder / ADAPTER).read_bytes(), (folder / ADAPTER_WEIGHTS).read_bytes())
+
+    @classmethod
+    def of(cls, adapter: Adapter) -> Self:
+        files = cls.read(Path(adapter.folder))
+        if files.digest != adapter.digest:
+            raise LtserveError(f"the adapter in {adapter.folder} has changed on disk; load it again")
+        return files
+
+    @classmethod
+    def encode(cls, lora: Lora) -> Self:
+        assert lora.record
+        tensors: dict[str, np.ndarray] = {}
+        for name, pair in lora.factors.items():
+            tensors |= dict(zip(_tensor_names(name), map(np.ascontiguousarray, (pair.a, pair.b)), strict=True))
+        metadata = {_RECORD_KEY: msgspec.json.encode(lora.record).decode()}
+        return cls(lora.config.encode(lora.record.base_name), safetensors.numpy.save(tensors, metadata))
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.config, self.weights)
+
+    def write(self, folder: Path) -> None:
+        """The config comes last, so a new folder is an adapter only once it is whole."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, data in (ADAPTER_WEIGHTS, self.weights), (ADAPTER, self.config):
+            with atomic_write(folder / name) as file:
+                file.write(data)
+
+    def decode(self, projections: Sequence[Projection]) -> Lora:
+        config = LoraConfig.decode(self.config)
+        try:
+            tensors = dict(safetensors.deserialize(self.weights))
+        except safetensors.SafetensorError as error:
+            raise LtserveError(f"{ADAPTER_WEIGHTS} is damaged: {error}") from None
+        targeted = [projection for projection in projections if config.targets(projection.name)]
+        needed = {name for projection in targeted for name in _tensor_names(projection.name)}
+        if unused := tensors.keys() - needed:
+            raise LtserveError(
+                f"the adapter has tensors that would be ignored: {some(unused)}; supported are lora_A and lora_B of "
+                "the projections in this model's blocks that target_modules names"
+            )
+        if missing := needed - tensors.keys():
+            raise LtserveError(f"the adapter lacks tensors that its target_modules call for: {some(missing)}")
+        if not targeted:
+            raise LtserveError("the adapter matches no projection of this model")
+        factors = {}
+        for projection in targeted:
+            name, rank = projection.name, config.rank(projection.name)
+            shapes = [rank, projection.inputs], [projection.outputs, rank]
+            a, b = (_floats(key, tensors[key], shape) for key, shape in zip(_tensor_names(name), shapes, strict=True))
+            factors[name] = Factors(a, b, config.scale(name))
+        return Lora(config, factors, self._record())
+
+    def _record(self) -> Record | None:
+        header = msgspec.json.decode(self.weights[8 : 8 + int.from_bytes(self.weights[:8], "little")])
+        if (text := (header.get("__metadata__") or {}).get(_RECORD_KEY)) is None:
+            return None
+        try:
+            fields = msgspec.json.decode(text, type=dict[str, Any])
+            if (version := fields.get("format")) != RECORD_FORMAT:
+                raise LtserveError(
+                    f"the adapter's record has format {version!r:.20}, not {RECORD_FORMAT}; upgrade ltserve"
+                )
+            return msgspec.convert(fields, Record)
+        except (ValueError, RecursionError) as error:
+            raise LtserveError(f"the record in {ADAPTER_WEIGHTS} is damaged: {error}") from None
+
+
+def _tensor_names(projection: str) -> tuple[str, str]:
+    return f"base_model.model.{projection}.lora_A.weight", f"base_model.model.{projection}.lora_B.weight"
+
+
+def _floats(name: str, tensor: dict[str, Any], shape: list[int]) -> np.ndarray:
+    if tensor["shape"] != shape:
+        raise LtserveError(f"the tensor {name} has shape {tensor['shape']}, and the model and config call for {shape}")
+    values: np.ndarray
+    match tensor["dtype"]:
+        case "F32":
+            values = np.frombuffer(tensor["data"], "<f4")
+        case "F16":
+            values = np.frombuffer(tensor["data"], "<f2").astype(np.float32)
+        case "BF16":  # which numpy lacks
+            values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+        case other:
+            raise LtserveError(f"the tensor {name} is {other}; supported are F32, F16 and BF16")
+    if not np.isfinite(values).all():
+        raise LtserveError(f"the tensor {name} holds NaN or infinite values")
+    return values.reshape(shape)

@@ -1,0 +1,112 @@
+"""PEFT's `adapter_config.json`: which projections it adapts, at what rank and scale. Only plain LoRA gets through."""
+
+import math
+from typing import Annotated, Any, Self
+
+import msgspec
+import regex
+from msgspec import Meta, Struct
+
+from ltserve.package.sources import ADAPTER
+from ltserve.spec.errors import LtserveError
+
+MATCH_SECONDS = 0.1  # for one of the config's regular expressions, on one name
+
+# Names, hints, and settings that act only through another one, which is checked.
+_HARMLESS = {
+    "auto_mapping",
+    "base_model_name_or_path",
+    "ensure_weight_tying",
+    "eva_config",
+    "fan_in_fan_out",  # PEFT ignores it on a linear layer
+    "inference_mode",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+    "runtime_config",
+}
+_ALLOWED: dict[str, list[Any]] = {
+    "peft_type": ["LORA"],
+    "task_type": ["CAUSAL_LM", None],
+    "bias": ["none"],
+    # The other ways to start, such as PiSSA and LoftQ, change the base's weights too.
+    "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal", "mica", "nora"],
+}
+
+Rank = Annotated[int, Meta(ge=1)]
+Names = str | list[str]
+
+
+class LoraConfig(Struct, frozen=True):
+    target_modules: Names
+    r: Rank = 8
+    lora_alpha: int | float = 8
+    lora_dropout: float = 0
+    use_rslora: bool = False
+    rank_pattern: dict[str, Rank] | None = {}
+    alpha_pattern: dict[str, int | float] | None = {}
+    exclude_modules: Names | None = None
+    layers_to_transform: int | list[int] | None = None
+    layers_pattern: Names | None = None
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        try:
+            fields = msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
+            for name, value in ({"peft_type": None} | fields).items():
+                known = name in _HARMLESS or name in cls.__struct_fields__
+                if not known and value not in _ALLOWED.get(name, [None, False, [], {}]):
+                    raise LtserveError(
+                        f"{ADAPTER} sets {name:.60} to {value!r:.60}, which is not plain LoRA and is not supported; "
+                        "merge this adapter into its base with PEFT, and serve that"
+                    )
+            return msgspec.convert(fields, cls)
+        except (ValueError, RecursionError) as error:
+            raise LtserveError(f"{ADAPTER} is not valid: {error}") from None
+
+    def encode(self, base_name: str) -> bytes:
+        fields = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name}
+        return msgspec.json.format(msgspec.json.encode(fields | msgspec.structs.asdict(self))) + b"\n"
+
+    def targets(self, name: str) -> bool:
+        if self.exclude_modules and _names(self.exclude_modules, name):
+            return False
+        if isinstance(self.target_modules, str):
+            return self.target_modules.lower() == "all-linear" or _names(self.target_modules, name)
+        return name in self.target_modules or (_names(self.target_modules, name) and self._in_layers(name))
+
+    def rank(self, name: str) -> int:
+        return int(_choose(self.rank_pattern, name, self.r))
+
+    def scale(self, name: str) -> float:
+        rank = self.rank(name)
+        return _choose(self.alpha_pattern, name, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def _in_layers(self, name: str) -> bool:
+        layers, lists = self.layers_to_transform, self.layers_pattern or [r"[^.]*"]
+        if layers is None or layers == []:
+            return True
+        for pattern in [lists] if isinstance(lists, str) else lists:
+            if found := _match(rf"(?:.*?\.)??{pattern}\.(?P<layer>\d+)\..*", name):
+                return int(found["layer"]) in ([layers] if isinstance(layers, int) else layers)
+        return False
+
+
+def _names(names: Names, name: str) -> bool:
+    """A string is a regular expression; a list holds names, or their last parts."""
+    if isinstance(names, str):
+        return _match(names, name) is not None
+    return any(f".{name}".endswith(f".{ending}") for ending in names)
+
+
+def _choose(patterns: dict[str, Any] | None, name: str, default: float) -> float:
+    matches = (value for pattern, value in (patterns or {}).items() if _match(rf"(.*\.)?({pattern})", name))
+    return float(next(matches, default))
+
+
+def _match(pattern: str, name: str) -> regex.Match[str] | None:
+    try:
+        return regex.fullmatch(pattern, name, timeout=MATCH_SECONDS)
+    except (regex.error, TimeoutError) as error:
+        raise LtserveError(f"{ADAPTER} has the pattern {pattern!r:.100}, which cannot be matched: {error}") from None

@@ -1,0 +1,62 @@
+"""Models, files and jobs in OpenAI's shapes."""
+
+import msgspec
+
+from ltserve.serving.http.replies import Json
+from ltserve.serving.service import Service
+from ltserve.serving.tuning.records import Checkpoint, Event, File, Job, Model
+
+_OPENAI_HYPERPARAMETERS = ("n_epochs", "batch_size", "learning_rate_multiplier")
+_JOB_FIELDS = ("id", "created_at", "model", "status", "seed", "metadata", "training_file", "validation_file")
+_RESULT_FIELDS = ("result_files", "trained_tokens", "finished_at", "error")
+
+
+def model(service: Service, adapter: Model | None) -> Json:
+    return {
+        "id": adapter.id if adapter else service.name,
+        "object": "model",
+        "created": adapter.created_at if adapter else service.created,
+        "owned_by": "ltserve",
+        "parent": service.name if adapter else None,
+        "max_model_len": service.engine.max_model_len,
+        "system_fingerprint": service.fingerprint(adapter),
+    }
+
+
+def file(row: File) -> Json:
+    fields = {name: getattr(row, name) for name in ("id", "bytes", "created_at", "filename", "purpose")}
+    return fields | {"object": "file", "status": "processed", "expires_at": None}
+
+
+def job(row: Job, estimated_finish: int | None) -> Json:
+    given = {name: "auto" if value is None else value for name, value in msgspec.structs.asdict(row.settings).items()}
+    settings = {
+        name: getattr(row.recipe, name, value) for name, value in given.items() if name != "beta" or row.method == "dpo"
+    }
+    return {name: getattr(row, name) for name in _JOB_FIELDS + _RESULT_FIELDS} | {
+        "object": "fine_tuning.job",
+        "organization_id": "ltserve",
+        "fine_tuned_model": row.name if row.status == "succeeded" else None,
+        "estimated_finish": estimated_finish,
+        "integrations": [],
+        "hyperparameters": {name: settings[name] for name in _OPENAI_HYPERPARAMETERS},
+        "method": {"type": row.method, row.method: {"hyperparameters": settings}},
+    }
+
+
+def event(row: Event) -> Json:
+    kind = "metrics" if row.data else "message"
+    return msgspec.structs.asdict(row) | {"object": "fine_tuning.job.event", "type": kind, "data": row.data or {}}
+
+
+def checkpoint(parent: Job, row: Checkpoint) -> Json:
+    return {
+        "id": row.id,
+        "object": "fine_tuning.job.checkpoint",
+        "created_at": row.created_at,
+        "fine_tuning_job_id": parent.id,
+        "fine_tuned_model_checkpoint": row.model,
+        "step_number": row.step,
+        "metrics": row.metrics,
+        "result_files": row.files,
+    }

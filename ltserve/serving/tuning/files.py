@@ -1,0 +1,61 @@
+"""Uploaded files, and the results of jobs."""
+
+import asyncio
+import shutil
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from ltserve.host.files import atomic_write
+from ltserve.serving.tuning.records import ENDED, File
+from ltserve.serving.tuning.store import Store, new_id
+from ltserve.spec.errors import InvalidRequest, NotFound
+
+UPLOAD_PURPOSE, RESULT_PURPOSE = "fine-tune", "fine-tune-results"
+MAX_FILENAME = 512
+
+
+class Files:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def all(self) -> list[File]:
+        """Oldest first."""
+        return list(self._store.files.values())
+
+    def get(self, file_id: str, param: str = "file_id") -> File:
+        if file := self._store.files.get(file_id):
+            return file
+        raise NotFound(f"There is no file {file_id!r:.200}", param=param, code="file_not_found")
+
+    def path(self, file_id: str) -> Path:
+        return self._store.folder / self.get(file_id).path
+
+    async def add(self, filename: str, purpose: str, content: BinaryIO) -> File:
+        if len(filename) > MAX_FILENAME:
+            raise InvalidRequest(f"The file's name has over {MAX_FILENAME} characters", param="file")
+        store, file_id = self._store, new_id("file")
+
+        def write() -> None:
+            with atomic_write(draft) as out:
+                shutil.copyfileobj(content, out)
+
+        def commit() -> File:
+            file = File(file_id, int(time.time()), filename, draft.stat().st_size, purpose, f"files/{file_id}")
+            store.place(draft, store.folder / file.path)
+            store.commit([file])
+            return file
+
+        async with store.draft() as draft:
+            await asyncio.to_thread(write)
+            return await store.run(commit)
+
+    async def delete(self, file_id: str) -> None:
+        def delete() -> None:
+            for job in self._store.jobs.values():
+                if job.status not in ENDED and file_id in (job.training_file, job.validation_file):
+                    raise InvalidRequest(f"The job {job.id} still needs this file; cancel it first", param="file_id")
+            self._store.commit(delete=[self.get(file_id)])
+            self._store.sweep()
+
+        await self._store.run(delete)

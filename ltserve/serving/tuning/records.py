@@ -1,0 +1,78 @@
+"""The rows of the data folder's database. They are stored as JSON, so a new field needs only a default."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ltserve.spec.training import Method, Recipe, Settings
+
+Status = Literal["validating_files", "queued", "running", "paused", "succeeded", "failed", "cancelled"]
+ENDED = ("succeeded", "failed", "cancelled")
+
+
+class File(Struct, frozen=True):
+    id: str
+    created_at: int
+    filename: str  # only a label
+    bytes: int
+    purpose: str
+    path: str  # within the data folder
+    model: str | None = None  # that it is a part of
+
+
+class Model(Struct, frozen=True):
+    """A name for one version of an adapter."""
+
+    id: str
+    created_at: int
+    digest: str
+    base_digest: str  # that it was trained on, or else first loaded on
+    rank: int
+    job: str | None = None
+    loaded: bool = True  # an unloaded one is kept only if a job made it
+    replaces: str | None = None  # the digest that --adapter gave this name, which a restart must not bring back
+
+
+class Checkpoint(Struct, frozen=True):
+    id: str
+    created_at: int
+    step: int
+    model: str
+    metrics: dict[str, float]
+    files: list[str]
+
+
+class Failure(Struct, frozen=True):
+    code: str
+    message: str
+    param: str | None = None
+
+
+class Job(Struct, frozen=True):
+    id: str
+    created_at: int
+    model: str
+    base_digest: str
+    start: str | None  # the digest that `model` stood for, if it is an adapter
+    training_file: str
+    validation_file: str | None
+    method: Method
+    settings: Settings
+    seed: int
+    name: str  # of its result
+    metadata: dict[str, str] | None
+    status: Status = "validating_files"
+    recipe: Recipe | None = None
+    checkpoints: list[Checkpoint] = []
+    result_files: list[str] = []
+    trained_tokens: int | None = None
+    finished_at: int | None = None
+    error: Failure | None = None
+
+
+class Event(Struct, frozen=True):
+    id: str
+    created_at: int
+    level: Literal["info", "warn", "error"]
+    message: str
+    data: dict[str, Any] | None = None

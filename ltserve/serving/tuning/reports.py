@@ -1,0 +1,97 @@
+"""A running job's news as events, checkpoints and models."""
+
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ltserve.jobs.progress import Progress, Step, Validation
+from ltserve.jobs.run import Run
+from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS
+from ltserve.serving.tuning.files import RESULT_PURPOSE
+from ltserve.serving.tuning.jobs import ACTIVE, Jobs, event
+from ltserve.serving.tuning.library import Library
+from ltserve.serving.tuning.records import Checkpoint, Event, File, Job, Model
+from ltserve.serving.tuning.store import new_id
+from ltserve.spec.request import Adapter
+
+_RECENT_STEPS = 20  # that the finish is estimated from
+
+
+class Reporter:
+    def __init__(self, job: Job, run: Run, jobs: Jobs, library: Library) -> None:
+        self._job, self._run, self._jobs, self._library = job, run, jobs, library
+        self._accuracy = "preference_accuracy" if job.method == "dpo" else "mean_token_accuracy"
+
+    async def note(self, message: str) -> None:
+        await self._report(event(message))
+
+    async def stepped(self, step: Step) -> None:
+        steps, recent = self._run.plan.steps, self._run.progress.steps[-_RECENT_STEPS:]
+        pace = sum(each.seconds for each in recent) / len(recent)
+        self._jobs.estimates[self._job.id] = int(time.time() + pace * (steps - step.number))
+        data = self._training(step) | {"total_steps": steps, "learning_rate": step.learning_rate}
+        data |= {"gradient_norm": step.gradient_norm, "tokens": step.tokens, "seconds": step.seconds}
+        message = f"Step {step.number}/{steps}: training loss={step.loss:.4f}"
+        await self._report(event(message, data=data, key=f"{self._job.id} step {step.number}"))
+
+    async def validated(self, validation: Validation) -> None:
+        message = f"Step {validation.step}/{self._run.plan.steps}: validation loss={validation.loss:.4f}"
+        key = f"{self._job.id} validation {validation.step}"
+        await self._report(event(message, data=self._validation(validation), key=key))
+
+    async def checkpointed(self, progress: Progress, folder: Path) -> None:
+        earlier = self._jobs.get(self._job.id).checkpoints
+        if any(checkpoint.step == progress.step for checkpoint in earlier):
+            return
+        model, files, _held = await self._publish(f"{self._job.name}:ckpt-step-{progress.step}", folder)
+        metrics = self._training(progress.steps[-1])
+        if validation := progress.validation(progress.step):
+            metrics |= self._validation(validation)
+        checkpoint = Checkpoint(
+            new_id("ftckpt"), model.created_at, progress.step, model.id, metrics, [file.id for file in files]
+        )
+        news = event(f"Checkpoint created at step {progress.step}: {model.id}")
+        await self._jobs.update(
+            self._job.id, (*ACTIVE, "paused"), [news], [model, *files], checkpoints=[*earlier, checkpoint]
+        )
+
+    async def succeed(self, table: File) -> None:
+        run = self._run
+        model, files, _held = await self._publish(self._job.name, run.checkpoint(run.result))
+        events = [
+            event(f"New fine-tuned model created from step {run.result}: {model.id}"),
+            event("The job has successfully completed"),
+        ]
+        if run.stopped_early:
+            events.insert(
+                0, event(f"Stopped early after step {run.progress.step}: the validation loss no longer falls")
+            )
+        result = {"result_files": [file.id for file in (table, *files)], "trained_tokens": run.progress.tokens}
+        await self._jobs.update(self._job.id, ["running"], events, [model, *files], status="succeeded", **result)
+
+    async def _publish(self, name: str, folder: Path) -> tuple[Model, list[File], Adapter]:
+        model, adapter = await self._library.take(name, folder)
+        files = [
+            File(
+                new_id("file"),
+                model.created_at,
+                part,
+                (folder / part).stat().st_size,
+                RESULT_PURPOSE,
+                f"adapters/{model.digest}/{part}",
+                name,
+            )
+            for part in (ADAPTER, ADAPTER_WEIGHTS)
+        ]
+        return replace(model, job=self._job.id), files, adapter
+
+    async def _report(self, news: Event) -> None:
+        await self._jobs.update(self._job.id, (*ACTIVE, "paused"), [news])
+
+    def _training(self, step: Step) -> dict[str, float]:
+        return {"step": step.number, "train_loss": step.loss, f"train_{self._accuracy}": step.accuracy}
+
+    def _validation(self, validation: Validation) -> dict[str, float]:
+        figures = {"valid_loss": validation.loss, f"valid_{self._accuracy}": validation.accuracy}
+        return {"step": validation.step, **figures, **{f"full_{name}": value for name, value in figures.items()}}

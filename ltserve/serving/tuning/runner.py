@@ -1,0 +1,160 @@
+"""Taking jobs through their states. One trains at a time; later ones have their files checked meanwhile."""
+
+import asyncio
+import io
+import logging
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from ltserve.engine.engine import Engine
+from ltserve.host.tasks import race
+from ltserve.jobs.plan import Brief, Data, DataFault, Plan
+from ltserve.jobs.run import Run
+from ltserve.serving.tuning.files import RESULT_PURPOSE, Files
+from ltserve.serving.tuning.jobs import ACTIVE, Jobs, event
+from ltserve.serving.tuning.library import Library
+from ltserve.serving.tuning.records import Failure, Job, Status
+from ltserve.serving.tuning.reports import Reporter
+from ltserve.serving.tuning.store import Store
+from ltserve.spec.errors import LtserveError, StorageFailed
+from ltserve.text.model import TextModel
+
+RETRY_SECONDS = 2  # while the disk is too full even to record a failure
+
+log = logging.getLogger("ltserve")
+
+
+class Runner:
+    def __init__(
+        self, store: Store, engine: Engine, text: TextModel, files: Files, library: Library, jobs: Jobs
+    ) -> None:
+        self._store, self._engine, self._text = store, engine, text
+        self._files, self._library, self._jobs = files, library, jobs
+        self._checked: dict[str, Plan] = {}  # the latest, in case it is next
+        self._draining = False
+        self._training = asyncio.Lock()
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        for job in self._jobs.all():
+            if job.status in ACTIVE and job.base_digest != self._engine.manifest.weights_digest:
+                message = "Paused, since the server now has another base model. It can resume on its own"
+                await self._jobs.update(job.id, ACTIVE, [event(message, "warn")], status="paused")
+        await race(self._take(("validating_files",), self._check), self._take(("running", "queued"), self._train))
+
+    async def drain(self) -> None:
+        """Lets the running job leave a resume point."""
+        self._draining = True
+        async with self._jobs.changed:
+            self._jobs.changed.notify_all()
+        async with self._training:
+            pass
+
+    async def _take(self, statuses: tuple[Status, ...], work: Callable[[Job], Awaitable[None]]) -> None:
+        def waiting() -> Job | None:
+            found = (job for status in statuses for job in self._jobs.all() if job.status == status)
+            return None if self._draining else next(found, None)
+
+        while True:
+            async with self._jobs.changed:
+                job = await self._jobs.changed.wait_for(waiting)
+            assert job
+            try:
+                await work(job)
+            except Exception as error:
+                await self._fail(job, statuses, error)
+
+    async def _check(self, job: Job) -> None:
+        if plan := await self._plan(job, "validating_files"):
+            self._checked = {job.id: plan}
+            notes = [event(note, "warn" if warning else "info") for warning, note in plan.data.notes()]
+            await self._jobs.update(job.id, ["validating_files"], notes, status="queued", recipe=plan.recipe)
+
+    async def _train(self, job: Job) -> None:
+        async with self._training:
+            if not await self._jobs.update(job.id, ["queued", "running"], [event("Running")], status="running"):
+                return
+            if plan := self._checked.pop(job.id, None) or await self._plan(job, "running"):
+                folder = self._store.folder / "jobs" / job.id
+                folder.mkdir(exist_ok=True)
+                await self._drive(job, await asyncio.to_thread(Run, self._engine, plan, folder))
+            await self._store.run(self._store.sweep)
+
+    async def _drive(self, job: Job, run: Run) -> None:
+        reporter = Reporter(job, run, self._jobs, self._library)
+        self._store.busy = job.id
+        try:
+            await race(run.train(reporter), self._stop_when_left(job, "running", run.stop))
+        finally:
+            self._store.busy = None
+            self._jobs.estimates.pop(job.id, None)
+        if run.finished and self._jobs.get(job.id).status == "running":
+            table = await asyncio.to_thread(run.progress.table)
+            await reporter.succeed(await self._files.add("step_metrics.csv", RESULT_PURPOSE, io.BytesIO(table)))
+
+    async def _plan(self, job: Job, status: Status) -> Plan | None:
+        """None if the job was paused or cancelled meanwhile."""
+        engine, stop = self._engine, threading.Event()
+        validation = self._files.path(job.validation_file) if job.validation_file else None
+        start = self._store.adapter(job.start) if job.start else None
+        brief = Brief(
+            self._files.path(job.training_file),
+            validation,
+            job.method,
+            job.settings,
+            job.seed,
+            datetime.fromtimestamp(job.created_at),
+            start,
+        )
+
+        def plan() -> Plan:
+            data = Data.read(brief, self._text, engine.manifest.context_length, stop)
+            return Plan(brief, data, engine, engine.capacity.max_lora_rank, job.recipe)
+
+        watcher = asyncio.create_task(self._stop_when_left(job, status, stop.set))
+        try:
+            return await asyncio.to_thread(plan)
+        except LtserveError:
+            if stop.is_set():
+                return None
+            raise
+        finally:
+            stop.set()
+            watcher.cancel()
+
+    async def _stop_when_left(self, job: Job, status: Status, stop: Callable[[], None]) -> None:
+        async with self._jobs.changed:
+            await self._jobs.changed.wait_for(lambda: self._draining or self._jobs.get(job.id).status != status)
+        stop()
+        await asyncio.Event().wait()  # the work ends in its own time
+
+    async def _fail(self, job: Job, statuses: tuple[Status, ...], error: Exception) -> None:
+        match error:
+            case DataFault():
+                failure = Failure(f"invalid_{error.param}", str(error), error.param)
+            case LtserveError():
+                failure = Failure("training_failed", str(error))
+            case OSError():
+                failure = Failure("training_failed", f"the job's files cannot be read or written: {error}")
+            case _:
+                log.error("The job %s failed unexpectedly", job.id, exc_info=error)
+                failure = Failure("server_error", "Internal error; the server's log has the details")
+        news = [event(failure.message, "error")]
+        try:
+            await self._jobs.update(job.id, statuses, news, status="failed", error=failure)
+        except StorageFailed:
+            # Clients see the failure at once. The sweep frees its working files, and the row follows when it can.
+            await self._store.run(
+                lambda: self._store.presume(replace(self._jobs.get(job.id), status="failed", error=failure))
+            )
+            await self._store.run(self._store.sweep)
+            while True:
+                with suppress(StorageFailed):
+                    await self._jobs.update(job.id, ["failed"], news, status="failed")
+                    break
+                await asyncio.sleep(RETRY_SECONDS)
+        await self._store.run(self._store.sweep)

@@ -1,0 +1,119 @@
+"""What a fine-tuning job is asked, and what the front process and the worker's trainer say to each other.
+
+The front process owns the data, its order and the schedule. The worker has one order at a time, and answers each.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from ltserve.spec.request import Adapter
+
+Method = Literal["supervised", "dpo"]
+Schedule = Literal["linear", "cosine", "constant"]
+Optimizer = Literal["adamw", "sgd"]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+MAX_RANK = 512
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    """As the user gave them. None is "auto"."""
+
+    n_epochs: Annotated[int, Meta(ge=1, le=50)] | None = None
+    batch_size: Annotated[int, Meta(ge=1, le=256)] | None = None
+    learning_rate: Annotated[float, Meta(gt=0, le=100)] | None = None
+    learning_rate_multiplier: Annotated[float, Meta(gt=0, le=100)] | None = None
+    beta: Annotated[float, Meta(gt=0, le=2)] | None = None
+    rank: Annotated[int, Meta(ge=1, le=MAX_RANK)] | None = None
+    alpha: Annotated[float, Meta(gt=0, le=1e4)] | None = None
+    dropout: Annotated[float, Meta(ge=0, lt=1)] | None = None
+    target_modules: (
+        Annotated[list[Annotated[str, Meta(max_length=256)]], Meta(min_length=1, max_length=4096)] | None
+    ) = None
+    max_length: Annotated[int, Meta(ge=2, lt=2**31)] | None = None
+    warmup_steps: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    schedule: Schedule | None = None
+    optimizer: Optimizer | None = None
+    weight_decay: Annotated[float, Meta(ge=0, le=1)] | None = None
+    max_grad_norm: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    checkpoint_steps: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    early_stopping_patience: Annotated[int, Meta(ge=0, le=1000)] | None = None
+    gradient_checkpointing: bool | None = None
+
+
+class Recipe(Struct, frozen=True):
+    """Every setting that shapes the result, with none left to "auto"."""
+
+    method: Method
+    seed: int
+    n_epochs: int
+    batch_size: int
+    learning_rate: float  # at its peak, before the multiplier
+    learning_rate_multiplier: float
+    beta: float
+    rank: int
+    alpha: float
+    dropout: float
+    target_modules: list[str] | str
+    max_length: int
+    warmup_steps: int
+    schedule: Schedule
+    optimizer: Optimizer
+    weight_decay: float
+    max_grad_norm: float  # 0 does not clip
+    checkpoint_steps: int
+    early_stopping_patience: int  # 0 never stops early
+
+
+class Row(Struct, frozen=True, array_like=True):
+    """A sequence in a pack. Its last token is only predicted, never read."""
+
+    tokens: list[int]
+    labels: list[int]  # the positions whose tokens are trained on
+    shared: int  # tokens that the row before it has read already
+
+
+class Begin(Struct, frozen=True, array_like=True, tag=True):
+    recipe: Recipe
+    start: Adapter | None  # also DPO's reference
+    state: str | None  # a file that SaveState wrote
+    tokens: int  # in the largest pack
+    recompute: bool | None  # activations; None as far as memory demands
+
+
+class Feed(Struct, frozen=True, array_like=True, tag=True):
+    """Add `weight` times the gradient of the rows' summed loss. In DPO, rows come in pairs, the preferred first."""
+
+    rows: list[Row]
+    weight: float | None  # None only measures
+    place: tuple[int, int] = (0, 0)  # its step and its turn in that, which with the seed decide the dropout
+
+
+class Update(Struct, frozen=True, array_like=True, tag=True):
+    step: int  # from 1
+    learning_rate: float
+
+
+class SaveState(Struct, frozen=True, array_like=True, tag=True):
+    path: str
+
+
+class SaveAdapter(Struct, frozen=True, array_like=True, tag=True):
+    folder: str
+    record: str  # JSON
+
+
+class End(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+Order = Begin | Feed | Update | SaveState | SaveAdapter | End
+
+
+class Outcome(Struct, frozen=True, array_like=True, tag=True):
+    fault: str | None = None  # the job cannot go on
+    orphaned: bool = False  # this worker never began the job: it has replaced the one that did
+    loss: float = 0  # summed
+    right: int = 0  # labels that were the likeliest token, or pairs whose preferred answer was the likelier
+    gradient_norm: float = 0  # before clipping
+    note: str = ""  # for the user

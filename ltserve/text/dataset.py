@@ -1,0 +1,126 @@
+"""Reading a JSONL training file. All of it is checked before any of it is used."""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ltserve.spec.errors import LtserveError, some
+from ltserve.spec.training import Method
+from ltserve.text.examples import Chat, Labelled, Labeller, Pair, Preference
+
+MAX_FILE_BYTES = 512 << 20
+MAX_LINE_CHARACTERS = 2 << 20
+SHOWN_FAULTS = 20
+
+Example = list[Labelled]
+"""One line: a chat's sequences, or a preference's two, the preferred first."""
+
+_SHAPES: dict[type[Chat | Pair | Preference], set[str]] = {
+    Preference: {"preferred_output", "non_preferred_output"},
+    Chat: {"messages"},
+    Pair: {"completion"},
+}
+
+
+@dataclass
+class Dataset:
+    method: Method | None  # as asked, or else as its first example has it
+    max_length: int
+    examples: list[Example] = field(default_factory=list)
+    sha256: str = ""  # of the file without its BOM, blank lines and carriage returns
+    cut_lines: list[int] = field(default_factory=list)
+    cut_tokens: int = 0
+    dropped_lines: list[int] = field(default_factory=list)
+    ignored_keys: set[str] = field(default_factory=set)
+
+    def summary(self) -> str:
+        sequences = [sequence for example in self.examples for sequence in example]
+        tokens, labels = (sum(len(getattr(sequence, name)) for sequence in sequences) for name in ("tokens", "labels"))
+        return f"{len(self.examples)} examples, {tokens} tokens, {labels} of them trained on, {self.cut_tokens} cut"
+
+    def warnings(self) -> Iterator[str]:
+        if self.cut_lines:
+            yield f"{_lines(self.cut_lines)} cut to max_length, {self.max_length}, losing {self.cut_tokens} tokens"
+        if self.dropped_lines:
+            yield f"{_lines(self.dropped_lines)} dropped, with no token left to train on"
+        if self.ignored_keys:
+            yield f"these keys were ignored: {some([ascii(key) for key in self.ignored_keys])}"
+
+    def add(self, number: int, sequences: list[Labelled]) -> None:
+        kept = [sequence.cut(self.max_length) for sequence in sequences]
+        if lost := sum(len(whole.tokens) - len(part.tokens) for whole, part in zip(sequences, kept, strict=True)):
+            self.cut_lines.append(number)
+            self.cut_tokens += lost
+        kept = [sequence for sequence in kept if sequence.labels]
+        if len(kept) >= (2 if self.method == "dpo" else 1):
+            self.examples.append(kept)
+        else:
+            self.dropped_lines.append(number)
+
+
+def read(
+    path: Path, title: str, labeller: Labeller, method: Method | None, max_length: int, stop: threading.Event
+) -> Dataset:
+    """`title` is what messages call the file."""
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise LtserveError(f"{title} has {size} bytes; the limit is {MAX_FILE_BYTES}")
+    dataset, contents = Dataset(method, max_length), hashlib.sha256()
+    faults, faulty = [], 0
+    # Bytes that are not UTF-8 come through as surrogates, and are then the fault of their own line.
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(file, 1):
+            if stop.is_set():
+                raise LtserveError(f"reading {title} was stopped")
+            if line := line.strip():
+                try:
+                    dataset.add(number, labeller.label(_parse(line, dataset)))
+                    contents.update(line.encode() + b"\n")
+                except LtserveError as error:
+                    faulty += 1
+                    faults += [f"line {number}: {error}"] * (faulty <= SHOWN_FAULTS)
+    if faulty:
+        rest = [f"and {faulty - SHOWN_FAULTS} more"] * (faulty > SHOWN_FAULTS)
+        raise LtserveError("\n".join([f"{title} has faults on {faulty} of its lines:", *faults, *rest]))
+    if not dataset.examples:
+        raise LtserveError("; ".join([f"{title} has no token to train on", *dataset.warnings()]))
+    dataset.sha256 = contents.hexdigest()
+    return dataset
+
+
+def _parse(line: str, dataset: Dataset) -> Chat | Pair | Preference:
+    if len(line) > MAX_LINE_CHARACTERS:
+        raise LtserveError(f"it has {len(line)} characters; the limit is {MAX_LINE_CHARACTERS}")
+    try:
+        fields = msgspec.json.decode(line.encode(), type=dict[str, Any])
+        shapes = [shape for shape, keys in _SHAPES.items() if keys & fields.keys()]
+        if len(shapes) != 1:
+            raise LtserveError(
+                "it needs exactly one of: `messages`; `prompt` and `completion`; "
+                "or `input`, `preferred_output` and `non_preferred_output`"
+            )
+        parsed = msgspec.convert(fields, shapes[0])
+    except UnicodeError:
+        raise LtserveError("it is not UTF-8; save the file in that encoding") from None
+    except RecursionError:
+        raise LtserveError("it is nested too deeply") from None
+    except msgspec.ValidationError as error:
+        raise LtserveError(f"{error!s:.300}") from None
+    except msgspec.DecodeError as error:
+        raise LtserveError(f"{error!s:.300}; each line must be one whole JSON object") from None
+    needed: Method = "dpo" if isinstance(parsed, Preference) else "supervised"
+    dataset.method = dataset.method or needed
+    if needed != dataset.method:
+        raise LtserveError(f"it is an example for the method {needed}, and this job's is {dataset.method}")
+    if len(dataset.ignored_keys) < SHOWN_FAULTS:
+        dataset.ignored_keys |= fields.keys() - set(parsed.__struct_fields__)
+    return parsed
+
+
+def _lines(numbers: list[int]) -> str:
+    listed = ", ".join(map(str, numbers[:10])) + (", ..." if len(numbers) > 10 else "")
+    return f"1 line ({listed}) was" if len(numbers) == 1 else f"{len(numbers)} lines ({listed}) were"

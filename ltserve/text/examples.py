@@ -1,0 +1,146 @@
+"""One line of a training file as token sequences with labels. A prompt gets the very tokens that serving gives it."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ltserve.spec.errors import LtserveError
+from ltserve.text.messages import Message
+from ltserve.text.template import ChatTemplate
+from ltserve.text.tokenizer import Tokenizer
+
+
+class Turn(Message, frozen=True, forbid_unknown_fields=True):
+    weight: Literal[0, 1] | None = None
+
+
+class Chat(Struct, frozen=True):
+    messages: Annotated[list[Turn], Meta(min_length=1, max_length=512)]  # each answer renders all before it
+    tools: list[dict[str, Any]] | None = None
+    parallel_tool_calls: bool | None = None  # it limits what a server may sample, and is no part of a prompt
+    chat_template_kwargs: dict[str, Any] = {}
+    functions: None = None  # the old form of `tools`, which must not pass as a harmless extra
+
+
+class Pair(Struct, frozen=True):
+    prompt: str
+    completion: str
+
+
+Answer = Annotated[list[Message], Meta(min_length=1, max_length=1)]
+
+
+class Preference(Struct, frozen=True):
+    input: Chat
+    preferred_output: Answer
+    non_preferred_output: Answer
+
+
+@dataclass(frozen=True, slots=True)
+class Labelled:
+    """It ends with a label, unless it has none."""
+
+    tokens: "array[int]"
+    labels: "array[int]"  # positions
+
+    def cut(self, length: int) -> "Labelled":
+        if len(self.tokens) <= length:
+            return self
+        labels = array("i", (label for label in self.labels if label < length))
+        return Labelled(self.tokens[: labels[-1] + 1 if labels else 0], labels)
+
+
+class Labeller:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None, eos_ids: frozenset[int]) -> None:
+        self._tokenizer, self._template, self._eos_ids = tokenizer, template, eos_ids
+        named = tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))
+        self._eos = named if named in eos_ids else min(eos_ids, default=None)
+
+    def label(self, line: Chat | Pair | Preference) -> list[Labelled]:
+        match line:
+            case Pair():
+                return [self._continuation(line.prompt, line.completion, raw=True)]
+            case Chat():
+                return self._chat(line)
+            case Preference():
+                self._check_rendered(line.input, line.input.messages)
+                answers = [*line.preferred_output, *line.non_preferred_output]
+                if any(answer.role != "assistant" for answer in answers):
+                    raise LtserveError("each output must be one assistant message")
+                return [self._answer(line.input, line.input.messages, answer) for answer in answers]
+
+    def _chat(self, chat: Chat) -> list[Labelled]:
+        """Each answer follows its own prompt. They are one sequence unless the template rewrites history."""
+        if misplaced := [turn.role for turn in chat.messages if turn.weight is not None and turn.role != "assistant"]:
+            raise LtserveError(f"`weight` belongs on assistant messages, not on a {misplaced[0]} message")
+        if all(turn.role != "assistant" for turn in chat.messages):
+            raise LtserveError("it has no assistant message, so there is nothing to learn")
+        self._check_rendered(chat, chat.messages)
+        sequences: list[Labelled] = []
+        for i, turn in enumerate(chat.messages):
+            if turn.role == "assistant" and turn.weight != 0:
+                latest = self._answer(chat, chat.messages[:i], turn)
+                if sequences and latest.tokens[: len(sequences[-1].tokens)] == sequences[-1].tokens:
+                    latest = Labelled(latest.tokens, sequences.pop().labels + latest.labels)
+                sequences.append(latest)
+        return sequences
+
+    def _answer(self, chat: Chat, history: Sequence[Message], answer: Message) -> Labelled:
+        if answer.content is None and not answer.tool_calls:
+            raise LtserveError("an assistant message needs `content` or `tool_calls`")
+        prompt, whole = self._render(chat, history, prompting=True), self._render(chat, [*history, answer])
+        if not whole.startswith(prompt):
+            raise LtserveError("the chat template does not write this answer as a continuation of its prompt")
+        written = whole[len(prompt) :]
+        for field, other in ("content", "?"), ("reasoning_content", None), ("tool_calls", None):
+            value = getattr(answer, field)
+            plainly_there = field == "content" and isinstance(value, str) and value.strip() in written
+            if (
+                value
+                and not plainly_there
+                and self._render(chat, [*history, replace(answer, **{field: other})]) == whole
+            ):
+                raise LtserveError(f"the chat template leaves out an answer's `{field}`; use one that writes it")
+        return self._continuation(prompt, written, raw=False)
+
+    def _check_rendered(self, chat: Chat, messages: Sequence[Message]) -> None:
+        if chat.tools and self._render(chat, messages) == self._render(replace(chat, tools=None), messages):
+            raise LtserveError("it has `tools`, and the chat template has no place for them; use one that has")
+        if any(message.tool_calls for message in messages):
+            without = [replace(message, tool_calls=None) for message in messages]
+            if self._render(chat, messages) == self._render(chat, without):
+                raise LtserveError("it has `tool_calls`, and the chat template has no place for them; use one that has")
+
+    def _render(self, chat: Chat, messages: Sequence[Message], *, prompting: bool = False) -> str:
+        if self._template is None:
+            raise LtserveError("this model has no chat template; give --chat-template, or use prompt/completion pairs")
+        return self._template.render(
+            messages, add_generation_prompt=prompting, variables=chat.chat_template_kwargs, tools=chat.tools or None
+        )
+
+    def _continuation(self, prompt: str, text: str, *, raw: bool) -> Labelled:
+        """`text` up to its end marker, which is added if it has none. A `raw` prompt has had no template."""
+        tokenizer = self._tokenizer
+        if not (ids := tokenizer.encode(prompt, add_special_tokens=raw)):
+            raise LtserveError("the prompt is empty; it needs at least one token")
+        bare = tokenizer.encode(prompt, add_special_tokens=False) if raw else ids
+        joint = tokenizer.encode(prompt + text, add_special_tokens=False)
+        answer = joint[len(bare) :]
+        if joint[: len(bare)] != bare:  # a token spans the seam, which cannot happen when serving
+            answer = tokenizer.encode(text, add_special_tokens=False)
+            if self._spelling(bare + answer) != self._spelling(joint):
+                raise LtserveError("the prompt ends in the middle of a token; move its last characters to the answer")
+        if ends := [i for i, token in enumerate(answer) if token in self._eos_ids]:
+            if raw and ends[0] < len(answer) - 1:
+                raise LtserveError("the completion goes on after an end-of-sequence token")
+            answer = answer[: ends[0] + 1]
+        elif self._eos is not None:
+            answer.append(self._eos)
+        return Labelled(array("i", ids + answer), array("i", range(len(ids), len(ids) + len(answer))))
+
+    def _spelling(self, ids: list[int]) -> bytes:
+        return b"".join(map(self._tokenizer.token_bytes, ids))

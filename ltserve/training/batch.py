@@ -1,0 +1,134 @@
+"""The products and attention of a training pass. They run in slices, with a pause for serving before each."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from ltserve.kernels import ops
+from ltserve.layers import Attention, Batch, Linear
+from ltserve.layers.slots import Slots
+from ltserve.training.pack import Pack
+
+SLICE_FLOPS = 1.25e9  # some 10 ms on two cores
+# In a product's slice: enough to repay reading the weights, few enough to stay in cache.
+LEAST_ROWS, MOST_ROWS = 64, 384
+
+
+@dataclass
+class PackedBatch(Batch):
+    pack: Pack
+    slots: Slots
+    slot: int  # the trained one is 0
+    gradient: Tensor  # of slot 0, which backward passes add to
+    pause: Callable[[], None]
+    dropout: float = 0
+    seed: int = 0
+    positions: Tensor = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.positions = self.pack.positions
+        self.chosen = torch.full_like(self.positions, self.slot)
+        self._adapted: list[int] = self.slots.entries[0, :, 1].tolist()
+        # Autograd calls a backward only if an input asks for a gradient, and the factors' is kept outside it.
+        self._asking = torch.empty(0, requires_grad=True)
+
+    def multiply(self, layer: Linear, x: Tensor) -> Tensor:
+        adapted = any(self._adapted[i] for i in layer.projections)
+        out: Tensor = _Product.apply(x.contiguous(), self._asking if adapted else None, self, layer)  # type: ignore[no-untyped-call]
+        return out
+
+    def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
+        out: Tensor = _Attention.apply(qkv, self, layer)  # type: ignore[no-untyped-call]
+        return out
+
+    def mask(self, layer: Linear, x: Tensor) -> Tensor:
+        """Dropout's. It is drawn again whenever it is needed, and one serves all the projections of a layer."""
+        random = torch.Generator().manual_seed((self.seed + layer.projections.start) % 2**63)
+        return torch.rand(x.shape, generator=random).ge_(self.dropout).div_(1 - self.dropout)
+
+    def slices(self, count: int, size: int) -> Iterator[slice]:
+        """Of nearly equal lengths, none over `size`."""
+        pieces = -(-count // size)
+        for i in range(pieces):
+            self.pause()
+            yield slice(count * i // pieces, count * (i + 1) // pieces)
+
+
+class _Product(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, asking: Tensor | None, batch: PackedBatch, layer: Linear) -> Tensor:
+        adapted = asking is not None
+        thinned = x * batch.mask(layer, x) if adapted and batch.dropout else x
+        ctx.save_for_backward(thinned if adapted else None)
+        ctx.batch, ctx.layer = batch, layer
+        pieces = [
+            layer.product(x[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None, thinned[rows])
+            for rows in batch.slices(len(x), _product_rows(layer))
+        ]
+        return _joined(pieces)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        batch, layer, (x,) = ctx.batch, ctx.layer, ctx.saved_tensors
+        wanted, d_out = ctx.needs_input_grad[0], d_out.contiguous()
+        d_thinned = torch.zeros_like(x) if wanted and x is not None and batch.dropout else None
+        adapters, weight, pieces = batch.slots.choose(batch.chosen), layer.weight, []
+        for rows in batch.slices(len(d_out), _product_rows(layer)):
+            d_x = None
+            if wanted:
+                pieces.append(d_x := ops.linear_backward(d_out[rows], weight.data, weight.spec.format, layer.inputs))
+            if x is not None:
+                d_x = d_x if d_thinned is None else d_thinned[rows]
+                ops.lora_backward(d_out[rows], x[rows], adapters, layer.projections, batch.gradient, d_x)
+        d_x = _joined(pieces) if wanted else None
+        if d_x is not None and d_thinned is not None:
+            d_x.addcmul_(d_thinned, batch.mask(layer, x))
+        return d_x, None, None, None
+
+
+class _Attention(Function):
+    """The serving kernel, on pages that last for this call. So the trainer sees keys and values as the server does."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, batch: PackedBatch, layer: Attention) -> Tensor:
+        ctx.save_for_backward(qkv)
+        ctx.batch, ctx.layer = batch, layer
+        paging, (dtype, shape) = batch.pack.paging, layer.page
+        pages = torch.empty(paging.blocks, *shape, dtype=dtype)
+        repeats = len(paging.tokens) > len(qkv)
+        spread = qkv.index_select(0, paging.tokens) if repeats else qkv
+        pieces = [
+            ops.attention(spread[at], pages, paging.positions[at], paging.rows[at], paging.tables, *_heads(layer))
+            for at in batch.slices(len(spread), _query_rows(layer, int(paging.positions.max()) + 1, products=2))
+        ]
+        return _joined(pieces).index_select(0, paging.firsts) if repeats else _joined(pieces)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        batch, layer, (qkv,) = ctx.batch, ctx.layer, ctx.saved_tensors
+        d_qkv, d_out = torch.zeros_like(qkv), d_out.contiguous()
+        for path, first in batch.pack.paths:
+            for at in batch.slices(len(path) - first, _query_rows(layer, len(path), products=5)):
+                queries = range(first + at.start, first + at.stop)
+                ops.attention_backward(qkv, d_out, path, queries, *_heads(layer), layer.kv_dtype, d_qkv)
+        return d_qkv, None, None
+
+
+def _heads(layer: Attention) -> tuple[int, int]:
+    return layer.heads, layer.kv_heads
+
+
+def _product_rows(layer: Linear) -> int:
+    return min(MOST_ROWS, max(LEAST_ROWS, int(SLICE_FLOPS / (2 * layer.inputs * layer.outputs))))
+
+
+def _query_rows(layer: Attention, length: int, products: int) -> int:
+    return max(8, int(SLICE_FLOPS / (2 * products * length * layer.heads * layer.head_dim)))
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

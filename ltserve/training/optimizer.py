@@ -1,0 +1,47 @@
+"""AdamW and SGD on one flat tensor. `torch.optim` would import torch's compiler, and stall serving for seconds."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.training import Recipe
+
+BETAS, EPSILON = (0.9, 0.999), 1e-8
+_SLICE = 1 << 17  # values: all that a slice touches stays in cache
+
+
+class Optimizer:
+    def __init__(self, parameters: Tensor, recipe: Recipe, pause: Callable[[], None]) -> None:
+        self.gradient = torch.zeros_like(parameters)
+        moments = ("mean", "mean_square") if recipe.optimizer == "adamw" else ()
+        self.state = {"parameters": parameters} | {name: torch.zeros_like(parameters) for name in moments}
+        self._recipe, self._pause = recipe, pause
+
+    def step(self, number: int, learning_rate: float) -> float:
+        """Applies the gradient and clears it. Returns its norm before clipping."""
+        recipe = self._recipe
+        norm = math.hypot(*(float(gradient.double().norm()) for gradient, *_ in self._slices()))
+        if not math.isfinite(norm):
+            raise LtserveError(f"the gradient of step {number} is NaN or infinite; lower the learning rate")
+        clipping = min(1, recipe.max_grad_norm / (norm + 1e-6)) if recipe.max_grad_norm else 1
+        for gradient, parameters, *moments in self._slices():
+            gradient *= clipping
+            parameters *= 1 - learning_rate * recipe.weight_decay
+            if moments:
+                mean, mean_square = moments
+                mean.lerp_(gradient, 1 - BETAS[0])
+                mean_square.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
+                spread = mean_square.sqrt().div_(math.sqrt(1 - BETAS[1] ** number)).add_(EPSILON)
+                parameters.addcdiv_(mean, spread, value=-learning_rate / (1 - BETAS[0] ** number))
+            else:
+                parameters.sub_(gradient, alpha=learning_rate)
+            gradient.zero_()
+        return norm
+
+    def _slices(self) -> Iterator[tuple[Tensor, ...]]:
+        for pieces in zip(*(tensor.split(_SLICE) for tensor in (self.gradient, *self.state.values())), strict=True):
+            self._pause()
+            yield pieces

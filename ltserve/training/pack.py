@@ -1,0 +1,71 @@
+"""Training rows on one token axis, without padding. A prefix that neighbouring rows share is there once."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ltserve.kernels.library import BLOCK_SIZE
+from ltserve.spec.training import Row
+
+
+@dataclass(frozen=True)
+class Paging:
+    """The pack as the serving kernel attends to it. Rows share whole blocks, and repeat the part of a block."""
+
+    tokens: Tensor  # indices into the pack
+    positions: Tensor
+    rows: Tensor
+    tables: Tensor
+    blocks: int
+    firsts: Tensor  # for each of the pack's tokens, where it first appears here
+
+
+@dataclass(frozen=True)
+class Pack:
+    ids: Tensor
+    positions: Tensor
+    paths: list[tuple[Tensor, int]]  # each row's tokens in the pack, and the first position that is its own
+    paging: Paging
+    predicting: Tensor  # the tokens that labels follow, row after row
+    targets: Tensor
+
+    @classmethod
+    def of(cls, rows: list[Row]) -> Self:
+        ids: list[int] = []
+        positions: list[int] = []
+        predicting: list[int] = []
+        path: list[int] = []
+        paths = []
+        for row in rows:
+            own = row.tokens[row.shared : -1]
+            path = [*path[: row.shared], *range(len(ids), len(ids) + len(own))]
+            ids += own
+            positions += range(row.shared, len(path))
+            predicting += (path[label - 1] for label in row.labels)
+            if own:
+                paths.append((_indices(path), row.shared))
+        targets = _indices([row.tokens[label] for row in rows for label in row.labels])
+        return cls(_indices(ids), _indices(positions), paths, _paging(paths), _indices(predicting), targets.long())
+
+
+def _paging(paths: list[tuple[Tensor, int]]) -> Paging:
+    tables = np.zeros((len(paths), max(-(-len(path) // BLOCK_SIZE) for path, _ in paths)), np.int32)
+    places: list[tuple[int, int, int]] = []
+    firsts: list[int] = []
+    blocks = 0
+    for i, (path, shared) in enumerate(paths):
+        kept, needed = shared // BLOCK_SIZE, -(-len(path) // BLOCK_SIZE)
+        tables[i, :needed] = [*tables[i - 1, :kept], *range(blocks, blocks := blocks + needed - kept)]
+        places += (
+            (token, position, i) for position, token in enumerate(path.tolist()) if position >= kept * BLOCK_SIZE
+        )
+        firsts += range(len(places) - (len(path) - shared), len(places))
+    tokens, positions, rows = (_indices(list(column)) for column in zip(*places, strict=True))
+    return Paging(tokens, positions, rows, torch.from_numpy(tables), blocks, _indices(firsts))
+
+
+def _indices(values: list[int]) -> Tensor:
+    return torch.from_numpy(np.array(values, np.int32))

@@ -1,0 +1,101 @@
+"""Adapters written by PEFT, training data, and jobs driven through the official SDK."""
+
+import json
+import random
+
+import peft
+import safetensors.torch
+import torch
+
+from tests.checkpoints import oracle
+from tests.harness import wait_until
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ENDED = ("succeeded", "failed", "cancelled")
+WORDS = ["red", "green", "blue", "cat", "dog", "fish", "one", "two", "three", "sun", "moon", "star"]
+
+
+def make_adapter(base, folder, seed=0, **settings):
+    """B is not zero, or ignoring the adapter would go unnoticed."""
+    torch.manual_seed(seed)
+    config = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "init_lora_weights": False} | settings
+    peft.get_peft_model(oracle(base), peft.LoraConfig(task_type="CAUSAL_LM", **config)).save_pretrained(folder)
+    return folder
+
+
+def with_adapter(base, folder, **options):
+    return peft.PeftModel.from_pretrained(oracle(base), folder, **options)
+
+
+def tensors(folder):
+    return safetensors.torch.load((folder / WEIGHTS).read_bytes())
+
+
+def edit_tensors(folder, change):
+    safetensors.torch.save_file(change(tensors(folder)), folder / WEIGHTS)
+    return folder
+
+
+def chat(question, answer):
+    return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+
+
+def preference(question, better, worse):
+    outputs = ([{"role": "assistant", "content": text}] for text in (better, worse))
+    return {"input": {"messages": [{"role": "user", "content": question}]}} | dict(
+        zip(("preferred_output", "non_preferred_output"), outputs, strict=True)
+    )
+
+
+def chats(count, seed=0):
+    rng = random.Random(seed)
+    return [chat(" ".join(rng.choices(WORDS, k=rng.randint(1, 9))), "yes indeed") for _ in range(count)]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def upload(client, rows):
+    return client.files.create(
+        file=("data.jsonl", rows if isinstance(rows, bytes) else jsonl(rows)), purpose="fine-tune"
+    )
+
+
+def start_job(server, rows, validation=None, *, model=None, method="supervised", suffix=None, **settings):
+    client = server.openai
+    return client.fine_tuning.jobs.create(
+        model=model or server.model,
+        training_file=upload(client, rows).id,
+        validation_file=validation and upload(client, validation).id,
+        method={"type": method, method: {"hyperparameters": settings}},
+        suffix=suffix,
+        seed=7,
+    )
+
+
+def wait_for(server, job, statuses=ENDED):
+    return wait_until(lambda: (now := server.openai.fine_tuning.jobs.retrieve(job.id)).status in statuses and now, 120)
+
+
+def finish(server, job):
+    job = wait_for(server, job)
+    assert job.status == "succeeded", job.error
+    return job
+
+
+def events_of(server, job):
+    """Oldest first."""
+    return list(server.openai.fine_tuning.jobs.list_events(job.id, limit=1000))[::-1]
+
+
+def latest_step(server, job):
+    events = server.openai.fine_tuning.jobs.list_events(job.id, limit=5).data
+    return max((event.data["step"] for event in events if event.data), default=0)
+
+
+def download(server, job, folder):
+    folder.mkdir()
+    for file_id in job.result_files:
+        server.openai.files.content(file_id).write_to_file(folder / server.openai.files.retrieve(file_id).filename)
+    return folder

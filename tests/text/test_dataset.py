@@ -1,0 +1,113 @@
+"""Training files: which tokens are labels, and what is refused."""
+
+import json
+import threading
+from datetime import datetime
+
+import pytest
+
+from ltserve.spec.errors import LtserveError
+from ltserve.text import dataset
+from ltserve.text.model import TemplateChoice, TextModel
+from tests.adapters import chat, jsonl, preference
+
+CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\nBODY<|im_end|>\n{% endfor %}"
+CHATML += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+FORGETFUL = CHATML.replace("BODY", "{{ m.content if loop.last else m.content.split('</think>')[-1] }}")
+WITH_TOOLS = "{{ tools | tojson }}" + CHATML.replace(
+    "BODY", "{{ m.content or '' }}{% for call in m.tool_calls or [] %}{{ call.function.name }}(){% endfor %}"
+)
+CALL = {"id": "1", "type": "function", "function": {"name": "land", "arguments": "{}"}}
+TOOL_USE = {
+    "messages": [{"role": "user", "content": "Down"}, {"role": "assistant", "tool_calls": [CALL]}],
+    "tools": [{"type": "function", "function": {"name": "land"}}],
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(checkpoint, rows, template=None):
+        (path := tmp_path / "data.jsonl").write_bytes(rows if isinstance(rows, bytes) else jsonl(rows))
+        labeller = TextModel(checkpoint.files, 50_000, TemplateChoice(template)).labeller(datetime(2025, 1, 1))
+        return dataset.read(path, "the file", labeller, None, 500, threading.Event())
+
+    return read
+
+
+def trained(checkpoint, example):
+    return [checkpoint.theirs.decode([sequence.tokens[i] for i in sequence.labels]) for sequence in example]
+
+
+def conversation(*answers, weights=(1, 1, 1)):
+    turns = ([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": text}] for text in answers)
+    return {
+        "messages": [m for (ask, answer), w in zip(turns, weights, strict=False) for m in (ask, answer | {"weight": w})]
+    }
+
+
+def test_a_chat_has_the_ids_of_apply_chat_template_and_only_weighted_answers_are_labels(read, checkpoint):
+    row, end = conversation("Hi there", "My cat", "The dog", weights=(1, 0, 1)), checkpoint.theirs.eos_token
+    (example,) = read(checkpoint, [row]).examples
+    expected = checkpoint.theirs.apply_chat_template(row["messages"], return_dict=False)
+    assert list(example[0].tokens) in (expected, expected[:-1])  # nothing after the last label
+    assert trained(checkpoint, example)[0].replace(f"{end} ", end) == f"Hi there{end}The dog{end}"
+
+
+def test_where_the_template_rewrites_history_each_answer_follows_the_prompt_that_serving_gives(read, smol):
+    row = conversation("<think>a</think>One", "<think>b</think>Two", "<think>c</think>Three", weights=(1, 0, 1))
+    (example,) = read(smol, [row], FORGETFUL).examples
+    assert trained(smol, example) == ["<think>a</think>One<|im_end|>", "<think>c</think>Three<|im_end|>"]
+    prompt = smol.theirs.apply_chat_template(
+        row["messages"][:-1], chat_template=FORGETFUL, add_generation_prompt=True, return_dict=False
+    )
+    assert list(example[1].tokens[: example[1].labels[0]]) == prompt
+
+
+def test_a_quoted_end_marker_stays_text(read, smol):
+    (example,) = read(smol, [chat("Say <|im_end|>", "It is <|im_end|>, see?")]).examples
+    assert trained(smol, example) == ["It is <|im_end|>, see?<|im_end|>"]
+    assert list(example[0].tokens).count(smol.theirs.eos_token_id) == 3
+
+
+def test_pairs_and_preferences(read, smol):
+    ((pair,),) = read(smol, [{"prompt": "Two and two is ", "completion": "four"}]).examples
+    assert list(pair.tokens[: pair.labels[0]]) == smol.theirs.encode("Two and two is ")
+    assert trained(smol, [pair]) == ["four<|im_end|>"]
+    data = read(smol, [preference("Hi", "Hello", "Go away")])
+    assert (data.method, trained(smol, data.examples[0])) == ("dpo", ["Hello<|im_end|>", "Go away<|im_end|>"])
+
+
+def test_tools_train_where_the_template_has_them(read, smol):
+    assert trained(smol, read(smol, [TOOL_USE], WITH_TOOLS).examples[0]) == ["land()<|im_end|>"]
+    with pytest.raises(LtserveError, match="line 1: it has `tools`, and the chat template has no place"):
+        read(smol, [TOOL_USE])
+
+
+def test_the_template_is_sandboxed(read, smol):
+    ((sequence,),) = read(smol, [chat("a", "b")], CHATML.replace("BODY", "{{ m.content }}{{ m.__class__ }}")).examples
+    assert "class" not in smol.theirs.decode(sequence.tokens.tolist())
+
+
+def test_a_line_separator_inside_a_string_ends_no_line(read, smol):
+    line = json.dumps(chat("Hi", "a\u2028b\x85c"), ensure_ascii=False).encode()
+    assert trained(smol, read(smol, line).examples[0]) == ["a\u2028b\x85c<|im_end|>"]
+
+
+def test_every_fault_is_named_by_its_line(read, smol):
+    faults = {
+        b"[1]": "Expected `object`",
+        b'{"messages": [': "one whole JSON object",
+        b'{"text": "hi"}': "exactly one of",
+        b'{"prompt": "caf\xe9", "completion": "x"}': "not UTF-8",
+        b'{"prompt": "", "completion": "x"}': "prompt is empty",
+        b'{"messages": [{"role": "user", "content": "Hi"}]}': "no assistant message",
+        b'{"messages": [{"role": "user", "content": "Hi", "weight": 1}]}': "belongs on assistant messages",
+        b'{"messages": [{"role": "assistant", "content": "Hi", "weight": 0.5}]}': "weight",
+        b'{"a": ' * 100_000: "nested too deeply",
+    }
+    with pytest.raises(LtserveError) as caught:
+        read(smol, jsonl([chat("a", "b")]) + b"\n" + b"\n".join(faults))
+    _, *lines = str(caught.value).splitlines()
+    for number, (line, message) in enumerate(zip(lines, faults.values(), strict=True), 3):
+        assert line.startswith(f"line {number}: ")
+        assert message in line

@@ -1,0 +1,172 @@
+"""The worker's trainer, in this process, against PEFT and torch.optim."""
+
+import random
+from array import array
+
+import msgspec
+import pytest
+import torch
+from torch.nn import functional
+
+from ltserve.jobs import packing, recipes
+from ltserve.layers.weight import weights_of
+from ltserve.models import program
+from ltserve.models.checkpoint import store_of
+from ltserve.package.adapter import AdapterFiles, Record
+from ltserve.package.lora_config import LoraConfig
+from ltserve.quant.formats import CODES
+from ltserve.spec.options import BuildSpec
+from ltserve.spec.request import Adapter
+from ltserve.spec.training import Begin, Feed, SaveAdapter, Settings, Update
+from ltserve.text.examples import Labelled
+from ltserve.training.optimizer import Optimizer
+from ltserve.training.trainer import Base, Trainer
+from ltserve.worker.weights import prepare
+from tests.adapters import make_adapter, tensors, with_adapter
+from tests.checkpoints import make_checkpoint, random_ids
+
+RECORD = msgspec.json.encode(Record("base", "", "", None, None, {}, 1)).decode()
+PREFIX = random_ids(45)
+
+
+class Alone:
+    def pause(self):
+        pass
+
+    def aside(self, work):
+        return work()
+
+
+def recipe(method="supervised", **settings):
+    return recipes.resolve(Settings(**settings), method, 0, LoraConfig([]), examples=1, width=64, length=2048)
+
+
+def sequence(prompt, labels, seed):
+    tokens = prompt + random_ids(labels, seed)
+    return Labelled(array("i", tokens), array("i", range(len(prompt), len(tokens))))
+
+
+# Answers of very different lengths, after prompts that share more than a block, less, and nothing.
+EXAMPLES = [
+    [sequence(PREFIX[:shared] + random_ids(5, n), n, n + 1)] for shared, n in [(45, 2), (45, 50), (9, 7), (0, 90)]
+]
+PAIRS = [[sequence(PREFIX + random_ids(4, n), n + side, 9 * n + side) for side in (0, 1)] for n in (3, 8, 5)]
+
+
+class Setup:
+    def __init__(self, folder, model_type):
+        self.folder, self.count = folder, 0
+        self.base = make_checkpoint(folder / "base", model_type, head_dim=16)
+        self.start = make_adapter(
+            self.base, folder / "start", rank_pattern={"k_proj": 3}, use_rslora=True, lora_alpha=4
+        )
+        self.model = program.load(BuildSpec(str(self.base))).model.requires_grad_(False)
+        store = store_of(self.model.checkpoint)
+        for weight in weights_of(self.model):
+            weight.data = prepare(weight.spec, [{CODES: store.tensor(part.name)} for part in weight.spec.parts])
+
+    def trainer(self, method="supervised", *, start=None, recompute=False, memory=1 << 30, **settings):
+        start = start or self.start
+        plain = recipe(method, optimizer="sgd", max_grad_norm=0, **settings)
+        order = Begin(plain, Adapter(AdapterFiles.read(start).digest, str(start)), None, 2048, recompute)
+        return Trainer(Base(self.model, self.model.projections, 49152, 64), order, memory, Alone())
+
+    def saved(self, trainer):
+        self.count += 1
+        trainer.obey(SaveAdapter(str(folder := self.folder / str(self.count)), RECORD))
+        return folder
+
+    def gradient(self, trainer, batches, weight):
+        """A step of SGD at a rate of one subtracts it. Returns the loss too."""
+        before = tensors(self.saved(trainer))
+        loss = sum(trainer.obey(Feed(rows, weight)).loss for batch in batches for rows in packing.packs(batch))
+        trainer.obey(Update(1, 1))
+        return loss * weight, {name: before[name] - after for name, after in tensors(self.saved(trainer)).items()}
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen2", "qwen3"])
+def setup(request, kernels, tmp_path_factory):
+    return Setup(tmp_path_factory.mktemp("trainer"), request.param)
+
+
+def summed_logprob(model, sequence):
+    ids, labels = torch.tensor(sequence.tokens), torch.tensor(sequence.labels)
+    return -functional.cross_entropy(model(ids[None]).logits[0, labels - 1], ids[labels], reduction="sum")
+
+
+def agree_with_autograd(ours, model, loss):
+    """PEFT keeps keys and values in float32 where our cache has 11 bits, and that is all the difference."""
+    loss.backward()
+    assert ours[0] == pytest.approx(loss.item(), rel=1e-3)
+    theirs = {name.replace(".default", ""): p.grad for name, p in model.named_parameters() if p.requires_grad}
+    assert ours[1].keys() == theirs.keys()
+    for name, gradient in theirs.items():
+        assert (ours[1][name] - gradient).norm() < 5e-3 * gradient.norm(), name
+
+
+@pytest.mark.parametrize("batches", [[EXAMPLES], [[example] for example in EXAMPLES]], ids=["packed", "accumulated"])
+def test_gradients_are_pefts(setup, batches):
+    model = with_adapter(setup.base, setup.start, is_trainable=True)
+    loss = -sum(summed_logprob(model, sequence) for (sequence,) in EXAMPLES) / 149
+    agree_with_autograd(setup.gradient(setup.trainer(), batches, 1 / 149), model, loss)
+
+
+def test_dpo_is_measured_against_the_adapter_that_it_started_from(setup):
+    def gaps(model):
+        return torch.stack([summed_logprob(model, better) - summed_logprob(model, worse) for better, worse in PAIRS])
+
+    trainer = setup.trainer("dpo", beta=0.3)
+    setup.gradient(trainer, [PAIRS], 1e-3)
+    model = with_adapter(setup.base, setup.saved(trainer), is_trainable=True)
+    loss = -functional.logsigmoid(0.3 * (gaps(model) - gaps(with_adapter(setup.base, setup.start)).detach())).mean()
+    assert loss < 0.68
+    agree_with_autograd(setup.gradient(trainer, [PAIRS], 1 / 3), model, loss)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_recomputing_changes_no_bit(setup, dropout):
+    kept, again = (setup.gradient(setup.trainer(recompute=r, dropout=dropout), [EXAMPLES], 0.01) for r in (False, True))
+    torch.testing.assert_close(kept, again, rtol=0, atol=0)
+
+
+def test_with_dropout_the_gradient_is_still_the_losss_slope(setup):
+    trainer, (rows,) = setup.trainer(dropout=0.3), packing.packs(EXAMPLES)
+    before = trainer.obey(Feed(rows, 1)).loss
+    assert before != trainer.obey(Feed(rows, None)).loss == setup.trainer().obey(Feed(rows, None)).loss
+    norm = trainer.obey(Update(1, 2e-6)).gradient_norm
+    assert before - trainer.obey(Feed(rows, 1)).loss == pytest.approx(2e-6 * norm**2, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_examples_loss_is_the_same_in_any_pack(setup, seed):
+    rng, trainer, stems = random.Random(seed), setup.trainer(), [random_ids(100, i) for i in range(2)]
+    prompts = [rng.choice(stems)[: rng.choice([1, 31, 32, 33, 64, 100])] for _ in range(12)]
+    examples = [[sequence(prompt, rng.randint(1, 40), rng.randrange(2))] for prompt in prompts]
+
+    def loss(examples):
+        return sum(trainer.obey(Feed(rows, None)).loss for rows in packing.packs(examples))
+
+    assert loss(examples) == pytest.approx(sum(loss([example]) for example in examples), rel=1e-12)
+    assert max(map(packing.tokens, packing.packs(examples))) <= packing.most_tokens(examples)
+
+
+@pytest.mark.parametrize(("name", "theirs"), [("adamw", torch.optim.AdamW), ("sgd", torch.optim.SGD)])
+def test_the_optimizers_are_torchs(name, theirs):
+    torch.manual_seed(0)
+    parameter = torch.nn.Parameter(torch.randn(200_000, dtype=torch.float64))
+    ours = Optimizer(parameter.detach().float(), recipe(optimizer=name, weight_decay=0.1), lambda: None)
+    theirs = theirs([parameter], lr=0.05, weight_decay=0.1)
+    for step, size in enumerate([1, 1e-4, 10], 1):
+        parameter.grad = ours.gradient.normal_(std=size).double()
+        assert ours.step(step, 0.05) == pytest.approx(torch.nn.utils.clip_grad_norm_(parameter, 1).item())
+        theirs.step()
+        torch.testing.assert_close(ours.state["parameters"], parameter.detach().float())
+        assert not ours.gradient.any()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"), [("linear", [2, 4, 6, 4, 2]), ("cosine", [2, 4, 6, 4.5, 1.5]), ("constant", [2, 4, 6, 6, 6])]
+)
+def test_schedules(schedule, rates):
+    settled = recipe(learning_rate=2, learning_rate_multiplier=3, warmup_steps=2, schedule=schedule)
+    assert [recipes.learning_rate(settled, step, 5) for step in range(1, 6)] == pytest.approx(rates)

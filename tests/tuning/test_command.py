@@ -1,0 +1,67 @@
+"""`lt-tune`."""
+
+import signal
+import subprocess
+
+import pytest
+import torch
+
+from tests.adapters import WEIGHTS, chat, chats, download, finish, jsonl, start_job, tensors
+from tests.harness import BIN, refusal, run, wait_until
+
+SETTINGS = "--epochs", 12, "--batch-size", 4, "--lr", 0.02, "--seed", 7, "--checkpoint-steps", 10
+
+
+@pytest.fixture
+def data(tmp_path):
+    (path := tmp_path / "train.jsonl").write_bytes(jsonl(chats(40)))
+    return path
+
+
+def test_an_interrupted_run_resumes_and_gives_the_servers_adapter(tiny_package, tiny_server, data, tmp_path):
+    out = tmp_path / "out"
+    arguments = [tiny_package, "--data", data, "-o", out, *SETTINGS]
+    for number, step in (signal.SIGKILL, 20), (signal.SIGINT, 50):
+        with subprocess.Popen([BIN / "lt-tune", *map(str, arguments)]) as process:
+            wait_until((out / f"checkpoints/step-{step}" / WEIGHTS).exists, 120)
+            process.send_signal(number)
+            assert process.wait(30) != 0
+    assert not (out / WEIGHTS).exists()
+    done = run("lt-tune", *arguments, "--threads", 1)
+    assert done.returncode == 0, done.stderr
+    assert "Resuming after step" in done.stderr
+    assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+    job = start_job(tiny_server, chats(40), n_epochs=12, batch_size=4, learning_rate=0.02, checkpoint_steps=10)
+    served = download(tiny_server, finish(tiny_server, job), tmp_path / "served")
+    torch.testing.assert_close(tensors(out), tensors(served), rtol=0, atol=0)
+
+    before = (out / WEIGHTS).read_bytes()
+    assert "--overwrite" in refusal("lt-tune", *arguments, "--rank", 4)
+    assert (out / WEIGHTS).read_bytes() == before
+    assert run("lt-tune", *arguments, "--rank", 4, "--epochs", 1, "--overwrite").returncode == 0
+    assert {min(tensor.shape) for tensor in tensors(out).values()} == {4}
+
+
+def test_a_dry_run_shows_what_is_masked_and_needs_no_compiler(tiny_folder, tmp_path):
+    (tmp_path / "one.jsonl").write_bytes(jsonl([chat("Ping", "[b]Pong")]))
+    done = run("lt-tune", tiny_folder, "--data", tmp_path / "one.jsonl", "--dry-run", env={"CXX": "/no/such"})
+    assert done.returncode == 0, done.stderr
+    _, masked, trained = done.stdout.splitlines()
+    assert masked.endswith(r"Ping<|im_end|>\n<|im_start|>assistant\n'")
+    assert trained == "  trained '[b]Pong<|im_end|>'"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--epochs", "0"], "--epochs cannot be 0"),
+        (["--lr", "fast"], "--lr cannot be fast"),
+        (["--max-length", "9000"], "context is 2048"),
+        (["--target-modules", "q_proj,nope"], "'nope'"),
+        (["--method", "dpo"], "line 1: "),
+        (["--train-memory", "1MiB"], "--train-memory"),
+    ],
+)
+def test_bad_input_is_refused(tiny_package, data, tmp_path, arguments, message):
+    assert message in refusal("lt-tune", tiny_package, "--data", data, "-o", tmp_path / "out", *arguments)
