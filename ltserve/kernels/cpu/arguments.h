@@ -43,8 +43,8 @@ const float* or_null(const char* name, const MaybeTensor& tensor, std::initializ
   return tensor ? checked<float>(name, *tensor, shape) : nullptr;
 }
 
-void check_index(const char* name, int64_t entries, int64_t size) {
-  TORCH_CHECK(0 <= entries && entries < size, name, " ", entries, " is outside [0, ", size, ")");
+void check_index(const char* name, int64_t index, int64_t size) {
+  TORCH_CHECK(0 <= index && index < size, name, " ", index, " is outside [0, ", size, ")");
 }
 
 // A decode step makes some 300 small results, and allocating them took a twentieth of it. So while a graph is

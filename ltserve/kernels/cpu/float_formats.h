@@ -16,13 +16,9 @@
 namespace lt {
 namespace {
 
-// With one pass over a panel, memory sets the pace. Fetching this far ahead in each plane was fastest; four times as
-// far lost a tenth.
-constexpr int64_t kBytesAhead = 384;
-
 template <class Line>
 Panel<Line> panel_of(Matrix matrix, int64_t index) {
-  return {reinterpret_cast<Line*>(matrix.codes(index)), matrix.plane_bytes() / int64_t{sizeof(Line)}, 1};
+  return {reinterpret_cast<Line*>(first_line(matrix, index)), plane_bytes(matrix) / int64_t{sizeof(Line)}, 1};
 }
 
 template <class Line>
@@ -36,7 +32,9 @@ void multiply_lines(Matrix matrix, int64_t index, Rows<const float> x, int64_t t
                     float* sums) {
   Panel<Line> panel = panel_of<Line>(matrix, index);
   panel.lines += first / kPlanes;
-  const Line* next = panel.lines + (takes_one_pass(tokens) ? kBytesAhead : matrix.panel_bytes()) / sizeof(Line);
+  // With one pass over a panel, memory sets the pace.
+  const int64_t ahead = takes_one_pass(tokens) ? kBytesAhead : matrix.panel_bytes() / kPlanes;
+  const Line* next = panel.lines + ahead / sizeof(Line);
   if (tokens >= kManyTokens<Line>) return multiply_staged(x, tokens, first, panel, depth, next, sums);
   multiply<Line>({{x.data + first, x.stride}, panel, depth, {}, {sums, kPanel}, next}, tokens);
 }

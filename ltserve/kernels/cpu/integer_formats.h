@@ -120,7 +120,7 @@ struct Integer {
   };
 
   static GroupCodes codes_of(Matrix matrix, int64_t panel, int64_t group) {
-    return {matrix.codes(panel) + group * kGroupBytes, matrix.plane_bytes()};
+    return {first_line(matrix, panel) + group * kGroupBytes, plane_bytes(matrix)};
   }
   static Scale* scales_of(Matrix matrix, int64_t panel) {
     return matrix.scales<Scale>() + panel * matrix.blocks() * kPanel;

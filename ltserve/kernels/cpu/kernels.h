@@ -15,10 +15,6 @@ constexpr int64_t kPanel = 32;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// A core reads memory a third faster from four places at once than from one: its prefetcher runs only so far ahead
-// in each. So a panel's lines are dealt out in turn over four planes, and a plane runs on into the next panel's.
-constexpr int64_t kPlanes = 4;
-
 // In the order of `_FORMATS` in ops.py.
 enum class Format { bf16, fp8, fp8_block, int8, nvfp4, mxfp4 };
 
@@ -45,15 +41,12 @@ struct Matrix {
   int64_t panels() const { return ceil_div(outputs, kPanel); }
   int64_t blocks() const { return geometry().block ? ceil_div(inputs, geometry().block) : 0; }
 
-  int64_t panel_bytes() const {  // in each plane
-    return round_up(inputs, geometry().round) * geometry().code_bits * kPanel / 8 / kPlanes;
-  }
-  int64_t plane_bytes() const { return panels() * panel_bytes(); }
-  uint8_t* codes(int64_t panel) const { return data + panel * panel_bytes(); }
+  int64_t panel_bytes() const { return kPanel * round_up(inputs, geometry().round) * geometry().code_bits / 8; }
+  int64_t code_bytes() const { return panels() * panel_bytes(); }
 
   // Each output's factor or, in fp8_block, its row of the scales.
   template <class Word>
-  Word* words() const { return reinterpret_cast<Word*>(data + kPlanes * plane_bytes()); }
+  Word* words() const { return reinterpret_cast<Word*>(data + code_bytes()); }
   int64_t word_bytes() const {
     return geometry().has_factors || format == Format::fp8_block ? panels() * kPanel * 4 : 0;
   }
@@ -64,9 +57,7 @@ struct Matrix {
   template <class Scale>
   Scale* scales() const { return reinterpret_cast<Scale*>(words<uint8_t>() + word_bytes()); }
 
-  int64_t bytes() const {
-    return kPlanes * plane_bytes() + word_bytes() + scale_rows() * blocks() * geometry().scale_bytes;
-  }
+  int64_t bytes() const { return code_bytes() + word_bytes() + scale_rows() * blocks() * geometry().scale_bytes; }
 };
 
 // A weight as the package stores it.

@@ -12,7 +12,7 @@ inline void prefetch_square(Matrix weight, int64_t panel, int64_t k) {
   const int64_t bits = weight.geometry().code_bits, bytes = kPanel * bits * kPanel / 8 / kPlanes;
   for (int64_t plane = 0; plane < kPlanes; ++plane)
     for (int64_t i = 0; i < bytes; i += 64)
-      __builtin_prefetch(weight.codes(panel) + plane * weight.plane_bytes() + k / kPanel * bytes + i);
+      __builtin_prefetch(first_line(weight, panel) + plane * plane_bytes(weight) + k / kPanel * bytes + i);
 }
 
 void linear_backward(const float* d_out, int64_t tokens, Matrix weight, float* d_x) {

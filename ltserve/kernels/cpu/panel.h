@@ -12,6 +12,16 @@
 namespace lt {
 namespace {
 
+// A core's prefetcher runs only so far ahead in each stream. So a weight's lines are dealt out in turn over planes, and
+// a plane runs on into the next panel's. Zen 3 reads a third faster from four than from one, and loses a tenth if we
+// fetch four times as far ahead. Zen 5 reads a tenth faster from two planes, fetched from afar.
+constexpr int64_t kPlanes = kLanes == 16 ? 2 : 4, kBytesAhead = kLanes == 16 ? 2048 : 384;
+
+inline int64_t plane_bytes(Matrix matrix) { return matrix.code_bytes() / kPlanes; }
+inline uint8_t* first_line(Matrix matrix, int64_t panel) {
+  return matrix.data + panel * (matrix.panel_bytes() / kPlanes);
+}
+
 // Lines come in rounds of kPlanes. A weight's are dealt over planes far apart; a page's simply follow each other,
 // since several streams within 4 KiB defeat the CPU's prefetcher.
 template <class Line>

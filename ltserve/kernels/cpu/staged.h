@@ -14,7 +14,7 @@ namespace {
 // From here on there are passes enough to repay the staging, and one to prefetch each plane of the next panel. bf16 has
 // little decoding to save, so it needs more.
 template <class Line>
-constexpr int64_t kManyTokens = std::is_same_v<Line, Bf16Line> ? 96 : kPlanes * kTileRows / kPairs;
+constexpr int64_t kManyTokens = std::is_same_v<Line, Bf16Line> ? 96 : 4 * kTileRows / kPairs;
 
 // Each strip of rows becomes [depth][row], where its first row would have started.
 inline Rows<const float> interleave(Rows<const float> x, int64_t tokens, int64_t depth) {
