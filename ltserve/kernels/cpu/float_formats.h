@@ -29,14 +29,14 @@ Rows<const float> arrange(Rows<const float> x, int64_t tokens, int64_t depth) {
 // The lines [first, first + depth) of a panel, by `x` as `arrange` left it. `first` starts a round.
 template <class Line>
 void multiply_lines(Matrix matrix, int64_t index, Rows<const float> x, int64_t tokens, int64_t first, int64_t depth,
-                    float* sums) {
+                    Errand errand, float* sums) {
   Panel<Line> panel = panel_of<Line>(matrix, index);
   panel.lines += first / kPlanes;
   // With one pass over a panel, memory sets the pace.
   const int64_t ahead = takes_one_pass(tokens) ? kBytesAhead : matrix.panel_bytes() / kPlanes;
   const Line* next = panel.lines + ahead / sizeof(Line);
   if (tokens >= kManyTokens<Line>) return multiply_staged(x, tokens, first, panel, depth, next, sums);
-  multiply<Line>({{x.data + first, x.stride}, panel, depth, {}, {sums, kPanel}, next}, tokens);
+  multiply<Line>({{x.data + first, x.stride}, panel, depth, {}, {sums, kPanel}, next, errand}, tokens);
 }
 
 template <class Line>
@@ -72,8 +72,8 @@ struct Bf16 {
     return arrange<Line>({x, inputs}, tokens, inputs);
   }
 
-  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, float* sums) {
-    multiply_lines<Bf16Line>(matrix, panel, x, tokens, 0, matrix.inputs, sums);
+  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, Errand errand, float* sums) {
+    multiply_lines<Bf16Line>(matrix, panel, x, tokens, 0, matrix.inputs, errand, sums);
   }
 
   static void decode(Matrix matrix, int64_t panel, int64_t k, int64_t count, float* square) {
@@ -125,8 +125,8 @@ struct Fp8 {
     return fp8_value(code(panel_of<Line>(matrix, row / kPanel), row % kPanel, k));
   }
 
-  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, float* sums) {
-    multiply_lines<Line>(matrix, panel, x, tokens, 0, ceil_div(matrix.inputs, kStep), sums);
+  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, Errand errand, float* sums) {
+    multiply_lines<Line>(matrix, panel, x, tokens, 0, ceil_div(matrix.inputs, kStep), errand, sums);
   }
 
   static void decode(Matrix matrix, int64_t panel, int64_t k, int64_t count, float* square) {
@@ -163,7 +163,7 @@ struct Fp8Block : Fp8 {
     return Fp8::value(matrix, row, k) * scales[k / kBlock];
   }
 
-  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, float* sums) {
+  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, Errand errand, float* sums) {
     thread_local std::vector<float> buffer;
     buffer.resize(std::max<size_t>(buffer.size(), tokens * kPanel));
     float* const partial = buffer.data();
@@ -171,7 +171,8 @@ struct Fp8Block : Fp8 {
     for (int64_t block = 0, blocks = matrix.blocks(); block < blocks; ++block) {
       const auto scales = scales_of(matrix, panel, block);
       const int64_t first = block * kBlock, depth = std::min(kBlock, matrix.inputs - first);
-      multiply_lines<Line>(matrix, panel, x, tokens, first / kStep, ceil_div(depth, kStep), partial);
+      const Errand part{errand.data + errand.bytes / blocks * block, errand.bytes / blocks};
+      multiply_lines<Line>(matrix, panel, x, tokens, first / kStep, ceil_div(depth, kStep), part, partial);
       for (int64_t i = 0; i < tokens * kPanel; i += kLanes)
         store(sums + i, fma(load(partial + i), load(&scales[i % kPanel]), load(sums + i)));
     }

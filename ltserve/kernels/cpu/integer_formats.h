@@ -158,10 +158,10 @@ struct Integer {
     return buffer.data();
   }
 
-  static void multiply(Matrix matrix, int64_t panel, const Group* x, int64_t tokens, float* sums) {
+  static void multiply(Matrix matrix, int64_t panel, const Group* x, int64_t tokens, Errand errand, float* sums) {
     if (tokens == 1) {  // its sums can stay in registers
       Vec held[kVectors] = {};
-      sweep<1>(matrix, panel, x, 1, 1, held);
+      sweep<1>(matrix, panel, x, 1, 1, {}, held);
       std::memcpy(sums, held, sizeof held);
       return;
     }
@@ -169,7 +169,7 @@ struct Integer {
       const int64_t count = std::min(kTokens, tokens - first);
       Vec held[kTokens * kVectors];
       std::fill_n(held, count * kVectors, Vec{});
-      sweep<0>(matrix, panel, x + first, tokens, count, held);
+      sweep<0>(matrix, panel, x + first, tokens, count, std::exchange(errand, {}), held);
       std::memcpy(sums + first * kPanel, held, count * kPanel * sizeof(float));
     }
   }
@@ -221,15 +221,17 @@ struct Integer {
   // decoded once for up to kTokens tokens, and no tile shape depends on their number.
   template <int Count>
   static LT_INLINE void sweep(Matrix matrix, int64_t panel, const Group* x, int64_t stride, int64_t count,
-                                   Vec* __restrict sums) {
+                              Errand errand, Vec* __restrict sums) {
     constexpr int kLocality = Count == 1 ? kReadOnce : 3;
     GroupCodes codes = codes_of(matrix, panel, 0);
     const Scale* const all_scales = scales_of(matrix, panel);
+    const int64_t errand_step = errand.bytes ? round_up(errand.bytes * kGroup / matrix.inputs, 64) : 0;
     for (int64_t k = 0; k < matrix.inputs; k += kGroup, codes.first += kGroupBytes, x += stride) {
       const Scale* block_scales = all_scales + k / Scales::kBlock * kPanel;
       __builtin_prefetch(block_scales + 8 * kPanel, 0, kLocality);
       LT_UNROLL for (int line = 0; line < Codes::kLines; ++line)
         __builtin_prefetch(codes.at(line / 2, line % 2 * kHalf) + kBytesAhead, 0, kLocality);
+      for (int64_t i = 0; i < errand_step; i += 64, errand.data += 64) __builtin_prefetch(errand.data, 0, 2);
 
       LT_UNROLL for (int v = 0; v < kVectors; v += 2) {
         Bits weights[2][kQuads];

@@ -54,29 +54,20 @@ void linear(const float* x, int64_t tokens, Matrix weight, const float* bias, co
     const auto activations = F::prepare(x, tokens, weight.inputs);
     parallel_for(weight.panels(), [&](int64_t panel) {
       thread_local std::vector<float> buffer;
-      buffer.resize(std::max<size_t>(buffer.size(), 2 * tokens * kPanel));
+      buffer.resize(std::max<size_t>(buffer.size(), tokens * kPanel));
       float* const sums = buffer.data();
-      low_rank.prefetch(panel);
-      F::multiply(weight, panel, activations, tokens, sums);
+      F::multiply(weight, panel, activations, tokens, low_rank.errand(panel, weight.panels()), sums);
 
-      // What is added to the product: the bias, or for each token the bias and its adapter's term.
       const int64_t columns = columns_of(weight, panel), first = panel * kPanel;
-      const Rows<float> shifts{sums + tokens * kPanel, low_rank.empty() ? 0 : kPanel};
-      for (int64_t i = 0; i < columns; i += kLanes) {
-        const Vec shift = bias ? load(bias + first + i, columns - i) : Vec{};
-        for (int64_t t = 0; t < (low_rank.empty() ? 1 : tokens); ++t) store(shifts[t] + i, shift);
-      }
-      low_rank.expand(panel, shifts.data);
-
       for (int64_t i = 0; i < columns; i += kLanes) {
         const Vec factor = (factors ? load(factors + first + i) : splat(1)) * F::kFactor;
-        for (int64_t t = 0; t < tokens; ++t) {
-          const Vec result = fma(load(sums + t * kPanel + i), factor, load(shifts[t] + i));
-          store(out + t * weight.outputs + first + i, result, columns - i);
-        }
+        const Vec shift = bias ? load(bias + first + i, columns - i) : Vec{};
+        for (int64_t t = 0; t < tokens; ++t)
+          store(out + t * weight.outputs + first + i, fma(load(sums + t * kPanel + i), factor, shift), columns - i);
       }
     });
   });
+  low_rank.add_to({out, weight.outputs});
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // LoRA's part of a linear layer, for any mix of adapters in one batch: x A^T for each token, then times B^T.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "dense.h"
@@ -43,55 +44,47 @@ inline void shrink(Rows<const float> x, int64_t tokens, Rows<const float> factor
   for (; t < tokens; ++t) shrink_tile<1>(x.from(t), factor, rank, depth, scale, out.from(t));
 }
 
-// The low-rank terms of one call of `linear`.
+// The low-rank terms of one call of `linear`. With many adapters in a batch their factors rival the base's weights in
+// size, so they are fetched while the base's product keeps the cores busy, and added after it.
 class LowRank {
  public:
-  LowRank(const Adapters& adapters, int64_t tokens, int64_t inputs) {
-    int64_t floats = 0;
+  LowRank(const Adapters& adapters, int64_t tokens, int64_t inputs) : x_{adapters.x, inputs} {
     for (int64_t first = 0, end; adapters.slots && first < tokens; first = end) {
-      const int64_t slot = adapters.slots[first];
-      for (end = first + 1; end < tokens && adapters.slots[end] == slot;) ++end;
+      const int64_t slot = adapters.slots[first], most = std::min(tokens, first + kShrinkTokens);
+      for (end = first + 1; end < most && adapters.slots[end] == slot;) ++end;
       for (int64_t part = 0; slot >= 0 && part < adapters.parts; ++part) {
         const LoraEntry& entry = adapters.entries[slot * adapters.projections + part];
-        if (entry.rank == 0) continue;
         const float* a = adapters.factors + slot * adapters.slot_floats + entry.offset;
-        terms_.push_back({entry, a, a + entry.rank * inputs, first, end - first, floats});
-        floats += (end - first) * entry.rank;
+        if (entry.rank) terms_.push_back({entry, a, first, end - first});
       }
     }
-    if (terms_.empty()) return;
     // Requests that share an adapter become neighbours, so that one thread reads it once.
-    std::sort(terms_.begin(), terms_.end(), [](const Term& a, const Term& b) { return a.a < b.a; });
-    shrunk_.resize(floats);
-    std::vector<std::pair<const Term*, int64_t>> tasks;
-    for (const Term& term : terms_)
-      for (int64_t t = 0; t < term.tokens; t += kShrinkTokens) tasks.emplace_back(&term, t);
-    parallel_for(tasks.size(), [&](int64_t i) {
-      const auto [term, t] = tasks[i];
-      const int64_t rank = term->entry.rank;
-      shrink({adapters.x + (term->first + t) * inputs, inputs}, std::min(kShrinkTokens, term->tokens - t),
-             {term->a, inputs}, rank, inputs, term->entry.scale, {&shrunk_[term->shrunk + t * rank], rank});
-    });
+    std::stable_sort(terms_.begin(), terms_.end(), [](const Term& a, const Term& b) { return a.a < b.a; });
+    for (const Term& term : terms_) {
+      if (!factors_.empty() && factors_.back().data() == term.a) continue;
+      factors_.emplace_back(term.a, term.entry.rank * (inputs + term.entry.outputs));
+    }
   }
 
-  bool empty() const { return terms_.empty(); }
-
-  // Each adapter's B is a few short pieces far apart. They arrive while the base's panel is multiplied.
-  void prefetch(int64_t panel) const {
-    for_each_piece(panel, [](const Term& term, const float* b, int64_t, int64_t) {
-      for (int64_t r = 0; r < term.entry.rank; ++r) {
-        __builtin_prefetch(b + r * term.entry.outputs, 0, 2);
-        __builtin_prefetch(b + r * term.entry.outputs + kHalf, 0, 2);
-      }
-    });
+  // A panel's share of the factors. With fewer panels than factors, some are left out.
+  Errand errand(int64_t panel, int64_t panels) const {
+    if (factors_.empty()) return {};
+    const int64_t count = factors_.size(), i = panel * count / panels;
+    const int64_t first = ceil_div(i * panels, count), sharing = ceil_div((i + 1) * panels, count) - first;
+    const int64_t bytes = factors_[i].size_bytes() / sharing;
+    return {reinterpret_cast<const char*>(factors_[i].data()) + (panel - first) * bytes, bytes};
   }
 
-  // Adds to `sums`, [tokens][kPanel].
-  void expand(int64_t panel, float* sums) const {
-    for_each_piece(panel, [&](const Term& term, const float* b, int64_t column, int64_t columns) {
-      const int64_t rank = term.entry.rank;
-      multiply_dense({{&shrunk_[term.shrunk], rank}, {b, term.entry.outputs}, rank,
-                      {sums + term.first * kPanel + column, kPanel}, true}, term.tokens, columns);
+  void add_to(Rows<float> out) const {
+    parallel_for(terms_.size(), [&](int64_t i) {
+      const auto& [entry, a, first, tokens] = terms_[i];
+      const int64_t rank = entry.rank, inputs = x_.stride;
+      thread_local std::vector<float> shrunk;
+      shrunk.resize(std::max<size_t>(shrunk.size(), tokens * rank));
+      shrink(x_.from(first), tokens, {a, inputs}, rank, inputs, entry.scale, {shrunk.data(), rank});
+      const Rows<const float> b{a + rank * inputs, entry.outputs};
+      multiply_dense({{shrunk.data(), rank}, b, rank, {out[first] + entry.column, out.stride}, true}, tokens,
+                     entry.outputs);
     });
   }
 
@@ -99,22 +92,13 @@ class LowRank {
   // One projection's factors, for consecutive tokens that share them.
   struct Term {
     LoraEntry entry;
-    const float *a, *b;
-    int64_t first, tokens, shrunk;
+    const float* a;
+    int64_t first, tokens;
   };
 
-  // A panel may straddle two projections.
-  template <class Call>
-  void for_each_piece(int64_t panel, const Call& call) const {
-    for (const Term& term : terms_) {
-      const int64_t first = std::max<int64_t>(panel * kPanel, term.entry.column);
-      const int64_t end = std::min<int64_t>((panel + 1) * kPanel, term.entry.column + term.entry.outputs);
-      if (first < end) call(term, term.b + first - term.entry.column, first - panel * kPanel, end - first);
-    }
-  }
-
+  Rows<const float> x_;
   std::vector<Term> terms_;
-  std::vector<float> shrunk_;
+  std::vector<std::span<const float>> factors_;  // each pair once
 };
 
 void lora_backward(const float* d_out, int64_t tokens, int64_t inputs, int64_t outputs, const Adapters& adapter,

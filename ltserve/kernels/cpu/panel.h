@@ -41,6 +41,12 @@ struct Rows {
   Rows from(int64_t row) const { return {data ? (*this)[row] : nullptr, stride}; }
 };
 
+// Other memory that a product fetches as it goes. Fetched all at once, it would hold the core up as reading it does.
+struct Errand {
+  const char* data = nullptr;
+  int64_t bytes = 0;
+};
+
 // out = start + x * panel. A null `start` is zero; it may be `out` itself.
 template <class Line>
 struct Product {
@@ -50,6 +56,7 @@ struct Product {
   Rows<const float> start;
   Rows<float> out;
   const Line* next;  // a panel of the same shape that starts here is fetched meanwhile
+  Errand errand = {};
 };
 
 // With 16 registers, 6 rows by one pair take 12 sums, the pair, a broadcast and the mask. With 32, eight rows give
@@ -81,6 +88,7 @@ constexpr int kReadOnce = kLanes == 8 ? 0 : 2;
 struct Prefetch {
   const char* at;
   int64_t step;
+  const char *errand, *errand_end;  // a line in each round
 };
 
 template <class Line>
@@ -111,16 +119,18 @@ LT_INLINE void tile(const Product<Line>& p, int64_t first_row, int first_pair, P
   constexpr int kLocality = Height == 1 ? kReadOnce : 2;
   const Line* lines = p.panel.lines;
   const int64_t depth = p.depth, plane = p.panel.plane, round = p.panel.round, step = prefetch.step;
-  const char* ahead = prefetch.at;
+  const char *ahead = prefetch.at, *errand = prefetch.errand;
   int64_t k = 0;
   for (; k + kPlanes <= depth; k += kPlanes, lines += round, ahead += step) {
+    if (Height > 4 && errand < prefetch.errand_end) [[unlikely]]  // fewer rows leave memory no time to spare
+      __builtin_prefetch(std::exchange(errand, errand + 64), 0, 2);
     LT_UNROLL for (int i = 0; i < kPlanes; ++i) {
       __builtin_prefetch(ahead + i * plane * sizeof(Line), 0, kLocality);
       add(lines[i * plane], k, i);
     }
   }
   for (; k < depth; ++k, lines += plane) add(*lines, k, 0);
-  prefetch.at = ahead;
+  prefetch.at = ahead, prefetch.errand = errand;
   LT_UNROLL for (int r = 0; r < Height; ++r) {
     LT_UNROLL for (int v = 0; v < 2 * Width; ++v) store(out[r] + column(v), sums[r][v]);
   }
@@ -139,7 +149,8 @@ LT_INLINE void multiply(const Product<Line>& p, int64_t rows) {
   const Strips strips(rows);
   // The prefetch is spread over all passes, so that memory is busy for as long as the FMAs are.
   const int64_t passes = strips.count * (kPairs / tile_pairs(strips.least));
-  Prefetch prefetch{reinterpret_cast<const char*>(p.next), ceil_div(p.panel.round * sizeof(Line), passes)};
+  Prefetch prefetch{reinterpret_cast<const char*>(p.next), ceil_div(p.panel.round * sizeof(Line), passes),
+                    p.errand.data, p.errand.data + p.errand.bytes};
   for (int64_t i = 0; i < strips.count; ++i) strip<kTileRows>(p, strips.first(i), strips.height(i), prefetch);
 }
 
