@@ -71,6 +71,7 @@ def build_spec(
 
 
 def run(command: Callable[..., None]) -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler()
     logging.getLogger("ltserve").addHandler(handler)
     logging.getLogger("ltserve").setLevel(logging.INFO)

@@ -65,7 +65,7 @@ def lt_tune(
     early_stopping_patience: Annotated[str | None, _auto("Checkpoints without a better validation loss; off.")] = None,
     gradient_checkpointing: Annotated[bool | None, typer.Option(help="By default, as far as memory demands.")] = None,
     seed: Annotated[int, typer.Option(min=-(2**63), max=2**63 - 1)] = 0,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the data and show what is masked.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check the data, and show what is masked.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start afresh, whatever DIR holds.")] = False,
     revision: command.Revision = None,
     quant: command.Quant = None,
@@ -94,8 +94,8 @@ def lt_tune(
     start_files = AdapterFiles.read(adapter) if adapter else None
     start = Adapter(start_files.digest, str(adapter.absolute())) if adapter and start_files else None
     brief = Brief(data, validation, method, settings, seed, local.began(None if overwrite else output), start)
-    if adapter and output and adapter.resolve() == output.resolve():
-        raise LtserveError("the result would replace the adapter that it starts from; choose another folder for -o")
+    if adapter and output and adapter.resolve().is_relative_to(output.resolve()):
+        raise LtserveError("the result could replace the adapter that it starts from; choose another folder for -o")
 
     files = builds.text_files(spec)
     sizes = read_json(files, "config.json", _Sizes)

@@ -63,7 +63,8 @@ def tune(engine: Engine, brief: Brief, data: Data, folder: Path, *, overwrite: b
         console.print(f"{plan.steps} steps: {recipe}")
         asyncio.run(race(engine.run(), _train(run)))
         if not run.finished:
-            raise LtserveError(f"stopped after step {run.progress.step}; the same command resumes")
+            command = "the same command without --overwrite" if overwrite else "the same command"
+            raise LtserveError(f"stopped after step {run.progress.step}; {command} resumes")
         _finish(run, folder)
 
 

@@ -76,14 +76,16 @@ class Plan:
     def __init__(self, brief: Brief, data: Data, engine: Engine, max_rank: int, recipe: Recipe | None = None) -> None:
         """A `recipe` that was settled earlier stays, whatever "auto" means by now."""
         self.data, self.began, manifest, native = data, brief.began, engine.manifest, engine.native
-        start = AdapterFiles.of(brief.start).decode(native.projections).config if brief.start else None
+        start = AdapterFiles.of(brief.start).decode(native.projections) if brief.start else None
         training, held_out = data.training.examples, data.validation.examples if data.validation else []
         assert data.training.method
+        if (rank := start.rank if start else recipe.rank if recipe else 0) > max_rank:
+            raise LtserveError(f"the adapter's rank is {rank}, over the {max_rank} of --max-lora-rank")
         self.recipe: Recipe = recipe or recipes.resolve(
             brief.settings,
             data.training.method,
             brief.seed,
-            recipes.shape(brief.settings, native.projections, start, max_rank),
+            recipes.shape(brief.settings, native.projections, start.config if start else None, max_rank),
             examples=len(training),
             width=native.width,
             length=data.training.max_length,

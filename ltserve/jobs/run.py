@@ -147,6 +147,8 @@ class Run:
 
     async def _checkpoint(self, listener: Listener) -> None:
         step = self.progress.step
+        if not self.plan.data.validation:  # nothing has run since the update, which may have wrecked the model
+            await self._feed([next(packing.packs(self.plan.batch(step)[:1]))], None, 0)
         record = msgspec.json.encode(replace(self.plan.record, steps=step)).decode()
         await self._order(SaveAdapter(str(self.checkpoint(step)), record))
         self.progress.checkpoints.append(step)
@@ -176,9 +178,10 @@ class Run:
         return self._folder / f"state-{step}.safetensors"
 
     def _load(self) -> Progress:
-        progress = Progress.load(self._folder) or Progress(self.plan.identity, self.plan.began)
+        if not (progress := Progress.load(self._folder)) or not progress.step:
+            return Progress(self.plan.identity, self.plan.began)
         if progress.identity != self.plan.identity:
-            raise OtherJob(f"{self._folder} holds a job with another model, template, data or settings")
+            raise OtherJob(f"{self._folder} holds a job with another model, number format, template, data or settings")
         return progress
 
     async def _order(self, order: Order) -> Outcome:

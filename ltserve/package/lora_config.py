@@ -34,18 +34,19 @@ _ALLOWED: dict[str, list[Any]] = {
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal", "mica", "nora"],
 }
 
-Rank = Annotated[int, Meta(ge=1)]
+Rank = Annotated[int, Meta(ge=1, le=10**6)]
+Alpha = Annotated[int, Meta(ge=-(10**9), le=10**9)] | Annotated[float, Meta(ge=-1e9, le=1e9)]
 Names = str | list[str]
 
 
 class LoraConfig(Struct, frozen=True):
     target_modules: Names
     r: Rank = 8
-    lora_alpha: int | float = 8
+    lora_alpha: Alpha = 8
     lora_dropout: float = 0
     use_rslora: bool = False
     rank_pattern: dict[str, Rank] | None = {}
-    alpha_pattern: dict[str, int | float] | None = {}
+    alpha_pattern: dict[str, Alpha] | None = {}
     exclude_modules: Names | None = None
     layers_to_transform: int | list[int] | None = None
     layers_pattern: Names | None = None
@@ -88,7 +89,7 @@ class LoraConfig(Struct, frozen=True):
         if layers is None or layers == []:
             return True
         for pattern in [lists] if isinstance(lists, str) else lists:
-            if found := _match(rf"(?:.*?\.)??{pattern}\.(?P<layer>\d+)\..*", name):
+            if found := _match(rf"(?:.*?\.)??(?:{pattern})\.(?P<layer>\d+)\..*", name):
                 return int(found["layer"]) in ([layers] if isinstance(layers, int) else layers)
         return False
 

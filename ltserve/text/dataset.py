@@ -47,7 +47,8 @@ class Dataset:
         if self.cut_lines:
             yield f"{_lines(self.cut_lines)} cut to max_length, {self.max_length}, losing {self.cut_tokens} tokens"
         if self.dropped_lines:
-            yield f"{_lines(self.dropped_lines)} dropped, with no token left to train on"
+            lack = "no difference left between the answers" if self.method == "dpo" else "no token left to train on"
+            yield f"{_lines(self.dropped_lines)} dropped, with {lack}"
         if self.ignored_keys:
             yield f"these keys were ignored: {some([ascii(key) for key in self.ignored_keys])}"
 
@@ -57,7 +58,7 @@ class Dataset:
             self.cut_lines.append(number)
             self.cut_tokens += lost
         kept = [sequence for sequence in kept if sequence.labels]
-        if len(kept) >= (2 if self.method == "dpo" else 1):
+        if kept and (self.method != "dpo" or kept[0] != kept[-1]):
             self.examples.append(kept)
         else:
             self.dropped_lines.append(number)

@@ -187,6 +187,13 @@ def test_a_setting_from_the_future_is_refused_unless_it_is_off(server, root):
     assert "use_magic" in refusal(load(server, "future", "future"))["message"]
 
 
+@pytest.mark.parametrize("change", [{"lora_alpha": 1e300}, {"lora_alpha": 10**400}, {"rank_pattern": {"q": 10**400}}])
+def test_a_number_out_of_range_is_refused(server, root, change):
+    folder = shutil.copytree(root / "a", root / "vast", dirs_exist_ok=True)
+    (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | change))
+    assert min(change) in refusal(load(server, "vast", "vast"))["message"]
+
+
 def test_a_pickle_is_refused(server, root):
     folder = shutil.copytree(root / "a", root / "pickled")
     torch.save(tensors(folder), folder / "adapter_model.bin")

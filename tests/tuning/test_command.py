@@ -38,6 +38,7 @@ def test_an_interrupted_run_resumes_and_gives_the_servers_adapter(tiny_package, 
 
     before = (out / WEIGHTS).read_bytes()
     assert "--overwrite" in refusal("lt-tune", *arguments, "--rank", 4)
+    assert "starts from" in refusal("lt-tune", *arguments, "--adapter", out / "checkpoints/step-20", "--overwrite")
     assert (out / WEIGHTS).read_bytes() == before
     assert run("lt-tune", *arguments, "--rank", 4, "--epochs", 1, "--overwrite").returncode == 0
     assert {min(tensor.shape) for tensor in tensors(out).values()} == {4}
@@ -52,6 +53,12 @@ def test_a_dry_run_shows_what_is_masked_and_needs_no_compiler(tiny_folder, tmp_p
     assert trained == "  trained '[b]Pong<|im_end|>'"
 
 
+def test_a_run_that_never_began_leaves_its_folder_free(tiny_package, data, tmp_path):
+    arguments = tiny_package, "--data", data, "-o", tmp_path / "out", "--epochs", 1
+    assert "--train-memory" in refusal("lt-tune", *arguments, "--train-memory", "1MiB")
+    assert run("lt-tune", *arguments, "--rank", 4).returncode == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -60,7 +67,6 @@ def test_a_dry_run_shows_what_is_masked_and_needs_no_compiler(tiny_folder, tmp_p
         (["--max-length", "9000"], "context is 2048"),
         (["--target-modules", "q_proj,nope"], "'nope'"),
         (["--method", "dpo"], "line 1: "),
-        (["--train-memory", "1MiB"], "--train-memory"),
     ],
 )
 def test_bad_input_is_refused(tiny_package, data, tmp_path, arguments, message):

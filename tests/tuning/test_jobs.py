@@ -181,6 +181,8 @@ def test_cut_and_dropped_lines_are_counted(server):
         ([chat("red " * 60, "yes")], {"max_length": 32}, "no token to train on"),
         (jsonl(chats(1)) + b"\n{oops\n", {}, "line 3: "),
         ([preference("red", "yes", "no")], {}, "for the method dpo"),
+        ([preference("red", "so " * 30 + "yes", "so " * 30)], {"method": "dpo", "max_length": 40}, "no difference"),
+        (chats(1), {"n_epochs": 1, "learning_rate": 100, "learning_rate_multiplier": 100, "alpha": 1e4}, "is NaN"),
         ([chat("red " * 1900, "yes")] * 2, {"rank": 16}, "raise --train-memory"),
     ],
 )

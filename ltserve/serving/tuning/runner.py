@@ -78,11 +78,24 @@ class Runner:
         async with self._training:
             if not await self._jobs.update(job.id, ["queued", "running"], [event("Running")], status="running"):
                 return
-            if plan := self._checked.pop(job.id, None) or await self._plan(job, "running"):
-                folder = self._store.folder / "jobs" / job.id
-                folder.mkdir(exist_ok=True)
-                await self._drive(job, await asyncio.to_thread(Run, self._engine, plan, folder))
+            try:
+                run = await self._open(job)
+            except LtserveError as error:  # it was accepted once, so its work must outlive a mistaken restart
+                message = f"Paused, since the server's options have changed: {error}. Restart as before, and resume it"
+                await self._jobs.update(job.id, ["running"], [event(message, "warn")], status="paused")
+                return
+            if run:
+                await self._drive(job, run)
             await self._store.run(self._store.sweep)
+
+    async def _open(self, job: Job) -> Run | None:
+        if not (plan := self._checked.pop(job.id, None) or await self._plan(job, "running")):
+            return None
+        if not self._engine.capacity.adapter_slots:
+            raise LtserveError("there are no adapter slots; see --max-adapters")
+        folder = self._store.folder / "jobs" / job.id
+        folder.mkdir(exist_ok=True)
+        return await asyncio.to_thread(Run, self._engine, plan, folder)
 
     async def _drive(self, job: Job, run: Run) -> None:
         reporter = Reporter(job, run, self._jobs, self._library)
