@@ -35,7 +35,9 @@ MaxAdapters = Annotated[
     int | None, typer.Option(min=0, max=256, help=f"Different adapters in one batch; {MAX_ADAPTERS}.")
 ]
 MaxLoraRank = Annotated[int | None, typer.Option(min=1, max=MAX_RANK, help=f"Of a served adapter; {MAX_LORA_RANK}.")]
-Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="By default the container's cores.")]
+Tp = Annotated[int | None, typer.Option(min=1, help="Ranks that split each layer.")]
+Pp = Annotated[int | None, typer.Option(min=1, help="Stages of a pipeline, each with --tp ranks.")]
+Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="For all of a host's ranks; its container's cores.")]
 ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file to use in place of the model's.")]
 TemplateDate = Annotated[str | None, typer.Option(help="What the template sees as today: YYYY-MM-DD.")]
 
@@ -63,11 +65,16 @@ def build_spec(
     calibrate: Calibrate,
     merge: Merge = None,
     allow_base_mismatch: AllowBaseMismatch = False,
+    *,
+    tp: Tp,
+    pp: Pp,
 ) -> options.BuildSpec:
     if calibrate and quant not in options.FOUR_BIT:
         raise LtserveError("--calibrate is for the 4-bit formats; add --quant nvfp4 or --quant mxfp4")
     text, adapter = (str(path.absolute()) if path else None for path in (calibrate, merge))
-    return options.BuildSpec(model, revision, quant, kv_dtype, text, adapter, allow_base_mismatch and bool(merge))
+    return options.BuildSpec(
+        model, revision, quant, kv_dtype, text, adapter, allow_base_mismatch and bool(merge), tp=tp, pp=pp
+    )
 
 
 def run(command: Callable[..., None]) -> None:

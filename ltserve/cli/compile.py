@@ -11,6 +11,7 @@ from ltserve.engine import builds
 from ltserve.package import sources
 from ltserve.package.reader import Package
 from ltserve.package.summary import summary
+from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
 
 
@@ -24,6 +25,8 @@ def lt_compile(
     quant: command.Quant = None,
     kv_dtype: command.KvDtype = None,
     calibrate: command.Calibrate = None,
+    tp: command.Tp = None,
+    pp: command.Pp = None,
     merge: command.Merge = None,
     allow_base_mismatch: command.AllowBaseMismatch = False,
     max_adapters: command.MaxAdapters = None,
@@ -35,7 +38,9 @@ def lt_compile(
     inspect: Annotated[bool, typer.Option("--inspect", help="Check a package and print what it holds.")] = False,
 ) -> None:
     """Compile MODEL into one self-contained .pt2 package."""
-    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate, merge, allow_base_mismatch)
+    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate, merge, allow_base_mismatch, tp=tp, pp=pp)
+    if check and (tp or 1) * (pp or 1) > 1:
+        raise LtserveError("--check runs one rank; leave out --tp and --pp")
     spec = replace(spec, max_adapters=max_adapters, max_lora_rank=max_lora_rank)
     if not output and (inspect or check) and builds.as_it_is(spec):
         output = Path(model)
@@ -58,10 +63,9 @@ def _default_output(spec: BuildSpec) -> Path:
         return path
     name = path.stem if sources.kind_of(spec) in ("package", "program") else path.resolve().name
     # A conversion never lands on its source, whose precision it has lost.
-    return Path(
-        "-".join(filter(None, [name, spec.merge and "merged", spec.quant, spec.kv_dtype and f"kv{spec.kv_dtype}"]))
-        + ".pt2"
-    )
+    changes = [spec.merge and "merged", spec.quant, spec.kv_dtype and f"kv{spec.kv_dtype}"]
+    changes += [f"{axis}{size}" for axis, size in (("tp", spec.tp), ("pp", spec.pp)) if size]
+    return Path("-".join(filter(None, [name, *changes])) + ".pt2")
 
 
 def main() -> None:

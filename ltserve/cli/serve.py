@@ -1,20 +1,26 @@
 """`lt-serve`."""
 
+import asyncio
+import os
 import socket
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 
 from ltserve.cli import command
 from ltserve.engine import builds
 from ltserve.engine.engine import Engine
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.layout import Cluster
 from ltserve.spec.options import EngineOptions, ServerOptions, Speculation
 
 _ENGINE, _SERVER = EngineOptions(), ServerOptions()
+LEAST_SECRET = 16
 
 
 def _adapters(flags: list[str]) -> dict[str, Path]:
@@ -26,6 +32,21 @@ def _adapters(flags: list[str]) -> dict[str, Path]:
     return adapters
 
 
+def _cluster(secret: str | None, port: int, seconds: int) -> Cluster | None:
+    """From the variables that torchrun sets, where each of its processes stands for a host."""
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        return None
+    if len(secret or "") < LEAST_SECRET:
+        raise LtserveError(f"several hosts need the same LT_WORKER_SECRET, of at least {LEAST_SECRET} characters")
+    names = {"host": "RANK", "hosts": "WORLD_SIZE", "address": "MASTER_ADDR"}
+    given = {field: os.environ.get(name) for field, name in names.items()}
+    with suppress(ValueError):
+        cluster = msgspec.convert(given | {"port": port, "secret": secret, "seconds": seconds}, Cluster, strict=False)
+        if 0 <= cluster.host < cluster.hosts and cluster.address.encode("idna"):
+            return cluster
+    raise LtserveError(f"several hosts need a RANK below WORLD_SIZE, and a MASTER_ADDR; they have {given}")
+
+
 def lt_serve(
     model: command.Model,
     revision: command.Revision = None,
@@ -33,6 +54,8 @@ def lt_serve(
     kv_dtype: command.KvDtype = None,
     calibrate: command.Calibrate = None,
     merge: command.Merge = None,
+    tp: command.Tp = None,
+    pp: command.Pp = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = _SERVER.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = _SERVER.port,
     served_model_name: Annotated[str | None, typer.Option(help="By default the hub id or the folder's name.")] = None,
@@ -45,7 +68,9 @@ def lt_serve(
     memory: Annotated[
         int | None,
         typer.Option(
-            parser=command.size, metavar="SIZE", help="For the worker: weights, KV pool and the rest, such as 4GiB."
+            parser=command.size,
+            metavar="SIZE",
+            help="For a host's workers: weights, KV pool and the rest, such as 4GiB.",
         ),
     ] = None,
     speculate: Annotated[
@@ -67,9 +92,24 @@ def lt_serve(
     train_share: Annotated[
         float, typer.Option(min=0.01, max=0.99, help="A job's share of the time while requests are running.")
     ] = _ENGINE.train_share,
+    worker_secret: Annotated[
+        str | None, typer.Option(help="Under torchrun: what the hosts prove to each other.")
+    ] = None,
+    worker_port: Annotated[
+        int, typer.Option(min=1, max=65535, help="Under torchrun: where host 0 meets them.")
+    ] = 29600,
+    rendezvous_timeout: Annotated[
+        int, typer.Option(min=1, max=1500, help="Seconds to wait for the other hosts.")
+    ] = 300,
 ) -> None:
     """Serve MODEL over OpenAI's HTTP API. Anything but a .pt2 is first compiled into a cache."""
-    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate, merge, allow_base_mismatch)
+    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate, merge, allow_base_mismatch, tp=tp, pp=pp)
+    cluster = _cluster(worker_secret, worker_port, rendezvous_timeout)
+    if cluster and cluster.host:
+        from ltserve.engine.follower import Follower
+
+        asyncio.run(Follower(builds.obtain(spec), cluster, threads).run())
+        return
     engine_options = EngineOptions(
         threads,
         memory,
@@ -81,6 +121,7 @@ def lt_serve(
         max_lora_rank,
         train_memory,
         train_share,
+        cluster,
     )
     options = ServerOptions(
         host,

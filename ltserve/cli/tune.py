@@ -71,6 +71,8 @@ def lt_tune(
     quant: command.Quant = None,
     kv_dtype: command.KvDtype = None,
     calibrate: command.Calibrate = None,
+    tp: command.Tp = None,
+    pp: command.Pp = None,
     allow_base_mismatch: command.AllowBaseMismatch = False,
     threads: command.Threads = None,
     train_memory: command.TrainMemory = None,
@@ -90,7 +92,7 @@ def lt_tune(
     if target_modules and target_modules != "auto":
         given["target_modules"] = [name.strip() for name in target_modules.split(",")]
     settings = _settings({name: given[name] for name in Settings.__struct_fields__})
-    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate)
+    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate, tp=tp, pp=pp)
     start_files = AdapterFiles.read(adapter) if adapter else None
     start = Adapter(start_files.digest, str(adapter.absolute())) if adapter and start_files else None
     brief = Brief(data, validation, method, settings, seed, local.began(None if overwrite else output), start)

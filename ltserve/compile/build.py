@@ -1,6 +1,5 @@
 """A build from start to end."""
 
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,21 +8,22 @@ import msgspec
 from torch import Tensor
 
 from ltserve import __version__, text
-from ltserve.compile import archive, layerwise, lower, merge, precision, tensors
-from ltserve.compile.export import MAX_TOKENS, Export, export
+from ltserve.compile import archive, layerwise, merge, precision, ranks, tensors
+from ltserve.compile.export import export
 from ltserve.compile.progress import stage
 from ltserve.compile.verify import verify
 from ltserve.host import limits
 from ltserve.host.files import atomic_write, digest
 from ltserve.kernels import build, library, ops
+from ltserve.models import sharding
 from ltserve.models.checkpoint import store_of
-from ltserve.models.language_model import LanguageModel, attention_layers
+from ltserve.models.language_model import LanguageModel
 from ltserve.models.program import blame
-from ltserve.package import manifest, platforms, sources
-from ltserve.package.manifest import Graph, Manifest, Native, Stored, WeightSpec
+from ltserve.package import manifest, sources
+from ltserve.package.manifest import Manifest, Stored, WeightSpec
 from ltserve.package.reader import Package
+from ltserve.spec.layout import Layout
 from ltserve.spec.options import FOUR_BIT, BuildJob, BuildSpec
-from ltserve.worker.weights import packed_bytes
 
 CALIBRATION_WINDOWS = 48
 
@@ -38,6 +38,9 @@ def run(job: BuildJob) -> str:
         samples = _calibration(model, job.spec.calibrate)
         calibration = digest(*(ids.numpy().tobytes() for ids in samples)) if samples else store.calibration
     kv_dtype = precision.assign(model, store, job.spec)
+    old = Package.open(Path(job.spec.model)).manifest if sources.kind_of(job.spec) == "package" else None
+    layout = Layout(**_chosen(("tp", "pp"), old and old.layout, job.spec))
+    sharding.check(model, layout)
     with stage("Building the kernels"):
         kernels = build.library(cxx)
         library.load(kernels, limits.cores())
@@ -51,13 +54,14 @@ def run(job: BuildJob) -> str:
         origin,
         loaded.source or b"",
         repr((exported.weights, model.context_length, calibration)),
-        *map(exported.digest, (exported.stage, exported.head)),
+        *map(exported.digest, exported.graphs),
     )
     if job.output is None:
         return identity
 
     with stage("Compiling the graphs"):
-        members, native = _native_part(model, exported, kernels, cxx)
+        traces = ranks.trace(model, exported, layout)
+        members, native = ranks.native_part(model, exported, traces, kernels, cxx)
     members |= {manifest.TEXT_FOLDER + name: data for name, data in store.files.items()}
     if loaded.source is not None:
         members[manifest.PROGRAM] = loaded.source
@@ -100,23 +104,22 @@ def run(job: BuildJob) -> str:
                     },
                     kv_dtype=kv_dtype,
                     calibration=calibration,
-                    **_adapter_limits(job.spec),
+                    layout=layout,
+                    **_chosen(("max_adapters", "max_lora_rank"), old, job.spec),
                 )
             )
         with stage("Checking compiled against eager"):
             try:
-                verify(Package.open(Path(file.name)), model)
+                for rank, (part, _) in enumerate(traces):
+                    verify(Package.open(Path(file.name)), rank, part)
             except RuntimeError as error:
                 raise blame(error, "running the compiled model") from None
     return identity
 
 
-def _adapter_limits(spec: BuildSpec) -> dict[str, Any]:
-    """A rebuild keeps those that the options leave out."""
-    old = Package.open(Path(spec.model)).manifest if sources.kind_of(spec) == "package" else None
-    chosen = (
-        (name, getattr(source, name, None)) for source in (old, spec) for name in ("max_adapters", "max_lora_rank")
-    )
+def _chosen(names: tuple[str, ...], old: object, spec: BuildSpec) -> dict[str, Any]:
+    """A rebuild keeps the settings that the options leave out."""
+    chosen = ((name, getattr(source, name, None)) for source in (old, spec) for name in names)
     return {name: value for name, value in chosen if value is not None}
 
 
@@ -125,31 +128,3 @@ def _calibration(model: LanguageModel, text: str | None) -> list[Tensor]:
     windows = layerwise.windows(Path(text), model) if text else []
     count = min(len(windows), CALIBRATION_WINDOWS)
     return [windows[i * len(windows) // count] for i in range(count)]
-
-
-def _native_part(model: LanguageModel, exported: Export, kernels: Path, cxx: str) -> tuple[dict[str, bytes], Native]:
-    cpu, weights = lower.target(), exported.weights
-    members, graphs = {manifest.KERNELS: kernels.read_bytes()}, {}
-    jobs = [(traced.program, exported.digest(traced), cxx, cpu) for traced in (exported.stage, exported.head)]
-    with lower.lowering_meanwhile(*jobs[1]):
-        compiled = [lower.lower(*job) for job in jobs]
-    for name, traced, files in zip(("stage", "head"), (exported.stage, exported.head), compiled, strict=True):
-        folder = f"data/aotinductor/{name}/"
-        members |= {folder + file: data for file, data in files.items()}
-        constants = {constant: weights.index(spec) for constant, spec in traced.constants.items()}
-        graphs[name] = Graph(folder + next(file for file in files if file.endswith(".so")), constants)
-    return members, Native(
-        platform=platforms.describe(cpu.features, members.values()),
-        stage=graphs["stage"],
-        head=graphs["head"],
-        weights=weights,
-        weight_bytes=sum(
-            packed_bytes(spec) if spec.layout == "packed" else sum(4 * math.prod(part.shape) for part in spec.parts)
-            for spec in weights
-        ),
-        width=exported.width,
-        max_tokens=MAX_TOKENS,
-        block_size=library.BLOCK_SIZE,
-        pages=[archive.describe(*layer.page) for layer in attention_layers(model)],
-        projections=model.projections,
-    )

@@ -1,5 +1,6 @@
 """Tracing a model into its two graphs. Weights are placeholders here: a graph holds their shapes alone."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -29,15 +30,20 @@ class Traced:
 @dataclass(frozen=True)
 class Export:
     stage: Traced
-    head: Traced
+    head: Traced | None  # of the last stage
     own: dict[str, Tensor]
+    carried: int  # the width of the stage's input, unless that is tokens
     width: int
     vocab_size: int
 
     @property
+    def graphs(self) -> list[Traced]:
+        return [self.stage, self.head] if self.head else [self.stage]
+
+    @property
     def weights(self) -> list[WeightSpec]:
         """In the order of their use, which becomes their order in memory."""
-        return list(dict.fromkeys([*self.stage.constants.values(), *self.head.constants.values()]))
+        return list(dict.fromkeys(spec for graph in self.graphs for spec in graph.constants.values()))
 
     def digest(self, graph: Traced) -> str:
         """Of all that its compiled code depends on. A checkpoint's values are no part of that."""
@@ -49,7 +55,8 @@ class Export:
         return digest(repr((nodes, list(graph.constants), graph.program.range_constraints)), *values)
 
 
-def export(model: LanguageModel) -> Export:
+def export(model: LanguageModel, carried: int = 0, whole: Mapping[str, Tensor] | None = None) -> Export:
+    """For a rank's part, `whole` has the own tensors of the model that it was cut from."""
     model.eval().requires_grad_(False)
     declared = weights_of(model)
     for weight in declared:
@@ -81,7 +88,7 @@ def export(model: LanguageModel) -> Export:
             tensor = tensors[target]
             assert isinstance(tensor, Tensor)
             if id(tensor) not in specs:
-                name = f"{OWN}{prefix}{target}"
+                name = f"{OWN}{prefix}{target}" if whole is None else _name_in(whole, tensor)
                 specs[id(tensor)] = WeightSpec("plain", (Part(name, tuple(tensor.shape)),))
                 own[name] = tensor.detach()
         return Traced(program, {target: specs[id(tensors[target])] for target in used})
@@ -94,11 +101,25 @@ def export(model: LanguageModel) -> Export:
     adapters = slots, torch.zeros(13, 17), torch.zeros(13, len(model.projections), ops.LORA_WORDS, dtype=torch.int32)
     count = Dim("slots", min=1)
     adapter_shapes = {0: tokens}, {0: count, 1: Dim("floats", min=1)}, {0: count}
-    inputs = (ids, positions, rows, torch.zeros(3, 5, dtype=torch.int32), *adapters, *pages)
+    first = ids if model.first else torch.zeros(7, carried)
+    inputs = (first, positions, rows, torch.zeros(3, 5, dtype=torch.int32), *adapters, *pages)
     stage = trace(model, "", inputs, (*[{0: tokens}] * 3, tables, *adapter_shapes, ({0: blocks},) * len(pages)))
     width = _output_width(stage, "norm")
+    if not model.last:
+        return Export(stage, None, own, carried, width, 0)
     head = trace(model.head, "head.", (torch.zeros(7, width),), ({0: tokens},))
-    return Export(stage, head, own, width, _output_width(head, "head"))
+    return Export(stage, head, own, carried, width, _output_width(head, "head"))
+
+
+def _name_in(own: Mapping[str, Tensor], tensor: Tensor) -> str:
+    """A parameter or a buffer is the same memory. A constant within `forward` has been made again."""
+    alike = {name: other for name, other in own.items() if (other.dtype, other.shape) == (tensor.dtype, tensor.shape)}
+    same = [name for name, other in alike.items() if other.data_ptr() == tensor.data_ptr()]
+    if not (found := same or [name for name, other in alike.items() if torch.equal(other, tensor)]):
+        raise LtserveError(
+            "the model makes another constant each time that it runs; keep it in a parameter or a buffer"
+        )
+    return found[0]
 
 
 def table_width(model: LanguageModel) -> int:

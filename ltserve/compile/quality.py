@@ -15,6 +15,7 @@ from ltserve.kernels import ops
 from ltserve.models.checkpoint import PackageStore, store_of
 from ltserve.models.language_model import LanguageModel
 from ltserve.package.reader import Package
+from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import CheckJob
 from ltserve.worker.graphs import Graphs, load_kernels
 from ltserve.worker.steps import allocate_pages
@@ -27,6 +28,8 @@ _HEAD_ROWS = 64
 def check(job: CheckJob) -> str:
     package = Package.open(Path(job.package))
     native = package.native()
+    if len(native.ranks) > 1:
+        raise LtserveError(f"--check runs one rank, and {job.package} has {len(native.ranks)}; add --tp 1 --pp 1")
     variant = load_kernels(package, limits.cores())
     model = merge.load(job.source).model.eval()
     store = store_of(model.checkpoint)
@@ -39,7 +42,7 @@ def check(job: CheckJob) -> str:
     }
 
     with stage("Scoring the text"):
-        graphs = Graphs(package, native)
+        graphs = Graphs(package)
         served = (graphs.head(hidden).log_softmax(-1) for hidden in _predicting(list(_served(graphs, sequences))))
         if store.formats():
             loss = sum(_loss(ours, target) for ours, target in zip(served, targets, strict=True))
@@ -77,7 +80,7 @@ def _predicting(hidden: list[Tensor]) -> Iterator[Tensor]:
 
 def _served(graphs: Graphs, sequences: list[Tensor]) -> Iterator[Tensor]:
     table = torch.arange(layerwise.WINDOW // graphs.native.block_size, dtype=torch.int32)[None]
-    pages = allocate_pages(graphs.native, table.numel())
+    pages = allocate_pages(graphs.rank, table.numel())
     for ids in sequences:
         chunks = torch.arange(len(ids), dtype=torch.int32).split(graphs.native.max_tokens)
         yield torch.cat([graphs.stage(ids[at], at.clone(), at * 0, table, pages) for at in chunks])

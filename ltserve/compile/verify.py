@@ -22,42 +22,47 @@ from ltserve.worker.steps import allocate_pages
 TOLERANCE, QUANTIZED_TOLERANCE = 2e-3, 0.1
 
 
-def verify(package: Package, model: LanguageModel) -> None:
-    """Compiled must equal eager at the ends of each dynamic size, where lowering may have fixed one in silence."""
-    native = package.native()
-    graphs = Graphs(package, native)
-    loaded = dict(zip(native.weights, graphs.weights, strict=True))
+def verify(package: Package, rank: int, model: LanguageModel) -> None:
+    """Compiled must equal eager at the ends of each dynamic size, where lowering may have fixed one in silence.
+
+    A rank runs without its peers here, so each sum over them has one term.
+    """
+    graphs = Graphs(package, rank)
+    native, ours = graphs.native, graphs.rank
+    loaded = dict(zip(ours.weights, graphs.weights, strict=True))
     for weight in weights_of(model):
         weight.data = loaded.get(weight.spec, weight.data)
 
     quantized = package.manifest.matrices or package.manifest.kv_dtype != "auto"
     compare = functools.partial(_compare, tolerance=QUANTIZED_TOLERANCE if quantized else TOLERANCE)
     longest = min(MAX_TOKENS, model.context_length)
-    random, adapters = torch.Generator().manual_seed(0), _two_slots(native.projections)
+    random, adapters = torch.Generator().manual_seed(0), _two_slots(native.projections, ours.projections)
     for sequences, length, width in [(1, 1, 1), (2, 1, 2), (1, longest, table_width(model)), (MAX_TOKENS, 1, 1)]:
         each = -(-length // native.block_size)
         tables = torch.zeros(sequences, width, dtype=torch.int32)
         tables[:, :each] = torch.arange(sequences * each).view(sequences, each)
         ids = torch.randint(package.manifest.vocab_size, (sequences * length,), generator=random, dtype=torch.int32)
+        ids = ids if model.first else torch.randn(len(ids), ours.carried, generator=random)
         positions = torch.arange(length, dtype=torch.int32).repeat(sequences)
         rows = torch.arange(sequences, dtype=torch.int32).repeat_interleave(length)
         # Each layer reads only what it has just written, so they can share pages, which would otherwise take gigabytes.
-        shared = dict(zip(native.pages, allocate_pages(native, sequences * each), strict=True))
-        pages = [shared[page] for page in native.pages]
+        shared = dict(zip(ours.pages, allocate_pages(ours, sequences * each), strict=True))
+        pages = [shared[page] for page in ours.pages]
         slots = rows % 3 - 1
         hidden = graphs.stage(ids, positions, rows, tables, pages, adapters.choose(slots))
         if not hidden.isfinite().any():
             raise LtserveError("the model computes nothing but NaN or infinite values")
         fault = f"the compiled model differs from the eager one on {sequences} sequences of {length} tokens"
         compare(hidden, model(ids, positions, rows, tables, *adapters.choose(slots), *pages), fault)
-        compare(graphs.head(hidden), model.head(hidden), fault)
+        if model.last:
+            compare(graphs.head(hidden), model.head(hidden), fault)
         alone = graphs.stage(ids[:1], positions[:1], rows[:1], tables, pages)
         compare(alone, hidden[:1], "a token's result depends on the other tokens in its step")
 
 
-def _two_slots(projections: list[Projection]) -> Slots:
+def _two_slots(projections: list[Projection], held: list[Projection]) -> Slots:
     loras = [Lora.fresh(LoraConfig("all-linear", rank), projections, seed=0) for rank in (1, 2)]
-    slots = Slots(projections, torch.empty(2, 1 + loras[1].size))
+    slots = Slots(held, torch.empty(2, 1 + loras[1].size))
     for slot, lora in enumerate(loras):
         for pair in lora.factors.values():
             pair.b.fill(0.01)

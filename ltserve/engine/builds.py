@@ -39,6 +39,7 @@ def as_it_is(spec: BuildSpec) -> Package | None:
         return None
     package = Package.open(Path(spec.model))
     same = satisfies(package.manifest.quant, spec.quant) and spec.kv_dtype in (None, package.manifest.kv_dtype)
+    same = same and spec.tp in (None, package.manifest.layout.tp) and spec.pp in (None, package.manifest.layout.pp)
     return package if same else None
 
 
@@ -50,7 +51,7 @@ def obtain(spec: BuildSpec) -> Package:
     # A source keeps only its latest package for each set of options, so retraining every week does not fill the disk.
     source = spec.model if kind == "hub" else str(Path(spec.model).resolve())
     options = spec.revision, spec.quant, spec.kv_dtype, spec.calibrate, spec.merge, spec.allow_base_mismatch
-    shelf = cache_folder("packages") / digest(source, repr(options))
+    shelf = cache_folder("packages") / digest(source, repr((options, spec.tp, spec.pp)))
     if kind == "hub":
         contents = sources.hub_commit(spec.model, spec.revision)
         spec = msgspec.structs.replace(spec, revision=contents)
@@ -93,7 +94,7 @@ def text_files(spec: BuildSpec) -> dict[str, bytes]:
 def _release_digest() -> str:
     """Of our own code, as a version number does not change between two commits."""
     root = Path(ltserve.__file__).parent
-    folders = ("compile", "kernels", "layers", "models", "package", "quant")
+    folders = ("compile", "kernels", "layers", "models", "package", "parallel", "quant")
     files = sorted(
         path for folder in folders for path in (root / folder).rglob("*") if path.suffix in (".py", ".h", ".cpp")
     )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Self
 
 from ltserve.engine import capacity
+from ltserve.engine.hosts import Rendezvous
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
 from ltserve.engine.supervisor import Supervisor
@@ -15,7 +16,7 @@ from ltserve.profiling.metrics import Load, Metrics, Timeline
 from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, Unavailable
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.request import Adapter, Output, Request
-from ltserve.spec.step import Ready, StepResult, WorkerSpec
+from ltserve.spec.step import Place, Ready, StepResult, WorkerSpec
 
 log = logging.getLogger("ltserve")
 
@@ -83,7 +84,9 @@ class Engine:
                 sizes.slot_floats,
                 sizes.train_bytes,
                 options.train_share,
-            )
+                Place((0, capacity.ranks_each(manifest, options.cluster))),
+            ),
+            Rendezvous(options.cluster, package.model_digest) if options.cluster else None,
         )
         self.ready = self._supervisor.ready
         self.train, self.end_training = self._supervisor.order, self._supervisor.end_training
@@ -98,6 +101,7 @@ class Engine:
             max_tokens=native.max_tokens,
             max_sequences=self._max_sequences,
             max_adapters=sizes.adapter_slots,
+            stages=manifest.layout.pp,
             speculate=options.speculate is not None,
         )
         self._pool_tokens = sizes.blocks * native.block_size
@@ -157,7 +161,9 @@ class Engine:
 
     def _on_ready(self, ready: Ready) -> None:
         log.info(
-            "Worker ready: %s kernels, %d threads, KV for %d tokens",
+            "Workers ready: tp %d, pp %d, %s kernels, %d threads each, KV for %d tokens",
+            self.manifest.layout.tp,
+            self.manifest.layout.pp,
             ready.variant,
             self.capacity.threads,
             self._pool_tokens,
@@ -177,13 +183,16 @@ class Engine:
                 self._record_end(sequence, event.finish_reason)
         self._dispatch()
 
-    def _on_lost(self) -> None:
+    def _on_lost(self) -> bool:
+        """Returns whether one request is charged with it."""
+        charged = len(self._scheduler.present) == 1
         self.metrics.worker_lost()
         for sequence in self._scheduler.forget_worker():
             self._live[sequence][0].put(
                 GenerationFailed(f"{sequence.losses} workers died while computing this request")
             )
             self._record_end(sequence, "error")
+        return charged
 
     def _load(self) -> Load:
         scheduler = self._scheduler

@@ -10,13 +10,15 @@ from ltserve.spec.request import Output
 from ltserve.spec.step import Chunk, StepPlan, StepResult
 
 STEPS_IN_FLIGHT = 2
-"""One runs and one waits, so the worker never waits for us. PENDING can reach back no further."""
+"""One runs and one waits, so the worker never waits for us. PENDING can reach back no further. A pipeline has one
+for each stage, and no PENDING.
+"""
 
 SPECULATIVE_TOKENS = 8
 """In a step with guesses. Up to about here they ride on weights that must be read anyway; beyond, they cost."""
 
-MAX_LOSSES = 3
-"""A sequence that workers keep dying on would otherwise be retried for ever."""
+MAX_LOSSES = 2
+"""A sequence that workers keep dying on would otherwise be retried for ever. Only steps that it ran alone count."""
 
 
 class Scheduler:
@@ -28,6 +30,7 @@ class Scheduler:
         max_tokens: int,
         max_sequences: int,
         max_adapters: int = 0,
+        stages: int = 1,
         speculate: bool = False,
     ) -> None:
         self.pool = BlockPool(blocks)
@@ -37,12 +40,14 @@ class Scheduler:
         self.preemptions = 0
         self._block_size, self._max_tokens, self._max_sequences = block_size, max_tokens, max_sequences
         self._max_adapters, self._speculate = max_adapters, speculate
-        self._steps = 0
+        self._stages, self._steps = stages, 0
+        self._suspects: list[Sequence] = []  # were in flight when a worker died. Each runs alone, up to its next token
         self._guessing = False  # the step in flight has guesses, so where its sequences stand is not known
 
     def plan(self) -> StepPlan | None:
         """The next step, if one can be sent now."""
-        if len(self.in_flight) == STEPS_IN_FLIGHT or (self.in_flight and self._guessing) or not self._make_room():
+        depth = max(STEPS_IN_FLIGHT, self._stages)
+        if len(self.in_flight) == depth or (self.in_flight and self._guessing) or not self._make_room():
             return None
         drafts = self._drafts()
         if drafts and self.in_flight:
@@ -51,13 +56,18 @@ class Scheduler:
         budget = self._max_tokens
         members: list[Sequence] = []
         chunks: list[Chunk] = []
-        for sequence in self._candidates():
+        # Each stage of a pipeline should have a step to run, and a sequence can be in only one of them.
+        # A step with guesses flies alone, so it takes everyone.
+        most = -(-min(len(self.running) + len(self.waiting), self._max_sequences) // (1 if drafts else self._stages))
+        for sequence in self._on_trial() if self._suspects else self._candidates():
+            if self._stages > 1 and sequence.draws_in_flight:
+                continue  # its token is the last stage's, and the first cannot fill it in
             if count := min(sequence.length - sequence.scheduled, budget):
                 members.append(sequence)
                 chunks.append(
                     sequence.next_chunk(count, self._fit(sequence, drafts.get(sequence, [])[: budget - count]))
                 )
-                if not (budget := budget - len(chunks[-1].tokens)):
+                if not (budget := budget - len(chunks[-1].tokens)) or len(chunks) == most:
                     break
         if not chunks:
             return None
@@ -69,13 +79,13 @@ class Scheduler:
         plan, members = self.in_flight.popleft()
         assert step.number == plan.number, "steps run in order"
         events: list[tuple[Sequence, Output | GenerationFailed]] = []
-        for sequence, chunk, result in zip(members, plan.chunks, step.chunks, strict=True):
+        for i, (sequence, chunk, result) in enumerate(zip(members, plan.chunks, step.chunks, strict=True)):
             sequence.in_flight -= 1
             sequence.draws_in_flight -= chunk.draw is not None
             if sequence.done:
                 self._release(sequence)
-            elif result.fault:
-                events.append((sequence, GenerationFailed(result.fault)))
+            elif i in step.faults:
+                events.append((sequence, GenerationFailed(step.faults[i])))
                 self.finish(sequence)
             elif not result.finite and chunk.draw and chunk.draw.draft:
                 sequence.drafter = None  # a wrong guess may be to blame, and guesses must not change the outcome
@@ -87,9 +97,10 @@ class Scheduler:
                 self.finish(sequence)
             else:
                 output = sequence.accept(chunk, result)
-                for i in range(chunk.start // self._block_size, sequence.confirmed // self._block_size):
-                    self.pool.publish(sequence.blocks[i], sequence.block_key(i, self._block_size))
+                for block in range(chunk.start // self._block_size, sequence.confirmed // self._block_size):
+                    self.pool.publish(sequence.blocks[block], sequence.block_key(block, self._block_size))
                 if output:
+                    self._acquit(sequence)
                     events.append((sequence, output))
                     if output.finish_reason:
                         self.finish(sequence)
@@ -99,14 +110,21 @@ class Scheduler:
         """Ends a sequence, for whatever reason and wherever it is."""
         if not sequence.done:
             sequence.done = True
+            self._acquit(sequence)
             (self.running if sequence.blocks else self.waiting).remove(sequence)
             self._release(sequence)
 
+    @property
+    def present(self) -> list[Sequence]:
+        """In the steps in flight."""
+        return list(dict.fromkeys(member for _, members in self.in_flight for member in members))
+
     def forget_worker(self) -> list[Sequence]:
         """Its pages and steps are gone. Every sequence starts again from its tokens, but for those returned."""
-        for sequence in self.in_flight[0][1] if self.in_flight else ():
-            sequence.losses += 1
-        for sequence in [*self.running, *(member for _, members in self.in_flight for member in members)]:
+        if len(present := self.present) == 1:
+            present[0].losses += 1
+        self._suspects += (sequence for sequence in present if not sequence.done and sequence not in self._suspects)
+        for sequence in *self.running, *present:
             sequence.blocks, sequence.in_flight, sequence.draws_in_flight = [], 0, 0
             sequence.rewind(0)
         self.waiting.extendleft(reversed(self.running))
@@ -150,6 +168,21 @@ class Scheduler:
             self.waiting.remove(sequence)
             self.running.append(sequence)
             yield sequence
+
+    def _on_trial(self) -> Iterator[Sequence]:
+        suspect = self._suspects[0]
+        if not suspect.blocks:
+            if not self._admit(suspect):
+                yield from self.running  # until they have made room
+                return
+            self.waiting.remove(suspect)
+            self.running.append(suspect)
+        if all(members == [suspect] for _, members in self.in_flight):
+            yield suspect
+
+    def _acquit(self, sequence: Sequence) -> None:
+        if sequence in self._suspects:
+            self._suspects.remove(sequence)
 
     def _next(self) -> Sequence | None:
         """While the first in line waits for an adapter slot, only the base's requests pass it: they keep none busy."""

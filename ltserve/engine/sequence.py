@@ -26,7 +26,7 @@ class Sequence:
     in_flight: int = 0  # steps that name its blocks
     draws_in_flight: int = 0
     done: bool = False
-    losses: int = 0  # workers that died on its steps since its last token
+    losses: int = 0  # workers that died on steps of its own, since its last token
     cached_tokens: int | None = None  # at its first admission
     drafter: Drafter | None = field(default_factory=Drafter)
     _keys: list[bytes] = field(default_factory=list)

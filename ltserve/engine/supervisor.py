@@ -1,30 +1,36 @@
-"""Keeping a worker alive: starting it, noticing that it is dead or stuck, and starting another."""
+"""Keeping the workers alive: starting them, noticing that one is dead or stuck, and starting them all anew."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
-from ltserve.engine.worker import Worker, WorkerLost
+from ltserve.engine.frames import Lost
+from ltserve.engine.hosts import Rendezvous
+from ltserve.engine.pool import Pool
+from ltserve.engine.worker import Answer
+from ltserve.host.tasks import race
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.step import Ready, Refusal, StepPlan, StepResult, WorkerSpec
+from ltserve.spec.step import ANSWER_SECONDS, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
 from ltserve.spec.training import End, Order, Outcome
 
 # A worker that owes us an answer is stalled when it uses no CPU, so a long step on a large model is no stall.
 STALL_SECONDS = 3
 KILL_SECONDS = 30
-ANSWER_SECONDS = 1800  # however busy it is: for its start, and for each step
-CRASH_LOOP = 3  # workers in a row that die young, without finishing a step
+WAITING_CPU = 0.05  # of a core: the most that a frozen worker's peers use as they wait for it
+CRASH_LOOP = 3  # generations in a row that die young, without finishing a step
 YOUNG_SECONDS = 60
 
 log = logging.getLogger("ltserve")
 
 
 class Supervisor:
-    def __init__(self, spec: WorkerSpec) -> None:
-        self._spec = spec
-        self._worker = Worker(spec)
+    def __init__(self, spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> None:
+        self._spec, self._rendezvous = spec, rendezvous
+        self._start()
         self.up = self.stalled = False
         self._owed = 1  # answers; the first is Ready
         self._owing = asyncio.Event()
@@ -37,7 +43,7 @@ class Supervisor:
             await self._ready.wait()
 
     def send(self, message: StepPlan | Order) -> None:
-        self._worker.send(message)
+        self._pool.send(frame(message))
         self._owed += 1
         self._owing.set()
 
@@ -56,58 +62,74 @@ class Supervisor:
         return outcome
 
     async def run(
-        self, on_ready: Callable[[Ready], None], on_result: Callable[[StepResult], None], on_lost: Callable[[], None]
+        self, on_ready: Callable[[Ready], None], on_result: Callable[[StepResult], None], on_lost: Callable[[], bool]
     ) -> None:
         """Ends only by cancellation, or with an LtserveError if no worker can serve."""
+        fault = None
+        try:
+            await self._run(partial(self._hear, on_ready, on_result), on_lost)
+        except LtserveError as error:
+            fault = f"host 0 gave up: {error}"
+            raise
+        finally:
+            if self._rendezvous:
+                self._rendezvous.dismiss(fault)
+
+    async def _run(self, hear: Callable[[Answer], None], on_lost: Callable[[], bool]) -> None:
         crashes = 0
         while True:
             self._owed, self._answers = 1, 0
-            watchdog = asyncio.create_task(self._watch())
-            try:
-                await self._listen(on_ready, on_result)
-            except WorkerLost:
-                pass
-            finally:
-                watchdog.cancel()
-                self.up = self.stalled = False
-                self._ready.clear()
-                status = self._worker.close()
-            on_lost()
-            # A job that kills workers is failed by its own count, and must not end the server.
-            useful = self._answers > 1 or self._outcomes or (self._answers and not self._owed and self._is_old())
+            status = await self._run_generation(hear)
+            # A request or a job that kills workers is failed by its own count, and must not end the server.
+            charged = on_lost() or bool(self._outcomes)
+            useful = self._answers > 1 or (self._answers and not self._owed and self._is_old())
+            fault = self._pool.fault()
             while self._outcomes:
-                self._outcomes.popleft().set_result(Outcome(orphaned=True))
-            crashes = 0 if useful else crashes + 1
+                self._outcomes.popleft().set_result(Outcome(fault, orphaned=not fault))
+            crashes = 0 if useful or charged else crashes + 1
             if crashes == CRASH_LOOP:
                 raise LtserveError(
-                    f"the worker died {crashes} times in a row, last with status {status}; "
+                    f"a worker died {crashes} times in a row, last with status {status}; "
                     "if it printed no error above, it may have been killed for lack of memory: see --memory"
                 )
-            log.warning("The worker ended with status %d; starting another", status)
-            self._worker = Worker(self._spec)
+            log.warning("A worker ended with status %d; starting anew", status)
+            self._start()
 
-    async def _listen(self, on_ready: Callable[[Ready], None], on_result: Callable[[StepResult], None]) -> None:
-        await self._worker.connect()
-        while True:
-            message = await self._worker.receive()
-            self._owed -= 1
-            self._answers += 1
-            self.stalled = False
-            match message:
-                case StepResult():
-                    on_result(message)
-                case Outcome():
-                    self._outcomes.popleft().set_result(message)
-                case Ready():
-                    self.up = True
-                    self._ready.set()
-                    on_ready(message)
-                case Refusal():
-                    raise LtserveError(message.message)
+    def _start(self) -> None:
+        self._spec = self._rendezvous.place(self._spec) if self._rendezvous else self._spec
+        self._pool, self._started = Pool(self._spec), time.monotonic()
+
+    async def _run_generation(self, hear: Callable[[Answer], None]) -> int:
+        try:
+            if self._rendezvous:
+                self._pool.members += await self._rendezvous.gather(self._spec)
+            with contextlib.suppress(Lost):
+                await race(self._pool.listen(hear), self._watch())
+        finally:
+            self.up = self.stalled = False
+            self._ready.clear()
+            status = self._pool.close()
+        return status
+
+    def _hear(self, on_ready: Callable[[Ready], None], on_result: Callable[[StepResult], None], answer: Answer) -> None:
+        self._owed -= 1
+        self._answers += 1
+        self.stalled = False
+        match answer:
+            case StepResult():
+                on_result(answer)
+            case Outcome():
+                self._outcomes.popleft().set_result(answer)
+            case Ready():
+                self.up = True
+                self._ready.set()
+                on_ready(answer)
+            case Refusal():
+                raise LtserveError(answer.message)
 
     async def _watch(self) -> None:
         """Counts its own ticks, not the clock, so that a pause of the whole server is not held against the worker."""
-        answers, cpu, unanswered, frozen = -1, 0.0, 0, 0
+        answers, cpu, unanswered, frozen = -1, [0.0], 0, 0
         while True:
             if not self._owed:
                 self._owing.clear()
@@ -116,12 +138,13 @@ class Supervisor:
             if not self._owed or self._answers != answers:
                 answers, unanswered, frozen = self._answers, 0, 0
                 continue
-            before, cpu = cpu, self._worker.cpu_seconds()
-            unanswered, frozen = unanswered + 1, frozen + 1 if cpu == before else 0
+            before, cpu = cpu, self._pool.cpu_seconds()
+            used = [now - then for now, then in zip(cpu, before, strict=False)]
+            unanswered, frozen = unanswered + 1, frozen + 1 if 0 in used and sum(used) < WAITING_CPU else 0
             self.stalled = frozen >= STALL_SECONDS
             if frozen >= KILL_SECONDS or unanswered >= ANSWER_SECONDS:
-                log.warning("The worker has not answered for %d s; ending it", unanswered)
-                self._worker.kill()
+                log.warning("A worker has not answered for %d s; ending it", unanswered)
+                raise Lost
 
     def _is_old(self) -> bool:
-        return time.monotonic() - self._worker.started > YOUNG_SECONDS
+        return time.monotonic() - self._started > YOUNG_SECONDS

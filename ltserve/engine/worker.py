@@ -1,16 +1,17 @@
-"""The front process's handle on one worker process. It knows no tokens."""
+"""A handle on one worker process. It knows no tokens."""
 
 import asyncio
 import contextlib
 import socket
-import time
+from collections.abc import Callable
 
 import msgspec
 import psutil
 
+from ltserve.engine import frames
 from ltserve.host import allocator, children
-from ltserve.spec.step import FRAME_HEADER, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
-from ltserve.spec.training import Order, Outcome
+from ltserve.spec.step import Ready, Refusal, StepResult, WorkerSpec
+from ltserve.spec.training import Outcome
 
 _ENVIRONMENT = {
     # The kernels bring their own threads.
@@ -24,41 +25,33 @@ Answer = Ready | Refusal | StepResult | Outcome
 _decoder = msgspec.msgpack.Decoder(Answer)
 
 
-class WorkerLost(Exception):
-    pass
-
-
 class Worker:
     """Starts at once, even before there is an event loop: its import of torch is most of a server's start."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self._socket, theirs = socket.socketpair()
+        store = [spec.place.store_fd] if spec.place.store_fd is not None and spec.place.rank == 0 else []
+        fds = spec.package_fd, spec.place.shared_fd, *store
         with theirs:
-            self._process = children.spawn(
-                "ltserve.worker", spec, stdout=theirs.fileno(), env=_ENVIRONMENT, fds=[spec.package_fd]
-            )
-        self.started = time.monotonic()
+            self._process = children.spawn("ltserve.worker", spec, stdout=theirs.fileno(), env=_ENVIRONMENT, fds=fds)
         self._writer: asyncio.StreamWriter | None = None
 
-    async def connect(self) -> None:
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+    async def listen(self, hear: Callable[[Answer], None]) -> None:
+        reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+        while True:
+            hear(await frames.read(reader, _decoder))
 
-    def send(self, message: StepPlan | Order) -> None:
-        if self._writer and not self._writer.is_closing():  # if it is, `receive` is about to say so
-            self._writer.write(frame(message))
+    def send(self, frame: bytes) -> None:
+        if self._writer and not self._writer.is_closing():  # if it is, `listen` is about to say so
+            self._writer.write(frame)
 
-    async def receive(self) -> Answer:
-        try:
-            (size,) = FRAME_HEADER.unpack(await self._reader.readexactly(FRAME_HEADER.size))
-            message: Answer = _decoder.decode(await self._reader.readexactly(size))
-        except (asyncio.IncompleteReadError, ConnectionError, msgspec.DecodeError) as error:
-            raise WorkerLost from error
-        return message
-
-    def cpu_seconds(self) -> float:
+    def cpu_seconds(self) -> list[float]:
         with contextlib.suppress(psutil.Error):
-            return float(sum(psutil.Process(self._process.pid).cpu_times()[:2]))
-        return 0
+            return [sum(psutil.Process(self._process.pid).cpu_times()[:2])]
+        return [0]
+
+    def fault(self) -> None:
+        """Its own come as answers."""
 
     def kill(self) -> None:
         self._process.kill()

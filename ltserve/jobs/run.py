@@ -7,6 +7,7 @@ every step after it is a function of the plan alone. So a job that is killed at 
 import asyncio
 import time
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
@@ -21,6 +22,7 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import Feed, Order, Outcome, Row, SaveAdapter, SaveState, Update
 
 SAVE_SECONDS = 30  # of work that a kill may cost
+PACKS_FOR_EACH_STAGE = 7  # in an order, for each stage past the first: a pipeline then idles an eighth of its time
 MAX_LOSSES = 3  # of workers, with no new step in between
 
 
@@ -137,12 +139,13 @@ class Run:
         return validation
 
     async def _feed(self, packs: Iterable[list[Row]], weight: float | None, step: int) -> tuple[float, int]:
-        loss, right = 0.0, 0
-        for turn, rows in enumerate(packs):
+        loss, right, turn, left = 0.0, 0, 0, iter(packs)
+        size = 1 + PACKS_FOR_EACH_STAGE * (self._engine.manifest.layout.pp - 1)
+        while some := list(islice(left, size)):
             if self._stopping:
                 raise _Stopped
-            outcome = await self._order(Feed(rows, weight, (step, turn)))
-            loss, right = loss + outcome.loss, right + outcome.right
+            outcome = await self._order(Feed(some, weight, (step, turn)))
+            loss, right, turn = loss + outcome.loss, right + outcome.right, turn + len(some)
         return loss, right
 
     async def _checkpoint(self, listener: Listener) -> None:

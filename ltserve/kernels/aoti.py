@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,14 @@ class Runner:
 
     def run(self, inputs: list[Tensor]) -> Tensor:
         return self._runner.run(inputs)[0]
+
+
+def gloo(store: Any, name: str, member: int, size: int, address: str, timeout: timedelta) -> Any:
+    """A group that listens on `address` alone. The public way to one takes an interface's name, or every address."""
+    kind: Any = torch.distributed.ProcessGroupGloo
+    options = kind._Options()
+    options._devices, options._timeout, options._threads = [kind.create_device(hostname=address)], timeout, 1
+    return kind(torch._C._distributed_c10d.PrefixStore(name, store), member, size, options)
 
 
 def can_choose_cpu() -> bool:

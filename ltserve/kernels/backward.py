@@ -26,6 +26,26 @@ class AddNorm(Function):
         return *(d_x if needed else None for needed in ctx.needs_input_grad[:2]), None, None
 
 
+class AllReduce(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tag: int) -> Any:
+        return _ops.lt_all_reduce(x, tag)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        return d_out, None
+
+
+class FanOut(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        return _ops.lt_all_reduce(d_out.contiguous(), 0)
+
+
 class GatedAct(Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Any:

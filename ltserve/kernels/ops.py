@@ -76,10 +76,30 @@ def lora_backward(
     )
 
 
+def all_reduce(x: Tensor, tag: int) -> Tensor:
+    """The sum over the ranks of a stage, which must all give the same `tag`."""
+    op: Any = backward.AllReduce.apply if x.requires_grad else _ops.lt_all_reduce
+    out: Tensor = op(x.contiguous(), tag)
+    if torch.compiler.is_exporting():
+        # For `add_norm`. If nothing else reads `out`, the compiler drops this call.
+        out.summed_from = x.contiguous(), tag, out._version  # type: ignore[attr-defined]
+    return out
+
+
+def fan_out(x: Tensor) -> Tensor:
+    """Marks an input that each rank uses for its own outputs, so that its gradient is the sum of theirs."""
+    out: Tensor = backward.FanOut.apply(x) if x.requires_grad else x  # type: ignore[no-untyped-call]
+    return out
+
+
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    residual = None if residual is None else residual.contiguous()
+    if (source := getattr(x, "summed_from", None)) and source[2] == x._version:
+        normed, total = _ops.lt_reduce_add_norm(*source[:2], residual, weight, eps)
+        return normed, total
     training = x.requires_grad or (residual is not None and residual.requires_grad)
     op: Any = backward.AddNorm.apply if training else _ops.lt_add_norm
-    normed, total = op(x.contiguous(), None if residual is None else residual.contiguous(), weight, eps)
+    normed, total = op(x.contiguous(), residual, weight, eps)
     return normed, total
 
 
@@ -138,6 +158,8 @@ def register_shape_rules() -> list[torch._ops.OpOverload]:
         "lt_embed": lambda ids, packed, format, vocab, width: rows_like(ids, width),
         "lt_linear": lambda x, packed, bias, format, outputs, *_: rows_like(x, outputs),
         "lt_add_norm": lambda x, *_: (rows_like(x, x.shape[1]), rows_like(x, x.shape[1])),
+        "lt_all_reduce": lambda x, tag: rows_like(x, x.shape[1]),
+        "lt_reduce_add_norm": lambda x, *_: (rows_like(x, x.shape[1]), rows_like(x, x.shape[1])),
         "lt_gated_act": lambda gate_up: rows_like(gate_up, gate_up.shape[1] // 2),
         "lt_rope": lambda qkv, *_: rows_like(qkv, qkv.shape[1]),
         "lt_attention": lambda qkv, pages, positions, rows, tables, heads, kv_heads: rows_like(

@@ -7,6 +7,7 @@ from ltserve.kernels import ops
 from ltserve.layers.batch import Batch
 from ltserve.layers.dense import Linear
 from ltserve.layers.weight import Weight, data
+from ltserve.parallel import shares
 from ltserve.spec.errors import LtserveError
 
 
@@ -41,6 +42,7 @@ class Attention(nn.Module):
         dim = 2 * len(frequencies)
         self.heads, self.kv_heads, self.eps = heads, kv_heads, qk_norm_eps or 0.0
         self.head_dim, self.kv_dtype = dim, "auto"
+        self.work = heads * dim  # for a query and a key; as in `Linear`
         self.register_buffer("frequencies", frequencies.float().contiguous())
         sizes = {f"{name}.q_proj": heads * dim, f"{name}.k_proj": kv_heads * dim, f"{name}.v_proj": kv_heads * dim}
         self.qkv = Linear(width, sizes, bias=qkv_bias)
@@ -57,3 +59,11 @@ class Attention(nn.Module):
         qkv = ops.rope(self.qkv(x), batch.positions, self.frequencies, *norms, self.heads, self.kv_heads, self.eps)
         out: Tensor = self.out(batch.attend(self, qkv))
         return out
+
+    def keep_share(self, share: int, ranks: int, tag: int) -> None:
+        heads = shares.of_heads(self.heads, self.kv_heads, share, ranks)
+        queries, kv = (range(span.start * self.head_dim, span.stop * self.head_dim) for span in heads)
+        self.heads, self.kv_heads = map(len, heads)
+        self.work //= ranks
+        self.qkv.keep_outputs([queries, kv, kv], ranks)
+        self.out.keep_inputs(queries, ranks, tag)

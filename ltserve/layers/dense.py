@@ -1,13 +1,17 @@
 """The layers that treat each token on its own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ltserve.kernels import ops
 from ltserve.layers.batch import Batch
 from ltserve.layers.weight import Weight, data
+from ltserve.parallel import shares
+from ltserve.quant.formats import FORMATS
 
 
 class Embedding(nn.Module):
@@ -15,9 +19,20 @@ class Embedding(nn.Module):
         super().__init__()
         self.vocab_size, self.width = vocab_size, width
         self.weight = Weight.matrix({name: vocab_size}, width)
+        self._held, self._tag = range(vocab_size), 0
 
     def forward(self, ids: Tensor) -> Tensor:
-        return ops.embed(ids, self.weight.data, self.weight.spec.format, self.vocab_size, self.width)
+        weight, size = self.weight, len(self._held)
+        if not self._tag:
+            return ops.embed(ids, weight.data, weight.spec.format, size, self.width)
+        places = ids - self._held.start
+        nearest = places.clamp(0, size - 1)
+        rows = ops.embed(nearest, weight.data, weight.spec.format, size, self.width)
+        return ops.all_reduce(rows * (places == nearest)[:, None], self._tag)
+
+    def keep_share(self, share: int, ranks: int, tag: int) -> None:
+        self._held, self._tag = shares.of_width(self.vocab_size, share, ranks), tag
+        self.weight.keep("rows", [self._held])
 
 
 class Linear(nn.Module):
@@ -34,10 +49,31 @@ class Linear(nn.Module):
         # The model sets these: where the layer stands in the adapters' entries, and the batch that is passing through.
         self.projections = range(0)
         self.batch: Batch | None = None
+        # How it is split among the ranks of a stage.
+        self.split: Literal["outputs", "inputs"] | None = None
+        self.work = self.inputs * self.outputs  # a token's multiplications: the ranks' mean, so all have one number
+        self._padding = self._tag = 0
 
     def forward(self, x: Tensor) -> Tensor:
-        _check_width(self, x, self.inputs)
-        return self.product(x) if self.batch is None else self.batch.multiply(self, x)
+        _check_width(self, x, self.inputs - self._padding)
+        x = ops.fan_out(x) if self.split == "outputs" else x
+        x = functional.pad(x, (self._padding, 0)) if self._padding else x
+        out = self.product(x) if self.batch is None else self.batch.multiply(self, x)
+        return ops.all_reduce(out, self._tag) if self.split == "inputs" else out
+
+    def keep_outputs(self, spans: Sequence[range], ranks: int) -> None:
+        """A span of each projection."""
+        self.split, self.outputs, self.work = "outputs", sum(map(len, spans)), self.work // ranks
+        for weight in filter(None, (self.weight, self.bias)):
+            weight.keep("rows", spans)
+
+    def keep_inputs(self, span: range, ranks: int, tag: int) -> None:
+        """A span that starts inside a block of scales takes the whole block, and meets the rest of it with zeros."""
+        self._padding = span.start % (FORMATS[self.weight.spec.format].block_columns or 1)
+        self.split, self.inputs, self.work, self._tag = "inputs", self._padding + len(span), self.work // ranks, tag
+        self.weight.keep("columns", [range(span.start - self._padding, span.stop)])
+        if span.start:
+            self.bias = None  # the sum takes it once
 
     def product(self, x: Tensor, adapters: ops.Adapters | None = None, thinned: Tensor | None = None) -> Tensor:
         lora = (adapters, self.projections, thinned) if self.projections else ()
@@ -68,6 +104,11 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.down(ops.gated_act(self.gate_up(x)))
         return out
+
+    def keep_share(self, share: int, ranks: int, tag: int) -> None:
+        inner = shares.of_width(self.down.inputs, share, ranks)
+        self.gate_up.keep_outputs([inner, inner], ranks)
+        self.down.keep_inputs(inner, ranks, tag)
 
 
 def _check_width(layer: nn.Module, x: Tensor, width: int) -> None:

@@ -12,6 +12,20 @@ from ltserve.package.manifest import Projection
 from ltserve.spec.errors import LtserveError
 
 
+def part_for(projections: Sequence[Projection], factors: Mapping[str, Factors]) -> dict[str, Factors]:
+    """A layer that is split by inputs has some of A and all of B, and one split by outputs the reverse."""
+    held = {projection.name: projection for projection in projections}
+    return {
+        name: Factors(pair.a[:, at.first_input :][:, : at.inputs], pair.b[at.first_output :][: at.outputs], pair.scale)
+        for name, pair in factors.items()
+        if (at := held.get(name))
+    }
+
+
+def size_of(factors: Mapping[str, Factors]) -> int:
+    return sum(pair.a.size + pair.b.size for pair in factors.values())
+
+
 class Slots:
     def __init__(self, projections: Sequence[Projection], factors: Tensor) -> None:
         """`factors` is float32, with a row for each slot."""
@@ -25,16 +39,24 @@ class Slots:
         return ops.Adapters(slots, self.factors, self.entries)
 
     def load(self, slot: int, factors: Mapping[str, Factors]) -> None:
-        if (size := sum(pair.a.size + pair.b.size for pair in factors.values())) > self.factors.shape[1]:
+        """Takes this rank's part of them."""
+        factors = part_for(self._projections, factors)
+        if (size := size_of(factors)) > self.factors.shape[1]:
             raise LtserveError(f"the adapter has {size} values, and a slot holds {self.factors.shape[1]}")
-        offsets = {}
-        for name, offset, place in self._places(self.factors[slot], factors):
-            offsets[name], place.a[:], place.b[:] = offset, factors[name].a, factors[name].b
+        offsets = self.fill(self.factors[slot], factors)
         self._entries[slot] = 0
         for i, projection in enumerate(self._projections):
             if pair := factors.get(projection.name):
                 entry = offsets[projection.name], len(pair.a), projection.column, projection.outputs, pair.scale
                 self._entries[slot, i] = entry
+
+    @classmethod
+    def fill(cls, row: Tensor, factors: Mapping[str, Factors]) -> dict[str, int]:
+        """Returns where each pair starts."""
+        offsets = {}
+        for name, offset, place in cls._places(row, factors):
+            offsets[name], place.a[:], place.b[:] = offset, factors[name].a, factors[name].b
+        return offsets
 
     @classmethod
     def view(cls, row: Tensor, like: Mapping[str, Factors]) -> dict[str, Factors]:

@@ -1,7 +1,8 @@
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ltserve.package.manifest import Part, WeightSpec
@@ -24,6 +25,11 @@ class Weight(nn.Module):
     @classmethod
     def vector(cls, sizes: Mapping[str, int], suffix: str) -> Self:
         return cls(WeightSpec("float", tuple(Part(f"{name}.{suffix}", (n,)) for name, n in sizes.items())))
+
+    def keep(self, axis: Literal["rows", "columns"], spans: Sequence[range]) -> None:
+        """A span for each part."""
+        cut = zip(self.spec.parts, spans, strict=True)
+        self.spec = replace(self.spec, parts=tuple(replace(part, **{axis: (at.start, at.stop)}) for part, at in cut))
 
 
 def data(weight: Weight | None) -> Tensor | None:

@@ -1,6 +1,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor, nn
 
 from ltserve.kernels import ops
@@ -8,6 +9,9 @@ from ltserve.layers import Attention, Batch, Linear
 from ltserve.layers.batch import PagedBatch
 from ltserve.models.checkpoint import Checkpoint
 from ltserve.package.manifest import Projection
+from ltserve.spec.errors import LtserveError
+
+State = tuple[Tensor | None, ...]  # between two blocks
 
 
 class LanguageModel(nn.Module):
@@ -30,19 +34,12 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.checkpoint, self.context_length = checkpoint, context_length
         self.embed, self.blocks, self.norm, self.head = embed, nn.ModuleList(blocks), norm, head
-        self.projections: list[Projection] = []
-        for layer in _linear_layers(self.blocks):
-            first, column = len(self.projections), 0
-            for part in layer.weight.spec.parts:
-                self.projections.append(
-                    Projection(part.name.removesuffix(".weight"), layer.inputs, part.shape[0], column)
-                )
-                column += part.shape[0]
-            layer.projections = range(first, len(self.projections))
+        self.first = self.last = True  # of a pipeline's stages
+        self._list_projections()
 
     def forward(
         self,
-        ids: Tensor,
+        inputs: Tensor,
         positions: Tensor,
         rows: Tensor,
         tables: Tensor,
@@ -55,11 +52,43 @@ class LanguageModel(nn.Module):
         by_layer = dict(zip(attention_layers(self), pages, strict=True))
         batch = PagedBatch(positions, rows, tables, by_layer, ops.Adapters(slots, factors, entries))
         with self.running(batch):
-            x, residual = self.embed(ids), None
+            state = self.enter(inputs)
             for block in self.blocks:
-                x, residual = block(x, residual, batch)
+                state = block(*state, batch)
+            return self.leave(state)
+
+    def enter(self, inputs: Tensor) -> State:
+        """From token ids, or from what the stage before left."""
+        return (self.embed(inputs), None) if self.first else inputs.chunk(2, dim=1)
+
+    def leave(self, state: State) -> Tensor:
+        x, residual = state
+        if self.last:
             hidden: Tensor = self.norm(x, residual)[0]
-        return hidden.contiguous()
+            return hidden.contiguous()
+        if x is None or residual is None or x.shape[1:] != residual.shape[1:] or x.ndim != 2:
+            raise LtserveError("--pp needs blocks that return an output and a residual, both [tokens, width]")
+        return torch.cat([x, residual], dim=1)
+
+    def keep_blocks(self, span: range) -> None:
+        self.first, self.last = span.start == 0, span.stop == len(self.blocks)
+        self.blocks = self.blocks[span.start : span.stop]
+        if not self.first:
+            self.embed = nn.Identity()
+        if not self.last:
+            self.norm, self.head = nn.Identity(), nn.Identity()
+        self._list_projections()
+
+    def _list_projections(self) -> None:
+        self.projections: list[Projection] = []
+        for layer in _linear_layers(self.blocks):
+            first, column = len(self.projections), 0
+            for part in layer.weight.spec.parts:
+                name, (outputs, inputs) = part.name.removesuffix(".weight"), part.held
+                starts = (span[0] if span else 0 for span in (part.columns, part.rows))
+                self.projections.append(Projection(name, inputs, outputs, column, bool(layer.split), *starts))
+                column += outputs
+            layer.projections = range(first, len(self.projections))
 
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:

@@ -7,10 +7,12 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
+from ltserve.spec.layout import Layout
+
 FORMAT = 1
 """Of the manifest, the text files and the weights, which every later release must read."""
 
-NATIVE_VERSION = 3
+NATIVE_VERSION = 4
 """Of `Native` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
 
 MANIFEST = "extra/manifest.json"
@@ -51,6 +53,7 @@ class Manifest(Struct, frozen=True):
     calibration: str | None = None  # a digest of the text
     max_adapters: int = MAX_ADAPTERS
     max_lora_rank: int = MAX_LORA_RANK
+    layout: Layout = Layout()  # that the graphs are for; the weights are stored whole
 
     @property
     def quant(self) -> str:
@@ -66,9 +69,17 @@ def satisfies(format: str, asked: str | None) -> bool:
     return asked in (None, format) or (asked, format) == ("fp8", "fp8-block")
 
 
-class Part(Struct, frozen=True):
+class Part(Struct, frozen=True, omit_defaults=True):
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # as stored
+    rows: tuple[int, int] | None = None  # the first and the end of those that a rank holds, if not all
+    columns: tuple[int, int] | None = None
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        spans = self.rows, self.columns
+        cut = (size if span is None else span[1] - span[0] for size, span in zip(self.shape, spans, strict=False))
+        return *cut, *self.shape[2:]
 
 
 class WeightSpec(Struct, frozen=True):
@@ -80,7 +91,7 @@ class WeightSpec(Struct, frozen=True):
 
     @property
     def rows(self) -> int:
-        return sum(part.shape[0] for part in self.parts)
+        return sum(part.held[0] for part in self.parts)
 
 
 class Projection(Struct, frozen=True, array_like=True):
@@ -90,6 +101,9 @@ class Projection(Struct, frozen=True, array_like=True):
     inputs: int
     outputs: int
     column: int  # its first, in the layer that computes it along with others
+    split: bool = False  # among the ranks of a stage; the sizes are then this rank's, from these places on
+    first_input: int = 0
+    first_output: int = 0
 
 
 class Platform(Struct, frozen=True):
@@ -105,21 +119,35 @@ class Platform(Struct, frozen=True):
 
 class Graph(Struct, frozen=True):
     library: str  # a member; the rest of its folder belongs with it
-    constants: dict[str, int]  # by their name in the graph: indices into `Native.weights`
+    constants: dict[str, int]  # by their name in the graph: indices into `Rank.weights`
 
 
-class Native(Struct, frozen=True):
-    platform: Platform
-    stage: Graph  # tokens to hidden states
-    head: Graph  # hidden states to logits
+class Rank(Struct, frozen=True):
+    stage: Graph  # from tokens, or what the stage before sends, to what the next takes, or hidden states
+    head: Graph | None  # hidden states to its share of the logits
+    carried: int  # the width of what the stage before sends
     weights: list[WeightSpec]
     weight_bytes: int  # in memory
-    width: int  # of a hidden state
-    max_tokens: int  # in one call of a graph
-    block_size: int
     pages: list[Stored]  # one block of each of the stage's page tensors
     projections: list[Projection]
 
     @property
     def block_bytes(self) -> int:
         return sum({"float16": 2, "uint8": 1}[page.dtype] * math.prod(page.shape) for page in self.pages)
+
+
+class Native(Struct, frozen=True):
+    platform: Platform
+    ranks: list[Rank]
+    width: int  # of a hidden state
+    max_tokens: int  # in one call of a graph
+    block_size: int
+    projections: list[Projection]  # of the whole model
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(rank.weight_bytes for rank in self.ranks)
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(rank.block_bytes for rank in self.ranks)

@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 import msgspec
 
 from ltserve.package import platforms
-from ltserve.package.manifest import FORMAT, MANIFEST, NATIVE_VERSION, TEXT_FOLDER, Manifest, Native
+from ltserve.package.manifest import FORMAT, KERNELS, MANIFEST, NATIVE_VERSION, TEXT_FOLDER, Manifest, Native
 from ltserve.spec.errors import LtserveError
 
 MAX_MANIFEST_BYTES = 64 << 20  # a few hundred bytes a tensor
@@ -71,6 +71,16 @@ class Package:
         if hashlib.sha256(data).hexdigest() != self.manifest.checksums[member]:
             raise self._damaged(f"{member} does not match its checksum")
         return data
+
+    @property
+    def model_digest(self) -> str:
+        """The same for two compiles of one model with one release and the same options, on any machines."""
+        manifest = self.manifest
+        stored = sorted(
+            item for item in manifest.checksums.items() if item[0].startswith("extra/") and item[0] != KERNELS
+        )
+        settings = manifest.release, manifest.native_version, manifest.layout, manifest.kv_dtype
+        return hashlib.sha256(msgspec.json.encode((stored, settings))).hexdigest()
 
     def text_files(self) -> dict[str, bytes]:
         """The checkpoint's config, tokenizer and template."""

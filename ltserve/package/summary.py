@@ -45,10 +45,17 @@ def _native_rows(package: Package) -> dict[str, str]:
     except LtserveError as error:
         return {"runs here": f"no: {error}"}
     needs, kv_dtype = native.platform, package.manifest.kv_dtype.replace("auto", "f16")
-    code = {"stage": native.stage.library, "head": native.head.library, "kernels": KERNELS}
+    graphs = {graph.library for rank in native.ranks for graph in (rank.stage, rank.head) if graph}
+    layout, per_token = package.manifest.layout, [rank.block_bytes // native.block_size for rank in native.ranks]
     return {
-        "native code": ", ".join(f"{name} {package.size(member) / 1e6:.1f} MB" for name, member in code.items()),
-        "KV cache": f"{kv_dtype}, {native.block_bytes // native.block_size} bytes a token",
+        "native code": f"{len(graphs)} graphs, {sum(map(package.size, graphs)) / 1e6:.1f} MB; "
+        f"kernels, {package.size(KERNELS) / 1e6:.1f} MB",
+        "layout": f"tp {layout.tp}, pp {layout.pp}",
+        **{
+            f"rank {i}": f"{rank.weight_bytes / 1e6:.1f} MB of weights, {per_token[i]} bytes of KV a token"
+            for i, rank in enumerate(native.ranks)
+        },
+        "KV cache": f"{kv_dtype}, {sum(per_token)} bytes a token",
         "built for": f"torch {needs.torch}, {needs.device}, {needs.os} {needs.machine}",
         "CPU features": " ".join(needs.cpu_features) or "none",
         "libraries": ", ".join(f"{family} {version}" for family, version in needs.libraries.items()) or "any",

@@ -26,6 +26,9 @@ _FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 class Format(ABC):
+    block_columns: ClassVar[int | None] = None  # that share a scale; None is the whole row
+    codes_in_element: ClassVar[int] = 1
+
     @property
     def suffixes(self) -> list[str]:
         return list(self.layout((1, 1)))
@@ -40,6 +43,19 @@ class Format(ABC):
     @abstractmethod
     def for_kernel(self, stored: Stored) -> tuple[Tensor | None, Tensor | None]:
         """Each row's block scales, and each row's factor, as the kernels' `pack` takes them."""
+
+    def cut(self, stored: Stored, rows: slice, columns: tuple[int, int]) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Some of the codes, with what `for_kernel` gives for them. The first column starts a block."""
+
+        def covering(unit: int) -> slice:
+            return slice(columns[0] // unit, -(-columns[1] // unit))
+
+        scales, factors = self.for_kernel(stored)
+        return (
+            stored[CODES][rows, covering(self.codes_in_element)],
+            None if scales is None else scales[rows, covering(self.block_columns or 1)],
+            None if factors is None else factors[rows],
+        )
 
     def check(self, name: str, stored: Stored, shape: Shape) -> None:
         for suffix, (dtype, expected) in self.layout(shape).items():
@@ -73,7 +89,6 @@ class Scaled(Format):
     """A format that values can be rounded to."""
 
     block_rows: ClassVar[int] = 1
-    block_columns: ClassVar[int | None]  # None is the whole row
 
     @abstractmethod
     def nearest(self, x: Tensor) -> Tensor:
@@ -122,8 +137,6 @@ class Int8(Scaled):
 
 
 class Fp8(Scaled):
-    block_columns: ClassVar[int | None] = None
-
     def layout(self, shape: Shape) -> Layout:
         return {CODES: (E4M3, shape), SCALES: (torch.float32, self.grid(shape))}
 
@@ -150,6 +163,8 @@ class Fp8Block(Fp8):
 
 class Fp4(Scaled):
     """E2M1, two to a byte, the first in its low half."""
+
+    codes_in_element = 2
 
     def nearest(self, x: Tensor) -> Tensor:
         return _round_float(x, mantissa_bits=1, least_normal=1, largest=FP4_MAX)

@@ -28,7 +28,7 @@ class Lifecycle:
     def check_health(self) -> None:
         """Raise `Unavailable`, with the reason, unless a request would be served now."""
         if not self._open_service().engine.healthy:
-            raise Unavailable("The worker is starting, or is making no progress")
+            raise Unavailable("A worker is starting, or is making no progress")
 
     @contextmanager
     def admit(self) -> Iterator[Service]:

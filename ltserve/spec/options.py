@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ltserve.spec.layout import Cluster
+
 Quant = Literal["bf16", "int8", "fp8", "fp8-block", "nvfp4", "mxfp4"]
 FOUR_BIT = ("nvfp4", "mxfp4")
 KvDtype = Literal["auto", "fp8"]
@@ -24,6 +26,8 @@ class BuildSpec(Struct, frozen=True):
     allow_base_mismatch: bool = False
     max_adapters: int | None = None  # these two only set what a server of the package assumes
     max_lora_rank: int | None = None
+    tp: int | None = None  # left out, these stay as a package has them
+    pp: int | None = None
 
 
 class BuildJob(Struct, frozen=True, tag=True):
@@ -45,7 +49,7 @@ class EngineOptions(Struct, frozen=True):
     """`None` is sized from the container's limits and the model."""
 
     threads: int | None = None
-    memory: int | None = None  # bytes for the worker: weights, runtime, adapter slots, training and KV pool
+    memory: int | None = None  # bytes for a host's workers: weights, runtime, adapter slots, training and KV pool
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_waiting: int = 1024
@@ -54,6 +58,7 @@ class EngineOptions(Struct, frozen=True):
     max_lora_rank: int | None = None
     train_memory: int | None = None
     train_share: float = 0.5  # of the worker's time, while requests are running too
+    cluster: Cluster | None = None
 
 
 class ServerOptions(Struct, frozen=True):

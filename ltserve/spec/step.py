@@ -11,6 +11,9 @@ from msgspec import Struct
 
 from ltserve.spec.request import Adapter, Sampling, Score
 
+ANSWER_SECONDS = 1800
+"""For a worker's start and for each step, however busy it is."""
+
 PENDING = -1
 """Stands for the token that the previous step sampled for the same sequence, so that steps can be sent ahead."""
 
@@ -61,13 +64,24 @@ class ChunkResult(Struct, array_like=True):
     tokens: list[int] = []
     scores: list[Score] = []
     prompt_scores: list[Score] = []
-    fault: str | None = None  # its adapter could not be loaded, with the same consequence
 
 
 class StepResult(Struct, frozen=True, array_like=True, tag=True):
     number: int
-    chunks: list[ChunkResult]
+    chunks: list[ChunkResult]  # of several ranks, only one gives them
     kernel_seconds: float
+    faults: dict[int, str] = {}  # the chunks whose adapters could not be loaded; their results and KV mean nothing
+
+
+class Place(Struct, frozen=True):
+    """Where a worker stands among the ranks."""
+
+    neighbours: tuple[int, int] = (0, 1)  # the first and the end of those on its host
+    rank: int = 0
+    shared_fd: int = -1  # their memory
+    address: str = ""  # these three are for several hosts: its own, and that of the store that rank 0 keeps
+    store: tuple[str, int] | None = None
+    store_fd: int | None = None
 
 
 class WorkerSpec(Struct, frozen=True):
@@ -82,6 +96,7 @@ class WorkerSpec(Struct, frozen=True):
     slot_floats: int
     train_bytes: int
     train_share: float
+    place: Place
 
 
 class Ready(Struct, frozen=True, array_like=True, tag=True):

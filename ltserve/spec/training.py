@@ -84,9 +84,12 @@ class Begin(Struct, frozen=True, array_like=True, tag=True):
 class Feed(Struct, frozen=True, array_like=True, tag=True):
     """Add `weight` times the gradient of the rows' summed loss. In DPO, rows come in pairs, the preferred first."""
 
-    rows: list[Row]
+    packs: list[list[Row]]  # several keep a pipeline's stages busy
     weight: float | None  # None only measures
-    place: tuple[int, int] = (0, 0)  # its step and its turn in that, which with the seed decide the dropout
+    place: tuple[int, int] = (
+        0,
+        0,
+    )  # its step, and the first pack's turn in that, which with the seed decide the dropout
 
 
 class Update(Struct, frozen=True, array_like=True, tag=True):

@@ -1,5 +1,6 @@
 """The products and attention of a training pass. They run in slices, with a pause for serving before each."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,8 +48,10 @@ class PackedBatch(Batch):
 
     def mask(self, layer: Linear, x: Tensor) -> Tensor:
         """Dropout's. It is drawn again whenever it is needed, and one serves all the projections of a layer."""
-        random = torch.Generator().manual_seed((self.seed + layer.projections.start) % 2**63)
-        return torch.rand(x.shape, generator=random).ge_(self.dropout).div_(1 - self.dropout)
+        part = layer.weight.spec.parts[0]  # drawn for the whole layer, so that a layout does not change it
+        random = torch.Generator().manual_seed((self.seed + zlib.crc32(part.name.encode())) % 2**63)
+        drawn = torch.rand(len(x), part.shape[1], generator=random)[:, slice(*part.columns or (None,))]
+        return drawn.contiguous().ge_(self.dropout).div_(1 - self.dropout)
 
     def slices(self, count: int, size: int) -> Iterator[slice]:
         """Of nearly equal lengths, none over `size`."""
@@ -123,11 +126,11 @@ def _heads(layer: Attention) -> tuple[int, int]:
 
 
 def _product_rows(layer: Linear) -> int:
-    return min(MOST_ROWS, max(LEAST_ROWS, int(SLICE_FLOPS / (2 * layer.inputs * layer.outputs))))
+    return min(MOST_ROWS, max(LEAST_ROWS, int(SLICE_FLOPS / (2 * layer.work))))
 
 
 def _query_rows(layer: Attention, length: int, products: int) -> int:
-    return max(8, int(SLICE_FLOPS / (2 * products * length * layer.heads * layer.head_dim)))
+    return max(8, int(SLICE_FLOPS / (2 * products * length * layer.work)))
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

@@ -18,10 +18,12 @@ class Budget:
     kept: int  # by all the blocks, for a token
     boundary: int  # a token's state between two blocks
     recompute: bool | None  # None: as few blocks as fit
+    passes: int = 1  # that a stage of a pipeline holds at once
 
     def activations(self, tokens: int, recomputed: int) -> int:
         each = self.kept // self.blocks
-        return tokens * (each * (self.blocks - recomputed + WORKING_BLOCKS) + self.boundary * recomputed)
+        held = each * (self.blocks - recomputed) + self.boundary * recomputed
+        return tokens * (self.passes * held + each * WORKING_BLOCKS)
 
     def recomputed(self, tokens: int) -> int:
         choices = range(self.blocks + 1) if self.recompute is None else [self.blocks * self.recompute]

@@ -14,8 +14,8 @@ _SLICE = 1 << 17  # values: all that a slice touches stays in cache
 
 
 class Optimizer:
-    def __init__(self, parameters: Tensor, recipe: Recipe, pause: Callable[[], None]) -> None:
-        self.gradient = torch.zeros_like(parameters)
+    def __init__(self, parameters: Tensor, gradient: Tensor, recipe: Recipe, pause: Callable[[], None]) -> None:
+        self.gradient = gradient
         moments = ("mean", "mean_square") if recipe.optimizer == "adamw" else ()
         self.state = {"parameters": parameters} | {name: torch.zeros_like(parameters) for name in moments}
         self._recipe, self._pause = recipe, pause

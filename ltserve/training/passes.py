@@ -1,57 +1,50 @@
-"""One pack's way through the model and back."""
+"""One pack's way through this rank's blocks, and back."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ltserve.models.language_model import LanguageModel
+from ltserve.models.language_model import LanguageModel, State
 from ltserve.training.batch import PackedBatch
 
-LOGITS_BYTES = 12 << 20  # at one time, however many labels there are
-LEAST_HEAD_ROWS = 32
 
-State = tuple[Tensor | None, ...]  # between two blocks
-
-
-@dataclass(frozen=True)
-class Scores:
-    logprobs: Tensor  # of each label
-    right: int  # labels that were the likeliest token
-
-
-Weigh = Callable[[Tensor], Tensor]
-"""From the labels' log-probabilities to the loss's gradient with respect to each."""
-
-
-def measure(model: LanguageModel, batch: PackedBatch, vocab_size: int) -> Scores:
-    with model.running(batch), torch.no_grad():
-        return _score(model, batch, _hidden(model, batch, 0, (model.embed(batch.pack.ids), None)), vocab_size)[0]
-
-
-def learn(model: LanguageModel, batch: PackedBatch, vocab_size: int, weigh: Weigh, recomputed: int) -> Scores:
-    """Adds to the batch's gradient. The first `recomputed` blocks keep only their inputs, and run again when their turn
-    comes, to the same bits. torch's own checkpointing would import its compiler, and stall serving for seconds.
+class Pass:
+    """The first `recomputed` blocks keep only their inputs, and run again when their turn comes, to the same bits.
+    torch's own checkpointing would import its compiler, and stall serving for seconds. With None, nothing is kept.
     """
-    with model.running(batch):
-        with torch.no_grad():
-            states: list[State] = [(model.embed(batch.pack.ids), None)]
-            for block in model.blocks[:recomputed]:
-                states.append(block(*states[-1], batch))
-        state = _leaves(states.pop(), asking=bool(states))
-        hidden = _hidden(model, batch, recomputed, state)
-        scores, slopes = _score(model, batch, hidden, vocab_size)
-        _backward((hidden,), (slopes * weigh(scores.logprobs)[:, None],))
-        for block in reversed(model.blocks[:recomputed]):
-            gradients = tuple(None if tensor is None else tensor.grad for tensor in state)
-            state = _leaves(states.pop(), asking=bool(states))
-            _backward(block(*state, batch), gradients)
-    return scores
+
+    def __init__(self, model: LanguageModel, batch: PackedBatch, inputs: Tensor, recomputed: int | None) -> None:
+        self._model, self.batch = model, batch
+        with model.running(batch), torch.no_grad():
+            self._states = [model.enter(inputs)]
+            for block in model.blocks[: recomputed or 0]:
+                self._states.append(block(*self._states[-1], batch))
+            with torch.set_grad_enabled(recomputed is not None):
+                state = self._entry = self._pop()
+                for block in model.blocks[recomputed or 0 :]:
+                    state = block(*state, batch)
+                out = model.leave(state)
+                # From the last stage, only the tokens that a label follows.
+                self.out = out.index_select(0, batch.pack.predicting) if model.last else out
+
+    def backward(self, gradient: Tensor) -> Tensor | None:
+        """Adds to the batch's gradient. Returns that of the inputs, unless they were tokens."""
+        with self._model.running(self.batch):
+            backward((self.out,), (gradient,))
+            while self._states:
+                gradients, self._entry = _gradients(self._entry), self._pop()
+                backward(self._model.blocks[len(self._states)](*self._entry, self.batch), gradients)
+        return (
+            None if self._model.first else torch.cat([each for each in _gradients(self._entry) if each is not None], 1)
+        )
+
+    def _pop(self) -> State:
+        state, asking = self._states.pop(), bool(self._states) or not self._model.first
+        return tuple(None if tensor is None else tensor.detach().requires_grad_(asking) for tensor in state)
 
 
-def kept_bytes(model: LanguageModel, batch: PackedBatch) -> int:
+def kept_bytes(model: LanguageModel, batch: PackedBatch, inputs: Tensor) -> int:
     """What autograd holds for each token when no block is recomputed."""
     kept: dict[int, int] = {}
 
@@ -60,46 +53,16 @@ def kept_bytes(model: LanguageModel, batch: PackedBatch) -> int:
             kept[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 
-    with model.running(batch), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        _hidden(model, batch, 0, (model.embed(batch.pack.ids), None))
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        Pass(model, batch, inputs, 0)
     return sum(kept.values()) // len(batch.positions)
 
 
-def head_rows(vocab_size: int) -> int:
-    return max(LEAST_HEAD_ROWS, LOGITS_BYTES // (4 * vocab_size))
+def _gradients(state: State) -> State:
+    return tuple(leaf if leaf is None else torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in state)
 
 
-def _hidden(model: LanguageModel, batch: PackedBatch, first: int, state: State) -> Tensor:
-    """Of the tokens that a label follows."""
-    for block in model.blocks[first:]:
-        state = block(*state, batch)
-    hidden: Tensor = model.norm(*state)[0]
-    return hidden.index_select(0, batch.pack.predicting)
-
-
-def _score(model: LanguageModel, batch: PackedBatch, hidden: Tensor, vocab_size: int) -> tuple[Scores, Tensor]:
-    """Also gives each log-probability's gradient with respect to its own hidden state, if those ask for one. So a
-    slice's logits are done with before the loss is known, even a loss that depends on all of them.
-    """
-    logprobs, slopes, right = torch.empty(len(hidden)), torch.empty_like(hidden), 0
-    for rows in batch.slices(len(hidden), head_rows(vocab_size)):
-        leaf, targets = hidden[rows].detach().requires_grad_(hidden.requires_grad), batch.pack.targets[rows, None]
-        logits = model.head(leaf)
-        every = torch.ops.ltserve.log_softmax(logits.detach().contiguous())
-        logprobs[rows] = every.gather(1, targets)[:, 0]
-        right += int((logprobs[rows] >= every.amax(1)).sum())
-        if leaf.requires_grad:
-            _backward((logits,), (every.exp_().neg_().scatter_add_(1, targets, torch.ones(targets.shape)),))
-            assert leaf.grad is not None
-            slopes[rows] = leaf.grad
-    return Scores(logprobs, right), slopes
-
-
-def _leaves(state: State, *, asking: bool) -> State:
-    return tuple(None if tensor is None else tensor.detach().requires_grad_(asking) for tensor in state)
-
-
-def _backward(outputs: State, gradients: State) -> None:
+def backward(outputs: State, gradients: State) -> None:
     pairs = [(out, d) for out, d in zip(outputs, gradients, strict=True) if out is not None and d is not None]
     # Through a scalar: given gradients, `torch.autograd.backward` first imports sympy, to compare their shapes.
     if roots := [_Root.apply(out, d) for out, d in pairs if out.requires_grad]:  # type: ignore[no-untyped-call]

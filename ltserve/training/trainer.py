@@ -2,10 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Protocol, TypeVar
 
 import msgspec
 import safetensors.torch
@@ -16,60 +16,46 @@ from torch.nn import functional
 
 from ltserve.host.files import atomic_write
 from ltserve.layers.slots import Slots
-from ltserve.models.language_model import LanguageModel
 from ltserve.package.adapter import AdapterFiles, Lora, Record
 from ltserve.package.lora_config import LoraConfig
-from ltserve.package.manifest import Projection
 from ltserve.spec.errors import LtserveError, mib
 from ltserve.spec.training import Begin, Feed, Outcome, Row, SaveAdapter, SaveState, Update
-from ltserve.training import passes
+from ltserve.training import loss, passes
+from ltserve.training.base import Base
 from ltserve.training.batch import PackedBatch
 from ltserve.training.budget import Budget
+from ltserve.training.factors import BASE, REFERENCE, TRAINED, TrainedFactors
 from ltserve.training.optimizer import Optimizer
 from ltserve.training.pack import Pack
+from ltserve.training.pipeline import Pipeline, Turns, Weigh
 
-T = TypeVar("T")
-
-TRAINED, REFERENCE, BASE = 0, 1, -1  # slots
-_COPIES = 8  # of the adapter: the two slots, the start, the gradient, two moments, and room to save them
-
-
-class Turns(Protocol):
-    """How the trainer shares its thread with serving."""
-
-    def pause(self) -> None:
-        """Runs the serving steps that are due."""
-
-    def aside(self, work: Callable[[], T]) -> T:
-        """Serves while another thread does `work`, which calls no kernel."""
-
-
-@dataclass(frozen=True)
-class Base:
-    model: LanguageModel
-    projections: Sequence[Projection]
-    vocab_size: int
-    width: int
+# Of the adapter: the two slots, the start, the gradient, two moments, and room to save them. A rank also has its own
+# part of the parameters and of the gradient, with their places.
+_COPIES, _RANK_COPIES = 8, 3
 
 
 class Trainer:
     def __init__(self, base: Base, order: Begin, memory: int, turns: Turns) -> None:
-        self._base, self._recipe, self._turns = base, order.recipe, turns
+        self._base, self._mesh, self._recipe, self._turns = base, base.mesh, order.recipe, turns
         self._start = turns.aside(lambda: self._starting_point(order))
-        fixed = 4 * (_COPIES * self._start.size + 3 * passes.head_rows(base.vocab_size) * base.vocab_size)
-        if fixed > memory:
+        copies = _COPIES + _RANK_COPIES * (self._mesh.world.size > 1)
+        logits = 3 * loss.head_rows(base.vocab_size) * base.vocab_size // self._mesh.stage.size
+        if (fixed := 4 * (copies * self._start.size + logits)) > memory:
             raise LtserveError(
                 f"this adapter and its optimizer need {mib(fixed)}, and training has {mib(memory)}; "
                 "lower rank, or raise --train-memory"
             )
         self._reference = REFERENCE if order.start and order.recipe.method == "dpo" else BASE
-        self._slots = Slots(base.projections, torch.empty(1 + (self._reference == REFERENCE), self._start.size))
-        self._optimizer = turns.aside(lambda: self._restore(order.state))
+        self._factors, self._optimizer = turns.aside(lambda: self._restore(order.state))
         self._references: dict[bytes, float] = {}
+        self._pipeline = Pipeline(base, turns)
 
-        probe = self._batch(Pack.of([Row([0] * 8, [7], 0)]), TRAINED, Feed([], 1))
-        blocks, kept = len(base.model.blocks), passes.kept_bytes(base.model, probe)
-        self._budget = Budget(memory, fixed, blocks, kept, 2 * 4 * base.width, order.recompute)
+        (probe,) = self._batches(Feed([[Row([0] * 8, [7], 0)]], 1), TRAINED)
+        inputs = probe.pack.ids if base.model.first else torch.ones(len(probe.pack.ids), base.carried)
+        # The ranks of a stage must recompute the same blocks.
+        kept = int(self._mesh.stage.gather(torch.tensor([float(passes.kept_bytes(base.model, probe, inputs))])).max())
+        blocks = len(base.model.blocks)
+        self._budget = Budget(memory, fixed, blocks, kept, 2 * 4 * base.width, order.recompute, self._pipeline.depth)
         recomputed = self._budget.recomputed(order.tokens)
         self.summary = (
             f"Training {self._start.size:,} parameters. The largest pass has {order.tokens} tokens, recomputes "
@@ -82,51 +68,76 @@ class Trainer:
                 outcome = self._feed(order)
                 if not math.isfinite(outcome.loss):
                     raise LtserveError("the loss is NaN or infinite; lower the learning rate")
-                return outcome
+                return outcome if self._mesh.speaks else Outcome()
             case Update():
-                return Outcome(gradient_norm=self._optimizer.step(order.step, order.learning_rate))
+                if self._mesh.world.size > 1:
+                    self._turns.aside(self._factors.collect)
+                norm = self._optimizer.step(order.step, order.learning_rate)
+                self._factors.publish()
+                return Outcome(gradient_norm=norm)
             case SaveState():
-                self._turns.aside(lambda: self._save_state(Path(order.path)))
+                self._save(lambda: self._save_state(Path(order.path)))
             case SaveAdapter():
-                self._turns.aside(lambda: self._save_adapter(order))
+                self._save(lambda: self._save_adapter(order))
         return Outcome()
 
     def _feed(self, order: Feed) -> Outcome:
-        pack, counts = Pack.of(order.rows), [len(row.labels) for row in order.rows]
         if self._recipe.method == "supervised":
-            scores = self._pass(pack, order, lambda logprobs: -torch.ones_like(logprobs))
-            return Outcome(loss=-float(scores.logprobs.double().sum()), right=scores.right)
+            scores = self._run(order, [lambda logprobs: -torch.ones_like(logprobs)] * len(order.packs))
+            total = sum(float(each.logprobs.double().sum()) for each in scores)
+            return Outcome(loss=-total, right=sum(each.right for each in scores))
 
-        beta, reference = self._recipe.beta, self._reference_gaps(pack, order.rows, counts)
+        beta, references = self._recipe.beta, self._reference_gaps(order.packs)
 
-        def weigh(logprobs: Tensor) -> Tensor:
-            pull = beta * torch.sigmoid(-beta * (_gaps(logprobs, counts) - reference))
-            return torch.stack([-pull, pull], 1).flatten().float().repeat_interleave(torch.tensor(counts))
+        def weigh(rows: list[Row], reference: Tensor, logprobs: Tensor) -> Tensor:
+            pull = beta * torch.sigmoid(-beta * (_gaps(logprobs, rows) - reference))
+            counts = torch.tensor([len(row.labels) for row in rows])
+            return torch.stack([-pull, pull], 1).flatten().float().repeat_interleave(counts)
 
-        gaps = _gaps(self._pass(pack, order, weigh).logprobs, counts)
-        return Outcome(loss=float(functional.softplus(-beta * (gaps - reference)).sum()), right=int((gaps > 0).sum()))
+        weighs: list[Weigh] = [partial(weigh, *pair) for pair in zip(order.packs, references, strict=True)]
+        if not (scores := self._run(order, weighs)):
+            return Outcome()
+        gaps = torch.cat([_gaps(each.logprobs, rows) for each, rows in zip(scores, order.packs, strict=True)])
+        margins = beta * (gaps - torch.cat(references))
+        return Outcome(loss=float(functional.softplus(-margins).sum()), right=int((gaps > 0).sum()))
 
-    def _pass(self, pack: Pack, order: Feed, weigh: passes.Weigh) -> passes.Scores:
-        model, vocab_size, batch = self._base.model, self._base.vocab_size, self._batch(pack, TRAINED, order)
+    def _run(self, order: Feed, weighs: list[Weigh]) -> list[loss.Scores]:
+        batches = self._batches(order, TRAINED)
         if (weight := order.weight) is None:
-            return passes.measure(model, batch, vocab_size)
-        recomputed = self._budget.recomputed(len(pack.ids))
-        return passes.learn(model, batch, vocab_size, lambda logprobs: weigh(logprobs) * weight, recomputed)
+            return self._pipeline.measure(batches)
+        recomputed = self._budget.recomputed(max(len(batch.pack.ids) for batch in batches))
+        weighs = [partial(lambda weigh, logprobs: weigh(logprobs) * weight, weigh) for weigh in weighs]
+        return self._pipeline.learn(batches, weighs, recomputed)
 
-    def _reference_gaps(self, pack: Pack, rows: list[Row], counts: list[int]) -> Tensor:
-        """A pair's bits do not depend on its company, so they are worked out once."""
-        pairs = ([(row.tokens, row.labels) for row in rows[i : i + 2]] for i in range(0, len(rows), 2))
-        keys = [hashlib.sha256(msgspec.msgpack.encode(pair)).digest() for pair in pairs]
-        if not self._references.keys() >= set(keys):
-            batch = self._batch(pack, self._reference, Feed(rows, None))
-            gaps = _gaps(passes.measure(self._base.model, batch, self._base.vocab_size).logprobs, counts)
-            self._references |= dict(zip(keys, gaps.tolist(), strict=True))
-        return torch.tensor([self._references[key] for key in keys], dtype=torch.float64)
+    def _reference_gaps(self, packs: list[list[Row]]) -> list[Tensor]:
+        """A pair's bits do not depend on its company, so they are worked out once. Earlier stages keep only keys."""
+        keys = [[_key(rows[i : i + 2]) for i in range(0, len(rows), 2)] for rows in packs]
+        new = [i for i, some in enumerate(keys) if not self._references.keys() >= set(some)]
+        scores = self._pipeline.measure(self._batches(Feed([packs[i] for i in new], None), self._reference))
+        for turn, i in enumerate(new):
+            gaps = _gaps(scores[turn].logprobs, packs[i]).tolist() if scores else [math.nan] * len(keys[i])
+            self._references |= dict(zip(keys[i], gaps, strict=True))
+        return [torch.tensor([self._references[key] for key in some], dtype=torch.float64) for some in keys]
 
-    def _batch(self, pack: Pack, slot: int, order: Feed) -> PackedBatch:
-        dropout = 0 if order.weight is None else self._recipe.dropout
-        seed = int.from_bytes(hashlib.sha256(repr((self._recipe.seed, order.place)).encode()).digest()[:8])
-        return PackedBatch(pack, self._slots, slot, self._optimizer.gradient, self._turns.pause, dropout, seed)
+    def _batches(self, order: Feed, slot: int) -> list[PackedBatch]:
+        dropout, (step, first), factors = (
+            0 if order.weight is None else self._recipe.dropout,
+            order.place,
+            self._factors,
+        )
+        seeds = (hashlib.sha256(repr((self._recipe.seed, (step, turn))).encode()).digest() for turn in count(first))
+        return [
+            PackedBatch(
+                Pack.of(rows),
+                factors.slots,
+                slot,
+                factors.slot_gradient,
+                self._turns.pause,
+                dropout,
+                int.from_bytes(seed[:8]),
+            )
+            for rows, seed in zip(order.packs, seeds, strict=False)
+        ]
 
     def _starting_point(self, order: Begin) -> Lora:
         recipe, projections = order.recipe, self._base.projections
@@ -135,10 +146,9 @@ class Trainer:
         alpha = int(recipe.alpha) if recipe.alpha % 1 == 0 else recipe.alpha  # PEFT declares it an integer
         return Lora.fresh(LoraConfig(recipe.target_modules, recipe.rank, alpha), projections, recipe.seed)
 
-    def _restore(self, path: str | None) -> Optimizer:
-        for slot in range(len(self._slots.factors)):
-            self._slots.load(slot, self._start.factors)
-        optimizer = Optimizer(self._slots.factors[TRAINED], self._recipe, self._turns.pause)
+    def _restore(self, path: str | None) -> tuple[TrainedFactors, Optimizer]:
+        factors = TrainedFactors(self._base, self._start.factors, with_reference=self._reference == REFERENCE)
+        optimizer = Optimizer(factors.parameters, factors.gradient, self._recipe, self._turns.pause)
         if path:
             try:
                 with safetensors.safe_open(path, "pt") as saved:
@@ -146,7 +156,12 @@ class Trainer:
                         tensor.copy_(saved.get_tensor(name).view_as(tensor))
             except (safetensors.SafetensorError, RuntimeError) as error:
                 raise LtserveError(f"cannot resume from {path}: {error}") from None
-        return optimizer
+            factors.publish()
+        return factors, optimizer
+
+    def _save(self, write: Callable[[], None]) -> None:
+        """Rank 0 writes, as it shares the front process's host."""
+        self._turns.aside(write if self._mesh.rank == 0 else lambda: None)
 
     def _save_state(self, path: Path) -> None:
         with atomic_write(path) as file:
@@ -154,12 +169,16 @@ class Trainer:
 
     def _save_adapter(self, order: SaveAdapter) -> None:
         config = replace(self._start.config, lora_dropout=self._recipe.dropout)
-        factors = Slots.view(self._slots.factors[TRAINED], self._start.factors)
+        factors = Slots.view(self._factors.parameters, self._start.factors)
         lora = Lora(config, factors, msgspec.json.decode(order.record, type=Record))
         AdapterFiles.encode(lora).write(Path(order.folder))
 
 
-def _gaps(logprobs: Tensor, counts: list[int]) -> Tensor:
+def _key(pair: list[Row]) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode([(row.tokens, row.labels) for row in pair])).digest()
+
+
+def _gaps(logprobs: Tensor, rows: list[Row]) -> Tensor:
     """How much likelier each pair's first row is than its second."""
-    sums = torch.stack([row.sum() for row in logprobs.double().split(counts)])
+    sums = torch.stack([row.sum() for row in logprobs.double().split([len(row.labels) for row in rows])])
     return sums[0::2] - sums[1::2]

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import traceback
 
 import msgspec
 
@@ -18,8 +19,12 @@ def main() -> None:
     gc.disable()  # until loaded: collecting during torch's import finds nothing, and slows it by a fifth
     from ltserve.worker.loop import serve
 
-    with contextlib.suppress(ConnectionError):
-        serve(msgspec.json.decode(sys.argv[1], type=WorkerSpec), channel)
+    try:
+        with contextlib.suppress(ConnectionError, SystemExit):
+            serve(msgspec.json.decode(sys.argv[1], type=WorkerSpec), channel)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)  # an orderly exit would join threads that may be waiting for a peer
 
 
 main()

@@ -1,24 +1,24 @@
 """Which adapter is in which slot. A step names its adapters, and those not here replace the least recently used."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import torch
 
 from ltserve.layers.slots import Slots
 from ltserve.package.adapter import AdapterFiles
-from ltserve.package.manifest import Projection
+from ltserve.package.manifest import Native
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.request import Adapter
 from ltserve.worker.memory import allocate
 
 
 class AdapterCache:
-    def __init__(self, projections: Sequence[Projection], slots: int, slot_floats: int) -> None:
+    def __init__(self, native: Native, rank: int, slots: int, slot_floats: int) -> None:
         shape = max(1, slots), max(1, slot_floats)
         (space,) = allocate([4 * shape[0] * shape[1]])
-        self.slots = Slots(projections, space.view(torch.float32).view(shape))
-        self._projections = projections
+        self.slots = Slots(native.ranks[rank].projections, space.view(torch.float32).view(shape))
+        self._projections = native.projections
         self._held: OrderedDict[str | int, int] = OrderedDict((slot, slot) for slot in range(slots))  # by digest
 
     def admit(self, adapters: Collection[Adapter]) -> dict[Adapter, int | str]:

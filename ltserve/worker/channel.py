@@ -9,14 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import msgspec
+import torch
 
+from ltserve.parallel.mesh import Mesh
 from ltserve.spec.step import FRAME_HEADER, StepPlan, StepResult, frame
 from ltserve.spec.training import Order
 
 T = TypeVar("T")
 
 FOLLOW_SECONDS = 0.002  # to wait for a step that the front process can plan only from the last one's result
-_ASIDE_SECONDS = 0.005
 
 _decoder = msgspec.msgpack.Decoder(StepPlan | Order)
 
@@ -26,12 +27,19 @@ class ServingFault(BaseException):
 
 
 class Channel:
-    def __init__(self, connection: socket.socket, run: Callable[[StepPlan], StepResult], train_share: float) -> None:
+    """Every rank gets the same messages in the same order. The first of a stage decides when its ranks take one."""
+
+    def __init__(
+        self, connection: socket.socket, run: Callable[[StepPlan], StepResult], train_share: float, mesh: Mesh
+    ) -> None:
         self._connection, self._run = connection, run
+        self._stage, self._decides = mesh.stage, mesh.layout.share(mesh.rank) == 0
         self._orders: deque[Order] = deque()
         self._owed_per_second = (1 - train_share) / train_share
         self._owed = 0.0  # seconds that serving has earned
         self._since = time.perf_counter()
+        self._thread = ThreadPoolExecutor(1)
+        self._rung, self._bell = socket.socketpair()
 
     def next_order(self) -> Order:
         """Serves until there is one."""
@@ -41,29 +49,28 @@ class Channel:
         return self._orders.popleft()
 
     def pause(self) -> None:
-        self._owed += (time.perf_counter() - self._since) * self._owed_per_second
+        began = time.perf_counter()
+        self._owed += (began - self._since) * self._owed_per_second
         patience = 0.0
-        while self._owed > 0:
-            began = time.perf_counter()
-            if self._is_ready(patience):
-                self._take()
-                self._owed -= time.perf_counter() - began
-                patience = FOLLOW_SECONDS
-            else:
-                self._owed = 0  # time that serving had no use for is not saved up
+        while self._agree(self._decides and self._owed > 0 and bool(_ready([self._connection], patience))):
+            self._take()
+            now = time.perf_counter()
+            self._owed, began, patience = self._owed - (now - began), now, FOLLOW_SECONDS
+        self._owed = min(0, self._owed)  # time that serving had no use for is not saved up
         self._since = time.perf_counter()
 
     def aside(self, work: Callable[[], T]) -> T:
-        with ThreadPoolExecutor(1) as thread:
-            done = thread.submit(work)
-            while not done.done():  # the supervisor's deadlines bound this
-                if self._is_ready(_ASIDE_SECONDS):
-                    self._take()
+        """The supervisor's deadlines bound its waits."""
+        done = self._thread.submit(work)
+        done.add_done_callback(lambda _: self._bell.send(b"!"))
+        while self._agree(self._decides and self._rung not in _ready([self._connection, self._rung], None)):
+            self._take()
+        self._rung.recv(1)
         self._since = time.perf_counter()
         return done.result()
 
-    def _is_ready(self, seconds: float) -> bool:
-        return bool(select.select([self._connection], [], [], seconds)[0])
+    def _agree(self, choice: bool) -> bool:
+        return choice if self._stage.size == 1 else bool(self._stage.gather(torch.tensor([float(choice)]))[0])
 
     def _take(self) -> None:
         try:
@@ -84,3 +91,7 @@ class Channel:
                 raise ConnectionResetError
             data += more
         return data
+
+
+def _ready(sockets: list[socket.socket], seconds: float | None) -> list[socket.socket]:
+    return select.select(sockets, [], [], seconds)[0]

@@ -4,9 +4,10 @@ import contextlib
 from operator import attrgetter
 
 import torch
+from msgspec.structs import replace
 
 from ltserve.layers.weight import weights_of
-from ltserve.models import program
+from ltserve.models import program, sharding
 from ltserve.models.language_model import LanguageModel, attention_layers
 from ltserve.package.manifest import OWN
 from ltserve.package.reader import Package
@@ -17,24 +18,30 @@ from ltserve.worker.steps import allocate_pages
 TOLERANCE = 0.1  # of a row's norm: it looks for other values, not for other rounding
 
 
-def build(package: Package, graphs: Graphs) -> LanguageModel:
-    model = program.of_package(package).model.eval().requires_grad_(False)
-    loaded = {spec.parts: (spec, data) for spec, data in zip(graphs.native.weights, graphs.weights, strict=True)}
-    for weight in weights_of(model):
-        weight.spec, weight.data = loaded.get(weight.spec.parts, (weight.spec, weight.data))
-    for spec, data in loaded.values():
+def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
+    whole, manifest = program.of_package(package).model.eval().requires_grad_(False), package.manifest
+    loaded = dict(zip(graphs.rank.weights, graphs.weights, strict=True))
+    for spec, data in loaded.items():
         if spec.layout == "plain":
             with contextlib.suppress(AttributeError):  # a constant within `forward`; `check` sees if it has changed
-                attrgetter(spec.parts[0].name.removeprefix(OWN))(model).data = data
-    for layer in attention_layers(model):
-        layer.kv_dtype = package.manifest.kv_dtype
+                attrgetter(spec.parts[0].name.removeprefix(OWN))(whole).data = data
+    for weight in weights_of(whole):
+        if matrix := manifest.matrices.get(weight.spec.parts[0].name):
+            weight.spec = replace(weight.spec, format=matrix.dtype)
+    for layer in attention_layers(whole):
+        layer.kv_dtype = manifest.kv_dtype
+    model = sharding.part_of(whole, manifest.layout, rank)
+    for weight in weights_of(model):
+        weight.data = loaded.get(weight.spec, weight.data)
     return model
 
 
 def check(model: LanguageModel, graphs: Graphs) -> None:
     ids, zeros = torch.arange(2, dtype=torch.int32), torch.zeros(2, dtype=torch.int32)
-    inputs, pages = (ids, ids, zeros, zeros[None]), allocate_pages(graphs.native, 1)
-    served = graphs.head(graphs.stage(*inputs, pages))
+    first = ids if model.first else torch.randn(2, graphs.rank.carried, generator=torch.Generator().manual_seed(0))
+    inputs, pages = (first, ids, zeros, zeros[None]), allocate_pages(graphs.rank, 1)
+    served = graphs.stage(*inputs, pages)
+    served = graphs.head(served) if model.last else served
     eager = model.head(model(*inputs, *graphs.no_adapters(len(ids)), *pages))
     if (eager - served).norm() > TOLERANCE * served.norm():
         raise LtserveError(

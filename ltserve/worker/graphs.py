@@ -11,7 +11,7 @@ from ltserve.host.files import atomic_write, cache_folder, digest
 from ltserve.kernels import library, ops
 from ltserve.kernels.aoti import Runner
 from ltserve.layers.slots import Slots
-from ltserve.package.manifest import KERNELS, Graph, Native
+from ltserve.package.manifest import KERNELS, Graph
 from ltserve.package.reader import Package
 from ltserve.worker import weights
 
@@ -36,33 +36,40 @@ def load_kernels(package: Package, threads: int) -> str:
 class Graphs:
     """The graphs trust their inputs, and would read a wrong type or stride without a word. So they are checked here."""
 
-    def __init__(self, package: Package, native: Native) -> None:
-        self.native = native
-        self.weights = weights.load(package, native.weights)
-        self._stage, self._head = (self._load(package, graph) for graph in (native.stage, native.head))
-        self._empty = Slots(native.projections, torch.empty(1, 1))
+    def __init__(self, package: Package, rank: int = 0) -> None:
+        self.native = package.native()
+        self.rank = ours = self.native.ranks[rank]
+        self.weights = weights.load(package, ours.weights)
+        self._stage, self._head = self._load(package, ours.stage), ours.head and self._load(package, ours.head)
+        self._empty = Slots(ours.projections, torch.empty(1, 1))
 
     def stage(
         self,
-        ids: Tensor,
+        inputs: Tensor,
         positions: Tensor,
         rows: Tensor,
         tables: Tensor,
         pages: list[Tensor],
         adapters: ops.Adapters | None = None,
     ) -> Tensor:
-        """Hidden states, `[tokens, width]`. Writes the tokens' keys and values into `pages`."""
-        tokens = self._count(ids)
+        """From token ids, or what the stage before gave. Writes the tokens' keys and values into `pages`."""
+        tokens = self._count(inputs)
         adapters = adapters or self.no_adapters(tokens)
-        for name, tensor in (("ids", ids), ("positions", positions), ("rows", rows), ("slots", adapters.slots)):
+        if carried := self.rank.carried:
+            _check("the carried state", inputs, torch.float32, (tokens, carried))
+        else:
+            _check("ids", inputs, torch.int32, (tokens,))
+        for name, tensor in (("positions", positions), ("rows", rows), ("slots", adapters.slots)):
             _check(name, tensor, torch.int32, (tokens,))
         _check("tables", tables, torch.int32, (self._count(tables), tables.shape[-1]))
-        return self._stage.run([ids, positions, rows, tables, *adapters, *pages])
+        return self._stage.run([inputs, positions, rows, tables, *adapters, *pages])
 
     def no_adapters(self, tokens: int) -> ops.Adapters:
         return self._empty.choose(torch.from_numpy(np.full(tokens, -1, np.int32)))
 
     def head(self, hidden: Tensor) -> Tensor:
+        """This rank's share of the logits."""
+        assert self._head
         _check("hidden", hidden, torch.float32, (self._count(hidden), self.native.width))
         return self._head.run([hidden])
 

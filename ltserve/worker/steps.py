@@ -5,9 +5,12 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ltserve.kernels import ops
-from ltserve.package.manifest import Native
+from ltserve.package.manifest import Rank
+from ltserve.parallel import shares
+from ltserve.parallel.mesh import Mesh
 from ltserve.spec.step import PENDING, Chunk, ChunkResult, Scoring, StepPlan, StepResult
 from ltserve.worker import sampling
 from ltserve.worker.adapters import AdapterCache
@@ -19,55 +22,75 @@ LOGITS_BYTES = 12 << 20  # of one call of the head
 Pair = tuple[Chunk, ChunkResult]
 
 
-def allocate_pages(native: Native, blocks: int) -> list[Tensor]:
-    dtypes = [getattr(torch, page.dtype) for page in native.pages]
-    sizes = [blocks * math.prod(page.shape) * dtype.itemsize for page, dtype in zip(native.pages, dtypes, strict=True)]
+def allocate_pages(rank: Rank, blocks: int) -> list[Tensor]:
+    dtypes = [getattr(torch, page.dtype) for page in rank.pages]
+    sizes = [blocks * math.prod(page.shape) * dtype.itemsize for page, dtype in zip(rank.pages, dtypes, strict=True)]
     return [
         space.view(dtype).view(blocks, *page.shape)
-        for space, dtype, page in zip(allocate(sizes), dtypes, native.pages, strict=True)
+        for space, dtype, page in zip(allocate(sizes), dtypes, rank.pages, strict=True)
     ]
 
 
 class Stepper:
-    def __init__(self, graphs: Graphs, adapters: AdapterCache, blocks: int, vocab_size: int) -> None:
-        self._graphs, self._adapters = graphs, adapters
-        self._pages = allocate_pages(graphs.native, blocks)
+    def __init__(self, graphs: Graphs, adapters: AdapterCache, blocks: int, vocab_size: int, mesh: Mesh) -> None:
+        self._graphs, self._adapters, self._mesh = graphs, adapters, mesh
+        self._shares = [len(shares.of_width(vocab_size, i, mesh.stage.size)) for i in range(mesh.stage.size)]
+        self._pages = allocate_pages(graphs.rank, blocks)
         self._head_rows = max(1, LOGITS_BYTES // (4 * vocab_size))
         self._sampled: dict[int, int] = {}
         self._kernel_seconds = 0.0
 
     def run(self, plan: StepPlan) -> StepResult:
-        chunks = plan.chunks
+        chunks, mesh = plan.chunks, self._mesh
         for chunk in chunks:
             self._fill_pending(chunk)
+        inputs, positions, rows, tables = _inputs(chunks)
+        adapters, faults = self._choose_adapters(chunks)
+        if earlier := mesh.incoming.get("serving"):
+            inputs = earlier.receive(len(inputs), self._graphs.rank.carried)
+        hidden, results = self._graphs.stage(inputs, positions, rows, tables, self._pages, adapters), []
+        if onward := mesh.outgoing.get("serving"):
+            onward.send(hidden)
+        else:
+            results = self._finish(chunks, hidden)
+        before, self._kernel_seconds = self._kernel_seconds, torch.ops.ltserve.kernel_seconds.default()
+        return StepResult(plan.number, results if mesh.speaks else [], self._kernel_seconds - before, faults)
+
+    def _finish(self, chunks: list[Chunk], hidden: Tensor) -> list[ChunkResult]:
+        """Every rank of the last stage draws the same tokens from the same bits, so none waits to be told them."""
         results = [ChunkResult() for _ in chunks]
         drawing = list(zip(chunks, results, strict=True))
-        hidden = self._graphs.stage(*_inputs(chunks), self._pages, self._choose_adapters(drawing))
         # In decoding every row is drawn from, and the sampler's own check for NaN is enough.
         if not all(chunk.draw and len(chunk.tokens) == 1 + chunk.draw.draft and not chunk.scoring for chunk in chunks):
             hidden, drawing = self._read_prompts(hidden, drawing)
         self._draw(hidden, drawing)
         self._sampled = {chunk.sequence: result.tokens[-1] for chunk, result in drawing if result.tokens}
-        before, self._kernel_seconds = self._kernel_seconds, torch.ops.ltserve.kernel_seconds.default()
-        return StepResult(plan.number, results, self._kernel_seconds - before)
+        return results
 
-    def _choose_adapters(self, pairs: list[Pair]) -> ops.Adapters | None:
-        if not (named := dict.fromkeys(chunk.adapter for chunk, _ in pairs if chunk.adapter)):
-            return None
-        admitted, slots = self._adapters.admit(named), []
-        for chunk, result in pairs:
+    def _choose_adapters(self, chunks: list[Chunk]) -> tuple[ops.Adapters | None, dict[int, str]]:
+        if not (named := dict.fromkeys(chunk.adapter for chunk in chunks if chunk.adapter)):
+            return None, {}
+        admitted, slots, faults = self._adapters.admit(named), [], {}
+        for i, chunk in enumerate(chunks):
             slot = admitted[chunk.adapter] if chunk.adapter else -1
             if isinstance(slot, str):
-                result.fault = slot
+                faults[i] = slot
             slots += [-1 if isinstance(slot, str) else slot] * len(chunk.tokens)
-        return self._adapters.slots.choose(_indices(slots))
+        return self._adapters.slots.choose(_indices(slots)), faults
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        ours = self._graphs.head(hidden)
+        if len(self._shares) == 1:
+            return ours
+        parts = self._mesh.stage.gather(functional.pad(ours, (0, max(self._shares) - ours.shape[1])))
+        return torch.cat([part[:, :size] for part, size in zip(parts, self._shares, strict=True)], dim=1)
 
     def _draw(self, hidden: Tensor, drawing: list[Pair]) -> None:
         rows = [(chunk.draw, position) for chunk, _ in drawing if chunk.draw for position in _positions(chunk)]
         drawn: list[sampling.Drawn] = []
         for i in range(0, len(rows), self._head_rows):
             some = slice(i, i + self._head_rows)
-            logits = self._graphs.head(hidden[some].clone() if len(rows) > self._head_rows else hidden)
+            logits = self._logits(hidden[some].clone() if len(rows) > self._head_rows else hidden)
             drawn += sampling.draw(logits, rows[some])
         end = 0
         for chunk, result in drawing:
@@ -110,7 +133,7 @@ class Stepper:
         hidden = hidden[scoring.offset : scoring.offset + len(scoring.targets)]
         for i in range(0, len(hidden), self._head_rows):
             rows = slice(i, i + self._head_rows)
-            logprobs = torch.ops.ltserve.log_softmax(self._graphs.head(hidden[rows].clone()))
+            logprobs = torch.ops.ltserve.log_softmax(self._logits(hidden[rows].clone()))
             for row, target in zip(logprobs, scoring.targets[rows], strict=True):
                 result.prompt_scores.append(sampling.score(row, target, scoring.logprobs))
         result.finite = all(map(sampling.is_finite, result.prompt_scores))

@@ -14,7 +14,7 @@ from ltserve.worker.memory import allocate
 
 
 def packed_bytes(spec: WeightSpec) -> int:
-    return ops.packed_bytes(spec.format, spec.rows, spec.parts[0].shape[1])
+    return ops.packed_bytes(spec.format, spec.rows, spec.parts[0].held[1])
 
 
 def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
@@ -36,14 +36,23 @@ def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
 
 
 def prepare(spec: WeightSpec, parts: Sequence[Stored], space: Tensor | None = None) -> Tensor:
-    """Joins the parts, each with its own scales. A matrix is packed into `space`, if there is one."""
-    codes = parts[0][CODES] if len(parts) == 1 else torch.cat([part[CODES] for part in parts])
-    if spec.layout != "packed":
-        return (codes.float() if spec.layout == "float" else codes).clone()
-    scales, factors = (
-        None if pieces[0] is None else torch.cat(pieces)
-        for pieces in zip(*map(FORMATS[spec.format].for_kernel, parts), strict=True)
-    )
+    """Joins what the rank holds of each part, with its own scales. A matrix is packed into `space`, if there is one."""
+    rows = [slice(*part.rows or (None,)) for part in spec.parts]
+    if spec.layout == "plain":
+        return parts[0][CODES].clone()
+    if spec.layout == "float":
+        return torch.cat([part[CODES][some].float() for part, some in zip(parts, rows, strict=True)])
+    first = spec.parts[0]
+    columns = first.columns or (0, first.shape[1])
+    cut = (FORMATS[spec.format].cut(part, some, columns) for part, some in zip(parts, rows, strict=True))
+    codes, scales, factors = map(_joined, zip(*cut, strict=True))
+    assert codes is not None
     packed = torch.empty(packed_bytes(spec), dtype=torch.uint8) if space is None else space
-    ops.pack(codes, scales, factors, spec.format, spec.parts[0].shape[1], packed)
+    ops.pack(codes, scales, factors, spec.format, first.held[1], packed)
     return packed
+
+
+def _joined(pieces: Sequence[Tensor | None]) -> Tensor | None:
+    if not (found := [piece for piece in pieces if piece is not None]):
+        return None
+    return found[0].contiguous() if len(found) == 1 else torch.cat(found)

@@ -9,6 +9,7 @@
 
 #include "arguments.h"
 #include "backward_ops.h"
+#include "collective_ops.h"
 #include "threads.h"
 
 namespace lt {
@@ -67,6 +68,11 @@ std::tuple<Tensor, Tensor> add_norm(const Tensor& x, const MaybeTensor& residual
   run(&Kernels::add_norm, rows, or_null("residual", residual, {tokens, width}), tokens, width,
       checked<float>("weight", weight, {width}), eps, data(normed), data(sum));
   return {std::move(normed), std::move(sum)};
+}
+
+std::tuple<Tensor, Tensor> reduce_add_norm(const Tensor& x, int64_t tag, const MaybeTensor& residual,
+                                           const Tensor& weight, double eps) {
+  return add_norm(all_reduce(x, tag), residual, weight, eps);
 }
 
 Tensor gated_act(const Tensor& gate_up) {
@@ -180,6 +186,11 @@ int32_t status_of(const Call& call) {
 
 MaybeTensor maybe(Tensor** handle) { return handle ? MaybeTensor(**handle) : std::nullopt; }
 
+void hand_over(std::tuple<Tensor, Tensor> results, Tensor** first, Tensor** second) {
+  *first = new Tensor(std::move(std::get<0>(results)));
+  *second = new Tensor(std::move(std::get<1>(results)));
+}
+
 }  // namespace
 
 TORCH_LIBRARY(ltserve, m) {
@@ -187,6 +198,8 @@ TORCH_LIBRARY(ltserve, m) {
   m.def("lt_linear(Tensor x, Tensor packed, Tensor? bias, int format, int outputs, "
         "Tensor? slots, Tensor? factors, Tensor? entries, int first, int parts, Tensor? thinned) -> Tensor");
   m.def("lt_add_norm(Tensor x, Tensor? residual, Tensor weight, float eps) -> (Tensor, Tensor)");
+  m.def("lt_all_reduce(Tensor x, int tag) -> Tensor");
+  m.def("lt_reduce_add_norm(Tensor x, int tag, Tensor? residual, Tensor weight, float eps) -> (Tensor, Tensor)");
   m.def("lt_gated_act(Tensor gate_up) -> Tensor");
   m.def("lt_rope(Tensor qkv, Tensor positions, Tensor frequencies, Tensor? query_norm, Tensor? key_norm, "
         "int heads, int kv_heads, float eps) -> Tensor");
@@ -202,12 +215,15 @@ TORCH_LIBRARY(ltserve, m) {
   m.def("configure", configure);
   m.def("kernel_seconds", kernel_seconds);
   define_backward_ops(m);
+  define_collective_ops(m);
 }
 
 TORCH_LIBRARY_IMPL(ltserve, CPU, m) {
   m.impl("lt_embed", embed);
   m.impl("lt_linear", linear);
   m.impl("lt_add_norm", add_norm);
+  m.impl("lt_all_reduce", all_reduce);
+  m.impl("lt_reduce_add_norm", reduce_add_norm);
   m.impl("lt_gated_act", gated_act);
   m.impl("lt_rope", rope);
   m.impl("lt_attention", attention);
@@ -234,11 +250,16 @@ int32_t aoti_torch_cpu_lt_linear(Tensor* x, Tensor* packed, Tensor** bias, int64
 
 int32_t aoti_torch_cpu_lt_add_norm(Tensor* x, Tensor** residual, Tensor* weight, double eps, Tensor** normed,
                                    Tensor** sum) {
-  return status_of([&] {
-    auto results = add_norm(*x, maybe(residual), *weight, eps);
-    *normed = new Tensor(std::move(std::get<0>(results)));
-    *sum = new Tensor(std::move(std::get<1>(results)));
-  });
+  return status_of([&] { hand_over(add_norm(*x, maybe(residual), *weight, eps), normed, sum); });
+}
+
+int32_t aoti_torch_cpu_lt_all_reduce(Tensor* x, int64_t tag, Tensor** out) {
+  return status_of([&] { *out = new Tensor(all_reduce(*x, tag)); });
+}
+
+int32_t aoti_torch_cpu_lt_reduce_add_norm(Tensor* x, int64_t tag, Tensor** residual, Tensor* weight, double eps,
+                                          Tensor** normed, Tensor** sum) {
+  return status_of([&] { hand_over(reduce_add_norm(*x, tag, maybe(residual), *weight, eps), normed, sum); });
 }
 
 int32_t aoti_torch_cpu_lt_gated_act(Tensor* gate_up, Tensor** out) {

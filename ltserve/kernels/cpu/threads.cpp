@@ -14,17 +14,6 @@ namespace {
 // Long enough to bridge two ops. Between two steps a helper sleeps, so that the front process wakes on its core and
 // not on the caller's.
 constexpr auto kSpinTime = std::chrono::microseconds(150);
-// Past this many polls, a few microseconds, the wait is not for the next op: let other processes have the core.
-constexpr int kPollsBeforeYield = 256;
-
-void relax(int polls) {
-  if (polls >= kPollsBeforeYield) return std::this_thread::yield();
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 // The unclaimed tasks [first, end) of one thread, in one word so that either end is claimed atomically.
 class alignas(128) Share {

@@ -3,8 +3,21 @@
 #pragma once
 
 #include <cstdint>
+#include <thread>
 
 namespace lt {
+
+// Past this many polls, a few microseconds, the wait is not for the next op: let other processes have the core.
+constexpr int kPollsBeforeYield = 256;
+
+inline void relax(int polls) {
+  if (polls >= kPollsBeforeYield) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
 void set_threads(int count);  // the caller included
 int threads();

@@ -1,0 +1,102 @@
+"""One generation of ranks, as if they were one worker. All get every message, and their answers are merged."""
+
+import contextlib
+import os
+import signal
+import tempfile
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from ltserve.engine.worker import Answer, Worker
+from ltserve.host.tasks import race
+from ltserve.spec.step import Ready, Refusal, StepResult, WorkerSpec
+from ltserve.spec.training import Outcome
+
+
+class Member(Protocol):
+    """A worker, or another host's pool."""
+
+    async def listen(self, hear: Callable[[Answer], None]) -> None:
+        """Ends only by raising `Lost`, or what `hear` raises."""
+
+    def send(self, frame: bytes) -> None: ...
+
+    def cpu_seconds(self) -> list[float]: ...
+
+    def fault(self) -> str | None: ...
+
+
+class Pool:
+    """This host's workers start at once."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        ranks = range(*spec.place.neighbours)
+        # It has no name, so it takes none of /dev/shm, and no kill can leave it behind.
+        self._shared = (
+            os.fdopen(os.memfd_create("ltserve"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
+        )
+        places = (replace(spec.place, rank=rank, shared_fd=self._shared.fileno()) for rank in ranks)
+        self._workers = [Worker(replace(spec, place=place)) for place in places]
+        self.members: list[Member] = [*self._workers]
+        self._unmerged: dict[type, dict[int, deque[Any]]] = defaultdict(lambda: defaultdict(deque))
+
+    async def listen(self, hear: Callable[[Answer], None]) -> None:
+        await race(*(member.listen(partial(self._hear, i, hear)) for i, member in enumerate(self.members)))
+
+    def send(self, frame: bytes) -> None:
+        for member in self.members:
+            member.send(frame)
+
+    def cpu_seconds(self) -> list[float]:
+        return [seconds for member in self.members for seconds in member.cpu_seconds()]
+
+    def fault(self) -> str | None:
+        """What some ranks have said of a training order that others never answered."""
+        faults = [queue[0].fault for queue in self._unmerged[Outcome].values() if queue]
+        return next(filter(None, faults + [member.fault() for member in self.members]), None)
+
+    def close(self) -> int:
+        """Ends this host's workers. Returns the status of one that ended on its own, if one did."""
+        with contextlib.suppress(OSError):
+            os.pwrite(self._shared.fileno(), b"\1", 0)  # the abort flag
+        for worker in self._workers:
+            worker.kill()
+        statuses = [worker.close() for worker in self._workers]
+        self._shared.close()
+        return next((status for status in statuses if status != -signal.SIGKILL), statuses[0])
+
+    def _hear(self, member: int, hear: Callable[[Answer], None], answer: Answer) -> None:
+        if len(self.members) == 1 or isinstance(answer, Refusal):
+            return hear(answer)
+        queues = self._unmerged[type(answer)]
+        queues[member].append(answer)
+        if all(queues[i] for i in range(len(self.members))):
+            hear(_merge([queues[i].popleft() for i in range(len(self.members))]))
+        return None
+
+
+def _merge(parts: Sequence[Any]) -> Answer:
+    match parts[0]:
+        case StepResult(number=number):
+            chunks: Any = next((part.chunks for part in parts if part.chunks), [])
+            faults = {i: fault for part in parts for i, fault in part.faults.items()}
+            return StepResult(number, chunks, max(part.kernel_seconds for part in parts), faults)
+        case Ready(variant=variant):
+            if other := next((part.variant for part in parts if part.variant != variant), None):
+                return Refusal(
+                    f"the ranks must round alike, and run {variant} and {other}; set LT_CPU_ISA on each host"
+                )
+            return Ready(variant)
+        case _:
+            return Outcome(
+                fault=next((part.fault for part in parts if part.fault), None),
+                orphaned=any(part.orphaned for part in parts),
+                loss=sum(part.loss for part in parts),
+                right=sum(part.right for part in parts),
+                gradient_norm=parts[0].gradient_norm,
+                note=parts[0].note,
+            )

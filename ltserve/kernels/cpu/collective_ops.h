@@ -1,0 +1,77 @@
+// The collectives as PyTorch operators.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "arguments.h"
+#include "exchange.h"
+
+namespace lt {
+namespace {
+
+// `memory` starts with the abort flag, and has this group's seats from `offset` on.
+Exchange exchange_of(const Tensor& memory, int64_t offset, int64_t self, int64_t size) {
+  uint8_t* bytes = checked<uint8_t>("the shared memory", memory, {kAny});
+  check_index("member", self, size);
+  TORCH_CHECK(offset > 0 && offset % alignof(Seat) == 0 && offset + size * int64_t{sizeof(Seat)} <= memory.size(0),
+              "the group's seats do not fit the shared memory");
+  return {reinterpret_cast<std::atomic<uint8_t>*>(bytes), reinterpret_cast<Seat*>(bytes + offset), self, size};
+}
+
+Tensor shared_gather(const Tensor& memory, int64_t offset, int64_t self, int64_t size, const Tensor& x) {
+  const float* values = checked<float>("x", x, {kAny});
+  Tensor out = floats(size, x.size(0));
+  exchange_of(memory, offset, self, size).gather(values, x.size(0), 0, data(out));
+  return out;
+}
+
+void shared_send(const Tensor& memory, int64_t offset, const Tensor& x) {
+  exchange_of(memory, offset, 0, 2).send(checked<float>("x", x, {kAny, kAny}), x.numel());
+}
+
+Tensor shared_receive(const Tensor& memory, int64_t offset, int64_t rows, int64_t columns) {
+  Tensor out = floats(rows, columns);
+  exchange_of(memory, offset, 1, 2).receive(data(out), out.numel());
+  return out;
+}
+
+// The ranks that split this one's layers. With no seats, they are reached through `remote_gather`, which is Python's.
+Exchange tensor_group{nullptr, nullptr, 0, 1};
+
+void join_tensor_group(const MaybeTensor& memory, int64_t offset, int64_t self, int64_t size) {
+  tensor_group = memory ? exchange_of(*memory, offset, self, size) : Exchange{nullptr, nullptr, self, size};
+}
+
+// Every rank adds the same parts in the same order, so all get the same bits, however many tokens there are.
+Tensor all_reduce(const Tensor& x, int64_t tag) {
+  const float* values = checked<float>("x", x, {kAny, kAny});
+  const int64_t count = x.numel(), size = tensor_group.size;
+  const auto began = std::chrono::steady_clock::now();
+  Tensor parts, out = floats(x.size(0), x.size(1));
+  if (tensor_group.seats) {
+    tensor_group.gather(values, count, tag, data(parts = floats(size, count)));
+  } else if (size > 1) {
+    static const auto remote = c10::Dispatcher::singleton().findSchemaOrThrow("ltserve::remote_gather", "");
+    parts = remote.typed<Tensor(const Tensor&, int64_t)>().call(x, tag);
+  }
+  const float* const from = size > 1 ? checked<float>("the parts", parts, {size, count}) : values;
+  float* const sum = data(out);
+  std::copy_n(from, count, sum);
+  for (int64_t member = 1; member < size; ++member)
+    for (int64_t i = 0; i < count; ++i) sum[i] += from[member * count + i];
+  time_in_kernels += std::chrono::steady_clock::now() - began;
+  return out;
+}
+
+void define_collective_ops(torch::Library& m) {
+  m.def("seat_bytes", [] { return int64_t{sizeof(Seat)}; });
+  m.def("shared_gather", shared_gather);
+  m.def("shared_send", shared_send);
+  m.def("shared_receive", shared_receive);
+  m.def("join_tensor_group", join_tensor_group);
+  m.def("remote_gather(Tensor x, int tag) -> Tensor");
+}
+
+}  // namespace
+}  // namespace lt

@@ -1,0 +1,1 @@
+"""Ranks: how sizes are shared out among them, and how they reach each other."""

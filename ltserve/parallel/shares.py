@@ -1,0 +1,39 @@
+"""Who gets what. Nothing needs to divide evenly."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+_PANEL = 32  # the kernels' width, and most formats' block
+
+
+def of_units(total: int, share: int, shares: int) -> range:
+    return range(-(-total * share // shares), -(-total * (share + 1) // shares))
+
+
+def of_width(total: int, share: int, shares: int) -> range:
+    """In whole panels, if there are enough to keep the shares close. Later ranks get more, as earlier do of heads."""
+    unit = _PANEL if total >= 4 * _PANEL * shares else 1
+    first, end = (unit * (-(-total // unit) * i // shares) for i in (share, share + 1))
+    return range(first, min(end, total))
+
+
+def of_heads(heads: int, kv_heads: int, share: int, shares: int) -> tuple[range, range]:
+    """Query heads, and the KV heads that they read. Ranks that outnumber those hold copies, and split a group."""
+    group = heads // kv_heads
+    if shares <= kv_heads:
+        kv = of_units(kv_heads, share, shares)
+        return range(kv.start * group, kv.stop * group), kv
+    head = share * kv_heads // shares
+    holders = of_units(shares, head, kv_heads)
+    queries = of_units(group, share - holders.start, len(holders))
+    return range(head * group + queries.start, head * group + queries.stop), range(head, head + 1)
+
+
+def of_blocks(costs: Sequence[float], last: float, stages: int) -> list[range]:
+    """Runs of nearly equal cost, none empty. The last stage has a cost of `last` besides."""
+    before, cuts = list(accumulate(costs, initial=0)), [0]
+    for stage in range(1, stages):
+        target = (before[-1] + last) * stage / stages
+        choices = range(cuts[-1] + 1, len(costs) - (stages - stage) + 1)
+        cuts.append(min((abs(before[cut] - target), cut) for cut in choices)[1])
+    return [range(*ends) for ends in pairwise([*cuts, len(costs)])]

@@ -1,0 +1,39 @@
+"""How a model is spread over ranks, and ranks over hosts."""
+
+from msgspec import Struct
+
+MAX_RANKS = 256
+
+
+class Layout(Struct, frozen=True):
+    """A stage's ranks are neighbours, since they talk most and neighbours share a host."""
+
+    tp: int = 1
+    pp: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.tp * self.pp
+
+    def stage(self, rank: int) -> int:
+        return rank // self.tp
+
+    def share(self, rank: int) -> int:
+        """Which of its stage's it has."""
+        return rank % self.tp
+
+    @property
+    def speaker(self) -> int:
+        """The rank whose tokens and losses the front process hears."""
+        return self.size - self.tp
+
+
+class Cluster(Struct, frozen=True):
+    """Host 0 runs the front process. Every host runs an equal run of ranks."""
+
+    host: int
+    hosts: int
+    address: str  # host 0's
+    port: int
+    secret: str
+    seconds: int  # for all to arrive

@@ -1,0 +1,50 @@
+"""The labels' log-probabilities, a slice of logits at a time. Each rank sees only its share of the vocabulary."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ltserve.parallel import shares
+from ltserve.training.base import Base
+from ltserve.training.passes import Pass, backward
+
+LOGITS_BYTES = 12 << 20  # at one time, however many labels there are
+LEAST_HEAD_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Scores:
+    logprobs: Tensor  # of each label
+    right: int  # labels that were the likeliest token
+
+
+def head_rows(vocab_size: int) -> int:
+    return max(LEAST_HEAD_ROWS, LOGITS_BYTES // (4 * vocab_size))
+
+
+def score(base: Base, forward: Pass) -> tuple[Scores, Tensor]:
+    """Also gives each log-probability's gradient with respect to its own hidden state, if those ask for one. So a
+    slice's logits are done with before the loss is known, even a loss that depends on all of them.
+    """
+    hidden, batch, stage = forward.out, forward.batch, base.mesh.stage
+    ours = shares.of_width(base.vocab_size, base.mesh.layout.share(base.mesh.rank), stage.size)
+    logprobs, slopes, right = torch.empty(len(hidden)), torch.zeros_like(hidden), 0
+    for rows in batch.slices(len(hidden), head_rows(base.vocab_size)):
+        leaf, targets = hidden[rows].detach().requires_grad_(hidden.requires_grad), batch.pack.targets[rows, None]
+        with base.model.running(batch), torch.set_grad_enabled(leaf.requires_grad):
+            logits = base.model.head(leaf)
+        every = torch.ops.ltserve.log_softmax(logits.detach().contiguous())
+        if stage.size > 1:
+            total = logits.detach()[:, :1] - every[:, :1]  # the logarithm of this share's sum
+            every += total - stage.gather(total).logsumexp(0)
+        held = ((targets >= ours.start) & (targets < ours.stop)).float()
+        places = (targets - ours.start).clamp(0, len(ours) - 1)
+        picked, tops = stage.gather(torch.cat([every.gather(1, places) * held, every.amax(1, True)], 1)).unbind(2)
+        logprobs[rows] = picked.sum(0)
+        right += int((logprobs[rows] >= tops.amax(0)).sum())
+        if leaf.requires_grad:
+            backward((logits,), (every.exp_().neg_().scatter_add_(1, places, held),))
+            assert leaf.grad is not None
+            slopes[rows] = leaf.grad
+    return Scores(logprobs, right), slopes

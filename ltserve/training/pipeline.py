@@ -1,0 +1,73 @@
+"""Packs going through the stages. Once the pipeline is full, each stage runs one forward, then one backward."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+from ltserve.parallel.mesh import Lane
+from ltserve.training import loss
+from ltserve.training.base import Base
+from ltserve.training.batch import PackedBatch
+from ltserve.training.passes import Pass
+
+T = TypeVar("T")
+
+Weigh = Callable[[Tensor], Tensor]
+"""From the labels' log-probabilities to the loss's gradient with respect to each."""
+
+
+class Turns(Protocol):
+    """How the trainer shares its thread with serving. The ranks of a stage call these at the same points."""
+
+    def pause(self) -> None:
+        """Runs the serving steps that are due."""
+
+    def aside(self, work: Callable[[], T]) -> T:
+        """Serves while another thread does `work`, which calls no kernel and none of the stage's collectives."""
+
+
+class Pipeline:
+    def __init__(self, base: Base, turns: Turns) -> None:
+        self._base, self._mesh, self._turns = base, base.mesh, turns
+        layout = base.mesh.layout
+        self.depth = layout.pp - layout.stage(base.mesh.rank)  # passes whose activations this stage holds at once
+
+    def measure(self, batches: Sequence[PackedBatch]) -> list[loss.Scores]:
+        """Only the last stage gets scores."""
+        passes = (self._forward(batch, None) for batch in batches)
+        return [loss.score(self._base, each)[0] for each in passes if self._base.model.last]
+
+    def learn(self, batches: Sequence[PackedBatch], weighs: Sequence[Weigh], recomputed: int) -> list[loss.Scores]:
+        """Adds to the batches' gradient."""
+        waiting: deque[Pass] = deque()
+        scores = []
+        for batch, weigh in zip(batches, weighs, strict=True):
+            waiting.append(self._forward(batch, recomputed))
+            if self._base.model.last:
+                found, slopes = loss.score(self._base, waiting[0])
+                scores.append(found)
+                self._backward(waiting.pop(), slopes * weigh(found.logprobs)[:, None])
+            elif len(waiting) == self.depth:
+                self._backward(waiting.popleft())
+        while waiting:
+            self._backward(waiting.popleft())
+        return scores
+
+    def _forward(self, batch: PackedBatch, recomputed: int | None) -> Pass:
+        model, ids = self._base.model, batch.pack.ids
+        inputs = ids if model.first else self._receive("forward", len(ids), self._base.carried)
+        forward = Pass(model, batch, inputs, recomputed)
+        if not model.last:
+            self._mesh.outgoing["forward"].post(forward.out.detach())
+        return forward
+
+    def _backward(self, forward: Pass, gradient: Tensor | None = None) -> None:
+        earlier = forward.backward(self._receive("backward", *forward.out.shape) if gradient is None else gradient)
+        if earlier is not None:
+            self._mesh.outgoing["backward"].post(earlier)
+
+    def _receive(self, lane: Lane, rows: int, columns: int) -> Tensor:
+        """The other stage may be waiting for our part of a serving step."""
+        return self._turns.aside(lambda: self._mesh.incoming[lane].receive(rows, columns))
