@@ -26,6 +26,11 @@ def tiny_package(tiny_folder):
 
 
 @pytest.fixture(scope="session")
+def grid_package(tiny_package):
+    return compile_package(tiny_package, tiny_package.with_name("grid.pt2"), "--tp", 2, "--pp", 2)
+
+
+@pytest.fixture(scope="session")
 def smol_package(tmp_path_factory):
     return compile_package(ROOT / "examples/model.py", tmp_path_factory.mktemp("smol") / "smol.pt2")
 

@@ -67,8 +67,12 @@ class Server:
         with contextlib.suppress(httpx.TransportError):
             return self.http.get(path).status_code
 
+    def workers(self):
+        """By rank."""
+        return sorted(psutil.Process(self.process.pid).children(), key=lambda child: (child.create_time(), child.pid))
+
     def worker(self):
-        (child,) = psutil.Process(self.process.pid).children()
+        (child,) = self.workers()
         return child
 
     def metric(self, name):

@@ -81,7 +81,7 @@ class Worker:
 
 
 class Bench:
-    def __init__(self, blocks=16, max_tokens=10, max_sequences=6, speculate=False):
+    def __init__(self, blocks=16, max_tokens=10, max_sequences=6, speculate=False, stages=1):
         self.scheduler = Scheduler(
             blocks=blocks,
             block_size=SIZE,
@@ -89,8 +89,9 @@ class Bench:
             max_sequences=max_sequences,
             max_adapters=SLOTS,
             speculate=speculate,
+            stages=stages,
         )
-        self.worker, self.events, self.budget = Worker(), {}, max_tokens
+        self.worker, self.events, self.budget, self.stages = Worker(), {}, max_tokens, stages
 
     def submit(self, request):
         self.scheduler.waiting.append(sequence := Sequence(request, 0))
@@ -100,6 +101,7 @@ class Bench:
     def advance(self):
         while plan := self.scheduler.plan():
             assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.budget
+            assert self.stages == 1 or all(PENDING not in chunk.tokens for chunk in plan.chunks)
             self.worker.send(plan)
         named = {block for plan in self.worker.plans for chunk in plan.chunks for block in chunk.blocks}
         assert not named & self.scheduler.pool._free.keys(), "a step in flight names a free block"
@@ -117,8 +119,9 @@ class Bench:
 
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("speculate", [False, True])
-def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate):
-    rng, bench, cancelled = random.Random(seed), Bench(speculate=speculate), set()
+@pytest.mark.parametrize("stages", [1, 3])
+def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, stages):
+    rng, bench, cancelled = random.Random(seed), Bench(speculate=speculate, stages=stages), set()
     prefixes = [rng.choices(range(VOCAB), k=24) for _ in range(3)]
     for _ in range(200):
         prompt = rng.choice(prefixes)[: rng.randrange(25)] + rng.choices(range(VOCAB), k=rng.randint(1, 9))
@@ -199,13 +202,39 @@ def test_blocks_that_were_used_are_reused_before_fresh_ones():
     assert {block for block, _ in bench.worker.slots} == {0}
 
 
-def test_a_prompt_that_kills_every_worker_partway_is_given_up():
-    bench, given_up = Bench(), []
-    deadly, queued = bench.submit(Request([1] * 60, 1)), bench.submit(Request([2] * 60, 1))
-    for _ in range(3):
+def test_a_pipeline_gets_a_step_for_each_stage():
+    bench = Bench(blocks=64, max_tokens=100, stages=3)
+    for token in range(6):
+        bench.submit(Request([token], 20))
+    for _ in range(12):
         bench.advance()
-        given_up.append(bench.scheduler.forget_worker())
-        bench.worker = Worker()
-    assert given_up == [[], [], [deadly]]
-    bench.drain()
-    assert bench.events[queued][0].finish_reason == "length"
+        assert [len(plan.chunks) for plan in bench.worker.plans] == [2, 2]
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_no_stream_starves_while_another_is_guessed_at(stages):
+    bench = Bench(blocks=400, max_tokens=100, stages=stages, speculate=True)
+    streams = [bench.submit(Request([*range(VOCAB)] * (3 + i), 300)) for i in range(2)]
+    for _ in range(40):
+        bench.advance()
+    assert all(len(bench.events[stream]) >= 40 // stages - 3 for stream in streams)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("place", [0, 2, 4])
+def test_a_request_that_kills_workers_is_failed_alone(stages, place):
+    bench, given_up, deaths = Bench(blocks=64, stages=stages), [], 0
+    sequences = [bench.submit(Request([token] * 3, 20)) for token in range(5)]
+    deadly = sequences.pop(place)
+    while bench.scheduler.running or bench.scheduler.waiting:
+        while plan := bench.scheduler.plan():
+            bench.worker.send(plan)
+        if any(c.sequence == deadly.id and c.start + len(c.tokens) > 9 for c in bench.worker.plans[0].chunks):
+            given_up, deaths, bench.worker = given_up + bench.scheduler.forget_worker(), deaths + 1, Worker()
+        else:
+            bench.advance()
+    assert (given_up, deaths) == ([deadly], 3)  # once in company, and twice alone
+    for sequence in sequences:
+        assert [token for output in bench.events[sequence] for token in output.tokens] == undisturbed(sequence.request)[
+            0
+        ]

@@ -1,14 +1,24 @@
 """The worker dies, freezes or is left behind."""
 
+import asyncio
 import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import psutil
 import pytest
 
+from ltserve.engine.engine import Engine
 from ltserve.engine.supervisor import STALL_SECONDS
+from ltserve.engine.worker import Worker
+from ltserve.host.tasks import race
+from ltserve.package.reader import Package
+from ltserve.spec.errors import GenerationFailed
+from ltserve.spec.options import EngineOptions
+from ltserve.spec.request import Request
+from ltserve.spec.step import FRAME_HEADER, StepPlan
 from tests.checkpoints import random_ids
 from tests.harness import serving, wait_until
 
@@ -62,6 +72,28 @@ def test_a_crash_loop_ends_in_errors_and_a_failing_exit(tiny_package):
         assert "died 3 times in a row" in stream(server, "Once", keep_killing)[-1]["error"]["message"]
         assert server.process.wait(30) == 1
         assert "Traceback" not in server.log
+
+
+def test_requests_that_kill_workers_fail_and_the_engine_goes_on(tiny_package, monkeypatch):
+    send = Worker.send
+
+    def deadly(worker, frame):
+        plan = msgspec.msgpack.decode(frame[FRAME_HEADER.size :], type=StepPlan)
+        worker.kill() if any(666 in chunk.tokens for chunk in plan.chunks) else send(worker, frame)
+
+    async def outcome(prompt):
+        try:
+            return [output.finish_reason async for output in engine.submit([Request(prompt, 1)])]
+        except GenerationFailed as error:
+            return str(error)
+
+    async def ask():
+        outcomes.extend(await asyncio.gather(*map(outcome, [[666], [666, 1], [5]])))
+
+    monkeypatch.setattr(Worker, "send", deadly)
+    engine, outcomes = Engine(Package.open(tiny_package), EngineOptions()), []
+    asyncio.run(race(engine.run(), ask()))
+    assert outcomes == [*["2 workers died while computing this request"] * 2, ["length"]]
 
 
 def test_a_frozen_worker_fails_health_only_while_it_owes_a_step(tiny_package):

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from ltserve.kernels import ops, reference
+from ltserve.layers import Linear
 from ltserve.package.manifest import Part, WeightSpec
 from ltserve.quant.formats import CODES, E4M3, FACTOR, FORMATS, SCALES, Scaled
 from ltserve.quant.rounding import quantize
@@ -109,3 +111,19 @@ def test_packing_adds_next_to_nothing(name):
         dtype.itemsize * torch.Size(shape).numel() for dtype, shape in FORMATS[name].layout((4096, 4096)).values()
     )
     assert implied <= ops.packed_bytes(name, 4096, 4096) < 1.003 * implied
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_ranks_that_cut_through_blocks_add_up_to_the_whole(name):
+    format, weight = FORMATS[name], torch.randn(150, 300) * torch.rand(150, 1)
+    stored = quantize(weight, format) if isinstance(format, Scaled) else {CODES: weight.bfloat16()}
+    values, x, total = format.decode(stored, weight.shape), exact_activations(3, 300), 0
+    x[:, 0::8], x[:, 1::8] = x[:, 0::16].repeat_interleave(2, 1)[:, :38], 0  # each piece of a group keeps its peak
+    for span in range(40), range(40, 200), range(200, 300):
+        layer = Linear(300, {"w": 150})
+        layer.weight.spec = replace(layer.weight.spec, format=name)
+        layer.keep_outputs([range(70, 141)], 1)
+        layer.keep_inputs(span, 1, 1)
+        layer.weight.data = prepare(layer.weight.spec, [stored])
+        total += layer(x[:, span.start : span.stop])
+    close(total, reference.linear(x.double(), values[70:141], None), 4e-6)

@@ -19,8 +19,9 @@ from ltserve.spec.options import BuildSpec
 from ltserve.spec.request import Adapter
 from ltserve.spec.training import Begin, Feed, SaveAdapter, Settings, Update
 from ltserve.text.examples import Labelled
+from ltserve.training.base import Base
 from ltserve.training.optimizer import Optimizer
-from ltserve.training.trainer import Base, Trainer
+from ltserve.training.trainer import Trainer
 from ltserve.worker.weights import prepare
 from tests.adapters import make_adapter, tensors, with_adapter
 from tests.checkpoints import make_checkpoint, random_ids
@@ -79,7 +80,7 @@ class Setup:
     def gradient(self, trainer, batches, weight):
         """A step of SGD at a rate of one subtracts it. Returns the loss too."""
         before = tensors(self.saved(trainer))
-        loss = sum(trainer.obey(Feed(rows, weight)).loss for batch in batches for rows in packing.packs(batch))
+        loss = sum(trainer.obey(Feed([rows], weight)).loss for batch in batches for rows in packing.packs(batch))
         trainer.obey(Update(1, 1))
         return loss * weight, {name: before[name] - after for name, after in tensors(self.saved(trainer)).items()}
 
@@ -131,10 +132,10 @@ def test_recomputing_changes_no_bit(setup, dropout):
 
 def test_with_dropout_the_gradient_is_still_the_losss_slope(setup):
     trainer, (rows,) = setup.trainer(dropout=0.3), packing.packs(EXAMPLES)
-    before = trainer.obey(Feed(rows, 1)).loss
-    assert before != trainer.obey(Feed(rows, None)).loss == setup.trainer().obey(Feed(rows, None)).loss
+    before = trainer.obey(Feed([rows], 1)).loss
+    assert before != trainer.obey(Feed([rows], None)).loss == setup.trainer().obey(Feed([rows], None)).loss
     norm = trainer.obey(Update(1, 2e-6)).gradient_norm
-    assert before - trainer.obey(Feed(rows, 1)).loss == pytest.approx(2e-6 * norm**2, rel=0.05)
+    assert before - trainer.obey(Feed([rows], 1)).loss == pytest.approx(2e-6 * norm**2, rel=0.05)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -144,7 +145,7 @@ def test_an_examples_loss_is_the_same_in_any_pack(setup, seed):
     examples = [[sequence(prompt, rng.randint(1, 40), rng.randrange(2))] for prompt in prompts]
 
     def loss(examples):
-        return sum(trainer.obey(Feed(rows, None)).loss for rows in packing.packs(examples))
+        return sum(trainer.obey(Feed([rows], None)).loss for rows in packing.packs(examples))
 
     assert loss(examples) == pytest.approx(sum(loss([example]) for example in examples), rel=1e-12)
     assert max(map(packing.tokens, packing.packs(examples))) <= packing.most_tokens(examples)
@@ -154,7 +155,9 @@ def test_an_examples_loss_is_the_same_in_any_pack(setup, seed):
 def test_the_optimizers_are_torchs(name, theirs):
     torch.manual_seed(0)
     parameter = torch.nn.Parameter(torch.randn(200_000, dtype=torch.float64))
-    ours = Optimizer(parameter.detach().float(), recipe(optimizer=name, weight_decay=0.1), lambda: None)
+    ours = Optimizer(
+        parameter.detach().float(), torch.zeros(200_000), recipe(optimizer=name, weight_decay=0.1), lambda: None
+    )
     theirs = theirs([parameter], lr=0.05, weight_decay=0.1)
     for step, size in enumerate([1, 1e-4, 10], 1):
         parameter.grad = ours.gradient.normal_(std=size).double()

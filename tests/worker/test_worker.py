@@ -20,8 +20,8 @@ from tests.harness import compile_package, serving
 def test_inputs_that_a_graph_would_misread_never_reach_it(kernels, tiny_package):
     assert os.environ["AOTI_RUNTIME_CHECK_INPUTS"] == "1"
     package = Package.open(tiny_package)
-    graphs = Graphs(package, package.native())
-    pages, most = allocate_pages(graphs.native, 1), graphs.native.max_tokens
+    graphs = Graphs(package)
+    pages, most = allocate_pages(graphs.rank, 1), graphs.native.max_tokens
     two, wide = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 4, dtype=torch.int32)
     too_many = torch.zeros(most + 1, dtype=torch.int32)
     assert graphs.stage(two, two, two, wide, pages).shape == (2, 64)
