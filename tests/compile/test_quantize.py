@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 from tokenizers import Tokenizer
 
 from ltserve.models.checkpoint import PackageStore
@@ -112,7 +113,6 @@ def test_what_cannot_be_done_is_named(nvfp4, tiny_package, tmp_path):
     ("options", "limit"),
     [
         ([], 0),
-        (["--kv-dtype", "fp8"], 0.005),
         (["--quant", "int8"], 0.005),
         (["--quant", "fp8"], 0.02),
         (["--quant", "fp8-block"], 0.02),
@@ -122,6 +122,25 @@ def test_what_cannot_be_done_is_named(nvfp4, tiny_package, tmp_path):
 )
 def test_the_divergence_of_smollm2(options, limit, tmp_path):
     assert figure(checked(SMOL, *options, "-o", tmp_path / "smol.pt2"), "KL divergence") <= limit
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_an_fp8_cache_costs_what_its_rounding_costs_transformers(tmp_path):
+    def rounded(module, query, key, value, *arguments, **options):
+        scales = [x.abs().amax(-1, keepdim=True) / 448 for x in (key, value)]
+        key, value = ((x / s).to(torch.float8_e4m3fn).float() * s for x, s in zip((key, value), scales, strict=True))
+        return transformers.AttentionInterface()["sdpa"](module, query, key, value, *arguments, **options)
+
+    transformers.AttentionInterface.register("fp8_cache", rounded)
+    exact, theirs = oracle(SMOL), oracle(SMOL)
+    theirs.set_attn_implementation("fp8_cache")
+    ids, divergences = Tokenizer.from_pretrained(SMOL).encode(TEXT.read_text()).ids, []
+    for window in torch.tensor(ids).split(512):
+        p, q = (model(window[None]).logits[0, :-1].log_softmax(-1) for model in (exact, theirs))
+        divergences.append((p.exp() * (p - q)).sum(-1))
+    ours = figure(checked(SMOL, "--kv-dtype", "fp8", "-o", tmp_path / "smol.pt2"), "KL divergence")
+    assert ours == pytest.approx(torch.cat(divergences).mean().item(), rel=0.15)  # ties fall otherwise in each layer
 
 
 @pytest.mark.slow
