@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test test-slow lint compiler
+.PHONY: serve test test-slow lint protos compiler
 
 serve: compiler .venv/serve.stamp  ## ARGS go to lt-serve
 	exec $(BIN)/lt-serve $(MODEL) $(ARGS)
@@ -18,6 +18,10 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+protos: .venv/dev.stamp  ## after a change to ltserve/proto
+	$(BIN)/python -m grpc_tools.protoc -I ltserve/proto --include_source_info \
+		-o ltserve/proto/descriptors.binpb ltserve.proto inference.proto
 
 # Checked first, so that nobody waits for torch to download to learn of it.
 compiler:

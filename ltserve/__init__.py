@@ -1,26 +1,38 @@
-"""Compile a language model to one `.pt2` file and serve it.
+"""Compile a model to one `.pt2` file and serve it.
 
-These names and `ltserve.layers` are what a `model.py` may use. Every other module is private.
+These names and `ltserve.layers` are public. Every other module is private.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ltserve.api import Answer, Model, load
     from ltserve.models.checkpoint import Checkpoint
     from ltserve.models.language_model import LanguageModel
     from ltserve.models.pretrained import from_pretrained
+    from ltserve.models.tensor_model import TensorModel
+    from ltserve.spec.errors import LtserveError
 
 __version__ = "0.1.0"
-__all__ = ["Checkpoint", "LanguageModel", "from_pretrained"]
+__all__ = ["Answer", "Checkpoint", "LanguageModel", "LtserveError", "Model", "TensorModel", "from_pretrained", "load"]
 
-# Loaded on first use, since they import torch and the front process must not.
-_HOMES = {"Checkpoint": "checkpoint", "LanguageModel": "language_model", "from_pretrained": "pretrained"}
+# Loaded on first use, since some import torch and the front process must not.
+_HOMES = {
+    "Answer": "api",
+    "Checkpoint": "models.checkpoint",
+    "LanguageModel": "models.language_model",
+    "LtserveError": "spec.errors",
+    "Model": "api",
+    "TensorModel": "models.tensor_model",
+    "from_pretrained": "models.pretrained",
+    "load": "api",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name == "layers":
         return importlib.import_module("ltserve.layers")
     if name in _HOMES:
-        return getattr(importlib.import_module(f"ltserve.models.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"ltserve.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'ltserve' has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -63,6 +64,10 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    @cached_property
+    def grpc_address(self):
+        return wait_until(lambda: re.search(r"gRPC at (\S+)", self.log))[1]
+
     def status(self, path):
         with contextlib.suppress(httpx.TransportError):
             return self.http.get(path).status_code
@@ -92,7 +97,7 @@ def serving(model, *args, env=None, wait=True, launcher=(BIN / "lt-serve",)):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.NamedTemporaryFile() as log:
-        argv = [*launcher, model, "--port", str(port), *map(str, args)]
+        argv = [*launcher, model, "--port", str(port), "--grpc-port", "0", *map(str, args)]
         process = subprocess.Popen(argv, stdout=log, stderr=log, env=os.environ | (env or {}))
         server = Server(process, f"http://127.0.0.1:{port}", Path(log.name))
         try:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ltserve.cli import command
 from ltserve.engine import builds
 from ltserve.package import sources
-from ltserve.package.reader import Package
+from ltserve.package.reader import open_any
 from ltserve.package.summary import summary
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
@@ -52,7 +52,7 @@ def lt_compile(
         builds.compile_to(spec, output)
         print(f"Wrote {output} ({output.stat().st_size / 1e6:.0f} MB)")
     if inspect:
-        print(summary(Package.open(output)))
+        print(summary(open_any(output)))
     if check:
         print(builds.check(output, spec, check))
 

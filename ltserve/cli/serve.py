@@ -13,11 +13,11 @@ import msgspec
 import typer
 
 from ltserve.cli import command
-from ltserve.engine import builds
-from ltserve.engine.engine import Engine
+from ltserve.engine import builds, runtimes
+from ltserve.package.reader import language_model
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import Cluster
-from ltserve.spec.options import EngineOptions, ServerOptions, Speculation
+from ltserve.spec.options import GRPC_PORT, BuildSpec, EngineOptions, ServerOptions, Speculation
 
 _ENGINE, _SERVER = EngineOptions(), ServerOptions()
 LEAST_SECRET = 16
@@ -48,7 +48,10 @@ def _cluster(secret: str | None, port: int, seconds: int) -> Cluster | None:
 
 
 def lt_serve(
-    model: command.Model,
+    models: Annotated[
+        list[str],
+        typer.Argument(metavar="MODEL...", help="Each a hub id, a checkpoint folder, a model.py or a .pt2."),
+    ],
     revision: command.Revision = None,
     quant: command.Quant = None,
     kv_dtype: command.KvDtype = None,
@@ -58,7 +61,16 @@ def lt_serve(
     pp: command.Pp = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = _SERVER.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = _SERVER.port,
-    served_model_name: Annotated[str | None, typer.Option(help="By default the hub id or the folder's name.")] = None,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help=f"0 picks a free one. By default {GRPC_PORT}, if it is free.")
+    ] = None,
+    ssl_certfile: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A PEM chain, for TLS on both ports.")
+    ] = None,
+    ssl_keyfile: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="Its private key.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="Once for each MODEL, in order. By default the hub id or the file's name.")
+    ] = None,
     threads: command.Threads = None,
     max_model_len: Annotated[int | None, typer.Option(min=2, help="Prompt and output tokens together.")] = None,
     max_num_seqs: Annotated[int, typer.Option(min=1, help="Requests that run at once.")] = _ENGINE.max_num_seqs,
@@ -102,13 +114,21 @@ def lt_serve(
         int, typer.Option(min=1, max=1500, help="Seconds to wait for the other hosts.")
     ] = 300,
 ) -> None:
-    """Serve MODEL over OpenAI's HTTP API. Anything but a .pt2 is first compiled into a cache."""
-    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate, merge, allow_base_mismatch, tp=tp, pp=pp)
+    """Serve each MODEL over HTTP and gRPC. Anything but a .pt2 is first compiled into a cache.
+
+    Compile options apply to the first MODEL. Those for adapters, training and memory apply to the first language model.
+    """
+    if len(names := served_model_name or []) > len(models) or "" in names:
+        raise LtserveError(f"--served-model-name gives {names}; it takes one name for each of {len(models)} MODEL")
+    spec = command.build_spec(models[0], revision, quant, kv_dtype, calibrate, merge, allow_base_mismatch, tp=tp, pp=pp)
     cluster = _cluster(worker_secret, worker_port, rendezvous_timeout)
+    specs = [spec, *map(BuildSpec, models[1:])]
+    if cluster and len(specs) > 1:
+        raise LtserveError("several hosts serve one MODEL")
     if cluster and cluster.host:
         from ltserve.engine.follower import Follower
 
-        asyncio.run(Follower(builds.obtain(spec), cluster, threads).run())
+        asyncio.run(Follower(language_model(builds.obtain(spec), "serving on several hosts"), cluster, threads).run())
         return
     engine_options = EngineOptions(
         threads,
@@ -126,7 +146,7 @@ def lt_serve(
     options = ServerOptions(
         host,
         port,
-        served_model_name,
+        names,
         chat_template,
         template_date,
         api_key,
@@ -135,25 +155,29 @@ def lt_serve(
         _adapters(adapter or []),
         adapter_dir,
         allow_base_mismatch,
+        grpc_port,
+        ssl_certfile,
+        ssl_keyfile,
     )
     listener = _listen(host, port)
-    engine: Future[Engine] = Future()
-    engine.set_running_or_notify_cancel()
+    started: Future[list[runtimes.Runtime]] = Future()
+    started.set_running_or_notify_cancel()
 
     def start() -> None:
         try:
-            engine.set_result(Engine(builds.obtain(spec), engine_options))
+            started.set_result(runtimes.start([builds.obtain(each) for each in specs], engine_options))
         except Exception as error:
-            engine.set_exception(error)
+            started.set_exception(error)
 
-    if package := builds.as_it_is(spec):
-        engine.set_result(Engine(package, engine_options))
+    found = [builds.as_it_is(each) for each in specs]
+    if all(found):
+        started.set_result(runtimes.start(list(filter(None, found)), engine_options))
     else:
         threading.Thread(target=start, daemon=True).start()  # `/live` must answer during a compile
 
     from ltserve.serving.server import serve  # only now, so that it loads while the worker imports torch
 
-    serve(engine, listener, options)
+    serve(started, models, listener, options)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from ltserve.cli import command
 from ltserve.engine import builds, capacity
 from ltserve.engine.engine import Engine
+from ltserve.package.reader import language_model
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.request import Adapter
@@ -107,7 +108,7 @@ def lt_tune(
         local.show_masks(examples, text)
         return
 
-    package = builds.obtain(spec)
+    package = language_model(builds.obtain(spec), "fine-tuning")
     native = package.native()
     if start_files and not allow_base_mismatch:
         start_files.decode(native.projections).check_base(package.manifest.weights_digest)

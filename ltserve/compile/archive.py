@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.export.pt2_archive import PT2ArchiveWriter
 
-from ltserve.package.manifest import MANIFEST, Manifest, Stored, tensor_member
+from ltserve.package.manifest import Stored, tensor_member
 
 
 def describe(dtype: torch.dtype, shape: tuple[int, ...]) -> Stored:
@@ -32,8 +32,8 @@ class Archive:
         self.add(tensor_member(name), safetensors.torch.save({name: tensor}))
         self.tensors[name] = describe(tensor.dtype, tensor.shape)
 
-    def add_manifest(self, manifest: Manifest) -> None:
-        self._writer.write_bytes(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest), indent=1))
+    def add_manifest(self, member: str, manifest: msgspec.Struct) -> None:
+        self._writer.write_bytes(member, msgspec.json.format(msgspec.json.encode(manifest), indent=1))
 
 
 @contextmanager

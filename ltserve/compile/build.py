@@ -8,37 +8,71 @@ import msgspec
 from torch import Tensor
 
 from ltserve import __version__, text
-from ltserve.compile import archive, layerwise, merge, precision, ranks, tensors
+from ltserve.compile import archive, layerwise, merge, precision, ranks, tensor_model, tensors
 from ltserve.compile.export import export
 from ltserve.compile.progress import stage
 from ltserve.compile.verify import verify
 from ltserve.host import limits
 from ltserve.host.files import atomic_write, digest
 from ltserve.kernels import build, library, ops
-from ltserve.models import sharding
+from ltserve.models import program, sharding
 from ltserve.models.checkpoint import store_of
-from ltserve.models.language_model import LanguageModel
-from ltserve.models.program import blame
+from ltserve.models.language_model import Encoder, LanguageModel
+from ltserve.models.tensor_model import TensorModel
 from ltserve.package import manifest, sources
 from ltserve.package.manifest import Manifest, Stored, WeightSpec
-from ltserve.package.reader import Package
+from ltserve.package.reader import Package, open_any
+from ltserve.package.stock import StockPackage
+from ltserve.package.tensor_package import TensorPackage
+from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import Layout
 from ltserve.spec.options import FOUR_BIT, BuildJob, BuildSpec
+from ltserve.text.sentences import SentenceTokenizer
 
 CALIBRATION_WINDOWS = 48
+_FOR_DECODERS = ("calibrate", "merge", "tp", "pp", "max_adapters", "max_lora_rank")
 
 
 def run(job: BuildJob) -> str:
     """Returns a digest of all that the package depends on."""
     cxx = build.compiler()
     with stage("Reading the model"):
-        loaded = merge.load(job.spec)
-        model, store = loaded.model, store_of(loaded.model.checkpoint)
+        old = open_any(Path(job.spec.model)) if sources.kind_of(job.spec) == "package" else None
+        if isinstance(old, StockPackage):
+            raise LtserveError(
+                f"{old.name} is from PyTorch's own packager; lt-serve takes it as it is, with no options"
+            )
+        loaded = old if isinstance(old, TensorPackage) else program.load(job.spec)
+    if isinstance(loaded, program.Program):
+        return _of_layers(job, loaded, old.manifest if isinstance(old, Package) else None, cxx)
+    _refuse(job.spec, "a tensor model", "quant", "kv_dtype", *_FOR_DECODERS)
+    with stage("Tracing the graph"):
+        source = tensor_model.trace(loaded) if isinstance(loaded, TensorModel) else tensor_model.restore(loaded)
+        identity = tensor_model.identity(source)
+    if job.output is not None:
+        tensor_model.write(source, Path(job.output), cxx)
+    return identity
+
+
+def _refuse(spec: BuildSpec, kind: str, *options: str) -> None:
+    for option in options:
+        if (value := getattr(spec, option)) is not None and (option, value) not in (("tp", 1), ("pp", 1)):
+            raise LtserveError(f"--{option.replace('_', '-')} does not apply to {kind}, which {spec.model} is")
+
+
+def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx: str) -> str:
+    model = loaded.model
+    if encoder := isinstance(model, Encoder):
+        _refuse(job.spec, "an embedding model", "kv_dtype", *_FOR_DECODERS)
+        if job.spec.quant in FOUR_BIT:
+            raise LtserveError(f"--quant {job.spec.quant} does not apply to an embedding model; use int8 or fp8")
+    with stage("Reading the checkpoint"):
+        merge.apply(model, job.spec)
+        store = store_of(model.checkpoint)
         origin = store.origin
         samples = _calibration(model, job.spec.calibrate)
         calibration = digest(*(ids.numpy().tobytes() for ids in samples)) if samples else store.calibration
     kv_dtype = precision.assign(model, store, job.spec)
-    old = Package.open(Path(job.spec.model)).manifest if sources.kind_of(job.spec) == "package" else None
     layout = Layout(**_chosen(("tp", "pp"), old and old.layout, job.spec))
     sharding.check(model, layout)
     with stage("Building the kernels"):
@@ -47,7 +81,7 @@ def run(job: BuildJob) -> str:
         ops.register_shape_rules()
     with stage("Tracing the graphs"):
         exported = export(model)
-        text.check(store.files, exported.vocab_size)
+        (SentenceTokenizer if encoder else text.check)(store.files, exported.vocab_size)
     tensors.check_names(store, exported)
     tensors.restore_own(store, exported.own)
     identity = digest(
@@ -83,6 +117,7 @@ def run(job: BuildJob) -> str:
             for member, data in members.items():
                 out.add(member, data)
             out.add_manifest(
+                manifest.MANIFEST,
                 Manifest(
                     format=manifest.FORMAT,
                     release=__version__,
@@ -105,15 +140,16 @@ def run(job: BuildJob) -> str:
                     kv_dtype=kv_dtype,
                     calibration=calibration,
                     layout=layout,
+                    kind="embedding" if encoder else "language",
                     **_chosen(("max_adapters", "max_lora_rank"), old, job.spec),
-                )
+                ),
             )
         with stage("Checking compiled against eager"):
             try:
                 for rank, (part, _) in enumerate(traces):
                     verify(Package.open(Path(file.name)), rank, part)
             except RuntimeError as error:
-                raise blame(error, "running the compiled model") from None
+                raise program.blame(error, "running the compiled model") from None
     return identity
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from ltserve.compile import tracing
 from ltserve.host.files import digest
 from ltserve.kernels import ops
 from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.layers.weight import weights_of
-from ltserve.models.language_model import LanguageModel, attention_layers
-from ltserve.models.program import blame
+from ltserve.models.language_model import Encoder, LanguageModel, attention_layers
 from ltserve.package.manifest import OWN, Part, WeightSpec
 from ltserve.spec.errors import LtserveError
 from ltserve.worker.weights import packed_bytes
@@ -30,7 +30,7 @@ class Traced:
 @dataclass(frozen=True)
 class Export:
     stage: Traced
-    head: Traced | None  # of the last stage
+    head: Traced | None  # of a decoder's last stage
     own: dict[str, Tensor]
     carried: int  # the width of the stage's input, unless that is tokens
     width: int
@@ -68,12 +68,7 @@ def export(model: LanguageModel, carried: int = 0, whole: Mapping[str, Tensor] |
     own: dict[str, Tensor] = {}
 
     def trace(module: nn.Module, prefix: str, inputs: tuple[Tensor, ...], shapes: tuple[object, ...]) -> Traced:
-        try:
-            program = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
-        except LtserveError:
-            raise
-        except Exception as error:
-            raise blame(error, "exporting the model") from None
+        program = tracing.export(module, inputs, shapes)
         signature = program.graph_signature
         targets = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
         targets |= signature.inputs_to_lifted_tensor_constants
@@ -93,9 +88,9 @@ def export(model: LanguageModel, carried: int = 0, whole: Mapping[str, Tensor] |
                 own[name] = tensor.detach()
         return Traced(program, {target: specs[id(tensors[target])] for target in used})
 
-    tokens = Dim("tokens", min=1, max=MAX_TOKENS)
+    tokens = Dim("tokens", min=1, max=max_tokens(model))
     blocks = Dim("blocks", min=1)
-    tables = {0: Dim("sequences", min=1, max=MAX_TOKENS), 1: Dim("width", min=1)}
+    tables = {0: Dim("sequences", min=1, max=max_tokens(model)), 1: Dim("width", min=1)}
     ids, positions, rows, slots = (torch.zeros(7, dtype=torch.int32) for _ in range(4))
     pages = [torch.empty(11, *layer.page[1], dtype=layer.page[0]) for layer in attention_layers(model)]
     adapters = slots, torch.zeros(13, 17), torch.zeros(13, len(model.projections), ops.LORA_WORDS, dtype=torch.int32)
@@ -105,8 +100,8 @@ def export(model: LanguageModel, carried: int = 0, whole: Mapping[str, Tensor] |
     inputs = (first, positions, rows, torch.zeros(3, 5, dtype=torch.int32), *adapters, *pages)
     stage = trace(model, "", inputs, (*[{0: tokens}] * 3, tables, *adapter_shapes, ({0: blocks},) * len(pages)))
     width = _output_width(stage, "norm")
-    if not model.last:
-        return Export(stage, None, own, carried, width, 0)
+    if not model.last or isinstance(model, Encoder):
+        return Export(stage, None, own, carried, width, model.vocab_size if isinstance(model, Encoder) else 0)
     head = trace(model.head, "head.", (torch.zeros(7, width),), ({0: tokens},))
     return Export(stage, head, own, carried, width, _output_width(head, "head"))
 
@@ -120,6 +115,11 @@ def _name_in(own: Mapping[str, Tensor], tensor: Tensor) -> str:
             "the model makes another constant each time that it runs; keep it in a parameter or a buffer"
         )
     return found[0]
+
+
+def max_tokens(model: LanguageModel) -> int:
+    """An encoder has no streams to keep waiting, and its longer steps are left less empty by whole texts."""
+    return max(4 * MAX_TOKENS, model.context_length) if isinstance(model, Encoder) else MAX_TOKENS
 
 
 def table_width(model: LanguageModel) -> int:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ltserve.host.files import digest
-from ltserve.models import program
 from ltserve.models.checkpoint import Store, set_store, store_of
 from ltserve.models.language_model import LanguageModel
 from ltserve.package.adapter import AdapterFiles
@@ -14,12 +13,9 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
 
 
-def load(spec: BuildSpec) -> program.Program:
-    """The model that `spec` names, with its adapter if it has one."""
-    loaded = program.load(spec)
+def apply(model: LanguageModel, spec: BuildSpec) -> None:
     if spec.merge:
-        set_store(loaded.model.checkpoint, MergedStore(loaded.model, Path(spec.merge), spec.allow_base_mismatch))
-    return loaded
+        set_store(model.checkpoint, MergedStore(model, Path(spec.merge), spec.allow_base_mismatch))
 
 
 class MergedStore:

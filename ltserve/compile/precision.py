@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from ltserve.layers import Embedding
 from ltserve.layers.weight import Weight, weights_of
 from ltserve.models.checkpoint import Store
 from ltserve.models.language_model import LanguageModel, attention_layers
@@ -10,7 +11,7 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
 
 VOCABULARY_FORMAT = "int8"
-"""Of a quantized model's embedding and head. FP8 there doubles the divergence of an FP8 model."""
+"""Of a quantized model's embeddings and head. FP8 there doubles the divergence of an FP8 model."""
 
 
 def assign(model: LanguageModel, store: Store, spec: BuildSpec) -> str:
@@ -22,7 +23,8 @@ def assign(model: LanguageModel, store: Store, spec: BuildSpec) -> str:
             "a second error; leave out --quant and --calibrate, or start from 16-bit weights"
         )
     wanted = "bf16" if given else spec.quant or "bf16"
-    vocabulary = {weight.spec for layer in (model.embed, model.head) for weight in weights_of(layer)}
+    tables = [layer for layer in model.blocks.modules() if isinstance(layer, Embedding)]
+    vocabulary = {weight.spec for layer in (model.embed, model.head, *tables) for weight in weights_of(layer)}
     for weight in weights_of(model):
         if weight.spec.layout == "packed":
             own = VOCABULARY_FORMAT if weight.spec in vocabulary and wanted != "bf16" else wanted

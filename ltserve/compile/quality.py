@@ -12,9 +12,10 @@ from ltserve.compile.export import export
 from ltserve.compile.progress import stage
 from ltserve.host import limits
 from ltserve.kernels import ops
+from ltserve.models import program
 from ltserve.models.checkpoint import PackageStore, store_of
 from ltserve.models.language_model import LanguageModel
-from ltserve.package.reader import Package
+from ltserve.package.reader import language_model, open_any
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import CheckJob
 from ltserve.worker.graphs import Graphs, load_kernels
@@ -26,12 +27,14 @@ _HEAD_ROWS = 64
 
 @torch.no_grad()
 def check(job: CheckJob) -> str:
-    package = Package.open(Path(job.package))
+    package = language_model(open_any(Path(job.package)), "--check")
     native = package.native()
     if len(native.ranks) > 1:
         raise LtserveError(f"--check runs one rank, and {job.package} has {len(native.ranks)}; add --tp 1 --pp 1")
     variant = load_kernels(package, limits.cores())
-    model = merge.load(job.source).model.eval()
+    loaded = program.load(job.source)
+    assert isinstance(loaded, program.Program)
+    merge.apply(model := loaded.model.eval(), job.source)
     store = store_of(model.checkpoint)
     sequences = layerwise.windows(Path(job.text), model)[:WINDOWS]
     targets = torch.cat([ids[1:] for ids in sequences]).long().split(_HEAD_ROWS)

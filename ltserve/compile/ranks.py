@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ltserve.compile import archive, lower
-from ltserve.compile.export import MAX_TOKENS, Export, Traced, export
+from ltserve.compile.export import Export, Traced, export, max_tokens
 from ltserve.host import limits
 from ltserve.kernels import library
 from ltserve.models import sharding
@@ -70,7 +70,7 @@ def native_part(
         platform=platforms.describe(cpu.features, members.values()),
         ranks=[describe(*each) for each in traces],
         width=whole.width,
-        max_tokens=MAX_TOKENS,
+        max_tokens=max_tokens(model),
         block_size=library.BLOCK_SIZE,
         projections=model.projections,
     )

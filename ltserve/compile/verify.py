@@ -5,17 +5,17 @@ import functools
 import torch
 from torch import Tensor
 
-from ltserve.compile.export import MAX_TOKENS, table_width
+from ltserve.compile.export import table_width
 from ltserve.layers.slots import Slots
 from ltserve.layers.weight import weights_of
-from ltserve.models.language_model import LanguageModel
+from ltserve.models.language_model import Encoder, LanguageModel
 from ltserve.package.adapter import Lora
 from ltserve.package.lora_config import LoraConfig
 from ltserve.package.manifest import Projection
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError
 from ltserve.worker.graphs import Graphs
-from ltserve.worker.steps import allocate_pages
+from ltserve.worker.steps import shared_pages
 
 # Of each token's norm. Our ops give the same bits both ways; this leaves room for a user's own maths, which Inductor
 # may round otherwise. Where activations are then rounded to 8 bits, a last bit can become a whole step.
@@ -35,9 +35,10 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
 
     quantized = package.manifest.matrices or package.manifest.kv_dtype != "auto"
     compare = functools.partial(_compare, tolerance=QUANTIZED_TOLERANCE if quantized else TOLERANCE)
-    longest = min(MAX_TOKENS, model.context_length)
+    longest = min(native.max_tokens, model.context_length)
     random, adapters = torch.Generator().manual_seed(0), _two_slots(native.projections, ours.projections)
-    for sequences, length, width in [(1, 1, 1), (2, 1, 2), (1, longest, table_width(model)), (MAX_TOKENS, 1, 1)]:
+    sizes = (1, 1, 1), (2, 1, 2), (1, longest, table_width(model)), (native.max_tokens, 1, 1)
+    for sequences, length, width in sizes:
         each = -(-length // native.block_size)
         tables = torch.zeros(sequences, width, dtype=torch.int32)
         tables[:, :each] = torch.arange(sequences * each).view(sequences, each)
@@ -45,19 +46,18 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
         ids = ids if model.first else torch.randn(len(ids), ours.carried, generator=random)
         positions = torch.arange(length, dtype=torch.int32).repeat(sequences)
         rows = torch.arange(sequences, dtype=torch.int32).repeat_interleave(length)
-        # Each layer reads only what it has just written, so they can share pages, which would otherwise take gigabytes.
-        shared = dict(zip(ours.pages, allocate_pages(ours, sequences * each), strict=True))
-        pages = [shared[page] for page in ours.pages]
+        pages = shared_pages(ours, sequences * each)
         slots = rows % 3 - 1
         hidden = graphs.stage(ids, positions, rows, tables, pages, adapters.choose(slots))
         if not hidden.isfinite().any():
             raise LtserveError("the model computes nothing but NaN or infinite values")
         fault = f"the compiled model differs from the eager one on {sequences} sequences of {length} tokens"
         compare(hidden, model(ids, positions, rows, tables, *adapters.choose(slots), *pages), fault)
-        if model.last:
+        if ours.head:
             compare(graphs.head(hidden), model.head(hidden), fault)
-        alone = graphs.stage(ids[:1], positions[:1], rows[:1], tables, pages)
-        compare(alone, hidden[:1], "a token's result depends on the other tokens in its step")
+        first = slice(length if isinstance(model, Encoder) else 1)
+        alone = graphs.stage(ids[first], positions[first], rows[first], tables, pages)
+        compare(alone, hidden[first], "a token's result depends on the other tokens in its step")
 
 
 def _two_slots(projections: list[Projection], held: list[Projection]) -> Slots:

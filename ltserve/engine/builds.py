@@ -10,7 +10,7 @@ from ltserve.host import children
 from ltserve.host.files import LOCK_SECONDS, cache_folder, digest, locked
 from ltserve.package import platforms, sources
 from ltserve.package.manifest import satisfies
-from ltserve.package.reader import Package
+from ltserve.package.reader import AnyPackage, Package, language_model, open_any
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildJob, BuildSpec, CheckJob
 from ltserve.spec.step import Refusal
@@ -33,17 +33,19 @@ def check(package: Path, source: BuildSpec, text: Path) -> str:
     return _run(CheckJob(str(package), source, str(text)))
 
 
-def as_it_is(spec: BuildSpec) -> Package | None:
+def as_it_is(spec: BuildSpec) -> AnyPackage | None:
     """The package that `spec` names, if it names one and asks for no change to it."""
     if sources.kind_of(spec) != "package" or spec.calibrate or spec.merge:
         return None
-    package = Package.open(Path(spec.model))
+    package = open_any(Path(spec.model))
+    if not isinstance(package, Package):
+        return None if spec.quant or spec.kv_dtype or (spec.tp or 1) * (spec.pp or 1) > 1 else package
     same = satisfies(package.manifest.quant, spec.quant) and spec.kv_dtype in (None, package.manifest.kv_dtype)
     same = same and spec.tp in (None, package.manifest.layout.tp) and spec.pp in (None, package.manifest.layout.pp)
     return package if same else None
 
 
-def obtain(spec: BuildSpec) -> Package:
+def obtain(spec: BuildSpec) -> AnyPackage:
     """The package that `spec` is, or one compiled from its present contents."""
     if package := as_it_is(spec):
         return package
@@ -58,7 +60,7 @@ def obtain(spec: BuildSpec) -> Package:
     elif kind == "folder":
         contents = sources.folder_digest(Path(spec.model))
     elif kind == "package":
-        contents = Package.open(Path(spec.model)).digest
+        contents = open_any(Path(spec.model)).digest
     else:
         contents = _run(BuildJob(spec, None))  # only running a model.py shows what it reads
     text = sources.file_digest(Path(spec.calibrate)) if spec.calibrate else ""
@@ -66,15 +68,16 @@ def obtain(spec: BuildSpec) -> Package:
     path = shelf / f"{digest(contents, text, adapter, platforms.torch_version(), _release_digest())}.pt2"
     with locked(shelf):
         try:
-            package = Package.open(path)
+            package = open_any(path)
             package.native()
         except LtserveError:  # absent, damaged, or left by another kind of machine that shares the cache
             shelf.mkdir(exist_ok=True)
             built = _run(BuildJob(spec, str(path)))
-            package = Package.open(path)
+            package = open_any(path)
             for older in set(shelf.iterdir()) - {path}:
                 older.unlink()
-            seen = {"package": contents, "program": built}.get(kind, package.manifest.origin.rpartition("@")[2])
+            origin = package.manifest.origin if isinstance(package, Package) else ""
+            seen = {"package": contents, "program": built}.get(kind, origin.rpartition("@")[2])
             if seen != contents or (spec.merge and adapter != sources.folder_digest(Path(spec.merge))):
                 path.unlink()  # the source changed meanwhile, so this is not what the key stands for
         return package
@@ -84,7 +87,8 @@ def text_files(spec: BuildSpec) -> dict[str, bytes]:
     """The config, tokenizer and template. Only a `model.py` is compiled to find them."""
     kind = sources.kind_of(spec)
     if kind in ("package", "program"):
-        return (Package.open(Path(spec.model)) if kind == "package" else obtain(spec)).text_files()
+        package = open_any(Path(spec.model)) if kind == "package" else obtain(spec)
+        return language_model(package, "fine-tuning").text_files()
     folder = Path(spec.model)
     if kind == "hub":
         folder = sources.hub_folder(spec.model, sources.hub_commit(spec.model, spec.revision), [*sources.TEXT_FILES])

@@ -58,7 +58,7 @@ def plan(options: EngineOptions, native: Native, manifest: Manifest) -> Capacity
     if (options.memory or 0) > limit:
         raise LtserveError(f"--memory is {mib(options.memory or 0)}, and this container has {mib(limit)}")
     # Left to ourselves, we take half of what remains: the front process and our neighbours need memory too.
-    spare = options.memory - fixed if options.memory else (limit - fixed) // 2
+    spare = options.memory - fixed if options.memory else (limit - fixed) // (2 * options.language_models)
     training = options.train_memory or 0
     if training and training > (options.memory or limit) - fixed:
         raise LtserveError(

@@ -53,6 +53,11 @@ class Generation:
                 return event
         raise StopAsyncIteration
 
+    @property
+    def has_more(self) -> bool:
+        """Whether the next output is here already."""
+        return any(isinstance(event, Output) and event.index in self._open for event in self._events)
+
     def stop(self, index: int) -> None:
         """Ends one request, whose text has reached a stop string."""
         if sequence := self._open.pop(index, None):
@@ -91,8 +96,8 @@ class Engine:
         self.ready = self._supervisor.ready
         self.train, self.end_training = self._supervisor.order, self._supervisor.end_training
         self.manifest, self.native, self.capacity, self.digest = manifest, native, sizes, package.digest
-        self._package = package
-        self.model_name, self.vocab_size = manifest.name, manifest.vocab_size
+        self.package = package
+        self.vocab_size = manifest.vocab_size
         self.max_model_len, self.max_waiting = sizes.max_model_len, options.max_waiting
         self._max_sequences = min(options.max_num_seqs, native.max_tokens)
         self._scheduler = Scheduler(
@@ -111,7 +116,7 @@ class Engine:
 
     @property
     def healthy(self) -> bool:
-        return self._supervisor.up and not self._supervisor.stalled
+        return self._supervisor.healthy
 
     def requests_using(self, adapter: Adapter) -> list[Sequence]:
         return [sequence for sequence in self._live if sequence.request.adapter == adapter]
@@ -184,7 +189,6 @@ class Engine:
         self._dispatch()
 
     def _on_lost(self) -> bool:
-        """Returns whether one request is charged with it."""
         charged = len(self._scheduler.present) == 1
         self.metrics.worker_lost()
         for sequence in self._scheduler.forget_worker():

@@ -7,12 +7,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ltserve.engine.frames import Lost
 from ltserve.engine.hosts import Rendezvous
 from ltserve.engine.pool import Pool
 from ltserve.engine.worker import Answer
 from ltserve.host.tasks import race
+from ltserve.spec.call import Call, Returned
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.step import ANSWER_SECONDS, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
 from ltserve.spec.training import End, Order, Outcome
@@ -31,7 +33,7 @@ class Supervisor:
     def __init__(self, spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> None:
         self._spec, self._rendezvous = spec, rendezvous
         self._start()
-        self.up = self.stalled = False
+        self.up = self._stalled = False
         self._owed = 1  # answers; the first is Ready
         self._owing = asyncio.Event()
         self._answers = 0
@@ -42,7 +44,7 @@ class Supervisor:
         while not self.up:
             await self._ready.wait()
 
-    def send(self, message: StepPlan | Order) -> None:
+    def send(self, message: StepPlan | Call | Order) -> None:
         self._pool.send(frame(message))
         self._owed += 1
         self._owing.set()
@@ -61,10 +63,17 @@ class Supervisor:
         self.send(order)
         return outcome
 
+    @property
+    def healthy(self) -> bool:
+        return self.up and not self._stalled
+
     async def run(
-        self, on_ready: Callable[[Ready], None], on_result: Callable[[StepResult], None], on_lost: Callable[[], bool]
+        self, on_ready: Callable[[Ready], None], on_result: Callable[[Any], None], on_lost: Callable[[], bool]
     ) -> None:
-        """Ends only by cancellation, or with an LtserveError if no worker can serve."""
+        """Ends only by cancellation, or with an LtserveError if no worker can serve.
+
+        `on_result` gets the answer to each step or call. `on_lost` says whether one request is charged with a death.
+        """
         fault = None
         try:
             await self._run(partial(self._hear, on_ready, on_result), on_lost)
@@ -106,17 +115,17 @@ class Supervisor:
             with contextlib.suppress(Lost):
                 await race(self._pool.listen(hear), self._watch())
         finally:
-            self.up = self.stalled = False
+            self.up = self._stalled = False
             self._ready.clear()
             status = self._pool.close()
         return status
 
-    def _hear(self, on_ready: Callable[[Ready], None], on_result: Callable[[StepResult], None], answer: Answer) -> None:
+    def _hear(self, on_ready: Callable[[Ready], None], on_result: Callable[[Any], None], answer: Answer) -> None:
         self._owed -= 1
         self._answers += 1
-        self.stalled = False
+        self._stalled = False
         match answer:
-            case StepResult():
+            case StepResult() | Returned():
                 on_result(answer)
             case Outcome():
                 self._outcomes.popleft().set_result(answer)
@@ -141,7 +150,7 @@ class Supervisor:
             before, cpu = cpu, self._pool.cpu_seconds()
             used = [now - then for now, then in zip(cpu, before, strict=False)]
             unanswered, frozen = unanswered + 1, frozen + 1 if 0 in used and sum(used) < WAITING_CPU else 0
-            self.stalled = frozen >= STALL_SECONDS
+            self._stalled = frozen >= STALL_SECONDS
             if frozen >= KILL_SECONDS or unanswered >= ANSWER_SECONDS:
                 log.warning("A worker has not answered for %d s; ending it", unanswered)
                 raise Lost

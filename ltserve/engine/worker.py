@@ -10,6 +10,7 @@ import psutil
 
 from ltserve.engine import frames
 from ltserve.host import allocator, children
+from ltserve.spec.call import Returned
 from ltserve.spec.step import Ready, Refusal, StepResult, WorkerSpec
 from ltserve.spec.training import Outcome
 
@@ -21,7 +22,7 @@ _ENVIRONMENT = {
 }
 _REAP_SECONDS = 30
 
-Answer = Ready | Refusal | StepResult | Outcome
+Answer = Ready | Refusal | StepResult | Outcome | Returned
 _decoder = msgspec.msgpack.Decoder(Answer)
 
 

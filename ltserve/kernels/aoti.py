@@ -1,7 +1,8 @@
 """Our whole use of AOTInductor, and of torch's private interfaces, so that a new torch needs changes here alone."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -21,16 +22,22 @@ class Runner:
     """
 
     def __init__(self, library: Path, constants: Mapping[str, Tensor]) -> None:
-        try:
-            self._runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1)
-        except RuntimeError as error:
-            raise LtserveError(f"cannot load the compiled graph: {error}") from None
+        self._runner = load(library)
         names = self._runner.get_constant_names_to_original_fqns()
         self._constants = {name: constants[original] for name, original in names.items()}
         self._runner.update_constant_buffer(self._constants, False, True, user_managed=True)
 
     def run(self, inputs: list[Tensor]) -> Tensor:
-        return self._runner.run(inputs)[0]
+        output: Tensor = self._runner.run(inputs)[0]
+        return output
+
+
+def load(library: Path) -> Any:
+    """Its `run` takes a list of tensors and gives one."""
+    try:
+        return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1)
+    except RuntimeError as error:
+        raise LtserveError(f"cannot load the compiled graph: {error}") from None
 
 
 def gloo(store: Any, name: str, member: int, size: int, address: str, timeout: timedelta) -> Any:
@@ -52,20 +59,51 @@ def compile_graph(
     program: "torch.export.ExportedProgram", ops: Sequence[Any], folder: Path, *, cxx: str, march: str | None
 ) -> list[Path]:
     """The graph's library, without its weights, and the files that belong beside it."""
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
-    import torch._inductor
-
-    options: dict[str, Any] = {
-        "aot_inductor.package": True,
+    options = {
         "aot_inductor.package_constants_in_so": False,
-        "aot_inductor.precompile_headers": False,
-        "aot_inductor.check_lowerbound": False,  # torch's own input checks would refuse a size of 1
         # A direct call takes under a microsecond; through the proxy executor, an op takes over two.
         "aot_inductor.custom_ops_to_c_shims": {op: [declaration(op)] for op in ops},
         # Small weights would be written into the code with the placeholder values that they have now.
         "always_keep_tensor_constants": True,
         # Whatever Inductor generates for a user's own maths runs on one thread, so no count is baked in.
         "cpp.threads": 1,
+    }
+    return [file for file in _compile(program, options, folder, cxx, march) if file.suffix != ".cpp"]
+
+
+def compile_whole(program: "torch.export.ExportedProgram", folder: Path, *, cxx: str, march: str | None) -> list[Path]:
+    """A library that holds its weights and needs nothing of ours, and the files that belong beside it."""
+    # Freezing folds norms into convolutions, fuses activations into them, and packs their weights once.
+    with torch.no_grad(), _any_batch_for_convolutions():
+        return _compile(program, {"freezing": True, "cpp.dynamic_threads": True}, folder, cxx, march)
+
+
+@contextmanager
+def _any_batch_for_convolutions() -> Iterator[None]:
+    """Tracing asks which backend eager would use, which ties the graph to batches under 16, though none is used."""
+    select = torch._C._select_conv_backend
+
+    def unguarded(x: Any, *arguments: Any, **options: Any) -> Any:
+        with x.fake_mode.shape_env.suppress_guards():
+            return select(x, *arguments, **options)
+
+    torch._C._select_conv_backend = unguarded
+    try:
+        yield
+    finally:
+        torch._C._select_conv_backend = select
+
+
+def _compile(
+    program: "torch.export.ExportedProgram", options: dict[str, Any], folder: Path, cxx: str, march: str | None
+) -> list[Path]:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    import torch._inductor
+
+    options = options | {
+        "aot_inductor.package": True,
+        "aot_inductor.precompile_headers": False,
+        "aot_inductor.check_lowerbound": False,  # torch's own input checks would refuse a size of 1
         "cpp.cxx": (None, cxx),
         "cpp.vec_isa_ok": True,  # spares a trial compile for each instruction set
         "compile_threads": 1,
@@ -78,7 +116,31 @@ def compile_graph(
     files: Any = torch._inductor.aot_compile(
         program.module(check_guards=False), *program.example_inputs, options=options
     )
-    return [Path(file) for file in files if isinstance(file, str) and file.endswith((".so", ".json"))]
+    return [Path(file) for file in files if isinstance(file, str) and file.endswith((".so", ".json", ".wrapper.cpp"))]
+
+
+def graph_json(program: "torch.export.ExportedProgram") -> bytes:
+    """In torch's versioned schema. `torch.export.save` would pickle the tensors beside it, so they are left out."""
+    from torch._export.serde import serialize as serde
+
+    return serde.serialize(program).exported_program
+
+
+def from_graph_json(
+    text: bytes, tensors: Mapping[str, Tensor], examples: tuple[Tensor, ...]
+) -> "torch.export.ExportedProgram":
+    from torch._export.serde import schema
+    from torch._export.serde import serialize as serde
+
+    graph = serde._bytes_to_dataclass(schema.ExportedProgram, text)
+    specs = graph.graph_module.signature.input_specs
+    parameters = [spec.value.parameter_name for spec in specs if spec.type == "parameter"]
+    buffers = [spec.value.buffer_name for spec in specs if spec.type == "buffer" and spec.value.persistent]
+    state: dict[str, Tensor] = {name: torch.nn.Parameter(tensors[name], requires_grad=False) for name in parameters}
+    state |= {name: tensors[name] for name in buffers}
+    constants = {name: tensor for name, tensor in tensors.items() if name not in state}
+    given: Any = examples, {}
+    return serde.ExportedProgramDeserializer().deserialize(graph, state, constants, given)
 
 
 def declaration(op: Any) -> str:

@@ -125,10 +125,21 @@ def rope(
 
 
 def attention(
-    qkv: Tensor, pages: Tensor, positions: Tensor, rows: Tensor, tables: Tensor, heads: int, kv_heads: int
+    qkv: Tensor,
+    pages: Tensor,
+    positions: Tensor,
+    rows: Tensor,
+    tables: Tensor,
+    heads: int,
+    kv_heads: int,
+    *,
+    causal: bool = True,
 ) -> Tensor:
-    """Writes each token's key and value into `pages`, then attends. `tables[rows[t]]` lists token t's blocks."""
-    out: Tensor = _ops.lt_attention(qkv, pages, positions, rows, tables, heads, kv_heads)
+    """Writes each token's key and value into `pages`, then attends. `tables[rows[t]]` lists token t's blocks.
+
+    Unless it is `causal`, a token sees its sequence up to the last position in this call.
+    """
+    out: Tensor = _ops.lt_attention(qkv, pages, positions, rows, tables, heads, kv_heads, int(causal))
     return out
 
 
@@ -162,7 +173,7 @@ def register_shape_rules() -> list[torch._ops.OpOverload]:
         "lt_reduce_add_norm": lambda x, *_: (rows_like(x, x.shape[1]), rows_like(x, x.shape[1])),
         "lt_gated_act": lambda gate_up: rows_like(gate_up, gate_up.shape[1] // 2),
         "lt_rope": lambda qkv, *_: rows_like(qkv, qkv.shape[1]),
-        "lt_attention": lambda qkv, pages, positions, rows, tables, heads, kv_heads: rows_like(
+        "lt_attention": lambda qkv, pages, positions, rows, tables, heads, kv_heads, causal: rows_like(
             qkv, qkv.shape[1] // (heads + 2 * kv_heads) * heads
         ),
     }

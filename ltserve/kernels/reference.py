@@ -49,14 +49,15 @@ def rope(
     return torch.cat([rotate(q, query_norm), rotate(k, key_norm), v], dim=1).flatten(1)
 
 
-def attention(qkv: Tensor, heads: int, kv_heads: int, kv_dtype: str = "auto") -> Tensor:
-    """Causal attention over one whole sequence, with keys and values rounded as the cache rounds them.
+def attention(qkv: Tensor, heads: int, kv_heads: int, kv_dtype: str = "auto", *, causal: bool = True) -> Tensor:
+    """Attention over one whole sequence, with keys and values rounded as the cache rounds them.
 
     Gradients pass straight through that rounding.
     """
     q, k, v = (x.transpose(0, 1) for x in _split(qkv, heads, kv_heads))
     k, v = (_as_cached(x.detach().float(), kv_dtype).to(q.dtype) + (x - x.detach()) for x in (k, v))
-    return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
+    out = functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    return out.transpose(0, 1).flatten(1)
 
 
 def token_probabilities(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:

@@ -4,6 +4,6 @@ it is compiled. Activations are float32, `[tokens, width]`, with the tokens of a
 
 from ltserve.layers.attention import Attention, rotary_frequencies
 from ltserve.layers.batch import Batch
-from ltserve.layers.dense import Embedding, GatedMLP, Linear, RMSNorm
+from ltserve.layers.dense import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
 
-__all__ = ["Attention", "Batch", "Embedding", "GatedMLP", "Linear", "RMSNorm", "rotary_frequencies"]
+__all__ = ["MLP", "Attention", "Batch", "Embedding", "GatedMLP", "LayerNorm", "Linear", "RMSNorm", "rotary_frequencies"]

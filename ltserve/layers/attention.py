@@ -20,9 +20,11 @@ def rotary_frequencies(head_dim: int, theta: float) -> Tensor:
 class Attention(nn.Module):
     """Causal attention with grouped queries and rotary positions, from `q_proj`, `k_proj`, `v_proj` and `o_proj`
     under `name`. With `qk_norm_eps`, each query and key head first goes through `q_norm` or `k_norm`.
+
+    Without `frequencies` nothing is rotated, and the heads share out `width`.
     """
 
-    frequencies: Tensor
+    frequencies: Tensor | None
 
     def __init__(
         self,
@@ -31,7 +33,7 @@ class Attention(nn.Module):
         *,
         heads: int,
         kv_heads: int,
-        frequencies: Tensor,
+        frequencies: Tensor | None = None,
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm_eps: float | None = None,
@@ -39,11 +41,13 @@ class Attention(nn.Module):
         super().__init__()
         if heads % kv_heads:
             raise LtserveError(f"{name} has {heads} query heads, which {kv_heads} KV heads cannot share evenly")
-        dim = 2 * len(frequencies)
+        if frequencies is None and (width % heads or qk_norm_eps is not None):
+            raise LtserveError(f"{name} has no frequencies, so it needs heads that divide its width, and no QK norm")
+        dim = width // heads if frequencies is None else 2 * len(frequencies)
         self.heads, self.kv_heads, self.eps = heads, kv_heads, qk_norm_eps or 0.0
-        self.head_dim, self.kv_dtype = dim, "auto"
+        self.head_dim, self.kv_dtype, self.causal = dim, "auto", True
         self.work = heads * dim  # for a query and a key; as in `Linear`
-        self.register_buffer("frequencies", frequencies.float().contiguous())
+        self.register_buffer("frequencies", None if frequencies is None else frequencies.float().contiguous())
         sizes = {f"{name}.q_proj": heads * dim, f"{name}.k_proj": kv_heads * dim, f"{name}.v_proj": kv_heads * dim}
         self.qkv = Linear(width, sizes, bias=qkv_bias)
         self.query_norm = None if qk_norm_eps is None else Weight.vector({f"{name}.q_norm": dim}, "weight")
@@ -55,8 +59,9 @@ class Attention(nn.Module):
         return ops.page(self.kv_heads, self.head_dim, self.kv_dtype)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        norms = data(self.query_norm), data(self.key_norm)
-        qkv = ops.rope(self.qkv(x), batch.positions, self.frequencies, *norms, self.heads, self.kv_heads, self.eps)
+        qkv, norms = self.qkv(x), (data(self.query_norm), data(self.key_norm))
+        if self.frequencies is not None:
+            qkv = ops.rope(qkv, batch.positions, self.frequencies, *norms, self.heads, self.kv_heads, self.eps)
         out: Tensor = self.out(batch.attend(self, qkv))
         return out
 

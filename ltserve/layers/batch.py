@@ -40,4 +40,5 @@ class PagedBatch(Batch):
     def attend(self, layer: "Attention", qkv: Tensor) -> Tensor:
         if (pages := self.pages.pop(layer, None)) is None:
             raise LtserveError("an Attention layer runs twice and would overwrite its own cache; make one for each use")
-        return ops.attention(qkv, pages, self.positions, self.rows, self.tables, layer.heads, layer.kv_heads)
+        heads = layer.heads, layer.kv_heads
+        return ops.attention(qkv, pages, self.positions, self.rows, self.tables, *heads, causal=layer.causal)

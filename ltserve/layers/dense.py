@@ -1,6 +1,6 @@
 """The layers that treat each token on its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import torch
@@ -91,6 +91,41 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         _check_width(self, x, self.width)
         return ops.add_norm(x, residual, self.weight.data, self.eps)
+
+
+class LayerNorm(nn.Module):
+    """Like `RMSNorm`, and it subtracts the mean and adds a bias."""
+
+    def __init__(self, name: str, width: int, eps: float) -> None:
+        super().__init__()
+        self.width, self.eps = width, eps
+        self.weight, self.bias = (Weight.vector({name: width}, suffix) for suffix in ("weight", "bias"))
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        _check_width(self, x, self.width)
+        total = x if residual is None else x + residual
+        return functional.layer_norm(total, (self.width,), self.weight.data, self.bias.data, self.eps), total
+
+
+class MLP(nn.Module):
+    """`up_proj` under `name`, then `activation`, which must treat each value on its own, then `down_proj`."""
+
+    def __init__(
+        self, name: str, width: int, inner: int, activation: Callable[[Tensor], Tensor], *, bias: bool = False
+    ) -> None:
+        super().__init__()
+        self.up = Linear(width, {f"{name}.up_proj": inner}, bias=bias)
+        self.activation = activation
+        self.down = Linear(inner, {f"{name}.down_proj": width}, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.down(self.activation(self.up(x)))
+        return out
+
+    def keep_share(self, share: int, ranks: int, tag: int) -> None:
+        inner = shares.of_width(self.down.inputs, share, ranks)
+        self.up.keep_outputs([inner], ranks)
+        self.down.keep_inputs(inner, ranks, tag)
 
 
 class GatedMLP(nn.Module):

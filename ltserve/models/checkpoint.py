@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ltserve.host.files import digest
+from ltserve.models.converted import Convert, ConvertedStore
 from ltserve.models.quantized import QuantizedView
 from ltserve.package import sources
 from ltserve.package.manifest import tensor_member
@@ -58,11 +59,23 @@ class Store(Protocol):
 
 
 class Checkpoint:
-    """A hub id or a folder, in the layout that transformers saves. `config` is its `config.json`."""
+    """A hub id or a folder, in the layout that transformers saves. `config` is its `config.json`.
 
-    def __init__(self, source: str | os.PathLike[str], *, revision: str | None = None) -> None:
-        self._store = _standing_in.get() or FolderStore(BuildSpec(os.fspath(source), revision))
+    `convert(name, tensor)` returns the tensors that one of its own becomes, by the names that the layers were given.
+    """
+
+    def __init__(
+        self, source: str | os.PathLike[str], *, revision: str | None = None, convert: Convert | None = None
+    ) -> None:
+        self._store: Store = _standing_in.get() or FolderStore(BuildSpec(os.fspath(source), revision))
         self.config = _json_object("config.json", self._store.files["config.json"])
+        if convert:
+            convert_tensors(self, convert)
+
+
+def convert_tensors(checkpoint: Checkpoint, convert: Convert) -> None:
+    if not isinstance(checkpoint._store, PackageStore):  # a package holds them converted
+        checkpoint._store = ConvertedStore(checkpoint._store, convert)
 
 
 def store_of(checkpoint: Checkpoint) -> Store:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
 import torch
@@ -11,19 +11,32 @@ from torch import Tensor
 from ltserve.layers import rotary_frequencies
 from ltserve.spec.errors import LtserveError
 
+T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 # Settings that change the maths, with the values that leave it as we compute it.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu", "swish"),
+_ALWAYS_NEUTRAL: dict[str, tuple[Any, ...]] = {
     "auto_map": (),
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
+}
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "use_sliding_window": (False,),
     "is_causal": (True,),
 }
+
+
+def read_config(config: Mapping[str, Any], shape: type[T], neutral: Mapping[str, tuple[Any, ...]]) -> T:
+    for key, values in (_ALWAYS_NEUTRAL | dict(neutral)).items():
+        if config.get(key) is not None and config[key] not in values:
+            raise LtserveError(f"config.json sets {key} to {config[key]!r}, which is not supported")
+    try:
+        return msgspec.convert(config, shape)
+    except msgspec.ValidationError as error:
+        raise LtserveError(f"config.json is invalid: {error}") from None
 
 
 class Rope(msgspec.Struct, forbid_unknown_fields=True):
@@ -58,13 +71,7 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
-        for key, neutral in _NEUTRAL.items():
-            if config.get(key) is not None and config[key] not in neutral:
-                raise LtserveError(f"config.json sets {key} to {config[key]!r}, which is not supported")
-        try:
-            settings = msgspec.convert(config, cls)
-        except msgspec.ValidationError as error:
-            raise LtserveError(f"config.json is invalid: {error}") from None
+        settings = read_config(config, cls, _NEUTRAL)
         if other := set(settings.layer_types or ()) - {"full_attention"}:
             raise LtserveError(f"config.json has {min(other)!r} among its layer_types, which is not supported")
         return settings

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from ltserve.kernels import ops
-from ltserve.layers import Attention, Batch, Linear
+from ltserve.layers import Attention, Batch, Embedding, Linear
 from ltserve.layers.batch import PagedBatch
 from ltserve.models.checkpoint import Checkpoint
 from ltserve.package.manifest import Projection
@@ -101,6 +101,26 @@ class LanguageModel(nn.Module):
         finally:
             for layer in layers:
                 layer.batch = None
+
+
+class Encoder(LanguageModel):
+    """Each token sees its whole text, which so must pass in one step. It ends at the hidden states."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        *,
+        embed: Embedding,
+        blocks: Iterable[nn.Module],
+        norm: nn.Module,
+        context_length: int,
+    ) -> None:
+        super().__init__(
+            checkpoint, embed=embed, blocks=blocks, norm=norm, head=nn.Identity(), context_length=context_length
+        )
+        self.vocab_size = embed.vocab_size
+        for layer in attention_layers(self):
+            layer.causal = False
 
 
 def _linear_layers(model: nn.Module) -> list[Linear]:

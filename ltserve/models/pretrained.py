@@ -1,14 +1,18 @@
 import os
+from collections.abc import Callable
 
-from ltserve.models import llama, qwen2, qwen3
+from ltserve.models import bert, llama, qwen2, qwen3
 from ltserve.models.checkpoint import Checkpoint
 from ltserve.models.language_model import LanguageModel
 from ltserve.spec.errors import LtserveError
 
-ARCHITECTURES = {
+ARCHITECTURES: dict[str, tuple[str, Callable[[Checkpoint], LanguageModel]]] = {
     "llama": ("LlamaForCausalLM", llama.build),
     "qwen2": ("Qwen2ForCausalLM", qwen2.build),
     "qwen3": ("Qwen3ForCausalLM", qwen3.build),
+    "bert": ("BertModel", bert.build),
+    "roberta": ("RobertaModel", bert.build),
+    "xlm-roberta": ("XLMRobertaModel", bert.build),
 }
 
 

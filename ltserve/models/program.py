@@ -9,6 +9,7 @@ from pathlib import Path
 from ltserve.models.checkpoint import PackageStore, standing_in
 from ltserve.models.language_model import LanguageModel
 from ltserve.models.pretrained import from_pretrained
+from ltserve.models.tensor_model import TensorModel
 from ltserve.package import sources
 from ltserve.package.manifest import PROGRAM
 from ltserve.package.reader import Package
@@ -24,7 +25,7 @@ class Program:
     source: bytes | None = None  # of the model.py that built it
 
 
-def load(spec: BuildSpec) -> Program:
+def load(spec: BuildSpec) -> Program | TensorModel:
     path = Path(spec.model)
     match sources.kind_of(spec):
         case "program":
@@ -38,19 +39,25 @@ def load(spec: BuildSpec) -> Program:
 def of_package(package: Package) -> Program:
     with standing_in(PackageStore(package)):
         if PROGRAM in package.manifest.checksums:
-            return _execute(package.read(PROGRAM), Path(package.name).absolute() / "model.py")
+            program = _execute(package.read(PROGRAM), Path(package.name).absolute() / "model.py")
+            assert isinstance(program, Program)
+            return program
         return Program(from_pretrained(package.name))
+
+
+def own_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    """Those in the user's model.py."""
+    return [frame for frame in stack if frame.filename == getattr(sys.modules.get(_MODULE), "__file__", None)]
 
 
 def blame(error: Exception, doing: str) -> LtserveError:
     """A failure in a user's code, told in one message with the line at fault."""
-    file = getattr(sys.modules.get(_MODULE), "__file__", None)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    place = f" at line {frames[-1].lineno} of {file}" if frames else ""
+    frames = own_frames(traceback.extract_tb(error.__traceback__))
+    place = f" at line {frames[-1].lineno} of {frames[-1].filename}" if frames else ""
     return LtserveError(f"{doing} failed{place}: {type(error).__name__}: {error}")
 
 
-def _execute(source: bytes, path: Path) -> Program:
+def _execute(source: bytes, path: Path) -> Program | TensorModel:
     # Its folder is not put on the import path: a package must be able to rebuild itself from this one file.
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
     module.__file__ = str(path)
@@ -63,9 +70,11 @@ def _execute(source: bytes, path: Path) -> Program:
         raise
     except Exception as error:
         raise blame(error, f"running {path.name}") from None
+    if isinstance(model, TensorModel):
+        return model
     if not isinstance(model, LanguageModel):
         raise LtserveError(
             f"build() in {path} returned a {type(model).__name__}; "
-            "it must return ltserve.from_pretrained(...) or an ltserve.LanguageModel"
+            "it must return ltserve.from_pretrained(...), an ltserve.LanguageModel or an ltserve.TensorModel"
         )
     return Program(model, source)

@@ -5,7 +5,7 @@ import math
 
 from torch import nn
 
-from ltserve.layers import Attention, Embedding, GatedMLP, Linear
+from ltserve.layers import MLP, Attention, Embedding, GatedMLP, Linear
 from ltserve.layers.weight import weights_of
 from ltserve.models.language_model import LanguageModel
 from ltserve.parallel import shares
@@ -23,7 +23,7 @@ def check(model: LanguageModel, layout: Layout) -> None:
     if tp > 1 and type(model.head) is not Linear:
         raise LtserveError(f"--tp splits the head, which must be a layers.Linear, not a {type(model.head).__name__}")
     sizes = [(layer.heads, "a head") for layer in model.modules() if isinstance(layer, Attention)]
-    sizes += [(layer.down.inputs, "an MLP column") for layer in model.modules() if isinstance(layer, GatedMLP)]
+    sizes += [(layer.down.inputs, "an MLP column") for layer in model.modules() if isinstance(layer, MLP | GatedMLP)]
     most, unit = min(sizes, default=(MAX_RANKS, ""))
     if layout.size > MAX_RANKS:
         raise LtserveError(f"--tp {tp} and --pp {pp} make {layout.size} ranks, and the limit is {MAX_RANKS}")
@@ -42,8 +42,8 @@ def part_of(whole: LanguageModel, layout: Layout, rank: int) -> LanguageModel:
         share = layout.share(rank), layout.tp
         # Any other layer is computed whole by every rank, which is always right.
         for tag, layer in enumerate(list(model.modules()), 1):  # listed first, as some ranks drop a bias
-            if type(layer) in (Attention, GatedMLP, Embedding):
-                assert isinstance(layer, Attention | GatedMLP | Embedding)
+            if type(layer) in (Attention, MLP, GatedMLP, Embedding):
+                assert isinstance(layer, Attention | MLP | GatedMLP | Embedding)
                 layer.keep_share(*share, tag)
         assert isinstance(model.head, Linear)
         model.head.keep_outputs([shares.of_width(model.head.outputs, *share)], layout.tp)

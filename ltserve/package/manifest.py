@@ -12,7 +12,7 @@ from ltserve.spec.layout import Layout
 FORMAT = 1
 """Of the manifest, the text files and the weights, which every later release must read."""
 
-NATIVE_VERSION = 4
+NATIVE_VERSION = 5
 """Of `Native` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
 
 MANIFEST = "extra/manifest.json"
@@ -54,6 +54,7 @@ class Manifest(Struct, frozen=True):
     max_adapters: int = MAX_ADAPTERS
     max_lora_rank: int = MAX_LORA_RANK
     layout: Layout = Layout()  # that the graphs are for; the weights are stored whole
+    kind: Literal["language", "embedding"] = "language"
 
     @property
     def quant(self) -> str:

@@ -4,12 +4,37 @@ import math
 from collections import Counter
 
 from ltserve.package.manifest import KERNELS, PROGRAM, tensor_member
-from ltserve.package.reader import Package
+from ltserve.package.reader import AnyPackage, Package
+from ltserve.package.stock import StockPackage
+from ltserve.package.tensor_package import TensorPackage
 from ltserve.spec.errors import LtserveError
 
 
-def summary(package: Package) -> str:
+def summary(package: AnyPackage) -> str:
     """Reads every member, so it raises if any is damaged."""
+    rows = _rows(package) if isinstance(package, Package) else _tensor_rows(package)
+    return "\n".join(f"{name:13} {value}" for name, value in rows.items())
+
+
+def _tensor_rows(package: TensorPackage | StockPackage) -> dict[str, str]:
+    rows = {"model": "a tensor model from PyTorch's own packager"}
+    if isinstance(package, TensorPackage):
+        manifest = package.manifest
+        rows = {
+            "model": f"a tensor model, {sum(len(package.read(member)) for member in manifest.checksums) / 1e6:.1f} MB",
+            "format": f"{manifest.format}, written by ltserve {manifest.release}",
+            "checksums": f"all {len(manifest.checksums)} match",
+        }
+    try:
+        signature = package.native()
+    except LtserveError as error:
+        return rows | {"runs here": f"no: {error}"}
+    for side, ports in ("input", signature.inputs), ("output", signature.outputs):
+        rows |= {f"{side} {i}": f"{port.name}, {port.datatype} {list(port.shape)}" for i, port in enumerate(ports)}
+    return rows | {"runs here": "yes"}
+
+
+def _rows(package: Package) -> dict[str, str]:
     manifest = package.manifest
     for member in manifest.checksums:
         package.read(member)
@@ -20,8 +45,9 @@ def summary(package: Package) -> str:
     for stored in (others | manifest.matrices).values():
         values[stored.dtype] += math.prod(stored.shape)
     weight_bytes = sum(package.size(tensor_member(name)) for name in manifest.tensors)
-    rows = {
+    return {
         "model": manifest.name,
+        "kind": f"{manifest.kind} model",
         "origin": manifest.origin,
         "base digest": manifest.weights_digest,
         "architecture": manifest.architecture + (", built by its own model.py" * (PROGRAM in manifest.checksums)),
@@ -36,7 +62,6 @@ def summary(package: Package) -> str:
         "checksums": f"all {len(manifest.checksums)} match",
         **_native_rows(package),
     }
-    return "\n".join(f"{name:14}{value}" for name, value in rows.items())
 
 
 def _native_rows(package: Package) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Prometheus metrics, under the names that vLLM's dashboards and routers expect."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
@@ -34,23 +34,54 @@ class Timeline:
     tokens: int = 0
 
 
-class Metrics:
+class _Shared:
+    """What every kind of model counts."""
+
+    def __init__(self, running: Callable[[], int], waiting: Callable[[], int]) -> None:
+        self._registry = CollectorRegistry()
+        self._gauge("num_requests_running", "Requests being computed.").set_function(running)
+        self._gauge("num_requests_waiting", "Requests in the queue.").set_function(waiting)
+        self._finished = self._counter("request_success", "Requests ended, by reason.", "finished_reason")
+        for reason in ("stop", "length", "abort", "error"):
+            self._finished.labels(reason)
+        self._restarts = self._counter("worker_restarts", "Workers that died or were ended as stuck.")
+        self._total = self._histogram("e2e_request_latency_seconds", "From arrival to the end.")
+
+    def worker_lost(self) -> None:
+        self._restarts.inc()
+
+    def families(self) -> list[Metric]:
+        return list(self._registry.collect())
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(PREFIX + name, meaning, labels, registry=self._registry)
+
+    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(PREFIX + name, meaning, labels, registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        buckets: Sequence[float] = _SECONDS if name.endswith("_seconds") else _COUNTS
+        return Histogram(PREFIX + name, meaning, buckets=buckets, registry=self._registry)
+
+
+class BatchMetrics(_Shared):
+    def __init__(self, load: Callable[[], tuple[int, int]]) -> None:
+        super().__init__(lambda: load()[0], lambda: load()[1])
+        self.dispatched = self._histogram(
+            "batch_size", "A tensor model's rows in a batch, or an encoder's tokens."
+        ).observe
+
+    def finished(self, reason: str, seconds: float) -> None:
+        self._finished.labels(reason).inc()
+        if reason == "stop":
+            self._total.observe(seconds)
+
+
+class Metrics(_Shared):
     def __init__(self, load: Callable[[], Load], *, block_size: int, blocks: int) -> None:
+        super().__init__(lambda: load().running, lambda: load().waiting)
         self._load = load
-        self._registry = registry = CollectorRegistry()
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(PREFIX + name, meaning, labels, registry=registry)
-
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(PREFIX + name, meaning, labels, registry=registry)
-
-        def histogram(name: str, meaning: str) -> Histogram:
-            buckets: Sequence[float] = _SECONDS if name.endswith("_seconds") else _COUNTS
-            return Histogram(PREFIX + name, meaning, buckets=buckets, registry=registry)
-
-        gauge("num_requests_running", "Requests that hold KV blocks.").set_function(lambda: load().running)
-        gauge("num_requests_waiting", "Requests in the queue.").set_function(lambda: load().waiting)
+        counter, gauge, histogram = self._counter, self._gauge, self._histogram
         gauge("kv_cache_usage_perc", "Share of KV blocks in use, 0 to 1.").set_function(lambda: load().kv_usage)
         gauge("cache_config_info", "The KV pool.", "block_size", "num_gpu_blocks").labels(block_size, blocks).set(1)
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens processed.")
@@ -58,19 +89,14 @@ class Metrics:
         self._cache_queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache.")
         self._cache_hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.")
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
-        self._finished = counter("request_success", "Requests ended, by reason.", "finished_reason")
-        for reason in ("stop", "length", "abort", "error"):
-            self._finished.labels(reason)
         self._drafts = counter("spec_decode_num_drafts", "Times that a request's next tokens were guessed.")
         self._guessed = counter("spec_decode_num_draft_tokens", "Tokens guessed.")
         self._accepted = counter("spec_decode_num_accepted_tokens", "Tokens guessed right.")
-        self._restarts = counter("worker_restarts", "Workers that died or were ended as stuck.")
         self._kernel_seconds = counter("kernel_seconds", "Time that steps spent inside the kernels.")
         self._step_tokens = histogram("iteration_tokens_total", "Tokens in a step.")
         self._to_first = histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self._between = histogram("inter_token_latency_seconds", "Between a request's tokens.")
         self._per_token = histogram("request_time_per_output_token_seconds", "A request's mean time between tokens.")
-        self._total = histogram("e2e_request_latency_seconds", "From arrival to the end.")
         self._queue = histogram("request_queue_time_seconds", "From arrival to the first step.")
         self._inference = histogram("request_inference_time_seconds", "From the first step to the end.")
         self._prefill = histogram("request_prefill_time_seconds", "From the first step to the first token.")
@@ -122,25 +148,28 @@ class Metrics:
         self._output_length.observe(timeline.tokens)
         self._max_tokens.observe(request.max_tokens)
 
-    def worker_lost(self) -> None:
-        self._restarts.inc()
-
-    def render(self, model_name: str) -> bytes:
+    def families(self) -> list[Metric]:
         preemptions = CounterMetricFamily(PREFIX + "num_preemptions", "Requests sent back to the queue for lack of KV.")
         preemptions.add_metric([], self._load().preemptions)
-        return generate_latest(_Labelled([*self._registry.collect(), preemptions], model_name))
+        return [*super().families(), preemptions]
+
+
+def render(models: Mapping[str, Metrics | BatchMetrics]) -> bytes:
+    return generate_latest(_Labelled(models))
 
 
 @dataclass(frozen=True)
 class _Labelled:
-    """Adds the labels that every sample shares at each scrape, so that recording pays nothing for them."""
+    """Adds the labels that a model's samples share at each scrape, so that recording pays nothing for them."""
 
-    families: list[Metric]
-    model_name: str
+    models: Mapping[str, Metrics | BatchMetrics]
 
     def collect(self) -> Iterator[Metric]:
-        shared = {"model_name": self.model_name, "engine": "0"}
-        for family in self.families:
-            samples = (sample for sample in family.samples if not sample.name.endswith("_created"))
-            family.samples = [sample._replace(labels=shared | sample.labels) for sample in samples]
-            yield family
+        merged: dict[str, Metric] = {}
+        for name, metrics in self.models.items():
+            shared = {"model_name": name, "engine": "0"}
+            for family in metrics.families():
+                samples = (sample for sample in family.samples if not sample.name.endswith("_created"))
+                whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                whole.samples += (sample._replace(labels=shared | sample.labels) for sample in samples)
+        return iter(merged.values())

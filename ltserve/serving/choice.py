@@ -35,6 +35,12 @@ class Delta(Struct):
     scored: list[ScoredToken]  # an echoed prompt's too
     finish_reason: FinishReason | None = None
 
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        self.scored += later.scored
+        self.finish_reason = later.finish_reason
+
 
 class Choice:
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, params: GenerationParams, *, scored: bool) -> None:

@@ -11,6 +11,8 @@ from ltserve.serving.params import GenerationParams
 from ltserve.spec.request import Request
 from ltserve.text.tokenizer import Tokenizer
 
+INLINE_SCORED_TOKENS = 512  # writing out more on the event loop would stall the streams
+
 
 class Usage(Struct, frozen=True):
     """A prompt counts once, however many choices it has."""
@@ -45,20 +47,30 @@ class Completion:
     @contextmanager
     def start(self) -> Iterator[AsyncIterator[Delta]]:
         """Submit, and give the choices' deltas as they come. Leaving aborts whatever has not finished."""
-        generation = self._engine.submit(self._requests)
-        with generation:
-            yield self._deltas(generation)
+        with self._engine.submit(self._requests) as generation:
+            yield self._deltas(generation, self.scored or self.params.return_token_ids)
+
+    @contextmanager
+    def start_joined(self) -> Iterator[AsyncIterator[list[Delta]]]:
+        """The same, with every token, and with all that has come since the last read as one delta a choice."""
+
+        async def joined() -> AsyncIterator[list[Delta]]:
+            choices: dict[int, Delta] = {}
+            async for delta in self._deltas(generation, True):
+                choices.setdefault(delta.index, Delta(delta.index, "", [], [])).extend(delta)
+                if not generation.has_more:
+                    yield list(choices.values())
+                    choices = {}
+
+        with self._engine.submit(self._requests) as generation:
+            yield joined()
 
     async def collect(self) -> list[Delta]:
         """Each choice, whole. It is the stream joined up, so the two cannot differ."""
         choices = [Delta(index, "", [], []) for index in range(len(self._choices))]
-        with self.start() as deltas:
-            async for delta in deltas:
-                whole = choices[delta.index]
-                whole.text += delta.text
-                whole.token_ids += delta.token_ids
-                whole.scored += delta.scored
-                whole.finish_reason = delta.finish_reason
+        with self._engine.submit(self._requests) as generation:
+            async for delta in self._deltas(generation, True):
+                choices[delta.index].extend(delta)
         return choices
 
     def prompt_ids(self, index: int) -> list[int]:
@@ -72,8 +84,7 @@ class Completion:
             completion_tokens=sum(choice.generated_tokens for choice in self._choices),
         )
 
-    async def _deltas(self, generation: Generation) -> AsyncIterator[Delta]:
-        wants_tokens = self.scored or self.params.return_token_ids
+    async def _deltas(self, generation: Generation, wants_tokens: bool) -> AsyncIterator[Delta]:
         async for output in generation:
             choice = self._choices[output.index]
             if not choice.generated_tokens:

@@ -4,40 +4,55 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ltserve.serving.catalog import Catalog
 from ltserve.serving.service import Service
 from ltserve.spec.errors import Unavailable
 
 
 class Lifecycle:
     def __init__(self) -> None:
-        self._service: Service | None = None
+        self._catalog: Catalog | None = None
         self._draining = False
         self._calls = 0
         self._idle = asyncio.Event()
         self._idle.set()
 
     @property
-    def service(self) -> Service:
-        if self._service is None:
+    def catalog(self) -> Catalog:
+        if self._catalog is None:
             raise Unavailable("The server is starting: its model is not loaded yet")
-        return self._service
+        return self._catalog
 
-    def open(self, service: Service) -> None:
-        self._service = service
+    @property
+    def service(self) -> Service:
+        """The model that has the adapters and the jobs."""
+        return self.catalog.find(None, Service)
 
-    def check_health(self) -> None:
-        """Raise `Unavailable`, with the reason, unless a request would be served now."""
-        if not self._open_service().engine.healthy:
-            raise Unavailable("A worker is starting, or is making no progress")
+    def open(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def check_health(self, name: str | None = None) -> None:
+        """Raise `Unavailable`, with the reason, unless a request for that model, or for any, would be served now."""
+        catalog = self._open_catalog()
+        for model in catalog.models.values() if name is None else [catalog.named(name)]:
+            if not model.engine.healthy:
+                raise Unavailable("A worker is starting, or is making no progress")
+
+    def is_healthy(self, name: str | None = None) -> bool:
+        try:
+            self.check_health(name)
+        except Unavailable:
+            return False
+        return True
 
     @contextmanager
-    def admit(self) -> Iterator[Service]:
+    def admit(self) -> Iterator[None]:
         """Spans one call, up to the last byte of its reply."""
-        service = self._open_service()
+        self._open_catalog()
         self._calls += 1
         self._idle.clear()
         try:
-            yield service
+            yield
         finally:
             self._calls -= 1
             if not self._calls:
@@ -46,11 +61,11 @@ class Lifecycle:
     async def drain(self) -> None:
         """Refuse new calls, and wait for those admitted, and for a running job to be saved."""
         self._draining = True
-        if self._service:
-            await self._service.runner.drain()
+        if self._catalog and self._catalog.tuned:
+            await self._catalog.tuned.runner.drain()
         await self._idle.wait()
 
-    def _open_service(self) -> Service:
+    def _open_catalog(self) -> Catalog:
         if self._draining:
             raise Unavailable("The server is shutting down")
-        return self.service
+        return self.catalog

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ltserve.spec.errors import Overloaded
+import msgspec
+
+from ltserve.spec.errors import InvalidRequest, Overloaded
 
 T = TypeVar("T")
 
@@ -23,10 +25,17 @@ class Offload:
         """Do `work`, whose input has `size` bytes. Work that is cancelled before its turn never starts."""
         if size <= INLINE_BYTES:
             return work()
-        if self._pending_bytes + size > MAX_PENDING_BYTES:
-            raise Overloaded(f"{self._pending_bytes >> 20} MiB of prompts are waiting to be tokenized; retry later")
+        if self._pending_bytes and self._pending_bytes + size > MAX_PENDING_BYTES:
+            raise Overloaded(f"{self._pending_bytes >> 20} MiB of requests are waiting to be read; retry later")
         self._pending_bytes += size
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work)
         finally:
             self._pending_bytes -= size
+
+
+def size_of(params: msgspec.Struct) -> int:
+    try:
+        return len(msgspec.json.encode(params))
+    except RecursionError:
+        raise InvalidRequest("The request is nested too deeply") from None

@@ -3,7 +3,7 @@
 A sampling field left at `None` takes the model's default.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -85,5 +85,24 @@ class TokenizeParams(Params, frozen=True, kw_only=True):
     return_token_strs: bool = False
 
 
+class EmbeddingParams(Params, frozen=True, kw_only=True):
+    input: str | Annotated[list[TokenId | str | list[TokenId]], Meta(min_length=1)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None  # -1 is the model's limit
+
+
 class DetokenizeParams(Params, frozen=True, kw_only=True):
     tokens: list[TokenId]
+
+
+class UnloadParams(Params, frozen=True, kw_only=True):
+    lora_name: str
+    lora_int_id: int | None = None  # vLLM's clients send it
+
+
+class LoadParams(Params, frozen=True, kw_only=True):
+    lora_name: str
+    lora_path: Annotated[str, Meta(max_length=4096)]
+    load_inplace: bool = False  # vLLM needs it to replace an adapter; we always do
+    allow_base_mismatch: bool = False

@@ -1,72 +1,71 @@
-"""The front process from start to exit: the engine and the HTTP server on one event loop."""
+"""The front process from start to exit: the engines and both protocols on one event loop."""
 
 import asyncio
 import logging
 import os
 import signal
 import socket
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
 import uvloop
 
-from ltserve.engine.engine import Engine
+from ltserve.engine.runtimes import Runtime
 from ltserve.host.tasks import race
+from ltserve.serving.access import Keys
+from ltserve.serving.catalog import Catalog
+from ltserve.serving.grpc import transport as grpc
+from ltserve.serving.hosting import Hosting
+from ltserve.serving.http import transport as http
 from ltserve.serving.http.app import create_app
-from ltserve.serving.http.transport import listening
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.service import Service
-from ltserve.serving.tuning.store import Store
+from ltserve.serving.tls import Certificate
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import ServerOptions
-from ltserve.text.model import TemplateChoice
 
 DRAIN_SECONDS = 25  # leaves time to exit within the 30 that Kubernetes allows by default
 
 log = logging.getLogger("ltserve")
 
 
-def serve(engine: Future[Engine], listener: socket.socket, options: ServerOptions) -> None:
-    """Answer on `listener` until a signal has drained the server. Probes answer even while `engine` is pending."""
+def serve(
+    runtimes: Future[list[Runtime]], sources: Sequence[str], listener: socket.socket, options: ServerOptions
+) -> None:
+    """Answer on `listener` until a signal has drained the server. Probes answer even while `runtimes` are pending."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the kernels
-    uvloop.run(_Server(listener, options).run(engine))
+    uvloop.run(_Server(sources, listener, options).run(runtimes))
 
 
 class _Server:
-    def __init__(self, listener: socket.socket, options: ServerOptions) -> None:
-        # Read now, so that a mistake in them shows before a long compile.
-        self._template = TemplateChoice.read(options.chat_template, options.template_date)
-        for flag, key in ("--api-key", options.api_key), ("--admin-key", options.admin_key):
-            if key == "":
-                raise LtserveError(f"{flag} is empty; give a key, or leave the option out to serve without one")
-        if options.admin_key and options.admin_key == options.api_key:
-            raise LtserveError("--admin-key is the same as --api-key, so every client could train; choose another")
-        self._store = Store(options.data_dir)
-        self._listener = listener
-        self._options = options
+    def __init__(self, sources: Sequence[str], listener: socket.socket, options: ServerOptions) -> None:
+        if options.ssl_keyfile and not options.ssl_certfile:
+            raise LtserveError("--ssl-keyfile needs --ssl-certfile")
+        self._certificate = Certificate(options.ssl_certfile, options.ssl_keyfile) if options.ssl_certfile else None
+        self._keys = Keys(options.api_key, options.admin_key)
+        self._hosting = Hosting(sources, options)
+        self._listener, self._grpc_port = listener, options.grpc_port
         self._lifecycle = Lifecycle()
 
-    async def run(self, engine: Future[Engine]) -> None:
+    async def run(self, runtimes: Future[list[Runtime]]) -> None:
         signals = asyncio.Semaphore(0)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, signals.release)
-        # The engine stops first, so that the requests it fails can still tell their clients.
-        async with listening(create_app(self._lifecycle, self._options), self._listener):
-            await race(self._host(engine), self._drain_on(signals))
-
-    async def _host(self, pending: Future[Engine]) -> None:
-        engine = await asyncio.wrap_future(pending)
-        await race(engine.run(), self._offer(engine))
-
-    async def _offer(self, engine: Engine) -> None:
-        # The tokenizer loads while the worker does.
-        service = await asyncio.to_thread(Service, engine, self._store, self._template, self._options)
-        await service.library.add_flagged()
-        self._lifecycle.open(service)
-        await engine.ready()
         host, port = self._listener.getsockname()[:2]
-        log.info("Serving %s at http://%s:%d", service.name, f"[{host}]" if ":" in host else host, port)
-        await service.runner.run()
+        host = f"[{host}]" if ":" in host else host
+        # The engines stop first, so that the requests they fail can still tell their clients.
+        async with (
+            http.listening(create_app(self._lifecycle, self._keys), self._listener, self._certificate),
+            grpc.listening(self._lifecycle, self._keys, host, self._grpc_port, self._certificate) as grpc_port,
+        ):
+            address = f"http{'s' if self._certificate else ''}://{host}:{port}, and gRPC at {host}:{grpc_port}"
+            await race(self._host(runtimes, address), self._drain_on(signals))
+
+    async def _host(self, runtimes: Future[list[Runtime]], address: str) -> None:
+        def announce(catalog: Catalog) -> None:
+            log.info("Serving %s at %s", ", ".join(catalog.models), address)
+
+        await self._hosting.run(await asyncio.wrap_future(runtimes), self._lifecycle.open, announce)
 
     async def _drain_on(self, signals: asyncio.Semaphore) -> None:
         await signals.acquire()

@@ -1,18 +1,16 @@
-"""Everything between a protocol and the engine: validation, limits, defaults and text."""
+"""Everything between a protocol and a language model's engine: validation, limits, defaults and text."""
 
 import secrets
-import time
 from collections.abc import Callable, Collection
 from itertools import accumulate
-from typing import TypeVar, cast
+from typing import TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
 from ltserve.serving.choice import Echo, Prompt
 from ltserve.serving.completion import Completion
-from ltserve.serving.offload import Offload
+from ltserve.serving.offload import Offload, size_of
 from ltserve.serving.params import (
     ChatParams,
     CompletionParams,
@@ -21,6 +19,7 @@ from ltserve.serving.params import (
     Params,
     TokenizeParams,
 )
+from ltserve.serving.prompts import check_ids, max_characters, split, too_long
 from ltserve.serving.tuning.files import Files
 from ltserve.serving.tuning.jobs import Jobs
 from ltserve.serving.tuning.library import Library
@@ -45,18 +44,25 @@ _SAMPLING_FIELDS = [name for name in Sampling.__struct_fields__ if name in Gener
 class Service:
     """The engine trusts its input, so every fault of a request is found here, before anything is submitted."""
 
-    def __init__(self, engine: Engine, store: Store, template: TemplateChoice, options: ServerOptions) -> None:
-        self.engine = engine
-        self.name = options.served_model_name or engine.model_name
-        self.created = int(time.time())
+    kind = "language"
+
+    def __init__(
+        self,
+        name: str,
+        engine: Engine,
+        offload: Offload,
+        store: Store,
+        template: TemplateChoice,
+        options: ServerOptions,
+    ) -> None:
+        self.name, self.engine, self.max_model_len = name, engine, engine.max_model_len
         text = TextModel(engine.files, engine.vocab_size, template)
         self.tokenizer, self._template, self._defaults = text.tokenizer, text.template, text.defaults
+        self.piece = text.tokenizer.piece
         self.files, self.library = Files(store), Library(store, engine, self.name, options)
         self.jobs = Jobs(store, engine, self.library, self.name)
         self.runner = Runner(store, engine, text, self.files, self.library, self.jobs)
-        self._offload = Offload()
-        # Tokenizing takes a hundred times a text's size in memory. Prose averages four characters a token.
-        self._max_characters = max(1 << 20, 16 * engine.max_model_len)
+        self._offload, self._max_characters = offload, max_characters(engine.max_model_len)
 
     def fingerprint(self, adapter: Adapter | Model | None) -> str:
         """Names the package and the adapter's contents: the version that answers."""
@@ -65,7 +71,7 @@ class Service:
     async def complete(self, params: CompletionParams) -> Completion:
         if params.max_tokens == 0 and not params.echo:
             raise InvalidRequest("`max_tokens` is 0, which needs `echo`; use 1 or more", param="max_tokens")
-        sources = _split_prompts(params)
+        sources = split(params.prompt, "prompt")
         self._check_count(len(sources), params.n)
         prompts = await self._run(params, lambda: [self._completion_prompt(source, params) for source in sources])
         if params.echo and params.logprobs is not None:
@@ -102,7 +108,7 @@ class Service:
 
     async def _run(self, params: Params, work: Callable[[], T]) -> T:
         self.library.resolve(params.model)
-        return await self._offload.run(_size(params), work)
+        return await self._offload.run(size_of(params), work)
 
     def _completion_prompt(self, source: str | list[int], params: CompletionParams) -> Prompt:
         if isinstance(source, str):
@@ -191,10 +197,7 @@ class Service:
             )
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:
-        if (largest := max(ids, default=0)) >= self.engine.vocab_size:
-            raise InvalidRequest(
-                f"`{param}` has the token id {largest}; this model's are 0 to {self.engine.vocab_size - 1}", param=param
-            )
+        check_ids(ids, self.engine.vocab_size, param)
 
     def _check_length(self, ids: list[int], params: GenerationParams, param: str) -> None:
         if not ids:
@@ -204,22 +207,7 @@ class Service:
             raise self._too_long(f"{len(ids)} tokens, and the answer needs at least {needed} more", param)
 
     def _too_long(self, size: str, param: str) -> InvalidRequest:
-        return InvalidRequest(
-            f"This model's maximum context length is {self.engine.max_model_len} tokens, but the prompt has {size}",
-            param=param,
-            code="context_length_exceeded",
-        )
-
-
-def _split_prompts(params: CompletionParams) -> list[str | list[int]]:
-    if isinstance(params.prompt, str):
-        return [params.prompt]
-    kinds = set(map(type, params.prompt))
-    if kinds == {int}:
-        return [cast(list[int], params.prompt)]
-    if int in kinds:
-        raise InvalidRequest("`prompt` mixes token ids with whole prompts; send a list of either", param="prompt")
-    return cast(list[str | list[int]], params.prompt)
+        return too_long(self.engine.max_model_len, f"the prompt has {size}", param)
 
 
 def _check_scores(count: int) -> None:
@@ -229,10 +217,3 @@ def _check_scores(count: int) -> None:
             f"the limit is {MAX_PROMPT_SCORES}, so send fewer prompts at a time",
             param="logprobs",
         )
-
-
-def _size(params: Params) -> int:
-    try:
-        return len(msgspec.json.encode(params))
-    except RecursionError:
-        raise InvalidRequest("The request is nested too deeply") from None

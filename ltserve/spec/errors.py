@@ -21,6 +21,18 @@ class NotFound(InvalidRequest):
     """It names a model, a file or a job that does not exist."""
 
 
+class TooLarge(LtserveError):
+    """The request is over a limit of size."""
+
+
+class Unauthenticated(LtserveError):
+    """The key is missing or wrong."""
+
+
+class Forbidden(LtserveError):
+    """The caller may not do this."""
+
+
 class StorageFailed(LtserveError):
     """The data folder refused a write, as when its disk is full. Nothing has changed."""
 

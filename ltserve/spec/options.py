@@ -11,6 +11,7 @@ Quant = Literal["bf16", "int8", "fp8", "fp8-block", "nvfp4", "mxfp4"]
 FOUR_BIT = ("nvfp4", "mxfp4")
 KvDtype = Literal["auto", "fp8"]
 Speculation = Literal["ngram"]
+GRPC_PORT = 50051
 
 
 class BuildSpec(Struct, frozen=True):
@@ -59,12 +60,13 @@ class EngineOptions(Struct, frozen=True):
     train_memory: int | None = None
     train_share: float = 0.5  # of the worker's time, while requests are running too
     cluster: Cluster | None = None
+    language_models: int = 1  # that share the container's memory
 
 
 class ServerOptions(Struct, frozen=True):
     host: str = "127.0.0.1"
     port: int = 8000
-    served_model_name: str | None = None
+    served_model_names: list[str] = []  # of the first so many models
     chat_template: Path | None = None
     template_date: str | None = None  # ISO 8601: what a chat template sees as today
     api_key: str | None = None
@@ -73,3 +75,6 @@ class ServerOptions(Struct, frozen=True):
     adapters: dict[str, Path] = {}
     adapter_dir: Path | None = None
     allow_base_mismatch: bool = False
+    grpc_port: int | None = None  # left out, it is GRPC_PORT, or a free one if that is taken
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None

@@ -9,6 +9,7 @@ import struct
 import msgspec
 from msgspec import Struct
 
+from ltserve.spec.call import Signature
 from ltserve.spec.request import Adapter, Sampling, Score
 
 ANSWER_SECONDS = 1800
@@ -91,16 +92,18 @@ class WorkerSpec(Struct, frozen=True):
     package_name: str
     package_digest: str
     threads: int
-    blocks: int
-    adapter_slots: int
-    slot_floats: int
-    train_bytes: int
-    train_share: float
-    place: Place
+    # The rest is for a language model.
+    blocks: int = 0
+    adapter_slots: int = 0
+    slot_floats: int = 0
+    train_bytes: int = 0
+    train_share: float = 0
+    place: Place = Place()
 
 
 class Ready(Struct, frozen=True, array_like=True, tag=True):
     variant: str  # of the kernels
+    signature: Signature | None = None  # of a tensor model
 
 
 class Refusal(Struct, frozen=True, array_like=True, tag=True):

@@ -36,7 +36,7 @@ class Tokenizer:
     """Safe to share between threads. A control token is one that the checkpoint marks or names as special."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
-        self._backend = _load(files)
+        self._backend = load_backend(files)
         self._pieces = PieceDecoder(read_json(files, "tokenizer.json", _TokenizerFile).decoder)
         self.drops_first_space = self._pieces.drops_first_space
         self.token_bytes = cache(self._token_bytes)
@@ -104,15 +104,19 @@ class Tokenizer:
         return self._pieces.decode(self.piece(token_id))
 
     def check_fits(self, vocab_size: int) -> None:
-        last = max(self._backend.get_vocab().values(), default=0)
-        if last >= vocab_size:
-            raise LtserveError(
-                f"The tokenizer gives {self.piece(last)!r} the id {last}, but the model has only {vocab_size} tokens; "
-                "use the model's own tokenizer, or resize its embeddings"
-            )
+        check_fits(self._backend, vocab_size)
 
 
-def _load(files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
+def check_fits(backend: tokenizers.Tokenizer, vocab_size: int) -> None:
+    last = max(backend.get_vocab().values(), default=0)
+    if last >= vocab_size:
+        raise LtserveError(
+            f"The tokenizer gives {backend.id_to_token(last)!r} the id {last}, but the model has only {vocab_size} "
+            "tokens; use the model's own tokenizer, or resize its embeddings"
+        )
+
+
+def load_backend(files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
     source = read_text(files, "tokenizer.json")
     try:
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(source)

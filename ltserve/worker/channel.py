@@ -74,7 +74,7 @@ class Channel:
 
     def _take(self) -> None:
         try:
-            message = _decoder.decode(self._read(*FRAME_HEADER.unpack(self._read(FRAME_HEADER.size))))
+            message = _decoder.decode(read_frame(self._connection))
             if isinstance(message, StepPlan):
                 self._connection.sendall(frame(self._run(message)))
             else:
@@ -84,13 +84,18 @@ class Channel:
         except Exception as error:
             raise ServingFault from error
 
-    def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:  # a stop and a continue can cut even MSG_WAITALL short
-            if not (more := self._connection.recv(size - len(data), socket.MSG_WAITALL)):
-                raise ConnectionResetError
-            data += more
-        return data
+
+def read_frame(connection: socket.socket) -> bytes:
+    return _read(connection, *FRAME_HEADER.unpack(_read(connection, FRAME_HEADER.size)))
+
+
+def _read(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:  # a stop and a continue can cut even MSG_WAITALL short
+        if not (more := connection.recv(size - len(data), socket.MSG_WAITALL)):
+            raise ConnectionResetError
+        data += more
+    return data
 
 
 def _ready(sockets: list[socket.socket], seconds: float | None) -> list[socket.socket]:

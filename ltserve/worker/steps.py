@@ -31,6 +31,12 @@ def allocate_pages(rank: Rank, blocks: int) -> list[Tensor]:
     ]
 
 
+def shared_pages(rank: Rank, blocks: int) -> list[Tensor]:
+    """For whole sequences in one step. Each layer then reads only what it has just written, so all can share."""
+    shared = dict(zip(rank.pages, allocate_pages(rank, blocks), strict=True))
+    return [shared[page] for page in rank.pages]
+
+
 class Stepper:
     def __init__(self, graphs: Graphs, adapters: AdapterCache, blocks: int, vocab_size: int, mesh: Mesh) -> None:
         self._graphs, self._adapters, self._mesh = graphs, adapters, mesh

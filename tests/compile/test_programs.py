@@ -105,7 +105,8 @@ def test_a_portable_build_needs_no_cpu_features(tiny_folder, tmp_path):
         ("    torch.seed()", "    1 / 0", r"at line \d+ of .*model.py: ZeroDivisionError"),
         ("self.attention(x, batch)", "self.attention(self.attention(x, batch), batch)", "runs twice"),
         ("layers.Linear(136,", "layers.Linear(135,", r"takes float32 \[tokens, 135\]"),
-        ("* self.gain", "* (2 if x.shape[0] > 3 else 1)", "exporting the model failed"),
+        ("* self.gain", "* (2 if x.shape[0] > 3 else 1)", r"exporting the model failed.* line \d+ of .*model.py"),
+        ("* self.gain", "* (2 if x.sum() > 3 else 1)", r"exporting the model failed at line 22 of .*model.py"),
     ],
 )
 def test_a_faulty_program_is_refused(kernels, tiny_folder, tmp_path, old, new, message):

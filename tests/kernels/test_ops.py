@@ -59,7 +59,7 @@ def blocks(count, kv_heads, dim, kv_dtype="auto"):
     return pages
 
 
-def attend(sequences, steps, heads, kv_heads, dim, kv_dtype="auto"):
+def attend(sequences, steps, heads, kv_heads, dim, kv_dtype="auto", causal=True):
     """Runs `steps`, each a list of (sequence, tokens), on shuffled blocks. Returns each one's output."""
     width = max(len(qkv) for qkv in sequences) // 32 + 1
     tables = torch.randperm(len(sequences) * width).view(-1, width).int()
@@ -69,7 +69,7 @@ def attend(sequences, steps, heads, kv_heads, dim, kv_dtype="auto"):
         places = [(row, done[row] + i) for row, count in step for i in range(count)]
         rows, positions = torch.tensor(places, dtype=torch.int32).T.contiguous()
         qkv = torch.stack([sequences[row][position] for row, position in places])
-        out = ops.attention(qkv, pages, positions, rows, tables, heads, kv_heads)
+        out = ops.attention(qkv, pages, positions, rows, tables, heads, kv_heads, causal=causal)
         for (row, count), piece in zip(step, out.split([count for _, count in step]), strict=True):
             outputs[row].append(piece)
             done[row] += count
@@ -92,6 +92,15 @@ def test_attention(kernels, variant, heads, kv_heads, dim, kv_dtype):
             steps.append([(row, min(count, int(torch.randint(most, ())) + 1)) for row, count in left.items()])
             left = {row: left[row] - count for row, count in steps[-1] if left[row] > count}
         assert all(map(torch.equal, attend(sequences, steps, heads, kv_heads, dim, kv_dtype), whole))
+
+
+def test_an_encoders_attention_sees_its_whole_text_and_no_other(kernels, variant):
+    lengths = [300, 1, 33, 32]
+    sequences = [2 * torch.randn(length, 9 * 32) for length in lengths]
+    together = attend(sequences, [list(enumerate(lengths))], 3, 3, 32, causal=False)
+    for qkv, out in zip(sequences, together, strict=True):
+        close(out, reference.attention(qkv.double(), 3, 3, causal=False), 6e-6)
+        assert torch.equal(attend([qkv], [[(0, len(qkv))]], 3, 3, 32, causal=False)[0], out)
 
 
 def test_the_cache_rounds_every_half_as_torch_does():

@@ -5,14 +5,16 @@ import socket
 
 import httpx
 
+from ltserve.serving.access import Keys
 from ltserve.serving.http.app import create_app
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.spec.options import ServerOptions
 
 HI = [{"role": "user", "content": "Hi"}]
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
-ROUTES = [(method, route.path) for route in create_app(Lifecycle(), ServerOptions()).routes for method in route.methods]
+ROUTES = [
+    (method, route.path) for route in create_app(Lifecycle(), Keys(None, None)).routes for method in route.methods
+]
 
 
 def post(server, path, **body):

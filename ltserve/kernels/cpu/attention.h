@@ -1,4 +1,4 @@
-// Causal flash attention over paged keys and values, with grouped queries.
+// Flash attention over paged keys and values, with grouped queries.
 //
 // Positions are cut into fixed spans. Each span gets a softmax of its own, and the spans are merged in order, whether
 // one thread ran them all or many shared them. So prefill and decode give the same bits.
@@ -102,7 +102,7 @@ class Attention {
     for (int64_t head = 0; head < heads_.kv; ++head) {
       for (int64_t first = 0, end; first < tokens; first = end) {
         for (end = first + 1; end < tokens && end - first < most && follows(end);) ++end;
-        all.push_back({first, end - first, head, cache_.positions[end - 1] / kSpan + 1});
+        all.push_back({first, end - first, head, cache_.reach[end - 1] / kSpan + 1});
       }
     }
     return all;
@@ -125,7 +125,7 @@ class Attention {
     }
 
     const auto visible = [&](int64_t row) {
-      return std::clamp<int64_t>(cache_.positions[bundle.first_token + row / group] + 1 - span * kSpan, 0, kSpan);
+      return std::clamp<int64_t>(cache_.reach[bundle.first_token + row / group] + 1 - span * kSpan, 0, kSpan);
     };
     const int64_t length = visible(rows - 1), count = ceil_div(length, kPanel);
     const int32_t* blocks = table(bundle.first_token) + span * (kSpan / kPanel);
@@ -159,7 +159,7 @@ class Attention {
   void merge(const Bundle& bundle, float* partials) const {
     const int64_t group = heads_.group(), dim = heads_.dim, stats = pages_.padded_dim;
     for (int64_t row = 0; row < bundle.tokens * group; ++row) {
-      const int64_t token = bundle.first_token + row / group, count = cache_.positions[token] / kSpan + 1;
+      const int64_t token = bundle.first_token + row / group, count = cache_.reach[token] / kSpan + 1;
       const Rows<float> spans{partials + row * partial_, span_floats(bundle)};
       float top = -kInfinity, total = 0;
       for (int64_t s = 0; s < count; ++s) top = std::max(top, spans[s][stats]);

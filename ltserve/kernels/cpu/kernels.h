@@ -90,6 +90,7 @@ struct PagedCache {
   const int32_t* rows;       // [tokens]: each token's row of `tables`
   const int32_t* tables;     // [sequences, table_width] block ids
   int64_t table_width;
+  const int32_t* reach = positions;  // [tokens]: the last position that each token sees
 
   // A page's keys, or its values. In fp8, four more lines hold a float scale for each position.
   int64_t lines(int64_t dim) const { return round_up(dim, kPanel) + (fp8 ? 4 : 0); }

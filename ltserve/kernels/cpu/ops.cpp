@@ -95,7 +95,7 @@ Tensor rope(const Tensor& qkv, const Tensor& positions, const Tensor& frequencie
 }
 
 Tensor attention(const Tensor& qkv, const Tensor& pages, const Tensor& positions, const Tensor& rows,
-                 const Tensor& tables, int64_t queries, int64_t kv) {
+                 const Tensor& tables, int64_t queries, int64_t kv, int64_t causal) {
   const Heads heads = split_heads(qkv, queries, kv);
   const float* projected = checked<float>("qkv", qkv, {kAny, heads.width()});
   const int64_t tokens = qkv.size(0);
@@ -110,6 +110,13 @@ Tensor attention(const Tensor& qkv, const Tensor& pages, const Tensor& positions
   }
   for (int64_t i = 0, count = tables.numel(), blocks = pages.size(0); i < count; ++i)
     check_index("block", cache.tables[i], blocks);
+  std::vector<int32_t> reach;
+  if (!causal) {
+    std::vector<int32_t> last(tables.size(0));
+    for (int64_t t = 0; t < tokens; ++t) last[cache.rows[t]] = std::max(last[cache.rows[t]], cache.positions[t]);
+    for (int64_t t = 0; t < tokens; ++t) reach.push_back(last[cache.rows[t]]);
+    cache.reach = reach.data();
+  }
   Tensor out = floats(tokens, queries * heads.dim);
   run(&Kernels::attention, projected, tokens, heads, cache, data(out));
   return out;
@@ -204,7 +211,7 @@ TORCH_LIBRARY(ltserve, m) {
   m.def("lt_rope(Tensor qkv, Tensor positions, Tensor frequencies, Tensor? query_norm, Tensor? key_norm, "
         "int heads, int kv_heads, float eps) -> Tensor");
   m.def("lt_attention(Tensor qkv, Tensor(a!) pages, Tensor positions, Tensor rows, Tensor tables, "
-        "int heads, int kv_heads) -> Tensor");
+        "int heads, int kv_heads, int causal) -> Tensor");
 
   // These run outside the graph.
   m.def("packed_bytes", packed_bytes);
@@ -274,8 +281,10 @@ int32_t aoti_torch_cpu_lt_rope(Tensor* qkv, Tensor* positions, Tensor* frequenci
 }
 
 int32_t aoti_torch_cpu_lt_attention(Tensor* qkv, Tensor* pages, Tensor* positions, Tensor* rows, Tensor* tables,
-                                    int64_t heads, int64_t kv_heads, Tensor** out) {
-  return status_of([&] { *out = new Tensor(attention(*qkv, *pages, *positions, *rows, *tables, heads, kv_heads)); });
+                                    int64_t heads, int64_t kv_heads, int64_t causal, Tensor** out) {
+  return status_of([&] {
+    *out = new Tensor(attention(*qkv, *pages, *positions, *rows, *tables, heads, kv_heads, causal));
+  });
 }
 
 }  // extern "C"

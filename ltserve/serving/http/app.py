@@ -3,55 +3,58 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ltserve.serving.http import resources, tuning
-from ltserve.serving.http.bodies import parse
+from ltserve.serving.access import Keys
+from ltserve.serving.bodies import parse
+from ltserve.serving.embedder import Embedder
+from ltserve.serving.http import inference, resources, tuning
 from ltserve.serving.http.errors import error_response
 from ltserve.serving.http.guard import Guard
 from ltserve.serving.http.replies import ChatReply, TextReply, json_response
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.params import ChatParams, CompletionParams, DetokenizeParams, TokenizeParams
-from ltserve.spec.options import ServerOptions
+from ltserve.serving.params import ChatParams, CompletionParams, DetokenizeParams, EmbeddingParams, TokenizeParams
+from ltserve.serving.service import Service
 
 
-def create_app(lifecycle: Lifecycle, options: ServerOptions) -> FastAPI:
+def create_app(lifecycle: Lifecycle, keys: Keys) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
-    app.add_middleware(Guard, lifecycle=lifecycle, options=options)
+    app.add_middleware(Guard, lifecycle=lifecycle, keys=keys)
     tuning.add_routes(app, lifecycle)
+    inference.add_routes(app, lifecycle)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        completion = await lifecycle.service.complete(parse(request.state.body, CompletionParams))
-        return await TextReply(lifecycle.service, completion).response()
+        params = parse(request.state.body, CompletionParams)
+        service = lifecycle.catalog.find(params.model, Service)
+        return await TextReply(service, await service.complete(params)).response()
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        completion = await lifecycle.service.chat(parse(request.state.body, ChatParams))
-        return await ChatReply(lifecycle.service, completion).response()
+        params = parse(request.state.body, ChatParams)
+        service = lifecycle.catalog.find(params.model, Service)
+        return await ChatReply(service, await service.chat(params)).response()
+
+    @app.post("/v1/embeddings")
+    async def embeddings(request: Request) -> Response:
+        params = parse(request.state.body, EmbeddingParams)
+        embedder = lifecycle.catalog.find(params.model, Embedder)
+        return json_response(resources.embeddings(embedder.name, await embedder.embed(params), params.encoding_format))
 
     @app.get("/v1/models")
     async def models() -> Response:
-        service = lifecycle.service
-        cards = [resources.model(service, adapter) for adapter in (None, *service.library.served())]
-        return json_response({"object": "list", "data": cards})
+        return json_response({"object": "list", "data": list(map(resources.model, lifecycle.catalog.cards()))})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request) -> Response:
-        service, name = lifecycle.service, request.path_params["name"]
-        return json_response(resources.model(service, None if name == service.name else service.library.get(name)))
+        return json_response(resources.model(lifecycle.catalog.card(request.path_params["name"])))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        service, params = lifecycle.service, parse(request.state.body, TokenizeParams)
-        ids = await service.tokenize(params)
-        pieces = list(map(service.tokenizer.piece, ids)) if params.return_token_strs else None
-        return json_response(
-            {"count": len(ids), "max_model_len": service.engine.max_model_len, "tokens": ids, "token_strs": pieces}
-        )
+        return json_response(await lifecycle.catalog.tokenize(parse(request.state.body, TokenizeParams)))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        text = await lifecycle.service.detokenize(parse(request.state.body, DetokenizeParams))
-        return json_response({"prompt": text})
+        params = parse(request.state.body, DetokenizeParams)
+        return json_response({"prompt": await lifecycle.catalog.find(params.model, Service).detokenize(params)})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -64,12 +67,11 @@ def create_app(lifecycle: Lifecycle, options: ServerOptions) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        service = lifecycle.service
-        return Response(service.engine.metrics.render(service.name), media_type="text/plain; version=0.0.4")
+        return Response(lifecycle.catalog.metrics(), media_type="text/plain; version=0.0.4")
 
     return app
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
     message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-    return error_response(HTTPException(error.status_code, message, error.headers))
+    return error_response(HTTPException(error.status_code, message, error.headers), request.scope["path"])

@@ -1,4 +1,4 @@
-"""Every failure, in OpenAI's error shape."""
+"""Every failure, in OpenAI's error shape, or under /v2 in the Open Inference Protocol's."""
 
 import logging
 from collections.abc import Mapping
@@ -8,7 +8,17 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, Overloaded, StorageFailed, Unavailable
+from ltserve.spec.errors import (
+    Forbidden,
+    InvalidRequest,
+    LtserveError,
+    NotFound,
+    Overloaded,
+    StorageFailed,
+    TooLarge,
+    Unauthenticated,
+    Unavailable,
+)
 
 log = logging.getLogger("ltserve")
 
@@ -23,7 +33,12 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, param, code = 404 if isinstance(error, NotFound) else 400, error.param, error.code
         case HTTPException():
             status, message = error.status_code, error.detail
-            code = "invalid_api_key" if status == 401 else None
+        case Unauthenticated():
+            status, code = 401, "invalid_api_key"
+        case Forbidden():
+            status = 403
+        case TooLarge():
+            status = 413
         case Overloaded():
             status, code = 429, "overloaded"
         case Unavailable():
@@ -39,11 +54,15 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, path: str = "") -> Response:
     status, body = describe(error)
+    if f"{path}/".startswith("/v2/"):
+        body = {"error": body["error"]["message"]}
     headers: Mapping[str, str] | None = None
     if isinstance(error, HTTPException):
         headers = error.headers
+    elif isinstance(error, Unauthenticated):
+        headers = {"www-authenticate": "Bearer"}
     elif isinstance(error, Overloaded | Unavailable):
         headers = {"retry-after": "1"}
     return Response(msgspec.json.encode(body), status, headers, "application/json")

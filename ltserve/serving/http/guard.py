@@ -1,8 +1,8 @@
 """What every request passes on its way to a route: the key, admission, the body's limits, and a watch on the client."""
 
 import asyncio
-import hmac
 import re
+from contextlib import nullcontext
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -10,17 +10,22 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ltserve.host.tasks import race
+from ltserve.serving.access import Keys
+from ltserve.serving.bodies import BODY_SECONDS, MAX_BODY_BYTES, MAX_TENSOR_BYTES
 from ltserve.serving.http.errors import error_response
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.spec.options import ServerOptions
+from ltserve.spec.errors import Forbidden, TooLarge
 from ltserve.text.dataset import MAX_FILE_BYTES
 
 PROBES = frozenset({"/health", "/live", "/metrics"})  # need no key, and answer while the server starts and drains
 # All that the API key opens where there is an admin key. A new route needs the admin key until it is listed here.
-INFERENCE = re.compile(r"POST /(v1/completions|v1/chat/completions|tokenize|detokenize)|GET /v1/models(/.*)?")
-MAX_BODY_BYTES = 8 << 20
+INFERENCE = re.compile(
+    r"POST /(v1/completions|v1/chat/completions|v1/embeddings|tokenize|detokenize|v2/models/.+/infer)"
+    r"|GET /(v1/models|v2)(/.*)?"
+)
+KEYED_PROBES = re.compile(r"GET /v2/(health/live|health/ready|models/.+/ready)")
 MAX_UPLOAD_BYTES = MAX_FILE_BYTES + (64 << 10)  # the file and its form
-BODY_SECONDS, UPLOAD_SECONDS = 60, 3600
+UPLOAD_SECONDS = 3600
 
 
 class Guard:
@@ -29,10 +34,10 @@ class Guard:
     An upload is not held in memory: its route reads it as it comes.
     """
 
-    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, options: ServerOptions) -> None:
+    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, keys: Keys) -> None:
         self._app = app
         self._lifecycle = lifecycle
-        self._api_key, self._admin_key = options.api_key, options.admin_key
+        self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -41,35 +46,24 @@ class Guard:
                 return
             call, headers = f"{scope['method']} {scope['path']}", Headers(scope=scope)
             self._check_access(headers, inference=INFERENCE.fullmatch(call) is not None)
-            with self._lifecycle.admit():
+            with nullcontext() if KEYED_PROBES.fullmatch(call) else self._lifecycle.admit():
                 if call == "POST /v1/files":
                     await self._app(scope, _bounded(receive, headers, MAX_UPLOAD_BYTES, UPLOAD_SECONDS), send)
                     return
-                request = Request(scope, _bounded(receive, headers, MAX_BODY_BYTES, BODY_SECONDS))
+                most = MAX_TENSOR_BYTES if call.startswith("POST /v2/") else MAX_BODY_BYTES
+                request = Request(scope, _bounded(receive, headers, most, BODY_SECONDS))
                 request.state.body = await request.body()
                 await race(self._app(scope, receive, send), _hang_up(receive))
         except ClientDisconnect:
             pass
         except Exception as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope["path"])(scope, receive, send)
 
     def _check_access(self, headers: Headers, *, inference: bool) -> None:
-        scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        api, admin = (
-            key is not None and scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), key.encode())
-            for key in (self._api_key, self._admin_key)
-        )
-        if (self._api_key or self._admin_key) and not (api or admin):
-            raise HTTPException(
-                401,
-                "The API key is missing or wrong; send it as `Authorization: Bearer KEY`",
-                {"www-authenticate": "Bearer"},
-            )
-        if self._admin_key and not (admin or inference):
-            raise HTTPException(403, "This route needs the admin key")
+        self._keys.check(headers.get("authorization", "").encode("latin-1"), inference=inference)
         # Any web page can make its visitor's browser post to a server on loopback.
-        if not (inference or api or admin) and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-            raise HTTPException(403, "A page from another site may not train or change adapters")
+        if not (inference or self._keys.required) and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            raise Forbidden("A page from another site may not train or change adapters")
 
 
 def _bounded(receive: Receive, headers: Headers, most: int, seconds: int) -> Receive:
@@ -77,7 +71,7 @@ def _bounded(receive: Receive, headers: Headers, most: int, seconds: int) -> Rec
 
     def check(size: int) -> None:
         if size > most:
-            raise HTTPException(413, f"The body has at least {size} bytes; the limit is {most}")
+            raise TooLarge(f"The body has at least {size} bytes; the limit is {most}")
 
     async def bounded() -> Message:
         nonlocal size

@@ -12,13 +12,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ltserve.serving.choice import Delta, ScoredToken
-from ltserve.serving.completion import Completion
+from ltserve.serving.completion import INLINE_SCORED_TOKENS, Completion
 from ltserve.serving.http.errors import describe
 from ltserve.serving.service import Service
 
 Json = dict[str, Any]
 
-_INLINE_SCORED_TOKENS = 512  # writing out more on the event loop would stall the streams
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -53,7 +52,7 @@ class Reply(ABC):
         if self._params.stream:
             return _EventStream(self)
         choices = await self._completion.collect()
-        if sum(len(choice.scored) for choice in choices) > _INLINE_SCORED_TOKENS:
+        if sum(len(choice.scored) for choice in choices) > INLINE_SCORED_TOKENS:
             return await asyncio.to_thread(self._whole, choices)
         return self._whole(choices)
 

@@ -1,26 +1,36 @@
-"""Models, files and jobs in OpenAI's shapes."""
+"""Models, embeddings, files and jobs in OpenAI's shapes."""
+
+import base64
 
 import msgspec
 
+from ltserve.serving.catalog import Card
+from ltserve.serving.embedder import Embeddings
 from ltserve.serving.http.replies import Json
-from ltserve.serving.service import Service
-from ltserve.serving.tuning.records import Checkpoint, Event, File, Job, Model
+from ltserve.serving.tuning.records import Checkpoint, Event, File, Job
 
 _OPENAI_HYPERPARAMETERS = ("n_epochs", "batch_size", "learning_rate_multiplier")
 _JOB_FIELDS = ("id", "created_at", "model", "status", "seed", "metadata", "training_file", "validation_file")
 _RESULT_FIELDS = ("result_files", "trained_tokens", "finished_at", "error")
 
 
-def model(service: Service, adapter: Model | None) -> Json:
-    return {
-        "id": adapter.id if adapter else service.name,
-        "object": "model",
-        "created": adapter.created_at if adapter else service.created,
-        "owned_by": "ltserve",
-        "parent": service.name if adapter else None,
-        "max_model_len": service.engine.max_model_len,
-        "system_fingerprint": service.fingerprint(adapter),
-    }
+def model(card: Card) -> Json:
+    return card | {"object": "model"}
+
+
+def embeddings(name: str, result: Embeddings, encoding_format: str) -> Json:
+    data = [
+        {
+            "object": "embedding",
+            "index": index,
+            "embedding": base64.b64encode(vector.tobytes()).decode()
+            if encoding_format == "base64"
+            else vector.tolist(),
+        }
+        for index, vector in enumerate(result.vectors)
+    ]
+    usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
+    return {"object": "list", "model": name, "data": data, "usage": usage}
 
 
 def file(row: File) -> Json:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ltserve.serving.http.errors import error_response
+from ltserve.serving.tls import Certificate
 
 IDLE_SECONDS = 75  # longer than clients and load balancers keep a connection, so that they are the ones to close it
 UNREAD_SECONDS = 120
@@ -19,7 +20,7 @@ MAX_HEAD_BYTES = 64 << 10
 
 
 @asynccontextmanager
-async def listening(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+async def listening(app: ASGIApp, listener: socket.socket, certificate: Certificate | None) -> AsyncIterator[None]:
     """Serve `app` within the block. `Server.serve` is not used: it takes the signals and wakes ten times a second."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Connections inherit this. The kernel drops a client that stops reading, so no write needs a timer.
@@ -35,6 +36,8 @@ async def listening(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None
         access_log=False,
         timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=FLUSH_SECONDS,
+        ssl_certfile=certificate.chain if certificate else None,
+        ssl_keyfile=certificate.key if certificate else None,
     )
     config.load()
     server = uvicorn.Server(config)

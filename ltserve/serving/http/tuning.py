@@ -9,11 +9,11 @@ from msgspec import Meta, Struct
 from starlette.datastructures import UploadFile
 from starlette.responses import FileResponse
 
+from ltserve.serving.bodies import parse
 from ltserve.serving.http import resources
-from ltserve.serving.http.bodies import parse
 from ltserve.serving.http.replies import Json, json_response
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.params import Params
+from ltserve.serving.params import LoadParams, Params, UnloadParams
 from ltserve.serving.tuning.files import UPLOAD_PURPOSE
 from ltserve.serving.tuning.records import Job
 from ltserve.spec.errors import InvalidRequest, StorageFailed
@@ -64,18 +64,6 @@ class _NewJob(Params, frozen=True, kw_only=True):
             ) from None
 
 
-class _Unload(Params, frozen=True, kw_only=True):
-    lora_name: str
-    lora_int_id: int | None = None  # vLLM's clients send it
-
-
-class _Load(Params, frozen=True, kw_only=True):
-    lora_name: str
-    lora_path: Annotated[str, Meta(max_length=4096)]
-    load_inplace: bool = False  # vLLM needs it to replace an adapter; we always do
-    allow_base_mismatch: bool = False
-
-
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     _add_adapters(app, lifecycle)
     _add_files(app, lifecycle)
@@ -85,13 +73,13 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
 def _add_adapters(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.post("/v1/load_lora_adapter")
     async def load(request: Request) -> Response:
-        service, params = lifecycle.service, parse(request.state.body, _Load)
+        service, params = lifecycle.service, parse(request.state.body, LoadParams)
         model = await service.library.load(params.lora_name, params.lora_path, any_base=params.allow_base_mismatch)
-        return json_response(resources.model(service, model))
+        return json_response(resources.model(lifecycle.catalog.adapter_card(model)))
 
     @app.post("/v1/unload_lora_adapter")
     async def unload(request: Request) -> Response:
-        name = parse(request.state.body, _Unload).lora_name
+        name = parse(request.state.body, UnloadParams).lora_name
         await lifecycle.service.library.unload(name)
         return json_response({"id": name, "object": "model", "unloaded": True})
 
@@ -154,6 +142,8 @@ def _add_jobs(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.post(JOBS)
     async def create(request: Request) -> Response:
         params = parse(request.state.body, _NewJob)
+        if lifecycle.catalog.models.get(params.model, tuned := lifecycle.service) is not tuned:
+            raise InvalidRequest(f"Only the first language model, {tuned.name!r}, can be fine-tuned", param="model")
         job = await lifecycle.service.jobs.create(
             model=params.model,
             training_file=params.training_file,

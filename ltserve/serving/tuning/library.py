@@ -44,6 +44,9 @@ class Library:
         models = {name: model for name, (model, _) in self._flagged.items()} | self._store.models
         return [model for model in models.values() if model.loaded and not self._misfit(model)]
 
+    def has(self, name: str) -> bool:
+        return (model := self._find(name)) is not None and model.loaded
+
     def get(self, name: str) -> Model:
         model = self._find(name)
         if not model or not model.loaded:
@@ -156,12 +159,12 @@ class Library:
         if (
             not 0 < len(name) <= MAX_NAME
             or not name.isprintable()
-            or name == self._base_name
+            or name in self._options.served_model_names
             or name.startswith(JOB_PREFIX)
         ):
             raise InvalidRequest(
                 f"An adapter cannot be named {name!r:.100}: a name has 1 to {MAX_NAME} printable characters, "
-                f"is not the base model's, and does not start with {JOB_PREFIX!r}",
+                f"is not a served model's, and does not start with {JOB_PREFIX!r}",
                 param="lora_name",
             )
         if name not in self._store.models and len(self._store.models) >= MAX_MODELS:

@@ -44,6 +44,9 @@ _NEUTRAL: dict[str, list[Any]] = {
     "use_beam_search": [False],
 }
 
+MAX_BODY_BYTES = 8 << 20
+MAX_TENSOR_BYTES = 64 << 20  # of a request to a tensor model
+BODY_SECONDS = 60
 MAX_VALUES = 1 << 20  # decoding holds the GIL, so no thread could keep more from stalling the streams
 _SHOWN_BYTES = 80
 
@@ -54,8 +57,7 @@ _NULL = Raw(b"null")
 
 def parse(body: bytes, shape: type[P]) -> P:
     """A null is the same as leaving the parameter out."""
-    if (count := sum(map(body.count, b",[{"))) > MAX_VALUES:  # at least one for each value, and far quicker to count
-        raise InvalidRequest(f"The body has {count} commas and opening brackets; the limit is {MAX_VALUES}")
+    check_value_count(body, MAX_VALUES)
     try:
         given = _OBJECT.decode(body)
     except (ValueError, RecursionError) as error:
@@ -77,6 +79,11 @@ def parse(body: bytes, shape: type[P]) -> P:
     if missing := required - values.keys():
         raise InvalidRequest(f"`{min(missing)}` is required", param=min(missing), code="missing_required_parameter")
     return shape(**values)
+
+
+def check_value_count(body: bytes, most: int) -> None:
+    if (count := sum(map(body.count, b",[{"))) > most:  # at least one for each value, and far quicker to count
+        raise InvalidRequest(f"The body has {count} commas and opening brackets; the limit is {most}")
 
 
 @cache

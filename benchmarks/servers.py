@@ -1,0 +1,23 @@
+"""A server for a benchmark's duration."""
+
+import contextlib
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def running(package: str, *options: str) -> Iterator[tuple[str, str]]:
+    """Yields its HTTP and gRPC addresses. The model is named `m`."""
+    command = [Path(sys.executable).with_name("lt-serve"), package, "--port", "0", "--grpc-port", "0", *options]
+    with subprocess.Popen([*command, "--served-model-name", "m"], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            for line in process.stderr:
+                if found := re.search(r"http://(\S+), and gRPC at (\S+)", line):
+                    yield found[1], found[2]
+                    return
+            sys.exit(f"lt-serve did not start: {line}")
+        finally:
+            process.terminate()

@@ -1,0 +1,201 @@
+"""A model in a Python program, with no server. It runs as it would in one: in a worker process, batching all calls."""
+
+import asyncio
+import json
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ltserve.engine import builds, runtimes
+from ltserve.host.tasks import race
+from ltserve.package.reader import Package
+from ltserve.serving.bodies import parse
+from ltserve.serving.catalog import Catalog
+from ltserve.serving.completion import Completion
+from ltserve.serving.embedder import MAX_INPUTS, Embedder
+from ltserve.serving.hosting import Hosting
+from ltserve.serving.params import ChatParams, CompletionParams, EmbeddingParams, Params
+from ltserve.serving.service import Service
+from ltserve.spec.errors import InvalidRequest, LtserveError, Unavailable
+from ltserve.spec.options import BuildSpec, EngineOptions, ServerOptions
+
+T = TypeVar("T")
+P = TypeVar("P", bound=Params)
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_CLOSE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    prompt_tokens: int
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    quant: str | None = None,
+    threads: int | None = None,
+    max_model_len: int | None = None,
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+) -> "Model":
+    """`model` is a hub id, a checkpoint folder, a `model.py` or a `.pt2`. The options are those of `lt-serve`."""
+    try:
+        spec = msgspec.convert({"model": os.fspath(model), "revision": revision, "quant": quant}, BuildSpec)
+        options = msgspec.convert({"threads": threads, "max_model_len": max_model_len}, EngineOptions)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise LtserveError(f"an option is not valid: {error}") from None
+    if (threads is not None and not 1 <= threads <= 1024) or (max_model_len is not None and max_model_len < 2):
+        raise LtserveError("threads must be 1 to 1024, and max_model_len 2 or more")
+    hosting = Hosting(
+        [spec.model], ServerOptions(adapters={name: Path(path) for name, path in (adapters or {}).items()})
+    )
+    if not isinstance(package := builds.obtain(spec), Package):
+        raise LtserveError(f"{spec.model} is a tensor model; load its package with torch._inductor.aoti_load_package")
+    if max_model_len and package.manifest.kind != "language":
+        raise LtserveError(f"max_model_len is for a language model, and {spec.model} is an embedding model")
+    return Model(_Loop(hosting, runtimes.start([package], options)))
+
+
+class Model:
+    """Made by `load`, and safe to share between threads.
+
+    A prompt is a text or token ids to continue, or a list of chat messages. Other arguments are as in the HTTP API.
+    """
+
+    def __init__(self, loop: "_Loop") -> None:
+        self._loop = loop
+        self._close = weakref.finalize(self, loop.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the worker. Calls that are running fail."""
+        self._close()
+
+    def generate(self, prompt: Prompt, *, adapter: str | None = None, **options: Any) -> Answer:
+        async def answer() -> Answer:
+            (choice,) = await (completion := await self._completion(prompt, adapter, options)).collect()
+            return Answer(choice.text, choice.token_ids, str(choice.finish_reason), completion.usage().prompt_tokens)
+
+        return self._loop.call(answer)
+
+    def stream(self, prompt: Prompt, *, adapter: str | None = None, **options: Any) -> Iterator[str]:
+        """The text as it comes. Closing the iterator ends the generation."""
+        completion = self._loop.call(lambda: self._completion(prompt, adapter, options))
+
+        async def pieces() -> AsyncGenerator[str, None]:
+            with completion.start() as deltas:
+                async for delta in deltas:
+                    if delta.text:
+                        yield delta.text
+
+        return self._loop.iterate(pieces(), self)
+
+    def embed(self, texts: str | Sequence[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """A vector for a text, or a row for each. A text over the model's limit is refused, unless `truncate`."""
+        embedder = self._loop.catalog.find(None, Embedder)
+        every = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
+        if odd := [type(text).__name__ for text in every if not isinstance(text, str)]:
+            raise InvalidRequest(f"`texts` is a str or a list of them, and has a {odd[0]}")
+        vectors = np.empty((len(every), embedder.dimensions), np.float32)
+        for first in range(0, len(every), MAX_INPUTS):
+            some = {"input": every[first : first + MAX_INPUTS], "truncate_prompt_tokens": -1 if truncate else None}
+            vectors[first : first + MAX_INPUTS] = self._loop.call(
+                partial(embedder.embed, _params(some, EmbeddingParams))
+            ).vectors
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    async def _completion(self, prompt: Prompt, adapter: str | None, options: dict[str, Any]) -> Completion:
+        if unanswerable := options.keys() & {"n", "logprobs", "top_logprobs", "model", "prompt", "messages", "stream"}:
+            raise InvalidRequest(f"`{min(unanswerable)}` is not for the Python API; leave it out")
+        service, options = self._loop.catalog.find(adapter, Service), options | {"model": adapter}
+        if not isinstance(prompt, list | tuple) or not any(isinstance(each, Mapping) for each in prompt):
+            return await service.complete(_params(options | {"prompt": prompt}, CompletionParams))
+        return await service.chat(_params(options | {"messages": prompt}, ChatParams))
+
+
+def _params(values: dict[str, Any], shape: type[P]) -> P:
+    try:
+        return parse(json.dumps(values, allow_nan=False).encode(), shape)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"An argument is not valid: {error}") from None
+
+
+class _Loop:
+    """The engine's event loop, on a thread of its own."""
+
+    def __init__(self, hosting: Hosting, started: list[runtimes.Runtime]) -> None:
+        self._opened: Future[Catalog] = Future()
+        self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
+        self._lock, self._ended = threading.Lock(), "the model is closed"
+        self._open, self._process = True, os.getpid()
+        self._thread = threading.Thread(target=self._run, args=(hosting, started), daemon=True)
+        self._thread.start()
+        try:
+            self.catalog = self._opened.result()  # the supervisor's deadlines bound this, and each call
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if os.getpid() != self._process:  # a fork has no thread to answer it
+            raise LtserveError("this model was loaded by another process; load one in this process")
+        with self._lock:
+            if not self._open:
+                raise Unavailable(self._ended)
+            result = asyncio.run_coroutine_threadsafe(work(), self._loop)
+        try:
+            return result.result()
+        except CancelledError:
+            raise Unavailable(self._ended) from None
+        finally:
+            result.cancel()  # after a Ctrl-C
+
+    def iterate(self, pieces: AsyncGenerator[str, None], owner: Model) -> Iterator[str]:
+        """Holds `owner`, which would otherwise close when its caller lets go of it. The loop closes `pieces`."""
+
+        async def step() -> str | None:
+            return await anext(pieces, None)
+
+        while (piece := self.call(step)) is not None:
+            yield piece
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            if self._open:
+                self._loop.call_soon_threadsafe(self._stop.set)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_CLOSE_SECONDS)
+
+    def _run(self, hosting: Hosting, started: list[runtimes.Runtime]) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            try:
+                runner.run(race(hosting.run(started, lambda _: None, self._opened.set_result), self._stop.wait()))
+            except Exception as error:
+                self._ended = str(error)
+                if not self._opened.done():
+                    self._opened.set_exception(error)
+            with self._lock:
+                self._open = False
+            runner.run(asyncio.sleep(0))  # calls that got in just before become tasks, which the runner cancels

@@ -1,0 +1,176 @@
+"""The door to models that answer in one pass. Whatever waits while the worker is busy becomes its next batch."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ltserve.engine import capacity
+from ltserve.engine.supervisor import Supervisor
+from ltserve.package.reader import AnyPackage, Package
+from ltserve.profiling.metrics import BatchMetrics
+from ltserve.spec.call import Array, Call, Returned, Signature
+from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError, Overloaded, Unavailable, mib
+from ltserve.spec.options import EngineOptions
+from ltserve.spec.step import Ready, WorkerSpec
+
+MAX_WAITING_BYTES = 1 << 30
+MAX_LOSSES = 2  # workers that may die while an item is alone with them
+
+log = logging.getLogger("ltserve")
+
+
+@dataclass(eq=False)
+class _Request:
+    waiting: deque["_Item"]
+    results: list[list[Array]]
+    left: int
+    done: asyncio.Future[None]
+
+
+@dataclass(eq=False)
+class _Item:
+    request: _Request
+    index: int
+    inputs: list[Array]
+    size: int  # in tokens or rows
+    suspect: bool = False  # it was in a batch that failed, and now runs alone
+    losses: int = 0
+
+
+class Batcher:
+    def __init__(self, package: AnyPackage, options: EngineOptions) -> None:
+        self.package, self.signature = package, Signature([], [], [], batched=True)
+        if isinstance(package, Package):
+            self._batch_size = package.native().max_tokens
+        else:
+            self.signature = package.native()
+            self._batch_size = min(options.max_num_seqs, self.signature.free[0].most) if self.signature.batched else 1
+        self._threads, self._max_waiting = capacity.threads_each(options.threads, 1), options.max_waiting
+        self._supervisor = Supervisor(WorkerSpec(package.fd, package.name, package.digest, self._threads))
+        self.ready = self._supervisor.ready
+        self._turns: deque[_Request] = deque()  # those with items waiting
+        self._running: list[_Item] = []
+        self._requests: set[_Request] = set()
+        self._bytes = 0
+        self._closed = False
+        self.metrics = BatchMetrics(self._load)
+
+    @property
+    def healthy(self) -> bool:
+        return self._supervisor.healthy
+
+    async def run(self) -> None:
+        """Drives the worker until cancelled. Raises LtserveError if no worker can serve."""
+        cause = "the server is shutting down"
+        try:
+            await self._supervisor.run(self._on_ready, self._on_result, self._on_lost)
+        except LtserveError as error:
+            cause = str(error)
+            raise
+        finally:
+            self._closed = True
+            for request in self._requests:
+                self._fail(request, Unavailable(cause))
+
+    async def call(self, items: Sequence[list[Array]]) -> list[list[Array]]:
+        """The outputs for each item's inputs, which the caller has checked. Cancelling drops those still waiting."""
+        size = sum(len(array.data) for item in items for array in item)
+        if self._closed:
+            raise Unavailable("the engine has stopped")
+        if len(self._turns) >= self._max_waiting or self._bytes + size > MAX_WAITING_BYTES:
+            raise Overloaded(f"{len(self._turns)} requests of {mib(self._bytes)} are waiting; try again later")
+        request = _Request(deque(), [[] for _ in items], len(items), asyncio.get_running_loop().create_future())
+        request.waiting += (
+            _Item(request, i, item, item[0].shape[0] if self.signature.batched else 1) for i, item in enumerate(items)
+        )
+        self._requests.add(request)
+        self._turns.append(request)
+        self._bytes += size
+        began, reason = time.monotonic(), "abort"
+        try:
+            self._dispatch()
+            await request.done  # the supervisor's deadlines bound this
+            reason = "stop"
+            return request.results
+        except LtserveError:
+            reason = "error"
+            raise
+        finally:
+            self._withdraw(request)
+            self._requests.remove(request)
+            self._bytes -= size
+            self.metrics.finished(reason, time.monotonic() - began)
+
+    def _dispatch(self) -> None:
+        """Requests take turns, an item each, so a large one does not hold up the small."""
+        if self._running or not self._supervisor.up:
+            return
+        room = self._batch_size
+        while self._turns:
+            item = self._turns[0].waiting[0]
+            if self._running and (item.size > room or item.suspect or self._running[0].suspect):
+                break
+            request = self._turns.popleft()
+            self._running.append(request.waiting.popleft())
+            room -= item.size
+            if request.waiting:
+                self._turns.append(request)
+        if self._running:
+            self._supervisor.send(Call([item.inputs for item in self._running]))
+            self.metrics.dispatched(self._batch_size - room)
+
+    def _on_ready(self, ready: Ready) -> None:
+        self.signature = ready.signature or self.signature
+        log.info("Worker ready: %s kernels, %d threads", ready.variant, self._threads)
+        self._dispatch()
+
+    def _on_result(self, returned: Returned) -> None:
+        items, self._running = self._running, []
+        if returned.fault is None:
+            for item, outputs in zip(items, returned.items, strict=True):
+                request = item.request
+                request.results[item.index], request.left = outputs, request.left - 1
+                if not request.left and not request.done.done():
+                    request.done.set_result(None)
+        elif len(items) == 1:
+            self._fail(items[0].request, InvalidRequest(f"The model failed on this input: {returned.fault}"))
+        else:
+            self._retry_alone(items)
+        self._dispatch()
+
+    def _on_lost(self) -> bool:
+        items, self._running = self._running, []
+        self.metrics.worker_lost()
+        if len(items) == 1:
+            items[0].losses += 1
+            if items[0].losses == MAX_LOSSES:
+                self._fail(
+                    items[0].request, GenerationFailed(f"{MAX_LOSSES} workers died while computing this request")
+                )
+        self._retry_alone(items)
+        return len(items) == 1
+
+    def _retry_alone(self, items: list[_Item]) -> None:
+        for item in reversed(items):
+            if not (request := item.request).done.done():
+                if not request.waiting:
+                    self._turns.appendleft(request)
+                item.suspect = True
+                request.waiting.appendleft(item)
+
+    def _fail(self, request: _Request, error: LtserveError) -> None:
+        self._withdraw(request)
+        if not request.done.done():
+            request.done.set_exception(error)
+
+    def _withdraw(self, request: _Request) -> None:
+        if request.waiting:
+            request.waiting.clear()
+            self._turns.remove(request)
+
+    def _load(self) -> tuple[int, int]:
+        running = {item.request for item in self._running} & self._requests
+        return len(running), len(self._requests - running)

@@ -1,0 +1,95 @@
+"""BERT, and RoBERTa and XLM-RoBERTa, which count positions from after their padding token."""
+
+from typing import Annotated
+
+import msgspec
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ltserve.layers import MLP, Attention, Batch, Embedding, LayerNorm
+from ltserve.models.checkpoint import Checkpoint, convert_tensors, store_of
+from ltserve.models.config import Positive, Size, read_config
+from ltserve.models.language_model import Encoder
+from ltserve.text.sentences import SentenceSettings
+
+_NEUTRAL = {"hidden_act": ("gelu",), "position_embedding_type": ("absolute",), "is_decoder": (False,)}
+_NAMES = {
+    ".attention.self.query.": ".attention.q_proj.",
+    ".attention.self.key.": ".attention.k_proj.",
+    ".attention.self.value.": ".attention.v_proj.",
+    ".attention.output.dense.": ".attention.o_proj.",
+    ".intermediate.dense.": ".mlp.up_proj.",
+    ".output.dense.": ".mlp.down_proj.",
+}
+_UNREAD = ("pooler.", "embeddings.position_ids")  # sentence-transformers pools on its own, and these only count
+
+
+class Config(msgspec.Struct):
+    model_type: str
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=1024)]
+    num_attention_heads: Size
+    max_position_embeddings: Size = 512
+    type_vocab_size: Size = 2
+    layer_norm_eps: Positive = 1e-12
+    pad_token_id: int | None = 1
+
+    @property
+    def first_position(self) -> int:
+        return 0 if self.model_type == "bert" else (self.pad_token_id or 0) + 1
+
+
+class Places(nn.Module):
+    """Starts the residual stream with each token's position, and its type, of which one text has only the first."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.first = config.first_position
+        self.positions = Embedding("embeddings.position_embeddings", config.max_position_embeddings, config.hidden_size)
+        self.types = Embedding("embeddings.token_type_embeddings", config.type_vocab_size, config.hidden_size)
+
+    def forward(self, x: Tensor, residual: None, batch: Batch) -> tuple[Tensor, Tensor]:
+        return x, self.positions(batch.positions + self.first) + self.types(torch.zeros(1, dtype=torch.int32))
+
+
+class Block(nn.Module):
+    """BERT normalizes after each sum. To fit a decoder's shape, a block begins with the last one's closing norm."""
+
+    def __init__(self, name: str, earlier_norm: str, config: Config) -> None:
+        super().__init__()
+        width, heads, eps = config.hidden_size, config.num_attention_heads, config.layer_norm_eps
+        self.earlier_norm = LayerNorm(earlier_norm, width, eps)
+        self.attention = Attention(
+            f"{name}.attention", width, heads=heads, kv_heads=heads, qkv_bias=True, out_bias=True
+        )
+        self.norm = LayerNorm(f"{name}.attention.output.LayerNorm", width, eps)
+        self.mlp = MLP(f"{name}.mlp", width, config.intermediate_size, functional.gelu, bias=True)
+
+    def forward(self, x: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        x, _ = self.earlier_norm(x, residual)
+        x, _ = self.norm(self.attention(x, batch), x)
+        return self.mlp(x), x
+
+
+def build(checkpoint: Checkpoint) -> Encoder:
+    config = read_config(checkpoint.config, Config, _NEUTRAL)
+    limit = SentenceSettings.load(store_of(checkpoint).files).max_tokens
+    convert_tensors(checkpoint, _rename)
+    layers = [f"encoder.layer.{i}" for i in range(config.num_hidden_layers)]
+    norms = ["embeddings.LayerNorm", *(f"{layer}.output.LayerNorm" for layer in layers)]
+    return Encoder(
+        checkpoint,
+        embed=Embedding("embeddings.word_embeddings", config.vocab_size, config.hidden_size),
+        blocks=[Places(config), *(Block(layer, norm, config) for layer, norm in zip(layers, norms, strict=False))],
+        norm=LayerNorm(norms[-1], config.hidden_size, config.layer_norm_eps),
+        context_length=int(min(limit, config.max_position_embeddings - config.first_position)),
+    )
+
+
+def _rename(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    for theirs, ours in _NAMES.items():
+        name = name.replace(theirs, ours)
+    return {} if name.startswith(_UNREAD) else {name: tensor}

@@ -1,0 +1,114 @@
+"""PyTorch's archive format, as every kind of package is read."""
+
+import hashlib
+import io
+import os
+import shlex
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self, TypeVar
+
+import msgspec
+
+from ltserve.spec.errors import LtserveError
+
+MAX_MANIFEST_BYTES = 64 << 20  # a few hundred bytes a tensor
+
+T = TypeVar("T")
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, NotImplementedError, RuntimeError)
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+class Pt2:
+    """Holds the file open, so that replacing it on disk disturbs neither a server nor a worker started later."""
+
+    def __init__(self, fd: int, name: str) -> None:
+        self.fd, self.name = fd, name
+        file = _SharedFile(fd)
+        try:
+            self._zip = zipfile.ZipFile(file)
+        except _ZIP_FAULTS:
+            if os.pread(fd, 4, 0) == b"PK\x03\x04":
+                raise self.damaged("its index is missing, as when a copy is truncated") from None
+            raise LtserveError(f"{name} is not a .pt2 package: it is no zip archive") from None
+        # PyTorch keeps everything under one folder, whose name is arbitrary.
+        self.index = {info.filename.partition("/")[2]: info for info in self._zip.infolist()}
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        try:
+            return cls(os.open(path, os.O_RDONLY), str(path))
+        except OSError as error:
+            raise LtserveError(f"cannot open {path}: {error.strerror}") from None
+
+    def unzip(self, member: str) -> bytes:
+        try:
+            return self._zip.read(self.index[member])
+        except _ZIP_FAULTS as error:
+            raise self.damaged(f"{member} cannot be read ({error})") from None
+
+    def checked(self, member: str, checksums: Mapping[str, str]) -> bytes:
+        if member not in checksums:
+            raise self.damaged(f"its manifest does not list {member}")
+        data = self.unzip(member)
+        if hashlib.sha256(data).hexdigest() != checksums[member]:
+            raise self.damaged(f"{member} does not match its checksum")
+        return data
+
+    def require(self, checksums: Mapping[str, str]) -> None:
+        if missing := checksums.keys() - self.index.keys():
+            raise self.damaged(f"{min(missing)} is missing")
+
+    def manifest(self, member: str, shape: type[T], format: int) -> tuple[T, str]:
+        """With its digest."""
+        if self.index[member].file_size > MAX_MANIFEST_BYTES:
+            raise self.damaged(f"its manifest is over {MAX_MANIFEST_BYTES} bytes")
+        text = self.unzip(member)
+        if (version := self.decode(text, _Version).format) != format:
+            raise LtserveError(
+                f"{self.name} has package format {version} and this release reads {format}; upgrade ltserve"
+            )
+        return self.decode(text, shape), hashlib.sha256(text).hexdigest()
+
+    def decode(self, text: bytes, shape: type[T]) -> T:
+        try:
+            return msgspec.json.decode(text, type=shape)
+        except (ValueError, RecursionError) as error:
+            raise self.damaged(f"its manifest is invalid ({error})") from None
+
+    def damaged(self, fault: str) -> LtserveError:
+        return LtserveError(f"{self.name} is damaged: {fault}; copy or compile it again")
+
+    def unfit(self, fault: str) -> LtserveError:
+        return LtserveError(
+            f"{self.name} cannot run here: {fault}; rebuild it with: lt-compile {shlex.quote(self.name)}"
+        )
+
+
+class _SharedFile(io.FileIO):
+    """Keeps its own position, since processes that inherit a descriptor share the system's."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        target = offset + (0, self._position, os.fstat(self.fileno()).st_size)[whence]
+        if target < 0:
+            raise OSError("seek before the start of the file")
+        self._position = target
+        return target
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        left = max(0, os.fstat(self.fileno()).st_size - self._position)
+        data = os.pread(self.fileno(), left if size is None or size < 0 else min(size, left), self._position)
+        self._position += len(data)
+        return data

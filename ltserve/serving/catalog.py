@@ -1,0 +1,139 @@
+"""The models that one process serves, by name."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from ltserve.engine.engine import Engine
+from ltserve.engine.runtimes import Runtime
+from ltserve.package.reader import Package
+from ltserve.profiling import metrics
+from ltserve.serving.embedder import Embedder
+from ltserve.serving.offload import Offload
+from ltserve.serving.params import TokenizeParams
+from ltserve.serving.predictor import VERSION, Predictor
+from ltserve.serving.service import Service
+from ltserve.serving.tuning.records import Model
+from ltserve.serving.tuning.store import Store
+from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, some
+from ltserve.spec.options import ServerOptions
+from ltserve.text.model import TemplateChoice
+
+Served = Service | Embedder | Predictor
+S = TypeVar("S", bound=Served)
+Card = dict[str, Any]
+
+_USES = {
+    "language": "a language model, for completions and chats",
+    "embedding": "an embedding model, for /v1/embeddings",
+    "tensor": "a tensor model, for the Open Inference Protocol",
+}
+
+
+class Catalog:
+    """The first language model has the adapters, the jobs and `--chat-template`."""
+
+    def __init__(
+        self,
+        runtimes: Sequence[Runtime],
+        sources: Sequence[str],
+        store: Store,
+        template: TemplateChoice,
+        options: ServerOptions,
+    ) -> None:
+        given = options.served_model_names
+        names = given + [_own_name(*each) for each in zip(runtimes, sources, strict=True)][len(given) :]
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise LtserveError(f"two models are named {some(twice)}; give --served-model-name once for each MODEL")
+        options, offload = replace(options, served_model_names=names), Offload()
+        self.models: dict[str, Served] = {}
+        self.tuned: Service | None = None
+        self._created = int(time.time())
+        for name, runtime in zip(names, runtimes, strict=True):
+            if not isinstance(runtime, Engine):
+                package = runtime.package
+                self.models[name] = (
+                    Embedder(name, runtime, package, offload)
+                    if isinstance(package, Package)
+                    else Predictor(name, runtime, offload)
+                )
+            elif self.tuned:
+                self.models[name] = Service(name, runtime, offload, Store(None), TemplateChoice(), options)
+            else:
+                self.models[name] = self.tuned = Service(name, runtime, offload, store, template, options)
+        if not self.tuned and (options.adapters or options.adapter_dir or options.chat_template):
+            raise LtserveError("--adapter, --adapter-dir and --chat-template need a language model, and none is served")
+
+    async def ready(self) -> None:
+        await asyncio.gather(*(model.engine.ready() for model in self.models.values()))
+
+    def named(self, name: str) -> Served:
+        """An adapter's name stands for its base."""
+        if name in self.models:
+            return self.models[name]
+        if self.tuned and self.tuned.library.has(name):
+            return self.tuned
+        raise NotFound(
+            f"The model {name!r:.200} does not exist; this server has {', '.join(map(repr, self.models))}"
+            + (", and the adapters that /v1/models lists" if self.tuned else ""),
+            param="model",
+            code="model_not_found",
+        )
+
+    def find(self, name: str | None, *kinds: type[S]) -> S:
+        """Without a name, the first model of those kinds."""
+        for model in [self.named(name)] if name else self.models.values():
+            if isinstance(model, kinds):
+                return model
+        if name:
+            raise InvalidRequest(f"The model {name!r} is {_USES[model.kind]}", param="model")
+        raise NotFound(f"This server has no {kinds[0].kind} model", param="model", code="model_not_found")
+
+    def predictor(self, name: str, version: str) -> Predictor:
+        model = self.find(self.named(name).name, Predictor)
+        if version not in ("", VERSION):
+            raise NotFound(f"The model {name!r} has no version {version!r:.80}; it has {VERSION!r}")
+        return model
+
+    async def tokenize(self, params: TokenizeParams) -> dict[str, Any]:
+        """Without a name, a language model comes before an encoder."""
+        name = params.model or (self.tuned.name if self.tuned else None)
+        kinds: tuple[type[Service | Embedder], ...] = Service, Embedder
+        ids = await (model := self.find(name, *kinds)).tokenize(params)
+        pieces = list(map(model.piece, ids)) if params.return_token_strs else None
+        return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": pieces}
+
+    def cards(self) -> list[Card]:
+        adapters = self.tuned.library.served() if self.tuned else []
+        others = [self.adapter_card(adapter) for adapter in adapters if adapter.id not in self.models]
+        return [*map(self.card, self.models), *others]
+
+    def card(self, name: str) -> Card:
+        model = self.named(name)
+        if self.tuned and name not in self.models:
+            return self.adapter_card(self.tuned.library.get(name))
+        return {
+            "id": name,
+            "created": self._created,
+            "owned_by": "ltserve",
+            "kind": model.kind,
+            "parent": None,
+            "max_model_len": model.max_model_len,
+            "system_fingerprint": f"fp_{model.engine.package.digest[:12]}",
+        }
+
+    def adapter_card(self, adapter: Model) -> Card:
+        assert self.tuned
+        own = {"id": adapter.id, "created": adapter.created_at, "system_fingerprint": self.tuned.fingerprint(adapter)}
+        return self.card(self.tuned.name) | own | {"parent": self.tuned.name}
+
+    def metrics(self) -> bytes:
+        return metrics.render({name: model.engine.metrics for name, model in self.models.items()})
+
+
+def _own_name(runtime: Runtime, source: str) -> str:
+    return runtime.package.manifest.name if isinstance(runtime.package, Package) else Path(source).stem

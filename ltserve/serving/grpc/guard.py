@@ -1,0 +1,110 @@
+"""What every call passes on its way to a method: the key, admission and its size; and every failure as a status."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+from grpc import StatusCode
+
+from ltserve.serving.access import Keys
+from ltserve.serving.bodies import BODY_SECONDS, MAX_BODY_BYTES
+from ltserve.serving.grpc.messages import POOL, message_class
+from ltserve.serving.lifecycle import Lifecycle
+from ltserve.spec import errors
+
+UNREAD_SECONDS = 120
+
+Context = grpc.aio.ServicerContext[bytes, bytes]
+log = logging.getLogger("ltserve")
+
+# The first that fits.
+_CODES: dict[type[Exception], StatusCode] = {
+    errors.NotFound: StatusCode.NOT_FOUND,
+    errors.InvalidRequest: StatusCode.INVALID_ARGUMENT,
+    errors.Unauthenticated: StatusCode.UNAUTHENTICATED,
+    errors.Forbidden: StatusCode.PERMISSION_DENIED,
+    errors.TooLarge: StatusCode.RESOURCE_EXHAUSTED,
+    errors.Overloaded: StatusCode.RESOURCE_EXHAUSTED,
+    errors.StorageFailed: StatusCode.RESOURCE_EXHAUSTED,
+    errors.Unavailable: StatusCode.UNAVAILABLE,
+    errors.LtserveError: StatusCode.INTERNAL,
+}
+_MAX_DETAILS = 2000  # bytes; they travel escaped in a header, and clients refuse over 8 KiB of those
+
+
+class Call:
+    def __init__(self, context: Context, request_class: Any, most: int) -> None:
+        self._context, self._request_class, self._most = context, request_class, most
+
+    async def read(self, seconds: int = BODY_SECONDS) -> Any:
+        """The next message, or None once the client has sent its last."""
+        async with asyncio.timeout(seconds):
+            data = await self._context.read()
+        if not isinstance(data, bytes):
+            return None
+        if len(data) > self._most:
+            raise errors.TooLarge(f"The message has {len(data)} bytes; the limit is {self._most}")
+        try:
+            return self._request_class.FromString(data)
+        except DecodeError:
+            raise errors.InvalidRequest(f"The message is not a valid {self._request_class.DESCRIPTOR.name}") from None
+
+    async def send(self, message: Message) -> None:
+        async with asyncio.timeout(UNREAD_SECONDS):
+            await self._context.write(message.SerializeToString())
+
+
+@dataclass(frozen=True)
+class Method:
+    """By default it needs the admin key, and is refused while the server starts and drains."""
+
+    run: Callable[[Any, Call], Awaitable[Message | None]]  # gets the first request; returns the last reply, if any
+    inference: bool = False  # the API key opens it too
+    keyless: bool = False
+    probe: bool = False  # it answers at any time, and a drain does not wait for it
+    most_bytes: int = MAX_BODY_BYTES
+
+
+def handlers(service: str, methods: dict[str, Method], lifecycle: Lifecycle, keys: Keys) -> dict[str, Any]:
+    """All are streams to grpc, which the wire does not show. So no message is taken in before its key is checked."""
+
+    def guarded(method: Method, request_class: Any) -> Any:
+        async def handle(_: object, context: Context) -> None:
+            try:
+                if not method.keyless:
+                    given = dict(context.invocation_metadata() or ()).get("authorization", "")
+                    keys.check(str(given).encode(errors="replace"), inference=method.inference)
+                with nullcontext() if method.probe else lifecycle.admit():
+                    call = Call(context, request_class, method.most_bytes)
+                    if (request := await call.read()) is None:
+                        raise errors.InvalidRequest("The call has no message")
+                    if (reply := await method.run(request, call)) is not None:
+                        await call.send(reply)
+            except Exception as error:
+                if not context.done() and not context.cancelled():
+                    code, details = _status(error)
+                    context.set_code(code)
+                    context.set_details(details.encode(errors="replace")[:_MAX_DETAILS].decode(errors="ignore"))
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+    described = POOL.FindServiceByName(service).methods_by_name
+    return {
+        name: guarded(method, message_class(described[name].input_type.full_name)) for name, method in methods.items()
+    }
+
+
+def _status(error: Exception) -> tuple[StatusCode, str]:
+    if isinstance(error, TimeoutError):
+        return StatusCode.DEADLINE_EXCEEDED, "The client stopped sending or reading"
+    if isinstance(error, grpc.aio.InternalError):  # how a write fails when the client has just left
+        return StatusCode.CANCELLED, "The client has left"
+    if code := next((code for kind, code in _CODES.items() if isinstance(error, kind)), None):
+        return code, str(error)
+    log.error("A request failed unexpectedly", exc_info=error)
+    return StatusCode.INTERNAL, "Internal error; the server's log has the details"

@@ -1,0 +1,64 @@
+"""The protos' messages, and their way to the parameters that HTTP takes.
+
+They live in a pool of their own. Generated modules would fill the global one, where a client library in the same
+process, such as tritonclient, defines the same names.
+"""
+
+import math
+from importlib import resources
+from typing import Any, TypeVar
+
+import msgspec
+from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory, struct_pb2, unknown_fields
+from google.protobuf.message import Message
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection_pb2
+
+from ltserve.serving.bodies import parse
+from ltserve.serving.params import Params
+from ltserve.spec.errors import InvalidRequest
+
+P = TypeVar("P", bound=Params)
+
+POOL = descriptor_pool.DescriptorPool()
+for _module in struct_pb2, health_pb2, reflection_pb2:
+    POOL.AddSerializedFile(_module.DESCRIPTOR.serialized_pb)
+_compiled = (resources.files("ltserve") / "proto/descriptors.binpb").read_bytes()  # by `make protos`
+for _file in descriptor_pb2.FileDescriptorSet.FromString(_compiled).file:
+    POOL.Add(_file)
+
+
+def message_class(name: str) -> Any:
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(name))
+
+
+def params(values: dict[str, Any], shape: type[P]) -> P:
+    """Through JSON, so that one reader holds both protocols to the same rules."""
+    return parse(msgspec.json.encode(values), shape)
+
+
+def fields(message: Message) -> dict[str, Any]:
+    """Those that are set."""
+    if unknown := unknown_fields.UnknownFieldSet(message):
+        raise InvalidRequest(
+            f"{message.DESCRIPTOR.name} has no field {unknown[0].field_number} of that type; "
+            "the client's proto is not this server's"
+        )
+    return {field.name: _plain(field.name, value) for field, value in message.ListFields()}
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):  # JSON would make it a null, which means the default
+        raise InvalidRequest(f"`{name}` cannot be {value}", param=name)
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Message):
+        if value.DESCRIPTOR.full_name != struct_pb2.Struct.DESCRIPTOR.full_name:
+            return fields(value)
+        try:
+            return json_format.MessageToDict(value)
+        except (ValueError, json_format.Error) as error:
+            raise InvalidRequest(f"`{name}` is not valid: {error}", param=name) from None
+    if hasattr(value, "items"):
+        return {key: _plain(name, each) for key, each in value.items()}
+    return [fields(each) for each in value] if isinstance(value[0], Message) else list(value)

@@ -1,0 +1,55 @@
+"""gRPC's own services: health checking and reflection."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection
+from typing import Any
+
+from google.protobuf.message import Message
+from grpc_health.v1.health_pb2 import HealthCheckResponse as Health
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from ltserve.serving.grpc.guard import Call, Method
+from ltserve.serving.grpc.messages import POOL
+from ltserve.serving.lifecycle import Lifecycle
+from ltserve.spec.errors import NotFound
+
+HEALTH, REFLECTION = "grpc.health.v1.Health", "grpc.reflection.v1alpha.ServerReflection"
+LIVENESS = "liveness"  # asked for as a service's name, it is `/live`; any other is `/health`
+WATCH_SECONDS = 1
+REFLECTION_SECONDS = 3600  # between two questions: a tool keeps this stream open while it makes its calls
+
+
+def services(lifecycle: Lifecycle, others: Collection[str]) -> dict[str, dict[str, Method]]:
+    def health(service: str) -> Health:
+        if service not in ("", LIVENESS, *others):
+            return Health(status=Health.SERVICE_UNKNOWN)
+        return Health(status=Health.SERVING if service == LIVENESS or lifecycle.is_healthy() else Health.NOT_SERVING)
+
+    async def check(request: Any, _: Call) -> Message:
+        if (reply := health(request.service)).status == Health.SERVICE_UNKNOWN:
+            raise NotFound(f"There is no service {request.service!r:.200}")
+        return reply
+
+    async def watch(request: Any, call: Call) -> None:
+        sent = None
+        while True:
+            if (now := health(request.service)) != sent:
+                await call.send(sent := now)
+            await asyncio.sleep(WATCH_SECONDS)
+
+    servicer: Any = reflection.aio.ReflectionServicer([*others, HEALTH, REFLECTION], POOL)
+
+    async def reflect(first: Any, call: Call) -> None:
+        async def requests() -> AsyncIterator[Any]:
+            request = first
+            while request is not None:
+                yield reflection_pb2.ServerReflectionRequest.FromString(request.SerializeToString())
+                request = await call.read(seconds=REFLECTION_SECONDS)
+
+        async for reply in servicer.ServerReflectionInfo(requests(), None):
+            await call.send(reply)
+
+    return {
+        HEALTH: {"Check": Method(check, keyless=True, probe=True), "Watch": Method(watch, keyless=True, probe=True)},
+        REFLECTION: {"ServerReflectionInfo": Method(reflect, inference=True, probe=True)},
+    }

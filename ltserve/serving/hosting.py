@@ -1,0 +1,37 @@
+"""Running a catalog's engines and jobs, for a server or for the Python API."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from ltserve.engine.runtimes import Runtime
+from ltserve.host.tasks import race
+from ltserve.serving.catalog import Catalog
+from ltserve.serving.tuning.store import Store
+from ltserve.spec.options import ServerOptions
+from ltserve.text.model import TemplateChoice
+
+
+class Hosting:
+    def __init__(self, sources: Sequence[str], options: ServerOptions) -> None:
+        """Reads the files that `options` name now, so that a mistake in them shows before a long compile."""
+        self._sources, self._options = sources, options
+        self._template = TemplateChoice.read(options.chat_template, options.template_date)
+        self._store = Store(options.data_dir)
+
+    async def run(
+        self, runtimes: Sequence[Runtime], on_open: Callable[[Catalog], None], on_ready: Callable[[Catalog], None]
+    ) -> None:
+        """Until cancelled, or until a model cannot be served. Once it is open, requests queue for the workers."""
+
+        async def offer() -> None:
+            # The tokenizers load while the workers do.
+            arguments = runtimes, self._sources, self._store, self._template, self._options
+            catalog = await asyncio.to_thread(Catalog, *arguments)
+            if catalog.tuned:
+                await catalog.tuned.library.add_flagged()
+            on_open(catalog)
+            await catalog.ready()
+            on_ready(catalog)
+            await (catalog.tuned.runner.run() if catalog.tuned else asyncio.Event().wait())
+
+        await race(*(runtime.run() for runtime in runtimes), offer())

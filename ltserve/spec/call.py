@@ -1,0 +1,68 @@
+"""What the front process and a worker say to each other about a model that answers in one pass."""
+
+import math
+
+from msgspec import Struct
+
+DATATYPES = {
+    "BOOL": ("bool", 1),
+    "UINT8": ("uint8", 1),
+    "UINT16": ("uint16", 2),
+    "UINT32": ("uint32", 4),
+    "UINT64": ("uint64", 8),
+    "INT8": ("int8", 1),
+    "INT16": ("int16", 2),
+    "INT32": ("int32", 4),
+    "INT64": ("int64", 8),
+    "FP16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "FP32": ("float32", 4),
+    "FP64": ("float64", 8),
+}
+"""By their names in the Open Inference Protocol: torch's name for each, and its size."""
+
+DATATYPE_OF = {dtype: datatype for datatype, (dtype, _) in DATATYPES.items()}
+
+
+class Array(Struct, frozen=True, array_like=True):
+    datatype: str
+    shape: tuple[int, ...]
+    data: bytes  # row-major, little-endian
+
+
+class Port(Struct, frozen=True, omit_defaults=True):
+    """An input or an output of a model."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]  # -1 where the size may vary
+    strides: tuple[int, ...] | None = None  # if the graph does not read it row-major
+    table_rows: int | None = None  # if its values are indices. The graph would end its process on one out of range
+
+
+class FreeSize(Struct, frozen=True):
+    """One that a request chooses. The graph reads it from the first place and assumes it of the others."""
+
+    places: list[tuple[int, int]]  # an input and its axis
+    least: int
+    most: int
+
+
+class Signature(Struct, frozen=True):
+    inputs: list[Port]
+    outputs: list[Port]
+    free: list[FreeSize]
+    batched: bool  # rows along the first axis are known to be independent, so requests may share a call
+
+
+class Call(Struct, frozen=True, array_like=True, tag=True):
+    items: list[list[Array]]  # each has a request's inputs, or a text's tokens
+
+
+class Returned(Struct, frozen=True, array_like=True, tag=True):
+    items: list[list[Array]]
+    fault: str | None = None  # in place of all the items
+
+
+def byte_count(datatype: str, shape: tuple[int, ...]) -> int:
+    return DATATYPES[datatype][1] * math.prod(shape)

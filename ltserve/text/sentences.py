@@ -1,0 +1,128 @@
+"""What a sentence-transformers checkpoint does around its encoder. Each setting is used, or refused by name."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta, Struct
+from tokenizers import normalizers
+
+from ltserve.spec.errors import LtserveError
+from ltserve.text.files import read_json
+from ltserve.text.tokenizer import check_fits, load_backend
+
+Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+Length = Annotated[int, Meta(gt=0)]
+
+_ENCODER, _POOLING = "sentence_bert_config.json", "1_Pooling/config.json"
+_MODULES = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
+_TEXT_ONLY = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+
+
+class _Module(Struct):
+    type: str
+    path: str
+
+
+class _Encoder(Struct, forbid_unknown_fields=True):
+    max_seq_length: Length | None = None
+    do_lower_case: bool = False
+    transformer_task: Literal["feature-extraction"] = "feature-extraction"
+    module_output_name: Literal["token_embeddings"] = "token_embeddings"
+    modality_config: dict[str, Any] | None = None
+    unpad_inputs: bool | None = None  # only its speed
+
+
+class _Pooling(Struct, forbid_unknown_fields=True):
+    embedding_dimension: int = 0
+    word_embedding_dimension: int = 0
+    include_prompt: bool = True
+    pooling_mode: Pooling | Annotated[list[Pooling], Meta(min_length=1, max_length=16)] | None = None
+    # Older files have a flag for each, and the results are joined in this order.
+    pooling_mode_cls_token: bool = False
+    pooling_mode_max_tokens: bool = False
+    pooling_mode_mean_tokens: bool = False
+    pooling_mode_mean_sqrt_len_tokens: bool = False
+    pooling_mode_weightedmean_tokens: bool = False
+    pooling_mode_lasttoken: bool = False
+
+    def modes(self) -> list[Pooling]:
+        flags: dict[Pooling, bool] = {
+            "cls": self.pooling_mode_cls_token,
+            "max": self.pooling_mode_max_tokens,
+            "mean": self.pooling_mode_mean_tokens,
+            "mean_sqrt_len_tokens": self.pooling_mode_mean_sqrt_len_tokens,
+            "weightedmean": self.pooling_mode_weightedmean_tokens,
+            "lasttoken": self.pooling_mode_lasttoken,
+        }
+        named = [self.pooling_mode] if isinstance(self.pooling_mode, str) else self.pooling_mode
+        return named or [mode for mode, on in flags.items() if on] or ["mean"]
+
+
+class _Whole(Struct):
+    model_type: Literal["SentenceTransformer"] = "SentenceTransformer"
+    prompts: dict[str, str] = {}
+    default_prompt_name: str | None = None
+    truncate_dim: None = None
+
+
+class _TokenizerConfig(Struct):
+    model_max_length: Annotated[float, Meta(ge=1)] = math.inf  # transformers writes 1e30 for no limit
+    truncation_side: Literal["left", "right"] = "right"
+
+
+class SentenceSettings(Struct, frozen=True):
+    max_tokens: float
+    truncation_side: str
+    lower_case: bool
+    prompt: str  # goes before every text
+    pooling: list[Pooling]
+    normalize: bool
+
+    @classmethod
+    def load(cls, files: Mapping[str, bytes]) -> Self:
+        if missing := {"modules.json", _POOLING, "tokenizer.json"} - files.keys():
+            raise LtserveError(f"an encoder must be a sentence-transformers checkpoint, and this has no {min(missing)}")
+        modules = read_json(files, "modules.json", list[_Module])
+        found = [(module.type.rpartition(".")[2], module.path) for module in modules]
+        own = all(module.type.startswith("sentence_transformers.") for module in modules)
+        if not own or found not in (_MODULES, _MODULES[:2]):
+            raise LtserveError(
+                f"modules.json lists {', '.join(module.type for module in modules):.500}; "
+                "supported are sentence-transformers' Transformer, then Pooling, then perhaps Normalize"
+            )
+        encoder, pooling = read_json(files, _ENCODER, _Encoder), read_json(files, _POOLING, _Pooling)
+        if encoder.modality_config not in (None, _TEXT_ONLY):
+            raise LtserveError(f"{_ENCODER} has a modality_config that is not supported")
+        whole = read_json(files, "config_sentence_transformers.json", _Whole)
+        prompt = whole.prompts.get(whole.default_prompt_name) if whole.default_prompt_name else ""
+        if prompt is None:
+            raise LtserveError(f"the default_prompt_name {whole.default_prompt_name!r} is not among the prompts")
+        if prompt and not pooling.include_prompt:
+            raise LtserveError(f"{_POOLING} turns include_prompt off, which is not supported with a default prompt")
+        tokenizer = read_json(files, "tokenizer_config.json", _TokenizerConfig)
+        limit = encoder.max_seq_length or tokenizer.model_max_length
+        return cls(limit, tokenizer.truncation_side, encoder.do_lower_case, prompt, pooling.modes(), len(found) == 3)
+
+
+class SentenceTokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, files: Mapping[str, bytes], vocab_size: int) -> None:
+        self.settings, self._backend = SentenceSettings.load(files), load_backend(files)
+        check_fits(self._backend, vocab_size)
+        if self.settings.lower_case:
+            steps = [normalizers.Lowercase(), self._backend.normalizer]
+            self._backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        self.added: int = self._backend.num_special_tokens_to_add(False)
+
+    def encode(self, text: str, most: int | None = None, *, add_special_tokens: bool = True) -> list[int]:
+        """With `most`, the text is cut so that this many hold it and its special tokens."""
+        (encoding,) = self._backend.encode_batch_fast([self.settings.prompt + text], add_special_tokens=False)
+        if most is not None:
+            encoding.truncate(most - self.added, direction=self.settings.truncation_side)
+        ids: list[int] = self._backend.post_process(encoding, None, add_special_tokens).ids
+        return ids
+
+    def piece(self, token_id: int) -> str:
+        return self._backend.id_to_token(token_id) or ""
