@@ -80,6 +80,12 @@ class Server:
         (child,) = self.workers()
         return child
 
+    def listeners(self):
+        """Of every process. gRPC's socket gives its IPv4 address in IPv6's form."""
+        processes = psutil.Process(self.process.pid), *self.workers()
+        found = [c.laddr for process in processes for c in process.net_connections("inet") if c.status == "LISTEN"]
+        return {f"{address.ip.removeprefix('::ffff:')}:{address.port}" for address in found}
+
     def metric(self, name):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         values = [sample.value for family in families for sample in family.samples if sample.name == f"ltserve:{name}"]

@@ -55,6 +55,18 @@ TrainMemory = Annotated[
     int | None,
     typer.Option(parser=lambda text: size(text, 0), metavar="SIZE", help="For a job's activations and optimizer."),
 ]
+Memory = Annotated[
+    int | None, typer.Option(parser=size, metavar="SIZE", help="For all of a host's processes together, such as 4GiB.")
+]
+HostMemory = Annotated[
+    int | None,
+    typer.Option(parser=lambda text: size(text, 0), metavar="SIZE", help="Keeps evicted KV blocks and adapters."),
+]
+MaxModelLen = Annotated[int | None, typer.Option(min=2, help="Prompt and output tokens together.")]
+MaxNumSeqs = Annotated[int, typer.Option(min=1, help="Requests that run at once.")]
+Speculate = Annotated[
+    options.Speculation | None, typer.Option(help="Guess tokens from the text so far. The output stays the same.")
+]
 
 
 def build_spec(

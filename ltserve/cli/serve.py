@@ -17,7 +17,7 @@ from ltserve.engine import builds, runtimes
 from ltserve.package.reader import language_model
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import Cluster
-from ltserve.spec.options import GRPC_PORT, BuildSpec, EngineOptions, ServerOptions, Speculation
+from ltserve.spec.options import GRPC_PORT, BuildSpec, EngineOptions, MetricsPrefix, ServerOptions
 
 _ENGINE, _SERVER = EngineOptions(), ServerOptions()
 LEAST_SECRET = 16
@@ -72,22 +72,14 @@ def lt_serve(
         list[str] | None, typer.Option(help="Once for each MODEL, in order. By default the hub id or the file's name.")
     ] = None,
     threads: command.Threads = None,
-    max_model_len: Annotated[int | None, typer.Option(min=2, help="Prompt and output tokens together.")] = None,
-    max_num_seqs: Annotated[int, typer.Option(min=1, help="Requests that run at once.")] = _ENGINE.max_num_seqs,
+    max_model_len: command.MaxModelLen = None,
+    max_num_seqs: command.MaxNumSeqs = _ENGINE.max_num_seqs,
     max_waiting: Annotated[
         int, typer.Option(min=1, help="Requests that may queue; more get 429.")
     ] = _ENGINE.max_waiting,
-    memory: Annotated[
-        int | None,
-        typer.Option(
-            parser=command.size,
-            metavar="SIZE",
-            help="For a host's workers: weights, KV pool and the rest, such as 4GiB.",
-        ),
-    ] = None,
-    speculate: Annotated[
-        Speculation | None, typer.Option(help="Guess tokens from the text so far. The output stays the same.")
-    ] = None,
+    memory: command.Memory = None,
+    host_memory: command.HostMemory = None,
+    speculate: command.Speculate = None,
     chat_template: command.ChatTemplate = None,
     template_date: command.TemplateDate = None,
     api_key: Annotated[str | None, typer.Option(help="Require this bearer token.")] = None,
@@ -104,6 +96,9 @@ def lt_serve(
     train_share: Annotated[
         float, typer.Option(min=0.01, max=0.99, help="A job's share of the time while requests are running.")
     ] = _ENGINE.train_share,
+    metrics_prefix: Annotated[
+        MetricsPrefix, typer.Option(help="vllm suits dashboards and gateways that were made for it.")
+    ] = _SERVER.metrics_prefix,
     worker_secret: Annotated[
         str | None, typer.Option(help="Under torchrun: what the hosts prove to each other.")
     ] = None,
@@ -142,6 +137,7 @@ def lt_serve(
         train_memory,
         train_share,
         cluster,
+        host_memory or 0,
     )
     options = ServerOptions(
         host,
@@ -158,6 +154,7 @@ def lt_serve(
         grpc_port,
         ssl_certfile,
         ssl_keyfile,
+        metrics_prefix,
     )
     listener = _listen(host, port)
     started: Future[list[runtimes.Runtime]] = Future()

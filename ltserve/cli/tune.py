@@ -8,9 +8,11 @@ import typer
 from msgspec import Struct
 
 from ltserve.cli import command
-from ltserve.engine import builds, capacity
+from ltserve.engine import builds
 from ltserve.engine.engine import Engine
 from ltserve.package.reader import language_model
+from ltserve.profiling import capacity
+from ltserve.profiling.shape import Shape
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.request import Adapter
@@ -112,7 +114,7 @@ def lt_tune(
     native = package.native()
     if start_files and not allow_base_mismatch:
         start_files.decode(native.projections).check_base(package.manifest.weights_digest)
-    memory = capacity.for_training_alone(native) if train_memory is None else train_memory
+    memory = capacity.for_training_alone(Shape.of(package.manifest, native)) if train_memory is None else train_memory
     engine = Engine(
         package, EngineOptions(threads, max_model_len=2, max_num_seqs=1, max_adapters=0, train_memory=memory)
     )

@@ -7,7 +7,7 @@ import msgspec
 
 from ltserve.host import children
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.options import BuildJob, CheckJob
+from ltserve.spec.options import BuildJob, CheckJob, OutlineJob
 from ltserve.spec.step import Refusal
 
 MAX_MESSAGE = 8000  # fits a pipe, which is read only after we have ended
@@ -18,17 +18,23 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     answers = children.begin(on_orphaned=lambda: os.killpg(0, signal.SIGTERM))
     warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own calls
-    from ltserve.compile.build import run
-    from ltserve.compile.quality import check
-
     answer: str | Refusal
     try:
-        job = msgspec.json.decode(sys.argv[1], type=BuildJob | CheckJob)
-        answer = run(job) if isinstance(job, BuildJob) else check(job)
+        answer = _do(msgspec.json.decode(sys.argv[1], type=BuildJob | CheckJob | OutlineJob))
     except (LtserveError, OSError) as error:
         answer = Refusal(str(error)[:MAX_MESSAGE])
     with os.fdopen(answers, "wb") as file:
         file.write(msgspec.json.encode(answer))
+
+
+def _do(job: BuildJob | CheckJob | OutlineJob) -> str:
+    if isinstance(job, OutlineJob):
+        from ltserve.compile import outline  # which need not wait for Inductor's import
+
+        return outline.run(job)
+    from ltserve.compile import build, quality
+
+    return build.run(job) if isinstance(job, BuildJob) else quality.check(job)
 
 
 main()

@@ -72,7 +72,7 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
         origin = store.origin
         samples = _calibration(model, job.spec.calibrate)
         calibration = digest(*(ids.numpy().tobytes() for ids in samples)) if samples else store.calibration
-    kv_dtype = precision.assign(model, store, job.spec)
+    kv_dtype = precision.assign(model, store, job.spec, store.formats())
     layout = Layout(**_chosen(("tp", "pp"), old and old.layout, job.spec))
     sharding.check(model, layout)
     with stage("Building the kernels"):

@@ -14,9 +14,8 @@ VOCABULARY_FORMAT = "int8"
 """Of a quantized model's embeddings and head. FP8 there doubles the divergence of an FP8 model."""
 
 
-def assign(model: LanguageModel, store: Store, spec: BuildSpec) -> str:
-    """Returns the KV cache's type."""
-    given = store.formats()
+def assign(model: LanguageModel, store: Store, spec: BuildSpec, given: dict[str, str]) -> str:
+    """`given` has the formats of the matrices that come quantized. Returns the KV cache's type."""
     if given and (spec.calibrate or not satisfies(main_format(given.values()), spec.quant)):
         raise LtserveError(
             f"{store.name} is already quantized to {main_format(given.values())}, and quantizing it again would add "

@@ -19,7 +19,7 @@ from ltserve.package.reader import language_model, open_any
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import CheckJob
 from ltserve.worker.graphs import Graphs, load_kernels
-from ltserve.worker.steps import allocate_pages
+from ltserve.worker.pages import Pages
 
 WINDOWS = 6
 _HEAD_ROWS = 64
@@ -83,7 +83,7 @@ def _predicting(hidden: list[Tensor]) -> Iterator[Tensor]:
 
 def _served(graphs: Graphs, sequences: list[Tensor]) -> Iterator[Tensor]:
     table = torch.arange(layerwise.WINDOW // graphs.native.block_size, dtype=torch.int32)[None]
-    pages = allocate_pages(graphs.rank, table.numel())
+    pages = Pages(graphs.rank, table.numel()).tensors
     for ids in sequences:
         chunks = torch.arange(len(ids), dtype=torch.int32).split(graphs.native.max_tokens)
         yield torch.cat([graphs.stage(ids[at], at.clone(), at * 0, table, pages) for at in chunks])

@@ -1,6 +1,5 @@
 """The native part of a package: each rank's graphs, compiled. Ranks whose graphs are the same share them."""
 
-import math
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from ltserve.models.language_model import LanguageModel, attention_layers
 from ltserve.package import manifest, platforms
 from ltserve.package.manifest import Graph, Native, Rank
 from ltserve.spec.layout import Layout
-from ltserve.worker.weights import packed_bytes
+from ltserve.worker.weights import held_bytes
 
 MOST_COMPILERS = 4  # at once; each takes about a gigabyte
 
@@ -58,10 +57,7 @@ def native_part(
             head=graph(exported.head) if exported.head else None,
             carried=exported.carried,
             weights=weights,
-            weight_bytes=sum(
-                packed_bytes(spec) if spec.layout == "packed" else sum(4 * math.prod(part.held) for part in spec.parts)
-                for spec in weights
-            ),
+            weight_bytes=sum(map(held_bytes, weights)),
             pages=[archive.describe(*layer.page) for layer in attention_layers(part)],
             projections=part.projections,
         )

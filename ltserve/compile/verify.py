@@ -15,7 +15,7 @@ from ltserve.package.manifest import Projection
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError
 from ltserve.worker.graphs import Graphs
-from ltserve.worker.steps import shared_pages
+from ltserve.worker.pages import shared_pages
 
 # Of each token's norm. Our ops give the same bits both ways; this leaves room for a user's own maths, which Inductor
 # may round otherwise. Where activations are then rounded to 8 bits, a last bit can become a whole step.

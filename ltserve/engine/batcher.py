@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ltserve.engine import capacity
 from ltserve.engine.supervisor import Supervisor
 from ltserve.package.reader import AnyPackage, Package
+from ltserve.profiling import capacity
+from ltserve.profiling.ledger import Ledger
 from ltserve.profiling.metrics import BatchMetrics
 from ltserve.spec.call import Array, Call, Returned, Signature
 from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError, Overloaded, Unavailable, mib
@@ -61,6 +62,9 @@ class Batcher:
     @property
     def healthy(self) -> bool:
         return self._supervisor.healthy
+
+    async def ledgers(self, *, kernels: bool = False) -> list[Ledger]:
+        return [Ledger.of("0", reading) for reading in await self._supervisor.measure()]
 
     async def run(self) -> None:
         """Drives the worker until cancelled. Raises LtserveError if no worker can serve."""

@@ -1,6 +1,7 @@
 """Getting a package for a `MODEL`: from the cache, or from a compiler process."""
 
 import subprocess
+import tempfile
 from pathlib import Path
 
 import msgspec
@@ -11,8 +12,9 @@ from ltserve.host.files import LOCK_SECONDS, cache_folder, digest, locked
 from ltserve.package import platforms, sources
 from ltserve.package.manifest import satisfies
 from ltserve.package.reader import AnyPackage, Package, language_model, open_any
+from ltserve.profiling.shape import Shape
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.options import BuildJob, BuildSpec, CheckJob
+from ltserve.spec.options import BuildJob, BuildSpec, CheckJob, OutlineJob
 from ltserve.spec.step import Refusal
 
 _CLEAN_UP_SECONDS = 30
@@ -83,6 +85,24 @@ def obtain(spec: BuildSpec) -> AnyPackage:
         return package
 
 
+def shape(spec: BuildSpec) -> Shape:
+    """Of the package that `spec` is, or would be compiled into."""
+    if found := as_it_is(spec):
+        package = language_model(found, "a plan")
+        return Shape.of(package.manifest, package.native())
+    (outlined,) = outline([spec])
+    if isinstance(outlined, str):
+        raise LtserveError(outlined)
+    return outlined
+
+
+def outline(specs: list[BuildSpec]) -> list[Shape | str]:
+    """Each one's shape, or why it has none."""
+    with tempfile.NamedTemporaryFile() as file:
+        _run(OutlineJob(specs, file.name))
+        return msgspec.msgpack.decode(file.read(), type=list[Shape | str])
+
+
 def text_files(spec: BuildSpec) -> dict[str, bytes]:
     """The config, tokenizer and template. Only a `model.py` is compiled to find them."""
     kind = sources.kind_of(spec)
@@ -105,7 +125,7 @@ def _release_digest() -> str:
     return digest(ltserve.__version__, *(path.read_bytes() for path in files))
 
 
-def _run(job: BuildJob | CheckJob) -> str:
+def _run(job: BuildJob | CheckJob | OutlineJob) -> str:
     process = children.spawn("ltserve.compile", job, stdout=subprocess.PIPE, env=_ENVIRONMENT)
     assert process.stdin and process.stdout
     try:

@@ -2,117 +2,81 @@
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Self
+from collections.abc import Iterable
 
-from ltserve.engine import capacity
+from msgspec.structs import replace
+
+from ltserve.engine.generation import Generation
 from ltserve.engine.hosts import Rendezvous
+from ltserve.engine.lender import Lender
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
 from ltserve.engine.supervisor import Supervisor
+from ltserve.host import limits
 from ltserve.package.reader import Package
+from ltserve.profiling import capacity, overheads
+from ltserve.profiling.budget import Job
+from ltserve.profiling.ledger import Ledger, breakdown
 from ltserve.profiling.metrics import Load, Metrics, Timeline
-from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, Unavailable
+from ltserve.profiling.shape import Shape
+from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, Unavailable, mib
+from ltserve.spec.memory import Reading
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.request import Adapter, Output, Request
 from ltserve.spec.step import Place, Ready, StepResult, WorkerSpec
+from ltserve.spec.training import Begin, Outcome
 
 log = logging.getLogger("ltserve")
-
-
-class Generation:
-    """The outputs of requests submitted together. Closing it aborts those that have not finished."""
-
-    def __init__(self, sequences: list[Sequence], end: Callable[[Sequence, str], None]) -> None:
-        self._open = {sequence.index: sequence for sequence in sequences}
-        self._end = end
-        self._events: deque[Output | LtserveError] = deque()
-        self._arrived = asyncio.Event()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Output:
-        while self._open:
-            if not self._events:
-                self._arrived.clear()
-                await self._arrived.wait()  # the supervisor's deadlines bound this
-            elif isinstance(event := self._events.popleft(), LtserveError):
-                self.close()
-                raise event
-            elif event.index in self._open:
-                if event.finish_reason:
-                    del self._open[event.index]
-                return event
-        raise StopAsyncIteration
-
-    @property
-    def has_more(self) -> bool:
-        """Whether the next output is here already."""
-        return any(isinstance(event, Output) and event.index in self._open for event in self._events)
-
-    def stop(self, index: int) -> None:
-        """Ends one request, whose text has reached a stop string."""
-        if sequence := self._open.pop(index, None):
-            self._end(sequence, "stop")
-
-    def close(self) -> None:
-        while self._open:
-            self._end(self._open.popitem()[1], "abort")
-        self._arrived.set()
-
-    def put(self, event: Output | LtserveError) -> None:
-        self._events.append(event)
-        self._arrived.set()
 
 
 class Engine:
     def __init__(self, package: Package, options: EngineOptions) -> None:
         manifest, native = package.manifest, package.native()
-        sizes = capacity.plan(options, native, manifest)
-        self.files = package.text_files()
+        if (options.memory or 0) > limits.memory():
+            raise LtserveError(f"--memory is {mib(options.memory or 0)}, and this container has {mib(limits.memory())}")
+        self.package, self.manifest, self.native, self.digest = package, manifest, native, package.digest
+        self._options, self._shape = options, Shape.of(manifest, native)
+        self.capacity = sizes = capacity.plan(options, self._shape)
+        for warning in sizes.warnings:
+            log.warning(warning)
+        self._threads = capacity.threads_each(options.threads, sizes.ranks)
         self._supervisor = Supervisor(
             WorkerSpec(
                 package.fd,
                 package.name,
                 package.digest,
-                sizes.threads,
-                sizes.blocks,
-                sizes.adapter_slots,
-                sizes.slot_floats,
-                sizes.train_bytes,
-                options.train_share,
-                Place((0, capacity.ranks_each(manifest, options.cluster))),
+                self._threads,
+                blocks=sizes.blocks,
+                adapter_slots=sizes.adapter_slots,
+                slot_floats=sizes.slot_floats,
+                host_blocks=sizes.host_blocks,
+                host_slots=sizes.host_slots,
+                arena_bytes=sizes.spare + overheads.step(self._shape),
+                step_bytes=overheads.step(self._shape) + overheads.MARGIN // 2 if options.memory else None,
+                train_share=options.train_share,
+                place=Place((0, sizes.ranks)),
             ),
             Rendezvous(options.cluster, package.model_digest) if options.cluster else None,
         )
-        self.ready = self._supervisor.ready
-        self.train, self.end_training = self._supervisor.order, self._supervisor.end_training
-        self.manifest, self.native, self.capacity, self.digest = manifest, native, sizes, package.digest
-        self.package = package
-        self.vocab_size = manifest.vocab_size
+        self.ready, self.train = self._supervisor.ready, self._supervisor.order
+        self.files, self.vocab_size = package.text_files(), manifest.vocab_size
         self.max_model_len, self.max_waiting = sizes.max_model_len, options.max_waiting
-        self._max_sequences = min(options.max_num_seqs, native.max_tokens)
         self._scheduler = Scheduler(
             blocks=sizes.blocks,
             block_size=native.block_size,
             max_tokens=native.max_tokens,
-            max_sequences=self._max_sequences,
+            max_sequences=min(options.max_num_seqs, native.max_tokens),
+            host_blocks=sizes.host_blocks,
             max_adapters=sizes.adapter_slots,
             stages=manifest.layout.pp,
             speculate=options.speculate is not None,
         )
-        self._pool_tokens = sizes.blocks * native.block_size
-        self.metrics = Metrics(self._load, block_size=native.block_size, blocks=sizes.blocks)
+        self.lender = Lender(self._scheduler, sizes, self._shape, self._dispatch)
+        self.metrics = Metrics(self.load, block_size=native.block_size, blocks=sizes.blocks)
         self._live: dict[Sequence, tuple[Generation, Timeline]] = {}
         self._closed = False
+        self._repaid = asyncio.Event()  # the last job's memory
+        self._repaid.set()
 
     @property
     def healthy(self) -> bool:
@@ -120,6 +84,44 @@ class Engine:
 
     def requests_using(self, adapter: Adapter) -> list[Sequence]:
         return [sequence for sequence in self._live if sequence.request.adapter == adapter]
+
+    def load(self) -> Load:
+        scheduler, pool, size = self._scheduler, self._scheduler.pool, self.native.block_size
+        return Load(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            kv_tokens=pool.limit * size,
+            kv_usage=1 - pool.free / pool.limit,
+            step_tokens=scheduler.max_tokens,
+            borrowed_bytes=self.lender.blocks * self.capacity.block_bytes,
+            preemptions=scheduler.preemptions,
+            restored_tokens=pool.restored * size,
+            recalls=self.lender.recalls,
+        )
+
+    async def ledgers(self, *, kernels: bool = False) -> list[Ledger]:
+        if readings := await self._supervisor.measure(kernels=kernels):
+            self.metrics.adapter_loads = readings[0].adapter_loads
+        return [self._ledger(rank, reading) for rank, reading in enumerate(readings)]
+
+    async def begin_training(self, order: Begin, job: Job) -> Outcome:
+        """With as much memory as the plan gives it, or as the worker then says that it needs."""
+        await self._repaid.wait()
+        outcome, given = Outcome(), -1
+        while outcome.needs or given < 0:
+            if (size := self.lender.grant(job, outcome.needs)) <= given:
+                break
+            await self.lender.borrow(given := size)
+            outcome = await self.train(replace(order, memory=size))
+        return outcome
+
+    def end_training(self) -> None:
+        def repay() -> None:
+            self.lender.lend(0)
+            self._repaid.set()
+
+        self._repaid.clear()
+        self._supervisor.end_training(repay)
 
     async def run(self) -> None:
         """Drives the worker until cancelled. Raises LtserveError if no worker can serve."""
@@ -153,6 +155,8 @@ class Engine:
             self._supervisor.send(plan)
             for sequence in self._scheduler.in_flight[-1][1]:
                 self.metrics.scheduled(self._live[sequence][1])
+        if self._supervisor.up:
+            self.lender.review()
 
     def _end(self, sequence: Sequence, reason: str) -> None:
         if sequence in self._live:
@@ -165,13 +169,15 @@ class Engine:
         self.metrics.finished(self._live.pop(sequence)[1], sequence.request, reason)
 
     def _on_ready(self, ready: Ready) -> None:
+        if self._options.memory and ready.runtime > overheads.WORKER_RUNTIME:
+            self.lender.withhold(ready.runtime - overheads.WORKER_RUNTIME)
         log.info(
             "Workers ready: tp %d, pp %d, %s kernels, %d threads each, KV for %d tokens",
             self.manifest.layout.tp,
             self.manifest.layout.pp,
             ready.variant,
-            self.capacity.threads,
-            self._pool_tokens,
+            self._threads,
+            self.load().kv_tokens,
         )
         self._dispatch()
 
@@ -189,16 +195,25 @@ class Engine:
         self._dispatch()
 
     def _on_lost(self) -> bool:
-        charged = len(self._scheduler.present) == 1
+        charged, shed, cause = len(self._scheduler.present) == 1, False, "died"
         self.metrics.worker_lost()
-        for sequence in self._scheduler.forget_worker():
+        if report := self._supervisor.ran_out:
+            shed, cause = report.in_step and self._scheduler.shed(), "ran out of memory"
+            self.metrics.ran_out()
+            log.error(
+                "Rank %d ran out of memory, holding %s. Steps now have %d tokens at most",
+                report.rank,
+                breakdown(self._ledger(report.rank, report.reading).held),
+                self._scheduler.max_tokens,
+            )
+        for sequence in self._scheduler.forget_worker(blame=not shed):
             self._live[sequence][0].put(
-                GenerationFailed(f"{sequence.losses} workers died while computing this request")
+                GenerationFailed(f"{sequence.losses} workers {cause} while computing this request")
             )
             self._record_end(sequence, "error")
-        return charged
+        return charged or shed
 
-    def _load(self) -> Load:
-        scheduler = self._scheduler
-        usage = 1 - scheduler.pool.free / scheduler.pool.size
-        return Load(len(scheduler.running), len(scheduler.waiting), usage, scheduler.preemptions)
+    def _ledger(self, rank: int, reading: Reading) -> Ledger:
+        pool, size = self._scheduler.pool, self._shape.ranks[rank].block_bytes
+        most = pool.most_used * size, pool.most_cached * size
+        return Ledger.of(str(rank), reading, in_use=pool.used * size, cached=pool.cached * size, most=most)

@@ -10,14 +10,16 @@ import signal
 import msgspec
 from msgspec.structs import replace
 
-from ltserve.engine import capacity, frames
+from ltserve.engine import frames
 from ltserve.engine.pool import Pool
 from ltserve.host.tasks import race
 from ltserve.package.reader import Package
+from ltserve.profiling import capacity
 from ltserve.spec import hosts
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.hosts import Assignment, Challenge, Dismissal, Hello, Pulse
 from ltserve.spec.layout import Cluster
+from ltserve.spec.memory import Measure
 from ltserve.spec.step import StepPlan, WorkerSpec, frame
 from ltserve.spec.training import Order
 
@@ -25,7 +27,7 @@ _RETRY_SECONDS = 0.2
 _ASSIGNMENT_SECONDS = 30  # then the connection may be dead, and we make another
 _DRAIN_SECONDS = 27  # a launcher signals every host at once, and the front process needs us while it drains
 _challenges, _replies = msgspec.msgpack.Decoder(Challenge), msgspec.msgpack.Decoder(Assignment | Dismissal)
-_orders = msgspec.msgpack.Decoder(StepPlan | Order | Pulse | Dismissal)
+_orders = msgspec.msgpack.Decoder(StepPlan | Measure | Order | Pulse | Dismissal)
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 log = logging.getLogger("ltserve")
@@ -38,7 +40,7 @@ class _Dismissed(Exception):
 class Follower:
     def __init__(self, package: Package, cluster: Cluster, threads: int | None) -> None:
         self._package, self._cluster = package, cluster
-        self._threads = capacity.threads_each(threads, capacity.ranks_each(package.manifest, cluster))
+        self._threads = capacity.threads_each(threads, capacity.ranks_each(package.manifest.layout, cluster))
         package.native()  # a misfit is told here, on the host that has it
         self._working = asyncio.Lock()
 

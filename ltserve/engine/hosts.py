@@ -110,7 +110,7 @@ class Rendezvous:
             host.send(
                 frame(Assignment(replace(spec, place=place), hosts.proof(cluster.secret, "front", host.hello.nonce)))
             )
-        return list(self._present.values())
+        return [host for _, host in sorted(self._present.items())]
 
     def dismiss(self, fault: str | None) -> None:
         for host in self._present.values():

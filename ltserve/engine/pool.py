@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ltserve.engine.worker import Answer, Worker
 from ltserve.host.tasks import race
+from ltserve.spec.memory import OutOfMemory, Readings
 from ltserve.spec.step import Ready, Refusal, StepResult, WorkerSpec
 from ltserve.spec.training import Outcome
 
@@ -70,7 +71,7 @@ class Pool:
         return next((status for status in statuses if status != -signal.SIGKILL), statuses[0])
 
     def _hear(self, member: int, hear: Callable[[Answer], None], answer: Answer) -> None:
-        if len(self.members) == 1 or isinstance(answer, Refusal):
+        if len(self.members) == 1 or isinstance(answer, Refusal | OutOfMemory):
             return hear(answer)
         queues = self._unmerged[type(answer)]
         queues[member].append(answer)
@@ -90,7 +91,9 @@ def _merge(parts: Sequence[Any]) -> Answer:
                 return Refusal(
                     f"the ranks must round alike, and run {variant} and {other}; set LT_CPU_ISA on each host"
                 )
-            return Ready(variant)
+            return Ready(variant, runtime=max(part.runtime for part in parts))
+        case Readings():
+            return Readings([reading for part in parts for reading in part.ranks])
         case _:
             return Outcome(
                 fault=next((part.fault for part in parts if part.fault), None),
@@ -99,4 +102,5 @@ def _merge(parts: Sequence[Any]) -> Answer:
                 right=sum(part.right for part in parts),
                 gradient_norm=parts[0].gradient_norm,
                 note=parts[0].note,
+                needs=max(part.needs for part in parts),
             )

@@ -29,16 +29,17 @@ class Scheduler:
         block_size: int,
         max_tokens: int,
         max_sequences: int,
+        host_blocks: int = 0,
         max_adapters: int = 0,
         stages: int = 1,
         speculate: bool = False,
     ) -> None:
-        self.pool = BlockPool(blocks)
+        self.pool = BlockPool(blocks, host_blocks)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
         self.preemptions = 0
-        self._block_size, self._max_tokens, self._max_sequences = block_size, max_tokens, max_sequences
+        self._block_size, self.max_tokens, self._max_sequences = block_size, max_tokens, max_sequences
         self._max_adapters, self._speculate = max_adapters, speculate
         self._stages, self._steps = stages, 0
         self._suspects: list[Sequence] = []  # were in flight when a worker died. Each runs alone, up to its next token
@@ -53,7 +54,7 @@ class Scheduler:
         if drafts and self.in_flight:
             return None  # a guess is likely to follow the token on its way; with none in sight, we run ahead as ever
         self._guessing = bool(drafts)
-        budget = self._max_tokens
+        budget = self.max_tokens
         members: list[Sequence] = []
         chunks: list[Chunk] = []
         # Each stage of a pipeline should have a step to run, and a sequence can be in only one of them.
@@ -69,10 +70,10 @@ class Scheduler:
                 )
                 if not (budget := budget - len(chunks[-1].tokens)) or len(chunks) == most:
                     break
-        if not chunks:
+        if not (paging := self.pool.paging()) and not chunks:
             return None
         self._steps += 1
-        self.in_flight.append((plan := StepPlan(self._steps, chunks), members))
+        self.in_flight.append((plan := StepPlan(self._steps, chunks, paging), members))
         return plan
 
     def apply(self, step: StepResult) -> list[tuple[Sequence, Output | GenerationFailed]]:
@@ -119,9 +120,15 @@ class Scheduler:
         """In the steps in flight."""
         return list(dict.fromkeys(member for _, members in self.in_flight for member in members))
 
-    def forget_worker(self) -> list[Sequence]:
+    def shed(self) -> bool:
+        """Halves the steps from now on, if they can be smaller."""
+        before, self.max_tokens = self.max_tokens, max(1, self.max_tokens // 2)
+        self._max_sequences = min(self._max_sequences, self.max_tokens)
+        return self.max_tokens < before
+
+    def forget_worker(self, *, blame: bool = True) -> list[Sequence]:
         """Its pages and steps are gone. Every sequence starts again from its tokens, but for those returned."""
-        if len(present := self.present) == 1:
+        if len(present := self.present) == 1 and blame:
             present[0].losses += 1
         self._suspects += (sequence for sequence in present if not sequence.done and sequence not in self._suspects)
         for sequence in *self.running, *present:
@@ -130,7 +137,7 @@ class Scheduler:
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
         self.in_flight.clear()
-        self.pool = BlockPool(self.pool.size)
+        self.pool = self.pool.emptied()
         fatal = [sequence for sequence in self.waiting if sequence.losses == MAX_LOSSES]
         for sequence in fatal:
             self.finish(sequence)
@@ -196,14 +203,14 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> bool:
         size = self._block_size
-        shared: list[int] = []
+        shared: list[bytes] = []
         for i in range(sequence.reusable // size):
             key = sequence.block_key(i, size)
-            if (block := self.pool.find(key)) is None:
+            if not self.pool.has(key):
                 if any(self._is_computing(other, i, key) for other in self.running):
                     return False  # such as another choice for the same prompt: it will be cached in a step or two
                 break
-            shared.append(block)
+            shared.append(key)
         # Blocks for the whole prompt at once, or a long one might be preempted again and again near its end.
         new = self._lacking(sequence) - len(shared)
         if self.pool.cost(shared, new) > self.pool.free:

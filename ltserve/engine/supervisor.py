@@ -9,19 +9,24 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from ltserve.engine.frames import Lost
 from ltserve.engine.hosts import Rendezvous
 from ltserve.engine.pool import Pool
 from ltserve.engine.worker import Answer
 from ltserve.host.tasks import race
+from ltserve.profiling import budget
 from ltserve.spec.call import Call, Returned
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.memory import Measure, OutOfMemory, Reading, Readings
 from ltserve.spec.step import ANSWER_SECONDS, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
 from ltserve.spec.training import End, Order, Outcome
 
 # A worker that owes us an answer is stalled when it uses no CPU, so a long step on a large model is no stall.
 STALL_SECONDS = 3
 KILL_SECONDS = 30
+MEASURE_SECONDS = 0.5  # then the last readings will do
 WAITING_CPU = 0.05  # of a core: the most that a frozen worker's peers use as they wait for it
 CRASH_LOOP = 3  # generations in a row that die young, without finishing a step
 YOUNG_SECONDS = 60
@@ -39,6 +44,10 @@ class Supervisor:
         self._answers = 0
         self._ready = asyncio.Event()
         self._outcomes: deque[asyncio.Future[Outcome]] = deque()
+        self._readings: list[Reading] = []
+        self._measuring: asyncio.Future[None] | None = None
+        self._asked = 0.0
+        self.ran_out: OutOfMemory | None = None  # if that is how the last generation ended
 
     async def ready(self) -> None:
         while not self.up:
@@ -54,9 +63,29 @@ class Supervisor:
         await self.ready()
         return await asyncio.shield(self._post(order))
 
-    def end_training(self) -> None:
+    def end_training(self, then: Callable[[], None]) -> None:
+        """Calls `then` once the job's memory is free."""
         if self.up:
-            self._post(End())
+            self._post(End()).add_done_callback(lambda _: then())
+        else:
+            then()
+
+    async def measure(self, *, kernels: bool = False) -> list[Reading]:
+        """By rank, or none while there are no workers. They answer between two steps."""
+        if self.up and not self._measuring:
+            self._measuring, self._asked = asyncio.get_running_loop().create_future(), time.monotonic()
+            self._pool.send(frame(Measure(kernels)))
+        if self._measuring:
+            await asyncio.wait([self._measuring], timeout=max(0, self._asked + MEASURE_SECONDS - time.monotonic()))
+        readings = self._readings
+        if kernels:  # each call is reported once
+            self._readings = [replace(reading, kernels=None) for reading in readings]
+        return readings
+
+    def _measured(self, readings: list[Reading]) -> None:
+        if self._measuring:
+            self._measuring.set_result(None)
+        self._readings, self._measuring = readings, None
 
     def _post(self, order: Order) -> asyncio.Future[Outcome]:
         self._outcomes.append(outcome := asyncio.get_running_loop().create_future())
@@ -87,12 +116,14 @@ class Supervisor:
     async def _run(self, hear: Callable[[Answer], None], on_lost: Callable[[], bool]) -> None:
         crashes = 0
         while True:
-            self._owed, self._answers = 1, 0
+            self._owed, self._answers, self.ran_out = 1, 0, None
             status = await self._run_generation(hear)
             # A request or a job that kills workers is failed by its own count, and must not end the server.
             charged = on_lost() or bool(self._outcomes)
             useful = self._answers > 1 or (self._answers and not self._owed and self._is_old())
             fault = self._pool.fault()
+            if self.ran_out and not self.ran_out.in_step:
+                fault = budget.out_of_memory(self.ran_out.reading.held)
             while self._outcomes:
                 self._outcomes.popleft().set_result(Outcome(fault, orphaned=not fault))
             crashes = 0 if useful or charged else crashes + 1
@@ -117,10 +148,17 @@ class Supervisor:
         finally:
             self.up = self._stalled = False
             self._ready.clear()
+            self._measured([])
             status = self._pool.close()
         return status
 
     def _hear(self, on_ready: Callable[[Ready], None], on_result: Callable[[Any], None], answer: Answer) -> None:
+        if isinstance(answer, Readings):  # nobody is owed these, and they are no sign of progress
+            self._measured(answer.ranks)
+            return
+        if isinstance(answer, OutOfMemory):
+            self.ran_out = answer
+            raise Lost
         self._owed -= 1
         self._answers += 1
         self._stalled = False

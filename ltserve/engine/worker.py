@@ -11,6 +11,7 @@ import psutil
 from ltserve.engine import frames
 from ltserve.host import allocator, children
 from ltserve.spec.call import Returned
+from ltserve.spec.memory import OutOfMemory, Readings
 from ltserve.spec.step import Ready, Refusal, StepResult, WorkerSpec
 from ltserve.spec.training import Outcome
 
@@ -22,7 +23,7 @@ _ENVIRONMENT = {
 }
 _REAP_SECONDS = 30
 
-Answer = Ready | Refusal | StepResult | Outcome | Returned
+Answer = Ready | Refusal | StepResult | Outcome | Returned | Readings | OutOfMemory
 _decoder = msgspec.msgpack.Decoder(Answer)
 
 

@@ -1,26 +1,23 @@
-"""Tuning glibc's allocator, which would hand activations back to the system only to fault them in again."""
+"""Tuning glibc's allocator, which keeps too little between frequent calls and too much after rare ones."""
 
 import ctypes
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-_TRIM_BYTES, _M_TRIM_THRESHOLD = 64 << 20, -1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(_TRIM_BYTES)}
-"""Enough for a serving step."""
+ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+"""For loading weights, and for the activations of a model that answers in one pass."""
 
 
-@contextmanager
-def keeping_freed() -> Iterator[None]:
-    """For a job, each of whose passes frees far more than a step. It all goes back at the end."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    try:
-        yield
-    finally:
-        libc.mallopt(_M_TRIM_THRESHOLD, _TRIM_BYTES)
-        libc.malloc_trim(0)
+def keep_little() -> None:
+    """From now on large blocks go back to the system once they are free."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 4 << 20)
+        trim()
+
+
+def trim() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -6,10 +6,8 @@ prompt, a list of tools, a preference's prompt. The cuts depend on the data alon
 
 from collections.abc import Iterable, Iterator
 
-from ltserve.spec.training import Row
+from ltserve.spec.training import COMPANY_TOKENS, Row
 from ltserve.text.dataset import Example
-
-COMPANY_TOKENS = 256  # in a pack beside its largest example. Products are at full speed by then
 
 
 def packs(examples: Iterable[Example]) -> Iterator[list[Row]]:

@@ -15,6 +15,9 @@ from ltserve.engine.engine import Engine
 from ltserve.host.files import digest
 from ltserve.jobs import packing, recipes
 from ltserve.package.adapter import AdapterFiles, Record
+from ltserve.package.lora_config import LoraConfig
+from ltserve.profiling.budget import Job
+from ltserve.profiling.shape import adapter_floats
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.request import Adapter
 from ltserve.spec.training import Begin, Method, Recipe, Settings
@@ -94,6 +97,9 @@ class Plan:
         self.steps = self.recipe.n_epochs * self._per_epoch
         most = max(map(packing.most_tokens, filter(None, (training, held_out))))
         self.begin = Begin(self.recipe, brief.start, None, most, brief.settings.gradient_checkpointing)
+        config = LoraConfig(self.recipe.target_modules)
+        adapted = (projection for projection in native.projections if config.targets(projection.name))
+        self.job = Job.of(self.begin, start.size if start else adapter_floats(adapted, self.recipe.rank))
         self.record = Record(
             base_name=manifest.name,
             base_digest=manifest.weights_digest,

@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
+from ltserve.host.tasks import race
 from ltserve.jobs import packing, recipes
 from ltserve.jobs.plan import Plan
 from ltserve.jobs.progress import Progress, Step, Validation
@@ -54,7 +55,7 @@ class Run:
     def __init__(self, engine: Engine, plan: Plan, folder: Path) -> None:
         self._engine, self.plan, self._folder = engine, plan, folder
         self.progress = self._load()
-        self._stopping = False
+        self._stopping = asyncio.Event()
         self._saved_at = time.monotonic()
 
     @property
@@ -76,7 +77,7 @@ class Run:
 
     def stop(self) -> None:
         """Makes `train` leave a resume point and return, once the pack in hand is done."""
-        self._stopping = True
+        self._stopping.set()
 
     async def train(self, listener: Listener) -> None:
         """Until finished or stopped."""
@@ -84,7 +85,11 @@ class Run:
         try:
             while not self.finished:
                 try:
-                    return await self._attempt(listener)
+                    await self._attempt(listener)
+                    if self.finished or self._stopping.is_set():
+                        return
+                    self._engine.end_training()
+                    await listener.note("A request needs the memory that this job has borrowed; waiting for it")
                 except _Orphaned:
                     furthest, losses = max(furthest, self.progress.step), 1 + losses * (self.progress.step <= furthest)
                     if losses == MAX_LOSSES:
@@ -99,10 +104,15 @@ class Run:
 
     async def _attempt(self, listener: Listener) -> None:
         plan, progress = self.plan, self.progress
+        state = str(self._state(progress.step)) if progress.step else None
+        beginning = asyncio.ensure_future(self._engine.begin_training(replace(plan.begin, state=state), plan.job))
+        await race(beginning, self._stopping.wait())
+        if beginning.cancelled():
+            return
+        note = _checked(beginning.result()).note
         if progress.step:
             await listener.note(f"Resuming after step {progress.step}")
-        state = str(self._state(progress.step)) if progress.step else None
-        await listener.note((await self._order(replace(plan.begin, state=state))).note)
+        await listener.note(note)
         try:
             while True:
                 # The validation and checkpoint that follow a step may be what a stop interrupted.
@@ -129,6 +139,7 @@ class Run:
         tokens = sum(len(sequence.tokens) for example in examples for sequence in example)
         step = Step(number, loss / units, right / units, rate, norm, tokens, time.monotonic() - began)
         self.progress.steps.append(step)
+        self._engine.metrics.trained(tokens, step.loss)
         return step
 
     async def _validate(self) -> Validation:
@@ -142,7 +153,7 @@ class Run:
         loss, right, turn, left = 0.0, 0, 0, iter(packs)
         size = 1 + PACKS_FOR_EACH_STAGE * (self._engine.manifest.layout.pp - 1)
         while some := list(islice(left, size)):
-            if self._stopping:
+            if self._stopping.is_set() or self._engine.lender.recalled:
                 raise _Stopped
             outcome = await self._order(Feed(some, weight, (step, turn)))
             loss, right, turn = loss + outcome.loss, right + outcome.right, turn + len(some)
@@ -188,9 +199,12 @@ class Run:
         return progress
 
     async def _order(self, order: Order) -> Outcome:
-        outcome = await self._engine.train(order)
-        if outcome.orphaned:
-            raise _Orphaned
-        if outcome.fault:
-            raise LtserveError(outcome.fault)
-        return outcome
+        return _checked(await self._engine.train(order))
+
+
+def _checked(outcome: Outcome) -> Outcome:
+    if outcome.orphaned:
+        raise _Orphaned
+    if outcome.fault:
+        raise LtserveError(outcome.fault)
+    return outcome

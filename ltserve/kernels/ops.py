@@ -16,7 +16,18 @@ from ltserve.kernels import backward
 from ltserve.kernels.library import BLOCK_SIZE
 
 _ops = torch.ops.ltserve
-_FORMATS = {name: index for index, name in enumerate(["bf16", "fp8", "fp8-block", "int8", "nvfp4", "mxfp4"])}
+
+# `kGeometries` in cpu/kernels.h, in its order: bits of a code, inputs in a round and in a block, bytes of a scale, and
+# bytes more for each output. A plan needs sizes before any kernel is built, and each kernel checks them.
+_GEOMETRIES = {
+    "bf16": (16, 4, 1, 0, 0),
+    "fp8": (8, 8, 1, 0, 4),
+    "fp8-block": (8, 8, 128, 4, 4),
+    "int8": (8, 32, 32, 2, 0),
+    "nvfp4": (4, 16, 16, 1, 4),
+    "mxfp4": (4, 16, 32, 1, 0),
+}
+_FORMATS = {name: index for index, name in enumerate(_GEOMETRIES)}
 
 # `LoraEntry` in cpu/kernels.h.
 LORA_ENTRY = np.dtype([("offset", "i4"), ("rank", "i4"), ("column", "i4"), ("outputs", "i4"), ("scale", "f4")])
@@ -30,8 +41,10 @@ class Adapters(NamedTuple):
 
 
 def packed_bytes(format: str, outputs: int, inputs: int) -> int:
-    size: int = _ops.packed_bytes(_FORMATS[format], outputs, inputs)
-    return size
+    bits, each_round, block, scale_bytes, output_bytes = _GEOMETRIES[format]
+    rows, columns = -(-outputs // BLOCK_SIZE) * BLOCK_SIZE, -(-inputs // each_round) * each_round
+    scale_rows = outputs // 128 + 16 if format == "fp8-block" else rows
+    return rows * (columns * bits // 8 + output_bytes) + scale_rows * -(-inputs // block) * scale_bytes
 
 
 def pack(codes: Tensor, scales: Tensor | None, factors: Tensor | None, format: str, inputs: int, out: Tensor) -> None:

@@ -38,11 +38,18 @@ class Slots:
         """For tokens with these slots, where -1 is the base alone."""
         return ops.Adapters(slots, self.factors, self.entries)
 
+    def check(self, factors: Mapping[str, Factors]) -> None:
+        if (size := size_of(part_for(self._projections, factors))) > self.factors.shape[1]:
+            raise LtserveError(f"the adapter has {size} values, and a slot holds {self.factors.shape[1]}")
+
+    def swap(self, slot: int, other: "Slots", place: int) -> None:
+        for mine, theirs in (self.factors[slot], other.factors[place]), (self.entries[slot], other.entries[place]):
+            for a, b in zip(mine.split(1 << 16), theirs.split(1 << 16), strict=True):  # so no third slot is needed
+                a[:], b[:] = b.clone(), a.clone()
+
     def load(self, slot: int, factors: Mapping[str, Factors]) -> None:
         """Takes this rank's part of them."""
         factors = part_for(self._projections, factors)
-        if (size := size_of(factors)) > self.factors.shape[1]:
-            raise LtserveError(f"the adapter has {size} values, and a slot holds {self.factors.shape[1]}")
         offsets = self.fill(self.factors[slot], factors)
         self._entries[slot] = 0
         for i, projection in enumerate(self._projections):

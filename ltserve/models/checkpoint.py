@@ -127,7 +127,7 @@ class FolderStore:
         settings = {
             name: _json_object(name, self.files[name]) for name in ("config.json", _MODELOPT) if name in self.files
         }
-        self._recipe = read_recipe(settings["config.json"].get("quantization_config"), settings.get(_MODELOPT))
+        self.recipe = read_recipe(settings["config.json"].get("quantization_config"), settings.get(_MODELOPT))
 
     @cached_property
     def origin(self) -> str:
@@ -163,13 +163,13 @@ class FolderStore:
 
     @cached_property
     def _quantized(self) -> QuantizedView | None:
-        if not self._recipe:
+        if not self.recipe:
             return None
         dtypes: dict[str, str] = {}
         for file in dict.fromkeys(self._shards.values()):
             with self._open(file) as shard:
                 dtypes |= {name: shard.get_slice(name).get_dtype() for name in shard.keys()}  # noqa: SIM118
-        return QuantizedView(self._recipe, dtypes, self.tensor)
+        return QuantizedView(self.recipe, dtypes, self.tensor)
 
     @cached_property
     def _shards(self) -> dict[str, str]:

@@ -12,7 +12,7 @@ from ltserve.spec.layout import Layout
 FORMAT = 1
 """Of the manifest, the text files and the weights, which every later release must read."""
 
-NATIVE_VERSION = 5
+NATIVE_VERSION = 6
 """Of `Native` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
 
 MANIFEST = "extra/manifest.json"

@@ -1,16 +1,15 @@
 """Prometheus metrics, under the names that vLLM's dashboards and routers expect."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily
 
 from ltserve.spec.request import Output, Request
 from ltserve.spec.step import StepPlan, StepResult
 
-PREFIX = "ltserve:"
 _SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
 _COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
@@ -19,8 +18,13 @@ _COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 class Load:
     running: int
     waiting: int
+    kv_tokens: int
     kv_usage: float
+    step_tokens: int
+    borrowed_bytes: int
     preemptions: int
+    restored_tokens: int
+    recalls: int
 
 
 @dataclass(slots=True)
@@ -53,15 +57,20 @@ class _Shared:
     def families(self) -> list[Metric]:
         return list(self._registry.collect())
 
+    def values(self, names: Sequence[str]) -> dict[str, float]:
+        """Of those samples. One that this kind of model does not count is zero."""
+        found = {sample.name: sample.value for family in self._registry.collect() for sample in family.samples}
+        return {name: found.get(name, 0) for name in names}
+
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(PREFIX + name, meaning, labels, registry=self._registry)
+        return Counter(name, meaning, labels, registry=self._registry)
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
-        return Gauge(PREFIX + name, meaning, labels, registry=self._registry)
+        return Gauge(name, meaning, labels, registry=self._registry)
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         buckets: Sequence[float] = _SECONDS if name.endswith("_seconds") else _COUNTS
-        return Histogram(PREFIX + name, meaning, buckets=buckets, registry=self._registry)
+        return Histogram(name, meaning, buckets=buckets, registry=self._registry)
 
 
 class BatchMetrics(_Shared):
@@ -84,6 +93,16 @@ class Metrics(_Shared):
         counter, gauge, histogram = self._counter, self._gauge, self._histogram
         gauge("kv_cache_usage_perc", "Share of KV blocks in use, 0 to 1.").set_function(lambda: load().kv_usage)
         gauge("cache_config_info", "The KV pool.", "block_size", "num_gpu_blocks").labels(block_size, blocks).set(1)
+        gauge("kv_cache_tokens", "That the KV pool can hold now.").set_function(lambda: load().kv_tokens)
+        gauge("step_token_budget", "Halved whenever a step runs out of memory.").set_function(
+            lambda: load().step_tokens
+        )
+        gauge("training_borrowed_bytes", "Of the KV pool, by a job.").set_function(lambda: load().borrowed_bytes)
+        self.adapter_loads = {"disk": 0, "host": 0}
+        self.ran_out = counter("out_of_memory", "Workers that ran out of memory.").inc
+        self._training_steps = counter("training_steps", "Optimizer steps.")
+        self._training_tokens = counter("training_tokens", "Tokens trained on.")
+        self._training_loss = gauge("training_loss", "Of the latest step.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens processed.")
         self._cached_tokens = counter("prompt_tokens_cached", "Prompt tokens that were not computed.")
         self._cache_queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache.")
@@ -148,28 +167,20 @@ class Metrics(_Shared):
         self._output_length.observe(timeline.tokens)
         self._max_tokens.observe(request.max_tokens)
 
+    def trained(self, tokens: int, loss: float) -> None:
+        self._training_steps.inc()
+        self._training_tokens.inc(tokens)
+        self._training_loss.set(loss)
+
     def families(self) -> list[Metric]:
-        preemptions = CounterMetricFamily(PREFIX + "num_preemptions", "Requests sent back to the queue for lack of KV.")
-        preemptions.add_metric([], self._load().preemptions)
-        return [*super().families(), preemptions]
-
-
-def render(models: Mapping[str, Metrics | BatchMetrics]) -> bytes:
-    return generate_latest(_Labelled(models))
-
-
-@dataclass(frozen=True)
-class _Labelled:
-    """Adds the labels that a model's samples share at each scrape, so that recording pays nothing for them."""
-
-    models: Mapping[str, Metrics | BatchMetrics]
-
-    def collect(self) -> Iterator[Metric]:
-        merged: dict[str, Metric] = {}
-        for name, metrics in self.models.items():
-            shared = {"model_name": name, "engine": "0"}
-            for family in metrics.families():
-                samples = (sample for sample in family.samples if not sample.name.endswith("_created"))
-                whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                whole.samples += (sample._replace(labels=shared | sample.labels) for sample in samples)
-        return iter(merged.values())
+        load = self._load()
+        loads = CounterMetricFamily("adapter_loads", "Adapters put into a slot.", labels=["source"])
+        for source, count in self.adapter_loads.items():
+            loads.add_metric([source], count)
+        return [
+            *super().families(),
+            CounterMetricFamily("num_preemptions", "Requests sent back to the queue for lack of KV.", load.preemptions),
+            CounterMetricFamily("host_cache_hits", "Tokens whose KV came back from the host.", load.restored_tokens),
+            CounterMetricFamily("training_recalls", "Times that a job gave way to a request.", load.recalls),
+            loads,
+        ]

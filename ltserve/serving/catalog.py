@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from ltserve.engine.engine import Engine
 from ltserve.engine.runtimes import Runtime
 from ltserve.package.reader import Package
-from ltserve.profiling import metrics
 from ltserve.serving.embedder import Embedder
+from ltserve.serving.monitor import Monitor
 from ltserve.serving.offload import Offload
 from ltserve.serving.params import TokenizeParams
 from ltserve.serving.predictor import VERSION, Predictor
@@ -67,6 +67,7 @@ class Catalog:
                 self.models[name] = self.tuned = Service(name, runtime, offload, store, template, options)
         if not self.tuned and (options.adapters or options.adapter_dir or options.chat_template):
             raise LtserveError("--adapter, --adapter-dir and --chat-template need a language model, and none is served")
+        self.monitor = Monitor(dict(zip(names, runtimes, strict=True)), self.tuned, options.metrics_prefix)
 
     async def ready(self) -> None:
         await asyncio.gather(*(model.engine.ready() for model in self.models.values()))
@@ -130,9 +131,6 @@ class Catalog:
         assert self.tuned
         own = {"id": adapter.id, "created": adapter.created_at, "system_fingerprint": self.tuned.fingerprint(adapter)}
         return self.card(self.tuned.name) | own | {"parent": self.tuned.name}
-
-    def metrics(self) -> bytes:
-        return metrics.render({name: model.engine.metrics for name, model in self.models.items()})
 
 
 def _own_name(runtime: Runtime, source: str) -> str:

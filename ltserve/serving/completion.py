@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from msgspec import Struct
 
-from ltserve.engine.engine import Engine, Generation
+from ltserve.engine.engine import Engine
+from ltserve.engine.generation import Generation
 from ltserve.serving.choice import Choice, Delta, Prompt
 from ltserve.serving.params import GenerationParams
 from ltserve.spec.request import Request

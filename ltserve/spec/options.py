@@ -11,6 +11,8 @@ Quant = Literal["bf16", "int8", "fp8", "fp8-block", "nvfp4", "mxfp4"]
 FOUR_BIT = ("nvfp4", "mxfp4")
 KvDtype = Literal["auto", "fp8"]
 Speculation = Literal["ngram"]
+Device = Literal["cpu", "cuda"]
+MetricsPrefix = Literal["ltserve", "vllm"]
 GRPC_PORT = 50051
 
 
@@ -46,11 +48,18 @@ class CheckJob(Struct, frozen=True, tag=True):
     text: str  # a file
 
 
+class OutlineJob(Struct, frozen=True, tag=True):
+    """Or these: to tell the shape of each of these models, without their weights."""
+
+    specs: list[BuildSpec]
+    output: str
+
+
 class EngineOptions(Struct, frozen=True):
     """`None` is sized from the container's limits and the model."""
 
     threads: int | None = None
-    memory: int | None = None  # bytes for a host's workers: weights, runtime, adapter slots, training and KV pool
+    memory: int | None = None  # bytes for a host's processes together, or for each GPU
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_waiting: int = 1024
@@ -60,6 +69,7 @@ class EngineOptions(Struct, frozen=True):
     train_memory: int | None = None
     train_share: float = 0.5  # of the worker's time, while requests are running too
     cluster: Cluster | None = None
+    host_memory: int = 0  # for evicted KV blocks and adapters
     language_models: int = 1  # that share the container's memory
 
 
@@ -78,3 +88,4 @@ class ServerOptions(Struct, frozen=True):
     grpc_port: int | None = None  # left out, it is GRPC_PORT, or a free one if that is taken
     ssl_certfile: Path | None = None
     ssl_keyfile: Path | None = None
+    metrics_prefix: MetricsPrefix = "ltserve"

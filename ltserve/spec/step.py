@@ -55,9 +55,23 @@ class Chunk(Struct, frozen=True, array_like=True):
     adapter: Adapter | None = None
 
 
+class Move(Struct, frozen=True, array_like=True):
+    """Copy a KV block to a place in the host's pool, or back."""
+
+    block: int
+    place: int
+    to_host: bool
+
+
+class Paging(Struct, frozen=True, array_like=True):
+    moves: list[Move]  # in order
+    blocks: int  # those from here on are then unused, and their memory goes back to the system
+
+
 class StepPlan(Struct, frozen=True, array_like=True, tag=True):
     number: int
-    chunks: list[Chunk]
+    chunks: list[Chunk]  # there may be none beside `paging`, which comes first
+    paging: Paging | None = None
 
 
 class ChunkResult(Struct, array_like=True):
@@ -96,7 +110,10 @@ class WorkerSpec(Struct, frozen=True):
     blocks: int = 0
     adapter_slots: int = 0
     slot_floats: int = 0
-    train_bytes: int = 0
+    host_blocks: int = 0
+    host_slots: int = 0
+    arena_bytes: int = 0  # the most that its tensors could ever take
+    step_bytes: int | None = None  # that they may take beside a job's, if there is a promise to keep
     train_share: float = 0
     place: Place = Place()
 
@@ -104,6 +121,7 @@ class WorkerSpec(Struct, frozen=True):
 class Ready(Struct, frozen=True, array_like=True, tag=True):
     variant: str  # of the kernels
     signature: Signature | None = None  # of a tensor model
+    runtime: int = 0  # bytes, of the rank with the most
 
 
 class Refusal(Struct, frozen=True, array_like=True, tag=True):

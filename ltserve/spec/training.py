@@ -14,6 +14,7 @@ Schedule = Literal["linear", "cosine", "constant"]
 Optimizer = Literal["adamw", "sgd"]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 MAX_RANK = 512
+COMPANY_TOKENS = 256  # in a pack beside its largest example. Products are at full speed by then
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -79,6 +80,7 @@ class Begin(Struct, frozen=True, array_like=True, tag=True):
     state: str | None  # a file that SaveState wrote
     tokens: int  # in the largest pack
     recompute: bool | None  # activations; None as far as memory demands
+    memory: int = 0  # for each rank
 
 
 class Feed(Struct, frozen=True, array_like=True, tag=True):
@@ -120,3 +122,4 @@ class Outcome(Struct, frozen=True, array_like=True, tag=True):
     right: int = 0  # labels that were the likeliest token, or pairs whose preferred answer was the likelier
     gradient_norm: float = 0  # before clipping
     note: str = ""  # for the user
+    needs: int = 0  # bytes for each rank, if the fault is that `Begin` gave too few

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ltserve.layers.slots import Slots, part_for, size_of
 from ltserve.package.adapter import Factors
+from ltserve.spec.memory import Bytes
 from ltserve.training.base import Base
 
 TRAINED, REFERENCE, BASE = 0, 1, -1  # slots
@@ -35,11 +36,19 @@ class TrainedFactors:
         copies = {each.name for each in projections if not each.split and self._mesh.layout.share(self._mesh.rank)}
         self._copies = [pair for name, pair in Slots.view(self.slot_gradient, part).items() if name in copies]
 
+    @property
+    def held(self) -> Bytes:
+        apart = self._mesh.world.size > 1
+        return {
+            "adapters": self.slots.factors.nbytes + (self.parameters.nbytes + self._places.nbytes if apart else 0),
+            "gradients": self.slot_gradient.nbytes + apart * self.gradient.nbytes,
+        }
+
     def collect(self) -> None:
         """Sums every rank's `slot_gradient` into `gradient`. It waits for them."""
         for pair in self._copies:
             pair.a[:], pair.b[:] = 0, 0
-        self.gradient.index_add_(0, self._places, self._held(self.slot_gradient))
+        self.gradient.index_add_(0, self._places, self._filled(self.slot_gradient))
         self.slot_gradient.zero_()
         for piece in self.gradient.split(1 << 18):
             piece.copy_(self._mesh.world.sum(piece))
@@ -47,7 +56,7 @@ class TrainedFactors:
     def publish(self) -> None:
         """After `parameters` have changed."""
         if self._mesh.world.size > 1:
-            self._held(self.slots.factors[TRAINED]).copy_(self.parameters[self._places])
+            self._filled(self.slots.factors[TRAINED]).copy_(self.parameters[self._places])
 
-    def _held(self, row: Tensor) -> Tensor:
+    def _filled(self, row: Tensor) -> Tensor:
         return row[: len(self._places)]

@@ -6,21 +6,15 @@ import torch
 from torch import Tensor
 
 from ltserve.parallel import shares
+from ltserve.profiling.budget import head_rows
 from ltserve.training.base import Base
 from ltserve.training.passes import Pass, backward
-
-LOGITS_BYTES = 12 << 20  # at one time, however many labels there are
-LEAST_HEAD_ROWS = 32
 
 
 @dataclass(frozen=True)
 class Scores:
     logprobs: Tensor  # of each label
     right: int  # labels that were the likeliest token
-
-
-def head_rows(vocab_size: int) -> int:
-    return max(LEAST_HEAD_ROWS, LOGITS_BYTES // (4 * vocab_size))
 
 
 def score(base: Base, forward: Pass) -> tuple[Scores, Tensor]:
@@ -47,4 +41,5 @@ def score(base: Base, forward: Pass) -> tuple[Scores, Tensor]:
             backward((logits,), (every.exp_().neg_().scatter_add_(1, places, held),))
             assert leaf.grad is not None
             slopes[rows] = leaf.grad
+        del logits, every  # before the next are made
     return Scores(logprobs, right), slopes

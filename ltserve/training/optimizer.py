@@ -19,6 +19,7 @@ class Optimizer:
         moments = ("mean", "mean_square") if recipe.optimizer == "adamw" else ()
         self.state = {"parameters": parameters} | {name: torch.zeros_like(parameters) for name in moments}
         self._recipe, self._pause = recipe, pause
+        self.held = len(moments) * parameters.nbytes
 
     def step(self, number: int, learning_rate: float) -> float:
         """Applies the gradient and clears it. Returns its norm before clipping."""

@@ -32,7 +32,7 @@ class Pipeline:
     def __init__(self, base: Base, turns: Turns) -> None:
         self._base, self._mesh, self._turns = base, base.mesh, turns
         layout = base.mesh.layout
-        self.depth = layout.pp - layout.stage(base.mesh.rank)  # passes whose activations this stage holds at once
+        self._depth = layout.pp - layout.stage(base.mesh.rank)  # passes whose activations this stage holds at once
 
     def measure(self, batches: Sequence[PackedBatch]) -> list[loss.Scores]:
         """Only the last stage gets scores."""
@@ -49,7 +49,7 @@ class Pipeline:
                 found, slopes = loss.score(self._base, waiting[0])
                 scores.append(found)
                 self._backward(waiting.pop(), slopes * weigh(found.logprobs)[:, None])
-            elif len(waiting) == self.depth:
+            elif len(waiting) == self._depth:
                 self._backward(waiting.popleft())
         while waiting:
             self._backward(waiting.popleft())

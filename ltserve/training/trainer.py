@@ -18,48 +18,42 @@ from ltserve.host.files import atomic_write
 from ltserve.layers.slots import Slots
 from ltserve.package.adapter import AdapterFiles, Lora, Record
 from ltserve.package.lora_config import LoraConfig
+from ltserve.profiling.budget import Budget, Job
 from ltserve.spec.errors import LtserveError, mib
+from ltserve.spec.memory import Bytes
 from ltserve.spec.training import Begin, Feed, Outcome, Row, SaveAdapter, SaveState, Update
 from ltserve.training import loss, passes
 from ltserve.training.base import Base
 from ltserve.training.batch import PackedBatch
-from ltserve.training.budget import Budget
 from ltserve.training.factors import BASE, REFERENCE, TRAINED, TrainedFactors
 from ltserve.training.optimizer import Optimizer
 from ltserve.training.pack import Pack
 from ltserve.training.pipeline import Pipeline, Turns, Weigh
 
-# Of the adapter: the two slots, the start, the gradient, two moments, and room to save them. A rank also has its own
-# part of the parameters and of the gradient, with their places.
-_COPIES, _RANK_COPIES = 8, 3
-
 
 class Trainer:
-    def __init__(self, base: Base, order: Begin, memory: int, turns: Turns) -> None:
+    def __init__(self, base: Base, order: Begin, turns: Turns) -> None:
         self._base, self._mesh, self._recipe, self._turns = base, base.mesh, order.recipe, turns
         self._start = turns.aside(lambda: self._starting_point(order))
-        copies = _COPIES + _RANK_COPIES * (self._mesh.world.size > 1)
-        logits = 3 * loss.head_rows(base.vocab_size) * base.vocab_size // self._mesh.stage.size
-        if (fixed := 4 * (copies * self._start.size + logits)) > memory:
-            raise LtserveError(
-                f"this adapter and its optimizer need {mib(fixed)}, and training has {mib(memory)}; "
-                "lower rank, or raise --train-memory"
-            )
         self._reference = REFERENCE if order.start and order.recipe.method == "dpo" else BASE
         self._factors, self._optimizer = turns.aside(lambda: self._restore(order.state))
+        self._start = Lora(self._start.config, Slots.view(self._factors.parameters, self._start.factors))
         self._references: dict[bytes, float] = {}
         self._pipeline = Pipeline(base, turns)
+        self.held: Bytes = {**self._factors.held, "optimizer": self._optimizer.held}
 
         (probe,) = self._batches(Feed([[Row([0] * 8, [7], 0)]], 1), TRAINED)
         inputs = probe.pack.ids if base.model.first else torch.ones(len(probe.pack.ids), base.carried)
         # The ranks of a stage must recompute the same blocks.
-        kept = int(self._mesh.stage.gather(torch.tensor([float(passes.kept_bytes(base.model, probe, inputs))])).max())
-        blocks = len(base.model.blocks)
-        self._budget = Budget(memory, fixed, blocks, kept, 2 * 4 * base.width, order.recompute, self._pipeline.depth)
-        recomputed = self._budget.recomputed(order.tokens)
+        sizes = torch.tensor([passes.kept_bytes(base.model, probe, inputs), len(self._factors.slot_gradient)])
+        kept, own = map(int, self._mesh.stage.gather(sizes.float()).amax(0))
+        job, blocks = Job.of(order, self._start.size), len(base.model.blocks)
+        self._memory = order.memory
+        self._budget = Budget(job, self._mesh.layout, self._mesh.rank, own, blocks, kept, base.width, base.vocab_size)
+        recomputed = self._budget.recomputed(order.memory)
         self.summary = (
             f"Training {self._start.size:,} parameters. The largest pass has {order.tokens} tokens, recomputes "
-            f"{recomputed} of {blocks} blocks, and takes {mib(self._budget.activations(order.tokens, recomputed))}"
+            f"{recomputed} of {blocks} blocks, and takes {mib(self._budget.activations(recomputed))}"
         )
 
     def obey(self, order: Feed | Update | SaveState | SaveAdapter) -> Outcome:
@@ -105,7 +99,7 @@ class Trainer:
         batches = self._batches(order, TRAINED)
         if (weight := order.weight) is None:
             return self._pipeline.measure(batches)
-        recomputed = self._budget.recomputed(max(len(batch.pack.ids) for batch in batches))
+        recomputed = self._budget.at(max(len(batch.pack.ids) for batch in batches)).recomputed(self._memory)
         weighs = [partial(lambda weigh, logprobs: weigh(logprobs) * weight, weigh) for weigh in weighs]
         return self._pipeline.learn(batches, weighs, recomputed)
 
@@ -169,8 +163,7 @@ class Trainer:
 
     def _save_adapter(self, order: SaveAdapter) -> None:
         config = replace(self._start.config, lora_dropout=self._recipe.dropout)
-        factors = Slots.view(self._factors.parameters, self._start.factors)
-        lora = Lora(config, factors, msgspec.json.decode(order.record, type=Record))
+        lora = Lora(config, self._start.factors, msgspec.json.decode(order.record, type=Record))
         AdapterFiles.encode(lora).write(Path(order.folder))
 
 

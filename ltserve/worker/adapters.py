@@ -1,40 +1,65 @@
 """Which adapter is in which slot. A step names its adapters, and those not here replace the least recently used."""
 
-from collections import OrderedDict
-from collections.abc import Collection
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Sequence
 
 import torch
 
+from ltserve.host import allocator
 from ltserve.layers.slots import Slots
 from ltserve.package.adapter import AdapterFiles
-from ltserve.package.manifest import Native
+from ltserve.package.manifest import Native, Projection
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.request import Adapter
-from ltserve.worker.memory import allocate
+from ltserve.worker.memory import Region
+
+
+class Shelf:
+    def __init__(self, projections: Sequence[Projection], slots: int, slot_floats: int) -> None:
+        shape = (slots, slot_floats) if slots else (1, 1)
+        self.region = Region([4 * shape[0] * shape[1]])
+        self.slots = Slots(projections, self.region.tensors[0].view(torch.float32).view(shape))
+        # By digest, least recently used first. An empty slot goes by its number.
+        self.held: OrderedDict[str | int, int] = OrderedDict((slot, slot) for slot in range(slots))
+
+    def replace_oldest(self, digest: str) -> int:
+        self.held[digest] = self.held.popitem(last=False)[1]
+        return self.held[digest]
 
 
 class AdapterCache:
-    def __init__(self, native: Native, rank: int, slots: int, slot_floats: int) -> None:
-        shape = max(1, slots), max(1, slot_floats)
-        (space,) = allocate([4 * shape[0] * shape[1]])
-        self.slots = Slots(native.ranks[rank].projections, space.view(torch.float32).view(shape))
-        self._projections = native.projections
-        self._held: OrderedDict[str | int, int] = OrderedDict((slot, slot) for slot in range(slots))  # by digest
+    def __init__(self, native: Native, rank: int, slots: int, host_slots: int, slot_floats: int) -> None:
+        self.own, self.host = (Shelf(native.ranks[rank].projections, n, slot_floats) for n in (slots, host_slots))
+        self.slots, self._projections = self.own.slots, native.projections
+        self.loads = Counter(disk=0, host=0)
 
     def admit(self, adapters: Collection[Adapter]) -> dict[Adapter, int | str]:
         """Each one's slot, or why it could not be loaded. The scheduler never names more than there are slots."""
         for adapter in adapters:
-            if adapter.digest in self._held:
-                self._held.move_to_end(adapter.digest)
+            if adapter.digest in self.own.held:
+                self.own.held.move_to_end(adapter.digest)
         return {adapter: self._slot(adapter) for adapter in adapters}
 
     def _slot(self, adapter: Adapter) -> int | str:
-        if adapter.digest not in self._held:
-            oldest, slot = next(iter(self._held.items()))
+        own, host, digest = self.own, self.host, adapter.digest
+        if digest in own.held:
+            return own.held[digest]
+        oldest, slot = next(iter(own.held.items()))
+        if digest in host.held:
+            place = host.held.pop(digest)
+            own.slots.swap(slot, host.slots, place)
+            host.held[oldest] = place  # no slot is empty by the time that one has been evicted
+            self.loads["host"] += 1
+        else:
             try:
-                self.slots.load(slot, AdapterFiles.of(adapter).decode(self._projections).factors)
+                factors = AdapterFiles.of(adapter).decode(self._projections).factors
+                own.slots.check(factors)
             except (LtserveError, OSError) as error:
                 return f"the adapter cannot be loaded: {error}"
-            del self._held[oldest]
-            self._held[adapter.digest] = slot
-        return self._held[adapter.digest]
+            if host.held and isinstance(oldest, str):
+                own.slots.swap(slot, host.slots, host.replace_oldest(oldest))
+            own.slots.load(slot, factors)
+            del factors
+            allocator.trim()
+            self.loads["disk"] += 1
+        return own.replace_oldest(digest)

@@ -12,14 +12,15 @@ import msgspec
 import torch
 
 from ltserve.parallel.mesh import Mesh
-from ltserve.spec.step import FRAME_HEADER, StepPlan, StepResult, frame
+from ltserve.spec.memory import Measure
+from ltserve.spec.step import FRAME_HEADER, StepPlan, frame
 from ltserve.spec.training import Order
 
 T = TypeVar("T")
 
 FOLLOW_SECONDS = 0.002  # to wait for a step that the front process can plan only from the last one's result
 
-_decoder = msgspec.msgpack.Decoder(StepPlan | Order)
+_decoder = msgspec.msgpack.Decoder(StepPlan | Measure | Order)
 
 
 class ServingFault(BaseException):
@@ -30,7 +31,11 @@ class Channel:
     """Every rank gets the same messages in the same order. The first of a stage decides when its ranks take one."""
 
     def __init__(
-        self, connection: socket.socket, run: Callable[[StepPlan], StepResult], train_share: float, mesh: Mesh
+        self,
+        connection: socket.socket,
+        run: Callable[[StepPlan | Measure], msgspec.Struct],
+        train_share: float,
+        mesh: Mesh,
     ) -> None:
         self._connection, self._run = connection, run
         self._stage, self._decides = mesh.stage, mesh.layout.share(mesh.rank) == 0
@@ -75,7 +80,7 @@ class Channel:
     def _take(self) -> None:
         try:
             message = _decoder.decode(read_frame(self._connection))
-            if isinstance(message, StepPlan):
+            if isinstance(message, StepPlan | Measure):
                 self._connection.sendall(frame(self._run(message)))
             else:
                 self._orders.append(message)

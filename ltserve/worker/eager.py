@@ -13,7 +13,7 @@ from ltserve.package.manifest import OWN
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError
 from ltserve.worker.graphs import Graphs
-from ltserve.worker.steps import allocate_pages
+from ltserve.worker.pages import Pages
 
 TOLERANCE = 0.1  # of a row's norm: it looks for other values, not for other rounding
 
@@ -39,7 +39,7 @@ def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
 def check(model: LanguageModel, graphs: Graphs) -> None:
     ids, zeros = torch.arange(2, dtype=torch.int32), torch.zeros(2, dtype=torch.int32)
     first = ids if model.first else torch.randn(2, graphs.rank.carried, generator=torch.Generator().manual_seed(0))
-    inputs, pages = (first, ids, zeros, zeros[None]), allocate_pages(graphs.rank, 1)
+    inputs, pages = (first, ids, zeros, zeros[None]), Pages(graphs.rank, 1).tensors
     served = graphs.stage(*inputs, pages)
     served = graphs.head(served) if model.last else served
     eager = model.head(model(*inputs, *graphs.no_adapters(len(ids)), *pages))

@@ -10,7 +10,7 @@ from ltserve.package.reader import Package
 from ltserve.spec.call import Array
 from ltserve.text.sentences import Pooling, SentenceSettings
 from ltserve.worker.graphs import Graphs
-from ltserve.worker.steps import shared_pages
+from ltserve.worker.pages import shared_pages
 
 Floats = NDArray[np.float32]
 

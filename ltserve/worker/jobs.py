@@ -1,31 +1,32 @@
 """The worker's side of a fine-tuning job. What goes wrong in one is an answer, and serving goes on."""
 
-import contextlib
 import traceback
 from functools import cached_property
 
-from ltserve.host import allocator
 from ltserve.package.reader import Package
 from ltserve.parallel.mesh import Mesh
+from ltserve.profiling.budget import Shortfall, out_of_memory
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.training import Begin, End, Feed, Order, Outcome, Update
+from ltserve.spec.training import Begin, End, Feed, Order, Outcome, SaveAdapter, SaveState, Update
 from ltserve.training.base import Base
 from ltserve.training.pipeline import Turns
 from ltserve.training.trainer import Trainer
 from ltserve.worker import eager
+from ltserve.worker.arena import Arena
 from ltserve.worker.graphs import Graphs
 
 
 class JobSlot:
-    def __init__(self, package: Package, graphs: Graphs, mesh: Mesh, memory: int, turns: Turns) -> None:
-        self._package, self._graphs, self._memory, self._turns = package, graphs, memory, turns
+    def __init__(self, package: Package, graphs: Graphs, mesh: Mesh, arena: Arena, turns: Turns) -> None:
+        self._package, self._graphs, self._arena, self._turns = package, graphs, arena, turns
         self._mesh = mesh
         self._trainer: Trainer | None = None
-        self._held = contextlib.ExitStack()
 
     def obey(self, order: Order) -> Outcome:
         try:
             return self._obey(order)
+        except Shortfall as error:
+            return Outcome(fault=str(error), needs=error.needs)
         except LtserveError as error:
             return Outcome(fault=str(error))
         except OSError as error:
@@ -33,18 +34,24 @@ class JobSlot:
         except Exception as error:
             if self._mesh.world.size > 1 and isinstance(order, Feed | Update):
                 raise  # its peers are in the middle of an exchange, and only a new generation is sure to be in step
+            if self._arena.ran_out(error):
+                return Outcome(fault=out_of_memory(self._arena.held()))
             traceback.print_exc()
             return Outcome(fault=f"the trainer failed: {type(error).__name__}: {error!s:.500}")
 
     def _obey(self, order: Order) -> Outcome:
+        if isinstance(order, SaveState | SaveAdapter):
+            self._arena.trim()  # the file is built in the room of the activations
         if not isinstance(order, Begin | End):
             return self._trainer.obey(order) if self._trainer else Outcome(orphaned=True)
         self._trainer = None
-        self._held.close()
+        self._arena.label({})
+        self._arena.grant(0 if isinstance(order, End) else order.memory)
         if isinstance(order, End):
             return Outcome()
-        self._held.enter_context(allocator.keeping_freed())
-        self._trainer = Trainer(self._base, order, self._memory, self._turns)
+        self._trainer = Trainer(self._base, order, self._turns)
+        self._arena.label(self._trainer.held)
+        self._arena.trim()
         return Outcome(note=self._trainer.summary)
 
     @cached_property

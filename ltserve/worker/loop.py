@@ -3,27 +3,36 @@
 import gc
 import socket
 from collections.abc import Callable
-from functools import partial
 
 import msgspec
 import torch
 
+from ltserve.host import allocator
+from ltserve.host.usage import usage
 from ltserve.package.pt2 import Pt2
 from ltserve.package.reader import AnyPackage, Package, package_in
 from ltserve.parallel.mesh import connect
+from ltserve.profiling.ledger import Account
 from ltserve.spec.call import Array, Call, Returned
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.memory import Measure, OutOfMemory, Readings
 from ltserve.spec.request import Sampling
-from ltserve.spec.step import Chunk, Draw, Ready, Refusal, StepPlan, WorkerSpec, frame
+from ltserve.spec.step import Chunk, Draw, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
+from ltserve.spec.training import Outcome
 from ltserve.worker.adapters import AdapterCache
-from ltserve.worker.channel import Channel, read_frame
+from ltserve.worker.arena import Arena
+from ltserve.worker.channel import Channel, ServingFault, read_frame
 from ltserve.worker.graphs import Graphs, load_kernels
 from ltserve.worker.jobs import JobSlot
+from ltserve.worker.meter import Meter
+from ltserve.worker.pages import Pages
 from ltserve.worker.steps import Stepper
 from ltserve.worker.tensor_graph import TensorGraph
 
 Items = list[list[Array]]
 Answers = Callable[[], msgspec.Struct]  # waits for the next message that needs one
+
+_decoder = msgspec.msgpack.Decoder(Call | Measure)
 
 
 def serve(spec: WorkerSpec, connection: socket.socket) -> None:
@@ -44,27 +53,59 @@ def _load(package: AnyPackage, spec: WorkerSpec, connection: socket.socket) -> t
         raise LtserveError(f"{package.name} was overwritten in place while in use; replace a package by renaming")
     if not isinstance(package, Package):
         torch.set_num_threads(spec.threads)
-        graph = TensorGraph(package)
-        return Ready("PyTorch's", graph.signature()), partial(_answer_call, graph.answer, connection)
-    native = package.native()
+        account, graph = Account(), TensorGraph(package)
+        return Ready("PyTorch's", graph.signature()), _calls(graph.answer, account, connection)
+    package.native()
     torch.set_num_threads(1)  # the kernels have their own threads, and torch's would compete with them
-    ready = Ready(load_kernels(package, spec.threads))
+    variant, account = load_kernels(package, spec.threads), Account()
     if package.manifest.kind == "embedding":
         from ltserve.worker.embedding import Encoding  # a language model's start need not wait for the tokenizers
 
-        return ready, partial(_answer_call, Encoding(package).answer, connection)
+        return Ready(variant), _calls(Encoding(package).answer, account, connection)
+    return Ready(variant, runtime=account.runtime), _steps(package, spec, account, connection)
+
+
+def _steps(package: Package, spec: WorkerSpec, account: Account, connection: socket.socket) -> Answers:
     graphs, mesh = Graphs(package, spec.place.rank), connect(package.manifest.layout, spec.place)
-    adapters = AdapterCache(native, mesh.rank, spec.adapter_slots, spec.slot_floats)
-    stepper = Stepper(graphs, adapters, spec.blocks, package.manifest.vocab_size, mesh)
+    adapters = AdapterCache(graphs.native, mesh.rank, spec.adapter_slots, spec.host_slots, spec.slot_floats)
+    pools = Pages(graphs.rank, spec.blocks), Pages(graphs.rank, spec.host_blocks)
+    stepper = Stepper(graphs, adapters, *pools, package.manifest.vocab_size, mesh)
     stepper.run(StepPlan(-1, [Chunk(-1, 0, [0], [0], Draw(Sampling()))]))
-    channel = Channel(connection, stepper.run, spec.train_share, mesh)
-    job = JobSlot(package, graphs, mesh, spec.train_bytes, channel)
-    return ready, lambda: job.obey(channel.next_order())
+    arena = Arena(spec.arena_bytes, spec.step_bytes, account)
+    meter = Meter(account, arena, graphs, adapters, *pools)
+
+    def run(message: StepPlan | Measure) -> StepResult | Readings:
+        if isinstance(message, Measure):
+            return Readings([meter.read(message.kernels)])
+        return stepper.run(message)
+
+    channel = Channel(connection, run, spec.train_share, mesh)
+    job = JobSlot(package, graphs, mesh, arena, channel)
+
+    def answer() -> Outcome:
+        try:
+            return job.obey(channel.next_order())
+        except (ServingFault, Exception) as error:
+            if not arena.ran_out(error):
+                raise
+            connection.sendall(frame(OutOfMemory(mesh.rank, meter.read(), isinstance(error, ServingFault))))
+            raise SystemExit from None
+
+    return answer
 
 
-def _answer_call(answer: Callable[[Items], Items], connection: socket.socket) -> Returned:
-    call = msgspec.msgpack.decode(read_frame(connection), type=Call)
-    try:
-        return Returned(answer(call.items))
-    except RuntimeError as error:  # how a graph refuses a value, such as an index out of range
-        return Returned([], f"{error!s:.500}")
+def _calls(run: Callable[[Items], Items], account: Account, connection: socket.socket) -> Answers:
+    """Such a model's tensors are torch's own business, so its weights are told by what loading them took."""
+    allocator.trim()
+    weights = max(0, usage().private - account.runtime)
+
+    def answer() -> Returned | Readings:
+        message = _decoder.decode(read_frame(connection))
+        if isinstance(message, Measure):
+            return Readings([account.read({"weights": weights})])
+        try:
+            return Returned(run(message.items))
+        except RuntimeError as error:  # how a graph refuses a value, such as an index out of range
+            return Returned([], f"{error!s:.500}")
+
+    return answer

@@ -1,24 +1,39 @@
 import contextlib
+import itertools
 import mmap
 
 import torch
-from torch import Tensor
+
+from ltserve.host import usage
 
 _ALIGNMENT = 64
 
 
-def allocate(sizes: list[int]) -> list[Tensor]:
+class Region:
     """Byte tensors, one after another in one mapping that takes memory only as it is touched.
 
     It asks for huge pages: a decode step reads all of it once, and would otherwise miss the TLB every 4 KiB.
     """
-    padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
-    region = mmap.mmap(-1, max(1, sum(padded)), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # the kernel may be built without them
-            region.madvise(mmap.MADV_HUGEPAGE)
-    tensors, offset = [], 0
-    for size, step in zip(sizes, padded, strict=True):
-        tensors.append(torch.frombuffer(region, dtype=torch.uint8, count=size, offset=offset))
-        offset += step
-    return tensors
+
+    def __init__(self, sizes: list[int]) -> None:
+        *self._offsets, total = itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
+        self._map = mmap.mmap(-1, max(1, total), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._whole = torch.frombuffer(self._map, dtype=torch.uint8)
+        self._advise("MADV_HUGEPAGE", 0, len(self._map))
+        self.tensors = [self._whole[offset : offset + size] for offset, size in zip(self._offsets, sizes, strict=True)]
+
+    def resident(self) -> int:
+        return usage.resident(self._whole.data_ptr(), len(self._map))
+
+    def keep(self, sizes: list[int]) -> None:
+        """Gives back all but so much of each tensor. Huge pages are turned off there, or one would fill it again."""
+        self._advise("MADV_HUGEPAGE", 0, len(self._map))
+        for offset, size, tensor in zip(self._offsets, sizes, self.tensors, strict=True):
+            first, end = -(-(offset + size) // mmap.PAGESIZE), (offset + len(tensor)) // mmap.PAGESIZE
+            if first < end:
+                self._advise("MADV_NOHUGEPAGE", first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE)
+                self._map.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE)
+
+    def _advise(self, advice: str, start: int, length: int) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # the system may have no huge pages
+            self._map.madvise(getattr(mmap, advice), start, length)

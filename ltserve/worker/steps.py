@@ -1,60 +1,47 @@
 """Running one step: the stage on all its tokens, then the head on the rows that need logits."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ltserve.kernels import ops
-from ltserve.package.manifest import Rank
 from ltserve.parallel import shares
 from ltserve.parallel.mesh import Mesh
+from ltserve.profiling.budget import LOGITS_BYTES
 from ltserve.spec.step import PENDING, Chunk, ChunkResult, Scoring, StepPlan, StepResult
 from ltserve.worker import sampling
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.graphs import Graphs
-from ltserve.worker.memory import allocate
-
-LOGITS_BYTES = 12 << 20  # of one call of the head
+from ltserve.worker.pages import Pages
 
 Pair = tuple[Chunk, ChunkResult]
 
 
-def allocate_pages(rank: Rank, blocks: int) -> list[Tensor]:
-    dtypes = [getattr(torch, page.dtype) for page in rank.pages]
-    sizes = [blocks * math.prod(page.shape) * dtype.itemsize for page, dtype in zip(rank.pages, dtypes, strict=True)]
-    return [
-        space.view(dtype).view(blocks, *page.shape)
-        for space, dtype, page in zip(allocate(sizes), dtypes, rank.pages, strict=True)
-    ]
-
-
-def shared_pages(rank: Rank, blocks: int) -> list[Tensor]:
-    """For whole sequences in one step. Each layer then reads only what it has just written, so all can share."""
-    shared = dict(zip(rank.pages, allocate_pages(rank, blocks), strict=True))
-    return [shared[page] for page in rank.pages]
-
-
 class Stepper:
-    def __init__(self, graphs: Graphs, adapters: AdapterCache, blocks: int, vocab_size: int, mesh: Mesh) -> None:
+    def __init__(
+        self, graphs: Graphs, adapters: AdapterCache, pages: Pages, host: Pages, vocab_size: int, mesh: Mesh
+    ) -> None:
         self._graphs, self._adapters, self._mesh = graphs, adapters, mesh
         self._shares = [len(shares.of_width(vocab_size, i, mesh.stage.size)) for i in range(mesh.stage.size)]
-        self._pages = allocate_pages(graphs.rank, blocks)
+        self._pages, self._host = pages, host
         self._head_rows = max(1, LOGITS_BYTES // (4 * vocab_size))
         self._sampled: dict[int, int] = {}
         self._kernel_seconds = 0.0
 
     def run(self, plan: StepPlan) -> StepResult:
         chunks, mesh = plan.chunks, self._mesh
+        if plan.paging:
+            self._pages.rearrange(plan.paging, self._host)
+        if not chunks:
+            return StepResult(plan.number, [], 0)
         for chunk in chunks:
             self._fill_pending(chunk)
         inputs, positions, rows, tables = _inputs(chunks)
         adapters, faults = self._choose_adapters(chunks)
         if earlier := mesh.incoming.get("serving"):
             inputs = earlier.receive(len(inputs), self._graphs.rank.carried)
-        hidden, results = self._graphs.stage(inputs, positions, rows, tables, self._pages, adapters), []
+        hidden, results = self._graphs.stage(inputs, positions, rows, tables, self._pages.tensors, adapters), []
         if onward := mesh.outgoing.get("serving"):
             onward.send(hidden)
         else:
@@ -98,6 +85,7 @@ class Stepper:
             some = slice(i, i + self._head_rows)
             logits = self._logits(hidden[some].clone() if len(rows) > self._head_rows else hidden)
             drawn += sampling.draw(logits, rows[some])
+            del logits  # before the next are made
         end = 0
         for chunk, result in drawing:
             first, end = end, end + len(_positions(chunk))
@@ -140,8 +128,9 @@ class Stepper:
         for i in range(0, len(hidden), self._head_rows):
             rows = slice(i, i + self._head_rows)
             logprobs = torch.ops.ltserve.log_softmax(self._logits(hidden[rows].clone()))
-            for row, target in zip(logprobs, scoring.targets[rows], strict=True):
-                result.prompt_scores.append(sampling.score(row, target, scoring.logprobs))
+            for j, target in enumerate(scoring.targets[rows]):
+                result.prompt_scores.append(sampling.score(logprobs[j], target, scoring.logprobs))
+            del logprobs
         result.finite = all(map(sampling.is_finite, result.prompt_scores))
 
 

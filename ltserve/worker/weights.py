@@ -1,5 +1,6 @@
 """From stored tensors to the ones that graphs read, one at a time."""
 
+import math
 from collections.abc import Sequence
 
 import safetensors.torch
@@ -10,16 +11,20 @@ from ltserve.kernels import ops
 from ltserve.package.manifest import Part, WeightSpec, tensor_member
 from ltserve.package.reader import Package
 from ltserve.quant.formats import CODES, FORMATS, Stored
-from ltserve.worker.memory import allocate
+from ltserve.worker.memory import Region
 
 
 def packed_bytes(spec: WeightSpec) -> int:
     return ops.packed_bytes(spec.format, spec.rows, spec.parts[0].held[1])
 
 
+def held_bytes(spec: WeightSpec) -> int:
+    return packed_bytes(spec) if spec.layout == "packed" else sum(4 * math.prod(part.held) for part in spec.parts)
+
+
 def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
     sizes = {spec: packed_bytes(spec) for spec in specs if spec.layout == "packed"}
-    spaces = dict(zip(sizes, allocate(list(sizes.values())), strict=True))
+    spaces = dict(zip(sizes, Region(list(sizes.values())).tensors, strict=True))
 
     def read(part: Part, format: str) -> Stored:
         names = {suffix: part.name + suffix for suffix in FORMATS[format].suffixes}

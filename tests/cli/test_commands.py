@@ -46,7 +46,7 @@ def test_only_loopback_is_listened_on_and_the_front_process_has_no_torch(tiny_pa
     with serving(tiny_package) as server:
         worker = server.worker()
         front = worker.parent()
-        assert {c.laddr.ip for c in front.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
+        assert [address.partition(":")[0] for address in server.listeners()] == ["127.0.0.1"] * 2
         assert not worker.net_connections()
         assert not any("libtorch" in mapping.path for mapping in front.memory_maps())
 

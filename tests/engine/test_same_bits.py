@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-
 from ltserve.engine.capacity import RUNTIME_BYTES
+
 from ltserve.package.reader import Package
 from tests.harness import serving, wait_until
 

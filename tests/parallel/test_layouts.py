@@ -101,8 +101,7 @@ def test_one_frozen_rank_fails_health(grid, undisturbed):
 
 def test_on_one_host_only_the_api_listens(grid):
     processes = [psutil.Process(grid.process.pid), *grid.workers()]
-    listening = [c.laddr for process in processes for c in process.net_connections("inet") if c.status == "LISTEN"]
-    assert [f"http://{address.ip}:{address.port}" for address in listening] == [grid.url]
+    assert grid.listeners() == {grid.url.removeprefix("http://"), grid.grpc_address}
 
 
 @pytest.mark.parametrize("hosts", [4, pytest.param(2, marks=pytest.mark.slow)])

@@ -28,7 +28,7 @@ from ltserve.spec.options import ServerOptions
 engine = Future()
 threading.Thread(target=lambda: engine.set_exception(LtserveError(input())), daemon=True).start()
 try:
-    serve(engine, socket.socket(fileno=int(sys.argv[1])), ServerOptions())
+    serve(engine, ["model"], socket.socket(fileno=int(sys.argv[1])), ServerOptions(grpc_port=0))
 except LtserveError as error:
     sys.exit(str(error))
 """

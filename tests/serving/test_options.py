@@ -31,7 +31,12 @@ def test_only_the_probes_are_open_without_the_key(server, authorization):
     with httpx.Client(base_url=server.url, headers=headers, trust_env=False) as stranger:
         statuses = {(method, path): stranger.request(method, path).status_code for method, path in routes}
         assert refusal(stranger.post(CHAT, json={"messages": HI}), 401)["code"] == "invalid_api_key"
-    assert {path for (_, path), status in statuses.items() if status != 401} == {"/health", "/live", "/metrics"}
+    assert {path for (_, path), status in statuses.items() if status != 401} == {
+        "/health",
+        "/live",
+        "/metrics",
+        "/dashboard",
+    }
     assert set(statuses.values()) == {200, 401}
 
 

@@ -96,7 +96,7 @@ def test_a_running_request_never_notices_malformed_ones(tiny_server):
 
 
 def test_unknown_routes_and_methods(tiny_server):
-    assert "/v1/embeddings" in refusal(tiny_server.http.post("/v1/embeddings", json={}), 404)["message"]
+    assert "/v1/moderations" in refusal(tiny_server.http.post("/v1/moderations", json={}), 404)["message"]
     response = tiny_server.http.get(COMPLETIONS)
     assert "GET" in refusal(response, 405)["message"]
     assert response.headers["allow"] == "POST"

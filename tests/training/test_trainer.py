@@ -69,8 +69,8 @@ class Setup:
     def trainer(self, method="supervised", *, start=None, recompute=False, memory=1 << 30, **settings):
         start = start or self.start
         plain = recipe(method, optimizer="sgd", max_grad_norm=0, **settings)
-        order = Begin(plain, Adapter(AdapterFiles.read(start).digest, str(start)), None, 2048, recompute)
-        return Trainer(Base(self.model, self.model.projections, 49152, 64), order, memory, Alone())
+        order = Begin(plain, Adapter(AdapterFiles.read(start).digest, str(start)), None, 2048, recompute, memory)
+        return Trainer(Base(self.model, self.model.projections, 49152, 64), order, Alone())
 
     def saved(self, trainer):
         self.count += 1

@@ -13,7 +13,7 @@ from ltserve.spec.request import Sampling
 from ltserve.spec.step import Draw
 from ltserve.worker import sampling
 from ltserve.worker.graphs import Graphs
-from ltserve.worker.steps import allocate_pages
+from ltserve.worker.pages import Pages
 from tests.harness import compile_package, serving
 
 
@@ -21,7 +21,7 @@ def test_inputs_that_a_graph_would_misread_never_reach_it(kernels, tiny_package)
     assert os.environ["AOTI_RUNTIME_CHECK_INPUTS"] == "1"
     package = Package.open(tiny_package)
     graphs = Graphs(package)
-    pages, most = allocate_pages(graphs.rank, 1), graphs.native.max_tokens
+    pages, most = Pages(graphs.rank, 1).tensors, graphs.native.max_tokens
     two, wide = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 4, dtype=torch.int32)
     too_many = torch.zeros(most + 1, dtype=torch.int32)
     assert graphs.stage(two, two, two, wide, pages).shape == (2, 64)

@@ -5,9 +5,9 @@
 #include <ATen/core/Tensor.h>
 
 #include <array>
-#include <chrono>
 
 #include "kernels.h"
+#include "recorder.h"
 
 namespace lt {
 namespace {
@@ -16,13 +16,17 @@ using at::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 
 const Kernels* active = &portable;
-std::chrono::steady_clock::duration time_in_kernels{};
 
 template <class Kernel, class... Args>
-void run(Kernel Kernels::*kernel, const Args&... args) {
-  const auto began = std::chrono::steady_clock::now();
+void run(const char* name, Kernel Kernels::*kernel, const Args&... args) {
+  const void* weight = nullptr;
+  const auto note = [&]<class Arg>(const Arg& arg) {
+    if constexpr (std::is_same_v<Arg, Matrix>) weight = arg.data;
+  };
+  (note(args), ...);
+  const auto began = Clock::now();
   (active->*kernel)(args...);
-  time_in_kernels += std::chrono::steady_clock::now() - began;
+  recorder.add(name, weight, began);
 }
 
 constexpr int64_t kAny = -1;
@@ -47,6 +51,12 @@ void check_index(const char* name, int64_t index, int64_t size) {
   TORCH_CHECK(0 <= index && index < size, name, " ", index, " is outside [0, ", size, ")");
 }
 
+// For what may be kept at any place for any time, and so would pin a gap.
+Tensor outside_arena(int64_t rows, int64_t columns, at::ScalarType dtype) {
+  return at::detail::empty_generic({rows, columns}, c10::GetDefaultCPUAllocator(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
+}
+
 // A decode step makes some 300 small results, and allocating them took a twentieth of it. So while a graph is
 // calling, a recent result that nobody holds any more is handed out again. Eager callers may hang state on theirs.
 constexpr int64_t kRecycledFloats = 1 << 15;
@@ -65,23 +75,15 @@ Tensor floats(int64_t rows, int64_t columns) {
       return r.tensor;
   }
   Recent& slot = recent[oldest++ % recent.size()];
-  slot = {rows, columns, at::detail::empty_cpu({rows, columns}, at::kFloat)};
+  slot = {rows, columns, outside_arena(rows, columns, at::kFloat)};
   return slot.tensor;
 }
 
 float* data(const Tensor& tensor) { return static_cast<float*>(tensor.data_ptr()); }
 
-Matrix layout(int64_t format, int64_t outputs, int64_t inputs) {
-  check_index("format", format, std::ssize(kGeometries));
-  return {nullptr, static_cast<Format>(format), outputs, inputs};
-}
-
-int64_t packed_bytes(int64_t format, int64_t outputs, int64_t inputs) {
-  return layout(format, outputs, inputs).bytes();
-}
-
 Matrix matrix(const Tensor& packed, int64_t format, int64_t outputs, int64_t inputs) {
-  Matrix weight = layout(format, outputs, inputs);
+  check_index("format", format, std::ssize(kGeometries));
+  Matrix weight{nullptr, static_cast<Format>(format), outputs, inputs};
   weight.data = checked<uint8_t>("the packed weight", packed, {weight.bytes()});
   return weight;
 }

@@ -13,7 +13,7 @@ Tensor linear_backward(const Tensor& d_out, const Tensor& packed, int64_t format
   const int64_t tokens = d_out.size(0);
   Tensor d_x = floats(tokens, inputs);
   const Matrix weight = matrix(packed, format, d_out.size(1), inputs);
-  if (tokens > 0) run(&Kernels::linear_backward, rows, tokens, weight, data(d_x));
+  if (tokens > 0) run("linear_backward", &Kernels::linear_backward, rows, tokens, weight, data(d_x));
   return d_x;
 }
 
@@ -24,7 +24,7 @@ void lora_backward(const Tensor& d_out, const Tensor& x, const Tensor& factors, 
   const float* rows = checked<float>("d_out", d_out, {tokens, kAny});
   check_index("slot", 0, factors.size(0));
   check_slot(adapter, 0, inputs, d_out.size(1));
-  run(&Kernels::lora_backward, rows, tokens, inputs, d_out.size(1), adapter,
+  run("lora_backward", &Kernels::lora_backward, rows, tokens, inputs, d_out.size(1), adapter,
       checked<float>("d_factors", d_factors, {adapter.slot_floats}),
       d_x ? checked<float>("d_x", *d_x, {tokens, inputs}) : nullptr);
 }
@@ -34,7 +34,7 @@ Tensor add_norm_backward(const Tensor& sum, const Tensor& d_normed, const Tensor
   const float* rows = checked<float>("sum", sum, {kAny, kAny});
   const int64_t tokens = sum.size(0), width = sum.size(1);
   Tensor d_x = floats(tokens, width);
-  run(&Kernels::add_norm_backward, rows, checked<float>("d_normed", d_normed, {tokens, width}),
+  run("add_norm_backward", &Kernels::add_norm_backward, rows, checked<float>("d_normed", d_normed, {tokens, width}),
       checked<float>("d_sum", d_sum, {tokens, width}), tokens, width, checked<float>("weight", weight, {width}), eps,
       data(d_x));
   return d_x;
@@ -44,8 +44,8 @@ Tensor gated_act_backward(const Tensor& gate_up, const Tensor& d_out) {
   const float* rows = checked<float>("d_out", d_out, {kAny, kAny});
   const int64_t tokens = d_out.size(0), width = d_out.size(1);
   Tensor d_gate_up = floats(tokens, 2 * width);
-  run(&Kernels::gated_act_backward, checked<float>("gate_up", gate_up, {tokens, 2 * width}), rows, tokens, width,
-      data(d_gate_up));
+  run("gated_act_backward", &Kernels::gated_act_backward, checked<float>("gate_up", gate_up, {tokens, 2 * width}),
+      rows, tokens, width, data(d_gate_up));
   return d_gate_up;
 }
 
@@ -57,7 +57,7 @@ Tensor rope_backward(const MaybeTensor& qkv, const Tensor& d_out, const Tensor& 
   const int64_t tokens = d_out.size(0);
   TORCH_CHECK(qkv || !query_norm, "the norms' gradients need their input");
   Tensor d_qkv = floats(tokens, heads.width());
-  run(&Kernels::rope_backward, or_null("qkv", qkv, {tokens, heads.width()}), rows, tokens, heads,
+  run("rope_backward", &Kernels::rope_backward, or_null("qkv", qkv, {tokens, heads.width()}), rows, tokens, heads,
       rope_of(heads, tokens, positions, frequencies, query_norm, key_norm, eps), data(d_qkv));
   return d_qkv;
 }
@@ -71,8 +71,9 @@ void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& ro
   check_index("the first query", first, end);
   check_index("the last query", end - 1, rows.size(0));
   for (int64_t position = 0; position < end; ++position) check_index("row", path.rows[position], tokens);
-  run(&Kernels::attention_backward, projected, checked<float>("d_out", d_out, {tokens, queries * heads.dim}), heads,
-      path, checked<float>("d_qkv", d_qkv, {tokens, heads.width()}));
+  run("attention_backward", &Kernels::attention_backward, projected,
+      checked<float>("d_out", d_out, {tokens, queries * heads.dim}), heads, path,
+      checked<float>("d_qkv", d_qkv, {tokens, heads.width()}));
 }
 
 void define_backward_ops(torch::Library& m) {

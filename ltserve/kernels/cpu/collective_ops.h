@@ -47,7 +47,7 @@ void join_tensor_group(const MaybeTensor& memory, int64_t offset, int64_t self, 
 Tensor all_reduce(const Tensor& x, int64_t tag) {
   const float* values = checked<float>("x", x, {kAny, kAny});
   const int64_t count = x.numel(), size = tensor_group.size;
-  const auto began = std::chrono::steady_clock::now();
+  const auto began = Clock::now();
   Tensor parts, out = floats(x.size(0), x.size(1));
   if (tensor_group.seats) {
     tensor_group.gather(values, count, tag, data(parts = floats(size, count)));
@@ -60,7 +60,7 @@ Tensor all_reduce(const Tensor& x, int64_t tag) {
   std::copy_n(from, count, sum);
   for (int64_t member = 1; member < size; ++member)
     for (int64_t i = 0; i < count; ++i) sum[i] += from[member * count + i];
-  time_in_kernels += std::chrono::steady_clock::now() - began;
+  recorder.add("all_reduce", nullptr, began);
   return out;
 }
 

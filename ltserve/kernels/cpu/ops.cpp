@@ -10,6 +10,7 @@
 #include "arguments.h"
 #include "backward_ops.h"
 #include "collective_ops.h"
+#include "meter_ops.h"
 #include "threads.h"
 
 namespace lt {
@@ -25,14 +26,14 @@ void pack(const Tensor& codes, const MaybeTensor& scales, const MaybeTensor& fac
   const Unpacked unpacked{checked<uint8_t>("codes", codes, {kAny, ceil_div(inputs * geometry.code_bits, 8)}),
                           scales ? checked<uint8_t>("scales", *scales, {weight.outputs, scale_bytes}) : nullptr,
                           or_null("factors", factors, {weight.outputs})};
-  run(&Kernels::pack, unpacked, weight);
+  run("pack", &Kernels::pack, unpacked, weight);
 }
 
 Tensor embed(const Tensor& ids, const Tensor& packed, int64_t format, int64_t vocab, int64_t width) {
   const int32_t* tokens = checked<int32_t>("ids", ids, {kAny});
   for (int64_t t = 0; t < ids.size(0); ++t) check_index("token", tokens[t], vocab);
   Tensor out = floats(ids.size(0), width);
-  run(&Kernels::embed, tokens, ids.size(0), matrix(packed, format, vocab, width), data(out));
+  run("embed", &Kernels::embed, tokens, ids.size(0), matrix(packed, format, vocab, width), data(out));
   return out;
 }
 
@@ -55,8 +56,8 @@ Tensor linear(const Tensor& x, const Tensor& packed, const MaybeTensor& bias, in
   }
   Tensor out = floats(tokens, outputs);
   if (tokens > 0) {
-    run(&Kernels::linear, rows, tokens, matrix(packed, format, outputs, inputs), or_null("bias", bias, {outputs}),
-        adapters, data(out));
+    run("linear", &Kernels::linear, rows, tokens, matrix(packed, format, outputs, inputs), or_null("bias", bias,
+        {outputs}), adapters, data(out));
   }
   return out;
 }
@@ -65,7 +66,7 @@ std::tuple<Tensor, Tensor> add_norm(const Tensor& x, const MaybeTensor& residual
   const float* rows = checked<float>("x", x, {kAny, kAny});
   const int64_t tokens = x.size(0), width = x.size(1);
   Tensor normed = floats(tokens, width), sum = floats(tokens, width);
-  run(&Kernels::add_norm, rows, or_null("residual", residual, {tokens, width}), tokens, width,
+  run("add_norm", &Kernels::add_norm, rows, or_null("residual", residual, {tokens, width}), tokens, width,
       checked<float>("weight", weight, {width}), eps, data(normed), data(sum));
   return {std::move(normed), std::move(sum)};
 }
@@ -79,7 +80,7 @@ Tensor gated_act(const Tensor& gate_up) {
   const int64_t width = gate_up.size(-1) / 2;
   const float* rows = checked<float>("gate_up", gate_up, {kAny, 2 * width});
   Tensor out = floats(gate_up.size(0), width);
-  run(&Kernels::gated_act, rows, gate_up.size(0), width, data(out));
+  run("gated_act", &Kernels::gated_act, rows, gate_up.size(0), width, data(out));
   return out;
 }
 
@@ -90,7 +91,7 @@ Tensor rope(const Tensor& qkv, const Tensor& positions, const Tensor& frequencie
   const int64_t tokens = qkv.size(0);
   const Rope settings = rope_of(heads, tokens, positions, frequencies, query_norm, key_norm, eps);
   Tensor out = floats(tokens, heads.width());
-  run(&Kernels::rope, rows, tokens, heads, settings, data(out));
+  run("rope", &Kernels::rope, rows, tokens, heads, settings, data(out));
   return out;
 }
 
@@ -118,14 +119,14 @@ Tensor attention(const Tensor& qkv, const Tensor& pages, const Tensor& positions
     cache.reach = reach.data();
   }
   Tensor out = floats(tokens, queries * heads.dim);
-  run(&Kernels::attention, projected, tokens, heads, cache, data(out));
+  run("attention", &Kernels::attention, projected, tokens, heads, cache, data(out));
   return out;
 }
 
 Tensor log_softmax(const Tensor& logits) {
   const float* rows = checked<float>("logits", logits, {kAny, kAny});
   Tensor out = floats(logits.size(0), logits.size(1));
-  run(&Kernels::log_softmax, rows, logits.size(0), logits.size(1), data(out));
+  run("log_softmax", &Kernels::log_softmax, rows, logits.size(0), logits.size(1), data(out));
   return out;
 }
 
@@ -133,8 +134,8 @@ std::vector<int64_t> sample(const Tensor& logits, at::ArrayRef<double> settings)
   const float* rows = checked<float>("logits", logits, {kAny, kAny});
   std::vector<int64_t> tokens(logits.size(0));
   TORCH_CHECK(settings.size() * sizeof(double) == tokens.size() * sizeof(Sampling), "each row takes five settings");
-  run(&Kernels::sample, rows, logits.size(0), logits.size(1), reinterpret_cast<const Sampling*>(settings.data()),
-      tokens.data());
+  run("sample", &Kernels::sample, rows, logits.size(0), logits.size(1),
+      reinterpret_cast<const Sampling*>(settings.data()), tokens.data());
   return tokens;
 }
 
@@ -174,8 +175,6 @@ void configure(const std::string& variant, int64_t thread_count) {
   set_threads(static_cast<int>(thread_count));
 }
 
-double kernel_seconds() { return std::chrono::duration<double>(time_in_kernels).count(); }
-
 // No exception may cross a C entry point. The graph raises its own when it sees the status.
 template <class Call>
 int32_t status_of(const Call& call) {
@@ -214,15 +213,14 @@ TORCH_LIBRARY(ltserve, m) {
         "int heads, int kv_heads, int causal) -> Tensor");
 
   // These run outside the graph.
-  m.def("packed_bytes", packed_bytes);
   m.def("pack(Tensor codes, Tensor? scales, Tensor? factors, int format, int inputs, Tensor(a!) packed) -> ()", pack);
   m.def("log_softmax", log_softmax);
   m.def("sample", sample);
   m.def("variants", variants);
   m.def("configure", configure);
-  m.def("kernel_seconds", kernel_seconds);
   define_backward_ops(m);
   define_collective_ops(m);
+  define_meter_ops(m);
 }
 
 TORCH_LIBRARY_IMPL(ltserve, CPU, m) {

@@ -1,8 +1,10 @@
 """The routes."""
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 
+from ltserve.profiling import pages
 from ltserve.serving.access import Keys
 from ltserve.serving.bodies import parse
 from ltserve.serving.embedder import Embedder
@@ -67,7 +69,16 @@ def create_app(lifecycle: Lifecycle, keys: Keys) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(lifecycle.catalog.metrics(), media_type="text/plain; version=0.0.4")
+        return Response(await lifecycle.catalog.monitor.metrics(), media_type="text/plain; version=0.0.4")
+
+    @app.get("/profile")
+    async def profile(request: Request) -> Response:
+        kernels = request.query_params.get("kernels") == "true"
+        return json_response(await lifecycle.catalog.monitor.snapshot(kernels=kernels))
+
+    @app.get("/dashboard")
+    async def dashboard() -> Response:
+        return HTMLResponse(pages.dashboard(), headers={"x-frame-options": "DENY"})
 
     return app
 

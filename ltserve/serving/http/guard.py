@@ -17,7 +17,8 @@ from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec.errors import Forbidden, TooLarge
 from ltserve.text.dataset import MAX_FILE_BYTES
 
-PROBES = frozenset({"/health", "/live", "/metrics"})  # need no key, and answer while the server starts and drains
+# These need no key, and answer while the server starts and drains. The dashboard's page is empty until it has one.
+PROBES = frozenset({"/health", "/live", "/metrics", "/dashboard"})
 # All that the API key opens where there is an admin key. A new route needs the admin key until it is listed here.
 INFERENCE = re.compile(
     r"POST /(v1/completions|v1/chat/completions|v1/embeddings|tokenize|detokenize|v2/models/.+/infer)"

@@ -27,7 +27,7 @@ _STREAM_HEADERS = [
 _encode = msgspec.json.Encoder().encode  # writes the shortest decimal that reads back as the same float
 
 
-def json_response(body: Json) -> Response:
+def json_response(body: Json | msgspec.Struct) -> Response:
     return Response(_encode(body), media_type="application/json")
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
+from ltserve.host import allocator
 from ltserve.package.adapter import AdapterFiles, other_base
 from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS
 from ltserve.serving.tuning.records import Model
@@ -122,6 +123,7 @@ class Library:
 
         async with self._reading, self._store.draft() as draft:
             model = await asyncio.to_thread(read)
+            allocator.trim()
             return model, await self._store.run(place)
 
     def _find(self, name: str) -> Model | None:

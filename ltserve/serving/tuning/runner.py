@@ -70,6 +70,7 @@ class Runner:
 
     async def _check(self, job: Job) -> None:
         if plan := await self._plan(job, "validating_files"):
+            self._engine.lender.grant(plan.job)  # so one that could never fit does not wait its turn to hear so
             self._checked = {job.id: plan}
             notes = [event(note, "warn" if warning else "info") for warning, note in plan.data.notes()]
             await self._jobs.update(job.id, ["validating_files"], notes, status="queued", recipe=plan.recipe)

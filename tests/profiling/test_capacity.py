@@ -1,8 +1,8 @@
 import pytest
+from ltserve.engine.capacity import MIB, RUNTIME_BYTES
 from msgspec.structs import replace
 
 from ltserve.engine import capacity
-from ltserve.engine.capacity import MIB, RUNTIME_BYTES
 from ltserve.host import limits
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError

@@ -1,0 +1,153 @@
+"""`lt-profile`."""
+
+import asyncio
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import httpx
+import msgspec
+import typer
+from msgspec.structs import replace
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from ltserve.bench import rehearsal, watch
+from ltserve.cli import command
+from ltserve.engine import builds
+from ltserve.host.files import atomic_write
+from ltserve.jobs.recipes import RANK
+from ltserve.package.reader import language_model
+from ltserve.profiling import gpus, pages
+from ltserve.profiling.advice import advise
+from ltserve.profiling.forecast import Forecast, Workload, forecast
+from ltserve.profiling.recording import Recorder
+from ltserve.profiling.report import Report
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.options import BuildSpec, Device, EngineOptions
+from ltserve.spec.training import MAX_RANK
+
+
+def lt_profile(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL|URL", help="A hub id, a folder, a model.py, a .pt2, or a server's URL.")
+    ],
+    revision: command.Revision = None,
+    quant: command.Quant = None,
+    kv_dtype: command.KvDtype = None,
+    tp: command.Tp = None,
+    pp: command.Pp = None,
+    device: Annotated[Device, typer.Option(help="With cuda, each rank has a GPU of --memory.")] = "cpu",
+    memory: command.Memory = None,
+    host_memory: command.HostMemory = None,
+    max_model_len: command.MaxModelLen = None,
+    max_num_seqs: command.MaxNumSeqs = 1,
+    max_adapters: command.MaxAdapters = None,
+    max_lora_rank: command.MaxLoraRank = None,
+    train_tokens: Annotated[int | None, typer.Option(min=16, help="Add a job whose examples are this long.")] = None,
+    rank: Annotated[int, typer.Option(min=1, max=MAX_RANK, help="Of that job's adapter.")] = RANK,
+    train_memory: command.TrainMemory = None,
+    threads: command.Threads = None,
+    speculate: command.Speculate = None,
+    measure: Annotated[bool, typer.Option("--measure", help="Also run the workload on a server of its own.")] = False,
+    seconds: Annotated[float, typer.Option(min=0, max=86400, help="To watch a URL for.")] = 2,
+    api_key: Annotated[str | None, typer.Option(help="The URL's key.")] = None,
+    admin_key: Annotated[str | None, typer.Option(help="Its admin key, if it has one.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
+    html: Annotated[Path | None, typer.Option(dir_okay=False, metavar="FILE", help="Write a report.")] = None,
+    trace: Annotated[Path | None, typer.Option(dir_okay=False, metavar="FILE", help="Write one for Perfetto.")] = None,
+) -> None:
+    """Plan MODEL's memory from its config, or look at the server at URL. Exits with 1 if the workload does not fit.
+
+    The workload is --max-num-seqs requests of --max-model-len tokens, with any adapters and job, all at once.
+    """
+    live = model.lower().startswith(("http://", "https://"))
+    for path in html, trace:
+        if path and not path.parent.is_dir():
+            raise LtserveError(f"cannot write {path}: its folder does not exist")
+    if trace and not (live or measure):
+        raise LtserveError("a plan has nothing to trace; add --measure, or give a server's URL")
+    if measure and (live or device != "cpu"):
+        raise LtserveError("--measure starts a server of its own on the CPU, so it takes no URL and no --device cuda")
+
+    plan, recorder = None, None
+    if live:
+        recorder = asyncio.run(_watch(model, admin_key or api_key, seconds))
+    else:
+        spec = command.build_spec(model, revision, quant, kv_dtype, None, tp=tp, pp=pp)
+        options = EngineOptions(
+            threads=threads,
+            memory=memory or (_gpu_memory() if device == "cuda" else None),
+            speculate=speculate,
+            max_adapters=max_adapters,
+            max_lora_rank=max_lora_rank,
+            train_memory=train_memory,
+            host_memory=host_memory or 0,
+        )
+        work = Workload(max_num_seqs, max_model_len or 0, max_adapters or 0, train_tokens, rank)
+        plan = _plan(spec, options, device, work)
+        if measure and not plan.fault:
+            package = language_model(builds.obtain(spec), "--measure")
+            recorder = asyncio.run(rehearsal.rehearse(package, options, plan.workload))
+
+    report = Report(plan, recorder.recording if recorder else None)
+    if html:
+        with atomic_write(html) as file:
+            file.write(pages.report(report).encode(errors="replace"))
+    if trace and recorder:
+        with atomic_write(trace) as file:
+            file.write(msgspec.json.encode(recorder.trace()))
+    if json:
+        print(msgspec.json.format(msgspec.json.encode(report).decode()))
+    else:
+        _show(report)
+    if plan and plan.fault:
+        sys.exit(1)
+
+
+def _plan(spec: BuildSpec, options: EngineOptions, device: Device, work: Workload) -> Forecast:
+    shape = builds.shape(spec)
+    work = replace(work, tokens=work.tokens or shape.context_length)
+    if work.train_tokens:
+        if work.train_tokens > shape.context_length:
+            raise LtserveError(f"--train-tokens is {work.train_tokens}, and the context is {shape.context_length}")
+        if work.train_rank > (most := options.max_lora_rank or shape.max_lora_rank):
+            raise LtserveError(f"--rank is {work.train_rank}, over the {most} of --max-lora-rank")
+    plan = forecast(shape, options, device, work)
+    return (
+        replace(plan, advice=list(advise(spec, shape, options, device, work, builds.outline))) if plan.fault else plan
+    )
+
+
+def _gpu_memory() -> int:
+    if not (found := gpus.read()):
+        raise LtserveError("this machine has no GPU to ask; give the size of one, such as --memory 80GiB")
+    return min(gpu.total for gpu in found)
+
+
+async def _watch(url: str, key: str | None, seconds: float) -> Recorder:
+    try:
+        async with watch.Server(url, key) as server:
+            if not 0 <= (server.base_url.port or 0) <= 65535:
+                raise httpx.InvalidURL("its port is not between 0 and 65535")
+            return await watch.record(server, asyncio.sleep(seconds))
+    except (httpx.InvalidURL, UnicodeEncodeError) as error:
+        raise LtserveError(f"the URL or the key cannot be sent: {error}") from None
+
+
+def _show(report: Report) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, width=10_000)  # a cut number would mislead
+    for table in report.tables():
+        cells = zip(table.header, table.footer or [""] * len(table.header), strict=True)
+        columns = (Column(*pair, justify="right" if i else "left") for i, pair in enumerate(cells))
+        drawn = Table(*columns, box=box.SIMPLE, show_footer=bool(table.footer))
+        for row in table.rows:
+            drawn.add_row(*row)
+        console.print(table.title, style="bold")
+        console.print(drawn)
+    console.print(*report.verdict(), sep="\n")
+
+
+def main() -> None:
+    command.run(lt_profile)

@@ -1,0 +1,79 @@
+"""A model's shape from its config. No weight is read, no graph traced and no kernel built."""
+
+import math
+from pathlib import Path
+
+import msgspec
+
+from ltserve.compile import precision
+from ltserve.compile.export import MAX_TOKENS
+from ltserve.kernels.library import BLOCK_SIZE
+from ltserve.layers import Embedding
+from ltserve.layers.weight import weights_of
+from ltserve.models import program, sharding
+from ltserve.models.checkpoint import FolderStore, Store, store_of
+from ltserve.models.language_model import Encoder, LanguageModel, attention_layers
+from ltserve.package import sources
+from ltserve.package.manifest import main_format
+from ltserve.package.reader import Package
+from ltserve.profiling.shape import Shape, Share
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.layout import Layout
+from ltserve.spec.options import BuildSpec, OutlineJob
+from ltserve.worker.weights import held_bytes
+
+
+def run(job: OutlineJob) -> str:
+    """Writes each one's shape, or why it has none."""
+    Path(job.output).write_bytes(msgspec.msgpack.encode([_shape_or_fault(spec) for spec in job.specs]))
+    return job.output
+
+
+def _shape_or_fault(spec: BuildSpec) -> Shape | str:
+    try:
+        return _shape(spec)
+    except LtserveError as error:
+        return str(error)
+
+
+def _shape(spec: BuildSpec) -> Shape:
+    loaded = program.load(spec)
+    if not isinstance(loaded, program.Program) or isinstance(model := loaded.model, Encoder):
+        raise LtserveError(f"a plan needs a language model, and {spec.model} is not one; serve it, and profile its URL")
+    old = Package.open(Path(spec.model)).manifest.layout if sources.kind_of(spec) == "package" else Layout()
+    store, layout = store_of(model.checkpoint), Layout(spec.tp or old.tp, spec.pp or old.pp)
+    matrices = [weight for weight in weights_of(model) if weight.spec.layout == "packed"]
+    kv_dtype = precision.assign(model, store, spec, _given(model, store))
+    sharding.check(model, layout)
+    table = next((layer for layer in model.embed.modules() if isinstance(layer, Embedding)), None)
+    if not table:
+        raise LtserveError(f"{spec.model} has no layers.Embedding to tell its sizes by; compile it, and profile that")
+    return Shape(
+        store.name,
+        main_format(weight.spec.format for weight in matrices if weight.spec.format != "bf16"),
+        kv_dtype,
+        layout,
+        [_share(sharding.part_of(model, layout, rank)) for rank in range(layout.size)],
+        model.projections,
+        table.width,
+        table.vocab_size,
+        model.context_length,
+        BLOCK_SIZE,
+        MAX_TOKENS,
+    )
+
+
+def _given(model: LanguageModel, store: Store) -> dict[str, str]:
+    """Only its tensors tell which layers of a ready-made checkpoint are quantized. Tools do the blocks' projections."""
+    if not isinstance(store, FolderStore):
+        return store.formats()
+    found = {projection.name: store.recipe.schemes(projection.name) for projection in model.projections if store.recipe}
+    return {f"{name}.weight": schemes[0].format for name, schemes in found.items() if schemes}
+
+
+def _share(part: LanguageModel) -> Share:
+    declared = sum(map(held_bytes, {weight.spec for weight in weights_of(part)}))
+    own = sum(tensor.nbytes for tensor in (*part.parameters(), *part.buffers()))
+    pages = [layer.page for layer in attention_layers(part)]
+    block_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in pages)
+    return Share(declared + own, block_bytes, len(pages), part.projections)

@@ -1,0 +1,51 @@
+"""The system's own count of this process's memory."""
+
+import ctypes
+import mmap
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_ROLLUP, _STATUS = Path("/proc/self/smaps_rollup"), Path("/proc/self/status")
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Proportional set sizes: a page that several processes share is divided among them."""
+
+    private: int
+    files: int
+    shared: int
+    peak: int
+
+    @property
+    def total(self) -> int:
+        return self.private + self.files + self.shared
+
+
+def usage() -> Usage:
+    lines = re.findall(r"(\w+):\s+(\d+) kB", "".join(path.read_text() for path in (_ROLLUP, _STATUS) if path.exists()))
+    sizes = {name: int(kib) << 10 for name, kib in lines}
+    if "Pss_Anon" not in sizes:  # before Linux 5.3, and elsewhere
+        return Usage(size := psutil.Process().memory_info().rss, 0, 0, size)
+    # The kernel keeps a peak only of the undivided size.
+    peak = sizes["Pss"] + max(0, sizes["VmHWM"] - sizes["Rss"])
+    return Usage(sizes["Pss_Anon"], sizes["Pss_File"], sizes["Pss_Shmem"], peak)
+
+
+def resident(address: int, size: int) -> int:
+    """How much of a mapping has been touched and not given back."""
+    pages = bytearray(-(-size // mmap.PAGESIZE))
+    out = (ctypes.c_char * len(pages)).from_buffer(pages)
+    if ctypes.CDLL(None, use_errno=True).mincore(ctypes.c_void_p(address), ctypes.c_size_t(size), out):
+        raise OSError(ctypes.get_errno(), "mincore failed")
+    return (len(pages) - pages.count(0)) * mmap.PAGESIZE
+
+
+def page_size() -> int:
+    """In which a mapping that asks for huge pages takes memory."""
+    switch, size = _HUGE_PAGES / "enabled", _HUGE_PAGES / "hpage_pmd_size"
+    return int(size.read_text()) if size.exists() and "[never]" not in switch.read_text() else mmap.PAGESIZE

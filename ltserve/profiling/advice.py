@@ -1,0 +1,66 @@
+"""Changes that would make a workload fit, in the order of what they cost."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from ltserve.profiling.forecast import Workload, forecast
+from ltserve.profiling.overheads import MIB
+from ltserve.profiling.shape import Shape
+from ltserve.spec.options import BuildSpec, Device, EngineOptions
+
+Outline = Callable[[list[BuildSpec]], list[Shape | str]]
+
+_MOST_MIB = 1 << 30
+
+
+def advise(
+    spec: BuildSpec, shape: Shape, options: EngineOptions, device: Device, work: Workload, outline: Outline
+) -> Iterator[str]:
+    """Formats that barely change answers come first, then less work, then 4 bits, and last more hardware."""
+
+    def fits(shape: Shape = shape, options: EngineOptions = options, **changes: int) -> bool:
+        return not forecast(shape, options, device, replace(work, **changes)).fault
+
+    def most(field: str, least: int) -> int:
+        """Of that field, or 0 if not even `least` fits."""
+        values = range(least, getattr(work, field) or 0)
+        count = bisect_left(values, True, key=lambda value: not fits(shape, options, **{field: value}))
+        return values[count - 1] if count else 0
+
+    builds = _builds(spec, shape, device)
+    shapes = zip(builds, outline(list(builds.values())) if builds else [], strict=True)
+    fitting = [flags for flags, other in shapes if isinstance(other, Shape) and fits(other)]
+
+    def first(*candidates: str) -> list[str]:
+        return [flags for flags in candidates if flags in fitting][:1]
+
+    mild = first("--kv-dtype fp8") + first("--quant int8")
+    yield from mild or first("--quant int8 --kv-dtype fp8")
+    less = (
+        ("--max-num-seqs", "sequences", 1),
+        ("--max-model-len", "tokens", 256),
+        ("--train-tokens", "train_tokens", 64),
+    )
+    yield from (f"{flag} {value}" for flag, field, least in less if (value := most(field, least)))
+    yield from first("--quant nvfp4", "--quant nvfp4 --kv-dtype fp8")
+    yield from first(*(flags for flags in builds if flags.startswith("--tp")))
+    sizes = range(1, _MOST_MIB)
+    enough = bisect_left(sizes, True, key=lambda size: fits(options=replace(options, memory=size * MIB)))
+    if enough < len(sizes):
+        yield f"--memory {sizes[enough]}MiB"
+    elif options.train_memory is not None:
+        yield "more --train-memory"
+
+
+def _builds(spec: BuildSpec, shape: Shape, device: Device) -> dict[str, BuildSpec]:
+    builds = {}
+    for quant in (None, "int8", "nvfp4"):
+        for kv_dtype in (None, "fp8"):
+            if (quant or kv_dtype) and quant != shape.quant and kv_dtype != shape.kv_dtype:
+                flags = [f"--quant {quant}"] * bool(quant) + ["--kv-dtype fp8"] * bool(kv_dtype)
+                builds[" ".join(flags)] = replace(spec, quant=quant or spec.quant, kv_dtype=kv_dtype or spec.kv_dtype)
+    if device == "cuda":  # on one CPU, more ranks only take more
+        builds |= {f"--tp {shape.layout.tp * times}": replace(spec, tp=shape.layout.tp * times) for times in (2, 4)}
+    return builds

@@ -1,0 +1,123 @@
+"""What a job takes on one rank, and how many blocks it must recompute to fit. The plan and the trainer share it."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ltserve.profiling.ledger import breakdown
+from ltserve.profiling.shape import Shape, token_bytes
+from ltserve.spec.errors import LtserveError, mib
+from ltserve.spec.layout import Layout
+from ltserve.spec.memory import Bytes
+from ltserve.spec.training import Begin
+
+LOGITS_BYTES = 12 << 20  # at one time, however many rows there are
+LEAST_HEAD_ROWS = 32  # in training
+
+WORKING_BLOCKS = 2
+"""A block's passes take up to this many times what it keeps: its outputs, their gradients, and slices being joined."""
+
+GAPS = 1 / 16
+"""Between tensors in the arena, for each byte that they take."""
+
+
+def head_rows(vocab_size: int) -> int:
+    return max(LEAST_HEAD_ROWS, LOGITS_BYTES // (4 * vocab_size))
+
+
+class Shortfall(LtserveError):
+    def __init__(self, message: str, needs: int) -> None:
+        super().__init__(message)
+        self.needs = needs
+
+
+@dataclass(frozen=True)
+class Job:
+    floats: int  # in the adapter
+    tokens: int  # in its largest pass
+    recompute: bool | None = None  # None: as few blocks as fit
+    moments: int = 2  # that the optimizer keeps
+    slots: int = 1  # DPO from an adapter keeps that too
+
+    @classmethod
+    def of(cls, order: Begin, floats: int) -> Self:
+        recipe = order.recipe
+        slots = 2 if order.start and recipe.method == "dpo" else 1
+        return cls(floats, order.tokens, order.recompute, 2 * (recipe.optimizer == "adamw"), slots)
+
+
+@dataclass(frozen=True)
+class Budget:
+    job: Job
+    layout: Layout
+    rank: int
+    own_floats: int  # of the adapter, in this rank's layers
+    blocks: int
+    kept: int  # bytes, by all the blocks for a token
+    width: int
+    vocab_size: int
+
+    @classmethod
+    def planned(cls, job: Job, shape: Shape, rank: int) -> Self:
+        """The trainer measures what a token keeps. For our own architectures that is close to this."""
+        share = shape.ranks[rank]
+        ours, whole = (sum(p.inputs + p.outputs for p in each.projections) for each in (share, shape))
+        own, kept = job.floats * ours // max(1, whole), token_bytes(share.projections)
+        return cls(job, shape.layout, rank, own, max(1, share.layers), kept, shape.width, shape.vocab_size)
+
+    def at(self, tokens: int) -> Self:
+        return replace(self, job=replace(self.job, tokens=tokens))
+
+    @property
+    def state(self) -> Bytes:
+        """One of several ranks has the whole adapter and its gradient, its own part of each, and that part's places."""
+        whole, own = 4 * self.job.floats, 4 * self.own_floats
+        apart = self.layout.size > 1
+        return {
+            "adapters": self.job.slots * own + apart * (whole + 2 * own),
+            "gradients": own + apart * whole,
+            "optimizer": self.job.moments * whole,
+        }
+
+    def activations(self, recomputed: int) -> int:
+        each, passes = self.kept // self.blocks, self.layout.pp - self.layout.stage(self.rank)
+        held = each * (self.blocks - recomputed) + 2 * 4 * self.width * recomputed
+        logits = 2 * 4 * head_rows(self.vocab_size) * self.vocab_size // self.layout.tp if passes == 1 else 0
+        working = self.job.tokens * each * (WORKING_BLOCKS + bool(recomputed))
+        return self.job.tokens * passes * held + max(working, logits + self.job.tokens * 4 * 4 * self.width)
+
+    def total(self, recomputed: int) -> int:
+        saving = 2 * (1 + self.job.moments) * 4 * self.job.floats  # safetensors copies twice; no pass runs meanwhile
+        return sum(self.state.values()) + max(int(self.activations(recomputed) * (1 + GAPS)), saving)
+
+    @property
+    def choices(self) -> range:
+        """Of blocks to recompute."""
+        forced = self.blocks * bool(self.job.recompute)
+        return range(self.blocks + 1) if self.job.recompute is None else range(forced, forced + 1)
+
+    @property
+    def least(self) -> int:
+        return min(map(self.total, self.choices))
+
+    def recomputed(self, limit: int) -> int:
+        for count in self.choices:
+            if self.total(count) <= limit:
+                return count
+        state = sum(self.state.values())
+        raise Shortfall(
+            f"the job needs {mib(self.least)} on a rank, and training has {mib(limit)}: {mib(state)} for the adapter, "
+            f"its gradient and the optimizer, and {mib(self.least - state)} for a pass over {self.job.tokens} tokens; "
+            f"{'turn gradient_checkpointing on, ' * (self.job.recompute is False)}"
+            "lower max_length or rank, or raise --train-memory or --memory",
+            self.least,
+        )
+
+
+def out_of_memory(held: Bytes) -> str:
+    return f"the job ran out of memory, with {breakdown(held)}; lower max_length or rank, or raise --memory"
+
+
+def needs(job: Job, shape: Shape) -> tuple[int, int]:
+    """For each rank: the least that will do, and what it takes at full speed."""
+    budgets = [Budget.planned(job, shape, rank) for rank in range(shape.layout.size)]
+    return max(each.least for each in budgets), max(each.total(each.choices[0]) for each in budgets)

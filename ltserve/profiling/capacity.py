@@ -1,0 +1,130 @@
+"""Sharing out the memory: from the options, the model's shape and the container's limits to the size of each pool."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ltserve.host import limits
+from ltserve.profiling import overheads
+from ltserve.profiling.ledger import breakdown
+from ltserve.profiling.shape import Shape, adapter_floats
+from ltserve.spec.errors import LtserveError, mib
+from ltserve.spec.layout import Cluster, Layout
+from ltserve.spec.memory import Bytes
+from ltserve.spec.options import Device, EngineOptions
+
+
+class TooLittle(LtserveError):
+    """Memory. Any other mistake in the options is a plain error."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    limit: int  # for ranks that share their memory: a host's, or the one on a GPU
+    ranks: int  # that do
+    block_bytes: int  # on all of them
+    spare: int  # beside the weights and the runtime
+    blocks: int
+    max_model_len: int
+    adapter_slots: int
+    max_lora_rank: int
+    slot_floats: int
+    train_bytes: int | None  # for each rank; None if jobs borrow from the KV pool
+    host_blocks: int
+    host_slots: int
+    warnings: list[str]
+
+    def blocks_for(self, size: int) -> int:
+        """That would free `size` bytes for each rank."""
+        return -(-size * self.ranks // self.block_bytes)
+
+
+def ranks_each(layout: Layout, cluster: Cluster | None) -> int:
+    """On a host."""
+    ranks, hosts = layout.size, cluster.hosts if cluster else 1
+    if ranks % hosts:
+        fitting = ", ".join(str(count) for count in range(1, ranks + 1) if ranks % count == 0)
+        raise LtserveError(f"--tp times --pp is {ranks}, which {hosts} hosts cannot share evenly; it suits {fitting}")
+    return ranks // hosts
+
+
+def threads_each(threads: int | None, ranks: int) -> int:
+    return max(1, (threads or limits.cores()) // ranks)
+
+
+def for_training_alone(shape: Shape) -> int:
+    return max(0, limits.memory() - sum(_fixed(shape, range(shape.layout.size), "cpu").values())) * 3 // 4
+
+
+def plan(options: EngineOptions, shape: Shape, device: Device = "cpu") -> Capacity:
+    context, limit = shape.context_length, options.memory or limits.memory()
+    if (options.max_model_len or 0) > context:
+        raise LtserveError(f"--max-model-len is {options.max_model_len}, and the model's context is {context}")
+    # Hosts and GPUs are taken to be alike, so the one with the most to hold decides.
+    count = ranks_each(shape.layout, options.cluster) if device == "cpu" else 1
+    groups = [range(first, first + count) for first in range(0, shape.layout.size, count)]
+    fixed = max((_fixed(shape, group, device) for group in groups), key=lambda each: sum(each.values()))
+    block_bytes = max(sum(shape.ranks[rank].block_bytes for rank in group) for group in groups)
+
+    lora_rank = options.max_lora_rank or shape.max_lora_rank
+    asked = shape.max_adapters if options.max_adapters is None else options.max_adapters
+    slot_floats = max(1, *(adapter_floats(share.projections, lora_rank) for share in shape.ranks))
+    slot_bytes = 4 * slot_floats * count
+    reserved: Bytes = {
+        "adapters": slot_bytes * bool(asked),
+        "offloaded": options.host_memory * (device == "cpu"),
+        "slack": overheads.headroom(count, 4 * adapter_floats(shape.projections, lora_rank) * bool(asked)),
+    }
+    taken, training = sum(fixed.values()) + sum(reserved.values()), options.train_memory or 0
+    # Left to ourselves, we take half of what remains: our neighbours need memory too.
+    spare = (limit - taken - training) // (1 if options.memory else 2 * options.language_models)
+    length = options.max_model_len or max(2, min(context, spare // block_bytes * shape.block_size))
+    if (least := shape.blocks(length) * block_bytes) > spare:
+        raise TooLittle(
+            f"{mib(limit)} of memory is too little for {breakdown(fixed, reserved)}, "
+            + (f"--train-memory {mib(training)}, " if training else "")
+            + f"and {mib(least)} for the KV of {length} tokens; give --memory {mib(taken + training + least)} or more"
+            + (", or lower --max-model-len" if options.max_model_len else "")
+        )
+    warnings = []
+    if not options.max_model_len and length < context:
+        warnings.append(f"Memory allows a context of {length} tokens, of the model's {context}; see --memory")
+
+    # One context comes first. Of the rest, more adapters may have a quarter.
+    if (slots := min(asked, 1 + (spare - least) // 4 // slot_bytes)) < asked:
+        warnings.append(f"Memory allows {slots} adapters at once, of the {asked} asked for; see --memory")
+    spare -= max(0, slots - 1) * slot_bytes
+    blocks = spare // block_bytes
+    if options.train_memory is None and not options.memory:
+        training = spare // 2
+    host_slots = options.host_memory // 4 // slot_bytes if asked else 0
+    return Capacity(
+        limit=limit,
+        ranks=count,
+        block_bytes=block_bytes,
+        spare=limit - sum(fixed.values()),
+        blocks=blocks if options.memory else min(blocks, options.max_num_seqs * shape.blocks(length)),
+        max_model_len=length,
+        adapter_slots=slots,
+        max_lora_rank=lora_rank,
+        slot_floats=slot_floats,
+        train_bytes=None if options.memory and options.train_memory is None else training // count,
+        host_blocks=(options.host_memory - host_slots * slot_bytes) // block_bytes,
+        host_slots=host_slots,
+        warnings=warnings,
+    )
+
+
+def grant(capacity: Capacity, shape: Shape, least: int, most: int) -> int:
+    """For each rank of a job that needs `least`, and is fastest with `most`. If it is less, the job cannot run."""
+    if capacity.train_bytes is not None:
+        return capacity.train_bytes
+    idle = min(capacity.blocks // 2, capacity.blocks - shape.blocks(capacity.max_model_len))
+    wanted = max(least, min(most, idle * capacity.block_bytes // capacity.ranks))
+    return min(wanted, (capacity.blocks - 1) * capacity.block_bytes // capacity.ranks)
+
+
+def _fixed(shape: Shape, group: range, device: Device) -> Bytes:
+    total = Counter(overheads.front(shape) if device == "cpu" else {})
+    for rank in group:
+        total.update(overheads.worker(shape, rank, len(group), device))
+    return dict(total)

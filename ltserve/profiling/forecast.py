@@ -1,0 +1,99 @@
+"""What a workload would take, and whether a server with the same options would hold it."""
+
+from collections import Counter
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ltserve.host import limits, usage
+from ltserve.profiling import budget, capacity, overheads
+from ltserve.profiling.budget import Budget, Job
+from ltserve.profiling.capacity import Capacity, TooLittle
+from ltserve.profiling.ledger import FRONT
+from ltserve.profiling.shape import Shape, adapter_floats
+from ltserve.spec.errors import mib
+from ltserve.spec.layout import Layout
+from ltserve.spec.memory import Bytes
+from ltserve.spec.options import Device, EngineOptions
+from ltserve.spec.training import COMPANY_TOKENS
+
+
+class Workload(Struct, frozen=True):
+    """All of it at once."""
+
+    sequences: int
+    tokens: int  # in each
+    adapters: int
+    train_tokens: int | None  # in a job's longest example
+    train_rank: int
+
+
+class Forecast(Struct, frozen=True):
+    model: str
+    quant: str
+    kv_dtype: str
+    layout: Layout
+    device: Device
+    workload: Workload
+    limit: int  # of the host, or of each GPU
+    peak: int  # there
+    processes: dict[str, Bytes]  # at that peak
+    kv_tokens: int  # that the pool would hold
+    recomputed: int | None  # blocks, by the job on a rank
+    fault: str | None  # why it does not fit
+    advice: list[str] = []  # changes that would make it fit, cheapest first
+
+
+def forecast(shape: Shape, options: EngineOptions, device: Device, work: Workload) -> Forecast:
+    options = replace(options, max_model_len=work.tokens, max_num_seqs=work.sequences)
+    blocks, job = work.sequences * shape.blocks(work.tokens), None
+    least = most = granted = 0
+    if work.train_tokens:
+        job = Job(adapter_floats(shape.projections, work.train_rank), work.train_tokens + COMPANY_TOKENS)
+        least, most = budget.needs(job, shape)
+    try:
+        sizes = capacity.plan(options, shape, device)
+        granted = capacity.grant(sizes, shape, least, most) if job else 0
+        pool = sizes.blocks - (sizes.blocks_for(granted) if sizes.train_bytes is None else 0)
+        fault = _fault(shape, work, sizes, pool, least, granted)
+    except TooLittle as error:
+        pool, fault = 0, str(error)
+
+    processes: dict[str, Bytes] = {}
+    recomputed = None
+    for rank, share in enumerate(shape.ranks):
+        held = Counter(overheads.worker(shape, rank, shape.layout.size, device))
+        held["kv_in_use"] = blocks * share.block_bytes
+        if device == "cpu":  # each layer's blocks end somewhere in a page
+            held["kv_free"] = min(max(0, pool - blocks) * share.block_bytes, share.layers * usage.page_size())
+        held["adapters"] = 4 * work.adapters * adapter_floats(share.projections, _lora_rank(shape, options))
+        if job:
+            planned = Budget.planned(job, shape, rank)
+            count = planned.recomputed(max(granted, least))
+            held.update(planned.state)
+            held["activations"] += planned.activations(count)
+            held["slack"] = planned.total(count) - planned.activations(count) - sum(planned.state.values())
+            recomputed = max(count, recomputed or 0)
+        processes[f"rank {rank}"] = dict(+held)
+    totals = [sum(held.values()) for held in processes.values()]
+    if device == "cpu":
+        processes[FRONT] = overheads.front(shape)
+    peak = sum(totals) + sum(processes[FRONT].values()) if device == "cpu" else max(totals)
+    described = shape.name, shape.quant, shape.kv_dtype, shape.layout, device, work
+    room = pool * shape.block_size
+    return Forecast(*described, options.memory or limits.memory(), peak, processes, room, recomputed, fault)
+
+
+def _lora_rank(shape: Shape, options: EngineOptions) -> int:
+    return options.max_lora_rank or shape.max_lora_rank
+
+
+def _fault(shape: Shape, work: Workload, sizes: Capacity, pool: int, least: int, granted: int) -> str | None:
+    if granted < least:
+        return f"the job needs {mib(least)} on a rank, and training would have {mib(granted)}"
+    if sizes.adapter_slots < work.adapters:
+        return f"there is room for {sizes.adapter_slots} adapters at once, of {work.adapters}"
+    if (held := pool // shape.blocks(work.tokens)) < work.sequences:
+        beside = " beside the job" if least and sizes.train_bytes is None else ""
+        return f"the KV pool holds {held} of the {work.sequences} requests{beside}, so the rest would wait"
+    return None

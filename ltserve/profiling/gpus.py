@@ -1,0 +1,37 @@
+"""This host's NVIDIA GPUs, as their driver counts them."""
+
+from functools import cache
+
+import pynvml  # type: ignore[import-untyped]
+from msgspec import Struct
+
+
+class Gpu(Struct, frozen=True):
+    device: str
+    used: int  # by every process
+    total: int
+    utilization: float | None  # 0 to 1; a MIG device does not tell
+
+
+def read() -> list[Gpu]:
+    found = []
+    for index in range(_count()):
+        memory = busy = None
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
+        except pynvml.NVMLError:
+            pass  # a scrape must not fail with a GPU
+        if memory:
+            found.append(Gpu(f"cuda:{index}", memory.used, memory.total, busy))
+    return found
+
+
+@cache
+def _count() -> int:
+    try:
+        pynvml.nvmlInit()
+        return int(pynvml.nvmlDeviceGetCount())
+    except pynvml.NVMLError:  # there is no driver
+        return 0

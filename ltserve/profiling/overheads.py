@@ -1,0 +1,43 @@
+"""What each process takes before it has any request. The constants are measured: see docs/memory.md."""
+
+from ltserve.profiling.budget import GAPS, LOGITS_BYTES
+from ltserve.profiling.shape import Shape, token_bytes
+from ltserve.spec.memory import Bytes
+from ltserve.spec.options import Device
+
+MIB = 1 << 20
+WORKER_RUNTIME, WORKER_LIBRARIES = 160 * MIB, 84 * MIB
+FRONT_RUNTIME, FRONT_LIBRARIES = 60 * MIB, 26 * MIB
+TOKENIZER_BYTES = 500  # for each token of the vocabulary
+CUDA_RUNTIME = 1024 * MIB  # a guess at the context with cuBLAS and NCCL
+MARGIN = 24 * MIB  # for each process
+SEAT_BYTES = 2 * MIB  # for a rank in a group
+
+
+def front(shape: Shape) -> Bytes:
+    return {"runtime": FRONT_RUNTIME + TOKENIZER_BYTES * shape.vocab_size, "libraries": FRONT_LIBRARIES}
+
+
+def worker(shape: Shape, rank: int, neighbours: int, device: Device) -> Bytes:
+    layout = shape.layout
+    groups = (layout.size > 1) + (layout.tp > 1) + 3 * (layout.pp > 1)
+    return {
+        "weights": shape.ranks[rank].weight_bytes,
+        "activations": step(shape),
+        "communication": groups * SEAT_BYTES,
+        "runtime": WORKER_RUNTIME if device == "cpu" else CUDA_RUNTIME,
+        "libraries": WORKER_LIBRARIES // neighbours if device == "cpu" else 0,
+    }
+
+
+def step(shape: Shape) -> int:
+    """The tensors of the largest step: a block's at work, or logits with their log-probabilities and gathered parts."""
+    block = max(token_bytes(share.projections) // max(1, share.layers) for share in shape.ranks)
+    states = 4 * shape.width * (3 + shape.layout.tp)
+    logits = max(LOGITS_BYTES, 4 * shape.vocab_size) * (2 if shape.layout.tp == 1 else 4)
+    return int((shape.max_tokens * states + max(shape.max_tokens * block, logits)) * (1 + GAPS))
+
+
+def headroom(ranks: int, adapter_bytes: int) -> int:
+    """For what no ledger counts: requests and their text, the kernels' scratch, and an adapter on its way in."""
+    return (1 + ranks) * (MARGIN + adapter_bytes)

@@ -1,0 +1,34 @@
+"""The dashboard and the report, each as one page that loads nothing from elsewhere."""
+
+import base64
+import hashlib
+from functools import cache
+from importlib.resources import files
+
+import jinja2
+import msgspec
+
+from ltserve.profiling.report import Report
+
+
+@cache
+def dashboard() -> str:
+    return _page("dashboard")
+
+
+def report(report: Report) -> str:
+    timeline = report.measured.timeline if report.measured else []
+    data = {"planned": report.plan.processes if report.plan else {}, "timeline": msgspec.to_builtins(timeline)}
+    return _page("report", verdict=list(report.verdict()), tables=list(report.tables()), data=data)
+
+
+def _page(name: str, **values: object) -> str:
+    """Its policy lets no script run but its own, should markup ever slip through."""
+    script = _asset("charts.js") + _asset(f"{name}.js")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    templates = jinja2.Environment(loader=jinja2.FunctionLoader(_asset), autoescape=True)
+    return templates.get_template(f"{name}.html").render(values, script=script, digest=digest)
+
+
+def _asset(name: str) -> str:
+    return (files("ltserve.profiling") / "assets" / name).read_text("utf-8")

@@ -1,0 +1,84 @@
+"""A server's snapshots over a while, added up."""
+
+from collections import Counter
+
+from msgspec import Struct, field
+
+from ltserve.profiling.ledger import Ledger
+from ltserve.profiling.snapshot import Snapshot
+from ltserve.spec.memory import Bytes, KernelCall
+
+MOST_MOMENTS = 1000  # then every other one is dropped
+MOST_CALLS = 100_000
+
+
+class Moment(Struct, frozen=True):
+    time: float
+    held: dict[str, Bytes]  # by process
+
+
+class Process(Struct):
+    held: Bytes  # when it was seen at its fullest
+    peaks: Bytes
+    system: int
+    system_peak: int
+    kernel_calls: dict[str, int] = field(default_factory=Counter)
+    kernel_seconds: dict[str, float] = {}
+    layer_peaks: dict[str, int] = {}
+
+    def add(self, ledger: Ledger) -> None:
+        if ledger.system > self.system:
+            self.held, self.system = ledger.held, ledger.system
+        self.peaks, self.system_peak = ledger.peaks, max(self.system_peak, ledger.system_peak)
+        if log := ledger.kernels:
+            for kernel, count in log.calls.items():
+                self.kernel_calls[kernel] += count
+                self.kernel_seconds[kernel] = self.kernel_seconds.get(kernel, 0) + log.seconds[kernel]
+            self.layer_peaks = {
+                name: max(size, self.layer_peaks.get(name, 0)) for name, size in log.layer_peaks.items()
+            }
+
+
+class Recording(Struct):
+    capacity: int = 0
+    peak: int = 0  # the sum of the processes' own
+    processes: dict[str, Process] = {}
+    timeline: list[Moment] = []
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.recording = Recording()
+        self.calls: dict[str, list[KernelCall]] = {}  # a sample, by process
+        self._seen, self._stride = 0, 1
+
+    def add(self, snapshot: Snapshot) -> None:
+        recording, ledgers = self.recording, snapshot.ledgers
+        for name, ledger in ledgers.items():
+            recording.processes.setdefault(name, Process({}, {}, 0, 0)).add(ledger)
+            if ledger.kernels and sum(map(len, self.calls.values())) < MOST_CALLS:
+                self.calls.setdefault(name, []).extend(ledger.kernels.latest)
+        recording.capacity = snapshot.capacity
+        recording.peak = sum(process.system_peak for process in recording.processes.values())
+        if self._seen % self._stride == 0:
+            held = {name: {p: size for p, size in ledger.held.items() if size} for name, ledger in ledgers.items()}
+            recording.timeline.append(Moment(snapshot.time, held))
+        self._seen += 1
+        if len(recording.timeline) > MOST_MOMENTS:
+            recording.timeline, self._stride = recording.timeline[::2], 2 * self._stride
+
+    def trace(self) -> dict[str, object]:
+        """In Chrome's trace event format, which Perfetto opens."""
+        events: list[dict[str, object]] = []
+        timeline = self.recording.timeline
+        for pid, name in enumerate(self.recording.processes, 1):
+            events.append({"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}})
+            moments = [moment for moment in timeline if name in moment.held]
+            zeros = {purpose: 0 for moment in moments for purpose in moment.held[name]}
+            for moment in moments:
+                at = (moment.time - timeline[0].time) * 1e6
+                events.append({"ph": "C", "pid": pid, "name": "bytes", "ts": at, "args": zeros | moment.held[name]})
+            for call in self.calls.get(name, []):
+                times = {"ts": round(max(0, call.began - timeline[0].time) * 1e6), "dur": int(call.seconds * 1e6)}
+                events.append({"ph": "X", "pid": pid, "tid": pid, "name": call.kernel, "cat": call.layer, **times})
+        return {"traceEvents": events, "displayTimeUnit": "ms"}

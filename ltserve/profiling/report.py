@@ -1,0 +1,107 @@
+"""A plan, a recording or both, as tables. The terminal and the HTML page show the same ones."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from ltserve.profiling.forecast import Forecast
+from ltserve.profiling.ledger import PURPOSES
+from ltserve.profiling.recording import Process, Recording
+from ltserve.spec.memory import Bytes
+
+FORMAT = 1
+
+
+class Table(Struct, frozen=True):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    footer: list[str] = []
+
+
+class Report(Struct, frozen=True):
+    plan: Forecast | None
+    measured: Recording | None
+    format: int = FORMAT
+
+    def verdict(self) -> Iterator[str]:
+        plan, measured = self.plan, self.measured
+        if plan:
+            work, where = plan.workload, "each GPU" if plan.device == "cuda" else "the host"
+            yield (
+                f"{plan.model} in {plan.quant}, KV {plan.kv_dtype}, tp {plan.layout.tp}, pp {plan.layout.pp}: "
+                f"{work.sequences} x {work.tokens:,} tokens"
+                + (f", {work.adapters} adapters" if work.adapters else "")
+                + (f", a job at rank {work.train_rank} on {work.train_tokens:,} tokens" if work.train_tokens else "")
+            )
+            yield f"Planned peak: {_mib(plan.peak)} of {_mib(plan.limit)} MiB on {where}"
+            yield f"The KV pool holds {plan.kv_tokens:,} tokens" + (
+                f", and the job recomputes {plan.recomputed} blocks" if plan.recomputed else ""
+            )
+            yield f"It does not fit: {plan.fault}" if plan.fault else "It fits"
+            if plan.advice:
+                yield f"Any one of these would make it fit, cheapest first: {'; '.join(plan.advice)}"
+        if measured:
+            lost = sum(abs(process.held["unaccounted"]) for process in measured.processes.values())
+            against = f", so the plan is off by {plan.peak / measured.peak - 1:+.1%}" if plan else ""
+            yield (
+                f"Measured peak: {_mib(measured.peak)} of {_mib(measured.capacity)} MiB{against}; "
+                f"{lost / measured.peak:.1%} of it is unaccounted"
+            )
+
+    def tables(self) -> Iterator[Table]:
+        yield self._memory()
+        processes = self.measured.processes if self.measured else {}
+        if busy := {name: process for name, process in processes.items() if process.kernel_calls}:
+            yield _kernels(busy)
+            layers = dict.fromkeys(layer for each in busy.values() for layer, size in each.layer_peaks.items() if size)
+            rows = [[layer, *(_mib(each.layer_peaks.get(layer, 0), 1) for each in busy.values())] for layer in layers]
+            yield Table("Peak activations by layer, MiB", ["Layer", *busy], rows)
+
+    def _memory(self) -> Table:
+        planned, measured = self.plan.processes if self.plan else {}, self.measured.processes if self.measured else {}
+        columns: dict[str, Counter[str]] = {}
+        for name in planned | measured:
+            if name in planned:
+                columns[f"{name} planned" if measured else name] = _rows(planned[name], split_kv=False)
+            if name in measured:
+                held = _at_peak(measured[name]) if planned else measured[name].held
+                columns[f"{name} measured" if planned else name] = _rows(held, split_kv=not planned)
+        labels = [label for label in next(iter(columns.values())) if any(each[label] for each in columns.values())]
+        return Table(
+            "Memory, MiB",
+            ["Purpose", *columns],
+            [[label, *(_mib(column[label]) for column in columns.values())] for label in labels],
+            ["total", *(_mib(column.total()) for column in columns.values())],
+        )
+
+
+def _rows(held: Bytes, *, split_kv: bool) -> Counter[str]:
+    rows: Counter[str] = Counter()
+    for purpose in PURPOSES:
+        label = purpose.replace("kv", "KV").replace("_", " ")
+        rows[label if split_kv else label.split()[0]] += held.get(purpose, 0)
+    return rows
+
+
+def _at_peak(process: Process) -> Bytes:
+    """Readings are taken between steps, when what their activations took lies free."""
+    held = process.held
+    moved = min(held["slack"], process.peaks["activations"] - held["activations"])
+    return held | {"activations": held["activations"] + moved, "slack": held["slack"] - moved}
+
+
+def _kernels(processes: dict[str, Process]) -> Table:
+    rows = []
+    for name, process in processes.items():
+        total = sum(process.kernel_seconds.values())
+        for kernel, seconds in sorted(process.kernel_seconds.items(), key=lambda pair: -pair[1]):
+            calls = process.kernel_calls[kernel]
+            figures = f"{calls:,}", f"{seconds:.3f}", f"{seconds / calls * 1e6:,.1f}", f"{seconds / total:.1%}"
+            rows.append([f"{name}: {kernel}" if len(processes) > 1 else kernel, *figures])
+    return Table("Time by kernel", ["Kernel", "Calls", "Seconds", "µs a call", "Share"], rows)
+
+
+def _mib(size: int, digits: int = 0) -> str:
+    return f"{size / 2**20:z,.{digits}f}"

@@ -1,0 +1,64 @@
+"""All that a model's memory depends on. It comes from a package, or from a config alone."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from msgspec import Struct
+
+from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK, Manifest, Native, Projection
+from ltserve.spec.layout import Layout
+
+
+class Share(Struct, frozen=True):
+    """One rank's."""
+
+    weight_bytes: int
+    block_bytes: int
+    layers: int  # that attend, each with pages of its own
+    projections: list[Projection]
+
+
+class Shape(Struct, frozen=True):
+    name: str
+    quant: str
+    kv_dtype: str
+    layout: Layout
+    ranks: list[Share]
+    projections: list[Projection]  # of the whole
+    width: int
+    vocab_size: int
+    context_length: int
+    block_size: int
+    max_tokens: int  # in a step
+    max_adapters: int = MAX_ADAPTERS
+    max_lora_rank: int = MAX_LORA_RANK
+
+    @classmethod
+    def of(cls, manifest: Manifest, native: Native) -> Self:
+        return cls(
+            manifest.name,
+            manifest.quant,
+            manifest.kv_dtype,
+            manifest.layout,
+            [Share(rank.weight_bytes, rank.block_bytes, len(rank.pages), rank.projections) for rank in native.ranks],
+            native.projections,
+            native.width,
+            manifest.vocab_size,
+            manifest.context_length,
+            native.block_size,
+            native.max_tokens,
+            manifest.max_adapters,
+            manifest.max_lora_rank,
+        )
+
+    def blocks(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+
+def adapter_floats(projections: Iterable[Projection], rank: int) -> int:
+    return rank * sum(projection.inputs + projection.outputs for projection in projections)
+
+
+def token_bytes(projections: Iterable[Projection]) -> int:
+    """What these layers read and write for a token. Those that are computed as one share their input."""
+    return 4 * sum(each.outputs + (0 if each.column else each.inputs) for each in projections)

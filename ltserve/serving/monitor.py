@@ -1,0 +1,49 @@
+"""Reading the whole server, for `/profile` and `/metrics`."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import get_args
+
+from ltserve.engine.runtimes import Runtime
+from ltserve.host import allocator, limits
+from ltserve.profiling import exposition, gpus, snapshot
+from ltserve.profiling.ledger import FRONT, Account, Ledger
+from ltserve.profiling.snapshot import ModelSnapshot, Snapshot
+from ltserve.serving.service import Service
+from ltserve.serving.tuning.records import Status
+
+FRESH_SECONDS = 0.25  # `/metrics` needs no key, and a reading takes a worker's time
+
+
+class Monitor:
+    def __init__(self, runtimes: Mapping[str, Runtime], tuned: Service | None, prefix: str) -> None:
+        self._runtimes, self._tuned, self._prefix = runtimes, tuned, prefix
+        allocator.keep_little()
+        self._account = Account()
+        self._capacity = tuned.engine.capacity.limit if tuned else limits.memory()
+        self._latest: Snapshot | None = None
+
+    async def snapshot(self, *, kernels: bool = False) -> Snapshot:
+        ledgers = await asyncio.gather(*(runtime.ledgers(kernels=kernels) for runtime in self._runtimes.values()))
+        models = [
+            ModelSnapshot(name, ranks, runtime.metrics.values(snapshot.ACTIVITY))
+            for (name, runtime), ranks in zip(self._runtimes.items(), ledgers, strict=True)
+        ]
+        front = Ledger.of(FRONT, self._account.read({}))
+        self._latest = Snapshot(snapshot.FORMAT, time.time(), self._capacity, front, models, gpus.read())
+        return self._latest
+
+    async def metrics(self) -> bytes:
+        latest = self._latest
+        if not latest or not 0 <= time.time() - latest.time < FRESH_SECONDS:
+            latest = await self.snapshot()
+        families = {name: runtime.metrics.families() for name, runtime in self._runtimes.items()}
+        if tuned := self._tuned:
+            jobs = Counter(job.status for job in tuned.jobs.all())
+            families[tuned.name] += [
+                exposition.gauge("training_jobs", "By status.", (({"status": s}, jobs[s]) for s in get_args(Status))),
+                exposition.gauge("adapters", "That can be called by name.", [({}, len(tuned.library.served()))]),
+            ]
+        return exposition.render(self._prefix, latest, families)

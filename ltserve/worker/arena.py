@@ -1,0 +1,57 @@
+"""The memory that a language model's worker makes its tensors in: see kernels/cpu/arena.h."""
+
+import torch
+
+from ltserve.host import allocator
+from ltserve.profiling.ledger import Account
+from ltserve.spec.memory import Bytes
+from ltserve.worker.memory import Region
+
+_ops = torch.ops.ltserve
+
+
+class Arena:
+    def __init__(self, size: int, step_bytes: int | None, account: Account) -> None:
+        self._region, self._size, self._step_bytes, self._account = Region([size]), size, step_bytes, account
+        self._job: Bytes = {}
+        self._refused = False
+        _ops.open_arena(self._region.tensors[0])
+        allocator.keep_little()
+        self.grant(0)
+
+    @property
+    def job_bytes(self) -> int:
+        return sum(self._job.values())
+
+    def grant(self, size: int) -> None:
+        """To a job, beside what a step takes."""
+        self._limit = self._size if self._step_bytes is None else self._step_bytes + size
+        self.trim()
+
+    def trim(self) -> None:
+        self.held()
+        _ops.limit_arena(self._limit)
+        allocator.trim()
+
+    def label(self, job: Bytes) -> None:
+        """So much is a job's state from now on, and not activations."""
+        self._tally(max(self.job_bytes, sum(job.values())))
+        self._job = job
+        self._account.note(job)
+
+    def held(self) -> Bytes:
+        live = min(self._tally(self.job_bytes), resident := self._region.resident())
+        self._account.note({"slack": resident - live})
+        return self._job | {"activations": max(0, live - self.job_bytes), "slack": resident - live}
+
+    def ran_out(self, error: BaseException) -> bool:
+        """Whether that is what `error` means. A graph raises its own errors in place of the allocator's."""
+        self._tally(self.job_bytes)
+        refused, self._refused = self._refused, False
+        return refused or isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
+
+    def _tally(self, job_bytes: int) -> int:
+        live, peak, refused = _ops.arena_counts()
+        self._account.note({"activations": max(0, peak - job_bytes)})
+        self._refused |= bool(refused)
+        return int(live)

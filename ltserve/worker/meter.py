@@ -1,0 +1,65 @@
+"""A language model's worker, read: its memory by purpose, and its kernels' calls."""
+
+import re
+import time
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from ltserve.profiling.ledger import Account
+from ltserve.spec.memory import KernelCall, KernelLog, Reading
+from ltserve.worker.adapters import AdapterCache
+from ltserve.worker.arena import Arena
+from ltserve.worker.graphs import Graphs
+from ltserve.worker.pages import Pages
+
+LATEST_CALLS = 600  # about two steps
+
+
+class Meter:
+    def __init__(
+        self, account: Account, arena: Arena, graphs: Graphs, adapters: AdapterCache, pages: Pages, host: Pages
+    ) -> None:
+        self._account, self._arena, self._adapters, self._pages, self._host = account, arena, adapters, pages, host
+        self._weight_bytes = sum(weight.nbytes for weight in graphs.weights)
+        pairs = zip(graphs.rank.weights, graphs.weights, strict=True)
+        self._layers = {
+            weight.data_ptr(): _layer(spec.parts[0].name) for spec, weight in pairs if spec.layout == "packed"
+        }
+        head = graphs.rank.head.constants.values() if graphs.rank.head else ()
+        self._head = [graphs.weights[i].data_ptr() for i in head]
+
+    def read(self, kernels: bool = False) -> Reading:
+        held = self._arena.held()
+        held["weights"], held["kv_free"] = self._weight_bytes, self._pages.region.resident()
+        held["adapters"] = held.get("adapters", 0) + self._adapters.own.region.resident()
+        held["offloaded"] = self._host.region.resident() + self._adapters.host.region.resident()
+        reading = self._account.read(held)
+        return replace(reading, adapter_loads=dict(self._adapters.loads), kernels=self._log() if kernels else None)
+
+    def _log(self) -> KernelLog:
+        now, (names, table) = time.time(), torch.ops.ltserve.recorded_calls()
+        kernel, address, ago, took, live = table.numpy().T
+        layers = list(dict.fromkeys([*self._layers.values(), "head"]))
+        layer = np.full(len(address), -1)
+        for each, name in self._layers.items():
+            layer[address == each] = layers.index(name)
+        embeds = kernel == (names.index("embed") if "embed" in names else -1)
+        layer[np.isin(address, self._head) & ~embeds] = len(layers) - 1  # it may be tied to the embedding
+        # A call without a weight belongs to the layer of the last one that had one.
+        layer = layer[np.maximum.accumulate(np.arange(len(layer)) * (layer >= 0))].clip(0)
+        peaks = np.zeros(len(layers), np.int64)
+        np.maximum.at(peaks, layer, live - self._arena.job_bytes)
+        columns = (column[-LATEST_CALLS:].tolist() for column in (kernel, layer, now - ago / 1e9, took / 1e9))
+        return KernelLog(
+            dict(zip(names, np.bincount(kernel).tolist(), strict=True)),
+            dict(zip(names, (np.bincount(kernel, took) / 1e9).tolist(), strict=True)),
+            dict(zip(layers, peaks.tolist(), strict=True)),
+            [KernelCall(names[i], layers[j], *times) for i, j, *times in zip(*columns, strict=True)],
+        )
+
+
+def _layer(name: str) -> str:
+    """A block goes by its number."""
+    return re.sub(r"(\.\d+)\..*|\.weight$", r"\1", name)
