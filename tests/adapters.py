@@ -62,7 +62,9 @@ def upload(client, rows):
     )
 
 
-def start_job(server, rows, validation=None, *, model=None, method="supervised", suffix=None, **settings):
+def start_job(
+    server, rows, validation=None, *, model=None, method="supervised", suffix=None, metadata=None, **settings
+):
     client = server.openai
     return client.fine_tuning.jobs.create(
         model=model or server.model,
@@ -70,6 +72,7 @@ def start_job(server, rows, validation=None, *, model=None, method="supervised",
         validation_file=validation and upload(client, validation).id,
         method={"type": method, method: {"hyperparameters": settings}},
         suffix=suffix,
+        metadata=metadata,
         seed=7,
     )
 

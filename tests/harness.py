@@ -1,5 +1,6 @@
 """Real commands and real servers, driven as a user drives them."""
 
+import bisect
 import contextlib
 import os
 import re
@@ -15,6 +16,11 @@ import httpx
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+from ltserve.package.reader import Package
+from ltserve.profiling import capacity
+from ltserve.profiling.shape import Shape
+from ltserve.spec.options import EngineOptions
 
 BIN = Path(sys.executable).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,6 +43,19 @@ def compile_package(model, output, *args, env=None):
     done = run("lt-compile", model, "-o", output, *args, env=env)
     assert done.returncode == 0, done.stderr
     return output
+
+
+def memory_for(path, blocks, **options):
+    """The `--memory` that gives a KV pool of so many blocks."""
+    package = Package.open(path)
+    shape = Shape.of(package.manifest, package.native())
+
+    def pool(memory):
+        with contextlib.suppress(capacity.TooLittle):
+            return capacity.plan(EngineOptions(memory=memory, **options), shape).blocks
+        return 0
+
+    return bisect.bisect_left(range(1 << 34), blocks, lo=1, key=pool)
 
 
 def refusal(command, *args, env=None):

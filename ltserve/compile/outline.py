@@ -31,12 +31,12 @@ def run(job: OutlineJob) -> str:
 
 def _shape_or_fault(spec: BuildSpec) -> Shape | str:
     try:
-        return _shape(spec)
+        return shape_of(spec)
     except LtserveError as error:
         return str(error)
 
 
-def _shape(spec: BuildSpec) -> Shape:
+def shape_of(spec: BuildSpec) -> Shape:
     loaded = program.load(spec)
     if not isinstance(loaded, program.Program) or isinstance(model := loaded.model, Encoder):
         raise LtserveError(f"a plan needs a language model, and {spec.model} is not one; serve it, and profile its URL")

@@ -69,21 +69,21 @@ def plan(options: EngineOptions, shape: Shape, device: Device = "cpu") -> Capaci
     asked = shape.max_adapters if options.max_adapters is None else options.max_adapters
     slot_floats = max(1, *(adapter_floats(share.projections, lora_rank) for share in shape.ranks))
     slot_bytes = 4 * slot_floats * count
-    reserved: Bytes = {
-        "adapters": slot_bytes * bool(asked),
-        "offloaded": options.host_memory * (device == "cpu"),
-        "slack": overheads.headroom(count, 4 * adapter_floats(shape.projections, lora_rank) * bool(asked)),
-    }
-    taken, training = sum(fixed.values()) + sum(reserved.values()), options.train_memory or 0
+    reserved: Bytes = {"adapters": slot_bytes * bool(asked), "offloaded": options.host_memory * (device == "cpu")}
+    passing = 4 * adapter_floats(shape.projections, lora_rank) if asked and device == "cpu" else 0
+    headroom, training = overheads.headroom(count, passing), options.train_memory or 0
+    taken = sum(fixed.values()) + sum(reserved.values()) + headroom
     # Left to ourselves, we take half of what remains: our neighbours need memory too.
     spare = (limit - taken - training) // (1 if options.memory else 2 * options.language_models)
     length = options.max_model_len or max(2, min(context, spare // block_bytes * shape.block_size))
     if (least := shape.blocks(length) * block_bytes) > spare:
+        wanted = options.max_model_len or context
+        kv = shape.blocks(wanted) * block_bytes
         raise TooLittle(
-            f"{mib(limit)} of memory is too little for {breakdown(fixed, reserved)}, "
+            f"{mib(limit)} of memory is too little for {breakdown(fixed, reserved)}, headroom {mib(headroom)}, "
             + (f"--train-memory {mib(training)}, " if training else "")
-            + f"and {mib(least)} for the KV of {length} tokens; give --memory {mib(taken + training + least)} or more"
-            + (", or lower --max-model-len" if options.max_model_len else "")
+            + f"and {mib(kv)} for the KV of {wanted} tokens; give --memory {mib(taken + training + kv)} or more"
+            + (", or lower --max-model-len" if options.max_model_len else ", or less for a shorter context")
         )
     warnings = []
     if not options.max_model_len and length < context:

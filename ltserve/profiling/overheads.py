@@ -7,7 +7,7 @@ from ltserve.spec.options import Device
 
 MIB = 1 << 20
 WORKER_RUNTIME, WORKER_LIBRARIES = 160 * MIB, 84 * MIB
-FRONT_RUNTIME, FRONT_LIBRARIES = 60 * MIB, 26 * MIB
+FRONT_RUNTIME, FRONT_LIBRARIES = 52 * MIB, 26 * MIB
 TOKENIZER_BYTES = 500  # for each token of the vocabulary
 CUDA_RUNTIME = 1024 * MIB  # a guess at the context with cuBLAS and NCCL
 MARGIN = 24 * MIB  # for each process
@@ -34,7 +34,7 @@ def step(shape: Shape) -> int:
     """The tensors of the largest step: a block's at work, or logits with their log-probabilities and gathered parts."""
     block = max(token_bytes(share.projections) // max(1, share.layers) for share in shape.ranks)
     states = 4 * shape.width * (3 + shape.layout.tp)
-    logits = max(LOGITS_BYTES, 4 * shape.vocab_size) * (2 if shape.layout.tp == 1 else 4)
+    logits = max(LOGITS_BYTES, 4 * shape.vocab_size) * (2 if shape.layout.tp == 1 else 3)
     return int((shape.max_tokens * states + max(shape.max_tokens * block, logits)) * (1 + GAPS))
 
 

@@ -4,10 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from ltserve.engine.capacity import RUNTIME_BYTES
 
-from ltserve.package.reader import Package
-from tests.harness import serving, wait_until
+from tests.harness import memory_for, serving, wait_until
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
 COMMON = {"max_tokens": 40, "ignore_eos": True, "logprobs": 3, "return_token_ids": True}
@@ -65,12 +63,11 @@ def test_at_another_thread_count(smol_package, alone, threads):
 
 
 def test_after_preemption(smol_package, smol_server, alone):
-    native = Package.open(smol_package).native()
     for style in range(2):
         length = smol_server.http.post("/tokenize", json={"prompt": prompt(style)}).json()["count"]
         # Room for our request and for its elder's first block: when the elder grows, ours must give way.
         blocks = -(-(length + 40) // 32)
-        memory = native.weight_bytes + RUNTIME_BYTES + blocks * native.block_bytes
+        memory = memory_for(smol_package, blocks)
         with serving(smol_package, "--memory", memory) as server, ThreadPoolExecutor(1) as pool:
             elder = pool.submit(server.complete, [100], max_tokens=90, ignore_eos=True)
             wait_until(lambda: server.metric("num_requests_running"))

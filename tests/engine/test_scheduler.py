@@ -39,13 +39,15 @@ def undisturbed(request):
 class Worker:
     def __init__(self):
         self.slots, self.sampled, self.plans, self.computed = {}, {}, deque(), 0
-        self.writers = {}
+        self.writers, self.host = {}, {}
 
     def send(self, plan):
         self.plans.append(msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=StepPlan))
 
     def step(self):
         plan = self.plans.popleft()
+        if plan.paging:
+            self.rearrange(plan.paging)
         assert len({chunk.adapter for chunk in plan.chunks} - {None}) <= SLOTS
         for chunk in plan.chunks:
             for position, token in enumerate(chunk.tokens, chunk.start):
@@ -56,6 +58,16 @@ class Worker:
         results = [self.answer(chunk) for chunk in plan.chunks]
         self.sampled = {c.sequence: r.tokens[-1] for c, r in zip(plan.chunks, results, strict=True) if r.tokens}
         return StepResult(plan.number, results, 0)
+
+    def rearrange(self, paging):
+        for move in paging.moves:
+            slots = [(move.block, i) for i in range(SIZE)]
+            if move.to_host:
+                self.host[move.place] = [(self.slots[slot], self.writers[slot]) for slot in slots]
+            else:
+                for slot, contents in zip(slots, self.host[move.place], strict=True):
+                    self.slots[slot], self.writers[slot] = contents
+        self.slots = {slot: token for slot, token in self.slots.items() if slot[0] < paging.blocks}
 
     def answer(self, chunk):
         slots = [(chunk.blocks[i // SIZE], i % SIZE) for i in range(chunk.start + len(chunk.tokens))]
@@ -81,12 +93,13 @@ class Worker:
 
 
 class Bench:
-    def __init__(self, blocks=16, max_tokens=10, max_sequences=6, speculate=False, stages=1):
+    def __init__(self, blocks=16, max_tokens=10, max_sequences=6, speculate=False, stages=1, host_blocks=0):
         self.scheduler = Scheduler(
             blocks=blocks,
             block_size=SIZE,
             max_tokens=max_tokens,
             max_sequences=max_sequences,
+            host_blocks=host_blocks,
             max_adapters=SLOTS,
             speculate=speculate,
             stages=stages,
@@ -121,7 +134,12 @@ class Bench:
 @pytest.mark.parametrize("speculate", [False, True])
 @pytest.mark.parametrize("stages", [1, 3])
 def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, stages):
-    rng, bench, cancelled = random.Random(seed), Bench(speculate=speculate, stages=stages), set()
+    host_blocks = [0, 3, 40][seed % 3]
+    rng, bench, cancelled = (
+        random.Random(seed),
+        Bench(speculate=speculate, stages=stages, host_blocks=host_blocks),
+        set(),
+    )
     prefixes = [rng.choices(range(VOCAB), k=24) for _ in range(3)]
     for _ in range(200):
         prompt = rng.choice(prefixes)[: rng.randrange(25)] + rng.choices(range(VOCAB), k=rng.randint(1, 9))
@@ -144,6 +162,9 @@ def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, 
         if rng.random() < 0.02:
             cancelled.update(bench.scheduler.forget_worker())
             bench.worker = Worker()
+        if seed % 2 and rng.random() < 0.2:  # a job borrows, or gives back
+            bench.scheduler.pool.resize(rng.choice([16, 16, rng.randint(1, 15)]))
+    bench.scheduler.pool.resize(16)
     bench.drain()
 
     for sequence, events in bench.events.items():
@@ -161,11 +182,28 @@ def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, 
     pool = bench.scheduler.pool
     assert pool.free == pool.size
     assert not any(pool._references)
+    assert (pool.used, pool.cached, pool._overdue, len(pool._host)) == (0, len(pool._keys), 0, host_blocks)
+    assert pool.restored or host_blocks < 40
     assert bench.scheduler.preemptions
     assert speculate == any(
         len(getattr(event, "tokens", ())) > 1 for events in bench.events.values() for event in events
     )
     assert any(sequence.cached_tokens for sequence in bench.events)
+
+
+def test_blocks_are_lent_only_once_nobody_uses_them():
+    bench, prompt = Bench(), [1] * 41
+    first = bench.submit(Request(prompt[:33], 8))
+    while not bench.events[first]:
+        bench.advance()
+    bench.scheduler.pool.resize(6)
+    bench.advance()
+    assert bench.scheduler.pool.kept == 16
+    bench.scheduler.finish(first)
+    bench.submit(Request(prompt[:20], 2))
+    bench.drain()
+    assert bench.scheduler.pool.kept == 6
+    assert max(block for block, _ in bench.worker.slots) < 6
 
 
 def test_choices_compute_their_prompt_once():

@@ -100,7 +100,6 @@ def test_one_frozen_rank_fails_health(grid, undisturbed):
 
 
 def test_on_one_host_only_the_api_listens(grid):
-    processes = [psutil.Process(grid.process.pid), *grid.workers()]
     assert grid.listeners() == {grid.url.removeprefix("http://"), grid.grpc_address}
 
 

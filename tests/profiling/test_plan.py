@@ -1,0 +1,150 @@
+"""`lt-profile MODEL`."""
+
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from ltserve.compile import outline
+from ltserve.package.reader import Package
+from ltserve.profiling.advice import advise
+from ltserve.profiling.forecast import Workload, forecast
+from ltserve.profiling.shape import Shape
+from ltserve.spec.options import BuildSpec, EngineOptions
+from tests.harness import SMOL, compile_package, refusal, run
+
+GIB = 1 << 30
+WIDTH, INNER, LAYERS, KV, VOCAB = 8192, 28672, 80, 8 * 128, 128256
+LLAMA_70B = {
+    "model_type": "llama",
+    "hidden_size": WIDTH,
+    "intermediate_size": INNER,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": VOCAB,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": False,
+}
+IN_BLOCKS = LAYERS * WIDTH * (2 * WIDTH + 2 * KV + 3 * INNER)
+
+
+def config_only(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(LLAMA_70B | changes), encoding="utf-8-sig")
+    return folder
+
+
+def profile(*arguments, status=0):
+    done = run("lt-profile", *arguments, "--json")
+    assert done.returncode == status, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_70b_on_four_gpus_is_the_arithmetic(tmp_path):
+    options = "--device", "cuda", "--tp", 4, "--memory", "80GiB", "--max-model-len", 8192, "--max-num-seqs", 32
+    plan = profile(config_only(tmp_path), *options)["plan"]
+    weights = 2 * (IN_BLOCKS + 2 * VOCAB * WIDTH) // 4 + 4 * WIDTH * (2 * LAYERS + 1)  # norms are whole, in float32
+    token = LAYERS * 2 * KV * 2 // 4
+    assert list(plan["processes"]) == [f"rank {rank}" for rank in range(4)]
+    for held in plan["processes"].values():
+        assert held["weights"] == weights + 64 * 4  # and the rotary frequencies
+        assert held["kv_in_use"] == 32 * 8192 * token == 20 * GIB
+        assert sum(held.values()) == plan["peak"]
+    assert plan["fault"] is None
+    assert (76 * GIB - weights) / token < plan["kv_tokens"] < (79 * GIB - weights) / token
+
+
+def test_what_does_not_fit_gets_advice_that_does(tmp_path):
+    spec, options = BuildSpec(str(config_only(tmp_path, num_hidden_layers=8)), tp=1), EngineOptions(memory=23 * GIB)
+    work = Workload(32, 8192, 0, None, 8)
+
+    def fault(spec=spec, options=options, **changes):
+        return forecast(outline.shape_of(spec), options, "cuda", replace(work, **changes)).fault
+
+    assert "of the 32 requests" in fault()
+    advice = advise(
+        spec, outline.shape_of(spec), options, "cuda", work, lambda specs: list(map(outline.shape_of, specs))
+    )
+    given = dict(each.split() for each in list(advice) if each != "--quant nvfp4")
+    assert list(given) == ["--kv-dtype", "--quant", "--max-num-seqs", "--max-model-len", "--tp", "--memory"]
+    assert not any(fault(replace(spec, **change)) for change in ({"kv_dtype": "fp8"}, {"quant": "int8"}, {"tp": 2}))
+    for flag, field in ("--max-num-seqs", "sequences"), ("--max-model-len", "tokens"):
+        assert not fault(**{field: int(given[flag])})
+        assert fault(**{field: int(given[flag]) + 1})
+    enough = int(given["--memory"].removesuffix("MiB")) << 20
+    assert not fault(options=EngineOptions(memory=enough))
+    assert fault(options=EngineOptions(memory=enough - (1 << 20)))
+
+
+def test_a_ready_made_checkpoint_is_planned_in_its_own_format(tmp_path):
+    recipe = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    shape = outline.shape_of(BuildSpec(str(config_only(tmp_path, quantization_config=recipe))))
+    assert shape.quant == "fp8-block"
+    assert shape.ranks[0].weight_bytes == pytest.approx(IN_BLOCKS + 4 * VOCAB * WIDTH, rel=0.002)
+
+
+def test_a_config_gives_the_shape_of_its_package(tiny_folder, grid_package):
+    package = Package.open(grid_package)
+    planned, built = (
+        outline.shape_of(BuildSpec(str(tiny_folder), tp=2, pp=2)),
+        Shape.of(package.manifest, package.native()),
+    )
+    assert planned == built
+
+
+def test_a_hub_model_is_planned_without_its_weights(tmp_path):
+    done = run("lt-profile", SMOL, "--memory", "500MiB", env={"HF_HUB_CACHE": str(tmp_path)})
+    assert done.returncode == 1, done.stderr
+    assert "It does not fit: 500MiB of memory is too little for weights 257MiB" in done.stdout
+    assert "cheapest first: --memory " in done.stdout
+    assert list(tmp_path.rglob("config.json"))
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--trace", "t.json"], "nothing to trace"),
+        (["--html", "no/such/folder/r.html"], "its folder does not exist"),
+        (["--measure", "--device", "cuda"], "no --device cuda"),
+        (["--train-tokens", "4096"], "the context is 2048"),
+        (["--train-tokens", "64", "--rank", "17"], "over the 16 of --max-lora-rank"),
+    ],
+)
+def test_bad_options_are_named(tiny_package, arguments, message):
+    assert message in refusal("lt-profile", tiny_package, *arguments)
+
+
+def check(report):
+    measured = report["measured"]
+    assert report["plan"]["peak"] == pytest.approx(measured["peak"], rel=0.1)
+    assert (
+        sum(abs(process["held"]["unaccounted"]) for process in measured["processes"].values()) < 0.05 * measured["peak"]
+    )
+
+
+def test_measuring_sets_the_system_beside_the_plan(smol_package, tmp_path):
+    workload = "--max-model-len", 300, "--max-num-seqs", 2, "--max-adapters", 2, "--train-tokens", 64
+    report = profile(smol_package, "--measure", *workload, "--trace", tmp_path / "trace.json")
+    check(report)
+    planned, worker = report["plan"]["processes"]["rank 0"], report["measured"]["processes"]["rank 0"]
+    for purpose in "weights", "gradients", "optimizer", "adapters":
+        assert worker["peaks"][purpose] == pytest.approx(planned[purpose], rel=0.05)
+    assert worker["peaks"]["activations"] == pytest.approx(planned["activations"], rel=0.2)
+    assert max(worker["kernel_seconds"], key=worker["kernel_seconds"].get) == "linear"
+    peaks = [worker["layer_peaks"][name] for name in ("model.layers.3", "model.layers.20", "head")]
+    assert peaks == sorted(set(peaks))  # each block of a training pass adds what it keeps
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {event["ph"] for event in events} == {"M", "C", "X"}
+    assert any((event["name"], event.get("cat")) == ("attention_backward", "model.layers.7") for event in events)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("quant", ["bf16", "nvfp4"])
+@pytest.mark.parametrize("size", ["135M", "360M"])
+def test_the_plan_holds_for_each_model_format_and_layout(tmp_path, size, quant, tp):
+    package = compile_package(SMOL.replace("135M", size), tmp_path / "model.pt2", "--quant", quant, "--tp", tp)
+    for job in (), ("--train-tokens", 128):
+        check(profile(package, "--measure", "--max-model-len", 1024, "--max-num-seqs", 4, *job))
+    package.unlink()
