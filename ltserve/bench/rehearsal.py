@@ -21,6 +21,7 @@ from ltserve.bench.workload import Call
 from ltserve.package.adapter import AdapterFiles, Lora, Record
 from ltserve.package.lora_config import LoraConfig
 from ltserve.package.reader import Package
+from ltserve.profiling.budget import head_rows
 from ltserve.profiling.forecast import Workload
 from ltserve.profiling.recording import Recorder
 from ltserve.spec.errors import LtserveError
@@ -102,8 +103,8 @@ async def _load(server: Server, package: Package, work: Workload, adapters: list
         await server.ask("POST", "/v1/completions", json=body, timeout=WORK_SECONDS)
 
     async def score() -> None:
-        """No step takes more."""
-        await complete(base, prompts[0][: package.native().max_tokens], max_tokens=1, echo=True, logprobs=0)
+        """With all the logits that a step may hold."""
+        await complete(base, prompts[0][: head_rows(len(vocabulary)) + 1], max_tokens=1, echo=True, logprobs=0)
 
     await score()
     for name in adapters:
@@ -112,7 +113,7 @@ async def _load(server: Server, package: Package, work: Workload, adapters: list
     if work.train_tokens:
         job = await _start_job(server, base, work.train_tokens, work.train_rank, package.manifest.layout.pp)
         while not job["finished_at"]:
-            await asyncio.sleep(2)
+            await asyncio.sleep(0.05)
             await score()
             job = await server.ask("GET", f"/v1/fine_tuning/jobs/{job['id']}")
         if job["status"] != "succeeded":
@@ -121,9 +122,9 @@ async def _load(server: Server, package: Package, work: Workload, adapters: list
 
 async def _start_job(server: Server, base: str, tokens: int, rank: int, stages: int) -> Any:
     """Its packs are as full as any can be: a longest example, and all the company that fits."""
-    company = [tokens] * (COMPANY_TOKENS // tokens) + [COMPANY_TOKENS % tokens - 12]
+    company = [tokens] * (COMPANY_TOKENS // tokens) + [COMPANY_TOKENS % tokens - 4]
     sizes = [size for size in (tokens, *company) if size > 0] * stages
-    lines = ({"prompt": f"{i:04}", "completion": f" {Call(size, 0).prompt()}"} for i, size in enumerate(sizes))
+    lines = ({"prompt": Call(1, 0).prompt(), "completion": f" {Call(size, 0).prompt()}"} for size in sizes)
     upload = {"file": ("workload.jsonl", msgspec.json.Encoder().encode_lines(lines))}
     file = await server.ask("POST", "/v1/files", data={"purpose": "fine-tune"}, files=upload)
     settings = {"n_epochs": 2, "batch_size": min(len(sizes), 256), "max_length": tokens, "rank": rank}

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -45,6 +46,7 @@ def resident(address: int, size: int) -> int:
     return (len(pages) - pages.count(0)) * mmap.PAGESIZE
 
 
+@cache
 def page_size() -> int:
     """In which a mapping that asks for huge pages takes memory."""
     switch, size = _HUGE_PAGES / "enabled", _HUGE_PAGES / "hpage_pmd_size"

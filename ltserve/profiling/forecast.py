@@ -1,5 +1,6 @@
 """What a workload would take, and whether a server with the same options would hold it."""
 
+import sys
 from collections import Counter
 
 from msgspec import Struct
@@ -38,7 +39,7 @@ class Forecast(Struct, frozen=True):
     limit: int  # of the host, or of each GPU
     peak: int  # there
     processes: dict[str, Bytes]  # at that peak
-    kv_tokens: int  # that the pool would hold
+    kv_tokens: int  # that there is room for, at any concurrency
     recomputed: int | None  # blocks, by the job on a rank
     fault: str | None  # why it does not fit
     advice: list[str] = []  # changes that would make it fit, cheapest first
@@ -56,8 +57,9 @@ def forecast(shape: Shape, options: EngineOptions, device: Device, work: Workloa
         granted = capacity.grant(sizes, shape, least, most) if job else 0
         pool = sizes.blocks - (sizes.blocks_for(granted) if sizes.train_bytes is None else 0)
         fault = _fault(shape, work, sizes, pool, least, granted)
+        room = capacity.plan(replace(options, max_num_seqs=sys.maxsize), shape, device).blocks - sizes.blocks + pool
     except TooLittle as error:
-        pool, fault = 0, str(error)
+        pool, room, fault = 0, 0, str(error)
 
     processes: dict[str, Bytes] = {}
     recomputed = None
@@ -80,7 +82,7 @@ def forecast(shape: Shape, options: EngineOptions, device: Device, work: Workloa
         processes[FRONT] = overheads.front(shape)
     peak = sum(totals) + sum(processes[FRONT].values()) if device == "cpu" else max(totals)
     described = shape.name, shape.quant, shape.kv_dtype, shape.layout, device, work
-    room = pool * shape.block_size
+    room *= shape.block_size
     return Forecast(*described, options.memory or limits.memory(), peak, processes, room, recomputed, fault)
 
 

@@ -8,6 +8,7 @@ from importlib.resources import files
 import jinja2
 import msgspec
 
+from ltserve.profiling.recording import Recording
 from ltserve.profiling.report import Report
 
 
@@ -17,8 +18,12 @@ def dashboard() -> str:
 
 
 def report(report: Report) -> str:
-    timeline = report.measured.timeline if report.measured else []
-    data = {"planned": report.plan.processes if report.plan else {}, "timeline": msgspec.to_builtins(timeline)}
+    recording = report.measured or Recording()
+    data = {
+        "planned": report.plan.processes if report.plan else {},
+        "measured": {name: process.at_peak() for name, process in recording.processes.items()},
+        "timeline": msgspec.to_builtins(recording.timeline),
+    }
     return _page("report", verdict=list(report.verdict()), tables=list(report.tables()), data=data)
 
 

@@ -26,6 +26,12 @@ class Process(Struct):
     kernel_seconds: dict[str, float] = {}
     layer_peaks: dict[str, int] = {}
 
+    def at_peak(self) -> Bytes:
+        """Readings are taken between steps, when what their activations took lies free."""
+        held = self.held
+        moved = min(held["slack"], self.peaks["activations"] - held["activations"])
+        return held | {"activations": held["activations"] + moved, "slack": held["slack"] - moved}
+
     def add(self, ledger: Ledger) -> None:
         if ledger.system > self.system:
             self.held, self.system = ledger.held, ledger.system

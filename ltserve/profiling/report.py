@@ -36,7 +36,7 @@ class Report(Struct, frozen=True):
                 + (f", a job at rank {work.train_rank} on {work.train_tokens:,} tokens" if work.train_tokens else "")
             )
             yield f"Planned peak: {_mib(plan.peak)} of {_mib(plan.limit)} MiB on {where}"
-            yield f"The KV pool holds {plan.kv_tokens:,} tokens" + (
+            yield f"There is room for the KV of {plan.kv_tokens:,} tokens" + (
                 f", and the job recomputes {plan.recomputed} blocks" if plan.recomputed else ""
             )
             yield f"It does not fit: {plan.fault}" if plan.fault else "It fits"
@@ -66,7 +66,7 @@ class Report(Struct, frozen=True):
             if name in planned:
                 columns[f"{name} planned" if measured else name] = _rows(planned[name], split_kv=False)
             if name in measured:
-                held = _at_peak(measured[name]) if planned else measured[name].held
+                held = measured[name].at_peak() if planned else measured[name].held
                 columns[f"{name} measured" if planned else name] = _rows(held, split_kv=not planned)
         labels = [label for label in next(iter(columns.values())) if any(each[label] for each in columns.values())]
         return Table(
@@ -83,13 +83,6 @@ def _rows(held: Bytes, *, split_kv: bool) -> Counter[str]:
         label = purpose.replace("kv", "KV").replace("_", " ")
         rows[label if split_kv else label.split()[0]] += held.get(purpose, 0)
     return rows
-
-
-def _at_peak(process: Process) -> Bytes:
-    """Readings are taken between steps, when what their activations took lies free."""
-    held = process.held
-    moved = min(held["slack"], process.peaks["activations"] - held["activations"])
-    return held | {"activations": held["activations"] + moved, "slack": held["slack"] - moved}
 
 
 def _kernels(processes: dict[str, Process]) -> Table:

@@ -14,7 +14,7 @@ class Arena:
     def __init__(self, size: int, step_bytes: int | None, account: Account) -> None:
         self._region, self._size, self._step_bytes, self._account = Region([size]), size, step_bytes, account
         self._job: Bytes = {}
-        self._refused = False
+        self._refused, self._reach = False, 0
         _ops.open_arena(self._region.tensors[0])
         allocator.keep_little()
         self.grant(0)
@@ -40,7 +40,7 @@ class Arena:
         self._account.note(job)
 
     def held(self) -> Bytes:
-        live = min(self._tally(self.job_bytes), resident := self._region.resident())
+        live = min(self._tally(self.job_bytes), resident := self._region.resident([self._reach]))
         self._account.note({"slack": resident - live})
         return self._job | {"activations": max(0, live - self.job_bytes), "slack": resident - live}
 
@@ -51,7 +51,7 @@ class Arena:
         return refused or isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
 
     def _tally(self, job_bytes: int) -> int:
-        live, peak, refused = _ops.arena_counts()
+        live, peak, refused, self._reach = _ops.arena_counts()
         self._account.note({"activations": max(0, peak - job_bytes)})
         self._refused |= bool(refused)
         return int(live)

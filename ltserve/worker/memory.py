@@ -22,8 +22,14 @@ class Region:
         self._advise("MADV_HUGEPAGE", 0, len(self._map))
         self.tensors = [self._whole[offset : offset + size] for offset, size in zip(self._offsets, sizes, strict=True)]
 
-    def resident(self) -> int:
-        return usage.resident(self._whole.data_ptr(), len(self._map))
+    def resident(self, used: list[int] | None = None) -> int:
+        """If only so much of each tensor was ever `used`, the gigabytes beyond need not be asked about."""
+        page, base, total, done = usage.page_size(), self._whole.data_ptr(), 0, 0
+        for offset, size in zip(self._offsets, used or map(len, self.tensors), strict=True):
+            first = max(done, (base + offset) // page * page - base)
+            done = min(len(self._map), -(-(base + offset + size) // page) * page - base)
+            total += usage.resident(base + first, done - first) if first < done else 0
+        return total
 
     def keep(self, sizes: list[int]) -> None:
         """Gives back all but so much of each tensor. Huge pages are turned off there, or one would fill it again."""

@@ -32,9 +32,9 @@ class Meter:
 
     def read(self, kernels: bool = False) -> Reading:
         held = self._arena.held()
-        held["weights"], held["kv_free"] = self._weight_bytes, self._pages.region.resident()
+        held["weights"], held["kv_free"] = self._weight_bytes, self._pages.resident()
         held["adapters"] = held.get("adapters", 0) + self._adapters.own.region.resident()
-        held["offloaded"] = self._host.region.resident() + self._adapters.host.region.resident()
+        held["offloaded"] = self._host.resident() + self._adapters.host.region.resident()
         reading = self._account.read(held)
         return replace(reading, adapter_loads=dict(self._adapters.loads), kernels=self._log() if kernels else None)
 

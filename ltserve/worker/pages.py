@@ -14,20 +14,29 @@ class Pages:
     def __init__(self, rank: Rank, blocks: int) -> None:
         dtypes = [getattr(torch, page.dtype) for page in rank.pages]
         self._sizes = [math.prod(page.shape) * dtype.itemsize for page, dtype in zip(rank.pages, dtypes, strict=True)]
-        self.region, self._kept = Region([blocks * size for size in self._sizes]), blocks
+        self._region, self._kept = Region([blocks * size for size in self._sizes]), blocks
+        self._reach = 0  # no block from here on has been written
         self.tensors = [
             space.view(dtype).view(blocks, *page.shape)
-            for space, dtype, page in zip(self.region.tensors, dtypes, rank.pages, strict=True)
+            for space, dtype, page in zip(self._region.tensors, dtypes, rank.pages, strict=True)
         ]
+
+    def use(self, block: int) -> None:
+        self._reach = max(self._reach, block + 1)
+
+    def resident(self) -> int:
+        return self._region.resident([self._reach * size for size in self._sizes])
 
     def rearrange(self, paging: Paging, host: "Pages") -> None:
         for move in paging.moves:
             self._copy(move, host)
         if paging.blocks != self._kept:
             self._kept = paging.blocks
-            self.region.keep([paging.blocks * size for size in self._sizes])
+            self._region.keep([paging.blocks * size for size in self._sizes])
 
     def _copy(self, move: Move, host: "Pages") -> None:
+        self.use(move.block)
+        host.use(move.place)
         for ours, theirs in zip(self.tensors, host.tensors, strict=True):
             if move.to_host:
                 theirs[move.place] = ours[move.block]

@@ -38,6 +38,7 @@ class Stepper:
         for chunk in chunks:
             self._fill_pending(chunk)
         inputs, positions, rows, tables = _inputs(chunks)
+        self._pages.use(max(max(chunk.blocks) for chunk in chunks))
         adapters, faults = self._choose_adapters(chunks)
         if earlier := mesh.incoming.get("serving"):
             inputs = earlier.receive(len(inputs), self._graphs.rank.carried)

@@ -42,7 +42,7 @@ def profile(*arguments, status=0):
 
 def test_70b_on_four_gpus_is_the_arithmetic(tmp_path):
     options = "--device", "cuda", "--tp", 4, "--memory", "80GiB", "--max-model-len", 8192, "--max-num-seqs", 32
-    plan = profile(config_only(tmp_path), *options)["plan"]
+    plan = profile(config_only(tmp_path), *options, "--max-adapters", 0)["plan"]
     weights = 2 * (IN_BLOCKS + 2 * VOCAB * WIDTH) // 4 + 4 * WIDTH * (2 * LAYERS + 1)  # norms are whole, in float32
     token = LAYERS * 2 * KV * 2 // 4
     assert list(plan["processes"]) == [f"rank {rank}" for rank in range(4)]
@@ -51,7 +51,7 @@ def test_70b_on_four_gpus_is_the_arithmetic(tmp_path):
         assert held["kv_in_use"] == 32 * 8192 * token == 20 * GIB
         assert sum(held.values()) == plan["peak"]
     assert plan["fault"] is None
-    assert (76 * GIB - weights) / token < plan["kv_tokens"] < (79 * GIB - weights) / token
+    assert (78.8 * GIB - weights) / token < plan["kv_tokens"] < (79 * GIB - weights) / token
 
 
 def test_what_does_not_fit_gets_advice_that_does(tmp_path):

@@ -44,10 +44,10 @@ class Arena final : public c10::Allocator {
 
   int64_t live() const { return live_.load(std::memory_order_relaxed); }
 
-  // Bytes in use, their peak since the last call, and the latest request that was refused since then.
+  // Bytes in use; since the last call, their peak and the latest request that was refused; and the furthest ever used.
   std::vector<int64_t> counts() {
     const std::lock_guard lock(mutex_);
-    return {live(), std::exchange(peak_, live()), std::exchange(refused_, 0)};
+    return {live(), std::exchange(peak_, live()), std::exchange(refused_, 0), reach_};
   }
 
   c10::DataPtr allocate(size_t bytes) override {
@@ -75,7 +75,7 @@ class Arena final : public c10::Allocator {
     const auto [offset, room] = *gap;
     gaps_.erase(gap);
     if (room > length) gaps_[offset + length] = room - length;
-    peak_ = std::max(peak_, live_ += length);
+    peak_ = std::max(peak_, live_ += length), reach_ = std::max(reach_, offset + length);
     *reinterpret_cast<int64_t*>(base_ + offset) = length;
     return base_ + offset + kHeader;
   }
@@ -100,7 +100,7 @@ class Arena final : public c10::Allocator {
   std::mutex mutex_;
   std::map<int64_t, int64_t> gaps_;  // lengths by offset
   uint8_t* base_ = nullptr;
-  int64_t size_ = 0, limit_ = 0, peak_ = 0, refused_ = 0;
+  int64_t size_ = 0, limit_ = 0, peak_ = 0, refused_ = 0, reach_ = 0;
   std::atomic<int64_t> live_ = 0;
 };
 

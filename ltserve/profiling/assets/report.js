@@ -1,6 +1,4 @@
-const { planned, timeline } = JSON.parse($("data").textContent);
-const size = ({ held }) => sum(Object.values(held).flatMap(Object.values));
-const measured = timeline.length ? timeline.reduce((most, each) => (size(each) > size(most) ? each : most)).held : {};
+const { planned, measured, timeline } = JSON.parse($("data").textContent);
 
 const bars = {};
 for (const name of Object.keys({ ...planned, ...measured })) {
