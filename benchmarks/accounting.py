@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 from servers import running
 
-ROUNDS, TOKENS = 15, 200
+ROUNDS, TOKENS = 20, 50
 
 
 def stream(client: httpx.Client, *, read: bool) -> tuple[float, int]:
