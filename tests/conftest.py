@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from ltserve.host.files import locked
 from ltserve.kernels import build, library
 from tests.checkpoints import make_checkpoint
 from tests.harness import compile_package, serving
@@ -16,23 +17,35 @@ os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
 
 
 @pytest.fixture(scope="session")
-def tiny_folder(tmp_path_factory):
-    return make_checkpoint(tmp_path_factory.mktemp("checkpoint") / "tiny")
+def once(tmp_path_factory, worker_id):
+    """Makes a file or folder for all of this run's processes."""
+    root = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+    def made(name, make):
+        with locked(path := root / name):
+            return path if path.exists() else make(path)
+
+    return made
 
 
 @pytest.fixture(scope="session")
-def tiny_package(tiny_folder):
-    return compile_package(tiny_folder, tiny_folder.parent / "tiny.pt2")
+def tiny_folder(once):
+    return once("tiny", make_checkpoint)
 
 
 @pytest.fixture(scope="session")
-def grid_package(tiny_package):
-    return compile_package(tiny_package, tiny_package.with_name("grid.pt2"), "--tp", 2, "--pp", 2)
+def tiny_package(once, tiny_folder):
+    return once("tiny.pt2", lambda path: compile_package(tiny_folder, path))
 
 
 @pytest.fixture(scope="session")
-def smol_package(tmp_path_factory):
-    return compile_package(ROOT / "examples/model.py", tmp_path_factory.mktemp("smol") / "smol.pt2")
+def grid_package(once, tiny_package):
+    return once("grid.pt2", lambda path: compile_package(tiny_package, path, "--tp", 2, "--pp", 2))
+
+
+@pytest.fixture(scope="session")
+def smol_package(once):
+    return once("smol.pt2", lambda path: compile_package(ROOT / "examples/model.py", path))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """`lt-profile`."""
 
 import asyncio
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -88,6 +89,7 @@ def lt_profile(
         work = Workload(max_num_seqs, max_model_len or 0, max_adapters or 0, train_tokens, rank)
         plan = _plan(spec, options, device, work)
         if measure and not plan.fault:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # by an exception, which ends the server too
             package = language_model(builds.obtain(spec), "--measure")
             recorder = asyncio.run(rehearsal.rehearse(package, options, plan.workload))
 
@@ -110,6 +112,8 @@ def _plan(spec: BuildSpec, options: EngineOptions, device: Device, work: Workloa
     shape = builds.shape(spec)
     work = replace(work, tokens=work.tokens or shape.context_length)
     if work.train_tokens:
+        if (shape.max_adapters if options.max_adapters is None else options.max_adapters) == 0:
+            raise LtserveError("a server trains only if it has an adapter slot; raise --max-adapters")
         if work.train_tokens > shape.context_length:
             raise LtserveError(f"--train-tokens is {work.train_tokens}, and the context is {shape.context_length}")
         if work.train_rank > (most := options.max_lora_rank or shape.max_lora_rank):

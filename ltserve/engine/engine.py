@@ -52,7 +52,7 @@ class Engine:
                 host_blocks=sizes.host_blocks,
                 host_slots=sizes.host_slots,
                 arena_bytes=sizes.spare + overheads.step(self._shape),
-                step_bytes=overheads.step(self._shape) + overheads.MARGIN // 2 if options.memory else None,
+                step_bytes=overheads.step(self._shape) if options.memory else None,
                 train_share=options.train_share,
                 place=Place((0, sizes.ranks)),
             ),
@@ -74,7 +74,7 @@ class Engine:
         self.lender = Lender(self._scheduler, sizes, self._shape, self._dispatch)
         self.metrics = Metrics(self.load, block_size=native.block_size, blocks=sizes.blocks)
         self._live: dict[Sequence, tuple[Generation, Timeline]] = {}
-        self._closed = False
+        self._started = self._closed = False
         self._repaid = asyncio.Event()  # the last job's memory
         self._repaid.set()
 
@@ -169,8 +169,10 @@ class Engine:
         self.metrics.finished(self._live.pop(sequence)[1], sequence.request, reason)
 
     def _on_ready(self, ready: Ready) -> None:
-        if self._options.memory and ready.runtime > overheads.WORKER_RUNTIME:
-            self.lender.withhold(ready.runtime - overheads.WORKER_RUNTIME)
+        excess = ready.runtime - overheads.WORKER_RUNTIME - overheads.MARGIN // 4
+        if self._options.memory and excess > 0 and not self._started:
+            self.lender.withhold(excess)
+        self._started = True
         log.info(
             "Workers ready: tp %d, pp %d, %s kernels, %d threads each, KV for %d tokens",
             self.manifest.layout.tp,

@@ -21,17 +21,21 @@ class Lender:
         self._changed: asyncio.Event | None = None  # while a job waits
 
     def withhold(self, size: int) -> None:
-        """From the pool for good, as each rank's runtime has turned out so much larger than planned."""
-        sizes, pool = self._sizes, self._scheduler.pool
-        if (left := pool.size - sizes.blocks_for(size)) >= sizes.blocks or self.blocks:
-            return
-        if (lacking := self._shape.blocks(sizes.max_model_len) - left) > 0:
+        """From the pool for good, as each rank's runtime has turned out so much larger than the plan allows for."""
+        sizes = self._sizes
+        left, length = sizes.blocks - sizes.blocks_for(size), sizes.max_model_len
+        if (lacking := self._shape.blocks(length) - left) > 0:
             raise LtserveError(
                 f"this build of torch takes {mib(size)} more than planned; "
-                f"give --memory {mib(sizes.limit + lacking * sizes.block_bytes)} or more, or lower --max-model-len"
+                f"give --memory {mib(sizes.limit + lacking * sizes.block_bytes)} with --max-model-len {length}"
+                + (f", or only --max-model-len {left * self._shape.block_size}" if left > 0 else "")
             )
         self._sizes = replace(sizes, blocks=left)
-        pool.resize(left)
+        self._scheduler.pool.resize(left)
+
+    @property
+    def keeps_waiting(self) -> bool:
+        return self._changed is not None
 
     def grant(self, job: Job, at_least: int = 0) -> int:
         """Bytes for each rank. Refuses a job that could never fit."""
@@ -68,7 +72,7 @@ class Lender:
             self.recalled, self.recalls = True, self.recalls + 1
 
     async def _until(self, ready: Callable[[], bool]) -> None:
-        """Every request ends, so each of these waits does."""
+        """Serving comes first, so this lasts for as long as such requests keep coming, or until the job is stopped."""
         try:
             while not ready():
                 self._changed = asyncio.Event()

@@ -75,7 +75,8 @@ class Supervisor:
         if self.up and not self._measuring:
             self._measuring, self._asked = asyncio.get_running_loop().create_future(), time.monotonic()
             self._pool.send(frame(Measure(kernels)))
-        if self._measuring:
+        # A log that came late is handed over before the next can replace it.
+        if self._measuring and not (kernels and any(reading.kernels for reading in self._readings)):
             await asyncio.wait([self._measuring], timeout=max(0, self._asked + MEASURE_SECONDS - time.monotonic()))
         readings = self._readings
         if kernels:  # each call is reported once

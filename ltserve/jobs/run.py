@@ -24,6 +24,7 @@ from ltserve.spec.training import Feed, Order, Outcome, Row, SaveAdapter, SaveSt
 
 SAVE_SECONDS = 30  # of work that a kill may cost
 PACKS_FOR_EACH_STAGE = 7  # in an order, for each stage past the first: a pipeline then idles an eighth of its time
+PATIENCE_SECONDS = 2
 MAX_LOSSES = 3  # of workers, with no new step in between
 
 
@@ -106,7 +107,7 @@ class Run:
         plan, progress = self.plan, self.progress
         state = str(self._state(progress.step)) if progress.step else None
         beginning = asyncio.ensure_future(self._engine.begin_training(replace(plan.begin, state=state), plan.job))
-        await race(beginning, self._stopping.wait())
+        await race(beginning, self._stopping.wait(), self._explain_waiting(listener))
         if beginning.cancelled():
             return
         note = _checked(beginning.result()).note
@@ -129,6 +130,12 @@ class Run:
                 await listener.stepped(await self._step())
         except _Stopped:
             await self._save()
+
+    async def _explain_waiting(self, listener: Listener) -> None:
+        await asyncio.sleep(PATIENCE_SECONDS)
+        if self._engine.lender.keeps_waiting:
+            await listener.note("Waiting for memory that requests are using; see --memory and --train-memory")
+        await asyncio.Event().wait()
 
     async def _step(self) -> Step:
         plan, number, began = self.plan, self.progress.step + 1, time.monotonic()

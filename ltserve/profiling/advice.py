@@ -13,6 +13,13 @@ from ltserve.spec.options import BuildSpec, Device, EngineOptions
 Outline = Callable[[list[BuildSpec]], list[Shape | str]]
 
 _MOST_MIB = 1 << 30
+_LESS = (  # an option, its field of the workload, and the least that is of any use
+    ("--max-num-seqs", "sequences", 1),
+    ("--max-adapters", "adapters", 1),
+    ("--max-model-len", "tokens", 256),
+    ("--train-tokens", "train_tokens", 64),
+    ("--rank", "train_rank", 1),
+)
 
 
 def advise(
@@ -21,6 +28,7 @@ def advise(
     """Formats that barely change answers come first, then less work, then 4 bits, and last more hardware."""
 
     def fits(shape: Shape = shape, options: EngineOptions = options, **changes: int) -> bool:
+        options = replace(options, max_adapters=changes.get("adapters", options.max_adapters))
         return not forecast(shape, options, device, replace(work, **changes)).fault
 
     def most(field: str, least: int) -> int:
@@ -36,14 +44,10 @@ def advise(
     def first(*candidates: str) -> list[str]:
         return [flags for flags in candidates if flags in fitting][:1]
 
-    mild = first("--kv-dtype fp8") + first("--quant int8")
-    yield from mild or first("--quant int8 --kv-dtype fp8")
-    less = (
-        ("--max-num-seqs", "sequences", 1),
-        ("--max-model-len", "tokens", 256),
-        ("--train-tokens", "train_tokens", 64),
-    )
-    yield from (f"{flag} {value}" for flag, field, least in less if (value := most(field, least)))
+    if options.host_memory and fits(options=replace(options, host_memory=0)):
+        yield "--host-memory 0"
+    yield from first("--kv-dtype fp8") + first("--quant int8") or first("--quant int8 --kv-dtype fp8")
+    yield from (f"{flag} {value}" for flag, field, least in _LESS if (value := most(field, least)))
     yield from first("--quant nvfp4", "--quant nvfp4 --kv-dtype fp8")
     yield from first(*(flags for flags in builds if flags.startswith("--tp")))
     sizes = range(1, _MOST_MIB)

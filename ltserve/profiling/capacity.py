@@ -16,6 +16,10 @@ from ltserve.spec.options import Device, EngineOptions
 class TooLittle(LtserveError):
     """Memory. Any other mistake in the options is a plain error."""
 
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}; {remedy}")
+        self.cause = cause
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -82,15 +86,17 @@ def plan(options: EngineOptions, shape: Shape, device: Device = "cpu") -> Capaci
         raise TooLittle(
             f"{mib(limit)} of memory is too little for {breakdown(fixed, reserved)}, headroom {mib(headroom)}, "
             + (f"--train-memory {mib(training)}, " if training else "")
-            + f"and {mib(kv)} for the KV of {wanted} tokens; give --memory {mib(taken + training + kv)} or more"
-            + (", or lower --max-model-len" if options.max_model_len else ", or less for a shorter context")
+            + f"and {mib(kv)} for the KV of {wanted} tokens",
+            f"give --memory {mib(taken + training + kv)} or more"
+            + (", or lower --max-model-len" if options.max_model_len else ", or less for a shorter context"),
         )
     warnings = []
     if not options.max_model_len and length < context:
         warnings.append(f"Memory allows a context of {length} tokens, of the model's {context}; see --memory")
 
-    # One context comes first. Of the rest, more adapters may have a quarter.
-    if (slots := min(asked, 1 + (spare - least) // 4 // slot_bytes)) < asked:
+    # One context comes first. Of the rest, more adapters may have a quarter, or all if they were asked for by number.
+    room = (spare - least) // (4 if options.max_adapters is None else 1)
+    if (slots := min(asked, 1 + room // slot_bytes)) < asked:
         warnings.append(f"Memory allows {slots} adapters at once, of the {asked} asked for; see --memory")
     spare -= max(0, slots - 1) * slot_bytes
     blocks = spare // block_bytes

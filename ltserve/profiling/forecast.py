@@ -59,7 +59,7 @@ def forecast(shape: Shape, options: EngineOptions, device: Device, work: Workloa
         fault = _fault(shape, work, sizes, pool, least, granted)
         room = capacity.plan(replace(options, max_num_seqs=sys.maxsize), shape, device).blocks - sizes.blocks + pool
     except TooLittle as error:
-        pool, room, fault = 0, 0, str(error)
+        pool, room, fault = 0, 0, error.cause
 
     processes: dict[str, Bytes] = {}
     recomputed = None

@@ -45,9 +45,10 @@ class Report(Struct, frozen=True):
         if measured:
             lost = sum(abs(process.held["unaccounted"]) for process in measured.processes.values())
             against = f", so the plan is off by {plan.peak / measured.peak - 1:+.1%}" if plan else ""
+            lost_share = lost / sum(process.system for process in measured.processes.values())
             yield (
-                f"Measured peak: {_mib(measured.peak)} of {_mib(measured.capacity)} MiB{against}; "
-                f"{lost / measured.peak:.1%} of it is unaccounted"
+                f"Peak since the server's start: {_mib(measured.peak)} of {_mib(measured.capacity)} MiB{against}; "
+                f"{lost_share:.1%} of what was seen is unaccounted"
             )
 
     def tables(self) -> Iterator[Table]:

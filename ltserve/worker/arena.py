@@ -1,10 +1,14 @@
 """The memory that a language model's worker makes its tensors in: see kernels/cpu/arena.h."""
 
+from collections.abc import Callable
+
 import torch
 
 from ltserve.host import allocator
 from ltserve.profiling.ledger import Account
+from ltserve.profiling.overheads import MARGIN
 from ltserve.spec.memory import Bytes
+from ltserve.spec.step import StepPlan, StepResult
 from ltserve.worker.memory import Region
 
 _ops = torch.ops.ltserve
@@ -12,7 +16,7 @@ _ops = torch.ops.ltserve
 
 class Arena:
     def __init__(self, size: int, step_bytes: int | None, account: Account) -> None:
-        self._region, self._size, self._step_bytes, self._account = Region([size]), size, step_bytes, account
+        self._region, self._step_bytes, self._account = Region([size]), step_bytes, account
         self._job: Bytes = {}
         self._refused, self._reach = False, 0
         _ops.open_arena(self._region.tensors[0])
@@ -24,13 +28,24 @@ class Arena:
         return sum(self._job.values())
 
     def grant(self, size: int) -> None:
-        """To a job, beside what a step takes."""
-        self._limit = self._size if self._step_bytes is None else self._step_bytes + size
+        """To a job. It cannot reach a step's share, so it is the job that fails if it takes too much."""
+        self._granted = size
+        self._limit(stepping=not size)
         self.trim()
+
+    def step(self, run: Callable[[StepPlan], StepResult], plan: StepPlan) -> StepResult:
+        if not self._granted:
+            return run(plan)
+        self._limit(stepping=True)
+        _ops.nest_calls(True)
+        result = run(plan)
+        _ops.nest_calls(False)
+        self._limit(stepping=False)
+        return result
 
     def trim(self) -> None:
         self.held()
-        _ops.limit_arena(self._limit)
+        _ops.trim_arena()
         allocator.trim()
 
     def label(self, job: Bytes) -> None:
@@ -49,6 +64,10 @@ class Arena:
         self._tally(self.job_bytes)
         refused, self._refused = self._refused, False
         return refused or isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
+
+    def _limit(self, *, stepping: bool) -> None:
+        if self._step_bytes is not None:
+            _ops.limit_arena(MARGIN // 2 + self._granted + stepping * self._step_bytes)
 
     def _tally(self, job_bytes: int) -> int:
         live, peak, refused, self._reach = _ops.arena_counts()

@@ -77,7 +77,7 @@ def _steps(package: Package, spec: WorkerSpec, account: Account, connection: soc
     def run(message: StepPlan | Measure) -> StepResult | Readings:
         if isinstance(message, Measure):
             return Readings([meter.read(message.kernels)])
-        return stepper.run(message)
+        return arena.step(stepper.run, message)
 
     channel = Channel(connection, run, spec.train_share, mesh)
     job = JobSlot(package, graphs, mesh, arena, channel)

@@ -40,17 +40,19 @@ class Meter:
 
     def _log(self) -> KernelLog:
         now, (names, table) = time.time(), torch.ops.ltserve.recorded_calls()
-        kernel, address, ago, took, live = table.numpy().T
+        kernel, address, ago, took, live, nested = table.numpy().T
         layers = list(dict.fromkeys([*self._layers.values(), "head"]))
         layer = np.full(len(address), -1)
         for each, name in self._layers.items():
             layer[address == each] = layers.index(name)
         embeds = kernel == (names.index("embed") if "embed" in names else -1)
         layer[np.isin(address, self._head) & ~embeds] = len(layers) - 1  # it may be tied to the embedding
-        # A call without a weight belongs to the layer of the last one that had one.
-        layer = layer[np.maximum.accumulate(np.arange(len(layer)) * (layer >= 0))].clip(0)
+        # A call without a weight belongs to the layer of the last one that had one, in the same step or pass.
+        for calls in np.flatnonzero(nested), np.flatnonzero(1 - nested):
+            own = layer[calls]
+            layer[calls] = own[np.maximum.accumulate(np.arange(len(own)) * (own >= 0))].clip(0)
         peaks = np.zeros(len(layers), np.int64)
-        np.maximum.at(peaks, layer, live - self._arena.job_bytes)
+        np.maximum.at(peaks, layer, live - (1 - nested) * self._arena.job_bytes)
         columns = (column[-LATEST_CALLS:].tolist() for column in (kernel, layer, now - ago / 1e9, took / 1e9))
         return KernelLog(
             dict(zip(names, np.bincount(kernel).tolist(), strict=True)),

@@ -9,7 +9,7 @@ import pytest
 from tests.harness import refusal, run, serving
 
 
-@pytest.mark.parametrize("command", ["lt-compile", "lt-serve"])
+@pytest.mark.parametrize("command", ["lt-compile", "lt-serve", "lt-profile"])
 def test_help_and_missing_models(command, tmp_path):
     assert "MODEL" in run(command, "--help").stdout
     assert "absent.pt2' does not exist" in refusal(command, tmp_path / "absent.pt2", env={"LT_PORT": "0"})

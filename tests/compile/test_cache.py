@@ -35,7 +35,7 @@ def ask(model, *args, env):
         return served_logprobs(server, IDS), "Writing the weights" in server.log
 
 
-@pytest.mark.parametrize("through_program", [False, True])
+@pytest.mark.parametrize("through_program", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_retraining_in_place_recompiles_and_nothing_else_does(tiny_folder, tmp_path, cache, through_program):
     model = folder = shutil.copytree(tiny_folder, tmp_path / "weekly")
     if through_program:
@@ -102,6 +102,7 @@ def hub(tiny_folder, tmp_path, cache):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_hub_model_compiles_once_and_then_needs_no_hub(hub, tiny_server):
     expected = served_logprobs(tiny_server, IDS)
     runs = [

@@ -43,6 +43,7 @@ def test_it_is_short():
     assert len(EXAMPLE.read_text().splitlines()) < 100
 
 
+@pytest.mark.slow
 def test_without_its_source_it_is_served_and_tuned(package, model):
     with serving(package) as server:
         ids, ours = scores(server)
@@ -50,6 +51,7 @@ def test_without_its_source_it_is_served_and_tuned(package, model):
         assert learns(server)
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_without_its_source_it_is_rebuilt_quantized_and_split(package, model, tmp_path):
     with serving(compile_package(package, tmp_path / "split.pt2", "--quant", "int8", "--tp", 2)) as server:

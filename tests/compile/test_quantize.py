@@ -78,6 +78,7 @@ def test_the_report_is_what_transformers_would_compute(nvfp4, tiny_folder):
     assert 0 < figure(nvfp4[1], "top-1 agreement") < 100
 
 
+@pytest.mark.slow
 def test_calibration_lowers_the_divergence(nvfp4, tiny_folder, tmp_path):
     (other := tmp_path / "other.txt").write_text("".join(p.read_text() for p in sorted(ROOT.glob("docs/*.md"))))
     report = checked(

@@ -142,6 +142,7 @@ def test_an_impossible_layout_is_refused(tiny_package, option, message):
     assert message in refusal("lt-serve", tiny_package, "--port", 0, option, 5)
 
 
+@pytest.mark.slow
 def test_copied_kv_heads_biases_and_an_odd_vocabulary(tmp_path):
     settings = {"num_key_value_heads": 1, "vocab_size": 49153, "attention_bias": True, "mlp_bias": True}
     folder = make_checkpoint(tmp_path / "odd", **settings, num_hidden_layers=1, tie_word_embeddings=False)

@@ -107,6 +107,7 @@ def test_a_hub_model_is_planned_without_its_weights(tmp_path):
         (["--trace", "t.json"], "nothing to trace"),
         (["--html", "no/such/folder/r.html"], "its folder does not exist"),
         (["--measure", "--device", "cuda"], "no --device cuda"),
+        (["--train-tokens", "64", "--max-adapters", "0"], "raise --max-adapters"),
         (["--train-tokens", "4096"], "the context is 2048"),
         (["--train-tokens", "64", "--rank", "17"], "over the 16 of --max-lora-rank"),
     ],

@@ -88,6 +88,15 @@ def test_a_job_gives_its_memory_back_to_a_request_and_ends_the_same(tiny_package
         assert (server.metric("kv_cache_tokens"), ledger(server)["optimizer"]) == (whole, 0)
 
 
+def test_a_restart_with_too_little_memory_only_pauses_a_job(tiny_package, tmp_path):
+    with serving(tiny_package, "--data-dir", tmp_path) as server:
+        job = start_job(server, chats(40), n_epochs=50, batch_size=1)
+        wait_until(lambda: latest_step(server, job))
+    with serving(tiny_package, "--data-dir", tmp_path, "--memory", memory_for(tiny_package, blocks=64)) as server:
+        assert wait_for(server, job, ("paused", "failed")).status == "paused"
+        assert "the job needs" in events_of(server, job)[-1].message
+
+
 def test_evicted_blocks_and_adapters_come_back_from_the_host(tiny_package, tiny_folder, tmp_path):
     flags = [f"--adapter={name}={make_adapter(tiny_folder, tmp_path / name, seed)}" for seed, name in enumerate("abc")]
     memory = memory_for(tiny_package, blocks=8, host_memory=8 << 20)
@@ -133,6 +142,8 @@ def test_a_step_that_runs_out_is_made_smaller(tiny_package, monkeypatch, caplog)
 
 
 def test_a_runtime_above_the_plan_comes_out_of_the_pool(tiny_package, monkeypatch):
+    usual = drive(tiny_package, [Request([1], 1)])[1].kv_tokens
     monkeypatch.setattr(overheads, "WORKER_RUNTIME", 50 << 20)
-    with pytest.raises(LtserveError, match=r"takes 1\d\dMiB more than planned; give --memory"):
+    assert drive(tiny_package, [Request([1], 1)])[1].kv_tokens == pytest.approx(usual, rel=0.03)
+    with pytest.raises(LtserveError, match=r"takes \d+MiB more than planned; give --memory \d+MiB with"):
         asyncio.run(Engine(Package.open(tiny_package), EngineOptions(memory=memory_for(tiny_package, blocks=64))).run())

@@ -132,6 +132,7 @@ def test_several_models_are_chosen_by_name(server, tiny_package):
     assert "two models are named tiny" in harness.refusal("lt-serve", tiny_package, tiny_package, "--port", 0)
 
 
+@pytest.mark.slow
 def test_a_lost_worker_is_only_a_pause(server):
     expected, before = embed(server, TEXTS), server.metric("batch_size_count")
     with ThreadPoolExecutor(1) as pool:
@@ -149,6 +150,7 @@ def test_what_only_decoders_have_is_refused(package, tmp_path):
     assert "needs a language model" in harness.refusal("lt-tune", package, "--data", __file__, "--dry-run")
 
 
+@pytest.mark.slow
 def test_another_family_with_every_pooling_and_a_prompt(folder, tmp_path):
     source = shutil.copytree(folder, tmp_path / "roberta", ignore=shutil.ignore_patterns("*.safetensors"))
     sizes = {"hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 3}

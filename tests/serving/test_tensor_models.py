@@ -312,6 +312,7 @@ def test_a_package_that_could_be_misread_is_refused(stock, tmp_path, old, new, m
         open_any(tmp_path / "other.pt2").native()
 
 
+@pytest.mark.slow
 def test_a_rebuilt_package_runs_in_stock_pytorch(built, tmp_path):
     package, module = built
     assert "image, FP32 [-1, 3, 8, 8]" in run("lt-compile", package, "--inspect").stdout

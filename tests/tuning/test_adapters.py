@@ -68,6 +68,7 @@ def test_an_adapter_gives_what_peft_gives(server, root, tiny_folder, settings):
     assert (ours - served_logprobs(server, IDS)).abs().max() > 0.1
 
 
+@pytest.mark.slow
 def test_a_merged_package_gives_what_peft_merges(tiny_folder, root, tmp_path):
     package = compile_package(tiny_folder, tmp_path / "merged.pt2", "--merge", root / "a")
     merged = with_adapter(tiny_folder, root / "a").merge_and_unload()

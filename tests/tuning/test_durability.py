@@ -109,6 +109,7 @@ def test_a_folder_has_one_owner_and_a_version(tiny_package, tmp_path):
     assert "data format 99" in refusal("lt-serve", tiny_package, "--port", 0, "--data-dir", tmp_path)
 
 
+@pytest.mark.slow
 def test_an_adapter_knows_its_base_in_any_format(tiny_folder, tiny_package, tmp_path):
     data = "--data-dir", tmp_path / "data"
     with serving(tiny_package, *data) as server:

@@ -37,7 +37,7 @@ IDS = random_ids(60)
 
 @pytest.fixture(scope="module")
 def server(tiny_package, tmp_path_factory):
-    with serving(tiny_package, "--data-dir", tmp_path_factory.mktemp("data"), "--train-memory", "90MiB") as server:
+    with serving(tiny_package, "--data-dir", tmp_path_factory.mktemp("data"), "--train-memory", "36MiB") as server:
         yield server
 
 
@@ -238,6 +238,7 @@ def test_only_the_admin_key_trains_or_changes_adapters(tiny_package):
         assert not {401, 403} & set(statuses("admin").values())
         assert {path for (_, path), status in statuses("user").items() if status != 403} == {
             *("/health", "/live", "/metrics", "/tokenize", "/detokenize", "/v1/models", "/v1/models/{name:path}"),
-            *("/v1/completions", "/v1/chat/completions"),
+            *("/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/dashboard"),
+            *(path for _, path in ROUTES if path.startswith("/v2")),
         }
         assert statuses("user")["DELETE", "/v1/models/{name:path}"] == 403

@@ -31,10 +31,15 @@ class Arena final : public c10::Allocator {
     c10::SetCPUAllocator(this, 1);
   }
 
-  // Nothing new is placed beyond `bytes`, so gaps count against it as tensors do. They go back to the system now.
+  // Nothing new is placed beyond `bytes`, so gaps count against it as tensors do.
   void limit(int64_t bytes) {
     const std::lock_guard lock(mutex_);
     limit_ = bytes;
+  }
+
+  // Gives the gaps back to the system.
+  void trim() {
+    const std::lock_guard lock(mutex_);
     const int64_t page = sysconf(_SC_PAGESIZE);
     for (const auto [offset, length] : gaps_) {
       const int64_t first = round_up(offset, page), end = (offset + length) / page * page;

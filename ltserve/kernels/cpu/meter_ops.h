@@ -9,19 +9,19 @@ namespace lt {
 namespace {
 
 // The kernels' names, and for each call since the last time: its name's index, its weight's address, nanoseconds since
-// it began and that it took, and the bytes that tensors held.
+// it began and that it took, the bytes that tensors held, and whether it was nested.
 std::tuple<std::vector<std::string>, Tensor> recorded_calls() {
   const auto now = Clock::now();
   const auto nanoseconds = [](Clock::duration time) -> int64_t { return std::chrono::nanoseconds(time).count(); };
   std::vector<std::string> names;
-  Tensor table = outside_arena(recorder.calls.size(), 5, at::kLong);
+  Tensor table = outside_arena(recorder.calls.size(), 6, at::kLong);
   auto* row = static_cast<int64_t*>(table.data_ptr());
   for (const Recorder::Call& call : std::exchange(recorder.calls, {})) {
     const int64_t name = std::find(names.begin(), names.end(), call.kernel) - names.begin();
     if (name == std::ssize(names)) names.emplace_back(call.kernel);
-    row = std::copy_n(std::array<int64_t, 5>{name, reinterpret_cast<intptr_t>(call.weight),
+    row = std::copy_n(std::array<int64_t, 6>{name, reinterpret_cast<intptr_t>(call.weight),
                                              nanoseconds(now - call.began), nanoseconds(call.ended - call.began),
-                                             call.live_bytes}.begin(), 5, row);
+                                             call.live_bytes, call.nested}.begin(), 6, row);
   }
   recorder.on = true;
   return {std::move(names), std::move(table)};
@@ -32,8 +32,10 @@ void define_meter_ops(torch::Library& m) {
     Arena::instance().open(checked<uint8_t>("the arena", memory, {kAny}), memory.size(0));
   });
   m.def("limit_arena", [](int64_t bytes) { Arena::instance().limit(bytes); });
+  m.def("trim_arena", [] { Arena::instance().trim(); });
   m.def("arena_counts", [] { return Arena::instance().counts(); });
   m.def("kernel_seconds", [] { return std::chrono::duration<double>(recorder.total).count(); });
+  m.def("nest_calls", [](bool on) { recorder.nested = on ? std::optional(Arena::instance().live()) : std::nullopt; });
   m.def("recorded_calls", recorded_calls);
 }
 

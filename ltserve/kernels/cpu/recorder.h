@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,16 +21,19 @@ struct Recorder {
     const void* weight;  // which tells the layer, or null
     Clock::time_point began, ended;
     int64_t live_bytes;
+    bool nested;
   };
 
   Clock::duration total{};
   std::vector<Call> calls;
   bool on = false;
+  std::optional<int64_t> nested;  // during a step in a job's pause: the bytes that are the job's
 
   void add(const char* kernel, const void* weight, Clock::time_point began) {
     const auto ended = Clock::now();
     total += ended - began;
-    if (on && calls.size() < kMostCalls) calls.push_back({kernel, weight, began, ended, Arena::instance().live()});
+    if (!on || calls.size() == kMostCalls) return;
+    calls.push_back({kernel, weight, began, ended, Arena::instance().live() - nested.value_or(0), nested.has_value()});
   }
 } recorder;
 

@@ -94,6 +94,7 @@ class Runner:
             return None
         if not self._engine.capacity.adapter_slots:
             raise LtserveError("there are no adapter slots; see --max-adapters")
+        self._engine.lender.grant(plan.job)
         folder = self._store.folder / "jobs" / job.id
         folder.mkdir(exist_ok=True)
         return await asyncio.to_thread(Run, self._engine, plan, folder)

@@ -13,7 +13,7 @@ from ltserve.worker.arena import Arena
 
 library.load(sys.argv[1], 1)
 MIB, rng, held, refusals = 1 << 20, random.Random(0), {}, 0
-arena = Arena(256 * MIB, 32 * MIB, Account())
+arena = Arena(256 * MIB, 20 * MIB, Account())
 for mark in range(3000):
     try:
         held[mark] = torch.full((rng.choice([1, 5000, rng.randrange(1, MIB)]),), mark, dtype=torch.int32)
@@ -30,7 +30,7 @@ for mark in range(3000):
     assert sizes["activations"] + sizes["slack"] <= 34 * MIB
 assert refusals and not arena.ran_out(RuntimeError())
 held.clear()
-arena.grant(224 * MIB)
+arena.grant(244 * MIB)
 assert arena.held() == {"activations": 0, "slack": 0}
 assert torch.empty(255 * MIB, dtype=torch.uint8).data_ptr() % 64 == 0  # so every gap was joined again
 """
