@@ -137,17 +137,20 @@ def test_no_worker_outlives_a_killed_server(tiny_package, state):
         wait_until(lambda: gone(worker), timeout=10)
 
 
-def test_an_idle_server_never_wakes(tiny_package):
+def test_an_idle_server_wakes_no_thread_of_its_own(tiny_package):
     with serving(tiny_package) as server:
         server.complete("Hi", max_tokens=4)
         server.http.close()
         processes = [psutil.Process(server.process.pid), server.worker()]
         threads = [psutil.Process(thread.id) for process in processes for thread in process.threads()]
+        # gRPC's core has timers that no option turns off. They tick about once a second on each of these threads.
+        theirs = [thread.name() in ("grpc_global_tim", "event_engine", "lifeguard") for thread in threads]
 
         def quiet():
-            before = [thread.num_ctx_switches() for thread in threads]
+            before = [sum(thread.num_ctx_switches()) for thread in threads]
             time.sleep(2)
-            return [thread.num_ctx_switches() for thread in threads] == before
+            wakes = [sum(thread.num_ctx_switches()) - count for thread, count in zip(threads, before, strict=True)]
+            return all(count <= 10 * ticking for count, ticking in zip(wakes, theirs, strict=True))
 
         wait_until(quiet, timeout=10)
         assert all(thread.status() == psutil.STATUS_SLEEPING for thread in threads)
