@@ -4,10 +4,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.conftest import ROOT
 from tests.harness import refusal
 
 
+@pytest.mark.slow
 def test_the_kernel_tests_pass_when_built_by_clang():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels"]
     done = subprocess.run(command, env=os.environ | {"CXX": "clang++"}, cwd=ROOT, capture_output=True, text=True)

@@ -121,9 +121,10 @@ def test_a_faulty_program_is_refused(kernels, tiny_folder, tmp_path, old, new, m
     ("maths", "message"),
     [
         ("- x.mean(0)", "depends on the other tokens"),
-        pytest.param("* torch.rand_like(x)", "differs from the eager one", marks=pytest.mark.slow),
+        ("* torch.rand_like(x)", "differs from the eager one"),
     ],
 )
+@pytest.mark.slow
 def test_the_check_at_build_time_can_fail(tiny_folder, tmp_path, maths, message):
     program = write(tmp_path, tiny_folder, OWN_ARCHITECTURE.replace("* self.gain", maths))
     assert message in refusal("lt-compile", program, "-o", tmp_path / "out.pt2")

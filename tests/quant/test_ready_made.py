@@ -409,9 +409,8 @@ def test_an_unknown_scheme_is_named(copied, config, named):
 # End to end
 
 
-@pytest.mark.parametrize(
-    ("kind", "tolerance"), [pytest.param("hf-block", 0.015, marks=pytest.mark.slow), ("ct-nvfp4-w4a4", 0.04)]
-)
+@pytest.mark.parametrize(("kind", "tolerance"), [("hf-block", 0.015), ("ct-nvfp4-w4a4", 0.04)])
+@pytest.mark.slow
 def test_served_logprobs_are_those_of_the_producers_weights(tmp_path, kind, tolerance):
     """The kernels round activations: by about 0.16% to bfloat16, and 0.45% to int8 in groups of 16. Eight products in
     a row do so, and the log-probabilities spread by 0.6, so they move by 0.003 and 0.008. We allow five times that.

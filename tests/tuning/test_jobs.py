@@ -183,7 +183,7 @@ def test_cut_and_dropped_lines_are_counted(server):
         ([preference("red", "yes", "no")], {}, "for the method dpo"),
         ([preference("red", "so " * 30 + "yes", "so " * 30)], {"method": "dpo", "max_length": 40}, "no difference"),
         (chats(1), {"n_epochs": 1, "learning_rate": 100, "learning_rate_multiplier": 100, "alpha": 1e4}, "is NaN"),
-        ([chat("red " * 1900, "yes")] * 2, {"rank": 16}, "raise --train-memory"),
+        ([chat("red " * 1900, "yes")] * 2, {"rank": 16, "gradient_checkpointing": False}, "raise --train-memory"),
     ],
 )
 def test_a_job_that_fails_says_why_and_leaves_serving_alone(server, rows, settings, message):
