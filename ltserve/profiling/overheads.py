@@ -1,4 +1,4 @@
-"""What each process takes before it has any request. The constants are measured: see docs/memory.md."""
+"""What each process takes before it has any request. The constants are measured: see docs/performance.md."""
 
 from ltserve.profiling.budget import GAPS, LOGITS_BYTES
 from ltserve.profiling.shape import Shape, token_bytes
