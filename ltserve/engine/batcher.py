@@ -56,7 +56,6 @@ class Batcher:
         self._running: list[_Item] = []
         self._requests: set[_Request] = set()
         self._bytes = 0
-        self._closed = False
         self.metrics = BatchMetrics(self._load)
 
     @property
@@ -68,22 +67,12 @@ class Batcher:
 
     async def run(self) -> None:
         """Drives the worker until cancelled. Raises LtserveError if no worker can serve."""
-        cause = "the server is shutting down"
-        try:
-            await self._supervisor.run(self._on_ready, self._on_result, self._on_lost)
-        except LtserveError as error:
-            cause = str(error)
-            raise
-        finally:
-            self._closed = True
-            for request in self._requests:
-                self._fail(request, Unavailable(cause))
+        await self._supervisor.run(self._on_ready, self._on_result, self._on_lost, self._on_end)
 
     async def call(self, items: Sequence[list[Array]]) -> list[list[Array]]:
         """The outputs for each item's inputs, which the caller has checked. Cancelling drops those still waiting."""
         size = sum(len(array.data) for item in items for array in item)
-        if self._closed:
-            raise Unavailable("the engine has stopped")
+        self._supervisor.check_running()
         if len(self._turns) >= self._max_waiting or self._bytes + size > MAX_WAITING_BYTES:
             raise Overloaded(f"{len(self._turns)} requests of {mib(self._bytes)} are waiting; try again later")
         request = _Request(deque(), [[] for _ in items], len(items), asyncio.get_running_loop().create_future())
@@ -144,6 +133,10 @@ class Batcher:
         else:
             self._retry_alone(items)
         self._dispatch()
+
+    def _on_end(self, cause: str) -> None:
+        for request in self._requests:
+            self._fail(request, Unavailable(cause))
 
     def _on_lost(self) -> bool:
         items, self._running = self._running, []

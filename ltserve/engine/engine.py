@@ -74,7 +74,7 @@ class Engine:
         self.lender = Lender(self._scheduler, sizes, self._shape, self._dispatch)
         self.metrics = Metrics(self.load, block_size=native.block_size, blocks=sizes.blocks)
         self._live: dict[Sequence, tuple[Generation, Timeline]] = {}
-        self._started = self._closed = False
+        self._started = False
         self._repaid = asyncio.Event()  # the last job's memory
         self._repaid.set()
 
@@ -125,21 +125,11 @@ class Engine:
 
     async def run(self) -> None:
         """Drives the worker until cancelled. Raises LtserveError if no worker can serve."""
-        cause = "the server is shutting down"
-        try:
-            await self._supervisor.run(self._on_ready, self._on_result, self._on_lost)
-        except LtserveError as error:
-            cause = str(error)
-            raise
-        finally:
-            self._closed = True
-            for generation, _ in self._live.values():
-                generation.put(Unavailable(cause))
+        await self._supervisor.run(self._on_ready, self._on_result, self._on_lost, self._on_end)
 
     def submit(self, requests: Iterable[Request]) -> Generation:
         """Admits all or none. The caller has checked that each fits the vocabulary and `max_model_len`."""
-        if self._closed:
-            raise Unavailable("the engine has stopped")
+        self._supervisor.check_running()
         sequences = [Sequence(request, index) for index, request in enumerate(requests)]
         if (waiting := len(self._scheduler.waiting)) + len(sequences) > self.max_waiting:
             raise Overloaded(f"{waiting} requests are waiting, and the queue holds {self.max_waiting}; try again later")
@@ -195,6 +185,10 @@ class Engine:
             if event.finish_reason:
                 self._record_end(sequence, event.finish_reason)
         self._dispatch()
+
+    def _on_end(self, cause: str) -> None:
+        for generation, _ in self._live.values():
+            generation.put(Unavailable(cause))
 
     def _on_lost(self) -> bool:
         charged, shed, cause = len(self._scheduler.present) == 1, False, "died"

@@ -18,7 +18,7 @@ from ltserve.engine.worker import Answer
 from ltserve.host.tasks import race
 from ltserve.profiling import budget
 from ltserve.spec.call import Call, Returned
-from ltserve.spec.errors import LtserveError
+from ltserve.spec.errors import LtserveError, Unavailable
 from ltserve.spec.memory import Measure, OutOfMemory, Reading, Readings
 from ltserve.spec.step import ANSWER_SECONDS, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
 from ltserve.spec.training import End, Order, Outcome
@@ -38,7 +38,7 @@ class Supervisor:
     def __init__(self, spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> None:
         self._spec, self._rendezvous = spec, rendezvous
         self._start()
-        self.up = self._stalled = False
+        self.up = self._stalled = self._ended = False
         self._owed = 1  # answers; the first is Ready
         self._owing = asyncio.Event()
         self._answers = 0
@@ -98,21 +98,32 @@ class Supervisor:
         return self.up and not self._stalled
 
     async def run(
-        self, on_ready: Callable[[Ready], None], on_result: Callable[[Any], None], on_lost: Callable[[], bool]
+        self,
+        on_ready: Callable[[Ready], None],
+        on_result: Callable[[Any], None],
+        on_lost: Callable[[], bool],
+        on_end: Callable[[str], None],
     ) -> None:
         """Ends only by cancellation, or with an LtserveError if no worker can serve.
 
         `on_result` gets the answer to each step or call. `on_lost` says whether one request is charged with a death.
+        `on_end` gets the cause to give those that are left.
         """
-        fault = None
+        cause, fault = "the server is shutting down", None
         try:
             await self._run(partial(self._hear, on_ready, on_result), on_lost)
         except LtserveError as error:
-            fault = f"host 0 gave up: {error}"
+            cause, fault = str(error), f"host 0 gave up: {error}"
             raise
         finally:
+            self._ended = True
+            on_end(cause)
             if self._rendezvous:
                 self._rendezvous.dismiss(fault)
+
+    def check_running(self) -> None:
+        if self._ended:
+            raise Unavailable("the engine has stopped")
 
     async def _run(self, hear: Callable[[Answer], None], on_lost: Callable[[], bool]) -> None:
         crashes = 0
