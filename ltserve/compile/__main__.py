@@ -5,7 +5,7 @@ import warnings
 
 import msgspec
 
-from ltserve.host import children
+from ltserve.host import children, files
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildJob, CheckJob, OutlineJob
 from ltserve.spec.step import Refusal
@@ -14,9 +14,8 @@ MAX_MESSAGE = 8000  # fits a pipe, which is read only after we have ended
 
 
 def main() -> None:
-    # The group holds the C++ compilers too. We leave by an exception, so that drafts and scratch folders are removed.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    answers = children.begin(on_orphaned=lambda: os.killpg(0, signal.SIGTERM))
+    signal.signal(signal.SIGTERM, _abandon)
+    answers = children.begin(on_orphaned=lambda: os.killpg(0, signal.SIGTERM))  # the C++ compilers too
     warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own calls
     answer: str | Refusal
     try:
@@ -25,6 +24,12 @@ def main() -> None:
         answer = Refusal(str(error)[:MAX_MESSAGE])
     with os.fdopen(answers, "wb") as file:
         file.write(msgspec.json.encode(answer))
+
+
+def _abandon(*_: object) -> None:
+    """An exception would not do: torch's C++ calls back into Python, and turns one into an error of its own."""
+    files.abandon_drafts()
+    os._exit(1)
 
 
 def _do(job: BuildJob | CheckJob | OutlineJob) -> str:

@@ -3,7 +3,6 @@
 import os
 import platform
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ltserve.host.files import cache_folder, digest, locked
+from ltserve.host.files import cache_folder, digest, locked, scratch_folder
 from ltserve.kernels import aoti, build, ops
 from ltserve.models.program import blame
 from ltserve.package import platforms
@@ -55,12 +54,12 @@ def lower(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Target
     folder = cache_folder("graphs") / digest(key, *settings)
     with locked(folder):
         if not folder.exists():
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            with scratch_folder(folder.parent) as scratch:
                 try:
-                    files = aoti.compile_graph(program, called, Path(scratch), cxx=cxx, march=cpu.march)
+                    files = aoti.compile_graph(program, called, scratch, cxx=cxx, march=cpu.march)
                 except Exception as error:
                     raise blame(error, "compiling the graph") from None
-                (draft := Path(scratch) / "draft").mkdir()
+                (draft := scratch / "draft").mkdir()
                 for file in files:
                     shutil.move(file, draft)
                 draft.rename(folder)

@@ -1,6 +1,5 @@
 """Building a tensor model: traced with a free batch, fused by Inductor, and checked against eager."""
 
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 from ltserve import __version__
 from ltserve.compile import archive, lower, tracing
 from ltserve.compile.progress import stage
-from ltserve.host.files import atomic_write, cache_folder, digest
+from ltserve.host.files import atomic_write, cache_folder, digest, scratch_folder
 from ltserve.kernels import aoti
 from ltserve.models.program import blame
 from ltserve.models.tensor_model import TensorModel, datatype_of
@@ -111,9 +110,9 @@ def identity(source: Source) -> str:
 
 def write(source: Source, output: Path, cxx: str) -> None:
     cpu = lower.target()
-    with stage("Compiling the graph"), tempfile.TemporaryDirectory(dir=cache_folder("graphs")) as scratch:
+    with stage("Compiling the graph"), scratch_folder(cache_folder("graphs")) as scratch:
         try:
-            files = aoti.compile_whole(source.program, Path(scratch), cxx=cxx, march=cpu.march)
+            files = aoti.compile_whole(source.program, scratch, cxx=cxx, march=cpu.march)
         except Exception as error:
             raise blame(error, "compiling the graph") from None
         native = {tensor_package.GRAPH_FOLDER + file.name: file.read_bytes() for file in files}

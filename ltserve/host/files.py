@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from typing import BinaryIO
 from ltserve.spec.errors import LtserveError
 
 LOCK_SECONDS = 24 * 3600  # longer than any compile: calibrating a large model on a CPU takes hours
+
+_drafts: set[Path] = set()
 
 
 def cache_folder(purpose: str) -> Path:
@@ -46,16 +49,43 @@ def cache_folder(purpose: str) -> Path:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """`path` gets the whole of what is written, or stays as it was."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
+    with _draft(path) as draft:
         with draft.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
         sync_folder(path.parent)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    with _draft(parent / "scratch") as folder:
+        folder.mkdir()
+        yield folder
+
+
+def abandon_drafts() -> None:
+    """For a process that is about to end without unwinding."""
+    for draft in list(_drafts):
+        _remove(draft)
+
+
+@contextmanager
+def _draft(beside: Path) -> Iterator[Path]:
+    _drafts.add(draft := beside.with_name(f".{beside.name}.{secrets.token_hex(4)}.tmp"))
+    try:
+        yield draft
     finally:
-        draft.unlink(missing_ok=True)
+        _remove(draft)
+        _drafts.remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def sync_folder(folder: Path) -> None:

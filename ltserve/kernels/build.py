@@ -5,14 +5,13 @@ import platform
 import shutil
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from ltserve.host import limits
-from ltserve.host.files import atomic_write, cache_folder, digest, locked
+from ltserve.host.files import atomic_write, cache_folder, digest, locked, scratch_folder
 from ltserve.spec.errors import LtserveError
 
 SOURCES = Path(__file__).parent / "cpu"
@@ -59,8 +58,8 @@ def library(cxx: str | None = None) -> Path:
     path = cache_folder("kernels") / f"{key}.so"
     with locked(path):
         if not path.exists():
-            with tempfile.TemporaryDirectory() as scratch, atomic_write(path) as file:
-                file.write(_compile(cxx, Path(scratch)).read_bytes())
+            with scratch_folder(path.parent) as scratch, atomic_write(path) as file:
+                file.write(_compile(cxx, scratch).read_bytes())
     return path
 
 

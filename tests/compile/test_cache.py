@@ -138,7 +138,7 @@ def test_an_interrupted_compile_leaves_no_process_or_draft(smol_package, tmp_pat
     process = subprocess.Popen(
         [BIN / "lt-compile", smol_package, "-o", tmp_path / "out.pt2"], stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c
     )
-    wait_until(lambda: list(tmp_path.iterdir()), timeout=200)
+    wait_until(lambda: any(draft.stat().st_size for draft in tmp_path.iterdir()), timeout=200)  # inside torch's writer
     assert psutil.Process(process.pid).children()
     process.send_signal(ending)
     _, log = process.communicate(timeout=60)  # the pipe closes when the compiler process has gone too
