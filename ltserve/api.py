@@ -49,13 +49,16 @@ def load(
     *,
     revision: str | None = None,
     quant: str | None = None,
+    device: str = "auto",
     threads: int | None = None,
     max_model_len: int | None = None,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
 ) -> "Model":
     """`model` is a hub id, a checkpoint folder, a `model.py` or a `.pt2`. The options are those of `lt-serve`."""
     try:
-        spec = msgspec.convert({"model": os.fspath(model), "revision": revision, "quant": quant}, BuildSpec)
+        spec = msgspec.convert(
+            {"model": os.fspath(model), "revision": revision, "quant": quant, "device": device}, BuildSpec
+        )
         options = msgspec.convert({"threads": threads, "max_model_len": max_model_len}, EngineOptions)
     except (msgspec.ValidationError, TypeError) as error:
         raise LtserveError(f"an option is not valid: {error}") from None

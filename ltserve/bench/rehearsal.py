@@ -27,7 +27,6 @@ from ltserve.profiling.recording import Recorder
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.step import ANSWER_SECONDS
-from ltserve.spec.training import COMPANY_TOKENS
 
 DECODED = 16  # of each request's tokens
 STOP_SECONDS = 30
@@ -94,7 +93,7 @@ def _write_adapters(package: Package, rank: int | None, count: int, folder: Path
 
 
 async def _load(server: Server, package: Package, work: Workload, adapters: list[str]) -> None:
-    base, decoded = package.manifest.name, min(DECODED, work.tokens - 1)
+    base, native, decoded = package.manifest.name, package.native(), min(DECODED, work.tokens - 1)
     vocabulary, length = range(package.manifest.vocab_size), work.tokens - decoded
     prompts = [random.choices(vocabulary, k=length) for _ in range(work.sequences)]
 
@@ -104,14 +103,20 @@ async def _load(server: Server, package: Package, work: Workload, adapters: list
 
     async def score() -> None:
         """With all the logits that a step may hold."""
-        await complete(base, prompts[0][: head_rows(len(vocabulary)) + 1], max_tokens=1, echo=True, logprobs=0)
+        await complete(
+            base,
+            prompts[0][: head_rows(len(vocabulary), native.platform.target) + 1],
+            max_tokens=1,
+            echo=True,
+            logprobs=0,
+        )
 
     await score()
     for name in adapters:
         await complete(name, prompts[0][:1], max_tokens=1)
     await asyncio.gather(*(complete(base, prompt, max_tokens=decoded) for prompt in prompts))
     if work.train_tokens:
-        job = await _start_job(server, base, work.train_tokens, work.train_rank, package.manifest.layout.pp)
+        job = await _start_job(server, package, work.train_tokens, work.train_rank)
         while not job["finished_at"]:
             await asyncio.sleep(0.05)
             await score()
@@ -120,9 +125,10 @@ async def _load(server: Server, package: Package, work: Workload, adapters: list
             raise LtserveError(f"the job failed: {job['error']['message']}")
 
 
-async def _start_job(server: Server, base: str, tokens: int, rank: int, stages: int) -> Any:
+async def _start_job(server: Server, package: Package, tokens: int, rank: int) -> Any:
     """Its packs are as full as any can be: a longest example, and all the company that fits."""
-    company = [tokens] * (COMPANY_TOKENS // tokens) + [COMPANY_TOKENS % tokens - 4]
+    base, stages, room = package.manifest.name, package.manifest.layout.pp, package.native().max_tokens
+    company = [tokens] * (room // tokens) + [room % tokens - 4]
     sizes = [size for size in (tokens, *company) if size > 0] * stages
     lines = ({"prompt": Call(1, 0).prompt(), "completion": f" {Call(size, 0).prompt()}"} for size in sizes)
     upload = {"file": ("workload.jsonl", msgspec.json.Encoder().encode_lines(lines))}

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK
-from ltserve.spec import options
+from ltserve.spec import options, target
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import MAX_RANK
 
@@ -37,6 +37,11 @@ MaxAdapters = Annotated[
 MaxLoraRank = Annotated[int | None, typer.Option(min=1, max=MAX_RANK, help=f"Of a served adapter; {MAX_LORA_RANK}.")]
 Tp = Annotated[int | None, typer.Option(min=1, help="Ranks that split each layer.")]
 Pp = Annotated[int | None, typer.Option(min=1, help="Stages of a pipeline, each with --tp ranks.")]
+Device = Annotated[target.DeviceChoice, typer.Option(help="auto takes a GPU if there is one. cuda means ROCm too.")]
+CudaArch = Annotated[str | None, typer.Option(metavar="ARCH", help="Which kind of GPU, such as sm_90 or gfx942.")]
+TrainPrecision = Annotated[
+    target.Precision, typer.Option(help="Of a GPU's backward products: bf16 if it has that, or else fp16.")
+]
 Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="For all of a host's ranks; its container's cores.")]
 ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file to use in place of the model's.")]
 TemplateDate = Annotated[str | None, typer.Option(help="What the template sees as today: YYYY-MM-DD.")]
@@ -56,7 +61,8 @@ TrainMemory = Annotated[
     typer.Option(parser=lambda text: size(text, 0), metavar="SIZE", help="For a job's activations and optimizer."),
 ]
 Memory = Annotated[
-    int | None, typer.Option(parser=size, metavar="SIZE", help="For all of a host's processes together, such as 4GiB.")
+    int | None,
+    typer.Option(parser=size, metavar="SIZE", help="For a host's processes together, or each GPU, such as 4GiB."),
 ]
 HostMemory = Annotated[
     int | None,
@@ -80,12 +86,24 @@ def build_spec(
     *,
     tp: Tp,
     pp: Pp,
+    device: Device,
+    cuda_arch: CudaArch,
 ) -> options.BuildSpec:
     if calibrate and quant not in options.FOUR_BIT:
         raise LtserveError("--calibrate is for the 4-bit formats; add --quant nvfp4 or --quant mxfp4")
     text, adapter = (str(path.absolute()) if path else None for path in (calibrate, merge))
     return options.BuildSpec(
-        model, revision, quant, kv_dtype, text, adapter, allow_base_mismatch and bool(merge), tp=tp, pp=pp
+        model,
+        revision,
+        quant,
+        kv_dtype,
+        text,
+        adapter,
+        allow_base_mismatch and bool(merge),
+        tp=tp,
+        pp=pp,
+        device=device,
+        cuda_arch=cuda_arch,
     )
 
 

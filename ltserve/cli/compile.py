@@ -27,6 +27,8 @@ def lt_compile(
     calibrate: command.Calibrate = None,
     tp: command.Tp = None,
     pp: command.Pp = None,
+    device: command.Device = "auto",
+    cuda_arch: command.CudaArch = None,
     merge: command.Merge = None,
     allow_base_mismatch: command.AllowBaseMismatch = False,
     max_adapters: command.MaxAdapters = None,
@@ -38,7 +40,19 @@ def lt_compile(
     inspect: Annotated[bool, typer.Option("--inspect", help="Check a package and print what it holds.")] = False,
 ) -> None:
     """Compile MODEL into one self-contained .pt2 package."""
-    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate, merge, allow_base_mismatch, tp=tp, pp=pp)
+    spec = command.build_spec(
+        model,
+        revision,
+        quant,
+        kv_dtype,
+        calibrate,
+        merge,
+        allow_base_mismatch,
+        tp=tp,
+        pp=pp,
+        device=device,
+        cuda_arch=cuda_arch,
+    )
     if check and (tp or 1) * (pp or 1) > 1:
         raise LtserveError("--check runs one rank; leave out --tp and --pp")
     spec = replace(spec, max_adapters=max_adapters, max_lora_rank=max_lora_rank)
@@ -50,6 +64,7 @@ def lt_compile(
     else:
         output = output or _default_output(spec)
         builds.compile_to(spec, output)
+        builds.announce(spec, open_any(output))
         print(f"Wrote {output} ({output.stat().st_size / 1e6:.0f} MB)")
     if inspect:
         print(summary(open_any(output)))
@@ -64,6 +79,7 @@ def _default_output(spec: BuildSpec) -> Path:
     name = path.stem if sources.kind_of(spec) in ("package", "program") else path.resolve().name
     # A conversion never lands on its source, whose precision it has lost.
     changes = [spec.merge and "merged", spec.quant, spec.kv_dtype and f"kv{spec.kv_dtype}"]
+    changes += [spec.cuda_arch or spec.device.replace("auto", "")] if sources.kind_of(spec) == "package" else []
     changes += [f"{axis}{size}" for axis, size in (("tp", spec.tp), ("pp", spec.pp)) if size]
     return Path("-".join(filter(None, [name, *changes])) + ".pt2")
 

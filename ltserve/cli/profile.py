@@ -17,16 +17,17 @@ from rich.table import Column, Table
 from ltserve.bench import rehearsal, watch
 from ltserve.cli import command
 from ltserve.engine import builds
+from ltserve.host import accelerators
 from ltserve.host.files import atomic_write
 from ltserve.jobs.recipes import RANK
 from ltserve.package.reader import language_model
-from ltserve.profiling import gpus, pages
+from ltserve.profiling import pages
 from ltserve.profiling.advice import advise
 from ltserve.profiling.forecast import Forecast, Workload, forecast
 from ltserve.profiling.recording import Recorder
 from ltserve.profiling.report import Report
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.options import BuildSpec, Device, EngineOptions
+from ltserve.spec.options import BuildSpec, EngineOptions
 from ltserve.spec.training import MAX_RANK
 
 
@@ -39,7 +40,8 @@ def lt_profile(
     kv_dtype: command.KvDtype = None,
     tp: command.Tp = None,
     pp: command.Pp = None,
-    device: Annotated[Device, typer.Option(help="With cuda, each rank has a GPU of --memory.")] = "cpu",
+    device: command.Device = "auto",
+    cuda_arch: command.CudaArch = None,
     memory: command.Memory = None,
     host_memory: command.HostMemory = None,
     max_model_len: command.MaxModelLen = None,
@@ -69,25 +71,29 @@ def lt_profile(
             raise LtserveError(f"cannot write {path}: its folder does not exist")
     if trace and not (live or measure):
         raise LtserveError("a plan has nothing to trace; add --measure, or give a server's URL")
-    if measure and (live or device != "cpu"):
-        raise LtserveError("--measure starts a server of its own on the CPU, so it takes no URL and no --device cuda")
+    if measure and live:
+        raise LtserveError("--measure starts a server of its own, so it takes no URL")
 
     plan, recorder = None, None
     if live:
         recorder = asyncio.run(_watch(model, admin_key or api_key, seconds))
     else:
-        spec = command.build_spec(model, revision, quant, kv_dtype, None, tp=tp, pp=pp)
+        spec = command.build_spec(
+            model, revision, quant, kv_dtype, None, tp=tp, pp=pp, device=device, cuda_arch=cuda_arch
+        )
         options = EngineOptions(
             threads=threads,
-            memory=memory or (_gpu_memory() if device == "cuda" else None),
+            memory=memory,
             speculate=speculate,
             max_adapters=max_adapters,
             max_lora_rank=max_lora_rank,
             train_memory=train_memory,
             host_memory=host_memory or 0,
         )
+        if measure:
+            accelerators.choose(device, cuda_arch)  # a plan needs no GPU, and this does
         work = Workload(max_num_seqs, max_model_len or 0, max_adapters or 0, train_tokens, rank)
-        plan = _plan(spec, options, device, work)
+        plan = _plan(spec, options, work)
         if measure and not plan.fault:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # by an exception, which ends the server too
             package = language_model(builds.obtain(spec), "--measure")
@@ -108,7 +114,7 @@ def lt_profile(
         sys.exit(1)
 
 
-def _plan(spec: BuildSpec, options: EngineOptions, device: Device, work: Workload) -> Forecast:
+def _plan(spec: BuildSpec, options: EngineOptions, work: Workload) -> Forecast:
     shape = builds.shape(spec)
     work = replace(work, tokens=work.tokens or shape.context_length)
     if work.train_tokens:
@@ -118,16 +124,8 @@ def _plan(spec: BuildSpec, options: EngineOptions, device: Device, work: Workloa
             raise LtserveError(f"--train-tokens is {work.train_tokens}, and the context is {shape.context_length}")
         if work.train_rank > (most := options.max_lora_rank or shape.max_lora_rank):
             raise LtserveError(f"--rank is {work.train_rank}, over the {most} of --max-lora-rank")
-    plan = forecast(shape, options, device, work)
-    return (
-        replace(plan, advice=list(advise(spec, shape, options, device, work, builds.outline))) if plan.fault else plan
-    )
-
-
-def _gpu_memory() -> int:
-    if not (found := gpus.read()):
-        raise LtserveError("this machine has no GPU to ask; give the size of one, such as --memory 80GiB")
-    return min(gpu.total for gpu in found)
+    plan = forecast(shape, options, work)
+    return replace(plan, advice=list(advise(spec, shape, options, work, builds.outline))) if plan.fault else plan
 
 
 async def _watch(url: str, key: str | None, seconds: float) -> Recorder:

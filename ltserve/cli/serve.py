@@ -14,7 +14,7 @@ import typer
 
 from ltserve.cli import command
 from ltserve.engine import builds, runtimes
-from ltserve.package.reader import language_model
+from ltserve.package.reader import AnyPackage, language_model
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import Cluster
 from ltserve.spec.options import GRPC_PORT, BuildSpec, EngineOptions, MetricsPrefix, ServerOptions
@@ -59,6 +59,8 @@ def lt_serve(
     merge: command.Merge = None,
     tp: command.Tp = None,
     pp: command.Pp = None,
+    device: command.Device = "auto",
+    cuda_arch: command.CudaArch = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = _SERVER.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = _SERVER.port,
     grpc_port: Annotated[
@@ -93,6 +95,7 @@ def lt_serve(
     max_adapters: command.MaxAdapters = None,
     max_lora_rank: command.MaxLoraRank = None,
     train_memory: command.TrainMemory = None,
+    train_precision: command.TrainPrecision = "auto",
     train_share: Annotated[
         float, typer.Option(min=0.01, max=0.99, help="A job's share of the time while requests are running.")
     ] = _ENGINE.train_share,
@@ -115,9 +118,21 @@ def lt_serve(
     """
     if len(names := served_model_name or []) > len(models) or "" in names:
         raise LtserveError(f"--served-model-name gives {names}; it takes one name for each of {len(models)} MODEL")
-    spec = command.build_spec(models[0], revision, quant, kv_dtype, calibrate, merge, allow_base_mismatch, tp=tp, pp=pp)
+    spec = command.build_spec(
+        models[0],
+        revision,
+        quant,
+        kv_dtype,
+        calibrate,
+        merge,
+        allow_base_mismatch,
+        tp=tp,
+        pp=pp,
+        device=device,
+        cuda_arch=cuda_arch,
+    )
     cluster = _cluster(worker_secret, worker_port, rendezvous_timeout)
-    specs = [spec, *map(BuildSpec, models[1:])]
+    specs = [spec, *(BuildSpec(other, device="cpu" if device == "cpu" else "auto") for other in models[1:])]
     if cluster and len(specs) > 1:
         raise LtserveError("several hosts serve one MODEL")
     if cluster and cluster.host:
@@ -138,6 +153,7 @@ def lt_serve(
         train_share,
         cluster,
         host_memory or 0,
+        train_precision=train_precision,
     )
     options = ServerOptions(
         host,
@@ -160,15 +176,21 @@ def lt_serve(
     started: Future[list[runtimes.Runtime]] = Future()
     started.set_running_or_notify_cancel()
 
+    def run(packages: list[AnyPackage]) -> None:
+        running = runtimes.start(packages, engine_options)
+        for pair in zip(specs, packages, strict=True):
+            builds.announce(*pair)
+        started.set_result(running)
+
     def start() -> None:
         try:
-            started.set_result(runtimes.start([builds.obtain(each) for each in specs], engine_options))
+            run([builds.obtain(each) for each in specs])
         except Exception as error:
             started.set_exception(error)
 
     found = [builds.as_it_is(each) for each in specs]
     if all(found):
-        started.set_result(runtimes.start(list(filter(None, found)), engine_options))
+        run(list(filter(None, found)))
     else:
         threading.Thread(target=start, daemon=True).start()  # `/live` must answer during a compile
 

@@ -76,9 +76,12 @@ def lt_tune(
     calibrate: command.Calibrate = None,
     tp: command.Tp = None,
     pp: command.Pp = None,
+    device: command.Device = "auto",
+    cuda_arch: command.CudaArch = None,
     allow_base_mismatch: command.AllowBaseMismatch = False,
     threads: command.Threads = None,
     train_memory: command.TrainMemory = None,
+    train_precision: command.TrainPrecision = "auto",
     chat_template: command.ChatTemplate = None,
     template_date: command.TemplateDate = None,
 ) -> None:
@@ -95,7 +98,9 @@ def lt_tune(
     if target_modules and target_modules != "auto":
         given["target_modules"] = [name.strip() for name in target_modules.split(",")]
     settings = _settings({name: given[name] for name in Settings.__struct_fields__})
-    spec = command.build_spec(model, revision, quant, kv_dtype, calibrate, tp=tp, pp=pp)
+    spec = command.build_spec(
+        model, revision, quant, kv_dtype, calibrate, tp=tp, pp=pp, device=device, cuda_arch=cuda_arch
+    )
     start_files = AdapterFiles.read(adapter) if adapter else None
     start = Adapter(start_files.digest, str(adapter.absolute())) if adapter and start_files else None
     brief = Brief(data, validation, method, settings, seed, local.began(None if overwrite else output), start)
@@ -112,11 +117,20 @@ def lt_tune(
 
     package = language_model(builds.obtain(spec), "fine-tuning")
     native = package.native()
+    builds.announce(spec, package)
     if start_files and not allow_base_mismatch:
         start_files.decode(native.projections).check_base(package.manifest.weights_digest)
     memory = capacity.for_training_alone(Shape.of(package.manifest, native)) if train_memory is None else train_memory
     engine = Engine(
-        package, EngineOptions(threads, max_model_len=2, max_num_seqs=1, max_adapters=0, train_memory=memory)
+        package,
+        EngineOptions(
+            threads,
+            max_model_len=2,
+            max_num_seqs=1,
+            max_adapters=0,
+            train_memory=memory,
+            train_precision=train_precision,
+        ),
     )
     local.tune(engine, brief, examples, output.absolute(), overwrite=overwrite)
 

@@ -1,5 +1,6 @@
 """A build from start to end."""
 
+import gc
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from ltserve.compile import archive, layerwise, merge, precision, ranks, tensor_
 from ltserve.compile.export import export
 from ltserve.compile.progress import stage
 from ltserve.compile.verify import verify
-from ltserve.host import limits
+from ltserve.host import accelerators, limits
 from ltserve.host.files import atomic_write, digest
-from ltserve.kernels import build, library, ops
+from ltserve.kernels import build, device, library, ops
+from ltserve.kernels.device import Device
 from ltserve.models import program, sharding
 from ltserve.models.checkpoint import store_of
 from ltserve.models.language_model import Encoder, LanguageModel
@@ -27,6 +29,7 @@ from ltserve.package.tensor_package import TensorPackage
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import Layout
 from ltserve.spec.options import FOUR_BIT, BuildJob, BuildSpec
+from ltserve.spec.target import CPU
 from ltserve.text.sentences import SentenceTokenizer
 
 CALIBRATION_WINDOWS = 48
@@ -55,6 +58,8 @@ def run(job: BuildJob) -> str:
 
 
 def _refuse(spec: BuildSpec, kind: str, *options: str) -> None:
+    if spec.device == "cuda" or spec.cuda_arch:
+        raise LtserveError(f"only language models run on a GPU, and {spec.model} is {kind}; use --device cpu")
     for option in options:
         if (value := getattr(spec, option)) is not None and (option, value) not in (("tp", 1), ("pp", 1)):
             raise LtserveError(f"--{option.replace('_', '-')} does not apply to {kind}, which {spec.model} is")
@@ -72,7 +77,8 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
         origin = store.origin
         samples = _calibration(model, job.spec.calibrate)
         calibration = digest(*(ids.numpy().tobytes() for ids in samples)) if samples else store.calibration
-    kv_dtype = precision.assign(model, store, job.spec, store.formats())
+    target = CPU if encoder else accelerators.choose(job.spec.device, job.spec.cuda_arch)[0]
+    kv_dtype = precision.assign(model, store, job.spec, store.formats(), target)
     layout = Layout(**_chosen(("tp", "pp"), old and old.layout, job.spec))
     sharding.check(model, layout)
     with stage("Building the kernels"):
@@ -88,14 +94,14 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
         origin,
         loaded.source or b"",
         repr((exported.weights, model.context_length, calibration)),
-        *map(exported.digest, exported.graphs),
+        *map(exported.digest, exported.graphs.values()),
     )
     if job.output is None:
         return identity
 
-    with stage("Compiling the graphs"):
-        traces = ranks.trace(model, exported, layout)
-        members, native = ranks.native_part(model, exported, traces, kernels, cxx)
+    ours = Device.open(target)
+    with stage("Compiling the graphs"), device.using(ours):
+        members, native = ranks.native_part(model, exported, layout, kernels, cxx)
     members |= {manifest.TEXT_FOLDER + name: data for name, data in store.files.items()}
     if loaded.source is not None:
         members[manifest.PROGRAM] = loaded.source
@@ -109,7 +115,7 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
     with atomic_write(Path(job.output)) as file:
         title = "Calibrating and writing the weights" if samples else "Writing the weights"
         with stage(title) as show, archive.writing(file) as out:
-            for name, tensor in tensors.stored(store, exported, moments):
+            for name, tensor in tensors.stored(store, exported, moments, ours.place):
                 show(name)
                 out.add_tensor(name, tensor)
             weights_digest = store.weights_digest
@@ -140,14 +146,16 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
                     kv_dtype=kv_dtype,
                     calibration=calibration,
                     layout=layout,
+                    target=target,
                     kind="embedding" if encoder else "language",
                     **_chosen(("max_adapters", "max_lora_rank"), old, job.spec),
                 ),
             )
-        with stage("Checking compiled against eager"):
+        with stage("Checking compiled against eager"), device.using(ours):
             try:
-                for rank, (part, _) in enumerate(traces):
-                    verify(Package.open(Path(file.name)), rank, part)
+                for rank in range(layout.size):
+                    verify(Package.open(Path(file.name)), rank, sharding.part_of(model, layout, rank))
+                    gc.collect()  # the next rank needs this one's memory
             except RuntimeError as error:
                 raise program.blame(error, "running the compiled model") from None
     return identity

@@ -1,7 +1,8 @@
-"""Tracing a model into its two graphs. Weights are placeholders here: a graph holds their shapes alone."""
+"""Tracing a model into its graphs. Weights are placeholders here: a graph holds their shapes alone."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,16 +10,15 @@ from torch.export import Dim, ExportedProgram
 
 from ltserve.compile import tracing
 from ltserve.host.files import digest
-from ltserve.kernels import ops
+from ltserve.kernels import device, ops
 from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.layers.weight import weights_of
+from ltserve.models import sharding
 from ltserve.models.language_model import Encoder, LanguageModel, attention_layers
-from ltserve.package.manifest import OWN, Part, WeightSpec
+from ltserve.package.manifest import OWN, Part, Role, WeightSpec
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.target import FEW_TOKENS
 from ltserve.worker.weights import packed_bytes
-
-MAX_TOKENS = 256
-"""In a step. Products reach their full speed well below this, and running streams wait for a whole step."""
 
 
 @dataclass(frozen=True)
@@ -29,21 +29,16 @@ class Traced:
 
 @dataclass(frozen=True)
 class Export:
-    stage: Traced
-    head: Traced | None  # of a decoder's last stage
+    graphs: dict[Role, Traced]
     own: dict[str, Tensor]
     carried: int  # the width of the stage's input, unless that is tokens
     width: int
     vocab_size: int
 
     @property
-    def graphs(self) -> list[Traced]:
-        return [self.stage, self.head] if self.head else [self.stage]
-
-    @property
     def weights(self) -> list[WeightSpec]:
         """In the order of their use, which becomes their order in memory."""
-        return list(dict.fromkeys(spec for graph in self.graphs for spec in graph.constants.values()))
+        return list(dict.fromkeys(spec for graph in self.graphs.values() for spec in graph.constants.values()))
 
     def digest(self, graph: Traced) -> str:
         """Of all that its compiled code depends on. A checkpoint's values are no part of that."""
@@ -55,15 +50,14 @@ class Export:
         return digest(repr((nodes, list(graph.constants), graph.program.range_constraints)), *values)
 
 
-def export(model: LanguageModel, carried: int = 0, whole: Mapping[str, Tensor] | None = None) -> Export:
-    """For a rank's part, `whole` has the own tensors of the model that it was cut from."""
+def export(model: LanguageModel, carried: int = 0, whole: Export | None = None) -> Export:
+    """A rank's part, or one on a GPU, comes with the `whole` that it was cut from."""
     model.eval().requires_grad_(False)
-    declared = weights_of(model)
+    declared, zeros = weights_of(model), partial(torch.zeros, device=device.current().place)
+    empty = partial(torch.empty, device=device.current().place)
     for weight in declared:
-        spec = weight.spec  # the memory is never touched, so the model need not fit
-        weight.data = (
-            torch.empty(packed_bytes(spec), dtype=torch.uint8) if spec.layout == "packed" else torch.empty(spec.rows)
-        )
+        spec = weight.spec  # on a CPU the memory is never touched, so the model need not fit
+        weight.data = empty(packed_bytes(spec), dtype=torch.uint8) if spec.layout == "packed" else empty(spec.rows)
     specs = {id(weight.data): weight.spec for weight in declared}
     own: dict[str, Tensor] = {}
 
@@ -83,34 +77,56 @@ def export(model: LanguageModel, carried: int = 0, whole: Mapping[str, Tensor] |
             tensor = tensors[target]
             assert isinstance(tensor, Tensor)
             if id(tensor) not in specs:
-                name = f"{OWN}{prefix}{target}" if whole is None else _name_in(whole, tensor)
+                name = f"{OWN}{prefix}{target}" if whole is None else _name_in(whole.own, sharding.origin(tensor))
                 specs[id(tensor)] = WeightSpec("plain", (Part(name, tuple(tensor.shape)),))
-                own[name] = tensor.detach()
+                own[name] = tensor.detach() if whole is None else whole.own[name]
         return Traced(program, {target: specs[id(tensors[target])] for target in used})
 
-    tokens = Dim("tokens", min=1, max=max_tokens(model))
-    blocks = Dim("blocks", min=1)
-    tables = {0: Dim("sequences", min=1, max=max_tokens(model)), 1: Dim("width", min=1)}
-    ids, positions, rows, slots = (torch.zeros(7, dtype=torch.int32) for _ in range(4))
-    pages = [torch.empty(11, *layer.page[1], dtype=layer.page[0]) for layer in attention_layers(model)]
-    adapters = slots, torch.zeros(13, 17), torch.zeros(13, len(model.projections), ops.LORA_WORDS, dtype=torch.int32)
-    count = Dim("slots", min=1)
-    adapter_shapes = {0: tokens}, {0: count, 1: Dim("floats", min=1)}, {0: count}
-    first = ids if model.first else torch.zeros(7, carried)
-    inputs = (first, positions, rows, torch.zeros(3, 5, dtype=torch.int32), *adapters, *pages)
-    stage = trace(model, "", inputs, (*[{0: tokens}] * 3, tables, *adapter_shapes, ({0: blocks},) * len(pages)))
-    width = _output_width(stage, "norm")
+    def stage(tokens: Dim) -> Traced:
+        blocks = Dim("blocks", min=1)
+        tables = {0: Dim("sequences", min=1, max=max_tokens(model) + 1), 1: Dim("width", min=1)}  # one is for padding
+        ids, positions, rows, slots = (zeros(7, dtype=torch.int32) for _ in range(4))
+        pages = [empty(11, *layer.page[1], dtype=layer.page[0]) for layer in attention_layers(model)]
+        adapters = slots, zeros(13, 17), zeros(13, len(model.projections), ops.LORA_WORDS, dtype=torch.int32)
+        count = Dim("slots", min=1)
+        adapter_shapes = {0: tokens}, {0: count, 1: Dim("floats", min=1)}, {0: count}
+        first = ids if model.first else zeros(7, carried)
+        inputs = (first, positions, rows, zeros(3, 5, dtype=torch.int32), *adapters, *pages)
+        return trace(model, "", inputs, (*[{0: tokens}] * 3, tables, *adapter_shapes, ({0: blocks},) * len(pages)))
+
+    def head(tokens: Dim) -> Traced:
+        return trace(model.head, "head.", (zeros(7, width),), ({0: tokens},))
+
+    any_tokens, few = Dim("tokens", min=1, max=max_tokens(model)), Dim("tokens", min=1, max=FEW_TOKENS)
+    graphs: dict[Role, Traced] = {"stage": stage(any_tokens)}
+    width = _output_width(graphs["stage"], "norm")
+    if gpu := device.current().gpu:
+        graphs["few_stage"] = stage(few)
     if not model.last or isinstance(model, Encoder):
-        return Export(stage, None, own, carried, width, model.vocab_size if isinstance(model, Encoder) else 0)
-    head = trace(model.head, "head.", (torch.zeros(7, width),), ({0: tokens},))
-    return Export(stage, head, own, carried, width, _output_width(head, "head"))
+        return Export(graphs, own, carried, width, model.vocab_size if isinstance(model, Encoder) else 0)
+    graphs["head"] = head(any_tokens)
+    if gpu and whole:
+        logits, settings, rows = zeros(7, whole.vocab_size), zeros(7, 5, dtype=torch.float64), {0: any_tokens}
+        graphs["few_head"] = head(few)
+        graphs["sample"] = trace(_Call(device.ops().sample), "", (logits, settings), ((rows, rows),))
+        graphs["log_softmax"] = trace(_Call(ops.log_softmax), "", (logits,), ((rows,),))
+    return Export(graphs, own, carried, width, _output_width(graphs["head"], "head"))
+
+
+class _Call(nn.Module):
+    def __init__(self, op: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self._op = op
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self._op(*inputs)
 
 
 def _name_in(own: Mapping[str, Tensor], tensor: Tensor) -> str:
     """A parameter or a buffer is the same memory. A constant within `forward` has been made again."""
     alike = {name: other for name, other in own.items() if (other.dtype, other.shape) == (tensor.dtype, tensor.shape)}
     same = [name for name, other in alike.items() if other.data_ptr() == tensor.data_ptr()]
-    if not (found := same or [name for name, other in alike.items() if torch.equal(other, tensor)]):
+    if not (found := same or [name for name, other in alike.items() if torch.equal(other, tensor.cpu())]):
         raise LtserveError(
             "the model makes another constant each time that it runs; keep it in a parameter or a buffer"
         )
@@ -119,7 +135,8 @@ def _name_in(own: Mapping[str, Tensor], tensor: Tensor) -> str:
 
 def max_tokens(model: LanguageModel) -> int:
     """An encoder has no streams to keep waiting, and its longer steps are left less empty by whole texts."""
-    return max(4 * MAX_TOKENS, model.context_length) if isinstance(model, Encoder) else MAX_TOKENS
+    step = device.current().target.step_tokens
+    return max(4 * step, model.context_length) if isinstance(model, Encoder) else step
 
 
 def table_width(model: LanguageModel) -> int:

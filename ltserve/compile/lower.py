@@ -11,29 +11,29 @@ from pathlib import Path
 import torch
 
 from ltserve.host.files import cache_folder, digest, locked, scratch_folder
-from ltserve.kernels import aoti, build, ops
+from ltserve.kernels import aoti, build, device, ops
 from ltserve.models.program import blame
 from ltserve.package import platforms
 
 
 @dataclass(frozen=True)
-class Target:
+class Cpu:
     """The CPU that Inductor's own code is built for. Our kernels hold every variant and choose at run time."""
 
     march: str | None
     features: list[str]
 
 
-def target() -> Target:
+def cpu() -> Cpu:
     if platform.machine() != "x86_64" or not aoti.can_choose_cpu():
-        return Target(None, sorted(platforms.cpu_features()))
+        return Cpu(None, sorted(platforms.cpu_features()))
     if os.environ.get("LT_CPU_ISA") == "portable" or not platforms.cpu_features() >= set(platforms.X86_64_V3):
-        return Target("x86-64", [])
-    return Target("x86-64-v3", platforms.X86_64_V3)
+        return Cpu("x86-64", [])
+    return Cpu("x86-64-v3", platforms.X86_64_V3)
 
 
 @contextmanager
-def lowering_meanwhile(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Target) -> Iterator[None]:
+def lowering_meanwhile(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Cpu) -> Iterator[None]:
     """Fills the cache from a fork, as Inductor is not safe in threads. If that fails, `lower` will show why."""
     if not (child := os.fork()):
         try:
@@ -47,10 +47,14 @@ def lowering_meanwhile(program: torch.export.ExportedProgram, key: str, cxx: str
         os.waitpid(child, 0)  # bounded by the deadline of the whole compile
 
 
-def lower(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Target) -> dict[str, bytes]:
+def lower(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Cpu) -> dict[str, bytes]:
     """The graph's files by name. `key` stands for `program`."""
-    called = ops.register_shape_rules()
+    ours = device.current()
+    called = [] if ours.gpu else ops.register_shape_rules()
     settings = [repr(cpu), build.toolchain(cxx), Path(aoti.__file__).read_text(), *map(aoti.declaration, called)]
+    if ours.gpu:  # whose kernels are part of the graph
+        sources = sorted(Path(ours.ops.__file__).parent.glob("*.py"))
+        settings += str(ours.target), ours.ops.TRITON_VERSION, *(path.read_text() for path in sources)
     folder = cache_folder("graphs") / digest(key, *settings)
     with locked(folder):
         if not folder.exists():

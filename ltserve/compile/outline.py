@@ -6,7 +6,9 @@ from pathlib import Path
 import msgspec
 
 from ltserve.compile import precision
-from ltserve.compile.export import MAX_TOKENS
+from ltserve.host import accelerators
+from ltserve.kernels import device
+from ltserve.kernels.device import Device
 from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.layers import Embedding
 from ltserve.layers.weight import weights_of
@@ -20,6 +22,7 @@ from ltserve.profiling.shape import Shape, Share
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import Layout
 from ltserve.spec.options import BuildSpec, OutlineJob
+from ltserve.spec.target import Target
 from ltserve.worker.weights import held_bytes
 
 
@@ -43,24 +46,35 @@ def shape_of(spec: BuildSpec) -> Shape:
     old = Package.open(Path(spec.model)).manifest.layout if sources.kind_of(spec) == "package" else Layout()
     store, layout = store_of(model.checkpoint), Layout(spec.tp or old.tp, spec.pp or old.pp)
     matrices = [weight for weight in weights_of(model) if weight.spec.layout == "packed"]
-    kv_dtype = precision.assign(model, store, spec, _given(model, store))
+    target = _target(spec)
+    kv_dtype = precision.assign(model, store, spec, _given(model, store), target)
     sharding.check(model, layout)
     table = next((layer for layer in model.embed.modules() if isinstance(layer, Embedding)), None)
     if not table:
         raise LtserveError(f"{spec.model} has no layers.Embedding to tell its sizes by; compile it, and profile that")
+    with device.using(Device(target)):
+        shares = [_share(sharding.part_of(model, layout, rank)) for rank in range(layout.size)]
     return Shape(
         store.name,
         main_format(weight.spec.format for weight in matrices if weight.spec.format != "bf16"),
         kv_dtype,
         layout,
-        [_share(sharding.part_of(model, layout, rank)) for rank in range(layout.size)],
+        shares,
         model.projections,
         table.width,
         table.vocab_size,
         model.context_length,
         BLOCK_SIZE,
-        MAX_TOKENS,
+        target.step_tokens,
+        target=target,
     )
+
+
+def _target(spec: BuildSpec) -> Target:
+    """A plan needs no GPU. Unless one is named or found, it is for one that runs every format."""
+    if spec.device != "cpu" and (spec.cuda_arch or (spec.device == "cuda" and not accelerators.survey()[0])):
+        return accelerators.named(spec.cuda_arch or "sm_90")
+    return accelerators.choose(spec.device, spec.cuda_arch)[0]
 
 
 def _given(model: LanguageModel, store: Store) -> dict[str, str]:

@@ -9,12 +9,13 @@ from ltserve.models.language_model import LanguageModel, attention_layers
 from ltserve.package.manifest import main_format, satisfies
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
+from ltserve.spec.target import Target
 
 VOCABULARY_FORMAT = "int8"
 """Of a quantized model's embeddings and head. FP8 there doubles the divergence of an FP8 model."""
 
 
-def assign(model: LanguageModel, store: Store, spec: BuildSpec, given: dict[str, str]) -> str:
+def assign(model: LanguageModel, store: Store, spec: BuildSpec, given: dict[str, str], target: Target) -> str:
     """`given` has the formats of the matrices that come quantized. Returns the KV cache's type."""
     if given and (spec.calibrate or not satisfies(main_format(given.values()), spec.quant)):
         raise LtserveError(
@@ -29,6 +30,7 @@ def assign(model: LanguageModel, store: Store, spec: BuildSpec, given: dict[str,
             own = VOCABULARY_FORMAT if weight.spec in vocabulary and wanted != "bf16" else wanted
             weight.spec = replace(weight.spec, format=_one_format(weight, given, own))
     kv_dtype = spec.kv_dtype or store.kv_dtype
+    target.check({weight.spec.format for weight in weights_of(model)}, kv_dtype)
     for layer in attention_layers(model):
         layer.kv_dtype = kv_dtype
     return kv_dtype

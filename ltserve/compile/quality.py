@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,7 +12,8 @@ from ltserve.compile import layerwise, merge, tensors
 from ltserve.compile.export import export
 from ltserve.compile.progress import stage
 from ltserve.host import limits
-from ltserve.kernels import ops
+from ltserve.kernels import device, ops
+from ltserve.kernels.device import Device
 from ltserve.models import program
 from ltserve.models.checkpoint import PackageStore, store_of
 from ltserve.models.language_model import LanguageModel
@@ -40,13 +42,15 @@ def check(job: CheckJob) -> str:
     targets = torch.cat([ids[1:] for ids in sequences]).long().split(_HEAD_ROWS)
     count, size = sum(map(len, targets)), Path(job.package).stat().st_size
     rows = {
-        "text": f"{count} predictions in {len(sequences)} windows, {variant} kernels",
+        "text": f"{count} predictions in {len(sequences)} windows, {native.platform.gpu_arch or variant} kernels",
         "size": f"{size / 1e6:.1f} MB; {native.weight_bytes / 1e6:.1f} MB of weights in memory",
     }
 
     with stage("Scoring the text"):
-        graphs = Graphs(package)
-        served = (graphs.head(hidden).log_softmax(-1) for hidden in _predicting(list(_served(graphs, sequences))))
+        with device.using(Device.open(native.platform.target)):
+            graphs = Graphs(package)
+            states = list(_served(graphs, sequences))
+        served = (_logprobs(graphs, hidden) for hidden in _predicting(states))
         if store.formats():
             loss = sum(_loss(ours, target) for ours, target in zip(served, targets, strict=True))
             rows["perplexity"] = f"{math.exp(loss / count):.3f}"
@@ -72,6 +76,11 @@ def _compare(served: Iterator[Tensor], exact: Iterator[Tensor], targets: tuple[T
     }
 
 
+def _logprobs(graphs: Graphs, hidden: Tensor) -> Tensor:
+    with device.using(graphs.device):  # the 16-bit model runs on the CPU meanwhile
+        return graphs.head(hidden).log_softmax(-1).cpu()
+
+
 def _loss(logprobs: Tensor, targets: Tensor) -> float:
     return -float(logprobs.gather(1, targets[:, None]).sum())
 
@@ -82,10 +91,11 @@ def _predicting(hidden: list[Tensor]) -> Iterator[Tensor]:
 
 
 def _served(graphs: Graphs, sequences: list[Tensor]) -> Iterator[Tensor]:
-    table = torch.arange(layerwise.WINDOW // graphs.native.block_size, dtype=torch.int32)[None]
+    count = partial(torch.arange, dtype=torch.int32, device=graphs.device.place)
+    table = count(layerwise.WINDOW // graphs.native.block_size)[None]
     pages = Pages(graphs.rank, table.numel()).tensors
     for ids in sequences:
-        chunks = torch.arange(len(ids), dtype=torch.int32).split(graphs.native.max_tokens)
+        ids, chunks = ids.to(table.device), count(len(ids)).split(graphs.native.max_tokens)
         yield torch.cat([graphs.stage(ids[at], at.clone(), at * 0, table, pages) for at in chunks])
 
 

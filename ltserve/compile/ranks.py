@@ -1,12 +1,14 @@
 """The native part of a package: each rank's graphs, compiled. Ranks whose graphs are the same share them."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 from ltserve.compile import archive, lower
-from ltserve.compile.export import Export, Traced, export, max_tokens
+from ltserve.compile.export import Export, export, max_tokens
 from ltserve.host import limits
-from ltserve.kernels import library
+from ltserve.kernels import device, library
+from ltserve.layers.weight import weights_of
 from ltserve.models import sharding
 from ltserve.models.language_model import LanguageModel, attention_layers
 from ltserve.package import manifest, platforms
@@ -16,57 +18,79 @@ from ltserve.worker.weights import held_bytes
 
 MOST_COMPILERS = 4  # at once; each takes about a gigabyte
 
-Traces = list[tuple[LanguageModel, Export]]  # by rank
-
-
-def trace(model: LanguageModel, whole: Export, layout: Layout) -> Traces:
-    if layout.size == 1:
-        return [(model, whole)]
-    traces: Traces = []
-    for rank in range(layout.size):
-        part = sharding.part_of(model, layout, rank)
-        traces.append((part, export(part, 0 if part.first else traces[rank - layout.tp][1].width, whole.own)))
-    return traces
+Trace = tuple[LanguageModel, Export]
 
 
 def native_part(
-    model: LanguageModel, whole: Export, traces: Traces, kernels: Path, cxx: str
+    model: LanguageModel, whole: Export, layout: Layout, kernels: Path, cxx: str
 ) -> tuple[dict[str, bytes], Native]:
-    cpu, members = lower.target(), {manifest.KERNELS: kernels.read_bytes()}
-    keys = {id(graph): exported.digest(graph) for _, exported in traces for graph in exported.graphs}
-    jobs = {keys[id(graph)]: graph.program for _, exported in traces for graph in exported.graphs}
-    stages = {keys[id(exported.stage)] for _, exported in traces}
-    order, libraries = sorted(jobs, key=lambda key: key not in stages), {}
-    for first in range(0, len(order), at_once := max(2, min(limits.cores(), MOST_COMPILERS))):
-        with ExitStack() as forks:
-            for key in order[first + 1 : first + at_once]:
-                forks.enter_context(lower.lowering_meanwhile(jobs[key], key, cxx, cpu))
-            for number, key in enumerate(order[first : first + at_once], first):
-                folder = f"data/aotinductor/{'stage' if key in stages else 'head'}{number}/"
-                members |= {folder + file: data for file, data in lower.lower(jobs[key], key, cxx, cpu).items()}
-                libraries[key] = next(name for name in members if name.startswith(folder) and name.endswith(".so"))
-
-    def describe(part: LanguageModel, exported: Export) -> Rank:
-        weights = exported.weights
-
-        def graph(traced: Traced) -> Graph:
-            return Graph(libraries[keys[id(traced)]], {name: weights.index(s) for name, s in traced.constants.items()})
-
-        return Rank(
-            stage=graph(exported.stage),
-            head=graph(exported.head) if exported.head else None,
-            carried=exported.carried,
-            weights=weights,
-            weight_bytes=sum(map(held_bytes, weights)),
-            pages=[archive.describe(*layer.page) for layer in attention_layers(part)],
-            projections=part.projections,
-        )
-
+    """A GPU's package has the CPU's kernels too, for what ranks exchange through the host."""
+    compiled, traces = _Libraries(cxx), _traces(model, whole, layout)
+    if device.current().gpu:  # one rank at a time, since its placeholders take the GPU's memory
+        ranks = [rank for trace in traces for rank in compiled.add([trace])]
+    else:
+        ranks = compiled.add(list(traces))
+    members = {manifest.KERNELS: kernels.read_bytes(), **compiled.members}
     return members, Native(
-        platform=platforms.describe(cpu.features, members.values()),
-        ranks=[describe(*each) for each in traces],
+        platform=platforms.describe(compiled.cpu.features, members.values(), device.current().target),
+        ranks=ranks,
         width=whole.width,
         max_tokens=max_tokens(model),
         block_size=library.BLOCK_SIZE,
         projections=model.projections,
+    )
+
+
+def _traces(model: LanguageModel, whole: Export, layout: Layout) -> Iterator[Trace]:
+    if layout.size == 1 and not device.current().gpu:
+        yield model, whole
+        return
+    widths: list[int] = []
+    for rank in range(layout.size):
+        part = sharding.part_of(model, layout, rank)
+        exported = export(part, 0 if part.first else widths[rank - layout.tp], whole)
+        widths.append(exported.width)
+        yield part, exported
+        for weight in weights_of(part) if device.current().cuda else ():
+            weight.data.untyped_storage().resize_(0)  # torch's caches hold on to the tensor
+
+
+class _Libraries:
+    def __init__(self, cxx: str) -> None:
+        self.members: dict[str, bytes] = {}
+        self.cpu, self._cxx = lower.cpu(), cxx
+        self._by_key: dict[str, str] = {}
+
+    def add(self, traces: list[Trace]) -> list[Rank]:
+        graphs = [
+            (role, graph, exported.digest(graph)) for _, exported in traces for role, graph in exported.graphs.items()
+        ]
+        jobs = {key: (role, graph.program) for role, graph, key in graphs if key not in self._by_key}
+        order = sorted(jobs, key=lambda key: not jobs[key][0].endswith("stage"))  # the slow ones side by side
+        at_once = 1 if device.current().cuda else max(2, min(limits.cores(), MOST_COMPILERS))  # a fork has no GPU
+        for first in range(0, len(order), at_once):
+            with ExitStack() as forks:
+                for key in order[first + 1 : first + at_once]:
+                    forks.enter_context(lower.lowering_meanwhile(jobs[key][1], key, self._cxx, self.cpu))
+                for key in order[first : first + at_once]:
+                    folder = f"data/aotinductor/{jobs[key][0]}{len(self._by_key)}/"
+                    files = lower.lower(jobs[key][1], key, self._cxx, self.cpu)
+                    self.members |= {folder + name: data for name, data in files.items()}
+                    self._by_key[key] = folder + next(name for name in files if name.endswith(".so"))
+        libraries = {id(graph): self._by_key[key] for _, graph, key in graphs}
+        return [_describe(part, exported, libraries) for part, exported in traces]
+
+
+def _describe(part: LanguageModel, exported: Export, libraries: dict[int, str]) -> Rank:
+    weights = exported.weights
+    return Rank(
+        graphs={
+            role: Graph(libraries[id(graph)], {name: weights.index(spec) for name, spec in graph.constants.items()})
+            for role, graph in exported.graphs.items()
+        },
+        carried=exported.carried,
+        weights=weights,
+        weight_bytes=sum(map(held_bytes, weights)),
+        pages=[archive.describe(*layer.page) for layer in attention_layers(part)],
+        projections=part.projections,
     )

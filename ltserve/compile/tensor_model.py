@@ -109,7 +109,7 @@ def identity(source: Source) -> str:
 
 
 def write(source: Source, output: Path, cxx: str) -> None:
-    cpu = lower.target()
+    cpu = lower.cpu()
     with stage("Compiling the graph"), scratch_folder(cache_folder("graphs")) as scratch:
         try:
             files = aoti.compile_whole(source.program, scratch, cxx=cxx, march=cpu.march)

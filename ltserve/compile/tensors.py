@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ltserve.compile.export import Export
 from ltserve.compile.progress import console
+from ltserve.kernels.device import HOST
 from ltserve.models.checkpoint import Store
 from ltserve.package.manifest import OWN, Part, WeightSpec
 from ltserve.quant.formats import CODES, FORMATS, Scaled
@@ -46,9 +47,9 @@ def restore_own(store: Store, own: Mapping[str, Tensor]) -> None:
 
 
 def stored(
-    store: Store, exported: Export, moments: Iterable[tuple[WeightSpec, Tensor]] = ()
+    store: Store, exported: Export, moments: Iterable[tuple[WeightSpec, Tensor]], place: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor as the package keeps it, one at a time."""
+    """Each tensor as the package keeps it, one at a time. Matrices are quantized at `place`."""
     left = {part: spec for spec in exported.weights for part in spec.parts}
     rounded: list[str] = []
     for spec, sums in itertools.chain(moments, ((spec, None) for spec in exported.weights)):
@@ -56,7 +57,9 @@ def stored(
             if left.pop(part, None) is None:
                 continue
             found = (
-                {CODES: exported.own[part.name]} if spec.layout == "plain" else read(store, spec, part, sums, rounded)
+                {CODES: exported.own[part.name]}
+                if spec.layout == "plain"
+                else read(store, spec, part, sums, rounded, place)
             )
             yield from ((part.name + suffix, tensor.contiguous()) for suffix, tensor in found.items())
     if rounded:
@@ -64,7 +67,12 @@ def stored(
 
 
 def read(
-    store: Store, spec: WeightSpec, part: Part, sums: Tensor | None = None, rounded: list[str] | None = None
+    store: Store,
+    spec: WeightSpec,
+    part: Part,
+    sums: Tensor | None = None,
+    rounded: list[str] | None = None,
+    place: torch.device = HOST,
 ) -> dict[str, Tensor]:
     """One part, in its spec's format. If it loses bits on the way to bfloat16, its name is added to `rounded`."""
     format = FORMATS[spec.format]
@@ -81,7 +89,7 @@ def read(
             raise LtserveError(f"the tensor {part.name} holds NaN or infinite values")
         if spec.layout == "float":
             return {CODES: tensor}
-        matrix = quantize(tensor, format, sums) if isinstance(format, Scaled) else {CODES: tensor.bfloat16()}
+        matrix = quantize(tensor.to(place), format, sums) if isinstance(format, Scaled) else {CODES: tensor.bfloat16()}
         if rounded is not None and spec.format == "bf16" and not torch.equal(tensor, matrix[CODES].to(tensor.dtype)):
             rounded.append(part.name)
     format.check(part.name, matrix, part.shape)

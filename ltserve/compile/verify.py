@@ -18,8 +18,8 @@ from ltserve.worker.graphs import Graphs
 from ltserve.worker.pages import shared_pages
 
 # Of each token's norm. Our ops give the same bits both ways; this leaves room for a user's own maths, which Inductor
-# may round otherwise. Where activations are then rounded to 8 bits, a last bit can become a whole step.
-TOLERANCE, QUANTIZED_TOLERANCE = 2e-3, 0.1
+# may round otherwise. Where activations are then rounded to 16 or 8 bits, a last bit can become a whole step.
+TOLERANCE, GPU_TOLERANCE, QUANTIZED_TOLERANCE = 2e-3, 2e-2, 0.1
 
 
 def verify(package: Package, rank: int, model: LanguageModel) -> None:
@@ -33,10 +33,12 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
     for weight in weights_of(model):
         weight.data = loaded.get(weight.spec, weight.data)
 
-    quantized = package.manifest.matrices or package.manifest.kv_dtype != "auto"
-    compare = functools.partial(_compare, tolerance=QUANTIZED_TOLERANCE if quantized else TOLERANCE)
+    place, quantized = graphs.device.place, package.manifest.matrices or package.manifest.kv_dtype != "auto"
+    compare = functools.partial(
+        _compare, tolerance=QUANTIZED_TOLERANCE if quantized else GPU_TOLERANCE if graphs.device.gpu else TOLERANCE
+    )
     longest = min(native.max_tokens, model.context_length)
-    random, adapters = torch.Generator().manual_seed(0), _two_slots(native.projections, ours.projections)
+    random, adapters = torch.Generator().manual_seed(0), _two_slots(native.projections, ours.projections, place)
     sizes = (1, 1, 1), (2, 1, 2), (1, longest, table_width(model)), (native.max_tokens, 1, 1)
     for sequences, length, width in sizes:
         each = -(-length // native.block_size)
@@ -46,6 +48,7 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
         ids = ids if model.first else torch.randn(len(ids), ours.carried, generator=random)
         positions = torch.arange(length, dtype=torch.int32).repeat(sequences)
         rows = torch.arange(sequences, dtype=torch.int32).repeat_interleave(length)
+        ids, positions, rows, tables = (each.to(place) for each in (ids, positions, rows, tables))
         pages = shared_pages(ours, sequences * each)
         slots = rows % 3 - 1
         hidden = graphs.stage(ids, positions, rows, tables, pages, adapters.choose(slots))
@@ -53,16 +56,16 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
             raise LtserveError("the model computes nothing but NaN or infinite values")
         fault = f"the compiled model differs from the eager one on {sequences} sequences of {length} tokens"
         compare(hidden, model(ids, positions, rows, tables, *adapters.choose(slots), *pages), fault)
-        if ours.head:
+        if "head" in ours.graphs:
             compare(graphs.head(hidden), model.head(hidden), fault)
         first = slice(length if isinstance(model, Encoder) else 1)
         alone = graphs.stage(ids[first], positions[first], rows[first], tables, pages)
         compare(alone, hidden[first], "a token's result depends on the other tokens in its step")
 
 
-def _two_slots(projections: list[Projection], held: list[Projection]) -> Slots:
+def _two_slots(projections: list[Projection], held: list[Projection], place: torch.device) -> Slots:
     loras = [Lora.fresh(LoraConfig("all-linear", rank), projections, seed=0) for rank in (1, 2)]
-    slots = Slots(held, torch.empty(2, 1 + loras[1].size))
+    slots = Slots(held, torch.empty(2, 1 + loras[1].size, device=place))
     for slot, lora in enumerate(loras):
         for pair in lora.factors.values():
             pair.b.fill(0.01)

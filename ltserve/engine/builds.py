@@ -1,5 +1,6 @@
 """Getting a package for a `MODEL`: from the cache, or from a compiler process."""
 
+import logging
 import subprocess
 import tempfile
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 import ltserve
-from ltserve.host import children
+from ltserve.host import accelerators, children
 from ltserve.host.files import LOCK_SECONDS, cache_folder, digest, locked
 from ltserve.package import platforms, sources
 from ltserve.package.manifest import satisfies
@@ -16,9 +17,15 @@ from ltserve.profiling.shape import Shape
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildJob, BuildSpec, CheckJob, OutlineJob
 from ltserve.spec.step import Refusal
+from ltserve.spec.target import CPU
 
 _CLEAN_UP_SECONDS = 30
-_ENVIRONMENT = {"AOT_INDUCTOR_ENABLE_LINE_TABLES": "0"}  # they take a fifth of a graph's compile time
+_ENVIRONMENT = {
+    "AOT_INDUCTOR_ENABLE_LINE_TABLES": "0",  # they take a fifth of a graph's compile time
+    **accelerators.ENVIRONMENT,
+}
+
+log = logging.getLogger("ltserve")
 
 
 def compile_to(spec: BuildSpec, output: Path) -> None:
@@ -41,10 +48,24 @@ def as_it_is(spec: BuildSpec) -> AnyPackage | None:
         return None
     package = open_any(Path(spec.model))
     if not isinstance(package, Package):
-        return None if spec.quant or spec.kv_dtype or (spec.tp or 1) * (spec.pp or 1) > 1 else package
+        changes = spec.quant or spec.kv_dtype or spec.device == "cuda" or spec.cuda_arch
+        return None if changes or (spec.tp or 1) * (spec.pp or 1) > 1 else package
     same = satisfies(package.manifest.quant, spec.quant) and spec.kv_dtype in (None, package.manifest.kv_dtype)
     same = same and spec.tp in (None, package.manifest.layout.tp) and spec.pp in (None, package.manifest.layout.pp)
-    return package if same else None
+    built = package.manifest.target
+    same = same and spec.device in ("auto", built.device)
+    return package if same and (not spec.cuda_arch or accelerators.named(spec.cuda_arch) == built) else None
+
+
+def announce(spec: BuildSpec, package: AnyPackage) -> None:
+    """Which device the package is for, and why."""
+    if not isinstance(package, Package) or package.manifest.kind != "language":
+        built, reason = CPU, "only language models run on a GPU"
+    else:
+        chosen, reason = accelerators.choose(spec.device, spec.cuda_arch)
+        if (built := package.manifest.target) != chosen:
+            reason = f"the package was built for it; give --device {chosen.device} for {chosen}"
+    log.info("Device: %s, as %s", built, reason)
 
 
 def obtain(spec: BuildSpec) -> AnyPackage:
@@ -55,7 +76,8 @@ def obtain(spec: BuildSpec) -> AnyPackage:
     # A source keeps only its latest package for each set of options, so retraining every week does not fill the disk.
     source = spec.model if kind == "hub" else str(Path(spec.model).resolve())
     options = spec.revision, spec.quant, spec.kv_dtype, spec.calibrate, spec.merge, spec.allow_base_mismatch
-    shelf = cache_folder("packages") / digest(source, repr((options, spec.tp, spec.pp)))
+    target = accelerators.choose(spec.device, spec.cuda_arch)[0]
+    shelf = cache_folder("packages") / digest(source, repr((options, spec.tp, spec.pp, spec.device == "cuda", target)))
     if kind == "hub":
         contents = sources.hub_commit(spec.model, spec.revision)
         spec = msgspec.structs.replace(spec, revision=contents)
@@ -67,7 +89,7 @@ def obtain(spec: BuildSpec) -> AnyPackage:
         contents = _run(BuildJob(spec, None))  # only running a model.py shows what it reads
     text = sources.file_digest(Path(spec.calibrate)) if spec.calibrate else ""
     adapter = sources.folder_digest(Path(spec.merge)) if spec.merge else ""
-    path = shelf / f"{digest(contents, text, adapter, platforms.torch_version(), _release_digest())}.pt2"
+    path = shelf / f"{digest(contents, text, adapter, platforms.torch_version(target), _release_digest())}.pt2"
     with locked(shelf):
         try:
             package = open_any(path)

@@ -12,7 +12,7 @@ from ltserve.engine.lender import Lender
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
 from ltserve.engine.supervisor import Supervisor
-from ltserve.host import limits
+from ltserve.host import accelerators
 from ltserve.package.reader import Package
 from ltserve.profiling import capacity, overheads
 from ltserve.profiling.budget import Job
@@ -32,14 +32,21 @@ log = logging.getLogger("ltserve")
 class Engine:
     def __init__(self, package: Package, options: EngineOptions) -> None:
         manifest, native = package.manifest, package.native()
-        if (options.memory or 0) > limits.memory():
-            raise LtserveError(f"--memory is {mib(options.memory or 0)}, and this container has {mib(limits.memory())}")
         self.package, self.manifest, self.native, self.digest = package, manifest, native, package.digest
-        self._options, self._shape = options, Shape.of(manifest, native)
-        self.capacity = sizes = capacity.plan(options, self._shape)
+        self._shape, gpu = Shape.of(manifest, native), bool(manifest.target.arch)
+        if (options.memory or 0) > (present := capacity.present(self._shape)):
+            holder = "the GPU" if gpu else "this container"
+            raise LtserveError(f"--memory is {mib(options.memory or 0)}, and {holder} has {mib(present)}")
+        gpus = len(accelerators.usable(manifest.target)) if gpu else None
+        self.capacity = sizes = capacity.plan(options, self._shape, gpus=gpus)
+        neighbours, sequences = (
+            capacity.ranks_each(manifest.layout, options.cluster),
+            min(options.max_num_seqs, native.max_tokens),
+        )
+        self._promised = bool(options.memory) and not gpu  # on a GPU, torch's allocator keeps the promise
         for warning in sizes.warnings:
             log.warning(warning)
-        self._threads = capacity.threads_each(options.threads, sizes.ranks)
+        self._threads = capacity.threads_each(options.threads, neighbours)
         self._supervisor = Supervisor(
             WorkerSpec(
                 package.fd,
@@ -52,9 +59,13 @@ class Engine:
                 host_blocks=sizes.host_blocks,
                 host_slots=sizes.host_slots,
                 arena_bytes=sizes.spare + overheads.step(self._shape),
-                step_bytes=overheads.step(self._shape) if options.memory else None,
+                step_bytes=overheads.step(self._shape) if self._promised else None,
                 train_share=options.train_share,
-                place=Place((0, sizes.ranks)),
+                max_sequences=sequences,
+                table_width=self._shape.blocks(sizes.max_model_len),
+                gpu_bytes=options.memory and options.memory // sizes.ranks - overheads.CUDA_RUNTIME,
+                precision=manifest.target.precision(options.train_precision),
+                place=Place((0, neighbours)),
             ),
             Rendezvous(options.cluster, package.model_digest) if options.cluster else None,
         )
@@ -65,7 +76,7 @@ class Engine:
             blocks=sizes.blocks,
             block_size=native.block_size,
             max_tokens=native.max_tokens,
-            max_sequences=min(options.max_num_seqs, native.max_tokens),
+            max_sequences=sequences,
             host_blocks=sizes.host_blocks,
             max_adapters=sizes.adapter_slots,
             stages=manifest.layout.pp,
@@ -160,7 +171,7 @@ class Engine:
 
     def _on_ready(self, ready: Ready) -> None:
         excess = ready.runtime - overheads.WORKER_RUNTIME - overheads.MARGIN // 4
-        if self._options.memory and excess > 0 and not self._started:
+        if self._promised and excess > 0 and not self._started:
             self.lender.withhold(excess)
         self._started = True
         log.info(

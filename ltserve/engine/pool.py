@@ -7,7 +7,7 @@ import tempfile
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from msgspec.structs import replace
 
@@ -36,11 +36,9 @@ class Pool:
 
     def __init__(self, spec: WorkerSpec) -> None:
         ranks = range(*spec.place.neighbours)
-        # It has no name, so it takes none of /dev/shm, and no kill can leave it behind.
-        self._shared = (
-            os.fdopen(os.memfd_create("ltserve"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
-        )
-        places = (replace(spec.place, rank=rank, shared_fd=self._shared.fileno()) for rank in ranks)
+        self._shared, self._meeting = _nameless(), _nameless()
+        fds = {"shared_fd": self._shared.fileno(), "meeting_fd": self._meeting.fileno()}
+        places = (replace(spec.place, rank=rank, **fds) for rank in ranks)
         self._workers = [Worker(replace(spec, place=place)) for place in places]
         self.members: list[Member] = [*self._workers]
         self._unmerged: dict[type, dict[int, deque[Any]]] = defaultdict(lambda: defaultdict(deque))
@@ -68,6 +66,7 @@ class Pool:
             worker.kill()
         statuses = [worker.close() for worker in self._workers]
         self._shared.close()
+        self._meeting.close()
         return next((status for status in statuses if status != -signal.SIGKILL), statuses[0])
 
     def _hear(self, member: int, hear: Callable[[Answer], None], answer: Answer) -> None:
@@ -78,6 +77,11 @@ class Pool:
         if all(queues[i] for i in range(len(self.members))):
             hear(_merge([queues[i].popleft() for i in range(len(self.members))]))
         return None
+
+
+def _nameless() -> IO[bytes]:
+    """It takes none of /dev/shm, and no kill can leave it behind."""
+    return os.fdopen(os.memfd_create("ltserve"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
 def _merge(parts: Sequence[Any]) -> Answer:

@@ -18,7 +18,9 @@ def start(packages: Sequence[AnyPackage], options: EngineOptions) -> list[Runtim
     if options.cluster:
         language_model(packages[0], "serving on several hosts")
     first = replace(options, language_models=len(language))
-    others = replace(first, memory=None, max_model_len=None, max_adapters=0, train_memory=0, host_memory=0)
+    others = replace(
+        first, memory=None, max_model_len=None, max_adapters=0, train_memory=0, host_memory=0, train_precision="auto"
+    )
     return [
         Engine(package, first if package is language[0] else others)
         if isinstance(package, Package) and package in language

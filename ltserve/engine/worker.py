@@ -9,7 +9,7 @@ import msgspec
 import psutil
 
 from ltserve.engine import frames
-from ltserve.host import allocator, children
+from ltserve.host import accelerators, allocator, children
 from ltserve.spec.call import Returned
 from ltserve.spec.memory import OutOfMemory, Readings
 from ltserve.spec.step import Ready, Refusal, StepResult, WorkerSpec
@@ -20,6 +20,7 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     **allocator.ENVIRONMENT,
+    **accelerators.ENVIRONMENT,
 }
 _REAP_SECONDS = 30
 
@@ -33,7 +34,7 @@ class Worker:
     def __init__(self, spec: WorkerSpec) -> None:
         self._socket, theirs = socket.socketpair()
         store = [spec.place.store_fd] if spec.place.store_fd is not None and spec.place.rank == 0 else []
-        fds = spec.package_fd, spec.place.shared_fd, *store
+        fds = spec.package_fd, spec.place.shared_fd, spec.place.meeting_fd, *store
         with theirs:
             self._process = children.spawn("ltserve.worker", spec, stdout=theirs.fileno(), env=_ENVIRONMENT, fds=fds)
         self._writer: asyncio.StreamWriter | None = None

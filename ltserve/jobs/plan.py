@@ -20,7 +20,7 @@ from ltserve.profiling.budget import Job
 from ltserve.profiling.shape import adapter_floats
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.request import Adapter
-from ltserve.spec.training import Begin, Method, Recipe, Settings
+from ltserve.spec.training import Begin, Method, Recipe, Row, Settings
 from ltserve.text import dataset
 from ltserve.text.dataset import Dataset, Example
 from ltserve.text.model import TextModel
@@ -95,7 +95,8 @@ class Plan:
         )
         self._per_epoch = math.ceil(len(training) / self.recipe.batch_size)
         self.steps = self.recipe.n_epochs * self._per_epoch
-        most = max(map(packing.most_tokens, filter(None, (training, held_out))))
+        self._company = native.max_tokens
+        most = max(packing.most_tokens(examples, self._company) for examples in (training, held_out) if examples)
         self.begin = Begin(self.recipe, brief.start, None, most, brief.settings.gradient_checkpointing)
         config = LoraConfig(self.recipe.target_modules)
         adapted = (projection for projection in native.projections if config.targets(projection.name))
@@ -127,6 +128,9 @@ class Plan:
         return [
             examples[i] for i in _shuffled(len(examples), self.recipe.seed, epoch)[index * size : (index + 1) * size]
         ]
+
+    def packs(self, examples: list[Example]) -> Iterator[list[Row]]:
+        return packing.packs(examples, self._company)
 
     def units(self, examples: list[Example]) -> int:
         """What a loss is averaged over: all the labels, however they fall into examples and packs, or the pairs."""

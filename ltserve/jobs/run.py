@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
 from ltserve.host.tasks import race
-from ltserve.jobs import packing, recipes
+from ltserve.jobs import recipes
 from ltserve.jobs.plan import Plan
 from ltserve.jobs.progress import Progress, Step, Validation
 from ltserve.spec.errors import LtserveError
@@ -141,7 +141,7 @@ class Run:
         plan, number, began = self.plan, self.progress.step + 1, time.monotonic()
         examples = await asyncio.to_thread(plan.batch, number)  # which may shuffle a new epoch
         units, rate = plan.units(examples), recipes.learning_rate(plan.recipe, number, plan.steps)
-        loss, right = await self._feed(packing.packs(examples), 1 / units, number)
+        loss, right = await self._feed(self.plan.packs(examples), 1 / units, number)
         norm = (await self._order(Update(number, rate))).gradient_norm
         tokens = sum(len(sequence.tokens) for example in examples for sequence in example)
         step = Step(number, loss / units, right / units, rate, norm, tokens, time.monotonic() - began)
@@ -152,7 +152,7 @@ class Run:
     async def _validate(self) -> Validation:
         assert self.plan.data.validation
         examples = self.plan.data.validation.examples
-        units, (loss, right) = self.plan.units(examples), await self._feed(packing.packs(examples), None, 0)
+        units, (loss, right) = self.plan.units(examples), await self._feed(self.plan.packs(examples), None, 0)
         self.progress.validations.append(validation := Validation(self.progress.step, loss / units, right / units))
         return validation
 
@@ -169,7 +169,7 @@ class Run:
     async def _checkpoint(self, listener: Listener) -> None:
         step = self.progress.step
         if not self.plan.data.validation:  # nothing has run since the update, which may have wrecked the model
-            await self._feed([next(packing.packs(self.plan.batch(step)[:1]))], None, 0)
+            await self._feed([next(self.plan.packs(self.plan.batch(step)[:1]))], None, 0)
         record = msgspec.json.encode(replace(self.plan.record, steps=step)).decode()
         await self._order(SaveAdapter(str(self.checkpoint(step)), record))
         self.progress.checkpoints.append(step)

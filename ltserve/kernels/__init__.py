@@ -1,1 +1,1 @@
-"""The fused ops: `ops` is how layers call them, `reference` defines them, and `cpu/` makes them fast."""
+"""The fused ops: `ops` is how layers call them, `reference` defines them, and `cpu/` and `triton/` run them."""

@@ -21,8 +21,8 @@ class Runner:
     The public loader unpacks a copy of the graph for each process, and runs the C++ compiler to word a warning.
     """
 
-    def __init__(self, library: Path, constants: Mapping[str, Tensor]) -> None:
-        self._runner = load(library)
+    def __init__(self, library: Path, constants: Mapping[str, Tensor], place: torch.device) -> None:
+        self._runner = load(library, place)
         names = self._runner.get_constant_names_to_original_fqns()
         self._constants = {name: constants[original] for name, original in names.items()}
         self._runner.update_constant_buffer(self._constants, False, True, user_managed=True)
@@ -32,12 +32,39 @@ class Runner:
         return output
 
 
-def load(library: Path) -> Any:
+def load(library: Path, place: torch.device | None = None) -> Any:
     """Its `run` takes a list of tensors and gives one."""
+    runners: Any = torch._C._aoti
     try:
-        return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1)
+        if place and place.type == "cuda":
+            # The kernels' binaries lie beside it. Told of one thread, it records no events, which a CUDA graph forbids.
+            return runners.AOTIModelContainerRunnerCuda(str(library), 1, str(place), str(library.parent), True)
+        return runners.AOTIModelContainerRunnerCpu(str(library), 1)
     except RuntimeError as error:
         raise LtserveError(f"cannot load the compiled graph: {error}") from None
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """It has a shape, and no values."""
+    return torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def at_most(size: int, most: int) -> bool:
+    """For a traced size, whether that holds over its whole range. Asking does not narrow the range."""
+    return (
+        size <= most
+        if isinstance(size, int)
+        else torch.fx.experimental.symbolic_shapes.statically_known_true(size <= most)
+    )
+
+
+def nccl(store: Any, name: str, member: int, size: int, timeout: timedelta) -> Any:
+    c10d: Any = torch._C._distributed_c10d
+    return c10d.ProcessGroupNCCL(c10d.PrefixStore(name, store), member, size, timeout)
+
+
+def all_gather(backend: Any, out: Tensor, x: Tensor) -> None:
+    backend._allgather_base(out, x).wait()
 
 
 def gloo(store: Any, name: str, member: int, size: int, address: str, timeout: timedelta) -> Any:
@@ -67,6 +94,8 @@ def compile_graph(
         "always_keep_tensor_constants": True,
         # Whatever Inductor generates for a user's own maths runs on one thread, so no count is baked in.
         "cpp.threads": 1,
+        # A GPU's library only launches kernels, of which there are hundreds, and a CUDA graph replays its work.
+        **({} if ops else {"aot_inductor.compile_wrapper_opt_level": "O0"}),
     }
     return [file for file in _compile(program, options, folder, cxx, march) if file.suffix != ".cpp"]
 
@@ -116,7 +145,8 @@ def _compile(
     files: Any = torch._inductor.aot_compile(
         program.module(check_guards=False), *program.example_inputs, options=options
     )
-    return [Path(file) for file in files if isinstance(file, str) and file.endswith((".so", ".json", ".wrapper.cpp"))]
+    kinds = ".so", ".json", ".wrapper.cpp", ".cubin", ".hsaco"
+    return [Path(file) for file in dict.fromkeys(files) if isinstance(file, str) and file.endswith(kinds)]
 
 
 def graph_json(program: "torch.export.ExportedProgram") -> bytes:

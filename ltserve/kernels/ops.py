@@ -1,7 +1,7 @@
 """The ops that a graph is made of, with the shape rules that export needs. `reference` says what each computes.
 
 Activations are contiguous float32, `[tokens, width]`; indices are int32. A packed weight is bytes in an order that
-only the kernel library knows.
+only the device's kernels know.
 """
 
 import functools
@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ltserve.kernels import backward
+from ltserve.kernels import backward, device
 from ltserve.kernels.library import BLOCK_SIZE
-
-_ops = torch.ops.ltserve
+from ltserve.kernels.triton import layout
 
 # `kGeometries` in cpu/kernels.h, in its order: bits of a code, inputs in a round and in a block, bytes of a scale, and
 # bytes more for each output. A plan needs sizes before any kernel is built, and each kernel checks them.
@@ -41,6 +40,8 @@ class Adapters(NamedTuple):
 
 
 def packed_bytes(format: str, outputs: int, inputs: int) -> int:
+    if device.current().gpu:
+        return layout.packed_bytes(format, outputs, inputs)
     bits, each_round, block, scale_bytes, output_bytes = _GEOMETRIES[format]
     rows, columns = -(-outputs // BLOCK_SIZE) * BLOCK_SIZE, -(-inputs // each_round) * each_round
     scale_rows = outputs // 128 + 16 if format == "fp8-block" else rows
@@ -49,12 +50,19 @@ def packed_bytes(format: str, outputs: int, inputs: int) -> int:
 
 def pack(codes: Tensor, scales: Tensor | None, factors: Tensor | None, format: str, inputs: int, out: Tensor) -> None:
     """Each of the three has a row for each output."""
+    if device.current().gpu:
+        layout.pack(codes, scales, factors, format, inputs, out)
+        return
     scale_bytes = None if scales is None else scales.view(torch.uint8)
-    _ops.pack(codes.view(torch.uint8), scale_bytes, factors, _FORMATS[format], inputs, out)
+    device.ops().pack(codes.view(torch.uint8), scale_bytes, factors, _FORMATS[format], inputs, out)
+
+
+def _code(format: str) -> int | str:
+    return format if device.current().gpu else _FORMATS[format]
 
 
 def embed(ids: Tensor, packed: Tensor, format: str, vocab: int, width: int) -> Tensor:
-    out: Tensor = _ops.lt_embed(ids, packed, _FORMATS[format], vocab, width)
+    out: Tensor = device.ops().lt_embed(ids, packed, _code(format), vocab, width)
     return out
 
 
@@ -70,28 +78,31 @@ def linear(
 ) -> Tensor:
     """`projections` are this layer's, among the adapters' entries. Their factors read `thinned`, or else `x`."""
     lora = *(adapters or (None, None, None)), projections.start, len(projections), thinned
-    out: Tensor = _ops.lt_linear(x.contiguous(), packed, bias, _FORMATS[format], outputs, *lora)
+    out: Tensor = device.ops().lt_linear(x.contiguous(), packed, bias, _code(format), outputs, *lora)
     return out
 
 
 def linear_backward(d_out: Tensor, packed: Tensor, format: str, inputs: int) -> Tensor:
     """The base's part of the gradient with respect to `x`."""
-    d_x: Tensor = _ops.linear_backward(d_out, packed, _FORMATS[format], inputs)
+    d_x: Tensor = device.ops().linear_backward(d_out, packed, _code(format), inputs)
     return d_x
 
 
 def lora_backward(
     d_out: Tensor, x: Tensor, adapters: Adapters, projections: range, d_factors: Tensor, d_x: Tensor | None
 ) -> None:
-    """For tokens that are all in slot 0. Adds to `d_factors`, which is laid out like a slot, and to `d_x`."""
-    _ops.lora_backward(
+    """For tokens that are all in slot 0, with entries that lie on the host.
+
+    Adds to `d_factors`, which is laid out like a slot, and to `d_x`.
+    """
+    device.ops().lora_backward(
         d_out, x, adapters.factors, adapters.entries, projections.start, len(projections), d_factors, d_x
     )
 
 
 def all_reduce(x: Tensor, tag: int) -> Tensor:
     """The sum over the ranks of a stage, which must all give the same `tag`."""
-    op: Any = backward.AllReduce.apply if x.requires_grad else _ops.lt_all_reduce
+    op: Any = backward.AllReduce.apply if x.requires_grad else device.ops().lt_all_reduce
     out: Tensor = op(x.contiguous(), tag)
     if torch.compiler.is_exporting():
         # For `add_norm`. If nothing else reads `out`, the compiler drops this call.
@@ -108,16 +119,16 @@ def fan_out(x: Tensor) -> Tensor:
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     residual = None if residual is None else residual.contiguous()
     if (source := getattr(x, "summed_from", None)) and source[2] == x._version:
-        normed, total = _ops.lt_reduce_add_norm(*source[:2], residual, weight, eps)
+        normed, total = device.ops().lt_reduce_add_norm(*source[:2], residual, weight, eps)
         return normed, total
     training = x.requires_grad or (residual is not None and residual.requires_grad)
-    op: Any = backward.AddNorm.apply if training else _ops.lt_add_norm
+    op: Any = backward.AddNorm.apply if training else device.ops().lt_add_norm
     normed, total = op(x.contiguous(), residual, weight, eps)
     return normed, total
 
 
 def gated_act(gate_up: Tensor) -> Tensor:
-    op: Any = backward.GatedAct.apply if gate_up.requires_grad else _ops.lt_gated_act
+    op: Any = backward.GatedAct.apply if gate_up.requires_grad else device.ops().lt_gated_act
     out: Tensor = op(gate_up)
     return out
 
@@ -132,7 +143,7 @@ def rope(
     kv_heads: int,
     eps: float,
 ) -> Tensor:
-    op: Any = backward.Rope.apply if qkv.requires_grad else _ops.lt_rope
+    op: Any = backward.Rope.apply if qkv.requires_grad else device.ops().lt_rope
     out: Tensor = op(qkv, positions, frequencies, query_norm, key_norm, heads, kv_heads, eps)
     return out
 
@@ -152,7 +163,7 @@ def attention(
 
     Unless it is `causal`, a token sees its sequence up to the last position in this call.
     """
-    out: Tensor = _ops.lt_attention(qkv, pages, positions, rows, tables, heads, kv_heads, int(causal))
+    out: Tensor = device.ops().lt_attention(qkv, pages, positions, rows, tables, heads, kv_heads, int(causal))
     return out
 
 
@@ -160,7 +171,32 @@ def attention_backward(
     qkv: Tensor, d_out: Tensor, path: Tensor, queries: range, heads: int, kv_heads: int, kv_dtype: str, d_qkv: Tensor
 ) -> None:
     """Adds to `d_qkv` what flows from the positions `queries` of one sequence, whose tokens are the rows `path`."""
-    _ops.attention_backward(qkv, d_out, path, queries.start, queries.stop, heads, kv_heads, kv_dtype == "fp8", d_qkv)
+    device.ops().attention_backward(
+        qkv, d_out, path, queries.start, queries.stop, heads, kv_heads, kv_dtype == "fp8", d_qkv
+    )
+
+
+def tree_attention_backward(
+    qkv: Tensor, out: Tensor, d_out: Tensor, roots: Tensor, ends: Tensor, heads: int, kv_heads: int, kv_dtype: str
+) -> Tensor:
+    """A GPU's, which takes a whole pack at once."""
+    d_qkv: Tensor = device.ops().tree_attention_backward(
+        qkv, out, d_out, roots, ends, heads, kv_heads, kv_dtype == "fp8"
+    )
+    return d_qkv
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    out: Tensor = device.ops().log_softmax(logits.contiguous())
+    return out
+
+
+def label_slopes(logprobs: Tensor, places: Tensor, held: Tensor) -> Tensor:
+    """Turns `logprobs` into the gradient of each row's label's, by the logits. `held` is 0 if another rank has it."""
+    if not device.current().gpu:
+        return logprobs.exp_().neg_().scatter_add_(1, places, held)
+    device.ops().label_slopes(logprobs, places.contiguous(), held.contiguous())
+    return logprobs
 
 
 def page(kv_heads: int, head_dim: int, kv_dtype: str) -> tuple[torch.dtype, tuple[int, ...]]:
@@ -192,4 +228,4 @@ def register_shape_rules() -> list[torch._ops.OpOverload]:
     }
     for name, rule in rules.items():
         torch.library.register_fake(f"ltserve::{name}", rule)
-    return [getattr(_ops, name).default for name in rules]
+    return [getattr(torch.ops.ltserve, name).default for name in rules]

@@ -32,7 +32,8 @@ class Slots:
         self.factors = factors
         self._projections = projections
         self._entries = np.zeros((len(factors), len(projections)), ops.LORA_ENTRY)
-        self.entries = torch.from_numpy(self._entries.view(np.int32).reshape(*self._entries.shape, ops.LORA_WORDS))
+        self.listed = torch.from_numpy(self._entries.view(np.int32).reshape(*self._entries.shape, ops.LORA_WORDS))
+        self.entries = self.listed.to(factors.device)  # on the host, the same tensor
 
     def choose(self, slots: Tensor) -> ops.Adapters:
         """For tokens with these slots, where -1 is the base alone."""
@@ -43,9 +44,10 @@ class Slots:
             raise LtserveError(f"the adapter has {size} values, and a slot holds {self.factors.shape[1]}")
 
     def swap(self, slot: int, other: "Slots", place: int) -> None:
-        for mine, theirs in (self.factors[slot], other.factors[place]), (self.entries[slot], other.entries[place]):
+        for mine, theirs in (self.factors[slot], other.factors[place]), (self.listed[slot], other.listed[place]):
             for a, b in zip(mine.split(1 << 16), theirs.split(1 << 16), strict=True):  # so no third slot is needed
                 a[:], b[:] = b.clone(), a.clone()
+        self.entries[slot], other.entries[place] = self.listed[slot], other.listed[place]
 
     def load(self, slot: int, factors: Mapping[str, Factors]) -> None:
         """Takes this rank's part of them."""
@@ -56,19 +58,22 @@ class Slots:
             if pair := factors.get(projection.name):
                 entry = offsets[projection.name], len(pair.a), projection.column, projection.outputs, pair.scale
                 self._entries[slot, i] = entry
+        self.entries[slot] = self.listed[slot]
 
     @classmethod
     def fill(cls, row: Tensor, factors: Mapping[str, Factors]) -> dict[str, int]:
         """Returns where each pair starts."""
+        draft = row if row.is_cpu else torch.empty(size_of(factors), dtype=row.dtype)
         offsets = {}
-        for name, offset, place in cls._places(row, factors):
+        for name, offset, place in cls._places(draft, factors):
             offsets[name], place.a[:], place.b[:] = offset, factors[name].a, factors[name].b
+        row[: len(draft)] = draft
         return offsets
 
     @classmethod
     def view(cls, row: Tensor, like: Mapping[str, Factors]) -> dict[str, Factors]:
-        """What `row` holds, if it is laid out as a slot that was loaded with `like`."""
-        return {name: place for name, _, place in cls._places(row, like)}
+        """What `row` holds, if it is laid out as a slot that was loaded with `like`. From a GPU, that is a copy."""
+        return {name: place for name, _, place in cls._places(row.cpu(), like)}
 
     @staticmethod
     def _places(row: Tensor, like: Mapping[str, Factors]) -> Iterator[tuple[str, int, Factors]]:

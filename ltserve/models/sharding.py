@@ -3,8 +3,10 @@
 import copy
 import math
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from ltserve.kernels import device
 from ltserve.layers import MLP, Attention, Embedding, GatedMLP, Linear
 from ltserve.layers.weight import weights_of
 from ltserve.models.language_model import LanguageModel
@@ -32,11 +34,15 @@ def check(model: LanguageModel, layout: Layout) -> None:
 
 
 def part_of(whole: LanguageModel, layout: Layout, rank: int) -> LanguageModel:
-    """It shares its tensors with `whole`, whose matrices have their formats by now."""
-    if layout.size == 1:
+    """`whole` has its matrices' formats by now. The part shares its tensors, or has copies of them on the GPU."""
+    place = device.current().place
+    if layout.size == 1 and place == device.HOST:
         return whole
-    shared = whole.checkpoint, *whole.parameters(), *whole.buffers()
-    model = copy.deepcopy(whole, {id(value): value for value in shared})
+    attributes = (value for layer in whole.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+    shared = {id(weight.data): torch.empty(0) for weight in weights_of(whole)} if place != device.HOST else {}
+    tensors = (each for each in (*whole.parameters(), *whole.buffers(), *attributes) if id(each) not in shared)
+    shared |= {id(each): _moved(each, place) for each in tensors}
+    model = copy.deepcopy(whole, {id(whole.checkpoint): whole.checkpoint, **shared})
     stages = shares.of_blocks(list(map(_cost, model.blocks)), HEAD_USE * _cost(model.head), layout.pp)
     if layout.tp > 1:
         share = layout.share(rank), layout.tp
@@ -49,6 +55,20 @@ def part_of(whole: LanguageModel, layout: Layout, rank: int) -> LanguageModel:
         model.head.keep_outputs([shares.of_width(model.head.outputs, *share)], layout.tp)
     model.keep_blocks(stages[layout.stage(rank)])
     return model
+
+
+def origin(tensor: Tensor) -> Tensor:
+    """The whole model's tensor that a part's was copied from, if it was."""
+    return getattr(tensor, "moved_from", tensor)
+
+
+def _moved(tensor: Tensor, place: torch.device) -> Tensor:
+    if tensor.device == place:
+        return tensor
+    moved = tensor.detach().to(place)
+    moved = nn.Parameter(moved, requires_grad=False) if isinstance(tensor, nn.Parameter) else moved
+    moved.moved_from = tensor  # type: ignore[attr-defined]
+    return moved
 
 
 def _cost(layer: nn.Module) -> int:

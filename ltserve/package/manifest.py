@@ -8,11 +8,12 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from ltserve.spec.layout import Layout
+from ltserve.spec.target import CPU, Target
 
 FORMAT = 1
 """Of the manifest, the text files and the weights, which every later release must read."""
 
-NATIVE_VERSION = 6
+NATIVE_VERSION = 7
 """Of `Native` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
 
 MANIFEST = "extra/manifest.json"
@@ -55,6 +56,7 @@ class Manifest(Struct, frozen=True):
     max_lora_rank: int = MAX_LORA_RANK
     layout: Layout = Layout()  # that the graphs are for; the weights are stored whole
     kind: Literal["language", "embedding"] = "language"
+    target: Target = CPU  # that the graphs are for
 
     @property
     def quant(self) -> str:
@@ -116,6 +118,11 @@ class Platform(Struct, frozen=True):
     machine: str
     cpu_features: list[str]
     libraries: dict[str, str]  # the least symbol versions of the C and C++ libraries
+    gpu_arch: str | None = None
+
+    @property
+    def target(self) -> Target:
+        return Target(self.gpu_arch)
 
 
 class Graph(Struct, frozen=True):
@@ -123,9 +130,14 @@ class Graph(Struct, frozen=True):
     constants: dict[str, int]  # by their name in the graph: indices into `Rank.weights`
 
 
+Role = Literal["stage", "head", "few_stage", "few_head", "sample", "log_softmax"]
+"""A stage goes from tokens, or what the stage before sends, to what the next takes, or hidden states. A head goes from
+those to the rank's share of the logits. The rest are a GPU's: these two for few tokens, and what follows the logits.
+"""
+
+
 class Rank(Struct, frozen=True):
-    stage: Graph  # from tokens, or what the stage before sends, to what the next takes, or hidden states
-    head: Graph | None  # hidden states to its share of the logits
+    graphs: dict[Role, Graph]
     carried: int  # the width of what the stage before sends
     weights: list[WeightSpec]
     weight_bytes: int  # in memory

@@ -8,25 +8,30 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from ltserve.host import accelerators
 from ltserve.package.manifest import Platform
+from ltserve.spec.target import CPU, Target
 
 X86_64_V3 = ["abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"]  # by their names in /proc/cpuinfo
 
 _SYMBOL_VERSION = re.compile(rb"\0(GLIBC|GLIBCXX|CXXABI)_(\d+(?:\.\d+)+)(?=\0)")
 
 
-def describe(cpu_features: list[str], binaries: Iterable[bytes]) -> Platform:
+def describe(cpu_features: list[str], binaries: Iterable[bytes], target: Target = CPU) -> Platform:
     """What `binaries`, built here for `cpu_features`, will need."""
-    return Platform(torch_version(), "cpu", sys.platform, platform.machine(), cpu_features, _symbol_versions(binaries))
+    system = sys.platform, platform.machine(), cpu_features, _symbol_versions(binaries)
+    return Platform(torch_version(target), target.device, *system, target.arch)
 
 
 def misfit(needed: Platform) -> str | None:
     if (needed.os, needed.machine) != (sys.platform, platform.machine()):
         return f"it was built for {needed.os} on {needed.machine}, and this is {sys.platform} on {platform.machine()}"
-    if needed.device != "cpu":
-        return f"it was built for the device {needed.device}, and this release runs on a CPU"
-    if needed.torch != torch_version():
-        return f"it was built with torch {needed.torch}, and torch {torch_version()} is installed"
+    if needed.device != "cpu" and not accelerators.usable(needed.target):
+        found, lack = accelerators.survey()
+        built = needed.target if needed.gpu_arch else f"the device {needed.device}"
+        return f"it was built for {built}, and {f'this machine has {found[0].target}' if found else lack}"
+    if needed.torch != (installed := torch_version(needed.target)):
+        return f"it was built with torch {needed.torch}, and torch {installed} is installed"
     if lacking := set(needed.cpu_features) - cpu_features():
         return f"it needs the CPU features {', '.join(sorted(lacking))}, which this CPU lacks"
     present = _symbol_versions(_system_libraries())
@@ -36,9 +41,10 @@ def misfit(needed: Platform) -> str | None:
     return None
 
 
-def torch_version() -> str:
-    # Builds of one version for different accelerators share their CPU interface.
-    return importlib.metadata.version("torch").partition("+")[0]
+def torch_version(target: Target = CPU) -> str:
+    """Builds of one version for different accelerators share their CPU interface, and nothing else."""
+    version = importlib.metadata.version("torch").partition("+")[0]
+    return "+".join([version, *accelerators.torch_builds()]) if target.arch else version
 
 
 def cpu_features() -> set[str]:

@@ -44,7 +44,7 @@ class Package:
         stored = sorted(
             item for item in manifest.checksums.items() if item[0].startswith("extra/") and item[0] != KERNELS
         )
-        settings = manifest.release, manifest.native_version, manifest.layout, manifest.kv_dtype
+        settings = manifest.release, manifest.native_version, manifest.layout, manifest.kv_dtype, manifest.target
         return hashlib.sha256(msgspec.json.encode((stored, settings))).hexdigest()
 
     def text_files(self) -> dict[str, bytes]:

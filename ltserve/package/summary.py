@@ -70,7 +70,7 @@ def _native_rows(package: Package) -> dict[str, str]:
     except LtserveError as error:
         return {"runs here": f"no: {error}"}
     needs, kv_dtype = native.platform, package.manifest.kv_dtype.replace("auto", "f16")
-    graphs = {graph.library for rank in native.ranks for graph in (rank.stage, rank.head) if graph}
+    graphs = {graph.library for rank in native.ranks for graph in rank.graphs.values()}
     layout, per_token = package.manifest.layout, [rank.block_bytes // native.block_size for rank in native.ranks]
     return {
         "native code": f"{len(graphs)} graphs, {sum(map(package.size, graphs)) / 1e6:.1f} MB; "
@@ -81,7 +81,7 @@ def _native_rows(package: Package) -> dict[str, str]:
             for i, rank in enumerate(native.ranks)
         },
         "KV cache": f"{kv_dtype}, {sum(per_token)} bytes a token",
-        "built for": f"torch {needs.torch}, {needs.device}, {needs.os} {needs.machine}",
+        "built for": f"torch {needs.torch}, {needs.gpu_arch or needs.device}, {needs.os} {needs.machine}",
         "CPU features": " ".join(needs.cpu_features) or "none",
         "libraries": ", ".join(f"{family} {version}" for family, version in needs.libraries.items()) or "any",
         "runs here": "yes",

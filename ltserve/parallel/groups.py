@@ -1,4 +1,5 @@
-"""A few ranks that pass float32 tensors: through shared memory on one host, and through Gloo between hosts.
+"""A few ranks that pass float32 tensors: through shared memory on one host, through Gloo between hosts, and
+through NCCL between GPUs.
 
 A failure to reach a peer ends the process. No caller could mend it, and the supervisor starts the ranks anew.
 """
@@ -15,11 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ltserve.kernels import aoti
+
 _ops = torch.ops.ltserve
 
 
 class Group(ABC):
     size: int
+    capturable = False  # in a CUDA graph
 
     @abstractmethod
     def gather(self, x: Tensor) -> Tensor:
@@ -56,7 +60,7 @@ class Link(Group):
 
 
 class Alone(Group):
-    size = 1
+    size, capturable = 1, True
 
     def gather(self, x: Tensor) -> Tensor:
         return x[None]
@@ -111,6 +115,50 @@ class Gloo(Link):
             if (parts[:, -1] != tag).any():
                 raise RuntimeError("its peer is in another collective")
         return parts[:, :-1].contiguous()
+
+
+class Staged(Link):
+    """For tensors on a GPU, which make the journey through the host's group."""
+
+    def __init__(self, host: Link, place: torch.device) -> None:
+        self._host, self._place, self.size = host, place, host.size
+
+    def gather(self, x: Tensor) -> Tensor:
+        return self._host.gather(x.cpu()).to(x.device)
+
+    def send(self, x: Tensor) -> None:
+        self._host.send(x.cpu())
+
+    def receive(self, rows: int, columns: int) -> Tensor:
+        return self._host.receive(rows, columns).to(self._place)
+
+
+class Nccl(Staged):
+    """It gathers where an all-reduce would move less, as that sums in an order which depends on the tensor's size."""
+
+    capturable = True
+
+    def __init__(self, host: Link, place: torch.device, backend: Any) -> None:
+        super().__init__(host, place)
+        self._backend = backend
+
+    def gather(self, x: Tensor) -> Tensor:
+        if x.is_cpu:
+            return super().gather(x)
+        out = x.new_empty(self.size, *x.shape)
+        with _or_give_up():
+            aoti.all_gather(self._backend, out.view(-1), x.contiguous().view(-1))
+        return out
+
+    def send(self, x: Tensor) -> None:
+        with _or_give_up():
+            self._backend.send([x.contiguous()], 1, 0).wait()
+
+    def receive(self, rows: int, columns: int) -> Tensor:
+        out = torch.empty(rows, columns, device=self._place)
+        with _or_give_up():
+            self._backend.recv([out], 0, 0).wait()
+        return out
 
 
 @contextmanager

@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 
-from ltserve.kernels import aoti
-from ltserve.parallel.groups import Alone, Gloo, Group, Link, Shared
+from ltserve.kernels import aoti, device
+from ltserve.kernels.device import Device
+from ltserve.parallel.groups import Alone, Gloo, Group, Link, Nccl, Shared, Staged
 from ltserve.spec.layout import Layout
 from ltserve.spec.step import ANSWER_SECONDS, Place
 
@@ -18,6 +19,7 @@ Lane = Literal["serving", "forward", "backward"]
 """Serving steps run in the middle of training passes, so each kind of traffic has links of its own."""
 
 _LANES: tuple[Lane, ...] = get_args(Lane)
+_TIMEOUT = timedelta(seconds=ANSWER_SECONDS)
 _HEADER_BYTES = 128  # for the abort flag
 
 
@@ -46,29 +48,54 @@ def connect(layout: Layout, place: Place) -> Mesh:
             offsets[name, members], size = size, size + len(members) * torch.ops.ltserve.seat_bytes()
     os.ftruncate(place.shared_fd, size)
     memory = torch.frombuffer(mmap.mmap(place.shared_fd, size), dtype=torch.uint8)
-    timeout = timedelta(seconds=ANSWER_SECONDS)
     store = place.store and torch.distributed.TCPStore(  # type: ignore[attr-defined]
         *place.store,
         None,
         place.rank == 0,
-        timeout,
+        _TIMEOUT,
         False,
         master_listen_fd=place.store_fd if place.rank == 0 else None,
     )
 
-    made: dict[tuple[str, int], Shared | Gloo] = {}
+    made: dict[tuple[str, int], Link] = {}
     for name, members in groups:
         if place.rank in members:
             member = members.index(place.rank)
             made[name, member if name in _LANES else 0] = (
                 Shared(memory, offsets[name, members], member, len(members))
                 if (name, members) in offsets
-                else Gloo(aoti.gloo(store, f"{name} {members}", member, len(members), place.address, timeout))
+                else Gloo(aoti.gloo(store, f"{name} {members}", member, len(members), place.address, _TIMEOUT))
             )
-    if stage := made.get(("stage", 0)):
+    links = _for_gpus(made, ours, layout, place, store) if (ours := device.current()).gpu else made
+    stage = links.get(("stage", 0), Alone())
+    if isinstance(stage, Shared | Gloo):
         stage.serve_graphs()
-    outgoing, incoming = ({lane: made[lane, end] for lane in _LANES if (lane, end) in made} for end in (0, 1))
-    return Mesh(layout, place.rank, stage or Alone(), made["world", 0], dict(incoming), dict(outgoing))
+    elif isinstance(stage, Staged):
+        ours.ops.summing = stage.sum
+    outgoing, incoming = ({lane: links[lane, end] for lane in _LANES if (lane, end) in links} for end in (0, 1))
+    return Mesh(layout, place.rank, stage, links["world", 0], incoming, outgoing)
+
+
+def _for_gpus(
+    hosts: dict[tuple[str, int], Link], ours: Device, layout: Layout, place: Place, store: Any
+) -> dict[tuple[str, int], Link]:
+    """NCCL needs a GPU for each rank. It gets the groups of the compute thread alone, since two threads could start
+    their calls in different orders on two ranks, which would wait for ever.
+    """
+    links: dict[tuple[str, int], Link] = {key: Staged(link, ours.place) for key, link in hosts.items()}
+    enough = ours.cuda and len(device.indices(ours.target)) >= len(range(*place.neighbours))
+    if not hosts["world", 0].gather(torch.tensor([float(enough)])).all():
+        return links
+    if not store:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        store = torch.distributed.FileStore(f"/proc/self/fd/{place.meeting_fd}", -1)  # type: ignore[attr-defined]
+    for name, members in _groups(layout):
+        if name in ("stage", "serving") and place.rank in members:
+            member = members.index(place.rank)
+            backend = aoti.nccl(store, f"nccl {name} {members}", member, len(members), _TIMEOUT)
+            key = name, member if name in _LANES else 0
+            links[key] = Nccl(hosts[key], ours.place, backend)
+    return links
 
 
 def _groups(layout: Layout) -> Iterator[tuple[str, tuple[int, ...]]]:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ltserve.profiling.forecast import Workload, forecast
 from ltserve.profiling.overheads import MIB
 from ltserve.profiling.shape import Shape
-from ltserve.spec.options import BuildSpec, Device, EngineOptions
+from ltserve.spec.options import BuildSpec, EngineOptions
 
 Outline = Callable[[list[BuildSpec]], list[Shape | str]]
 
@@ -22,14 +22,12 @@ _LESS = (  # an option, its field of the workload, and the least that is of any 
 )
 
 
-def advise(
-    spec: BuildSpec, shape: Shape, options: EngineOptions, device: Device, work: Workload, outline: Outline
-) -> Iterator[str]:
+def advise(spec: BuildSpec, shape: Shape, options: EngineOptions, work: Workload, outline: Outline) -> Iterator[str]:
     """Formats that barely change answers come first, then less work, then 4 bits, and last more hardware."""
 
     def fits(shape: Shape = shape, options: EngineOptions = options, **changes: int) -> bool:
         options = replace(options, max_adapters=changes.get("adapters", options.max_adapters))
-        return not forecast(shape, options, device, replace(work, **changes)).fault
+        return not forecast(shape, options, replace(work, **changes)).fault
 
     def most(field: str, least: int) -> int:
         """Of that field, or 0 if not even `least` fits."""
@@ -37,7 +35,7 @@ def advise(
         count = bisect_left(values, True, key=lambda value: not fits(shape, options, **{field: value}))
         return values[count - 1] if count else 0
 
-    builds = _builds(spec, shape, device)
+    builds = _builds(spec, shape)
     shapes = zip(builds, outline(list(builds.values())) if builds else [], strict=True)
     fitting = [flags for flags, other in shapes if isinstance(other, Shape) and fits(other)]
 
@@ -58,13 +56,13 @@ def advise(
         yield "more --train-memory"
 
 
-def _builds(spec: BuildSpec, shape: Shape, device: Device) -> dict[str, BuildSpec]:
+def _builds(spec: BuildSpec, shape: Shape) -> dict[str, BuildSpec]:
     builds = {}
     for quant in (None, "int8", "nvfp4"):
         for kv_dtype in (None, "fp8"):
             if (quant or kv_dtype) and quant != shape.quant and kv_dtype != shape.kv_dtype:
                 flags = [f"--quant {quant}"] * bool(quant) + ["--kv-dtype fp8"] * bool(kv_dtype)
                 builds[" ".join(flags)] = replace(spec, quant=quant or spec.quant, kv_dtype=kv_dtype or spec.kv_dtype)
-    if device == "cuda":  # on one CPU, more ranks only take more
+    if shape.target.arch:  # on one CPU, more ranks only take more
         builds |= {f"--tp {shape.layout.tp * times}": replace(spec, tp=shape.layout.tp * times) for times in (2, 4)}
     return builds

@@ -8,9 +8,9 @@ from ltserve.profiling.shape import Shape, token_bytes
 from ltserve.spec.errors import LtserveError, mib
 from ltserve.spec.layout import Layout
 from ltserve.spec.memory import Bytes
+from ltserve.spec.target import Target
 from ltserve.spec.training import Begin
 
-LOGITS_BYTES = 12 << 20  # at one time, however many rows there are
 LEAST_HEAD_ROWS = 32  # in training
 
 WORKING_BLOCKS = 2
@@ -20,8 +20,8 @@ GAPS = 1 / 16
 """Between tensors in the arena, for each byte that they take."""
 
 
-def head_rows(vocab_size: int) -> int:
-    return max(LEAST_HEAD_ROWS, LOGITS_BYTES // (4 * vocab_size))
+def head_rows(vocab_size: int, target: Target) -> int:
+    return max(LEAST_HEAD_ROWS, target.head_rows(vocab_size))
 
 
 class Shortfall(LtserveError):
@@ -55,6 +55,7 @@ class Budget:
     kept: int  # bytes, by all the blocks for a token
     width: int
     vocab_size: int
+    target: Target
 
     @classmethod
     def planned(cls, job: Job, shape: Shape, rank: int) -> Self:
@@ -62,7 +63,9 @@ class Budget:
         share = shape.ranks[rank]
         ours, whole = (sum(p.inputs + p.outputs for p in each.projections) for each in (share, shape))
         own, kept = job.floats * ours // max(1, whole), token_bytes(share.projections)
-        return cls(job, shape.layout, rank, own, max(1, share.layers), kept, shape.width, shape.vocab_size)
+        return cls(
+            job, shape.layout, rank, own, max(1, share.layers), kept, shape.width, shape.vocab_size, shape.target
+        )
 
     def at(self, tokens: int) -> Self:
         return replace(self, job=replace(self.job, tokens=tokens))
@@ -81,7 +84,8 @@ class Budget:
     def activations(self, recomputed: int) -> int:
         each, passes = self.kept // self.blocks, self.layout.pp - self.layout.stage(self.rank)
         held = each * (self.blocks - recomputed) + 2 * 4 * self.width * recomputed
-        logits = 2 * 4 * head_rows(self.vocab_size) * self.vocab_size // self.layout.tp if passes == 1 else 0
+        rows = min(self.job.tokens, head_rows(self.vocab_size, self.target))
+        logits = 2 * 4 * rows * self.vocab_size // self.layout.tp if passes == 1 else 0
         working = self.job.tokens * each * (WORKING_BLOCKS + bool(recomputed))
         return self.job.tokens * passes * held + max(working, logits + self.job.tokens * 4 * 4 * self.width)
 

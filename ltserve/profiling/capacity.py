@@ -3,14 +3,17 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from ltserve.host import limits
+from ltserve.host import accelerators, limits
 from ltserve.profiling import overheads
 from ltserve.profiling.ledger import breakdown
 from ltserve.profiling.shape import Shape, adapter_floats
 from ltserve.spec.errors import LtserveError, mib
 from ltserve.spec.layout import Cluster, Layout
 from ltserve.spec.memory import Bytes
-from ltserve.spec.options import Device, EngineOptions
+from ltserve.spec.options import EngineOptions
+
+GPU_SHARE = 0.9  # of its memory, without --memory. The rest is for the driver, and for what the plan has wrong
+GPU_TRAINING_SHARE = 0.4  # of what is left beside one context, without --train-memory
 
 
 class TooLittle(LtserveError):
@@ -56,17 +59,30 @@ def threads_each(threads: int | None, ranks: int) -> int:
 
 
 def for_training_alone(shape: Shape) -> int:
-    return max(0, limits.memory() - sum(_fixed(shape, range(shape.layout.size), "cpu").values())) * 3 // 4
+    groups = _groups(shape, None, len(accelerators.usable(shape.target)))
+    return max(0, default_limit(shape) - sum(_fullest(shape, groups).values())) * 3 // 4
 
 
-def plan(options: EngineOptions, shape: Shape, device: Device = "cpu") -> Capacity:
-    context, limit = shape.context_length, options.memory or limits.memory()
+def present(shape: Shape) -> int:
+    """The memory of the container, or of a GPU."""
+    if not shape.target.arch:
+        return limits.memory()
+    if not (found := accelerators.usable(shape.target)):
+        raise LtserveError("this machine has no such GPU to ask; give the size of one, such as --memory 80GiB")
+    return min(each.memory for each in found)
+
+
+def default_limit(shape: Shape) -> int:
+    return int(present(shape) * GPU_SHARE) if shape.target.arch else present(shape)
+
+
+def plan(options: EngineOptions, shape: Shape, *, gpus: int | None = None) -> Capacity:
+    """If a host has fewer `gpus` than ranks, they share."""
+    context, limit, device = shape.context_length, options.memory or default_limit(shape), shape.target.device
     if (options.max_model_len or 0) > context:
         raise LtserveError(f"--max-model-len is {options.max_model_len}, and the model's context is {context}")
-    # Hosts and GPUs are taken to be alike, so the one with the most to hold decides.
-    count = ranks_each(shape.layout, options.cluster) if device == "cpu" else 1
-    groups = [range(first, first + count) for first in range(0, shape.layout.size, count)]
-    fixed = max((_fixed(shape, group, device) for group in groups), key=lambda each: sum(each.values()))
+    groups = _groups(shape, options.cluster, gpus)
+    count, fixed = len(groups[0]), _fullest(shape, groups)
     block_bytes = max(sum(shape.ranks[rank].block_bytes for rank in group) for group in groups)
 
     lora_rank = options.max_lora_rank or shape.max_lora_rank
@@ -77,8 +93,9 @@ def plan(options: EngineOptions, shape: Shape, device: Device = "cpu") -> Capaci
     passing = 4 * adapter_floats(shape.projections, lora_rank) if asked and device == "cpu" else 0
     headroom, training = overheads.headroom(count, passing), options.train_memory or 0
     taken = sum(fixed.values()) + sum(reserved.values()) + headroom
-    # Left to ourselves, we take half of what remains: our neighbours need memory too.
-    spare = (limit - taken - training) // (1 if options.memory else 2 * options.language_models)
+    # Left to ourselves, we take half of what remains, as our neighbours need memory too. A GPU is ours alone.
+    ours = options.memory or (device == "cuda" and options.language_models == 1)
+    spare = (limit - taken - training) // (1 if ours else 2 * options.language_models)
     length = options.max_model_len or max(2, min(context, spare // block_bytes * shape.block_size))
     if (least := shape.blocks(length) * block_bytes) > spare:
         wanted = options.max_model_len or context
@@ -99,9 +116,13 @@ def plan(options: EngineOptions, shape: Shape, device: Device = "cpu") -> Capaci
     if (slots := min(asked, 1 + room // slot_bytes)) < asked:
         warnings.append(f"Memory allows {slots} adapters at once, of the {asked} asked for; see --memory")
     spare -= max(0, slots - 1) * slot_bytes
-    blocks = spare // block_bytes
-    if options.train_memory is None and not options.memory:
+    borrows = options.train_memory is None and bool(options.memory) and device == "cpu"
+    if options.train_memory is None and device == "cuda":  # whose pool cannot give part of its memory back
+        training = int((spare - least) * GPU_TRAINING_SHARE) * bool(slots)
+        spare -= training
+    elif options.train_memory is None and not borrows:
         training = spare // 2
+    blocks = spare // block_bytes
     host_slots = options.host_memory // 4 // slot_bytes if asked else 0
     return Capacity(
         limit=limit,
@@ -113,7 +134,7 @@ def plan(options: EngineOptions, shape: Shape, device: Device = "cpu") -> Capaci
         adapter_slots=slots,
         max_lora_rank=lora_rank,
         slot_floats=slot_floats,
-        train_bytes=None if options.memory and options.train_memory is None else training // count,
+        train_bytes=None if borrows else training // count,
         host_blocks=(options.host_memory - host_slots * slot_bytes) // block_bytes,
         host_slots=host_slots,
         warnings=warnings,
@@ -129,8 +150,22 @@ def grant(capacity: Capacity, shape: Shape, least: int, most: int) -> int:
     return min(wanted, (capacity.blocks - 1) * capacity.block_bytes // capacity.ranks)
 
 
-def _fixed(shape: Shape, group: range, device: Device) -> Bytes:
-    total = Counter(overheads.front(shape) if device == "cpu" else {})
+def _groups(shape: Shape, cluster: Cluster | None, gpus: int | None = None) -> list[range]:
+    """Of ranks that share their memory."""
+    size, each = shape.layout.size, ranks_each(shape.layout, cluster)
+    if not shape.target.arch:
+        return [range(first, first + each) for first in range(0, size, each)]
+    step = min(gpus or each, each)
+    return [range(first + i, first + each, step) for first in range(0, size, each) for i in range(step)]
+
+
+def _fullest(shape: Shape, groups: list[range]) -> Bytes:
+    """Hosts and GPUs are taken to be alike, so the one with the most to hold decides."""
+    return max((_fixed(shape, group) for group in groups), key=lambda each: sum(each.values()))
+
+
+def _fixed(shape: Shape, group: range) -> Bytes:
+    total = Counter({} if shape.target.arch else overheads.front(shape))
     for rank in group:
-        total.update(overheads.worker(shape, rank, len(group), device))
+        total.update(overheads.worker(shape, rank, len(group)))
     return dict(total)

@@ -6,7 +6,7 @@ from collections import Counter
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ltserve.host import limits, usage
+from ltserve.host import usage
 from ltserve.profiling import budget, capacity, overheads
 from ltserve.profiling.budget import Budget, Job
 from ltserve.profiling.capacity import Capacity, TooLittle
@@ -15,8 +15,8 @@ from ltserve.profiling.shape import Shape, adapter_floats
 from ltserve.spec.errors import mib
 from ltserve.spec.layout import Layout
 from ltserve.spec.memory import Bytes
-from ltserve.spec.options import Device, EngineOptions
-from ltserve.spec.training import COMPANY_TOKENS
+from ltserve.spec.options import EngineOptions
+from ltserve.spec.target import Device
 
 
 class Workload(Struct, frozen=True):
@@ -45,26 +45,27 @@ class Forecast(Struct, frozen=True):
     advice: list[str] = []  # changes that would make it fit, cheapest first
 
 
-def forecast(shape: Shape, options: EngineOptions, device: Device, work: Workload) -> Forecast:
+def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
+    device = shape.target.device
     options = replace(options, max_model_len=work.tokens, max_num_seqs=work.sequences)
     blocks, job = work.sequences * shape.blocks(work.tokens), None
     least = most = granted = 0
     if work.train_tokens:
-        job = Job(adapter_floats(shape.projections, work.train_rank), work.train_tokens + COMPANY_TOKENS)
+        job = Job(adapter_floats(shape.projections, work.train_rank), work.train_tokens + shape.max_tokens)
         least, most = budget.needs(job, shape)
     try:
-        sizes = capacity.plan(options, shape, device)
+        sizes = capacity.plan(options, shape)
         granted = capacity.grant(sizes, shape, least, most) if job else 0
         pool = sizes.blocks - (sizes.blocks_for(granted) if sizes.train_bytes is None else 0)
         fault = _fault(shape, work, sizes, pool, least, granted)
-        room = capacity.plan(replace(options, max_num_seqs=sys.maxsize), shape, device).blocks - sizes.blocks + pool
+        room = capacity.plan(replace(options, max_num_seqs=sys.maxsize), shape).blocks - sizes.blocks + pool
     except TooLittle as error:
         pool, room, fault = 0, 0, error.cause
 
     processes: dict[str, Bytes] = {}
     recomputed = None
     for rank, share in enumerate(shape.ranks):
-        held = Counter(overheads.worker(shape, rank, shape.layout.size, device))
+        held = Counter(overheads.worker(shape, rank, shape.layout.size))
         held["kv_in_use"] = blocks * share.block_bytes
         if device == "cpu":  # each layer's blocks end somewhere in a page
             held["kv_free"] = min(max(0, pool - blocks) * share.block_bytes, share.layers * usage.page_size())
@@ -83,7 +84,9 @@ def forecast(shape: Shape, options: EngineOptions, device: Device, work: Workloa
     peak = sum(totals) + sum(processes[FRONT].values()) if device == "cpu" else max(totals)
     described = shape.name, shape.quant, shape.kv_dtype, shape.layout, device, work
     room *= shape.block_size
-    return Forecast(*described, options.memory or limits.memory(), peak, processes, room, recomputed, fault)
+    return Forecast(
+        *described, options.memory or capacity.default_limit(shape), peak, processes, room, recomputed, fault
+    )
 
 
 def _lora_rank(shape: Shape, options: EngineOptions) -> int:

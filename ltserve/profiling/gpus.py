@@ -1,5 +1,6 @@
 """This host's NVIDIA GPUs, as their driver counts them."""
 
+import os
 from functools import cache
 
 import pynvml  # type: ignore[import-untyped]
@@ -26,6 +27,17 @@ def read() -> list[Gpu]:
         if memory:
             found.append(Gpu(f"cuda:{index}", memory.used, memory.total, busy))
     return found
+
+
+def used_by_us(uuid: str) -> int | None:
+    """Of that GPU. In a container, the driver may know this process by another number."""
+    if not _count():
+        return None
+    try:
+        users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(uuid))
+    except pynvml.NVMLError:
+        return None
+    return next((user.usedGpuMemory for user in users if user.pid == os.getpid()), None)
 
 
 @cache

@@ -34,7 +34,7 @@ class Ledger(Struct, frozen=True, omit_defaults=True):
         held["unaccounted"] = reading.system - sum(held.values())
         ever = reading.peaks.get("kv_free", 0)
         peaks: Bytes = held | reading.peaks | {"kv_in_use": min(most[0], ever), "kv_cached": min(most[1], ever)}
-        return cls(rank, "cpu", held, peaks, reading.system, reading.system_peak, reading.kernels)
+        return cls(rank, reading.device, held, peaks, reading.system, reading.system_peak, reading.kernels)
 
 
 class Account:

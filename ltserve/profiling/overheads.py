@@ -1,9 +1,9 @@
 """What each process takes before it has any request. The constants are measured: see docs/performance.md."""
 
-from ltserve.profiling.budget import GAPS, LOGITS_BYTES
+from ltserve.profiling.budget import GAPS
 from ltserve.profiling.shape import Shape, token_bytes
 from ltserve.spec.memory import Bytes
-from ltserve.spec.options import Device
+from ltserve.spec.training import MAX_RANK
 
 MIB = 1 << 20
 WORKER_RUNTIME, WORKER_LIBRARIES = 160 * MIB, 84 * MIB
@@ -18,8 +18,8 @@ def front(shape: Shape) -> Bytes:
     return {"runtime": FRONT_RUNTIME + TOKENIZER_BYTES * shape.vocab_size, "libraries": FRONT_LIBRARIES}
 
 
-def worker(shape: Shape, rank: int, neighbours: int, device: Device) -> Bytes:
-    layout = shape.layout
+def worker(shape: Shape, rank: int, neighbours: int) -> Bytes:
+    layout, device = shape.layout, shape.target.device
     groups = (layout.size > 1) + (layout.tp > 1) + 3 * (layout.pp > 1)
     return {
         "weights": shape.ranks[rank].weight_bytes,
@@ -34,7 +34,10 @@ def step(shape: Shape) -> int:
     """The tensors of the largest step: a block's at work, or logits with their log-probabilities and gathered parts."""
     block = max(token_bytes(share.projections) // max(1, share.layers) for share in shape.ranks)
     states = 4 * shape.width * (3 + shape.layout.tp)
-    logits = max(LOGITS_BYTES, 4 * shape.vocab_size) * (2 if shape.layout.tp == 1 else 3)
+    if shape.target.arch:  # a product's rounded inputs, and room for three adapters' terms at any rank
+        block += block // 2 + 3 * 4 * MAX_RANK
+    rows = min(shape.max_tokens, shape.target.head_rows(shape.vocab_size))
+    logits = 4 * rows * shape.vocab_size * (2 if shape.layout.tp == 1 else 3)
     return int((shape.max_tokens * states + max(shape.max_tokens * block, logits)) * (1 + GAPS))
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK, Manifest, Native, Projection
 from ltserve.spec.layout import Layout
+from ltserve.spec.target import CPU, Target
 
 
 class Share(Struct, frozen=True):
@@ -32,6 +33,7 @@ class Shape(Struct, frozen=True):
     max_tokens: int  # in a step
     max_adapters: int = MAX_ADAPTERS
     max_lora_rank: int = MAX_LORA_RANK
+    target: Target = CPU
 
     @classmethod
     def of(cls, manifest: Manifest, native: Native) -> Self:
@@ -49,6 +51,7 @@ class Shape(Struct, frozen=True):
             native.max_tokens,
             manifest.max_adapters,
             manifest.max_lora_rank,
+            native.platform.target,
         )
 
     def blocks(self, tokens: int) -> int:

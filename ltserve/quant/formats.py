@@ -173,7 +173,9 @@ class Fp4(Scaled):
         return {CODES: (torch.uint8, (shape[0], -(-shape[1] // 2)))}
 
     def _codes(self, elements: Tensor) -> Tensor:
-        codes = (torch.bucketize(elements.abs(), _FP4_MAGNITUDES) + 8 * (elements < 0)).to(torch.uint8)
+        codes = (torch.bucketize(elements.abs(), _FP4_MAGNITUDES.to(elements.device)) + 8 * (elements < 0)).to(
+            torch.uint8
+        )
         codes = functional.pad(codes, (0, codes.shape[1] % 2))
         return codes[:, 0::2] | codes[:, 1::2] << 4
 

@@ -7,6 +7,7 @@ from torch.nn import functional
 from ltserve.quant.formats import FACTOR, Scaled
 
 _SLAB_VALUES = 1 << 18  # rounded at a time, so that the float32 copies stay in cache and small beside the matrix
+_GPU_SLAB_VALUES = 1 << 26  # enough to repay a launch
 _LEAST_PEAK = 1e-30  # keeps the scale of a block of zeros above zero
 _QUIET = 1e-3
 _DAMPING = 0.01
@@ -15,14 +16,16 @@ _BATCH_COLUMNS = 64
 
 def quantize(weight: Tensor, format: Scaled, moments: Tensor | None = None) -> dict[str, Tensor]:
     """`moments` are the inputs' second moments. Given each input's own, the scales suit the large inputs. Given the
-    whole matrix of them, the rounding does too.
+    whole matrix of them, the rounding does too. The work is done where `weight` lies.
     """
+    moments = moments if moments is None else moments.to(weight.device)
     hessian = moments if moments is not None and moments.ndim == 2 else None
     importance = moments if hessian is None else hessian.diagonal()
     if importance is not None:  # an input that the sample left quiet must still count for something
         importance = importance / importance.mean().clamp(min=_LEAST_PEAK) + _QUIET
     factor = format.factor(max(abs(float(extreme)) for extreme in weight.aminmax()))
-    rows = len(weight) if hessian is not None else max(1, _SLAB_VALUES // weight.shape[1])
+    most = _SLAB_VALUES if weight.is_cpu else _GPU_SLAB_VALUES
+    rows = len(weight) if hessian is not None else max(1, most // weight.shape[1])
     slabs = []
     for slab in weight.split(-(-rows // format.block_rows) * format.block_rows):
         values = slab.float() if factor is None else slab.float() / factor
@@ -30,7 +33,7 @@ def quantize(weight: Tensor, format: Scaled, moments: Tensor | None = None) -> d
         spread = format.spread(scales, values.shape)
         elements = format.nearest(values / spread) if hessian is None else _compensate(values, spread, format, hessian)
         slabs.append(format.store(elements, scales))
-    stored = {suffix: torch.cat([slab[suffix] for slab in slabs]) for suffix in slabs[0]}
+    stored = {suffix: torch.cat([slab[suffix] for slab in slabs]).cpu() for suffix in slabs[0]}
     return stored if factor is None else stored | {FACTOR: factor}
 
 

@@ -22,7 +22,9 @@ class Monitor:
         self._runtimes, self._tuned, self._prefix = runtimes, tuned, prefix
         allocator.keep_little()
         self._account = Account()
-        self._capacity = tuned.engine.capacity.limit if tuned else limits.memory()
+        self._capacity = (
+            tuned.engine.capacity.limit if tuned and not tuned.engine.manifest.target.arch else limits.memory()
+        )
         self._latest: Snapshot | None = None
 
     async def snapshot(self, *, kernels: bool = False) -> Snapshot:

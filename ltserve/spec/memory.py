@@ -50,6 +50,7 @@ class Reading(Struct, frozen=True):
     system_peak: int
     adapter_loads: dict[str, int] = {}  # by where they came from
     kernels: KernelLog | None = None
+    device: str = "cpu"
 
 
 class Readings(Struct, frozen=True, array_like=True, tag=True):

@@ -6,12 +6,12 @@ from typing import Literal
 from msgspec import Struct
 
 from ltserve.spec.layout import Cluster
+from ltserve.spec.target import DeviceChoice, Precision
 
 Quant = Literal["bf16", "int8", "fp8", "fp8-block", "nvfp4", "mxfp4"]
 FOUR_BIT = ("nvfp4", "mxfp4")
 KvDtype = Literal["auto", "fp8"]
 Speculation = Literal["ngram"]
-Device = Literal["cpu", "cuda"]
 MetricsPrefix = Literal["ltserve", "vllm"]
 GRPC_PORT = 50051
 
@@ -31,6 +31,8 @@ class BuildSpec(Struct, frozen=True):
     max_lora_rank: int | None = None
     tp: int | None = None  # left out, these stay as a package has them
     pp: int | None = None
+    device: DeviceChoice = "auto"  # which leaves a package on the one that it was built for
+    cuda_arch: str | None = None
 
 
 class BuildJob(Struct, frozen=True, tag=True):
@@ -71,6 +73,7 @@ class EngineOptions(Struct, frozen=True):
     cluster: Cluster | None = None
     host_memory: int = 0  # for evicted KV blocks and adapters
     language_models: int = 1  # that share the container's memory
+    train_precision: Precision = "auto"
 
 
 class ServerOptions(Struct, frozen=True):

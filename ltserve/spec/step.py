@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ltserve.spec.call import Signature
 from ltserve.spec.request import Adapter, Sampling, Score
+from ltserve.spec.target import Precision
 
 ANSWER_SECONDS = 1800
 """For a worker's start and for each step, however busy it is."""
@@ -94,6 +95,7 @@ class Place(Struct, frozen=True):
     neighbours: tuple[int, int] = (0, 1)  # the first and the end of those on its host
     rank: int = 0
     shared_fd: int = -1  # their memory
+    meeting_fd: int = -1  # a file for them to find each other through, if there is no `store`
     address: str = ""  # these three are for several hosts: its own, and that of the store that rank 0 keeps
     store: tuple[str, int] | None = None
     store_fd: int | None = None
@@ -115,6 +117,11 @@ class WorkerSpec(Struct, frozen=True):
     arena_bytes: int = 0  # the most that its tensors could ever take
     step_bytes: int | None = None  # that they may take beside a job's, if there is a promise to keep
     train_share: float = 0
+    # These four are for a GPU.
+    max_sequences: int = 1
+    table_width: int = 1
+    gpu_bytes: int | None = None  # that torch may take, if there is a promise to keep
+    precision: Precision = "auto"
     place: Place = Place()
 
 

@@ -14,7 +14,6 @@ Schedule = Literal["linear", "cosine", "constant"]
 Optimizer = Literal["adamw", "sgd"]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 MAX_RANK = 512
-COMPANY_TOKENS = 256  # in a pack beside its largest example. Products are at full speed by then
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):

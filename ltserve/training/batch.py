@@ -1,5 +1,9 @@
-"""The products and attention of a training pass. They run in slices, with a pause for serving before each."""
+"""The products and attention of a training pass. They run in slices, with a pause for serving before each.
 
+A GPU takes each whole: it is as quick as a CPU's slice.
+"""
+
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ltserve.kernels import ops
+from ltserve.kernels import device, ops
 from ltserve.layers import Attention, Batch, Linear
 from ltserve.layers.slots import Slots
 from ltserve.training.pack import Pack
@@ -33,7 +37,7 @@ class PackedBatch(Batch):
     def __post_init__(self) -> None:
         self.positions = self.pack.positions
         self.chosen = torch.full_like(self.positions, self.slot)
-        self._adapted: list[int] = self.slots.entries[0, :, 1].tolist()
+        self._adapted: list[int] = self.slots.listed[0, :, 1].tolist()
         # Autograd calls a backward only if an input asks for a gradient, and the factors' is kept outside it.
         self._asking = torch.empty(0, requires_grad=True)
 
@@ -49,8 +53,8 @@ class PackedBatch(Batch):
     def mask(self, layer: Linear, x: Tensor) -> Tensor:
         """Dropout's. It is drawn again whenever it is needed, and one serves all the projections of a layer."""
         part = layer.weight.spec.parts[0]  # drawn for the whole layer, so that a layout does not change it
-        random = torch.Generator().manual_seed((self.seed + zlib.crc32(part.name.encode())) % 2**63)
-        drawn = torch.rand(len(x), part.shape[1], generator=random)[:, slice(*part.columns or (None,))]
+        random = torch.Generator(x.device).manual_seed((self.seed + zlib.crc32(part.name.encode())) % 2**63)
+        drawn = torch.rand(len(x), part.shape[1], generator=random, device=x.device)[:, slice(*part.columns or (None,))]
         return drawn.contiguous().ge_(self.dropout).div_(1 - self.dropout)
 
     def slices(self, count: int, size: int) -> Iterator[slice]:
@@ -79,7 +83,8 @@ class _Product(Function):
         batch, layer, (x,) = ctx.batch, ctx.layer, ctx.saved_tensors
         wanted, d_out = ctx.needs_input_grad[0], d_out.contiguous()
         d_thinned = torch.zeros_like(x) if wanted and x is not None and batch.dropout else None
-        adapters, weight, pieces = batch.slots.choose(batch.chosen), layer.weight, []
+        adapters = ops.Adapters(batch.chosen, batch.slots.factors, batch.slots.listed)
+        weight, pieces = layer.weight, []
         for rows in batch.slices(len(d_out), _product_rows(layer)):
             d_x = None
             if wanted:
@@ -98,22 +103,26 @@ class _Attention(Function):
 
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, batch: PackedBatch, layer: Attention) -> Tensor:
-        ctx.save_for_backward(qkv)
         ctx.batch, ctx.layer = batch, layer
         paging, (dtype, shape) = batch.pack.paging, layer.page
-        pages = torch.empty(paging.blocks, *shape, dtype=dtype)
-        repeats = len(paging.tokens) > len(qkv)
+        pages = qkv.new_empty(paging.blocks, *shape, dtype=dtype)
+        repeats, longest = len(paging.tokens) > len(qkv), max(len(path) for path, _ in batch.pack.paths)
         spread = qkv.index_select(0, paging.tokens) if repeats else qkv
         pieces = [
             ops.attention(spread[at], pages, paging.positions[at], paging.rows[at], paging.tables, *_heads(layer))
-            for at in batch.slices(len(spread), _query_rows(layer, int(paging.positions.max()) + 1, products=2))
+            for at in batch.slices(len(spread), _query_rows(layer, longest, products=2))
         ]
-        return _joined(pieces).index_select(0, paging.firsts) if repeats else _joined(pieces)
+        out = _joined(pieces).index_select(0, paging.firsts) if repeats else _joined(pieces)
+        ctx.save_for_backward(qkv, out if device.current().gpu else None)
+        return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        batch, layer, (qkv,) = ctx.batch, ctx.layer, ctx.saved_tensors
-        d_qkv, d_out = torch.zeros_like(qkv), d_out.contiguous()
+        batch, layer, (qkv, out), d_out = ctx.batch, ctx.layer, ctx.saved_tensors, d_out.contiguous()
+        if out is not None:
+            tree = batch.pack.roots, batch.pack.ends
+            return ops.tree_attention_backward(qkv, out, d_out, *tree, *_heads(layer), layer.kv_dtype), None, None
+        d_qkv = torch.zeros_like(qkv)
         for path, first in batch.pack.paths:
             for at in batch.slices(len(path) - first, _query_rows(layer, len(path), products=5)):
                 queries = range(first + at.start, first + at.stop)
@@ -126,11 +135,13 @@ def _heads(layer: Attention) -> tuple[int, int]:
 
 
 def _product_rows(layer: Linear) -> int:
+    if device.current().gpu:
+        return sys.maxsize
     return min(MOST_ROWS, max(LEAST_ROWS, int(SLICE_FLOPS / (2 * layer.work))))
 
 
 def _query_rows(layer: Attention, length: int, products: int) -> int:
-    return max(8, int(SLICE_FLOPS / (2 * products * length * layer.work)))
+    return sys.maxsize if device.current().gpu else max(8, int(SLICE_FLOPS / (2 * products * length * layer.work)))
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

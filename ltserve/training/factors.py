@@ -5,10 +5,12 @@ saved state fits any layout. The kernels read a copy of the rank's own part.
 """
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ltserve.kernels import device
 from ltserve.layers.slots import Slots, part_for, size_of
 from ltserve.package.adapter import Factors
 from ltserve.spec.memory import Bytes
@@ -20,21 +22,22 @@ TRAINED, REFERENCE, BASE = 0, 1, -1  # slots
 class TrainedFactors:
     def __init__(self, base: Base, start: Mapping[str, Factors], *, with_reference: bool) -> None:
         self._mesh, projections = base.mesh, base.model.projections
-        part = part_for(projections, start)
-        self.slots = Slots(projections, torch.zeros(1 + with_reference, max(1, size_of(part))))
+        part, zeros = part_for(projections, start), partial(torch.zeros, device=device.current().place)
+        self.slots = Slots(projections, zeros(1 + with_reference, max(1, size_of(part))))
         for slot in range(1 + with_reference):
             self.slots.load(slot, start)
         self.slot_gradient = torch.zeros_like(self.slots.factors[TRAINED])
         self.parameters, self.gradient = self.slots.factors[TRAINED], self.slot_gradient
         if self._mesh.world.size == 1:
             return
-        self.parameters, self.gradient = torch.empty(size_of(start)), torch.zeros(size_of(start))
+        self.parameters, self.gradient = zeros(size_of(start)), zeros(size_of(start))
         Slots.fill(self.parameters, start)
-        self._places = torch.zeros(size_of(part), dtype=torch.int64)  # of the slot's values, among the parameters
+        self._places = zeros(size_of(part), dtype=torch.int64)  # of the slot's values, among the parameters
         Slots.fill(self._places, part_for(projections, Slots.view(torch.arange(size_of(start)), start)))
         # Of a layer that all the ranks of a stage compute whole, one gradient counts.
         copies = {each.name for each in projections if not each.split and self._mesh.layout.share(self._mesh.rank)}
-        self._copies = [pair for name, pair in Slots.view(self.slot_gradient, part).items() if name in copies]
+        pieces = self._filled(self.slot_gradient).split([pair.a.size + pair.b.size for pair in part.values()])
+        self._copies = [piece for name, piece in zip(part, pieces, strict=True) if name in copies]
 
     @property
     def held(self) -> Bytes:
@@ -46,8 +49,8 @@ class TrainedFactors:
 
     def collect(self) -> None:
         """Sums every rank's `slot_gradient` into `gradient`. It waits for them."""
-        for pair in self._copies:
-            pair.a[:], pair.b[:] = 0, 0
+        for piece in self._copies:
+            piece.zero_()
         self.gradient.index_add_(0, self._places, self._filled(self.slot_gradient))
         self.slot_gradient.zero_()
         for piece in self.gradient.split(1 << 18):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ltserve.kernels import device, ops
 from ltserve.parallel import shares
 from ltserve.profiling.budget import head_rows
 from ltserve.training.base import Base
@@ -13,7 +14,7 @@ from ltserve.training.passes import Pass, backward
 
 @dataclass(frozen=True)
 class Scores:
-    logprobs: Tensor  # of each label
+    logprobs: Tensor  # of each label, on the host
     right: int  # labels that were the likeliest token
 
 
@@ -23,12 +24,12 @@ def score(base: Base, forward: Pass) -> tuple[Scores, Tensor]:
     """
     hidden, batch, stage = forward.out, forward.batch, base.mesh.stage
     ours = shares.of_width(base.vocab_size, base.mesh.layout.share(base.mesh.rank), stage.size)
-    logprobs, slopes, right = torch.empty(len(hidden)), torch.zeros_like(hidden), 0
-    for rows in batch.slices(len(hidden), head_rows(base.vocab_size)):
+    logprobs, slopes, right = hidden.new_empty(len(hidden)), torch.zeros_like(hidden), 0
+    for rows in batch.slices(len(hidden), head_rows(base.vocab_size, device.current().target)):
         leaf, targets = hidden[rows].detach().requires_grad_(hidden.requires_grad), batch.pack.targets[rows, None]
         with base.model.running(batch), torch.set_grad_enabled(leaf.requires_grad):
             logits = base.model.head(leaf)
-        every = torch.ops.ltserve.log_softmax(logits.detach().contiguous())
+        every = ops.log_softmax(logits.detach())
         if stage.size > 1:
             total = logits.detach()[:, :1] - every[:, :1]  # the logarithm of this share's sum
             every += total - stage.gather(total).logsumexp(0)
@@ -38,8 +39,8 @@ def score(base: Base, forward: Pass) -> tuple[Scores, Tensor]:
         logprobs[rows] = picked.sum(0)
         right += int((logprobs[rows] >= tops.amax(0)).sum())
         if leaf.requires_grad:
-            backward((logits,), (every.exp_().neg_().scatter_add_(1, places, held),))
+            backward((logits,), (ops.label_slopes(every, places, held),))
             assert leaf.grad is not None
             slopes[rows] = leaf.grad
         del logits, every  # before the next are made
-    return Scores(logprobs, right), slopes
+    return Scores(logprobs.cpu(), right), slopes

@@ -11,6 +11,7 @@ from ltserve.spec.training import Recipe
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 _SLICE = 1 << 17  # values: all that a slice touches stays in cache
+_GPU_SLICE = 1 << 24  # enough to repay a launch
 
 
 class Optimizer:
@@ -43,6 +44,7 @@ class Optimizer:
         return norm
 
     def _slices(self) -> Iterator[tuple[Tensor, ...]]:
-        for pieces in zip(*(tensor.split(_SLICE) for tensor in (self.gradient, *self.state.values())), strict=True):
+        size = _SLICE if self.gradient.is_cpu else _GPU_SLICE
+        for pieces in zip(*(tensor.split(size) for tensor in (self.gradient, *self.state.values())), strict=True):
             self._pause()
             yield pieces

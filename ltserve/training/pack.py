@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ltserve.kernels import device
 from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.spec.training import Row
 
@@ -31,6 +32,8 @@ class Pack:
     paging: Paging
     predicting: Tensor  # the tokens that labels follow, row after row
     targets: Tensor
+    roots: Tensor  # the first token that each sees
+    ends: Tensor  # the end of those that see it
 
     @classmethod
     def of(cls, rows: list[Row]) -> Self:
@@ -46,9 +49,15 @@ class Pack:
             positions += range(row.shared, len(path))
             predicting += (path[label - 1] for label in row.labels)
             if own:
-                paths.append((_indices(path), row.shared))
+                paths.append((_indices(path, device.HOST), row.shared))
         targets = _indices([row.tokens[label] for row in rows for label in row.labels])
-        return cls(_indices(ids), _indices(positions), paths, _paging(paths), _indices(predicting), targets.long())
+        roots, ends = (torch.empty(len(ids), dtype=torch.int32) for _ in range(2))
+        for tokens, _ in paths:
+            roots[tokens], ends[tokens] = tokens[0], tokens[-1] + 1
+        tree = roots.to(targets.device), ends.to(targets.device)
+        return cls(
+            _indices(ids), _indices(positions), paths, _paging(paths), _indices(predicting), targets.long(), *tree
+        )
 
 
 def _paging(paths: list[tuple[Tensor, int]]) -> Paging:
@@ -64,8 +73,8 @@ def _paging(paths: list[tuple[Tensor, int]]) -> Paging:
         )
         firsts += range(len(places) - (len(path) - shared), len(places))
     tokens, positions, rows = (_indices(list(column)) for column in zip(*places, strict=True))
-    return Paging(tokens, positions, rows, torch.from_numpy(tables), blocks, _indices(firsts))
+    return Paging(tokens, positions, rows, torch.from_numpy(tables).to(rows.device), blocks, _indices(firsts))
 
 
-def _indices(values: list[int]) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int32))
+def _indices(values: list[int], place: torch.device | None = None) -> Tensor:
+    return torch.from_numpy(np.array(values, np.int32)).to(place or device.current().place)

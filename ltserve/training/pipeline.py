@@ -48,7 +48,7 @@ class Pipeline:
             if self._base.model.last:
                 found, slopes = loss.score(self._base, waiting[0])
                 scores.append(found)
-                self._backward(waiting.pop(), slopes * weigh(found.logprobs)[:, None])
+                self._backward(waiting.pop(), slopes * weigh(found.logprobs).to(slopes.device)[:, None])
             elif len(waiting) == self._depth:
                 self._backward(waiting.popleft())
         while waiting:

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ltserve.host.files import atomic_write
+from ltserve.kernels import device
 from ltserve.layers.slots import Slots
-from ltserve.package.adapter import AdapterFiles, Lora, Record
+from ltserve.package.adapter import AdapterFiles, Factors, Lora, Record
 from ltserve.package.lora_config import LoraConfig
 from ltserve.profiling.budget import Budget, Job
 from ltserve.spec.errors import LtserveError, mib
@@ -37,19 +38,21 @@ class Trainer:
         self._start = turns.aside(lambda: self._starting_point(order))
         self._reference = REFERENCE if order.start and order.recipe.method == "dpo" else BASE
         self._factors, self._optimizer = turns.aside(lambda: self._restore(order.state))
-        self._start = Lora(self._start.config, Slots.view(self._factors.parameters, self._start.factors))
+        self._start = Lora(self._start.config, self._trained())  # which on a CPU frees the first copy
         self._references: dict[bytes, float] = {}
         self._pipeline = Pipeline(base, turns)
         self.held: Bytes = {**self._factors.held, "optimizer": self._optimizer.held}
 
         (probe,) = self._batches(Feed([[Row([0] * 8, [7], 0)]], 1), TRAINED)
-        inputs = probe.pack.ids if base.model.first else torch.ones(len(probe.pack.ids), base.carried)
+        ids = probe.pack.ids
+        inputs = ids if base.model.first else torch.ones(len(ids), base.carried, device=ids.device)
         # The ranks of a stage must recompute the same blocks.
         sizes = torch.tensor([passes.kept_bytes(base.model, probe, inputs), len(self._factors.slot_gradient)])
         kept, own = map(int, self._mesh.stage.gather(sizes.float()).amax(0))
         job, blocks = Job.of(order, self._start.size), len(base.model.blocks)
         self._memory = order.memory
-        self._budget = Budget(job, self._mesh.layout, self._mesh.rank, own, blocks, kept, base.width, base.vocab_size)
+        model = blocks, kept, base.width, base.vocab_size, device.current().target
+        self._budget = Budget(job, self._mesh.layout, self._mesh.rank, own, *model)
         recomputed = self._budget.recomputed(order.memory)
         self.summary = (
             f"Training {self._start.size:,} parameters. The largest pass has {order.tokens} tokens, recomputes "
@@ -153,6 +156,9 @@ class Trainer:
             factors.publish()
         return factors, optimizer
 
+    def _trained(self) -> dict[str, Factors]:
+        return Slots.view(self._factors.parameters, self._start.factors)
+
     def _save(self, write: Callable[[], None]) -> None:
         """Rank 0 writes, as it shares the front process's host."""
         self._turns.aside(write if self._mesh.rank == 0 else lambda: None)
@@ -163,7 +169,7 @@ class Trainer:
 
     def _save_adapter(self, order: SaveAdapter) -> None:
         config = replace(self._start.config, lora_dropout=self._recipe.dropout)
-        lora = Lora(config, self._start.factors, msgspec.json.decode(order.record, type=Record))
+        lora = Lora(config, self._trained(), msgspec.json.decode(order.record, type=Record))
         AdapterFiles.encode(lora).write(Path(order.folder))
 
 

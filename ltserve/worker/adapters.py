@@ -6,18 +6,19 @@ from collections.abc import Collection, Sequence
 import torch
 
 from ltserve.host import allocator
+from ltserve.kernels import device
 from ltserve.layers.slots import Slots
 from ltserve.package.adapter import AdapterFiles
 from ltserve.package.manifest import Native, Projection
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.request import Adapter
-from ltserve.worker.memory import Region
+from ltserve.worker.memory import region
 
 
 class Shelf:
-    def __init__(self, projections: Sequence[Projection], slots: int, slot_floats: int) -> None:
+    def __init__(self, projections: Sequence[Projection], slots: int, slot_floats: int, place: torch.device) -> None:
         shape = (slots, slot_floats) if slots else (1, 1)
-        self.region = Region([4 * shape[0] * shape[1]])
+        self.region = region([4 * shape[0] * shape[1]], place)
         self.slots = Slots(projections, self.region.tensors[0].view(torch.float32).view(shape))
         # By digest, least recently used first. An empty slot goes by its number.
         self.held: OrderedDict[str | int, int] = OrderedDict((slot, slot) for slot in range(slots))
@@ -29,7 +30,8 @@ class Shelf:
 
 class AdapterCache:
     def __init__(self, native: Native, rank: int, slots: int, host_slots: int, slot_floats: int) -> None:
-        self.own, self.host = (Shelf(native.ranks[rank].projections, n, slot_floats) for n in (slots, host_slots))
+        self.own = Shelf(native.ranks[rank].projections, slots, slot_floats, device.current().place)
+        self.host = Shelf(native.ranks[rank].projections, host_slots, slot_floats, device.HOST)
         self.slots, self._projections = self.own.slots, native.projections
         self.loads = Counter(disk=0, host=0)
 

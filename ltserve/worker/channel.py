@@ -11,6 +11,7 @@ from typing import TypeVar
 import msgspec
 import torch
 
+from ltserve.kernels import device
 from ltserve.parallel.mesh import Mesh
 from ltserve.spec.memory import Measure
 from ltserve.spec.step import FRAME_HEADER, StepPlan, frame
@@ -19,6 +20,7 @@ from ltserve.spec.training import Order
 T = TypeVar("T")
 
 FOLLOW_SECONDS = 0.002  # to wait for a step that the front process can plan only from the last one's result
+PAUSES_AHEAD = 8  # of its GPU that a trainer may run: enough to keep it busy, and few for a step to wait behind
 
 _decoder = msgspec.msgpack.Decoder(StepPlan | Measure | Order)
 
@@ -43,6 +45,7 @@ class Channel:
         self._owed_per_second = (1 - train_share) / train_share
         self._owed = 0.0  # seconds that serving has earned
         self._since = time.perf_counter()
+        self._launched: deque[torch.Event | torch.cuda.Event] = deque()
         self._thread = ThreadPoolExecutor(1)
         self._rung, self._bell = socket.socketpair()
 
@@ -54,6 +57,10 @@ class Channel:
         return self._orders.popleft()
 
     def pause(self) -> None:
+        if device.current().cuda:
+            self._launched.append(torch.cuda.current_stream().record_event())
+            if len(self._launched) > PAUSES_AHEAD:
+                self._launched.popleft().synchronize()
         began = time.perf_counter()
         self._owed += (began - self._since) * self._owed_per_second
         patience = 0.0

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ltserve.host.files import atomic_write, cache_folder, digest
-from ltserve.kernels import library, ops
+from ltserve.kernels import device, library, ops
 from ltserve.kernels.aoti import Runner
 from ltserve.layers.slots import Slots
-from ltserve.package.manifest import KERNELS, Graph
+from ltserve.package.manifest import KERNELS, Graph, Role
 from ltserve.package.reader import Package
+from ltserve.spec.target import FEW_TOKENS
 from ltserve.worker import weights
 
 
@@ -40,8 +41,10 @@ class Graphs:
         self.native = package.native()
         self.rank = ours = self.native.ranks[rank]
         self.weights = weights.load(package, ours.weights)
-        self._stage, self._head = self._load(package, ours.stage), ours.head and self._load(package, ours.head)
-        self._empty = Slots(ours.projections, torch.empty(1, 1))
+        self.device = device.current()
+        _ = self.device.ops  # a graph that calls back into Python finds its ops as it loads
+        self._runners = {role: self._load(package, graph) for role, graph in ours.graphs.items()}
+        self._empty = Slots(ours.projections, torch.empty(1, 1, device=self.device.place))
 
     def stage(
         self,
@@ -61,27 +64,42 @@ class Graphs:
             _check("ids", inputs, torch.int32, (tokens,))
         for name, tensor in (("positions", positions), ("rows", rows), ("slots", adapters.slots)):
             _check(name, tensor, torch.int32, (tokens,))
-        _check("tables", tables, torch.int32, (self._count(tables), tables.shape[-1]))
-        return self._stage.run([inputs, positions, rows, tables, *adapters, *pages])
+        _check("tables", tables, torch.int32, (self._count(tables, spare=1), tables.shape[-1]))
+        return self._runner("stage", "few_stage", tokens).run([inputs, positions, rows, tables, *adapters, *pages])
 
     def no_adapters(self, tokens: int) -> ops.Adapters:
-        return self._empty.choose(torch.from_numpy(np.full(tokens, -1, np.int32)))
+        return self._empty.choose(torch.from_numpy(np.full(tokens, -1, np.int32)).to(self.device.place))
 
     def head(self, hidden: Tensor) -> Tensor:
         """This rank's share of the logits."""
-        assert self._head
         _check("hidden", hidden, torch.float32, (self._count(hidden), self.native.width))
-        return self._head.run([hidden])
+        return self._runner("head", "few_head", len(hidden)).run([hidden])
 
-    def _count(self, tensor: Tensor) -> int:
-        if not 1 <= (rows := tensor.shape[0]) <= self.native.max_tokens:
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        runner = self._runners.get("log_softmax")
+        return runner.run([logits]) if runner else ops.log_softmax(logits)
+
+    def sample(self, logits: Tensor, settings: list[float]) -> list[int]:
+        """Each row has five settings. One that is not finite gets -1."""
+        if runner := self._runners.get("sample"):
+            table = torch.tensor(settings, dtype=torch.float64).view(len(logits), -1)
+            return runner.run([logits, table.to(logits.device, non_blocking=True)]).tolist()
+        tokens: list[int] = torch.ops.ltserve.sample.default(logits, settings)
+        return tokens
+
+    def _runner(self, role: Role, for_few: Role, tokens: int) -> Runner:
+        return self._runners[for_few if tokens <= FEW_TOKENS and for_few in self._runners else role]
+
+    def _count(self, tensor: Tensor, spare: int = 0) -> int:
+        if not 1 <= (rows := tensor.shape[0]) <= self.native.max_tokens + spare:
             raise ValueError(f"the graphs take 1 to {self.native.max_tokens} rows, not {rows}")
         return rows
 
     def _load(self, package: Package, graph: Graph) -> Runner:
         member = PurePosixPath(graph.library)
         folder = unpack(package, package.members(f"{member.parent}/"))
-        return Runner(folder / member.name, {name: self.weights[i] for name, i in graph.constants.items()})
+        constants = {name: self.weights[i] for name, i in graph.constants.items()}
+        return Runner(folder / member.name, constants, self.device.place)
 
 
 def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
@@ -90,3 +108,5 @@ def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]
             f"{name} must be contiguous {dtype} of shape {shape}, "
             f"not {tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()}"
         )
+    if tensor.is_cuda != device.current().cuda:
+        raise ValueError(f"{name} must be on {device.current().place}, not on {tensor.device}")

@@ -13,11 +13,12 @@ from ltserve.training.pipeline import Turns
 from ltserve.training.trainer import Trainer
 from ltserve.worker import eager
 from ltserve.worker.arena import Arena
+from ltserve.worker.gpu_memory import GpuArena
 from ltserve.worker.graphs import Graphs
 
 
 class JobSlot:
-    def __init__(self, package: Package, graphs: Graphs, mesh: Mesh, arena: Arena, turns: Turns) -> None:
+    def __init__(self, package: Package, graphs: Graphs, mesh: Mesh, arena: Arena | GpuArena, turns: Turns) -> None:
         self._package, self._graphs, self._arena, self._turns = package, graphs, arena, turns
         self._mesh = mesh
         self._trainer: Trainer | None = None

@@ -3,12 +3,15 @@
 import gc
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import msgspec
 import torch
 
 from ltserve.host import allocator
 from ltserve.host.usage import usage
+from ltserve.kernels import device
+from ltserve.kernels.device import Device
 from ltserve.package.pt2 import Pt2
 from ltserve.package.reader import AnyPackage, Package, package_in
 from ltserve.parallel.mesh import connect
@@ -22,6 +25,8 @@ from ltserve.spec.training import Outcome
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
 from ltserve.worker.channel import Channel, ServingFault, read_frame
+from ltserve.worker.feeds import Feed, GpuFeed
+from ltserve.worker.gpu_memory import GpuAccount, GpuArena
 from ltserve.worker.graphs import Graphs, load_kernels
 from ltserve.worker.jobs import JobSlot
 from ltserve.worker.meter import Meter
@@ -36,43 +41,61 @@ _decoder = msgspec.msgpack.Decoder(Call | Measure)
 
 
 def serve(spec: WorkerSpec, connection: socket.socket) -> None:
-    try:
-        ready, answer = _load(package_in(Pt2(spec.package_fd, spec.package_name)), spec, connection)
-    except (LtserveError, OSError) as error:
-        connection.sendall(frame(Refusal(str(error))))
-        return
-    gc.freeze()  # torch's objects are many, and a collection that walks them stalls a step
-    gc.enable()
-    connection.sendall(frame(ready))
-    while True:
-        connection.sendall(frame(answer()))
+    with ExitStack() as lasting:
+        try:
+            ready, answer = _load(package_in(Pt2(spec.package_fd, spec.package_name)), spec, connection, lasting)
+        except (LtserveError, OSError) as error:
+            connection.sendall(frame(Refusal(str(error))))
+            return
+        except torch.OutOfMemoryError as error:
+            cause = f"the GPU has too little free memory; lower --memory, or end what else uses it. {error!s:.300}"
+            connection.sendall(frame(Refusal(cause)))
+            return
+        gc.freeze()  # torch's objects are many, and a collection that walks them stalls a step
+        gc.enable()
+        connection.sendall(frame(ready))
+        while True:
+            connection.sendall(frame(answer()))
 
 
-def _load(package: AnyPackage, spec: WorkerSpec, connection: socket.socket) -> tuple[Ready, Answers]:
+def _load(
+    package: AnyPackage, spec: WorkerSpec, connection: socket.socket, lasting: ExitStack
+) -> tuple[Ready, Answers]:
     if package.digest != spec.package_digest:
         raise LtserveError(f"{package.name} was overwritten in place while in use; replace a package by renaming")
     if not isinstance(package, Package):
         torch.set_num_threads(spec.threads)
         account, graph = Account(), TensorGraph(package)
         return Ready("PyTorch's", graph.signature()), _calls(graph.answer, account, connection)
-    package.native()
+    target = package.native().platform.target
     torch.set_num_threads(1)  # the kernels have their own threads, and torch's would compete with them
     variant, account = load_kernels(package, spec.threads), Account()
     if package.manifest.kind == "embedding":
         from ltserve.worker.embedding import Encoding  # a language model's start need not wait for the tokenizers
 
         return Ready(variant), _calls(Encoding(package).answer, account, connection)
-    return Ready(variant, runtime=account.runtime), _steps(package, spec, account, connection)
+    ours = Device.open(target, spec.place.rank - spec.place.neighbours[0], spec.precision)
+    lasting.enter_context(device.using(ours))
+    if ours.cuda:
+        account = GpuAccount(ours.place, spec.gpu_bytes)
+        lasting.enter_context(torch.autograd.set_multithreading_enabled(False))  # a backward pass serves in its pauses
+    return Ready(target.arch or variant, runtime=account.runtime), _steps(package, spec, account, connection)
 
 
 def _steps(package: Package, spec: WorkerSpec, account: Account, connection: socket.socket) -> Answers:
     graphs, mesh = Graphs(package, spec.place.rank), connect(package.manifest.layout, spec.place)
     adapters = AdapterCache(graphs.native, mesh.rank, spec.adapter_slots, spec.host_slots, spec.slot_floats)
-    pools = Pages(graphs.rank, spec.blocks), Pages(graphs.rank, spec.host_blocks)
-    stepper = Stepper(graphs, adapters, *pools, package.manifest.vocab_size, mesh)
+    pages, host = Pages(graphs.rank, spec.blocks + graphs.device.gpu), Pages(graphs.rank, spec.host_blocks, device.HOST)
+    fed, sizes = (graphs, pages.tensors, adapters.slots), (spec.max_sequences, spec.table_width)
+    feed = GpuFeed(*fed, *sizes, capturable=mesh.stage.capturable) if graphs.device.gpu else Feed(*fed)
+    stepper = Stepper(graphs, feed, adapters, pages, host, package.manifest.vocab_size, mesh)
     stepper.run(StepPlan(-1, [Chunk(-1, 0, [0], [0], Draw(Sampling()))]))
-    arena = Arena(spec.arena_bytes, spec.step_bytes, account)
-    meter = Meter(account, arena, graphs, adapters, *pools)
+    arena = (
+        GpuArena(graphs.rank.weight_bytes + pages.resident() + adapters.own.region.resident(), account)
+        if graphs.device.cuda
+        else Arena(spec.arena_bytes, spec.step_bytes, account)
+    )
+    meter = Meter(account, arena, graphs, adapters, pages, host)
 
     def run(message: StepPlan | Measure) -> StepResult | Readings:
         if isinstance(message, Measure):

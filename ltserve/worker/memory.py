@@ -9,6 +9,20 @@ from ltserve.host import usage
 _ALIGNMENT = 64
 
 
+def region(sizes: list[int], place: torch.device) -> "Region | GpuRegion":
+    return Region(sizes) if place.type == "cpu" else GpuRegion(sizes, place)
+
+
+class GpuRegion:
+    """All of it is taken at once, and for good."""
+
+    def __init__(self, sizes: list[int], place: torch.device) -> None:
+        self.tensors = [torch.empty(size, dtype=torch.uint8, device=place) for size in sizes]
+
+    def resident(self, used: list[int] | None = None) -> int:
+        return sum(map(len, self.tensors))
+
+
 class Region:
     """Byte tensors, one after another in one mapping that takes memory only as it is touched.
 

@@ -11,6 +11,7 @@ from ltserve.profiling.ledger import Account
 from ltserve.spec.memory import KernelCall, KernelLog, Reading
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
+from ltserve.worker.gpu_memory import GpuArena
 from ltserve.worker.graphs import Graphs
 from ltserve.worker.pages import Pages
 
@@ -19,7 +20,13 @@ LATEST_CALLS = 600  # about two steps
 
 class Meter:
     def __init__(
-        self, account: Account, arena: Arena, graphs: Graphs, adapters: AdapterCache, pages: Pages, host: Pages
+        self,
+        account: Account,
+        arena: Arena | GpuArena,
+        graphs: Graphs,
+        adapters: AdapterCache,
+        pages: Pages,
+        host: Pages,
     ) -> None:
         self._account, self._arena, self._adapters, self._pages, self._host = account, arena, adapters, pages, host
         self._weight_bytes = sum(weight.nbytes for weight in graphs.weights)
@@ -27,7 +34,8 @@ class Meter:
         self._layers = {
             weight.data_ptr(): _layer(spec.parts[0].name) for spec, weight in pairs if spec.layout == "packed"
         }
-        head = graphs.rank.head.constants.values() if graphs.rank.head else ()
+        head = graphs.rank.graphs["head"].constants.values() if "head" in graphs.rank.graphs else ()
+        self._timed = not graphs.device.gpu
         self._head = [graphs.weights[i].data_ptr() for i in head]
 
     def read(self, kernels: bool = False) -> Reading:
@@ -36,7 +44,8 @@ class Meter:
         held["adapters"] = held.get("adapters", 0) + self._adapters.own.region.resident()
         held["offloaded"] = self._host.resident() + self._adapters.host.region.resident()
         reading = self._account.read(held)
-        return replace(reading, adapter_loads=dict(self._adapters.loads), kernels=self._log() if kernels else None)
+        log = self._log() if kernels and self._timed else None
+        return replace(reading, adapter_loads=dict(self._adapters.loads), kernels=log)
 
     def _log(self) -> KernelLog:
         now, (names, table) = time.time(), torch.ops.ltserve.recorded_calls()

@@ -5,16 +5,18 @@ import math
 import torch
 from torch import Tensor
 
+from ltserve.kernels import device
 from ltserve.package.manifest import Rank
 from ltserve.spec.step import Move, Paging
-from ltserve.worker.memory import Region
+from ltserve.worker.memory import Region, region
 
 
 class Pages:
-    def __init__(self, rank: Rank, blocks: int) -> None:
+    def __init__(self, rank: Rank, blocks: int, place: torch.device | None = None) -> None:
         dtypes = [getattr(torch, page.dtype) for page in rank.pages]
         self._sizes = [math.prod(page.shape) * dtype.itemsize for page, dtype in zip(rank.pages, dtypes, strict=True)]
-        self._region, self._kept = Region([blocks * size for size in self._sizes]), blocks
+        self._region = region([blocks * size for size in self._sizes], place or device.current().place)
+        self._kept = blocks
         self._reach = 0  # no block from here on has been written
         self.tensors = [
             space.view(dtype).view(blocks, *page.shape)
@@ -30,7 +32,7 @@ class Pages:
     def rearrange(self, paging: Paging, host: "Pages") -> None:
         for move in paging.moves:
             self._copy(move, host)
-        if paging.blocks != self._kept:
+        if paging.blocks != self._kept and isinstance(self._region, Region):
             self._kept = paging.blocks
             self._region.keep([paging.blocks * size for size in self._sizes])
 

@@ -10,26 +10,27 @@ from torch import Tensor
 
 from ltserve.spec.request import Sampling, Score
 from ltserve.spec.step import Draw
+from ltserve.worker.graphs import Graphs
 
 Drawn = tuple[int, Score | None]
 """A token, or -1 if the logits were not finite, and its score if one was asked for."""
 
 
-def draw(logits: Tensor, rows: list[tuple[Draw, int]]) -> list[Drawn]:
+def draw(graphs: Graphs, logits: Tensor, rows: list[tuple[Draw, int]]) -> list[Drawn]:
     """Each row comes with the position that its token will take. Overwrites `logits`."""
     settings: list[float] = []
     wanted: dict[int, tuple[Tensor, int]] = {}
     for i, (order, position) in enumerate(rows):
         sampling = order.sampling
         if order.logprobs is not None:
-            wanted[i] = torch.ops.ltserve.log_softmax(logits[i : i + 1])[0], order.logprobs
+            wanted[i] = graphs.log_softmax(logits[i : i + 1].clone()), order.logprobs
         if sampling.logit_bias or order.history or position < order.banned_until:
-            adjust(logits.numpy()[i], order, position)
+            _adjust_where_they_lie(logits[i], order, position)
         chance = uniform(sampling, position) if sampling.temperature else 0
         settings += sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, chance
-    drawn: list[Drawn] = [(token, None) for token in torch.ops.ltserve.sample.default(logits, settings)]
+    drawn: list[Drawn] = [(token, None) for token in graphs.sample(logits, settings)]
     for i, (logprobs, alternatives) in wanted.items():
-        scored = score(logprobs, drawn[i][0], alternatives)
+        (scored,) = scores(logprobs, [max(0, drawn[i][0])], alternatives)
         drawn[i] = drawn[i][0] if is_finite(scored) else -1, scored
     return drawn
 
@@ -53,9 +54,23 @@ def adjust(logits: np.ndarray, draw: Draw, position: int) -> None:
         logits[draw.banned] = -np.inf
 
 
-def score(logprobs: Tensor, token: int, alternatives: int) -> Score:
-    values, ids = logprobs.topk(min(alternatives, len(logprobs)))
-    return Score(float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
+def _adjust_where_they_lie(logits: Tensor, draw: Draw, position: int) -> None:
+    if logits.is_cpu:
+        adjust(logits.numpy(), draw, position)
+        return
+    touched = torch.tensor(list({*draw.sampling.logit_bias, *draw.history[:position], *draw.banned}), dtype=torch.int64)
+    row, there = torch.empty(len(logits)), touched.to(logits.device)
+    row[touched] = logits[there].cpu()
+    adjust(row.numpy(), draw, position)
+    logits[there] = row[touched].to(logits.device)
+
+
+def scores(logprobs: Tensor, tokens: list[int], alternatives: int) -> list[Score]:
+    """Of a token in each row."""
+    own = logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None])[:, 0]
+    values, ids = logprobs.topk(min(alternatives, logprobs.shape[1]))
+    rows = zip(own.tolist(), ids.tolist(), values.tolist(), strict=True)
+    return [Score(logprob, list(zip(*top, strict=True))) for logprob, *top in rows]
 
 
 def is_finite(score: Score) -> bool:

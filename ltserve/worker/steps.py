@@ -1,17 +1,18 @@
 """Running one step: the stage on all its tokens, then the head on the rows that need logits."""
 
+import time
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ltserve.kernels import ops
 from ltserve.parallel import shares
 from ltserve.parallel.mesh import Mesh
-from ltserve.profiling.budget import LOGITS_BYTES
 from ltserve.spec.step import PENDING, Chunk, ChunkResult, Scoring, StepPlan, StepResult
 from ltserve.worker import sampling
 from ltserve.worker.adapters import AdapterCache
+from ltserve.worker.feeds import Feed
 from ltserve.worker.graphs import Graphs
 from ltserve.worker.pages import Pages
 
@@ -20,12 +21,12 @@ Pair = tuple[Chunk, ChunkResult]
 
 class Stepper:
     def __init__(
-        self, graphs: Graphs, adapters: AdapterCache, pages: Pages, host: Pages, vocab_size: int, mesh: Mesh
+        self, graphs: Graphs, feed: Feed, adapters: AdapterCache, pages: Pages, host: Pages, vocab_size: int, mesh: Mesh
     ) -> None:
-        self._graphs, self._adapters, self._mesh = graphs, adapters, mesh
+        self._graphs, self._feed, self._adapters, self._mesh = graphs, feed, adapters, mesh
         self._shares = [len(shares.of_width(vocab_size, i, mesh.stage.size)) for i in range(mesh.stage.size)]
         self._pages, self._host = pages, host
-        self._head_rows = max(1, LOGITS_BYTES // (4 * vocab_size))
+        self._head_rows = graphs.device.target.head_rows(vocab_size)
         self._sampled: dict[int, int] = {}
         self._kernel_seconds = 0.0
 
@@ -37,18 +38,25 @@ class Stepper:
             return StepResult(plan.number, [], 0)
         for chunk in chunks:
             self._fill_pending(chunk)
-        inputs, positions, rows, tables = _inputs(chunks)
         self._pages.use(max(max(chunk.blocks) for chunk in chunks))
-        adapters, faults = self._choose_adapters(chunks)
+        (slots, faults), carried = self._choose_adapters(chunks), None
         if earlier := mesh.incoming.get("serving"):
-            inputs = earlier.receive(len(inputs), self._graphs.rank.carried)
-        hidden, results = self._graphs.stage(inputs, positions, rows, tables, self._pages.tensors, adapters), []
+            carried = earlier.receive(sum(len(chunk.tokens) for chunk in chunks), self._graphs.rank.carried)
+        began = time.perf_counter()
+        hidden, results = self._feed.run(chunks, slots, carried), []
         if onward := mesh.outgoing.get("serving"):
             onward.send(hidden)
         else:
             results = self._finish(chunks, hidden)
+        return StepResult(plan.number, results if mesh.speaks else [], self._seconds_since(began), faults)
+
+    def _seconds_since(self, began: float) -> float:
+        """In kernels. A GPU's are not timed one by one."""
+        if self._graphs.device.gpu:
+            self._graphs.device.synchronize()
+            return time.perf_counter() - began
         before, self._kernel_seconds = self._kernel_seconds, torch.ops.ltserve.kernel_seconds.default()
-        return StepResult(plan.number, results if mesh.speaks else [], self._kernel_seconds - before, faults)
+        return float(self._kernel_seconds - before)
 
     def _finish(self, chunks: list[Chunk], hidden: Tensor) -> list[ChunkResult]:
         """Every rank of the last stage draws the same tokens from the same bits, so none waits to be told them."""
@@ -61,7 +69,7 @@ class Stepper:
         self._sampled = {chunk.sequence: result.tokens[-1] for chunk, result in drawing if result.tokens}
         return results
 
-    def _choose_adapters(self, chunks: list[Chunk]) -> tuple[ops.Adapters | None, dict[int, str]]:
+    def _choose_adapters(self, chunks: list[Chunk]) -> tuple[list[int] | None, dict[int, str]]:
         if not (named := dict.fromkeys(chunk.adapter for chunk in chunks if chunk.adapter)):
             return None, {}
         admitted, slots, faults = self._adapters.admit(named), [], {}
@@ -70,7 +78,7 @@ class Stepper:
             if isinstance(slot, str):
                 faults[i] = slot
             slots += [-1 if isinstance(slot, str) else slot] * len(chunk.tokens)
-        return self._adapters.slots.choose(_indices(slots)), faults
+        return slots, faults
 
     def _logits(self, hidden: Tensor) -> Tensor:
         ours = self._graphs.head(hidden)
@@ -85,7 +93,7 @@ class Stepper:
         for i in range(0, len(rows), self._head_rows):
             some = slice(i, i + self._head_rows)
             logits = self._logits(hidden[some].clone() if len(rows) > self._head_rows else hidden)
-            drawn += sampling.draw(logits, rows[some])
+            drawn += sampling.draw(self._graphs, logits, rows[some])
             del logits  # before the next are made
         end = 0
         for chunk, result in drawing:
@@ -110,7 +118,7 @@ class Stepper:
     def _read_prompts(self, hidden: Tensor, pairs: list[Pair]) -> tuple[Tensor, list[Pair]]:
         """Checks and scores each chunk. Returns those that draw, with the hidden states that they draw from."""
         # A NaN in a token's keys or values reaches its own hidden state, so this also guards the prefix cache.
-        finite = np.isfinite(hidden.numpy()).all(axis=1).tolist()
+        finite = (np.isfinite(hidden.numpy()) if hidden.is_cpu else hidden.isfinite()).all(1).tolist()
         drawing: list[Pair] = []
         last_rows: list[int] = []
         end = 0
@@ -128,9 +136,8 @@ class Stepper:
         hidden = hidden[scoring.offset : scoring.offset + len(scoring.targets)]
         for i in range(0, len(hidden), self._head_rows):
             rows = slice(i, i + self._head_rows)
-            logprobs = torch.ops.ltserve.log_softmax(self._logits(hidden[rows].clone()))
-            for j, target in enumerate(scoring.targets[rows]):
-                result.prompt_scores.append(sampling.score(logprobs[j], target, scoring.logprobs))
+            logprobs = self._graphs.log_softmax(self._logits(hidden[rows].clone()))
+            result.prompt_scores += sampling.scores(logprobs, scoring.targets[rows], scoring.logprobs)
             del logprobs
         result.finite = all(map(sampling.is_finite, result.prompt_scores))
 
@@ -139,20 +146,3 @@ def _positions(chunk: Chunk) -> range:
     """That the chunk's draws would fill."""
     end = chunk.start + len(chunk.tokens)
     return range(end - chunk.draw.draft, end + 1) if chunk.draw else range(0)
-
-
-def _inputs(chunks: list[Chunk]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    ids: list[int] = []
-    positions: list[int] = []
-    rows: list[int] = []
-    width = max(len(chunk.blocks) for chunk in chunks)
-    for row, chunk in enumerate(chunks):
-        ids += chunk.tokens
-        positions += range(chunk.start, chunk.start + len(chunk.tokens))
-        rows += [row] * len(chunk.tokens)
-    tables = [chunk.blocks + [0] * (width - len(chunk.blocks)) for chunk in chunks]
-    return _indices(ids), _indices(positions), _indices(rows), _indices(tables)
-
-
-def _indices(values: list[int] | list[list[int]]) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int32))  # several times faster than torch.tensor

@@ -7,11 +7,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ltserve.kernels import ops
+from ltserve.kernels import device, ops
 from ltserve.package.manifest import Part, WeightSpec, tensor_member
 from ltserve.package.reader import Package
 from ltserve.quant.formats import CODES, FORMATS, Stored
-from ltserve.worker.memory import Region
+from ltserve.worker.memory import region
 
 
 def packed_bytes(spec: WeightSpec) -> int:
@@ -24,7 +24,7 @@ def held_bytes(spec: WeightSpec) -> int:
 
 def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
     sizes = {spec: packed_bytes(spec) for spec in specs if spec.layout == "packed"}
-    spaces = dict(zip(sizes, Region(list(sizes.values())).tensors, strict=True))
+    spaces = dict(zip(sizes, region(list(sizes.values()), device.current().place).tensors, strict=True))
 
     def read(part: Part, format: str) -> Stored:
         names = {suffix: part.name + suffix for suffix in FORMATS[format].suffixes}
@@ -42,17 +42,17 @@ def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
 
 def prepare(spec: WeightSpec, parts: Sequence[Stored], space: Tensor | None = None) -> Tensor:
     """Joins what the rank holds of each part, with its own scales. A matrix is packed into `space`, if there is one."""
-    rows = [slice(*part.rows or (None,)) for part in spec.parts]
+    rows, place = [slice(*part.rows or (None,)) for part in spec.parts], device.current().place
     if spec.layout == "plain":
-        return parts[0][CODES].clone()
+        return parts[0][CODES].to(place, copy=True)
     if spec.layout == "float":
-        return torch.cat([part[CODES][some].float() for part, some in zip(parts, rows, strict=True)])
+        return torch.cat([part[CODES][some].float() for part, some in zip(parts, rows, strict=True)]).to(place)
     first = spec.parts[0]
     columns = first.columns or (0, first.shape[1])
     cut = (FORMATS[spec.format].cut(part, some, columns) for part, some in zip(parts, rows, strict=True))
     codes, scales, factors = map(_joined, zip(*cut, strict=True))
     assert codes is not None
-    packed = torch.empty(packed_bytes(spec), dtype=torch.uint8) if space is None else space
+    packed = torch.empty(packed_bytes(spec), dtype=torch.uint8, device=place) if space is None else space
     ops.pack(codes, scales, factors, spec.format, first.held[1], packed)
     return packed
 

@@ -1,0 +1,45 @@
+"""Making Triton 3.6's interpreter compute what a GPU would.
+
+As it comes, it multiplies bfloat16's bits as integers, truncates where a GPU rounds to nearest, sums a product in an
+order that depends on the tile's shape, and under NumPy 2.4 cannot loop to a bound that it has computed.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+# NumPy lacks these, so the interpreter holds their bits.
+_NARROW = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
+
+
+def mend() -> None:
+    builder, patch_tensor = interpreter.InterpreterBuilder, interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+    builder.cast_impl = builder.create_fp_to_fp = _cast
+    builder.create_dot = _dot
+
+
+def _values(handle: Any) -> Any:
+    if (types := _NARROW.get(handle.dtype.scalar)) is None:
+        return handle.data
+    return torch.from_numpy(handle.data.copy()).view(types[0]).float().numpy()
+
+
+def _cast(_: object, handle: Any, to: Any, *rounding: object) -> Any:
+    if (types := _NARROW.get(to.scalar)) is None:
+        return interpreter.TensorHandle(_values(handle).astype(interpreter._get_np_dtype(to)), to.scalar)
+    rounded = torch.from_numpy(np.array(_values(handle), np.float32)).to(types[0])
+    return interpreter.TensorHandle(rounded.view(types[1]).numpy(), to.scalar)
+
+
+def _dot(_: object, a: Any, b: Any, total: Any, *precision: object) -> Any:
+    exact = np.matmul(_values(a), _values(b), dtype=np.float64) + total.data
+    return interpreter.TensorHandle(exact.astype(total.data.dtype), total.dtype.scalar)

@@ -1,0 +1,69 @@
+"""How a matrix lies in a GPU's memory. A plan reads this too, so it needs no Triton.
+
+The inputs are cut into tiles. Codes are `[tile, output, code]` and scales `[tile, output, block]`, so that whatever
+outputs a program takes, it reads one run of memory. Each output's factor comes last.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Inputs in a tile, bits of a code, inputs that share a scale, bytes of a scale, and whether outputs have factors.
+# FP8's tile is the block of its weights' scales, and of its activations'.
+_GEOMETRIES = {
+    "bf16": (64, 16, 64, 0, False),
+    "fp8": (128, 8, 128, 0, True),
+    "fp8-block": (128, 8, 128, 4, False),
+    "int8": (64, 8, 32, 2, False),
+    "nvfp4": (64, 4, 16, 1, True),
+    "mxfp4": (64, 4, 32, 1, False),
+}
+_ALIGNMENT = 256
+
+
+class Matrix(NamedTuple):
+    """The constants of a kernel that reads one."""
+
+    FORMAT: str
+    OUTPUTS: int
+    INPUTS: int
+    TILE: int
+    SCALES: int  # where they start; this and the next are 0 if the format has none
+    FACTORS: int
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.INPUTS // self.TILE)
+
+
+def matrix(format: str, outputs: int, inputs: int) -> Matrix:
+    scales, factors, end = _ends(format, outputs, inputs)
+    return Matrix(
+        format, outputs, inputs, _GEOMETRIES[format][0], scales * (factors > scales), factors * (end > factors)
+    )
+
+
+def packed_bytes(format: str, outputs: int, inputs: int) -> int:
+    return _ends(format, outputs, inputs)[-1]
+
+
+def pack(codes: Tensor, scales: Tensor | None, factors: Tensor | None, format: str, inputs: int, out: Tensor) -> None:
+    tile, bits, block, scale_bytes, _ = _GEOMETRIES[format]
+    at = matrix(format, len(codes), inputs)
+    sections = (codes, 0, at.tiles, tile * bits // 8), (scales, at.SCALES, at.tiles, tile // block * scale_bytes)
+    for rows, first, count, width in *sections, (None if factors is None else factors[:, None], at.FACTORS, 1, 4):
+        if rows is not None:
+            data = rows.to(out.device).flatten().contiguous().view(torch.uint8).view(len(codes), -1)
+            data = functional.pad(data, (0, count * width - data.shape[1])).view(-1, count, width)
+            out[first : first + data.numel()].view(count, -1, width).copy_(data.transpose(0, 1))
+
+
+def _ends(format: str, outputs: int, inputs: int) -> tuple[int, int, int]:
+    """Of the codes, the scales and the factors."""
+    tile, bits, block, scale_bytes, has_factors = _GEOMETRIES[format]
+    values = outputs * -(-inputs // tile) * tile
+    sizes = values * bits // 8, values // block * scale_bytes, 4 * outputs * has_factors
+    codes, scales, factors = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)
+    return codes, codes + scales, codes + scales + factors

@@ -1,0 +1,206 @@
+"""A linear layer: the product with a packed matrix, its factors and bias, and the adapters' terms.
+
+The weights are the left operand. A tile of them is then as tall as the tensor cores' instruction, however few tokens
+there are, so every step uses the same one; and it may come decoded from registers.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ltserve.kernels import device
+from ltserve.kernels.triton import layout, lora
+from ltserve.kernels.triton.launch import half, halved, launch, narrowed, stages, tiles
+from ltserve.kernels.triton.lora import LORA_TOKENS, NO_SLOT, expanded, next_slot
+from ltserve.kernels.triton.weights import decoded, factors_of, section
+
+_FEW_TILE, _MANY_TILE = (16, 64), (128, 128)  # tokens and outputs. The second's two sums take half of the registers
+_PROGRAMS = 384  # that one token should give work to: about three for each multiprocessor of an H100
+_LEAST_SPAN = 4  # tiles
+_ROUND_TOKENS, _FINISH_COLUMNS = 32, 128
+
+
+@triton.jit
+def rounded(
+    x: tl.tensor, rows: tl.tensor, tile: tl.tensor, INPUTS: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of activations as an operand, and each token's scale. Only FP8 has one."""
+    k = tile * TILE + tl.arange(0, TILE)[None, :]
+    values = tl.load(x + rows[:, None] * INPUTS + k, k < INPUTS, 0.0)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) * (1 / 448)
+    if HALF == "fp8":
+        # The cast would hide an infinity, so the scale carries it, and a NaN too.
+        operand, scale = (values * (1 / scale)[:, None]).to(tl.float8e4nv), scale + tl.sum(values * 0.0, 1)
+    else:
+        operand = halved(values, HALF)
+    return operand, scale
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def round_kernel(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, tokens: tl.tensor,
+    INPUTS: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr,
+) -> None:  # fmt: skip
+    t, tile = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1).to(tl.int64)
+    operand, scale = rounded(x, tl.minimum(t, tokens - 1).to(tl.int64), tile, INPUTS, TILE, HALF)
+    lines = tile * tokens + t
+    tl.store(out + lines[:, None] * TILE + tl.arange(0, TILE)[None, :], operand, t[:, None] < tokens)
+    if HALF == "fp8":
+        tl.store(scales + lines, scale, t < tokens)
+
+
+@triton.jit
+def finished(total: tl.tensor, packed: tl.tensor, bias: tl.tensor, n: tl.tensor, FACTORS: tl.constexpr) -> tl.tensor:
+    factor = factors_of(packed, n, FACTORS)[None, :] if FACTORS else 1.0
+    return total * factor if bias is None else tl.fma(total, factor, tl.load(bias + n)[None, :])
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def product_kernel(
+    x: tl.tensor, x_scales: tl.tensor, packed: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
+    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
+    FACTORS: tl.constexpr, SPAN: tl.constexpr, SPLIT: tl.constexpr, HALF: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The sum goes in spans of `SPAN` tiles. Split, a program has one span, and leaves the rest to `finish_kernel`.
+
+    Neighbouring programs take the same weights, which so come from memory once.
+    """
+    TILES: tl.constexpr = (INPUTS + TILE - 1) // TILE
+    t, n = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    rows, outputs, piece = tl.minimum(t, tokens - 1).to(tl.int64), tl.minimum(n, OUTPUTS - 1), tl.program_id(2)
+    total, summed = tl.zeros((ROWS, TOKENS), tl.float32), tl.zeros((ROWS, TOKENS), tl.float32)
+    for tile in range(piece * SPAN, tl.minimum((piece + 1) * SPAN, TILES) if SPLIT else TILES):
+        if x.dtype.element_ty == tl.float32:
+            operand, scale = rounded(x, rows, tile, INPUTS, TILE, HALF)
+        else:
+            operand = tl.load(x + (tile * tokens + rows)[:, None] * TILE + tl.arange(0, TILE)[None, :])
+            scale = tl.load(x_scales + tile * tokens + rows) if HALF == "fp8" else 1.0
+        lines = tile * OUTPUTS + outputs.to(tl.int64)
+        if HALF == "fp8":
+            # Each tile is summed apart: it has its own scales, and FP8 tensor cores keep few bits of a long sum.
+            both = scale[None, :] * section(packed, SCALES, tl.float32, lines, 1) if SCALES else scale[None, :]
+            summed = tl.fma(tl.dot(section(packed, 0, tl.float8e4nv, lines, TILE), tl.trans(operand)), both, summed)
+        else:
+            summed = tl.dot(halved(decoded(packed, lines, FORMAT, TILE, SCALES), HALF), tl.trans(operand), summed)
+        if not SPLIT and SPAN < TILES:  # noqa: SIM102 - the first test is the compiler's
+            if (tile + 1) % SPAN == 0:
+                total += summed
+                summed = tl.zeros((ROWS, TOKENS), tl.float32)
+    values = tl.trans(total + summed)
+    if not SPLIT:
+        values = finished(values, packed, bias, outputs, FACTORS)
+    places = (piece * tokens + t[:, None].to(tl.int64)) * OUTPUTS + n[None, :]
+    tl.store(out + places, values, (t[:, None] < tokens) & (n[None, :] < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["tokens", "slot_floats", "first_part"])
+def finish_kernel(
+    out: tl.tensor, pieces: tl.tensor, packed: tl.tensor, bias: tl.tensor,
+    shrunk: tl.tensor, slots: tl.tensor, factors: tl.tensor, entries: tl.tensor,
+    tokens: tl.tensor, slot_floats: tl.tensor, first_part: tl.tensor,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FACTORS: tl.constexpr, PIECES: tl.constexpr,
+    PROJECTIONS: tl.constexpr, PARTS: tl.constexpr, SHRUNK_PIECES: tl.constexpr, HALF: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Sums the `pieces`, if `out` is not whole already, and adds the adapters' terms, if there are `slots`."""
+    t, first = tl.program_id(0) * LORA_TOKENS + tl.arange(0, LORA_TOKENS), tl.program_id(1) * COLUMNS
+    n = first + tl.arange(0, COLUMNS)
+    rows, inside = t[:, None].to(tl.int64), (t[:, None] < tokens) & (n[None, :] < OUTPUTS)
+    if slots is not None:
+        chosen = tl.load(slots + t, t < tokens, -1)
+    if pieces is None:
+        if next_slot(chosen, -1) == NO_SLOT:
+            return
+        values = tl.load(out + rows * OUTPUTS + n[None, :], inside, 0.0)
+    else:
+        values = tl.zeros((LORA_TOKENS, COLUMNS), tl.float32)
+        for piece in tl.static_range(PIECES):
+            values += tl.load(pieces + (piece * tokens + rows) * OUTPUTS + n[None, :], inside, 0.0)
+        values = finished(values, packed, bias, tl.minimum(n, OUTPUTS - 1), FACTORS)
+    if slots is not None:
+        values = expanded(
+            values, t, first, chosen, shrunk, factors, entries, tokens, slot_floats, first_part,
+            PROJECTIONS, PARTS, INPUTS, SHRUNK_PIECES, HALF,
+        )  # fmt: skip
+    tl.store(out + rows * OUTPUTS + n[None, :], values, inside)
+
+
+def linear(
+    x: Tensor, packed: Tensor, bias: Tensor | None, format: str, outputs: int,
+    slots: Tensor | None, factors: Tensor | None, entries: Tensor | None, first: int, parts: int,
+    thinned: Tensor | None, few: bool,
+) -> Tensor:  # fmt: skip
+    tokens, inputs = x.shape
+    weight, (height, width) = layout.matrix(format, outputs, inputs), _FEW_TILE if few else _MANY_TILE
+    span = max(_LEAST_SPAN, tiles(weight.tiles, tiles(_PROGRAMS, tiles(outputs, _FEW_TILE[1]))))
+    count, kind = tiles(weight.tiles, span) if few else 1, "fp8" if format.startswith("fp8") else half()
+    out = x.new_empty(tokens, outputs)
+    pieces = x.new_empty(count, tokens, outputs) if count > 1 else None
+    launch(
+        product_kernel, (tiles(tokens, height), tiles(outputs, width), count),
+        *((x, None) if few else _round(x, weight, kind)), packed, bias, out if pieces is None else pieces, tokens,
+        **weight._asdict(), SPAN=span, SPLIT=count > 1, HALF=kind, TOKENS=height, ROWS=width,
+        num_warps=4 if few else 8, num_stages=stages(4),
+    )  # fmt: skip
+
+    adapters: tuple[Tensor | None, ...] = None, None, None, None
+    slot_floats = projections = shrunk_pieces = 0
+    if slots is not None and factors is not None and entries is not None:
+        shrunk = lora.shrink(x if thinned is None else thinned, slots, factors, entries, first, parts, few)
+        adapters = shrunk, slots, factors, entries
+        slot_floats, projections, shrunk_pieces = factors.shape[1], entries.shape[1], shrunk.shape[0]
+    if pieces is not None or slots is not None:
+        launch(
+            finish_kernel, (tiles(tokens, LORA_TOKENS.value), tiles(outputs, _FINISH_COLUMNS)),
+            out, pieces, packed, bias, *adapters, tokens, slot_floats, first,
+            OUTPUTS=outputs, INPUTS=inputs, FACTORS=weight.FACTORS, PIECES=count,
+            PROJECTIONS=projections, PARTS=parts, SHRUNK_PIECES=shrunk_pieces, HALF=half(), COLUMNS=_FINISH_COLUMNS,
+        )  # fmt: skip
+    return out
+
+
+def _round(x: Tensor, weight: layout.Matrix, kind: str) -> tuple[Tensor, Tensor | None]:
+    """Once, where each of many programs would otherwise round the same tile."""
+    tokens, dtype = x.shape[0], torch.float8_e4m3fn if kind == "fp8" else getattr(torch, kind)
+    out = x.new_empty(weight.tiles, tokens, weight.TILE, dtype=dtype)
+    scales = x.new_empty(weight.tiles, tokens) if kind == "fp8" else None
+    launch(
+        round_kernel, (tiles(tokens, _ROUND_TOKENS), weight.tiles), x, out, scales, tokens,
+        INPUTS=weight.INPUTS, TILE=weight.TILE, HALF=kind, TOKENS=_ROUND_TOKENS,
+    )  # fmt: skip
+    return out, scales
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def product_backward_kernel(
+    d_out: tl.tensor, packed: tl.tensor, d_x: tl.tensor, tokens: tl.tensor,
+    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
+    FACTORS: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    t, tile = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
+    rows = tl.minimum(t, tokens - 1).to(tl.int64)[:, None]
+    total = tl.zeros((TOKENS, TILE), tl.float32)
+    for first in range(0, OUTPUTS, ROWS):
+        n = first + tl.arange(0, ROWS)
+        outputs = tl.minimum(n, OUTPUTS - 1)
+        values = decoded(packed, tile * OUTPUTS + outputs.to(tl.int64), FORMAT, TILE, SCALES)
+        if FACTORS:
+            values *= factors_of(packed, outputs, FACTORS)[:, None]
+        gradient = tl.load(d_out + rows * OUTPUTS + n[None, :], n[None, :] < OUTPUTS, 0.0)
+        total = tl.dot(gradient, values.to(gradient.dtype), total)
+    k = tile * TILE + tl.arange(0, TILE)[None, :]
+    tl.store(d_x + rows * INPUTS + k, total, (t[:, None] < tokens) & (k < INPUTS))
+
+
+def linear_backward(d_out: Tensor, packed: Tensor, format: str, inputs: int) -> Tensor:
+    dtype = device.current().gradient_dtype
+    (tokens, outputs), (operand, scale) = d_out.shape, narrowed(d_out, dtype)
+    weight, d_x = layout.matrix(format, outputs, inputs), d_out.new_empty(tokens, inputs)
+    height = 256 * 64 // weight.TILE  # a tile of inputs is narrow, so it takes many tokens to repay its decoding
+    launch(
+        product_backward_kernel, (tiles(tokens, height), weight.tiles), operand, packed, d_x, tokens,
+        **weight._asdict(), TOKENS=height, ROWS=128 // dtype.itemsize, num_warps=8, num_stages=stages(4),
+    )  # fmt: skip
+    return d_x if scale is None else d_x.mul_(scale)

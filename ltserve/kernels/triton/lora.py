@@ -1,0 +1,145 @@
+"""The adapters' part of a linear layer, for any mix of them in one batch: x A^T for each token, then times B^T.
+
+A tile of tokens is multiplied once for each slot that it has, and each token keeps its own slot's row. An entry's
+words are those of `ops.LORA_ENTRY`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ltserve.kernels.triton.launch import half, halved, launch, tiles
+from ltserve.spec.training import MAX_RANK
+
+LORA_TOKENS = tl.constexpr(16)  # the least that the tensor cores take, as is the next
+LORA_RANKS = tl.constexpr(16)
+LORA_DEPTH = tl.constexpr(128)
+MOST_RANKS = tl.constexpr(MAX_RANK)
+NO_SLOT = tl.constexpr(1 << 30)
+_SPANS = 8
+
+
+@triton.jit
+def next_slot(chosen: tl.tensor, after: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(chosen > after, chosen, NO_SLOT))
+
+
+@triton.jit(do_not_specialize=["tokens", "slot_floats", "first_part"])
+def shrink_kernel(
+    x: tl.tensor, slots: tl.tensor, factors: tl.tensor, entries: tl.tensor, out: tl.tensor,
+    tokens: tl.tensor, slot_floats: tl.tensor, first_part: tl.tensor,
+    PROJECTIONS: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, SPLIT: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:  # fmt: skip
+    """Split, a program has one token and one span of its inputs."""
+    OWN: tl.constexpr = 1 if SPLIT else LORA_TOKENS
+    t, part, piece = tl.program_id(0) * OWN + tl.arange(0, LORA_TOKENS), tl.program_id(1), tl.program_id(2)
+    chosen = tl.load(slots + t, (t < tokens) & (tl.arange(0, LORA_TOKENS) < OWN), -1)
+    rows = t[:, None].to(tl.int64)
+    slot = next_slot(chosen, -1)
+    while slot != NO_SLOT:
+        entry = entries + (slot * PROJECTIONS + first_part + part) * 5
+        a, rank, ours = (
+            factors + slot.to(tl.int64) * slot_floats + tl.load(entry),
+            tl.load(entry + 1),
+            chosen[:, None] == slot,
+        )
+        for first_rank in range(0, rank, LORA_RANKS):
+            r = first_rank + tl.arange(0, LORA_RANKS)[None, :]
+            total = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
+            for first in range(piece * SPAN, (piece + 1) * SPAN if SPLIT else INPUTS, SPAN):
+                summed = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
+                for start in range(first, tl.minimum(first + SPAN, INPUTS), LORA_DEPTH):
+                    k = start + tl.arange(0, LORA_DEPTH)
+                    left = tl.load(x + rows * INPUTS + k[None, :], ours & (k[None, :] < INPUTS), 0.0)
+                    right = tl.load(a + r * INPUTS + k[:, None], (r < rank) & (k[:, None] < INPUTS), 0.0)
+                    summed = tl.dot(halved(left, HALF), halved(right, HALF), summed)
+                total += summed
+            tl.store(out + ((piece * tokens + rows) * PARTS + part) * MOST_RANKS + r, total, ours)
+        slot = next_slot(chosen, slot)
+
+
+@triton.jit
+def expanded(
+    values: tl.tensor, t: tl.tensor, first_column: tl.tensor, chosen: tl.tensor,
+    shrunk: tl.tensor, factors: tl.tensor, entries: tl.tensor,
+    tokens: tl.tensor, slot_floats: tl.tensor, first_part: tl.tensor,
+    PROJECTIONS: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, PIECES: tl.constexpr, HALF: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`values`, a tile of a layer's output, with the adapters' terms added."""
+    COLUMNS: tl.constexpr = values.shape[1]
+    slot = next_slot(chosen, -1)
+    while slot != NO_SLOT:
+        ours = chosen[:, None] == slot
+        for part in range(PARTS):
+            entry = entries + (slot * PROJECTIONS + first_part + part) * 5
+            rank, first, outputs = tl.load(entry + 1), first_column - tl.load(entry + 2), tl.load(entry + 3)
+            b = factors + slot.to(tl.int64) * slot_floats + tl.load(entry) + rank * INPUTS
+            scale, n = tl.load(entry + 4).to(tl.float32, bitcast=True), first + tl.arange(0, COLUMNS)[None, :]
+            inside = (n >= 0) & (n < outputs)
+            for first_rank in range(0, tl.where((first > -COLUMNS) & (first < outputs), rank, 0), LORA_RANKS):
+                r = first_rank + tl.arange(0, LORA_RANKS)
+                left = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
+                for piece in tl.static_range(PIECES):
+                    rows = (piece * tokens + t[:, None].to(tl.int64)) * PARTS + part
+                    left += tl.load(shrunk + rows * MOST_RANKS + r[None, :], ours, 0.0)
+                right = tl.load(b + r[:, None] * outputs + n, (r[:, None] < rank) & inside, 0.0)
+                values = tl.where(
+                    ours & inside, tl.dot(halved(left * scale, HALF), halved(right, HALF), values), values
+                )
+        slot = next_slot(chosen, slot)
+    return values
+
+
+def shrink(x: Tensor, slots: Tensor, factors: Tensor, entries: Tensor, first: int, parts: int, few: bool) -> Tensor:
+    """`[pieces, tokens, parts, MAX_RANK]`. Of that, only the ranks of each token's adapter are written."""
+    tokens, inputs = x.shape
+    span = tiles(inputs, _SPANS * LORA_DEPTH.value) * LORA_DEPTH.value
+    out = x.new_empty(tiles(inputs, span) if few else 1, tokens, parts, MAX_RANK)
+    launch(
+        shrink_kernel, (tokens if few else tiles(tokens, LORA_TOKENS.value), parts, out.shape[0]),
+        x, slots, factors, entries, out, tokens, factors.shape[1], first,
+        PROJECTIONS=entries.shape[1], PARTS=parts, INPUTS=inputs, SPAN=span, SPLIT=few, HALF=half(),
+    )  # fmt: skip
+    return out
+
+
+@contextmanager
+def _on_tensor_cores() -> Iterator[None]:
+    """TF32 is finer than the forward pass, and spares rounding the operands first."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+@_on_tensor_cores()
+def lora_backward(
+    d_out: Tensor,
+    x: Tensor,
+    factors: Tensor,
+    entries: Tensor,
+    first: int,
+    parts: int,
+    d_factors: Tensor,
+    d_x: Tensor | None,
+) -> None:
+    """cuBLAS does these, since a gradient has no company to be independent of. `entries` lie on the host."""
+    for entry in entries[0, first : first + parts]:
+        (offset, rank, column, outputs), scale = entry[:4].tolist(), float(entry[4:].view(torch.float32))
+        if rank:
+            middle = offset + rank * x.shape[1]
+            a, d_a = (each[offset:middle].view(rank, -1) for each in (factors[0], d_factors))
+            b, d_b = (each[middle : middle + rank * outputs].view(rank, -1) for each in (factors[0], d_factors))
+            ours = d_out[:, column : column + outputs]
+            d_shrunk = ours @ b.T
+            d_b.addmm_(a @ x.T, ours, alpha=scale)
+            d_a.addmm_(d_shrunk.T, x, alpha=scale)
+            if d_x is not None:
+                d_x.addmm_(d_shrunk, a, alpha=scale)

@@ -1,0 +1,85 @@
+"""The Triton kernels, under the names and arguments of the CPU's ops.
+
+Export sees each as an op of torch's, which Inductor then opens, to compile its kernels into the graph's library.
+Training calls the functions themselves.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from ltserve.kernels import aoti
+from ltserve.kernels.triton import attention, linear, logits, rowwise, weights
+from ltserve.kernels.triton.attention_backward import tree_attention_backward
+from ltserve.kernels.triton.launch import INTERPRETED
+from ltserve.kernels.triton.linear import linear_backward
+from ltserve.kernels.triton.logits import label_slopes
+from ltserve.kernels.triton.lora import lora_backward
+from ltserve.kernels.triton.rowwise import add_norm_backward, gated_act_backward, rope_backward
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.target import FEW_TOKENS
+
+__all__ = [
+    "add_norm_backward",
+    "gated_act_backward",
+    "label_slopes",
+    "linear_backward",
+    "lora_backward",
+    "rope_backward",
+    "tree_attention_backward",
+]
+
+TRITON_VERSION: str = triton.__version__
+MAX_HEAD_DIM = 256  # a tile of larger heads does not fit a multiprocessor
+
+summing: Callable[[Tensor], Tensor] = Tensor.clone
+"""Over the ranks of a stage. A worker that has peers sets it."""
+
+
+def _op(function: Callable[..., Any], *mutated: str) -> Callable[..., Any]:
+    name = f"ltserve_gpu::{function.__name__}"
+    op: Any
+    if INTERPRETED:
+        op = torch.library.custom_op(name, function, mutates_args=mutated)
+        op.register_fake(function)
+    else:
+        op = torch.library.triton_op(name, function, mutates_args=mutated)
+    return lambda first, *arguments: (op if aoti.is_traced(first) else function)(first, *arguments)
+
+
+lt_embed, lt_add_norm, lt_gated_act = _op(weights.embed), _op(rowwise.add_norm), _op(rowwise.gated_act)
+lt_rope, sample, log_softmax = _op(rowwise.rope), _op(logits.sample), _op(logits.log_softmax)
+_linear, _attention = _op(linear.linear), _op(attention.attention, "pages")
+
+
+def lt_linear(x: Tensor, *arguments: Any) -> Any:
+    return _linear(x, *arguments, aoti.at_most(x.shape[0], FEW_TOKENS))
+
+
+def lt_attention(
+    qkv: Tensor, pages: Tensor, positions: Tensor, rows: Tensor, tables: Tensor, heads: int, kv_heads: int, causal: int
+) -> Any:
+    if (dim := qkv.shape[1] // (heads + 2 * kv_heads)) > MAX_HEAD_DIM or not causal:
+        found = f"heads of {dim}" if causal else "attention that is not causal"
+        raise LtserveError(
+            f"a GPU runs causal attention with heads of up to {MAX_HEAD_DIM}, and the model has {found}; "
+            "use --device cpu"
+        )
+    few = aoti.at_most(qkv.shape[0], FEW_TOKENS)
+    return _attention(qkv.contiguous(), pages, positions, rows, tables, heads, kv_heads, few)
+
+
+@torch.library.custom_op("ltserve_gpu::all_reduce", mutates_args=())
+def lt_all_reduce(x: Tensor, tag: int) -> Tensor:
+    """A graph calls back into Python for it, which costs nothing once a CUDA graph has recorded the call."""
+    return summing(x)
+
+
+lt_all_reduce.register_fake(lambda x, tag: torch.empty_like(x))
+
+
+def lt_reduce_add_norm(x: Tensor, tag: int, residual: Tensor | None, weight: Tensor, eps: float) -> Any:
+    return lt_add_norm(lt_all_reduce(x, tag), residual, weight, eps)

@@ -1,0 +1,69 @@
+"""What a package's graphs are compiled for."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ltserve.spec.errors import LtserveError
+
+Device = Literal["cpu", "cuda"]  # as in torch, "cuda" is AMD's GPUs too
+DeviceChoice = Literal["auto", "cpu", "cuda"]
+Precision = Literal["auto", "bf16", "fp16", "tf32"]  # of a backward product's operands
+INTERPRETER = "interpreter"
+"""Stands in for a GPU under `TRITON_INTERPRET=1`: its kernels run on the CPU's tensors, very slowly."""
+
+FEW_TOKENS = 64
+"""Up to here a GPU's step waits for memory, and its kernels split their sums to give every multiprocessor work."""
+
+_FP8_SINCE, _BF16_SINCE, _OLDEST = 89, 80, 75
+
+
+class Target(Struct, frozen=True):
+    arch: str | None = None  # a GPU's, such as sm_90 or gfx942
+
+    def __str__(self) -> str:
+        return {None: "the CPU", INTERPRETER: "Triton's interpreter"}.get(self.arch, f"an {self.arch} GPU")
+
+    @property
+    def device(self) -> Device:
+        return "cuda" if self.arch else "cpu"
+
+    @property
+    def step_tokens(self) -> int:
+        """Products are at full speed by then, and running streams wait for a whole step. A training pack holds this
+        many beside its largest example. The interpreter needs only enough for both kinds of step.
+        """
+        return {None: 256, INTERPRETER: FEW_TOKENS + 8}.get(self.arch, 2048)
+
+    def head_rows(self, vocab_size: int) -> int:
+        """Whose logits exist at one time. A GPU needs many rows to repay reading the head."""
+        return max(1, ((512 if self.arch else 12) << 20) // (4 * vocab_size))
+
+    @property
+    def has_bf16(self) -> bool:
+        return self._since(_BF16_SINCE)
+
+    @property
+    def supported(self) -> bool:
+        return self._since(_OLDEST)
+
+    def check(self, formats: set[str], kv_dtype: str) -> None:
+        asked = [f"{name} weights" for name in sorted(formats) if name.startswith("fp8")]
+        if (asked := asked + ["an fp8 KV cache"] * (kv_dtype == "fp8")) and not self._since(_FP8_SINCE):
+            raise LtserveError(
+                f"{self} cannot run {' or '.join(asked)}: FP8 starts with sm_{_FP8_SINCE}; "
+                "use bf16, int8, nvfp4 or mxfp4 with --kv-dtype auto, or --device cpu"
+            )
+
+    def precision(self, asked: Precision) -> Precision:
+        if asked != "auto" and not self.arch:
+            raise LtserveError(f"--train-precision {asked} is for a GPU; the CPU trains in float32")
+        if asked in ("bf16", "tf32") and not self.has_bf16:
+            raise LtserveError(f"{self} has no {asked}, which starts with sm_{_BF16_SINCE}; use --train-precision fp16")
+        return asked if asked != "auto" or not self.arch else "bf16" if self.has_bf16 else "fp16"
+
+    def _since(self, capability: int) -> bool:
+        return not (self.arch or "").startswith("sm_") or int(str(self.arch)[3:]) >= capability
+
+
+CPU = Target()

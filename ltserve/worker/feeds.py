@@ -1,0 +1,106 @@
+"""Getting a step's tokens to its stage."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ltserve.layers.slots import Slots
+from ltserve.spec.step import Chunk
+from ltserve.spec.target import FEW_TOKENS
+from ltserve.worker.graphs import Graphs
+
+RECORDED = (1, 2, 4, 8, 16, 32, 48, FEW_TOKENS)
+"""Sizes of step that have a CUDA graph. A smaller step is padded, which changes no token's bits."""
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    positions: list[int]
+    rows: list[int]
+
+    @classmethod
+    def of(cls, chunks: list[Chunk], first_row: int = 0) -> "Tokens":
+        tokens = cls([], [], [])
+        for row, chunk in enumerate(chunks, first_row):
+            tokens.ids.extend(chunk.tokens)
+            tokens.positions.extend(range(chunk.start, chunk.start + len(chunk.tokens)))
+            tokens.rows.extend([row] * len(chunk.tokens))
+        return tokens
+
+
+class Feed:
+    def __init__(self, graphs: Graphs, pages: list[Tensor], slots: Slots) -> None:
+        self._graphs, self._pages, self._slots = graphs, pages, slots
+
+    def run(self, chunks: list[Chunk], slots: list[int] | None, carried: Tensor | None) -> Tensor:
+        """`slots` has each token's adapter, and `carried` what the stage before sent."""
+        ids, positions, rows = map(_indices, Tokens.of(chunks))
+        width = max(len(chunk.blocks) for chunk in chunks)
+        tables = _indices([chunk.blocks + [0] * (width - len(chunk.blocks)) for chunk in chunks])
+        adapters = self._slots.choose(_indices(slots)) if slots else None
+        return self._graphs.stage(ids if carried is None else carried, positions, rows, tables, self._pages, adapters)
+
+
+class GpuFeed(Feed):
+    """Every step goes through one pinned buffer, in one copy. The GPU must have finished the step before.
+
+    Padding has the first row of the tables, which names the last block of `pages`. Nothing else uses that block.
+    """
+
+    def __init__(
+        self, graphs: Graphs, pages: list[Tensor], slots: Slots, sequences: int, width: int, *, capturable: bool
+    ) -> None:
+        super().__init__(graphs, pages, slots)
+        device, most = graphs.device, graphs.native.max_tokens
+        self._host = torch.zeros(4 * most + (1 + sequences) * width, dtype=torch.int32, pin_memory=device.cuda)
+        self._columns = self._host.numpy()[: 4 * most].reshape(4, most)
+        self._tables = self._host.numpy()[4 * most :].reshape(-1, width)
+        self._tables[0] = len(pages[0]) - 1 if pages else 0
+        self._columns[3] = -1
+        self._buffer = self._host.to(device.place, copy=True)
+        self._carried = torch.zeros(most, graphs.rank.carried, device=device.place)
+        self._replays: dict[int, Callable[[], Tensor]] = {size: partial(self._stage, size) for size in RECORDED}
+        if device.cuda and capturable:
+            pool = torch.cuda.graph_pool_handle()  # they can share it, as each result is used before the next step
+            self._replays = {size: _recorded(self._replays[size], pool) for size in reversed(RECORDED)}
+
+    def run(self, chunks: list[Chunk], slots: list[int] | None, carried: Tensor | None) -> Tensor:
+        tokens = Tokens.of(chunks, first_row=1)
+        count = len(tokens.ids)
+        size = next((size for size in RECORDED if size >= count), count)
+        self._columns[:3, :size], self._columns[3, :size] = 0, -1
+        self._columns[:3, :count], self._columns[3, :count] = tokens, slots or -1
+        for row, chunk in enumerate(chunks, 1):
+            self._tables[row, : len(chunk.blocks)] = chunk.blocks
+        used = self._columns.size + self._tables[: 1 + len(chunks)].size
+        self._buffer[:used].copy_(self._host[:used], non_blocking=True)
+        if carried is not None:
+            self._carried[:count] = carried
+        return (self._replays[size]() if size in self._replays else self._stage(size))[:count]
+
+    def _stage(self, size: int) -> Tensor:
+        ids, positions, rows, slots = self._buffer[: self._columns.size].view(4, -1)[:, :size]
+        tables = self._buffer[self._columns.size :].view(self._tables.shape)
+        first = self._carried[:size] if self._graphs.rank.carried else ids
+        return self._graphs.stage(first, positions, rows, tables, self._pages, self._slots.choose(slots))
+
+
+def _recorded(run: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
+    run()  # loads its kernels and connects its ranks, which a capture may not do
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has a thread that watches
+        out = run()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return out
+
+    return replay
+
+
+def _indices(values: list[int] | list[list[int]]) -> Tensor:
+    return torch.from_numpy(np.array(values, np.int32))  # several times faster than torch.tensor

@@ -1,0 +1,74 @@
+"""A GPU worker's memory, as torch's allocator and the driver count it."""
+
+from collections.abc import Callable
+
+import torch
+
+from ltserve.profiling import gpus
+from ltserve.profiling.ledger import Account
+from ltserve.spec.memory import Bytes, Reading
+from ltserve.spec.step import StepPlan, StepResult
+
+
+class GpuAccount(Account):
+    """Its runtime is the context and cuBLAS. What loaded kernels, CUDA graphs and NCCL take later is unaccounted."""
+
+    def __init__(self, place: torch.device, limit: int | None) -> None:
+        super().__init__()
+        card = torch.cuda.get_device_properties(place)
+        self._place, self._uuid, self._peak = place, f"GPU-{card.uuid}", 0
+        torch.cuda.current_blas_handle()
+        self.runtime = self._system() - torch.cuda.memory_reserved(place)
+        if limit:
+            torch.cuda.set_per_process_memory_fraction(min(1, limit / card.total_memory), place)
+
+    def read(self, held: Bytes) -> Reading:
+        held = held | {"runtime": self.runtime, "offloaded": 0}  # that is on the host
+        self.note(held)
+        self._peak = max(self._peak, system := self._system())
+        return Reading(held, dict(self._peaks), system, self._peak, device=str(self._place))
+
+    def _system(self) -> int:
+        """If the driver will not say what this process has, other processes' memory is counted too."""
+        free, total = torch.cuda.mem_get_info(self._place)
+        return gpus.used_by_us(self._uuid) or total - free
+
+
+class GpuArena:
+    """What `Arena` is on a CPU. All that torch hands out beyond the `fixed` bytes is a step's or a job's."""
+
+    def __init__(self, fixed: int, account: Account) -> None:
+        self._fixed, self._account = fixed, account
+        self._job: Bytes = {}
+        self.trim()
+
+    @property
+    def job_bytes(self) -> int:
+        return sum(self._job.values())
+
+    def grant(self, size: int) -> None:
+        self.trim()
+
+    def step(self, run: Callable[[StepPlan], StepResult], plan: StepPlan) -> StepResult:
+        return run(plan)
+
+    def trim(self) -> None:
+        self.held()
+        torch.cuda.empty_cache()
+
+    def label(self, job: Bytes) -> None:
+        self._job = job if sum(job.values()) > self.job_bytes else self._job
+        self.held()
+        self._job = job
+
+    def held(self) -> Bytes:
+        live, known = torch.cuda.memory_allocated(), self._fixed + self.job_bytes
+        self._account.note({"activations": max(0, torch.cuda.max_memory_allocated() - known)})
+        torch.cuda.reset_peak_memory_stats()
+        return self._job | {"activations": max(0, live - known), "slack": torch.cuda.memory_reserved() - live}
+
+    def ran_out(self, error: BaseException) -> bool:
+        """A graph raises its own errors in place of the allocator's, which counts them."""
+        refused: bool = torch.cuda.memory_stats()["num_ooms"] > 0
+        torch.cuda.reset_accumulated_memory_stats()
+        return refused

@@ -1,0 +1,89 @@
+"""Compiles each kernel as a Llama 3 8B would call it, for a GPU that need not be here. Prints what each one needs.
+
+python -m tests.gpu.compile_kernels ARCH FORMAT...
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ltserve.kernels import device, ops
+from ltserve.kernels.device import Device
+from ltserve.spec.target import Target
+
+WIDTH, HEADS, KV_HEADS, DIM, VOCAB = 4096, 32, 8, 128, 128256
+QKV = (HEADS + 2 * KV_HEADS) * DIM
+
+
+def floats(*shape):
+    return torch.empty(shape)
+
+
+def ints(*shape):
+    return torch.empty(shape, dtype=torch.int32)
+
+
+def for_format(name):
+    packed = torch.empty(ops.packed_bytes(name, QKV, WIDTH), dtype=torch.uint8)
+    ops.embed(ints(7), packed, name, QKV, WIDTH)
+    for tokens in 7, 700:
+        adapters = ops.Adapters(ints(tokens), floats(8, 1000), ints(8, 7, ops.LORA_WORDS))
+        ops.linear(floats(tokens, WIDTH), packed, floats(QKV), name, QKV, adapters, range(3))
+    ops.linear_backward(floats(700, QKV), packed, name, WIDTH)
+
+
+def for_cache(kv_dtype):
+    dtype, shape = ops.page(KV_HEADS, DIM, kv_dtype)
+    for tokens in 7, 700:
+        pages = torch.empty(3, *shape, dtype=dtype)
+        ops.attention(floats(tokens, QKV), pages, ints(tokens), ints(tokens), ints(3, 5), HEADS, KV_HEADS)
+
+
+def the_rest():
+    x, qkv, norm, logits = floats(7, WIDTH), floats(7, QKV), floats(DIM), floats(7, VOCAB)
+    ours, turning = device.ops(), (ints(7), floats(DIM // 2), norm, norm, HEADS, KV_HEADS, 1e-5)
+    ops.add_norm(x, x, floats(WIDTH), 1e-5)
+    ours.add_norm_backward(x, x, x, floats(WIDTH), 1e-5)
+    ours.gated_act_backward(x, ops.gated_act(x))
+    ours.rope_backward(qkv, ops.rope(qkv, *turning), *turning)
+    ops.tree_attention_backward(qkv, x, x, ints(7), ints(7), HEADS, KV_HEADS, "auto")
+    ops.label_slopes(ops.log_softmax(logits), ints(7, 1).long(), floats(7, 1))
+    ours.sample(logits, floats(7, 5).double())
+
+
+def main(arch, *formats):
+    gpu = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: gpu, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+    )
+    run, built = triton.JITFunction.run, {}
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        binary = run(kernel, *arguments, warmup=True, **options)
+        built[binary.hash] = binary
+
+    triton.JITFunction.run = compile_only
+    with device.using(Device(Target(arch))):
+        for name in formats:
+            for_format(name)
+        for kv_dtype in ["auto", "fp8"] if "fp8" in formats else ["auto"]:
+            for_cache(kv_dtype)
+        the_rest()
+    if Target(arch).has_bf16:
+        with device.using(Device(Target(arch), precision="tf32")):
+            for_format(formats[0])
+            the_rest()
+    for binary in built.values():
+        code = binary.asm.get("ptx") or binary.asm["amdgcn"]
+        products = {
+            word.strip(";") for word in code.split() if word.startswith(("wgmma.mma", "mma.", "tcgen05.mma", "v_mfma"))
+        }
+        print(json.dumps({"name": binary.name, "shared": binary.metadata.shared, "products": sorted(products)}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

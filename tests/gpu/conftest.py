@@ -1,0 +1,21 @@
+"""These run on a GPU, or else under `TRITON_INTERPRET=1`, which Triton reads as it is imported: `make test-triton`."""
+
+import pytest
+import torch
+
+from ltserve.host import accelerators
+from ltserve.kernels import device
+from ltserve.kernels.device import Device
+
+
+@pytest.fixture(scope="session")
+def target():
+    return accelerators.choose("cuda", None)[0]
+
+
+@pytest.fixture
+def gpu(target):
+    """The ops are Triton's meanwhile. Gives where their tensors lie."""
+    torch.manual_seed(0)
+    with device.using(ours := Device.open(target)):
+        yield ours.place
