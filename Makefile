@@ -2,16 +2,40 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test test-slow lint protos compiler
+DEVICE ?= cuda
+INTERPRETED := TRITON_INTERPRET=1 $(BIN)/pytest -n 2 tests/gpu
+
+.PHONY: serve test test-slow test-triton test-cuda-build gpu-check wheels lint protos compiler
 
 serve: compiler .venv/serve.stamp  ## ARGS go to lt-serve
 	exec $(BIN)/lt-serve $(MODEL) $(ARGS)
 
+test test-slow test-cuda-build: export CUDA_VISIBLE_DEVICES =
+
 test: compiler lint
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(if $(ARGS),,$(if $(filter Linux,$(shell uname)),$(INTERPRETED)))
 
 test-slow: compiler .venv/dev.stamp
 	$(BIN)/pytest -m slow --timeout 1800
+
+test-triton: compiler .venv/dev.stamp
+	$(INTERPRETED) -m '' --timeout 1800
+
+# The fast tests on the oldest torch that we support, and then a GPU's host side, for which it is a CUDA build.
+test-cuda-build: compiler .venv-cuda/stamp
+	.venv-cuda/bin/pytest -n 2 --dist loadfile
+	TRITON_INTERPRET=1 .venv-cuda/bin/pytest -n 2 tests/gpu
+	.venv-cuda/bin/pytest tests/gpu/hollow
+
+# Without a `.venv`, it takes torch and all else from $(PYTHON), and what that lacks from `wheels/`.
+CHECK_VENV := $(if $(wildcard .venv/dev.stamp),.venv,.venv-offline)
+gpu-check: compiler $(CHECK_VENV)/dev.stamp
+	$(CHECK_VENV)/bin/python -m benchmarks.gpu.check --device $(DEVICE) $(ARGS)
+
+wheels: .venv/dev.stamp  ## run where there is a network, for a machine with PyTorch's usual company and none
+	$(BIN)/pip download -q -c constraints.txt --python-version 3.12 --only-binary :all: -d wheels editables fastapi \
+		grpcio-health-checking grpcio-reflection hatchling httptools msgspec openai python-multipart uvicorn
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check
@@ -37,4 +61,16 @@ $(BIN)/pip:
 
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-cuda/stamp: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-cuda
+	sed 's/^torch==.*/torch==2.11.0/' constraints.txt > .venv-cuda/constraints.txt
+	.venv-cuda/bin/pip install -q -c .venv-cuda/constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-offline/dev.stamp: pyproject.toml
+	$(PYTHON) -m venv --without-pip .venv-offline
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), sep="\n")' > "$$(echo .venv-offline/lib/*/site-packages)/base.pth"
+	.venv-offline/bin/python -m pip install -q --no-index --find-links wheels -e . openai
 	touch $@

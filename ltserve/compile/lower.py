@@ -58,6 +58,8 @@ def lower(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Cpu) -
     folder = cache_folder("graphs") / digest(key, *settings)
     with locked(folder):
         if not folder.exists():
+            if ours.cuda:
+                aoti.check_toolkit()
             with scratch_folder(folder.parent) as scratch:
                 try:
                     files = aoti.compile_graph(program, called, scratch, cxx=cxx, march=cpu.march)

@@ -75,6 +75,18 @@ def gloo(store: Any, name: str, member: int, size: int, address: str, timeout: t
     return kind(torch._C._distributed_c10d.PrefixStore(name, store), member, size, options)
 
 
+def check_toolkit() -> None:
+    """A GPU's graph is compiled against the maker's headers, which torch does not bring."""
+    from torch.utils import cpp_extension
+
+    name, header = ("ROCM_HOME", "hip/hip_runtime.h") if torch.version.hip else ("CUDA_HOME", "cuda.h")
+    if not (home := getattr(cpp_extension, name)) or not Path(home, "include", header).exists():
+        raise LtserveError(
+            f"compiling for a GPU needs {header}; install the toolkit and set {name} to its folder, "
+            "or use --device cpu. Serving a .pt2 needs none"
+        )
+
+
 def can_choose_cpu() -> bool:
     """Older versions of torch always compile for the machine at hand."""
     from torch._inductor import config

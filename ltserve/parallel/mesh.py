@@ -11,6 +11,7 @@ import torch
 
 from ltserve.kernels import aoti, device
 from ltserve.kernels.device import Device
+from ltserve.kernels.triton import collective
 from ltserve.parallel.groups import Alone, Gloo, Group, Link, Nccl, Shared, Staged
 from ltserve.spec.layout import Layout
 from ltserve.spec.step import ANSWER_SECONDS, Place
@@ -71,7 +72,7 @@ def connect(layout: Layout, place: Place) -> Mesh:
     if isinstance(stage, Shared | Gloo):
         stage.serve_graphs()
     elif isinstance(stage, Staged):
-        ours.ops.summing = stage.sum
+        collective.summing = stage.sum
     outgoing, incoming = ({lane: links[lane, end] for lane in _LANES if (lane, end) in links} for end in (0, 1))
     return Mesh(layout, place.rank, stage, links["world", 0], incoming, outgoing)
 

@@ -44,12 +44,16 @@ class Target(Struct, frozen=True):
         return self._since(_BF16_SINCE)
 
     @property
+    def has_fp8(self) -> bool:
+        return self._since(_FP8_SINCE)
+
+    @property
     def supported(self) -> bool:
         return self._since(_OLDEST)
 
     def check(self, formats: set[str], kv_dtype: str) -> None:
         asked = [f"{name} weights" for name in sorted(formats) if name.startswith("fp8")]
-        if (asked := asked + ["an fp8 KV cache"] * (kv_dtype == "fp8")) and not self._since(_FP8_SINCE):
+        if (asked := asked + ["an fp8 KV cache"] * (kv_dtype == "fp8")) and not self.has_fp8:
             raise LtserveError(
                 f"{self} cannot run {' or '.join(asked)}: FP8 starts with sm_{_FP8_SINCE}; "
                 "use bf16, int8, nvfp4 or mxfp4 with --kv-dtype auto, or --device cpu"

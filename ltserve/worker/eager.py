@@ -43,7 +43,7 @@ def check(model: LanguageModel, graphs: Graphs) -> None:
     served = graphs.stage(*inputs, pages)
     served = graphs.head(served) if model.last else served
     eager = model.head(model(*inputs, *graphs.no_adapters(len(ids)), *pages))
-    if (eager - served).norm() > TOLERANCE * served.norm():
+    if float((eager - served).norm()) > TOLERANCE * float(served.norm()):
         raise LtserveError(
             "running model.py again gave another model than the one compiled; "
             "keep any tensor that it makes at random in a parameter or a buffer"

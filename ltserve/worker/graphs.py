@@ -42,7 +42,8 @@ class Graphs:
         self.rank = ours = self.native.ranks[rank]
         self.weights = weights.load(package, ours.weights)
         self.device = device.current()
-        _ = self.device.ops  # a graph that calls back into Python finds its ops as it loads
+        if self.device.gpu and not self.device.cuda:
+            _ = self.device.ops  # an interpreted graph calls each op in Python, and looks for them as it loads
         self._runners = {role: self._load(package, graph) for role, graph in ours.graphs.items()}
         self._empty = Slots(ours.projections, torch.empty(1, 1, device=self.device.place))
 

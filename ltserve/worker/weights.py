@@ -1,17 +1,21 @@
-"""From stored tensors to the ones that graphs read, one at a time."""
+"""From stored tensors to the ones that graphs read, without holding them all twice."""
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from ltserve.host import limits
 from ltserve.kernels import device, ops
 from ltserve.package.manifest import Part, WeightSpec, tensor_member
 from ltserve.package.reader import Package
 from ltserve.quant.formats import CODES, FORMATS, Stored
 from ltserve.worker.memory import region
+
+GPU_READERS = 8  # one thread checks the checksums at a gigabyte a second, and a GPU leaves the cores idle
 
 
 def packed_bytes(spec: WeightSpec) -> int:
@@ -32,11 +36,13 @@ def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
             suffix: safetensors.torch.load(package.read(tensor_member(name)))[name] for suffix, name in names.items()
         }
 
+    def one(spec: WeightSpec) -> Tensor:
+        return prepare(spec, [read(part, spec.format) for part in spec.parts], spaces.get(spec))
+
     # The largest go first, so that their passing copies fit in the memory that the rest have yet to take.
-    loaded = {
-        spec: prepare(spec, [read(part, spec.format) for part in spec.parts], spaces.get(spec))
-        for spec in sorted(specs, key=lambda spec: -sizes.get(spec, 0))
-    }
+    order = sorted(specs, key=lambda spec: -sizes.get(spec, 0))
+    with ThreadPoolExecutor(min(GPU_READERS, limits.cores())) as readers:
+        loaded = dict(zip(order, (readers.map if device.current().cuda else map)(one, order), strict=True))
     return [loaded[spec] for spec in specs]
 
 

@@ -138,5 +138,5 @@ def test_the_cache_key_sees_maths_inside_a_nested_graph(kernels, tiny_folder, tm
         nested = f"        with torch.no_grad():\n            x = x * {factor}\n        gate, up ="
         source = OWN_ARCHITECTURE.replace("        gate, up =", nested).replace("torch.rand", "torch.ones")
         exported = export(load(BuildSpec(str(write(tmp_path, tiny_folder, source)))).model)
-        keys.append(exported.digest(exported.stage))
+        keys.append(exported.digest(exported.graphs["stage"]))
     assert keys[0] == keys[2] != keys[1]

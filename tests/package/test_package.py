@@ -35,7 +35,7 @@ def needing(**needs):
 def test_it_is_pytorchs_archive_and_the_code_holds_no_weights(smol_package):
     assert "extra/manifest.json" in PT2ArchiveReader(str(smol_package)).get_file_names()
     package = Package.open(smol_package)
-    assert package.size(package.native().ranks[0].stage.library) < 4e6
+    assert package.size(package.native().ranks[0].graphs["stage"].library) < 4e6
     assert smol_package.stat().st_size < 2 * 134_515_008 + 10e6  # the tied embedding is stored once
 
 

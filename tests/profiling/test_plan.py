@@ -51,20 +51,21 @@ def test_70b_on_four_gpus_is_the_arithmetic(tmp_path):
         assert held["kv_in_use"] == 32 * 8192 * token == 20 * GIB
         assert sum(held.values()) == plan["peak"]
     assert plan["fault"] is None
-    assert (78.8 * GIB - weights) / token < plan["kv_tokens"] < (79 * GIB - weights) / token
+    assert 3 * GIB / 2 < held["activations"] < 2 * GIB  # three slices of logits, of half a GiB each
+    left = 79 * GIB - weights - held["activations"]
+    assert (left - 0.1 * GIB) / token < plan["kv_tokens"] < left / token
 
 
 def test_what_does_not_fit_gets_advice_that_does(tmp_path):
-    spec, options = BuildSpec(str(config_only(tmp_path, num_hidden_layers=8)), tp=1), EngineOptions(memory=23 * GIB)
+    spec = BuildSpec(str(config_only(tmp_path, num_hidden_layers=8)), tp=1, device="cuda")
+    options = EngineOptions(memory=24 * GIB, train_memory=0)
     work = Workload(32, 8192, 0, None, 8)
 
     def fault(spec=spec, options=options, **changes):
-        return forecast(outline.shape_of(spec), options, "cuda", replace(work, **changes)).fault
+        return forecast(outline.shape_of(spec), options, replace(work, **changes)).fault
 
     assert "of the 32 requests" in fault()
-    advice = advise(
-        spec, outline.shape_of(spec), options, "cuda", work, lambda specs: list(map(outline.shape_of, specs))
-    )
+    advice = advise(spec, outline.shape_of(spec), options, work, lambda specs: list(map(outline.shape_of, specs)))
     given = dict(each.split() for each in list(advice) if each != "--quant nvfp4")
     assert list(given) == ["--kv-dtype", "--quant", "--max-num-seqs", "--max-model-len", "--tp", "--memory"]
     assert not any(fault(replace(spec, **change)) for change in ({"kv_dtype": "fp8"}, {"quant": "int8"}, {"tp": 2}))
@@ -72,7 +73,7 @@ def test_what_does_not_fit_gets_advice_that_does(tmp_path):
         assert not fault(**{field: int(given[flag])})
         assert fault(**{field: int(given[flag]) + 1})
     enough = int(given["--memory"].removesuffix("MiB")) << 20
-    assert not fault(options=EngineOptions(memory=enough))
+    assert not fault(options=replace(options, memory=enough))
     assert fault(options=EngineOptions(memory=enough - (1 << 20)))
 
 
@@ -106,7 +107,7 @@ def test_a_hub_model_is_planned_without_its_weights(tmp_path):
     [
         (["--trace", "t.json"], "nothing to trace"),
         (["--html", "no/such/folder/r.html"], "its folder does not exist"),
-        (["--measure", "--device", "cuda"], "no --device cuda"),
+        (["--measure", "--device", "cuda"], "--device cuda needs a GPU"),
         (["--train-tokens", "64", "--max-adapters", "0"], "raise --max-adapters"),
         (["--train-tokens", "4096"], "the context is 2048"),
         (["--train-tokens", "64", "--rank", "17"], "over the 16 of --max-lora-rank"),

@@ -80,7 +80,7 @@ class Setup:
     def gradient(self, trainer, batches, weight):
         """A step of SGD at a rate of one subtracts it. Returns the loss too."""
         before = tensors(self.saved(trainer))
-        loss = sum(trainer.obey(Feed([rows], weight)).loss for batch in batches for rows in packing.packs(batch))
+        loss = sum(trainer.obey(Feed([rows], weight)).loss for batch in batches for rows in packing.packs(batch, 256))
         trainer.obey(Update(1, 1))
         return loss * weight, {name: before[name] - after for name, after in tensors(self.saved(trainer)).items()}
 
@@ -131,7 +131,7 @@ def test_recomputing_changes_no_bit(setup, dropout):
 
 
 def test_with_dropout_the_gradient_is_still_the_losss_slope(setup):
-    trainer, (rows,) = setup.trainer(dropout=0.3), packing.packs(EXAMPLES)
+    trainer, (rows,) = setup.trainer(dropout=0.3), packing.packs(EXAMPLES, 256)
     before = trainer.obey(Feed([rows], 1)).loss
     assert before != trainer.obey(Feed([rows], None)).loss == setup.trainer().obey(Feed([rows], None)).loss
     norm = trainer.obey(Update(1, 2e-6)).gradient_norm
@@ -145,10 +145,10 @@ def test_an_examples_loss_is_the_same_in_any_pack(setup, seed):
     examples = [[sequence(prompt, rng.randint(1, 40), rng.randrange(2))] for prompt in prompts]
 
     def loss(examples):
-        return sum(trainer.obey(Feed([rows], None)).loss for rows in packing.packs(examples))
+        return sum(trainer.obey(Feed([rows], None)).loss for rows in packing.packs(examples, 256))
 
     assert loss(examples) == pytest.approx(sum(loss([example]) for example in examples), rel=1e-12)
-    assert max(map(packing.tokens, packing.packs(examples))) <= packing.most_tokens(examples)
+    assert max(map(packing.tokens, packing.packs(examples, 256))) <= packing.most_tokens(examples, 256)
 
 
 @pytest.mark.parametrize(("name", "theirs"), [("adamw", torch.optim.AdamW), ("sgd", torch.optim.SGD)])

@@ -105,7 +105,8 @@ def tree_attention_backward(
         steps = kv.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
         operands[:, heads * dim :] = ((kv / steps).to(torch.float8_e4m3fn).float() * steps).flatten(1)
     d_qkv, sums, columns = torch.empty_like(qkv), qkv.new_empty(heads, 2, tokens), power_over(dim, 16)
-    side = min(64, max(16, (16 << 10) // (columns * dtype.itemsize)))  # tiles of 16 KiB fit every GPU
+    room = (16 if device.current().target.has_bf16 else 8) << 10  # for a tile, of which shared memory holds six
+    side = min(64, max(16, room // (columns * dtype.itemsize)))
     shape = {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "COLUMNS": columns, "SIDE": side}
     settings = shape | {"SCALE": 1 / math.sqrt(dim), "num_stages": 2}
     count = tiles(tokens, side)

@@ -95,13 +95,13 @@ def product_kernel(
     tl.store(out + places, values, (t[:, None] < tokens) & (n[None, :] < OUTPUTS))
 
 
-@triton.jit(do_not_specialize=["tokens", "slot_floats", "first_part"])
+@triton.jit(do_not_specialize=["tokens", "slot_floats"])
 def finish_kernel(
     out: tl.tensor, pieces: tl.tensor, packed: tl.tensor, bias: tl.tensor,
     shrunk: tl.tensor, slots: tl.tensor, factors: tl.tensor, entries: tl.tensor,
-    tokens: tl.tensor, slot_floats: tl.tensor, first_part: tl.tensor,
+    tokens: tl.tensor, slot_floats: tl.tensor,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, FACTORS: tl.constexpr, PIECES: tl.constexpr,
-    PROJECTIONS: tl.constexpr, PARTS: tl.constexpr, SHRUNK_PIECES: tl.constexpr, HALF: tl.constexpr,
+    STRIDE: tl.constexpr, PARTS: tl.constexpr, SHRUNK_PIECES: tl.constexpr, HALF: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sums the `pieces`, if `out` is not whole already, and adds the adapters' terms, if there are `slots`."""
@@ -121,8 +121,8 @@ def finish_kernel(
         values = finished(values, packed, bias, tl.minimum(n, OUTPUTS - 1), FACTORS)
     if slots is not None:
         values = expanded(
-            values, t, first, chosen, shrunk, factors, entries, tokens, slot_floats, first_part,
-            PROJECTIONS, PARTS, INPUTS, SHRUNK_PIECES, HALF,
+            values, t, first, chosen, shrunk, factors, entries, tokens, slot_floats,
+            STRIDE, PARTS, INPUTS, SHRUNK_PIECES, HALF,
         )  # fmt: skip
     tl.store(out + rows * OUTPUTS + n[None, :], values, inside)
 
@@ -146,17 +146,19 @@ def linear(
     )  # fmt: skip
 
     adapters: tuple[Tensor | None, ...] = None, None, None, None
-    slot_floats = projections = shrunk_pieces = 0
+    slot_floats = stride = shrunk_pieces = 0
     if slots is not None and factors is not None and entries is not None:
-        shrunk = lora.shrink(x if thinned is None else thinned, slots, factors, entries, first, parts, few)
+        entries = entries.narrow(1, first, parts)  # given `first`, Inductor would compile each layer's kernels anew
+        shrunk = lora.shrink(x if thinned is None else thinned, slots, factors, entries, few)
         adapters = shrunk, slots, factors, entries
-        slot_floats, projections, shrunk_pieces = factors.shape[1], entries.shape[1], shrunk.shape[0]
+        slot_floats, stride, shrunk_pieces = factors.shape[1], entries.stride(0), shrunk.shape[0]
     if pieces is not None or slots is not None:
         launch(
             finish_kernel, (tiles(tokens, LORA_TOKENS.value), tiles(outputs, _FINISH_COLUMNS)),
-            out, pieces, packed, bias, *adapters, tokens, slot_floats, first,
+            out, pieces, packed, bias, *adapters, tokens, slot_floats,
             OUTPUTS=outputs, INPUTS=inputs, FACTORS=weight.FACTORS, PIECES=count,
-            PROJECTIONS=projections, PARTS=parts, SHRUNK_PIECES=shrunk_pieces, HALF=half(), COLUMNS=_FINISH_COLUMNS,
+            STRIDE=stride, PARTS=parts, SHRUNK_PIECES=shrunk_pieces, HALF=half(), COLUMNS=_FINISH_COLUMNS,
+            num_stages=1,
         )  # fmt: skip
     return out
 

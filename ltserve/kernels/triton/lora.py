@@ -28,11 +28,11 @@ def next_slot(chosen: tl.tensor, after: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(chosen > after, chosen, NO_SLOT))
 
 
-@triton.jit(do_not_specialize=["tokens", "slot_floats", "first_part"])
+@triton.jit(do_not_specialize=["tokens", "slot_floats"])
 def shrink_kernel(
     x: tl.tensor, slots: tl.tensor, factors: tl.tensor, entries: tl.tensor, out: tl.tensor,
-    tokens: tl.tensor, slot_floats: tl.tensor, first_part: tl.tensor,
-    PROJECTIONS: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, SPLIT: tl.constexpr,
+    tokens: tl.tensor, slot_floats: tl.tensor,
+    STRIDE: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, SPLIT: tl.constexpr,
     HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     """Split, a program has one token and one span of its inputs."""
@@ -42,7 +42,7 @@ def shrink_kernel(
     rows = t[:, None].to(tl.int64)
     slot = next_slot(chosen, -1)
     while slot != NO_SLOT:
-        entry = entries + (slot * PROJECTIONS + first_part + part) * 5
+        entry = entries + slot * STRIDE + part * 5
         a, rank, ours = (
             factors + slot.to(tl.int64) * slot_floats + tl.load(entry),
             tl.load(entry + 1),
@@ -67,8 +67,8 @@ def shrink_kernel(
 def expanded(
     values: tl.tensor, t: tl.tensor, first_column: tl.tensor, chosen: tl.tensor,
     shrunk: tl.tensor, factors: tl.tensor, entries: tl.tensor,
-    tokens: tl.tensor, slot_floats: tl.tensor, first_part: tl.tensor,
-    PROJECTIONS: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, PIECES: tl.constexpr, HALF: tl.constexpr,
+    tokens: tl.tensor, slot_floats: tl.tensor,
+    STRIDE: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, PIECES: tl.constexpr, HALF: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`values`, a tile of a layer's output, with the adapters' terms added."""
     COLUMNS: tl.constexpr = values.shape[1]
@@ -76,7 +76,7 @@ def expanded(
     while slot != NO_SLOT:
         ours = chosen[:, None] == slot
         for part in range(PARTS):
-            entry = entries + (slot * PROJECTIONS + first_part + part) * 5
+            entry = entries + slot * STRIDE + part * 5
             rank, first, outputs = tl.load(entry + 1), first_column - tl.load(entry + 2), tl.load(entry + 3)
             b = factors + slot.to(tl.int64) * slot_floats + tl.load(entry) + rank * INPUTS
             scale, n = tl.load(entry + 4).to(tl.float32, bitcast=True), first + tl.arange(0, COLUMNS)[None, :]
@@ -95,15 +95,15 @@ def expanded(
     return values
 
 
-def shrink(x: Tensor, slots: Tensor, factors: Tensor, entries: Tensor, first: int, parts: int, few: bool) -> Tensor:
+def shrink(x: Tensor, slots: Tensor, factors: Tensor, entries: Tensor, few: bool) -> Tensor:
     """`[pieces, tokens, parts, MAX_RANK]`. Of that, only the ranks of each token's adapter are written."""
-    tokens, inputs = x.shape
+    (tokens, inputs), parts = x.shape, entries.shape[1]
     span = tiles(inputs, _SPANS * LORA_DEPTH.value) * LORA_DEPTH.value
     out = x.new_empty(tiles(inputs, span) if few else 1, tokens, parts, MAX_RANK)
     launch(
         shrink_kernel, (tokens if few else tiles(tokens, LORA_TOKENS.value), parts, out.shape[0]),
-        x, slots, factors, entries, out, tokens, factors.shape[1], first,
-        PROJECTIONS=entries.shape[1], PARTS=parts, INPUTS=inputs, SPAN=span, SPLIT=few, HALF=half(),
+        x, slots, factors, entries, out, tokens, factors.shape[1],
+        STRIDE=entries.stride(0), PARTS=parts, INPUTS=inputs, SPAN=span, SPLIT=few, HALF=half(),
     )  # fmt: skip
     return out
 

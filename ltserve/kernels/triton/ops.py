@@ -14,6 +14,7 @@ from torch import Tensor
 from ltserve.kernels import aoti
 from ltserve.kernels.triton import attention, linear, logits, rowwise, weights
 from ltserve.kernels.triton.attention_backward import tree_attention_backward
+from ltserve.kernels.triton.collective import lt_all_reduce
 from ltserve.kernels.triton.launch import INTERPRETED
 from ltserve.kernels.triton.linear import linear_backward
 from ltserve.kernels.triton.logits import label_slopes
@@ -34,9 +35,6 @@ __all__ = [
 
 TRITON_VERSION: str = triton.__version__
 MAX_HEAD_DIM = 256  # a tile of larger heads does not fit a multiprocessor
-
-summing: Callable[[Tensor], Tensor] = Tensor.clone
-"""Over the ranks of a stage. A worker that has peers sets it."""
 
 
 def _op(function: Callable[..., Any], *mutated: str) -> Callable[..., Any]:
@@ -70,15 +68,6 @@ def lt_attention(
         )
     few = aoti.at_most(qkv.shape[0], FEW_TOKENS)
     return _attention(qkv.contiguous(), pages, positions, rows, tables, heads, kv_heads, few)
-
-
-@torch.library.custom_op("ltserve_gpu::all_reduce", mutates_args=())
-def lt_all_reduce(x: Tensor, tag: int) -> Tensor:
-    """A graph calls back into Python for it, which costs nothing once a CUDA graph has recorded the call."""
-    return summing(x)
-
-
-lt_all_reduce.register_fake(lambda x, tag: torch.empty_like(x))
 
 
 def lt_reduce_add_norm(x: Tensor, tag: int, residual: Tensor | None, weight: Tensor, eps: float) -> Any:

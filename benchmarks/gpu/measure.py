@@ -1,0 +1,168 @@
+"""The parts of `check` that make or measure something. Each prints its figures as it gets them."""
+
+import json
+import math
+import random
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ltserve.host import accelerators
+from ltserve.kernels import build, device, library, ops
+from ltserve.kernels.device import Device
+from ltserve.package.reader import Package
+from ltserve.spec.errors import LtserveError
+from ltserve.worker.weights import packed_bytes
+from tests.checkpoints import served_logprobs
+from tests.gpu import journey, models
+from tests.harness import compile_package, serving
+
+FOLDER, DEVICE = Path(sys.argv[1]), sys.argv[2]
+GPU = DEVICE == "cuda"
+CONFIG, MODEL = models.LLAMA_3_8B if GPU else models.TINY, FOLDER / "model"
+PROMPT, DECODED, EXAMPLE = (2048, 128, 512) if GPU else (256, 64, 64)  # tokens
+EXAMPLES, STEPS, RANK = 8, 4, 8
+
+
+def say(figures: dict[str, Any]) -> None:
+    print("figures", json.dumps(figures), flush=True)
+
+
+def tokens(count: int, seed: int) -> list[int]:
+    return random.Random(seed).choices(range(CONFIG["vocab_size"] - 1), k=count)
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    """For one call: the median of three rounds, after one that warms up."""
+    times = []
+    for _ in range(4):
+        began = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        torch.get_device_module(DEVICE).synchronize()
+        times.append((time.perf_counter() - began) / repeats)
+    return statistics.median(times[1:])
+
+
+def decode_rate(generate: Callable[[int], object]) -> float:
+    return DECODED / (seconds(lambda: generate(1 + DECODED)) - seconds(lambda: generate(1)))
+
+
+def checkpoint() -> None:
+    if not (MODEL / "tokenizer_config.json").exists():  # which is written last
+        shutil.rmtree(MODEL, ignore_errors=True)
+        models.make_llama(MODEL, CONFIG, DEVICE)
+
+
+def compile(quant: str) -> None:
+    path = FOLDER / f"{quant}.pt2"
+    try:
+        Package.open(path).native()
+        code = Path(ops.__file__).parents[1].rglob("*.py")
+        fresh = path.stat().st_mtime > max(file.stat().st_mtime for file in code)
+    except LtserveError:
+        fresh = False
+    if not fresh:
+        path.unlink(missing_ok=True)
+        compile_package(MODEL, path, "--quant", quant, "--device", DEVICE)
+
+
+def roofs() -> None:
+    """And what our product, whose bits do not depend on the batch, costs against the library's."""
+    target, name = accelerators.choose(DEVICE, None)[0], torch.cuda.get_device_name() if GPU else "the CPU"
+    say({"machine": f"{name}, torch {torch.__version__}"})
+    side, halves = 8192 if GPU else 512, {"dtype": torch.bfloat16, "device": DEVICE}
+    source, copy, square = *torch.ones(2, 16 * side * side, **halves), torch.randn(side, side, **halves)
+    say({"copy bytes/s": 2 * source.nbytes / seconds(lambda: copy.copy_(source), 10)})  # read, and written
+    say({"product FLOP/s": 2 * side**3 / seconds(lambda: square @ square, 10)})
+    if not GPU:
+        library.load(build.library(), torch.get_num_threads())
+    with device.using(Device.open(target)):
+        weight = torch.randn(8 * side, side // 2, **halves)
+        packed = torch.empty(ops.packed_bytes("bf16", *weight.shape), dtype=torch.uint8, device=DEVICE)
+        ops.pack(weight, None, None, "bf16", side // 2, packed)
+        for x in torch.randn(1 + PROMPT, side // 2, device=DEVICE).split([1, PROMPT]):
+            ours = seconds(lambda x=x: ops.linear(x, packed, None, "bf16", len(weight)), 10)
+            theirs = seconds(lambda x=x: x.bfloat16() @ weight.T, 10)
+            say({f"our product's time on {len(x)} tokens, of the library's": ours / theirs})
+
+
+def serve(quant: str) -> None:
+    (rank,) = Package.open(path := FOLDER / f"{quant}.pt2").native().ranks
+    matrices = {spec.parts[0].name: spec for spec in rank.weights if spec.layout == "packed"}
+    with device.using(Device(Package.open(path).manifest.target)):
+        read = rank.weight_bytes - packed_bytes(matrices["model.embed_tokens.weight"])  # of which a token takes a row
+    products = sum(
+        math.prod(part.shape) for name, spec in matrices.items() if ".layers." in name for part in spec.parts
+    )
+    began, seeds = time.perf_counter(), iter(range(1, 100))
+    with tempfile.TemporaryDirectory() as data, serving(path, "--data-dir", data) as server:
+        say({f"{quant} seconds to start": time.perf_counter() - began})
+        rate = decode_rate(
+            lambda count: server.complete(tokens(16, 0), max_tokens=count, temperature=0, ignore_eos=True)
+        )
+        say({f"{quant} tokens/s": rate, f"{quant} bytes/s": rate * read})
+        prefill = seconds(lambda: server.complete(tokens(PROMPT, next(seeds)), max_tokens=1))  # never from the cache
+        say({f"{quant} prefill FLOP/s": 2 * products * PROMPT / prefill})
+        (ledger,) = server.http.get("/profile").json()["models"][0]["ledgers"]
+        say({f"{quant} unaccounted": abs(ledger["held"]["unaccounted"]) / ledger["system"]})
+        if quant == "bf16":
+            say({"bf16 logprobs": served_logprobs(server, tokens(EXAMPLE, 0)).tolist()})
+            texts = ("".join(random.Random(i).choices("abcdefgh", k=EXAMPLE - 2)) for i in range(EXAMPLES))
+            lines = [{"prompt": str(i), "completion": text} for i, text in enumerate(texts)]
+            _, steps = journey.tune(server, lines, n_epochs=STEPS, rank=RANK, learning_rate=1e-3)
+            say({"first loss": steps[0]["train_loss"], "last loss": steps[-1]["train_loss"]})
+            say({"training tokens/s": statistics.median(step["tokens"] / step["seconds"] for step in steps[1:])})
+
+
+def _reference() -> Any:
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16, device_map=DEVICE)
+
+
+@torch.no_grad()
+def transformers(warm_up: str = "") -> None:
+    """A first run fills Inductor's cache."""
+    from transformers import CompileConfig
+
+    model, ids, compiling = (
+        _reference(),
+        torch.tensor([tokens(EXAMPLE, 0)], device=DEVICE),
+        CompileConfig(fullgraph=True),
+    )
+    compiling._compile_all_devices = True
+    options = {"cache_implementation": "static", "compile_config": compiling, "do_sample": False, "pad_token_id": 0}
+    rate = decode_rate(lambda count: model.generate(ids[:, :16], min_new_tokens=count, max_new_tokens=count, **options))
+    assert hasattr(model, "_compiled_call"), "transformers did not compile"
+    if not warm_up:
+        logprobs = model(ids).logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])
+        say({"transformers tokens/s": rate, "transformers logprobs": logprobs[:, 0].tolist()})
+
+
+def peft() -> None:
+    """bfloat16 under autocast, with float32 adapters, a fused optimizer, and no recomputation."""
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(_reference(), LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")).train()
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
+    ids = torch.tensor([tokens(EXAMPLE, i) for i in range(EXAMPLES)], device=DEVICE)
+
+    def step() -> None:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    say({"peft tokens/s": ids.numel() / seconds(step)})
+
+
+{part.__name__: part for part in (checkpoint, compile, roofs, serve, transformers, peft)}[sys.argv[3]](*sys.argv[4:])

@@ -1,0 +1,43 @@
+"""Exports a model for an H100 that need not be here, with fake tensors. Prints each graph's ops.
+
+python -m tests.gpu.export_model FOLDER
+"""
+
+import json
+import sys
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from ltserve.compile import precision
+from ltserve.compile.export import export
+from ltserve.kernels import build, device, library, ops
+from ltserve.kernels.device import Device
+from ltserve.models import program, sharding
+from ltserve.models.checkpoint import store_of
+from ltserve.spec.layout import Layout
+from ltserve.spec.options import BuildSpec
+from ltserve.spec.target import Target
+
+
+def main(folder):
+    spec, ours = BuildSpec(folder, quant="fp8", kv_dtype="fp8"), Device(Target("sm_90"), torch.device("cuda", 0))
+    model = program.load(spec).model
+    precision.assign(model, store_of(model.checkpoint), spec, {}, ours.target)
+    library.load(build.library(), 1)
+    ops.register_shape_rules()
+    whole, fake = export(model), FakeTensorMode(allow_non_fake_inputs=True)
+    with device.using(ours), fake:
+        graphs = export(sharding.part_of(model, Layout(), 0), 0, whole).graphs
+    found = {}
+    for role, graph in graphs.items():
+        nodes = graph.program.graph.nodes
+        calls = {str(node.target) for node in nodes if node.op == "call_function" and "ltserve" in str(node.target)}
+        (out,) = graph.program.graph.output_node().all_input_nodes
+        few = {node.args[-1] for node in nodes if str(node.target).split(".")[1:2] in (["linear"], ["attention"])}
+        found[role] = {"ops": sorted(calls), "device": str(out.meta["val"].device), "few": sorted(few)}
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,90 @@
+"""The host's whole part on a GPU, with a CUDA build of torch and its toolkit, and no GPU: `make test-cuda-build`.
+
+Inductor compiles the graphs, the workers load and capture them, Triton launches the trainer's kernels, and torch
+minds where each tensor lies. No value is computed, so this says nothing of results or of speed.
+"""
+
+import os
+import re
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from ltserve.worker.feeds import RECORDED
+from tests.adapters import make_adapter
+from tests.gpu.journey import PROMPTS, answers, tune
+from tests.gpu.models import make_llama
+from tests.harness import compile_package, run, serving
+
+pytestmark = pytest.mark.timeout(1800)
+
+
+@pytest.fixture(scope="module")
+def hollow(tmp_path_factory):
+    folder, here = tmp_path_factory.mktemp("hollow"), Path(__file__).parent
+    driver, home = folder / "libcuda.so.1", os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    command = [
+        "cc",
+        "-shared",
+        "-fPIC",
+        f"-I{home}/include",
+        here / "driver.c",
+        f"-Wl,-soname,{driver.name}",
+        "-o",
+        driver,
+    ]
+    subprocess.run(command, check=True, timeout=60)
+    for name in "libcuda.so", "libnvidia-ml.so.1":
+        (folder / name).symlink_to(driver)
+    paths = {"LD_PRELOAD": driver, "LD_LIBRARY_PATH": folder, "LIBRARY_PATH": folder, "TRITON_LIBCUDA_PATH": folder}
+    paths |= {"PYTHONPATH": here, "CUDA_HOME": home, "TRITON_CACHE_DIR": folder / "triton"}
+    return {name: str(path) for name, path in paths.items()} | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+
+
+@pytest.fixture(scope="module")
+def folder(once):
+    return once("bytes", make_llama)
+
+
+def use(server, **settings):
+    assert [len(tokens) for tokens, _ in answers(server)] == [4, 4, 4]
+    answers(server, temperature=1, top_p=0.9, frequency_penalty=1, logit_bias={"5": 1}, echo=True, min_tokens=2)
+    name, steps = tune(server, dropout=0.1, **settings)
+    assert len(steps) == 2
+    answers(server, model=name)
+    ledgers = server.http.get("/profile").json()["models"][0]["ledgers"]
+    assert all(abs(ledger["held"]["unaccounted"]) < 1 << 20 for ledger in ledgers), ledgers
+    assert server.metric("worker_restarts_total") == 0
+    return ledgers
+
+
+def test_one_gpu(hollow, folder, tmp_path):
+    package = compile_package(folder, tmp_path / "one.pt2", env=hollow)
+    assert sum(name.endswith(".cubin") for name in zipfile.ZipFile(package).namelist()) > 10
+    assert re.search(r"built for .*\+cuda.*, sm_90", run("lt-compile", package, "--inspect", env=hollow).stdout)
+    adapters = [f"--adapter=a{i}={make_adapter(folder, tmp_path / f'a{i}', seed=i)}" for i in range(2)]
+    options = "--data-dir", tmp_path / "data", "--max-adapters", 1, "--host-memory", "64MiB", "--speculate", "ngram"
+    with serving(package, *options, *adapters, "--train-precision", "fp16", env=hollow) as server:
+        assert "Device: an sm_90 GPU, as this machine has Hollow H100" in server.log
+        for name in "a0", "a1", "a0":  # through the host's pool
+            answers(server, PROMPTS[1:], model=name)
+        assert "libtriton" not in Path(f"/proc/{server.worker().pid}/maps").read_text()  # nothing was compiled
+        (ledger,) = use(server, gradient_checkpointing=True)
+        assert ledger["device"] == "cuda:0"
+        assert server.log.count("hollow: captured") == len(RECORDED)
+        assert "hollow: replayed" in server.log
+
+
+@pytest.mark.parametrize("visible", ["0,1,2,3", "0"], ids=["nccl", "sharing"])
+def test_four_ranks(hollow, once, folder, tmp_path, visible):
+    options = "--tp", 2, "--pp", 2, "--quant", "nvfp4", "--kv-dtype", "fp8"
+    package = once("grid.pt2", lambda path: compile_package(folder, path, *options, env=hollow))
+    env = hollow | {"CUDA_VISIBLE_DEVICES": visible}
+    with serving(package, "--data-dir", tmp_path, "--memory", "20GiB", env=env) as server:
+        devices = [ledger["device"] for ledger in use(server)]
+        apart = visible != "0"
+        assert devices == [f"cuda:{i * apart}" for i in range(4)]
+        assert ("hollow: gathered in a capture" in server.log) == ("hollow: captured" in server.log) == apart
+        assert all(address.startswith("127.") for address in server.listeners())

@@ -1,0 +1,69 @@
+"""Random Llamas that need no network. Their vocabulary can be small, as the interpreter needs."""
+
+import json
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+TINY = {
+    "vocab_size": 300,
+    "hidden_size": 64,
+    "intermediate_size": 136,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000.0,
+    "rms_norm_eps": 1e-5,
+}
+
+
+def shapes(config):
+    """Of the tensors, in a list for each file."""
+    width, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    kv = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    yield {"model.embed_tokens": (vocab, width), "model.norm": (width,), "lm_head": (vocab, width)}
+    block = {"input_layernorm": (width,), "post_attention_layernorm": (width,), "mlp.down_proj": (width, inner)}
+    block |= {
+        f"self_attn.{name}_proj": (size, width) for name, size in zip("qkvo", (width, kv, kv, width), strict=True)
+    }
+    block |= {f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")}
+    for i in range(config["num_hidden_layers"]):
+        yield {f"model.layers.{i}.{name}": shape for name, shape in block.items()}
+
+
+def make_llama(folder, config=TINY, place="cpu"):
+    """A text's tokens are its bytes."""
+    folder.mkdir()
+    random, index = torch.Generator(place).manual_seed(0), {}
+
+    def tensor(shape):
+        values = torch.randn(shape, generator=random, device=place)
+        return (1 + values / 8 if len(shape) == 1 else values / shape[1] ** 0.5).bfloat16().cpu()
+
+    for i, some in enumerate(shapes(config)):
+        save_file({f"{name}.weight": tensor(shape) for name, shape in some.items()}, folder / f"{i}.safetensors")
+        index |= {f"{name}.weight": f"{i}.safetensors" for name in some}
+    names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"t{i}" for i in range(256, config["vocab_size"] - 1))]
+    tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    files = {
+        "model.safetensors.index.json": {"metadata": {}, "weight_map": index},
+        "config.json": config | {"model_type": "llama", "tie_word_embeddings": False, "eos_token_id": len(names)},
+        "tokenizer_config.json": {"eos_token": "<|end|>"},
+    }
+    for name, contents in files.items():
+        (folder / name).write_text(json.dumps(contents))
+    return folder

@@ -1,0 +1,72 @@
+"""What can be built for a GPU without one. That takes Triton's compiler, so a process that is not interpreting."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from ltserve.quant.formats import FORMATS
+from ltserve.spec.target import Target
+from tests.conftest import ROOT
+from tests.gpu.models import make_llama
+
+# The shared memory that a program may have, and how the tensor cores' instruction starts.
+GPUS = {
+    "sm_75": (64 << 10, None),
+    "sm_80": (163 << 10, "mma."),
+    "sm_89": (99 << 10, "mma."),
+    "sm_90": (227 << 10, "wgmma."),
+    "sm_100": (227 << 10, "tcgen05."),
+    "gfx942": (64 << 10, "v_mfma"),
+}
+
+
+def script(name, *arguments):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(ROOT / ".test_cache/triton")}
+    command = [sys.executable, "-m", f"tests.gpu.{name}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=900)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("arch", "formats"),
+    [
+        ("sm_90", ["fp8", "nvfp4"]),
+        *(
+            pytest.param(
+                arch, [name for name in FORMATS if "fp8" not in name or Target(arch).has_fp8], marks=pytest.mark.slow
+            )
+            for arch in GPUS
+        ),
+    ],
+)
+def test_every_kernel_compiles_and_fits(arch, formats):
+    kernels, (room, instruction) = script("compile_kernels", arch, *formats), GPUS[arch]
+    sources = "".join(path.read_text() for path in (ROOT / "ltserve/kernels/triton").glob("*.py"))
+    assert {kernel["name"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources))
+    assert [kernel for kernel in kernels if kernel["shared"] > room] == []
+    # A step of few tokens has the bits of a step of many only if both multiply with the same kind of instruction.
+    for kernel in kernels:
+        if instruction and kernel["name"] in ("product_kernel", "attention_kernel"):
+            assert kernel["products"]
+            assert all(name.startswith(instruction) for name in kernel["products"]), kernel
+
+
+def test_a_model_exports_for_cuda(tmp_path):
+    (graphs,) = script("export_model", make_llama(tmp_path / "tiny"))
+    stage = [
+        f"ltserve_gpu.{name}.default" for name in ("add_norm", "attention", "embed", "gated_act", "linear", "rope")
+    ]
+    expected = {
+        "stage": (stage, [False]),
+        "few_stage": (stage, [True]),
+        "head": (["ltserve_gpu.linear.default"], [False]),
+        "few_head": (["ltserve_gpu.linear.default"], [True]),
+        "sample": (["ltserve_gpu.sample.default"], []),
+        "log_softmax": (["ltserve_gpu.log_softmax.default"], []),
+    }
+    assert graphs == {role: {"ops": calls, "device": "cuda:0", "few": few} for role, (calls, few) in expected.items()}

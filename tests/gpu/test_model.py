@@ -1,0 +1,101 @@
+"""A model's own layers and the trainer, on Triton's kernels, against the same on the CPU's."""
+
+from array import array
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from ltserve.compile import precision, tensors
+from ltserve.jobs import packing
+from ltserve.kernels import device
+from ltserve.kernels.device import Device
+from ltserve.layers.slots import Slots
+from ltserve.layers.weight import weights_of
+from ltserve.models import program, sharding
+from ltserve.models.checkpoint import store_of
+from ltserve.models.language_model import attention_layers
+from ltserve.spec.layout import Layout
+from ltserve.spec.options import BuildSpec
+from ltserve.spec.training import Begin, Feed, Update
+from ltserve.text.examples import Labelled
+from ltserve.training.base import Base
+from ltserve.training.trainer import Trainer
+from ltserve.worker.weights import prepare
+from tests.gpu.journey import PROMPTS
+from tests.gpu.models import TINY, make_llama
+from tests.training.test_trainer import Alone, recipe
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return make_llama(tmp_path_factory.mktemp("models") / "tiny")
+
+
+def load(folder, **options):
+    spec = BuildSpec(str(folder), **options)
+    whole = program.load(spec).model.requires_grad_(False)
+    store = store_of(whole.checkpoint)
+    precision.assign(whole, store, spec, {}, device.current().target)
+    model = sharding.part_of(whole, Layout(), 0)
+    for weight in weights_of(model):
+        weight.data = prepare(weight.spec, [tensors.read(store, weight.spec, part) for part in weight.spec.parts])
+    return model
+
+
+def generate(model, prompt, count):
+    """The tokens, and all the log-probabilities that they were chosen by."""
+    place = device.current().place
+    pages = [torch.empty(2, *layer.page[1], dtype=layer.page[0], device=place) for layer in attention_layers(model)]
+    slots, table = Slots(model.projections, torch.empty(1, 1, device=place)), torch.tensor([[1, 0]]).int().to(place)
+    tokens, rows, done = list(prompt), [], 0
+    for _ in range(count):
+        ids, positions = (torch.tensor(each).int().to(place) for each in (tokens[done:], range(done, len(tokens))))
+        hidden = model(ids, positions, ids * 0, table, *slots.choose(ids * 0 - 1), *pages)
+        rows.append(model.head(hidden[-1:])[0].log_softmax(0).cpu())
+        tokens, done = [*tokens, int(rows[-1].argmax())], len(tokens)
+    return tokens[len(prompt) :], torch.stack(rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),  # in nats. Each device rounds activations in its own way, to 16 bits or to 8
+    [
+        ({}, 0.03),
+        pytest.param({"quant": "int8"}, 0.1, marks=pytest.mark.slow),
+        pytest.param({"quant": "nvfp4"}, 0.1, marks=pytest.mark.slow),
+        pytest.param({"quant": "fp8", "kv_dtype": "fp8"}, 0.4, marks=pytest.mark.slow),
+    ],
+)
+def test_it_generates_what_the_cpu_does(kernels, target, folder, options, tolerance):
+    tokens, expected = generate(load(folder, **options), PROMPTS[1], 3)
+    with device.using(Device.open(target)):
+        ours, actual = generate(load(folder, **options), PROMPTS[1], 3)
+    assert ours == tokens
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def train(folder):
+    """Each step's loss, and what the steps did to the adapter. The examples share a prefix."""
+    model, examples = (
+        load(folder),
+        [[Labelled(array("i", [9] * 5 + PROMPTS[2][:n]), array("i", [6, n + 4]))] for n in (4, 9)],
+    )
+    examples[1][0].tokens[6] = 77
+    order = Begin(replace(recipe(optimizer="sgd"), target_modules="all-linear"), None, None, 64, None, 1 << 30)
+    trainer = Trainer(Base(model, model.projections, TINY["vocab_size"], TINY["hidden_size"]), order, Alone())
+    before, losses = trainer._factors.parameters.clone(), []
+    for step in 1, 2:
+        losses.append(trainer.obey(Feed(list(packing.packs(examples, 64)), 1 / 4)).loss)
+        trainer.obey(Update(step, 0.5))
+    return losses, (trainer._factors.parameters - before).cpu()
+
+
+@pytest.mark.parametrize("name", ["auto", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fp16", "tf32"))])
+def test_it_trains_as_the_cpu_does(kernels, target, tmp_path, name):
+    folder = make_llama(tmp_path / "shallow", TINY | {"num_hidden_layers": 1})
+    losses, expected = train(folder)
+    with device.using(Device.open(target, precision=name)):
+        ours, actual = train(folder)
+    assert losses[1] < 0.9 * losses[0]
+    assert ours == pytest.approx(losses, rel=3e-3)
+    assert (actual - expected).norm() < 0.02 * expected.norm()  # a few of bfloat16's roundings
