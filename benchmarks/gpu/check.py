@@ -24,7 +24,7 @@ DECODE_TARGETS = {"bf16": 0.75, "fp8": 0.65, "nvfp4": 0.45}  # of the copy bandw
 PREFILL_TARGET, TRAINING_TARGET = 0.6, 1.5  # of cuBLAS, and of PEFT
 MOST_UNACCOUNTED = 0.05
 MOST_NATS = 0.05  # between our log-probabilities and those of transformers in bfloat16, on average
-BUILD_SHARE = 0.6  # of the time
+BUILD_SHARE, LEAST_SECONDS = 0.6, 20  # of the time; for a timed part
 
 
 class Parts:
@@ -81,8 +81,8 @@ def run_parts(parts: Parts, folder: Path, device: str, seconds: float) -> None:
         pool.submit(parts.run, "two ranks", built, *ranks, LT_TEST_DEVICE=device)
         build(pool)
     timed = ["roofs", *(f"serve {name}" for name in DECODE_TARGETS), "transformers", "peft"]
-    for i, name in enumerate(timed):  # each may take twice its share of what is left
-        parts.measure(name, min(end, time.monotonic() + 2 * (end - time.monotonic()) / (len(timed) - i)))
+    for name in timed:  # each leaves the rest some time, in case it hangs
+        parts.measure(name, end - LEAST_SECONDS * timed[::-1].index(name))
 
 
 def judge(figures: dict[str, Any], *, speeds: bool) -> list[tuple[str, float | None, str, bool | None]]:

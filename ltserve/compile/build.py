@@ -29,7 +29,7 @@ from ltserve.package.tensor_package import TensorPackage
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import Layout
 from ltserve.spec.options import FOUR_BIT, BuildJob, BuildSpec
-from ltserve.spec.target import CPU
+from ltserve.spec.target import CPU, Target
 from ltserve.text.sentences import SentenceTokenizer
 
 CALIBRATION_WINDOWS = 48
@@ -77,7 +77,7 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
         origin = store.origin
         samples = _calibration(model, job.spec.calibrate)
         calibration = digest(*(ids.numpy().tobytes() for ids in samples)) if samples else store.calibration
-    target = CPU if encoder else accelerators.choose(job.spec.device, job.spec.cuda_arch)[0]
+    target = CPU if encoder else _target(job.spec, old)
     kv_dtype = precision.assign(model, store, job.spec, store.formats(), target)
     layout = Layout(**_chosen(("tp", "pp"), old and old.layout, job.spec))
     sharding.check(model, layout)
@@ -159,6 +159,12 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
             except RuntimeError as error:
                 raise program.blame(error, "running the compiled model") from None
     return identity
+
+
+def _target(spec: BuildSpec, old: Manifest | None) -> Target:
+    if old and spec.device == "auto" and not spec.cuda_arch and (old.target == CPU or accelerators.usable(old.target)):
+        return old.target
+    return accelerators.choose(spec.device, spec.cuda_arch)[0]
 
 
 def _chosen(names: tuple[str, ...], old: object, spec: BuildSpec) -> dict[str, Any]:

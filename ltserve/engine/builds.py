@@ -52,8 +52,8 @@ def as_it_is(spec: BuildSpec) -> AnyPackage | None:
         return None if changes or (spec.tp or 1) * (spec.pp or 1) > 1 else package
     same = satisfies(package.manifest.quant, spec.quant) and spec.kv_dtype in (None, package.manifest.kv_dtype)
     same = same and spec.tp in (None, package.manifest.layout.tp) and spec.pp in (None, package.manifest.layout.pp)
-    built = package.manifest.target
-    same = same and spec.device in ("auto", built.device)
+    built, gpus = package.manifest.target, accelerators.survey()[0] if spec.device == "cuda" else []
+    same = same and spec.device in ("auto", built.device) and (not gpus or bool(accelerators.usable(built)))
     return package if same and (not spec.cuda_arch or accelerators.named(spec.cuda_arch) == built) else None
 
 

@@ -1,5 +1,6 @@
 """Our whole use of AOTInductor, and of torch's private interfaces, so that a new torch needs changes here alone."""
 
+import importlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -109,7 +110,20 @@ def compile_graph(
         # A GPU's library only launches kernels, of which there are hundreds, and a CUDA graph replays its work.
         **({} if ops else {"aot_inductor.compile_wrapper_opt_level": "O0"}),
     }
-    return [file for file in _compile(program, options, folder, cxx, march) if file.suffix != ".cpp"]
+    with _uncopied_buffers(folder):
+        return [file for file in _compile(program, options, folder, cxx, march) if file.suffix != ".cpp"]
+
+
+@contextmanager
+def _uncopied_buffers(folder: Path) -> Iterator[None]:
+    """Inductor copies each, in case the graph changes it. Ours are placeholders, and as large as the model."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    inductor: Any = importlib.import_module("torch._inductor.compile_fx")
+    clone, inductor.clone_preserve_strides = inductor.clone_preserve_strides, lambda buffer: buffer
+    try:
+        yield
+    finally:
+        inductor.clone_preserve_strides = clone
 
 
 def compile_whole(program: "torch.export.ExportedProgram", folder: Path, *, cxx: str, march: str | None) -> list[Path]:

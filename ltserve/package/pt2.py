@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import shlex
+import threading
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -90,25 +91,32 @@ class Pt2:
         )
 
 
+class _Position(threading.local):
+    offset = 0
+
+
 class _SharedFile(io.FileIO):
-    """Keeps its own position, since processes that inherit a descriptor share the system's."""
+    """Keeps its own position, since processes that inherit a descriptor share the system's.
+
+    Each thread has one: in Python 3.12, `zipfile` skips a member's extra field by seeking from wherever the file is.
+    """
 
     def __init__(self, fd: int) -> None:
         super().__init__(fd)
-        self._position = 0
+        self._at = _Position()
 
     def tell(self) -> int:
-        return self._position
+        return self._at.offset
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        target = offset + (0, self._position, os.fstat(self.fileno()).st_size)[whence]
+        target = offset + (0, self._at.offset, os.fstat(self.fileno()).st_size)[whence]
         if target < 0:
             raise OSError("seek before the start of the file")
-        self._position = target
+        self._at.offset = target
         return target
 
     def read(self, size: int | None = -1, /) -> bytes:
-        left = max(0, os.fstat(self.fileno()).st_size - self._position)
-        data = os.pread(self.fileno(), left if size is None or size < 0 else min(size, left), self._position)
-        self._position += len(data)
+        left = max(0, os.fstat(self.fileno()).st_size - self._at.offset)
+        data = os.pread(self.fileno(), left if size is None or size < 0 else min(size, left), self._at.offset)
+        self._at.offset += len(data)
         return data

@@ -85,7 +85,8 @@ class Budget:
         each, passes = self.kept // self.blocks, self.layout.pp - self.layout.stage(self.rank)
         held = each * (self.blocks - recomputed) + 2 * 4 * self.width * recomputed
         rows = min(self.job.tokens, head_rows(self.vocab_size, self.target))
-        logits = 2 * 4 * rows * self.vocab_size // self.layout.tp if passes == 1 else 0
+        copies = 4 if self.target.arch else 2  # a GPU also scales and rounds their gradient
+        logits = copies * 4 * rows * self.vocab_size // self.layout.tp if passes == 1 else 0
         working = self.job.tokens * each * (WORKING_BLOCKS + bool(recomputed))
         return self.job.tokens * passes * held + max(working, logits + self.job.tokens * 4 * 4 * self.width)
 

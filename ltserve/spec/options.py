@@ -31,7 +31,7 @@ class BuildSpec(Struct, frozen=True):
     max_lora_rank: int | None = None
     tp: int | None = None  # left out, these stay as a package has them
     pp: int | None = None
-    device: DeviceChoice = "auto"  # which leaves a package on the one that it was built for
+    device: DeviceChoice = "auto"  # which leaves a package on the one that it was built for, if that is here
     cuda_arch: str | None = None
 
 

@@ -83,7 +83,7 @@ def test_rope(gpu, dim, normed):
     doubles = [norm.double() if normed else None for norm in norms]
     both_ways(
         gpu,
-        lambda qkv: ops.rope(qkv, *on(gpu, positions, frequencies, *norms), 14, 2, 1e-6),
+        lambda qkv: ops.rope(qkv.repeat(1, 2)[:, : 18 * dim], *on(gpu, positions, frequencies, *norms), 14, 2, 1e-6),
         lambda qkv: reference.rope(qkv, positions, frequencies, *doubles, 14, 2, 1e-6),
         [torch.randn(4, 18 * dim)],
         [torch.randn(4, 18 * dim)],
@@ -246,21 +246,21 @@ def test_a_nan_reaches_its_own_sequence_and_no_other(gpu, kv_dtype, place):
     assert sound.isfinite().all()
 
 
-@pytest.mark.parametrize(("precision", "kv_dtype"), [("bf16", "auto"), ("fp16", "fp8"), ("tf32", "auto")])
-def test_attention_backward_over_a_tree_of_prefixes(gpu, precision, kv_dtype):
+@pytest.mark.parametrize(("kv_dtype", "offset"), [("auto", 0), ("fp8", 0), ("auto", 30)])
+def test_attention_backward_over_a_tree_of_prefixes(gpu, kv_dtype, offset):
     pack = Pack.of([Row([0] * n, [n - 1], shared) for n, shared in [(91, 0), (80, 70), (30, 9), (4, 0), (50, 2)]])
     qkv, d_out = torch.randn(len(pack.ids), 10 * 12), torch.randn(len(pack.ids), 6 * 12) * 1e-9
+
+    qkv[:, 72:96:12] += offset  # as a bias gives the keys
 
     def whole(qkv):
         return torch.cat([reference.attention(qkv[path], 6, 2, kv_dtype)[first:] for path, first in pack.paths])
 
     out, expected = gradients(whole, [qkv.double()], [d_out])
-    with with_precision(precision):
-        actual = ops.tree_attention_backward(
-            *on(gpu, qkv, out.detach().float(), d_out), pack.roots, pack.ends, 6, 2, kv_dtype
-        )
+    inputs = on(gpu, qkv, out.detach().float(), d_out)
+    actual = ops.tree_attention_backward(*inputs, pack.roots, pack.ends, 6, 2, kv_dtype)
     for got, wanted in zip(*(each.split([72, 24, 24], 1) for each in (actual, expected)), strict=True):
-        close(got, wanted, 4 * ROUNDING[precision])
+        close(got, wanted, (4 + offset) * ROUNDING["fp16"])
 
 
 @pytest.mark.parametrize("vocab", [1, 13, 17000])

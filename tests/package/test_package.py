@@ -3,6 +3,7 @@
 import json
 import os
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -65,6 +66,13 @@ def test_a_damaged_file_is_named(tiny_package, tmp_path, damage, message):
     (path := tmp_path / "bad.pt2").write_bytes(damage(tiny_package.read_bytes()))
     assert message in refusal("lt-serve", path, "--port", 0)
     assert message in refusal("lt-compile", path, "--inspect")
+
+
+def test_threads_can_read_one_package(tiny_package):
+    package = Package.open(tiny_package)
+    members = package.members("extra/weights/model.layers") * 50
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(package.read, members)) == list(map(package.read, members))
 
 
 def test_another_tools_package_is_refused(tmp_path):

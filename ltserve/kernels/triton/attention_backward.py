@@ -98,9 +98,12 @@ def key_gradient_kernel(
 def tree_attention_backward(
     qkv: Tensor, out: Tensor, d_out: Tensor, roots: Tensor, ends: Tensor, heads: int, kv_heads: int, fp8: bool
 ) -> Tensor:
-    tokens, dim, dtype = len(qkv), out.shape[1] // heads, device.current().gradient_dtype
-    operands, (gradient, scale) = qkv.to(dtype, copy=True), narrowed(d_out, dtype)
-    if fp8:  # any other cache rounds no more than the operands do
+    """Always in float16, as the forward pass was. Other scores than its own would not cancel an offset that the keys
+    share, and with bfloat16 a large one makes the queries' gradient meaningless.
+    """
+    tokens, dim, dtype = len(qkv), out.shape[1] // heads, torch.float16
+    operands, (gradient, scale) = qkv.to(dtype), narrowed(d_out, dtype)
+    if fp8:
         kv = qkv[:, heads * dim :].unflatten(1, (-1, dim))
         steps = kv.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
         operands[:, heads * dim :] = ((kv / steps).to(torch.float8_e4m3fn).float() * steps).flatten(1)

@@ -84,7 +84,7 @@ def gated_act(gate_up: Tensor) -> Tensor:
 
 
 def gated_act_backward(gate_up: Tensor, d_out: Tensor) -> Tensor:
-    return _gated(gate_up, d_out, torch.empty_like(gate_up))
+    return _gated(gate_up, d_out, gate_up.new_empty(gate_up.shape))
 
 
 def _gated(gate_up: Tensor, d_out: Tensor | None, out: Tensor) -> Tensor:
@@ -139,6 +139,7 @@ def rope(
     qkv: Tensor, positions: Tensor, frequencies: Tensor, query_norm: Tensor | None, key_norm: Tensor | None,
     heads: int, kv_heads: int, eps: float,
 ) -> Tensor:  # fmt: skip
+    qkv = qkv.contiguous()
     return _rotated(qkv, qkv, (positions, frequencies, query_norm, key_norm), heads, kv_heads, eps, backward=False)
 
 
@@ -146,6 +147,7 @@ def rope_backward(
     qkv: Tensor | None, d_out: Tensor, positions: Tensor, frequencies: Tensor, query_norm: Tensor | None,
     key_norm: Tensor | None, heads: int, kv_heads: int, eps: float,
 ) -> Tensor:  # fmt: skip
+    qkv = qkv if qkv is None else qkv.contiguous()
     return _rotated(d_out, qkv, (positions, frequencies, query_norm, key_norm), heads, kv_heads, eps, backward=True)
 
 

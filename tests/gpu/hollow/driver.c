@@ -63,6 +63,7 @@ cudaError_t cudaMalloc(void** out, size_t size) {
   if (used + size > kMemory) return cudaErrorMemoryAllocation;
   *out = blocks[block_count].start = kBase + taken;
   used += blocks[block_count++].size = size;
+  if (size > 100 << 20) note("took 100 MiB");
   taken += (size + 4095) / 4096 * 4096;
   return 0;
 }

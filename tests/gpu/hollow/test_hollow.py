@@ -15,7 +15,7 @@ import pytest
 from ltserve.worker.feeds import RECORDED
 from tests.adapters import make_adapter
 from tests.gpu.journey import PROMPTS, answers, tune
-from tests.gpu.models import make_llama
+from tests.gpu.models import TINY, make_llama
 from tests.harness import compile_package, run, serving
 
 pytestmark = pytest.mark.timeout(1800)
@@ -58,6 +58,15 @@ def use(server, **settings):
     assert all(abs(ledger["held"]["unaccounted"]) < 1 << 20 for ledger in ledgers), ledgers
     assert server.metric("worker_restarts_total") == 0
     return ledgers
+
+
+def test_compiling_holds_the_weights_once(hollow, tmp_path):
+    """Its largest matrix is 128 MiB, and nothing else comes near that."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 16384, "num_attention_heads": 16, "num_hidden_layers": 1}
+    done = run("lt-compile", make_llama(tmp_path / "wide", TINY | sizes), "-o", tmp_path / "wide.pt2", env=hollow)
+    assert done.returncode == 0, done.stderr
+    lowering = done.stderr.partition("Compiling the graphs ...")[2].partition("Compiling the graphs: done")[0]
+    assert lowering.count("hollow: took 100 MiB") == 2  # the placeholder, and what its kernel is tried on
 
 
 def test_one_gpu(hollow, folder, tmp_path):
