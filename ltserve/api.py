@@ -42,6 +42,8 @@ class Answer:
     token_ids: list[int]
     finish_reason: str
     prompt_tokens: int
+    reasoning: str
+    tool_calls: list[dict[str, Any]]  # as a chat message has them
 
 
 def load(
@@ -97,12 +99,19 @@ class Model:
     def generate(self, prompt: Prompt, *, adapter: str | None = None, **options: Any) -> Answer:
         async def answer() -> Answer:
             (choice,) = await (completion := await self._completion(prompt, adapter, options)).collect()
-            return Answer(choice.text, choice.token_ids, str(choice.finish_reason), completion.usage().prompt_tokens)
+            calls = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in choice.calls
+            ]
+            reason, prompt_tokens = str(choice.finish_reason), completion.usage().prompt_tokens
+            return Answer(choice.text, choice.token_ids, reason, prompt_tokens, choice.reasoning, calls)
 
         return self._loop.call(answer)
 
     def stream(self, prompt: Prompt, *, adapter: str | None = None, **options: Any) -> Iterator[str]:
         """The text as it comes. Closing the iterator ends the generation."""
+        if options.get("tools"):
+            raise InvalidRequest("A stream has only text; use `generate` with `tools`")
         completion = self._loop.call(lambda: self._completion(prompt, adapter, options))
 
         async def pieces() -> AsyncGenerator[str, None]:

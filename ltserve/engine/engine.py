@@ -1,6 +1,7 @@
 """The door to generation: requests in, outputs out. Everything here runs on one event loop."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Iterable
 
@@ -71,7 +72,7 @@ class Engine:
         )
         self.ready, self.train = self._supervisor.ready, self._supervisor.order
         self.files, self.vocab_size = package.text_files(), manifest.vocab_size
-        self.max_model_len, self.max_waiting = sizes.max_model_len, options.max_waiting
+        self.max_model_len, self.max_waiting, self.max_sequences = sizes.max_model_len, options.max_waiting, sequences
         self._scheduler = Scheduler(
             blocks=sizes.blocks,
             block_size=native.block_size,
@@ -85,7 +86,7 @@ class Engine:
         self.lender = Lender(self._scheduler, sizes, self._shape, self._dispatch)
         self.metrics = Metrics(self.load, block_size=native.block_size, blocks=sizes.blocks)
         self._live: dict[Sequence, tuple[Generation, Timeline]] = {}
-        self._started = False
+        self._started, self._calls = False, itertools.count()
         self._repaid = asyncio.Event()  # the last job's memory
         self._repaid.set()
 
@@ -141,15 +142,27 @@ class Engine:
     def submit(self, requests: Iterable[Request]) -> Generation:
         """Admits all or none. The caller has checked that each fits the vocabulary and `max_model_len`."""
         self._supervisor.check_running()
-        sequences = [Sequence(request, index) for index, request in enumerate(requests)]
-        if (waiting := len(self._scheduler.waiting)) + len(sequences) > self.max_waiting:
-            raise Overloaded(f"{waiting} requests are waiting, and the queue holds {self.max_waiting}; try again later")
+        call = next(self._calls)
+        sequences = [Sequence(request, index, call) for index, request in enumerate(requests)]
+        if not sequences[0].request.background:  # which limits itself
+            self._check_queue(sequences[0].request.client, len(sequences))
         generation = Generation(sequences, self._end)
         for sequence in sequences:
             self._live[sequence] = generation, Timeline()
         self._scheduler.waiting += sequences
         self._dispatch()
         return generation
+
+    def _check_queue(self, client: str, count: int) -> None:
+        """A full queue has a quarter more for those who have little of it, so that one client cannot close it."""
+        if len(self._scheduler.waiting) + count <= self.max_waiting:
+            return
+        clients = [each.request.client for each in self._scheduler.waiting if not each.request.background]
+        modest = clients.count(client) + count <= self.max_waiting // 16
+        if len(clients) + count > self.max_waiting + modest * self.max_waiting // 4:
+            raise Overloaded(
+                f"{len(clients)} requests are waiting, and the queue holds {self.max_waiting}; try again later"
+            )
 
     def _dispatch(self) -> None:
         while self._supervisor.up and (plan := self._scheduler.plan()):

@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Iterator
 
 from ltserve.engine.blocks import BlockPool
+from ltserve.engine.fairness import Portions, Standing
 from ltserve.engine.sequence import Sequence
-from ltserve.spec.errors import GenerationFailed
+from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError
 from ltserve.spec.request import Output
-from ltserve.spec.step import Chunk, StepPlan, StepResult
+from ltserve.spec.step import StepPlan, StepResult
 
 STEPS_IN_FLIGHT = 2
 """One runs and one waits, so the worker never waits for us. PENDING can reach back no further. A pipeline has one
@@ -43,43 +44,36 @@ class Scheduler:
         self._max_adapters, self._speculate = max_adapters, speculate
         self._stages, self._steps = stages, 0
         self._suspects: list[Sequence] = []  # were in flight when a worker died. Each runs alone, up to its next token
-        self._guessing = False  # the step in flight has guesses, so where its sequences stand is not known
+        self._blind = False  # the step in flight has guesses, or a grammar's draw: the next must wait for its tokens
+        self._portions = Portions()
 
     def plan(self) -> StepPlan | None:
         """The next step, if one can be sent now."""
         depth = max(STEPS_IN_FLIGHT, self._stages)
-        if len(self.in_flight) == depth or (self.in_flight and self._guessing) or not self._make_room():
+        if len(self.in_flight) == depth or (self.in_flight and self._blind) or not self._make_room():
+            return None
+        if not self._suspects and not self._admit_waiting():
             return None
         drafts = self._drafts()
         if drafts and self.in_flight:
             return None  # a guess is likely to follow the token on its way; with none in sight, we run ahead as ever
-        self._guessing = bool(drafts)
-        budget = self.max_tokens
-        members: list[Sequence] = []
-        chunks: list[Chunk] = []
-        # Each stage of a pipeline should have a step to run, and a sequence can be in only one of them.
-        # A step with guesses flies alone, so it takes everyone.
-        most = -(-min(len(self.running) + len(self.waiting), self._max_sequences) // (1 if drafts else self._stages))
-        for sequence in self._on_trial() if self._suspects else self._candidates():
-            if self._stages > 1 and sequence.draws_in_flight:
-                continue  # its token is the last stage's, and the first cannot fill it in
-            if count := min(sequence.length - sequence.scheduled, budget):
-                members.append(sequence)
-                chunks.append(
-                    sequence.next_chunk(count, self._fit(sequence, drafts.get(sequence, [])[: budget - count]))
-                )
-                if not (budget := budget - len(chunks[-1].tokens)) or len(chunks) == most:
-                    break
+        portions = self._portions.of(self._ready(bool(drafts)), self.max_tokens, queued=bool(self.in_flight))
+        members, chunks, spare = list(portions), [], self.max_tokens - sum(portions.values())
+        for sequence, count in portions.items():
+            chunks.append(sequence.next_chunk(count, self._fit(sequence, drafts.get(sequence, [])[:spare])))
+            spare -= len(chunks[-1].tokens) - count
+        guided = self._stages == 1 and any(chunk.draw and chunk.draw.allowed for chunk in chunks)
+        self._blind = bool(drafts) or guided
         if not (paging := self.pool.paging()) and not chunks:
             return None
         self._steps += 1
         self.in_flight.append((plan := StepPlan(self._steps, chunks, paging), members))
         return plan
 
-    def apply(self, step: StepResult) -> list[tuple[Sequence, Output | GenerationFailed]]:
+    def apply(self, step: StepResult) -> list[tuple[Sequence, Output | LtserveError]]:
         plan, members = self.in_flight.popleft()
         assert step.number == plan.number, "steps run in order"
-        events: list[tuple[Sequence, Output | GenerationFailed]] = []
+        events: list[tuple[Sequence, Output | LtserveError]] = []
         for i, (sequence, chunk, result) in enumerate(zip(members, plan.chunks, step.chunks, strict=True)):
             sequence.in_flight -= 1
             sequence.draws_in_flight -= chunk.draw is not None
@@ -102,8 +96,10 @@ class Scheduler:
                     self.pool.publish(sequence.blocks[block], sequence.block_key(block, self._block_size))
                 if output:
                     self._acquit(sequence)
-                    events.append((sequence, output))
-                    if output.finish_reason:
+                    guide = None if output.finish_reason else sequence.request.guide
+                    fault = guide and guide.advance(output.tokens)
+                    events.append((sequence, InvalidRequest(fault) if fault else output))
+                    if output.finish_reason or fault:
                         self.finish(sequence)
         return events
 
@@ -148,15 +144,18 @@ class Scheduler:
         while sum(map(self._lacking, self.running)) > self.pool.free:
             if self.in_flight:
                 return False  # those steps name the blocks that we would take, and may free others
-            victim = self.running.pop()
-            self._release(victim)
-            victim.rewind(0)
-            self.waiting.appendleft(victim)
-            self.preemptions += 1
+            self._preempt(max(reversed(self.running), key=lambda sequence: sequence.request.background))
         for sequence in self.running:
             if lacking := self._lacking(sequence):
                 sequence.blocks += self.pool.acquire([], lacking)
         return True
+
+    def _preempt(self, victim: Sequence) -> None:
+        self.running.remove(victim)
+        self._release(victim)
+        victim.rewind(0)
+        self.waiting.appendleft(victim)
+        self.preemptions += 1
 
     def _drafts(self) -> dict[Sequence, list[int]]:
         most = SPECULATIVE_TOKENS // len(self.running) - 1 if self._speculate and self.running else 0
@@ -168,57 +167,74 @@ class Scheduler:
             sequence.blocks += self.pool.acquire([], min(self._lacking(sequence, len(draft)), self.pool.free))
         return draft[: len(sequence.blocks) * self._block_size - sequence.length]
 
-    def _candidates(self) -> Iterator[Sequence]:
-        """Oldest first. Only the youngest can be short of a whole prompt, so no stream waits behind a prefill."""
-        yield from self.running
-        while len(self.running) < self._max_sequences and (sequence := self._next()) and self._admit(sequence):
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            yield sequence
+    def _ready(self, guessing: bool) -> list[Sequence]:
+        """Those that the next step may take, oldest first."""
+        ready = [sequence for sequence in (self._on_trial() if self._suspects else self.running) if sequence.gap]
+        # A token in flight is the last stage's, so the first cannot fill it in. Nor can a grammar's mask follow it.
+        ready = [each for each in ready if not (each.draws_in_flight and (self._stages > 1 or each.request.guide))]
+        # Each stage of a pipeline should have a step to run. But a step with guesses flies alone, so it takes everyone.
+        if self._stages > 1 and not guessing:
+            return sorted(ready, key=lambda each: each.request.background)[: -(-len(self.running) // self._stages)]
+        return ready
+
+    def _admit_waiting(self) -> bool:
+        """False if one must make room for another, and cannot while it is in flight."""
+        passed: set[int] = set()
+        while self.waiting and (sequence := self._next(standing := Standing(self.running), passed)):
+            shared = self._cached(sequence) if len(self.running) < self._max_sequences else []
+            if shared is None:
+                passed.add(id(sequence.request.prompt))
+            elif len(self.running) < self._max_sequences and self._admit(sequence, shared):
+                self._portions.admitted(sequence)
+            elif not (rival := standing.rival(sequence)):
+                break
+            elif rival.in_flight:
+                return False
+            else:
+                self._preempt(rival)
+        return True
 
     def _on_trial(self) -> Iterator[Sequence]:
         suspect = self._suspects[0]
-        if not suspect.blocks:
-            if not self._admit(suspect):
-                yield from self.running  # until they have made room
-                return
-            self.waiting.remove(suspect)
-            self.running.append(suspect)
-        if all(members == [suspect] for _, members in self.in_flight):
+        if not suspect.blocks and ((shared := self._cached(suspect)) is None or not self._admit(suspect, shared)):
+            yield from self.running  # until they have made room
+        elif all(members == [suspect] for _, members in self.in_flight):
             yield suspect
 
     def _acquit(self, sequence: Sequence) -> None:
         if sequence in self._suspects:
             self._suspects.remove(sequence)
 
-    def _next(self) -> Sequence | None:
+    def _next(self, standing: Standing, passed: set[int]) -> Sequence | None:
         """While the first in line waits for an adapter slot, only the base's requests pass it: they keep none busy."""
-        if not self.waiting:
-            return None
-        if adapter := self.waiting[0].request.adapter:
+        line = [sequence for sequence in self.waiting if id(sequence.request.prompt) not in passed]
+        if (first := standing.first(line)) and (adapter := first.request.adapter):
             others = {sequence.request.adapter for sequence in self.running} - {None, adapter}
             if len(others) >= self._max_adapters:
-                return next((sequence for sequence in self.waiting if not sequence.request.adapter), None)
-        return self.waiting[0]
+                return standing.first(sequence for sequence in line if not sequence.request.adapter)
+        return first
 
-    def _admit(self, sequence: Sequence) -> bool:
-        size = self._block_size
+    def _cached(self, sequence: Sequence) -> list[bytes] | None:
+        """The keys of its blocks that the cache has. None if the next is on its way, as for another choice."""
         shared: list[bytes] = []
-        for i in range(sequence.reusable // size):
-            key = sequence.block_key(i, size)
-            if not self.pool.has(key):
-                if any(self._is_computing(other, i, key) for other in self.running):
-                    return False  # such as another choice for the same prompt: it will be cached in a step or two
-                break
+        for i in range(sequence.reusable // self._block_size):
+            if not self.pool.has(key := sequence.block_key(i, self._block_size)):
+                peers = (other for other in self.running if other.request.background <= sequence.request.background)
+                return None if any(self._is_computing(other, i, key) for other in peers) else shared
             shared.append(key)
+        return shared
+
+    def _admit(self, sequence: Sequence, shared: list[bytes]) -> bool:
         # Blocks for the whole prompt at once, or a long one might be preempted again and again near its end.
         new = self._lacking(sequence) - len(shared)
         if self.pool.cost(shared, new) > self.pool.free:
             return False
         sequence.blocks = self.pool.acquire(shared, new)
-        sequence.rewind(len(shared) * size)
+        sequence.rewind(len(shared) * self._block_size)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.confirmed
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return True
 
     def _is_computing(self, sequence: Sequence, block: int, key: bytes) -> bool:

@@ -18,6 +18,7 @@ class Sequence:
 
     request: Request
     index: int
+    call: int = 0  # the same for those submitted together
     id: int = field(default_factory=lambda: next(_ids))
     tokens: list[int] = field(init=False)  # the prompt, then each sample that has come back
     blocks: list[int] = field(default_factory=list)
@@ -49,6 +50,10 @@ class Sequence:
         )
 
     @property
+    def gap(self) -> int:
+        return self.length - self.scheduled
+
+    @property
     def reusable(self) -> int:
         """Tokens that may come from the cache: those whose logits are not needed."""
         return self._unscored if self._unscored < len(self.request.prompt) - 1 else len(self.tokens) - 1
@@ -76,8 +81,11 @@ class Sequence:
     def next_chunk(self, count: int, draft: list[int]) -> Chunk:
         """A `draft` is for a chunk that closes the gap, with no draw in flight."""
         start, end = self.scheduled, self.scheduled + count
+        drawing, allowed = end == self.length and self.request.max_tokens, []
+        if drawing and (guide := self.request.guide):
+            draft = draft[: len(allowed := guide.allowed(draft)) - 1]
         unsure = [PENDING] * self.draws_in_flight + draft
-        draw = self._draw(unsure, len(draft)) if end == self.length and self.request.max_tokens else None
+        draw = self._draw(unsure, len(draft), allowed) if drawing else None
         tokens, scoring = self.tokens[start:end] + unsure, self._scoring(start, end)
         chunk = Chunk(self.id, start, tokens, self.blocks[:], draw, scoring, self.request.adapter)
         self.scheduled = end
@@ -108,11 +116,12 @@ class Sequence:
         prompt_scores, self._prompt_scores = self._prompt_scores, []
         return Output(self.index, tokens, result.scores[: len(tokens)], prompt_scores, self.cached_tokens or 0, reason)
 
-    def _draw(self, unsure: list[int], draft: int) -> Draw:
+    def _draw(self, unsure: list[int], draft: int, allowed: list[bytes]) -> Draw:
         request, prompt = self.request, len(self.request.prompt)
         history = self.tokens + unsure if request.sampling.reads_history else []
         banned = list(request.stop_ids) if self.generated < request.min_tokens else []
-        return Draw(request.sampling, request.logprobs, history, prompt, banned, prompt + request.min_tokens, draft)
+        until = prompt + request.min_tokens
+        return Draw(request.sampling, request.logprobs, history, prompt, banned, until, draft, allowed)
 
     def _scoring(self, start: int, end: int) -> Scoring | None:
         first = max(start, self._unscored)

@@ -17,6 +17,7 @@ _HARMLESS = {
     "parallel_tool_calls",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "safety_identifier",
@@ -27,20 +28,24 @@ _HARMLESS = {
 
 # Features that are not implemented, each with the values that ask for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
+    "background": [False],
     "bad_words": [[]],
     "best_of": [1],
     "continue_final_message": [False],
     "echo": [False],  # in a chat
     "function_call": ["none", "auto"],
     "functions": [[]],
+    "include": [[], ["reasoning.encrypted_content"]],  # reasoning comes as text, and is taken back as text
     "integrations": [[]],
     "length_penalty": [1],
     "modalities": [["text"]],
     "priority": [0],
-    "response_format": [{"type": "text"}],
+    "reasoning": [{}],
     "suffix": [""],
-    "tool_choice": ["none", "auto"],
+    "tool_choice": ["none", "auto"],  # this and the next, in a completion
     "tools": [[]],
+    "top_logprobs": [0],
+    "truncation": ["disabled"],
     "use_beam_search": [False],
 }
 

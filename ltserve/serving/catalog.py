@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ltserve.engine.engine import Engine
 from ltserve.engine.runtimes import Runtime
 from ltserve.package.reader import Package
+from ltserve.serving import caller
 from ltserve.serving.embedder import Embedder
 from ltserve.serving.monitor import Monitor
 from ltserve.serving.offload import Offload
@@ -89,6 +90,7 @@ class Catalog:
         """Without a name, the first model of those kinds."""
         for model in [self.named(name)] if name else self.models.values():
             if isinstance(model, kinds):
+                caller.current().model = name or model.name
                 return model
         if name:
             raise InvalidRequest(f"The model {name!r} is {_USES[model.kind]}", param="model")

@@ -1,12 +1,17 @@
 """One choice of a completion: the engine's tokens in, text out."""
 
-from msgspec import Struct
+from typing import Literal
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ltserve.serving.params import GenerationParams
 from ltserve.spec.request import FinishReason, Output, Score
 from ltserve.text.detokenizer import Detokenizer
+from ltserve.text.reading import CallDelta, Manner, Parts, Reader
 from ltserve.text.stops import StopScanner
 from ltserve.text.tokenizer import Tokenizer
+from ltserve.text.tools import MARKS
 
 
 class Echo(Struct, frozen=True):
@@ -18,6 +23,8 @@ class Prompt(Struct, frozen=True):
     ids: list[int]
     continued: bool  # a completion carries on its prompt's text; a chat reply starts its own
     echo: Echo | None = None
+    manner: Manner = Manner()
+    formatted: bool = False  # a grammar has had every byte of the text, so none may be added or dropped
 
 
 class ScoredToken(Struct, frozen=True):
@@ -33,24 +40,38 @@ class Delta(Struct):
     text: str
     token_ids: list[int]  # generated ones alone
     scored: list[ScoredToken]  # an echoed prompt's too
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
+    reasoning: str = ""
+    calls: list[CallDelta] = field(default_factory=list)
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.token_ids += later.token_ids
         self.scored += later.scored
         self.finish_reason = later.finish_reason
+        self.reasoning += later.reasoning
+        self.add_calls(later.calls)
+
+    def add_calls(self, calls: list[CallDelta]) -> None:
+        for call in calls:
+            if self.calls and self.calls[-1].index == call.index:
+                self.calls[-1] = replace(self.calls[-1], arguments=self.calls[-1].arguments + call.arguments)
+            else:
+                self.calls.append(call)
 
 
 class Choice:
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, params: GenerationParams, *, scored: bool) -> None:
-        self.generated_tokens = 0
+        self.generated_tokens = self.reasoning_tokens = 0
         self._prompt_ids = prompt.ids
         self._params = params
         self._scored = scored
-        self._hidden_ids = tokenizer.control_ids if params.skip_special_tokens else frozenset()
+        self._hidden_ids = tokenizer.control_ids if params.skip_special_tokens or prompt.formatted else frozenset()
+        self._reader = Reader(prompt.manner) if prompt.manner != Manner() else None
+        if self._reader:
+            self._hidden_ids = tokenizer.control_ids - set(map(tokenizer.token_id, MARKS))
         self._stops = StopScanner(params.stop_strings, keep_match=params.include_stop_str_in_output)
-        self._detokenizer = Detokenizer(tokenizer)
+        self._detokenizer = Detokenizer(tokenizer, verbatim=prompt.formatted)
         self._unsent_echo = prompt.echo
         self._offset = 0
         if prompt.continued:
@@ -76,11 +97,32 @@ class Choice:
                 continue
             text = self._detokenizer.add(token)
             self._offset += len(text)
-            delta.text += self._stops.add(text, may_stop=self.generated_tokens > self._params.min_tokens)
-            if self._stops.stopped:
-                delta.finish_reason = "stop"
+            if self._add(delta, self._reader.add(text) if self._reader else Parts(text=text)):
                 return delta
 
         if delta.finish_reason:
-            delta.text += self._stops.finish() + self._detokenizer.finish()
+            self._finish(delta)
         return delta
+
+    def _add(self, delta: Delta, parts: Parts) -> bool:
+        """Whether a stop string has matched. Only the text is searched."""
+        self.reasoning_tokens += bool(self._reader and self._reader.thinking)
+        delta.reasoning += parts.reasoning
+        delta.text += self._stops.add(parts.text, may_stop=self.generated_tokens > self._params.min_tokens)
+        if self._stops.stopped:
+            delta.finish_reason = "stop"
+        elif parts.calls:
+            delta.text += self._stops.finish()
+            delta.add_calls(parts.calls)
+        return self._stops.stopped
+
+    def _finish(self, delta: Delta) -> None:
+        broken, rest = self._detokenizer.finish(), self._reader.finish() if self._reader else Parts()
+        delta.reasoning += rest.reasoning
+        delta.text += self._stops.add(rest.text, may_stop=False) + self._stops.finish()
+        if not (reader := self._reader) or not (reader.thinking or reader.calls or reader.calling):
+            delta.text += broken
+        elif reader.calling:
+            delta.finish_reason = "length"
+        elif reader.calls and delta.finish_reason == "stop":
+            delta.finish_reason = "tool_calls"

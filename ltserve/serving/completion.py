@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ltserve.engine.engine import Engine
 from ltserve.engine.generation import Generation
+from ltserve.serving import caller
 from ltserve.serving.choice import Choice, Delta, Prompt
 from ltserve.serving.params import GenerationParams
 from ltserve.spec.request import Request
@@ -21,6 +22,7 @@ class Usage(Struct, frozen=True):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int
 
 
 class Completion:
@@ -44,6 +46,8 @@ class Completion:
             Choice(tokenizer, prompt, params, scored=self.scored) for prompt in prompts for _ in range(params.n)
         ]
         self._cached_tokens = [0] * len(requests)
+        self._caller = caller.current()
+        self._caller.input_tokens = sum(len(prompt.ids) for prompt in prompts)
 
     @contextmanager
     def start(self) -> Iterator[AsyncIterator[Delta]]:
@@ -83,6 +87,7 @@ class Completion:
             # Later choices find what the first one computed, which saved the client nothing.
             cached_tokens=sum(self._cached_tokens[:: self.params.n]),
             completion_tokens=sum(choice.generated_tokens for choice in self._choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self._choices),
         )
 
     async def _deltas(self, generation: Generation, wants_tokens: bool) -> AsyncIterator[Delta]:
@@ -91,7 +96,8 @@ class Completion:
             if not choice.generated_tokens:
                 self._cached_tokens[output.index] = output.cached_tokens
             delta = choice.advance(output)
+            self._caller.output_tokens += len(delta.token_ids)
             if delta.finish_reason and not output.finish_reason:
                 generation.stop(output.index)
-            if delta.text or delta.finish_reason or wants_tokens:
+            if delta.text or delta.reasoning or delta.calls or delta.finish_reason or wants_tokens:
                 yield delta

@@ -14,6 +14,12 @@ TokenId = Count
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 StopString = Annotated[str, Meta(max_length=1024)]
+Choices = Annotated[list[str], Meta(min_length=1)]
+Tools = Annotated[list[dict[str, Any]], Meta(max_length=256)]
+ToolMode = Literal["auto", "none", "required"]
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
+]
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=8192)]
 
 
@@ -22,6 +28,35 @@ class StreamOptions(Struct, frozen=True, forbid_unknown_fields=True):
     # Hints that clients send, and that leave the answer as it is.
     continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None
+
+
+class NamedSchema(Struct, frozen=True, forbid_unknown_fields=True):
+    schema: dict[str, Any]
+    name: str | None = None  # this and the next never reach the model
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
+
+
+class ResponseFormat(Struct, frozen=True, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+
+class FunctionName(Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+
+
+class NamedTool(Struct, frozen=True, forbid_unknown_fields=True):
+    type: Literal["function"]
+    function: FunctionName
 
 
 class Params(Struct, frozen=True, kw_only=True):
@@ -46,6 +81,15 @@ class GenerationParams(Params, frozen=True, kw_only=True):
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = []
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=1024)] = []
 
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    # vLLM's older names for those.
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+
+    user: str = ""
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
@@ -74,6 +118,9 @@ class ChatParams(GenerationParams, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     add_special_tokens: bool = False  # the template writes BOS itself
     chat_template_kwargs: dict[str, Any] = {}
+    tools: Tools = []
+    tool_choice: ToolMode | NamedTool = "auto"
+    parallel_tool_calls: bool = True
 
 
 class TokenizeParams(Params, frozen=True, kw_only=True):
@@ -82,6 +129,7 @@ class TokenizeParams(Params, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     add_special_tokens: bool | None = None  # as for a completion, or as for a chat
     chat_template_kwargs: dict[str, Any] = {}
+    tools: Tools = []
     return_token_strs: bool = False
 
 

@@ -8,8 +8,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
+from ltserve.serving import caller, constraints
 from ltserve.serving.choice import Echo, Prompt
 from ltserve.serving.completion import Completion
+from ltserve.serving.grammars.compiler import Compiler
 from ltserve.serving.offload import Offload, size_of
 from ltserve.serving.params import (
     ChatParams,
@@ -18,6 +20,7 @@ from ltserve.serving.params import (
     GenerationParams,
     Params,
     TokenizeParams,
+    Tools,
 )
 from ltserve.serving.prompts import check_ids, max_characters, split, too_long
 from ltserve.serving.tuning.files import Files
@@ -28,10 +31,12 @@ from ltserve.serving.tuning.runner import Runner
 from ltserve.serving.tuning.store import Store
 from ltserve.spec.errors import InvalidRequest
 from ltserve.spec.options import ServerOptions
-from ltserve.spec.request import Adapter, Request, Sampling
+from ltserve.spec.request import Adapter, Guide, Request, Sampling
 from ltserve.text.detokenizer import Detokenizer
-from ltserve.text.messages import Message
+from ltserve.text.grammars import Calls, Format
+from ltserve.text.messages import Message, declarations
 from ltserve.text.model import TemplateChoice, TextModel
+from ltserve.text.template import ChatTemplate
 
 T = TypeVar("T")
 
@@ -62,6 +67,7 @@ class Service:
         self.files, self.library = Files(store), Library(store, engine, self.name, options)
         self.jobs = Jobs(store, engine, self.library, self.name)
         self.runner = Runner(store, engine, text, self.files, self.library, self.jobs)
+        self._grammars = Compiler(text.tokenizer, engine.vocab_size, text.defaults.eos_ids)
         self._offload, self._max_characters = offload, max_characters(engine.max_model_len)
 
     def fingerprint(self, adapter: Adapter | Model | None) -> str:
@@ -73,27 +79,38 @@ class Service:
             raise InvalidRequest("`max_tokens` is 0, which needs `echo`; use 1 or more", param="max_tokens")
         sources = split(params.prompt, "prompt")
         self._check_count(len(sources), params.n)
-        prompts = await self._run(params, lambda: [self._completion_prompt(source, params) for source in sources])
+        format, prompts = await self._run(
+            params, lambda: (constraints.format_of(params), [self._completion_prompt(each, params) for each in sources])
+        )
         if params.echo and params.logprobs is not None:
             _check_scores(sum(len(prompt.ids) for prompt in prompts) * params.n * (1 + params.logprobs))
-        return self._completion(params, prompts, params.max_tokens, params.logprobs)
+        return await self._completion(params, prompts, params.max_tokens, params.logprobs, format, None)
 
     async def chat(self, params: ChatParams) -> Completion:
         if params.top_logprobs and not params.logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", param="top_logprobs")
         self._check_count(1, params.n)
-        ids = await self._run(params, lambda: self._encode_chat(params.messages, params))
-        self._check_length(ids, params, "messages")
+
+        def prepare() -> tuple[Prompt, Format | None, Calls | None]:
+            format, calls = constraints.format_of(params), constraints.calls_of(params)
+            template, text = self._render(params.messages, params, params.tools if calls else [])
+            ids = self._encode(text, params.add_special_tokens, "messages")
+            return Prompt(ids, False, manner=constraints.manner_of(template, text, format, calls)), format, calls
+
+        prompt, format, calls = await self._run(params, prepare)
+        self._check_length(prompt.ids, params, "messages")
         max_tokens = params.max_completion_tokens or params.max_tokens
         logprobs = params.top_logprobs if params.logprobs else None
-        return self._completion(params, [Prompt(ids, continued=False)], max_tokens, logprobs)
+        return await self._completion(params, [prompt], max_tokens, logprobs, format, calls)
 
     async def tokenize(self, params: TokenizeParams) -> list[int]:
         def encode() -> list[int]:
             if params.prompt is not None and params.messages is None:
                 return self._encode(params.prompt, params.add_special_tokens is not False, "prompt")
             if params.prompt is None and params.messages is not None:
-                return self._encode_chat(params.messages, params)
+                declarations(params.tools)
+                text = self._render(params.messages, params, params.tools)[1]
+                return self._encode(text, bool(params.add_special_tokens), "messages")
             raise InvalidRequest("Give exactly one of `prompt` and `messages`", param="prompt")
 
         return await self._run(params, encode)
@@ -125,24 +142,33 @@ class Service:
         pieces = list(map(Detokenizer(self.tokenizer).add, source))
         return Echo("".join(pieces), list(accumulate(map(len, pieces[:-1]), initial=0)))
 
-    def _encode_chat(self, messages: list[Message], params: ChatParams | TokenizeParams) -> list[int]:
+    def _render(
+        self, messages: list[Message], params: ChatParams | TokenizeParams, tools: Tools
+    ) -> tuple[ChatTemplate, str]:
         if self._template is None:
             raise InvalidRequest(
                 "This model has no chat template; send a plain prompt, or start the server with --chat-template",
                 param="messages",
             )
+        prompting, variables = params.add_generation_prompt, params.chat_template_kwargs
         text = self._template.render(
-            messages, add_generation_prompt=params.add_generation_prompt, variables=params.chat_template_kwargs
+            messages, add_generation_prompt=prompting, variables=variables, tools=tools or None
         )
-        return self._encode(text, bool(params.add_special_tokens), "messages")
+        return self._template, text
 
     def _encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         if len(text) > self._max_characters:
             raise self._too_long(f"{len(text)} characters, over the {self._max_characters} that are tokenized", param)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def _completion(
-        self, params: GenerationParams, prompts: list[Prompt], max_tokens: int | None, logprobs: int | None
+    async def _completion(
+        self,
+        params: GenerationParams,
+        prompts: list[Prompt],
+        max_tokens: int | None,
+        logprobs: int | None,
+        format: Format | None,
+        calls: Calls | None,
     ) -> Completion:
         if max_tokens is None:
             max_tokens = max(params.min_tokens, self._defaults.max_tokens or self.engine.max_model_len)
@@ -153,7 +179,12 @@ class Service:
         if logprobs is not None:
             logprobs = min(logprobs, self.engine.vocab_size)
         sampling, stop_ids = self._sampling(params), self._stop_ids(params)
-        adapter, requests = self.library.resolve(params.model), []
+        guides: list[Guide] = []
+        if format or calls:
+            constraints.check_stops(params, format, self.tokenizer.control_ids)
+            guides = await self._grammars.guides(format, calls, prompts[0].manner, len(prompts) * params.n)
+            prompts = [replace(prompt, formatted=format is not None) for prompt in prompts]
+        adapter, asking, requests = self.library.resolve(params.model), caller.current(), []
         for prompt in prompts:
             seed = secrets.randbits(63) if params.seed is None else params.seed
             requests += [
@@ -166,6 +197,9 @@ class Service:
                     logprobs=logprobs,
                     prompt_logprobs=logprobs if prompt.echo else None,
                     adapter=adapter,
+                    guide=guides.pop() if guides else None,
+                    client=f"{asking.address} {params.user:.256}",
+                    background=asking.background,
                 )
                 for choice in range(params.n)
             ]

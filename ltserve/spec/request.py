@@ -1,6 +1,6 @@
 """What the engine is asked, and what it answers. Tokens only: text stays in the service."""
 
-from typing import Literal
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
@@ -33,6 +33,16 @@ class Adapter(Struct, frozen=True, array_like=True, weakref=True):
     folder: str
 
 
+class Guide(Protocol):
+    """One request's place in its grammar."""
+
+    def allowed(self, draft: list[int]) -> list[bytes]:
+        """A bit for each token that may come next, and the same after each of the `draft`'s, as far as those fit."""
+
+    def advance(self, tokens: list[int]) -> str | None:
+        """Returns why it cannot go on, if it cannot."""
+
+
 class Request(Struct, frozen=True):
     """One sequence to continue. Each choice of each prompt is a request of its own."""
 
@@ -44,6 +54,9 @@ class Request(Struct, frozen=True):
     logprobs: int | None = None  # score each new token, with this many of the likeliest beside it
     prompt_logprobs: int | None = None  # the same for the prompt
     adapter: Adapter | None = None
+    guide: Guide | None = None
+    client: str = ""  # each gets a fair share
+    background: bool = False  # it gives way to all that are not
 
 
 class Score(Struct, frozen=True, array_like=True):

@@ -34,6 +34,7 @@ class Draw(Struct, frozen=True, array_like=True):
     banned: list[int] = []
     banned_until: int = 0  # the first position that may hold one of them
     draft: int = 0
+    allowed: list[bytes] = []  # under a grammar, for each sample: a bit for each token, the first in the lowest
 
 
 class Scoring(Struct, frozen=True, array_like=True):

@@ -12,17 +12,19 @@ _LONGEST_PARTIAL_CHARACTER = 3  # bytes
 class Detokenizer:
     """A character belongs to the token that brings its last byte. Bytes that form none become U+FFFD."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, verbatim: bool = False) -> None:
+        """Unless it is `verbatim`, a text loses the space that its tokenizer would put before it."""
         self._tokenizer = tokenizer
         self._utf8 = _Utf8Decoder(errors="replace")
-        self._drop_space = tokenizer.drops_first_space
+        self._drop_space = tokenizer.drops_first_space and not verbatim
 
     def resume_after(self, prompt: Sequence[int]) -> None:
         """Take up the state that `prompt` leaves, without producing its text."""
+        dropping = self._drop_space
         # Every token has a byte or more, so these few hold any unfinished character.
         self.extend(prompt[-_LONGEST_PARTIAL_CHARACTER:])
         # After BOS alone, the text has yet to begin.
-        self._drop_space = self._tokenizer.drops_first_space and self._tokenizer.control_ids.issuperset(prompt)
+        self._drop_space = dropping and self._tokenizer.control_ids.issuperset(prompt)
 
     def add(self, token: int) -> str:
         data = self._tokenizer.token_bytes(token)

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ltserve.spec.errors import LtserveError
-from ltserve.text.messages import Message
+from ltserve.text.messages import Message, declarations
 from ltserve.text.template import ChatTemplate
 from ltserve.text.tokenizer import Tokenizer
 
@@ -67,7 +67,7 @@ class Labeller:
             case Chat():
                 return self._chat(line)
             case Preference():
-                self._check_rendered(line.input, line.input.messages)
+                declarations(line.input.tools or [])
                 answers = [*line.preferred_output, *line.non_preferred_output]
                 if any(answer.role != "assistant" for answer in answers):
                     raise LtserveError("each output must be one assistant message")
@@ -79,7 +79,7 @@ class Labeller:
             raise LtserveError(f"`weight` belongs on assistant messages, not on a {misplaced[0]} message")
         if all(turn.role != "assistant" for turn in chat.messages):
             raise LtserveError("it has no assistant message, so there is nothing to learn")
-        self._check_rendered(chat, chat.messages)
+        declarations(chat.tools or [])
         sequences: list[Labelled] = []
         for i, turn in enumerate(chat.messages):
             if turn.role == "assistant" and turn.weight != 0:
@@ -106,14 +106,6 @@ class Labeller:
             ):
                 raise LtserveError(f"the chat template leaves out an answer's `{field}`; use one that writes it")
         return self._continuation(prompt, written, raw=False)
-
-    def _check_rendered(self, chat: Chat, messages: Sequence[Message]) -> None:
-        if chat.tools and self._render(chat, messages) == self._render(replace(chat, tools=None), messages):
-            raise LtserveError("it has `tools`, and the chat template has no place for them; use one that has")
-        if any(message.tool_calls for message in messages):
-            without = [replace(message, tool_calls=None) for message in messages]
-            if self._render(chat, messages) == self._render(chat, without):
-                raise LtserveError("it has `tool_calls`, and the chat template has no place for them; use one that has")
 
     def _render(self, chat: Chat, messages: Sequence[Message], *, prompting: bool = False) -> str:
         if self._template is None:

@@ -1,9 +1,9 @@
 """Chat messages in OpenAI's form, and the plain form that chat templates are written for."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ltserve.spec.errors import InvalidRequest
 
@@ -22,6 +22,29 @@ class ToolCall(Struct, frozen=True):
     function: Function
     id: str | None = None
     type: Literal["function"] = "function"
+
+
+class Declaration(Struct, frozen=True, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]{1,128}$(?!\n)")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct, frozen=True, forbid_unknown_fields=True):
+    type: Literal["function"]
+    function: Declaration
+
+
+def declarations(tools: list[dict[str, Any]]) -> list[Declaration]:
+    """A template gets the tools themselves, since the order of their keys is part of the prompt."""
+    try:
+        found = [tool.function for tool in msgspec.convert(tools, list[Tool])]
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"`tools` is not valid: {error!s:.300}".replace("`$", "`tools"), param="tools") from None
+    if len(names := [each.name for each in found]) > len(set(names)):
+        raise InvalidRequest(f"`tools` has two functions named {max(names, key=names.count)!r}", param="tools")
+    return found
 
 
 class Message(Struct, frozen=True, forbid_unknown_fields=True):

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
-from typing import Any, NoReturn, Self
+from functools import cached_property
+from typing import Any, Literal, NoReturn, Self
 
 import jinja2
 from jinja2 import nodes
@@ -14,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec import Struct
 
 from ltserve.spec.errors import InvalidRequest, LtserveError
+from ltserve.text import tools as calls
 from ltserve.text.files import read_json, read_text
 from ltserve.text.messages import Message
 from ltserve.text.tokenizer import Tokenizer
@@ -24,11 +27,20 @@ MAX_NESTING = 64
 _RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template", "continue_final_message"}
 
 
+class ToolSupport(Struct, frozen=True):
+    convention: calls.Convention | None  # None if it writes calls in a way that we cannot read
+    renders: Literal["calls", "tools", "neither"]  # the first is the tools too
+    has_system: bool = True
+
+
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer, *, now: datetime | None = None) -> None:
-        """`now` pins the time that the template sees."""
-        self._tokenizer = tokenizer
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, *, now: datetime | None = None, for_tools: str | None = None
+    ) -> None:
+        """`now` pins the time that the template sees. Some checkpoints have a second template `for_tools`."""
+        self._tokenizer, self._tool_source = tokenizer, for_tools or source
         self._knows_developer = re.search(r"""["']developer["']""", source) is not None
+        self.reasons = calls.END_THINK in source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
@@ -37,14 +49,38 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda format: (now or datetime.now()).strftime(format)
         try:
             self._template = environment.from_string(source)
+            self._tool_template = environment.from_string(for_tools) if for_tools else self._template
         except jinja2.TemplateSyntaxError as error:
             raise LtserveError(f"The chat template does not parse, at line {error.lineno}: {error.message}") from None
 
     @classmethod
     def load(cls, files: Mapping[str, bytes], tokenizer: Tokenizer, *, now: datetime | None = None) -> Self | None:
         """The checkpoint's own template, if it has one."""
-        source = _find_source(files)
-        return None if source is None else cls(source, tokenizer, now=now)
+        sources = _find_sources(files)
+        return cls(sources["default"], tokenizer, now=now, for_tools=sources.get("tool_use")) if sources else None
+
+    @cached_property
+    def tools(self) -> ToolSupport:
+        """Found by seeing what it does with one call."""
+        name, question = "probe_function", {"role": "user", "content": "Hi"}
+        function = {"name": name, "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
+        call = {"id": "abcdefghi", "type": "function", "function": {"name": name, "arguments": {"probe_key": 1}}}
+
+        def rendered(*turns: dict[str, Any]) -> str:
+            with suppress(InvalidRequest):
+                offered = {"messages": list(turns), "tools": [{"type": "function", "function": function}]}
+                return self._run(self._tool_template, offered | {"add_generation_prompt": False})
+            return ""
+
+        called = rendered(question, {"role": "assistant", "content": "", "tool_calls": [call]})
+        if name in (asked := rendered(question)):
+            if called.count(name) > asked.count(name):
+                return ToolSupport(calls.writer_of(called, name, '{"probe_key": 1}'), "calls")
+            if named := next((each for each in calls.CONVENTIONS if each.marker in self._tool_source), None):
+                return ToolSupport(named, "tools")
+        return ToolSupport(
+            calls.HERMES, "neither", "probe" in rendered({"role": "system", "content": "probe"}, question)
+        )
 
     def render(
         self,
@@ -61,14 +97,23 @@ class ChatTemplate:
         for turn in turns:
             if turn["role"] == "developer" and not self._knows_developer:
                 turn["role"] = "system"
-        context = {
-            "documents": None,
-            "add_generation_prompt": add_generation_prompt,
-            **self._tokenizer.named_tokens,
-            **self._quote({**variables, "messages": turns, "tools": tools}),
-        }
+        context = self._quote({**variables, "messages": turns, "tools": tools})
+        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
+            context |= self._for_tools(context["messages"], context["tools"])  # after quoting, so our markers are live
+        template = self._tool_template if tools else self._template
+        return self._run(template, context | {"add_generation_prompt": add_generation_prompt})
+
+    def _for_tools(self, turns: list[calls.Turn], tools: list[Any] | None) -> dict[str, Any]:
+        support = self.tools
+        if support.renders == "neither":
+            return {"messages": calls.with_tools_as_text(turns, tools, has_system=support.has_system), "tools": None}
+        if support.renders == "tools" and support.convention:
+            return {"messages": calls.with_calls_as_text(turns, support.convention)}
+        return {"messages": calls.with_short_ids(turns)} if calls.MISTRAL.marker in self._tool_source else {}
+
+    def _run(self, template: jinja2.Template, context: dict[str, Any]) -> str:
         try:
-            return self._template.render(context)
+            return template.render({"documents": None, **self._tokenizer.named_tokens, **context})
         except Exception as error:  # a template is a program, and odd messages can make it fail in any way
             reason = self._tokenizer.unquote(str(error))
             raise InvalidRequest(f"The chat template refused these messages: {reason:.500}", param="messages") from None
@@ -96,16 +141,16 @@ class _TemplateFile(Struct):
     chat_template: str | list[_NamedTemplate] | None = None
 
 
-def _find_source(files: Mapping[str, bytes]) -> str | None:
+def _find_sources(files: Mapping[str, bytes]) -> dict[str, str]:
+    """By name. If there are any, one is the default."""
     if "chat_template.jinja" in files:
-        return read_text(files, "chat_template.jinja")
+        return {"default": read_text(files, "chat_template.jinja")}
     for name in ("tokenizer_config.json", "chat_template.json"):
         found = read_json(files, name, _TemplateFile).chat_template
-        if isinstance(found, list):
-            found = next((entry.template for entry in found if entry.name == "default"), None)
-        if found:
-            return found
-    return None
+        sources = {each.name: each.template for each in found} if isinstance(found, list) else {"default": found or ""}
+        if sources.get("default"):
+            return sources
+    return {}
 
 
 class _GenerationTag(Extension):

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import struct
+from functools import cache
 
 import numpy as np
 import torch
@@ -16,16 +17,20 @@ Drawn = tuple[int, Score | None]
 """A token, or -1 if the logits were not finite, and its score if one was asked for."""
 
 
-def draw(graphs: Graphs, logits: Tensor, rows: list[tuple[Draw, int]]) -> list[Drawn]:
-    """Each row comes with the position that its token will take. Overwrites `logits`."""
+def draw(graphs: Graphs, logits: Tensor, rows: list[tuple[Draw, int, int]]) -> list[Drawn]:
+    """Each row comes with the position that its token will take, and its turn among its chunk's.
+
+    Overwrites `logits`."""
     settings: list[float] = []
     wanted: dict[int, tuple[Tensor, int]] = {}
-    for i, (order, position) in enumerate(rows):
+    for i, (order, position, turn) in enumerate(rows):
         sampling = order.sampling
         if order.logprobs is not None:
             wanted[i] = graphs.log_softmax(logits[i : i + 1].clone()), order.logprobs
         if sampling.logit_bias or order.history or position < order.banned_until:
             _adjust_where_they_lie(logits[i], order, position)
+        if order.allowed:
+            forbid(logits[i], order.allowed[turn])
         chance = uniform(sampling, position) if sampling.temperature else 0
         settings += sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, chance
     drawn: list[Drawn] = [(token, None) for token in graphs.sample(logits, settings)]
@@ -52,6 +57,19 @@ def adjust(logits: np.ndarray, draw: Draw, position: int) -> None:
         logits[tokens] -= (counts * sampling.frequency_penalty + sampling.presence_penalty).astype(np.float32)
     if position < draw.banned_until:
         logits[draw.banned] = -np.inf
+
+
+def forbid(logits: Tensor, allowed: bytes) -> None:
+    """By adding, so that a NaN is not hidden."""
+    octets = torch.from_numpy(np.frombuffer(allowed, np.uint8).astype(np.int32)).to(logits.device)
+    logits += _biases(logits.device).index_select(0, octets).view(-1)[: len(logits)]
+
+
+@cache
+def _biases(place: torch.device) -> Tensor:
+    """For the eight tokens that each byte of a mask stands for."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return torch.from_numpy(np.where(bits, 0, -np.inf).astype(np.float32)).to(place)
 
 
 def _adjust_where_they_lie(logits: Tensor, draw: Draw, position: int) -> None:

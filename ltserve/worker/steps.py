@@ -88,7 +88,9 @@ class Stepper:
         return torch.cat([part[:, :size] for part, size in zip(parts, self._shares, strict=True)], dim=1)
 
     def _draw(self, hidden: Tensor, drawing: list[Pair]) -> None:
-        rows = [(chunk.draw, position) for chunk, _ in drawing if chunk.draw for position in _positions(chunk)]
+        rows = [
+            (chunk.draw, at, turn) for chunk, _ in drawing if chunk.draw for turn, at in enumerate(_positions(chunk))
+        ]
         drawn: list[sampling.Drawn] = []
         for i in range(0, len(rows), self._head_rows):
             some = slice(i, i + self._head_rows)

@@ -47,6 +47,24 @@ def fields(message: Message) -> dict[str, Any]:
     return {field.name: _plain(field.name, value) for field, value in message.ListFields()}
 
 
+def chat_fields(message: Message) -> dict[str, Any]:
+    """With tools and calls nested as HTTP has them."""
+    values = fields(message)
+    for tool in values.get("tools", ()):
+        if "parameters" in tool:
+            try:
+                tool["parameters"] = msgspec.json.decode(tool["parameters"])
+            except (msgspec.DecodeError, RecursionError) as error:
+                raise InvalidRequest(f"A tool's `parameters` are not JSON: {error!s:.200}", param="tools") from None
+    values["tools"] = [{"type": "function", "function": tool} for tool in values.get("tools", ())]
+    if (choice := values.get("tool_choice", "")).startswith("function:"):
+        values["tool_choice"] = {"type": "function", "function": {"name": choice.removeprefix("function:")}}
+    for turn in values.get("messages", ()):
+        if "tool_calls" in turn:
+            turn["tool_calls"] = [{"id": call.get("id"), "function": call} for call in turn["tool_calls"]]
+    return values
+
+
 def _plain(name: str, value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):  # JSON would make it a null, which means the default
         raise InvalidRequest(f"`{name}` cannot be {value}", param=name)

@@ -11,7 +11,7 @@ from ltserve.serving.choice import Delta, ScoredToken
 from ltserve.serving.completion import INLINE_SCORED_TOKENS, Completion
 from ltserve.serving.embedder import Embedder
 from ltserve.serving.grpc.guard import Call, Method
-from ltserve.serving.grpc.messages import fields, message_class, params
+from ltserve.serving.grpc.messages import chat_fields, fields, message_class, params
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.params import (
     ChatParams,
@@ -49,7 +49,7 @@ def services(lifecycle: Lifecycle) -> dict[str, dict[str, Method]]:
         return await _Reply(service, await service.complete(asked)).answer(call, streams if stream else None)
 
     async def chat(request: Any, call: Call, *, stream: bool) -> Message:
-        asked = params(fields(request), ChatParams)
+        asked = params(chat_fields(request), ChatParams)
         service = lifecycle.catalog.find(asked.model, Service)
         return await _Reply(service, await service.chat(asked)).answer(call, streams if stream else None)
 
@@ -60,7 +60,9 @@ def services(lifecycle: Lifecycle) -> dict[str, dict[str, Method]]:
         return _new("EmbedResponse", model=embedder.name, data=data, usage={"prompt_tokens": result.prompt_tokens})
 
     async def tokenize(request: Any, _: Call) -> Message:
-        return _new("TokenizeResponse", **await lifecycle.catalog.tokenize(params(fields(request), TokenizeParams)))
+        return _new(
+            "TokenizeResponse", **await lifecycle.catalog.tokenize(params(chat_fields(request), TokenizeParams))
+        )
 
     async def detokenize(request: Any, _: Call) -> Message:
         asked = params({"tokens": []} | fields(request), DetokenizeParams)
@@ -143,6 +145,8 @@ class _Reply:
                 token_ids=delta.token_ids,
                 logprobs=[self._scored(token) for token in delta.scored],
                 finish_reason=delta.finish_reason,
+                reasoning_content=delta.reasoning,
+                tool_calls=map(msgspec.structs.asdict, delta.calls),
             )
         return cast(Message, message)
 

@@ -4,25 +4,19 @@ import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
 from typing import Any, ClassVar
 
 import msgspec
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from ltserve.serving.choice import Delta, ScoredToken
 from ltserve.serving.completion import INLINE_SCORED_TOKENS, Completion
 from ltserve.serving.http.errors import describe
+from ltserve.serving.http.events import Events, EventStream, event
 from ltserve.serving.service import Service
+from ltserve.text.reading import CallDelta
 
 Json = dict[str, Any]
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
-]
 
 _encode = msgspec.json.Encoder().encode  # writes the shortest decimal that reads back as the same float
 
@@ -50,32 +44,28 @@ class Reply(ABC):
 
     async def response(self) -> Response:
         if self._params.stream:
-            return _EventStream(self)
+            return EventStream(self._stream)
         choices = await self._completion.collect()
         if sum(len(choice.scored) for choice in choices) > INLINE_SCORED_TOKENS:
             return await asyncio.to_thread(self._whole, choices)
         return self._whole(choices)
 
-    async def stream(self, send: Send) -> None:
+    async def _stream(self, events: Events) -> None:
         with self._completion.start() as deltas:  # a refusal comes before the status line, so it keeps its own status
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await events.begin()
             try:
-                await self._send_deltas(deltas, send)
+                begun: set[int] = set()
+                async for delta in deltas:
+                    await events.send(event(self._body([delta], first=delta.index not in begun)))
+                    begun.add(delta.index)
                 wants_usage = self._params.stream_options.include_usage
-                last = _event({**self._head, "choices": [], "usage": self._usage()}) if wants_usage else b""
+                last = event({**self._head, "choices": [], "usage": self._usage()}) if wants_usage else b""
             except Exception as error:
-                last = _event(describe(error)[1])
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+                last = event(describe(error)[1])
+        await events.end(last + b"data: [DONE]\n\n")
 
     def _whole(self, choices: list[Delta]) -> Response:
         return json_response(self._body(choices, first=True) | {"usage": self._usage()})
-
-    async def _send_deltas(self, deltas: AsyncIterator[Delta], send: Send) -> None:
-        begun: set[int] = set()
-        async for delta in deltas:
-            chunk = self._body([delta], first=delta.index not in begun)
-            begun.add(delta.index)
-            await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
 
     def _body(self, deltas: list[Delta], *, first: bool) -> Json:
         """`first` says that the deltas begin their choices."""
@@ -105,6 +95,7 @@ class Reply(ABC):
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            **({"completion_tokens_details": {"reasoning_tokens": count}} if (count := usage.reasoning_tokens) else {}),
         }
 
     def _label(self, token: int) -> str:
@@ -154,8 +145,19 @@ class ChatReply(Reply):
         return body
 
     def _content(self, delta: Delta, *, first: bool) -> Json:
-        message = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
+        message: Json = {"role": "assistant"} if first else {}
+        message["content"] = None if (delta.calls or delta.reasoning) and not delta.text else delta.text
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = [self._call(call) for call in delta.calls]
         return {"delta" if self._params.stream else "message": message}
+
+    def _call(self, call: CallDelta) -> Json:
+        place = {"index": call.index} if self._params.stream else {}
+        if call.id is None:
+            return place | {"function": {"arguments": call.arguments}}
+        return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _logprobs(self, tokens: list[ScoredToken]) -> Json:
         return {
@@ -168,18 +170,3 @@ class ChatReply(Reply):
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {"token": self._label(token), "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(token))}
-
-
-class _EventStream(Response):
-    """Writes straight to the connection: `StreamingResponse` would send the status before the engine has accepted."""
-
-    def __init__(self, reply: Reply) -> None:
-        super().__init__()
-        self._reply = reply
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._reply.stream(send)
-
-
-def _event(body: Json) -> bytes:
-    return b"data: " + _encode(body) + b"\n\n"

@@ -1,0 +1,121 @@
+import asyncio
+import contextlib
+import re
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import msgspec
+from llguidance import LLMatcher, LLTokenizer
+
+from ltserve.serving.grammars import limits
+from ltserve.serving.grammars.guide import MatcherGuide
+from ltserve.spec.errors import InvalidRequest, Overloaded
+from ltserve.spec.request import Guide
+from ltserve.text import grammars
+from ltserve.text.grammars import Calls, Format, Source
+from ltserve.text.reading import Manner
+from ltserve.text.tokenizer import Tokenizer
+from ltserve.text.tools import MARKS, PYTHON_TAG
+
+T = TypeVar("T")
+
+KEPT, AT_ONCE, MOST_WAITING = 64, 2, 256
+
+
+class Compiler:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
+        self._vocabulary: LLTokenizer | None = None  # at the first use, as it takes half a second
+        self._special: dict[str, int] = {}
+        self._kept: OrderedDict[Source, tuple[LLMatcher, bytes]] = OrderedDict()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
+        self._trials, self._waiting = asyncio.Semaphore(AT_ONCE), 0
+
+    async def guides(self, format: Format | None, calls: Calls | None, manner: Manner, count: int) -> list[Guide]:
+        def write() -> Source:
+            self._load()
+            return grammars.source(format, calls, manner, self._special)
+
+        source = await self._aside(write)
+        if not (compiled := self._kept.get(source)):
+            compiled = await self._compile(source)
+        self._kept[source] = matcher, mask = compiled
+        self._kept.move_to_end(source)
+        if len(self._kept) > KEPT:
+            self._kept.popitem(last=False)
+        return await self._aside(lambda: [MatcherGuide(matcher.deep_copy(), mask) for _ in range(count)])
+
+    async def _aside(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _load(self) -> None:
+        if self._vocabulary:
+            return
+        if not self._eos_ids:
+            raise InvalidRequest("This model has no end-of-sequence token, so it cannot finish a constrained reply")
+        try:
+            vocabulary = LLTokenizer(
+                self._tokenizer.source(), self._vocab_size, sorted(self._eos_ids), LLTokenizer.json_slices()
+            )
+        except ValueError as error:
+            raise InvalidRequest(f"This model's tokenizer cannot be constrained: {error!s:.300}") from None
+        ids = {mark: self._tokenizer.token_id(mark) for mark in (*MARKS, PYTHON_TAG)}
+        self._special = {mark: i for mark, i in ids.items() if i is not None and vocabulary.is_special_token(i)}
+        self._vocabulary = vocabulary
+
+    async def _compile(self, source: Source) -> tuple[LLMatcher, bytes]:
+        if (size := len(encoded := msgspec.json.encode(source))) > limits.MAX_BYTES:
+            raise _refusal(source, f"it has {size} bytes, and the limit is {limits.MAX_BYTES}")
+        if self._waiting >= MOST_WAITING:
+            raise Overloaded(f"{self._waiting} grammars are waiting to be compiled; try again later")
+
+        def build() -> tuple[LLMatcher, bytes]:
+            assert self._vocabulary
+            matcher = LLMatcher(self._vocabulary, text, log_level=0, limits=limits.PARSER)
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                raise _refusal(source, matcher.get_error())
+            return matcher, mask
+
+        self._waiting += 1
+        try:
+            async with self._trials:
+                if source not in self._kept:  # or else one that waited with us has done it
+                    text, fault = await _trial(encoded)
+                    if fault:
+                        raise _refusal(source, fault)
+                    self._kept[source] = await self._aside(build)
+                return self._kept[source]
+        finally:
+            self._waiting -= 1
+
+
+async def _trial(source: bytes) -> tuple[str, str]:
+    """The grammar, or what is wrong with it. It ends if its caller is cancelled."""
+    pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
+    command = sys.executable, "-P", "-m", __package__
+    process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=nowhere)
+    try:
+        async with asyncio.timeout(limits.TRIAL_SECONDS):
+            said, _ = await process.communicate(source)
+    except TimeoutError:
+        return "", f"compiling it takes over {limits.TRIAL_SECONDS} s"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+    if process.returncode:
+        return "", "it is too large, or too deeply nested, to compile"
+    return msgspec.json.decode(said, type=tuple[str, str])
+
+
+def _refusal(source: Source, fault: str) -> InvalidRequest:
+    if remote := re.search(r"Resource '(.*?)' is not present", fault):
+        fault = f"its `$ref` names {remote[1]!r:.200}, and remote references are not supported"
+    elif keys := re.search(r"Unimplemented keys: \[(.*?)]", fault):
+        fault = f"these keywords are not supported: {keys[1]}"
+    return InvalidRequest(
+        f"`{source.param}` cannot be enforced: {fault:.500}", param=source.param, code="invalid_grammar"
+    )

@@ -1,0 +1,124 @@
+"""What a reply must look like, in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ltserve.spec.errors import InvalidRequest
+from ltserve.text.messages import Declaration
+from ltserve.text.reading import Manner
+from ltserve.text.tools import END_THINK, MARKS, MISTRAL, PYTHON_TAG, THINK, Convention
+
+Kind = Literal["json", "regex", "choice", "grammar"]
+
+# A space may follow a comma or a colon, and stand nowhere else, so a model cannot fill its reply with whitespace.
+# The other two would let through what a schema forbids.
+JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+_PLAIN_OBJECT = {"type", "properties", "required", "description", "title", "$defs", "$schema"}
+_SPACE = r"/[ \n]{0,4}/"
+
+
+class Format(Struct, frozen=True):
+    kind: Kind
+    text: str
+    param: str  # that asked for it
+
+
+class Calls(Struct, frozen=True):
+    functions: list[Declaration]
+    forced: bool
+    several: bool
+
+
+class Source(Struct, frozen=True):
+    """`lark` may name the format as `@answer`. Without it, the format is the whole reply."""
+
+    format: Format | None
+    lark: str | None
+
+    @property
+    def param(self) -> str:
+        return self.format.param if self.format else "tools"
+
+
+def schema_text(schema: Mapping[str, Any], param: str) -> str:
+    try:
+        return json.dumps({**schema, "x-guidance": JSON_OPTIONS}, ensure_ascii=False)
+    except RecursionError:
+        raise InvalidRequest("The schema is nested too deeply", param=param) from None
+
+
+def source(format: Format | None, calls: Calls | None, manner: Manner, special: Mapping[str, int]) -> Source:
+    """`special` has the marks that a grammar can name only by their token ids."""
+    if not calls and not (manner.thinking or manner.may_think):
+        return Source(format, None)
+
+    def literal(text: str) -> str:
+        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, (*MARKS, PYTHON_TAG)))})", text))
+        return " ".join(f"<[{special[piece]}]>" if piece in special else json.dumps(piece) for piece in pieces)
+
+    def up_to(name: str, mark: str) -> str:
+        return f"{name}: TEXT {literal(mark)}" if mark in special else f"{name}[lazy]: TEXT {literal(mark)}"
+
+    rules, answers = ["TEXT: /(?s:.*)/"], ["@answer"] if format and not (calls and calls.forced) else []
+    if calls:
+        convention = manner.convention
+        assert convention
+        rules += _call_rules(calls, convention, literal)
+        marker = literal(convention.marker)
+        if convention.leading and PYTHON_TAG in special:
+            answers.append(f"{literal(PYTHON_TAG)} {marker} calls")
+        if calls.forced or format:
+            answers.append(f"{marker} calls")
+        else:
+            answers += "TEXT", "preamble calls"
+            rules.append(
+                f"preamble[lazy]: /\\s*/ {marker}" if convention.leading else up_to("preamble", convention.marker)
+            )
+    rules.append(f"reply: {' | '.join(answers)}")
+    if manner.thinking or manner.may_think:
+        rules.append(up_to("thought", END_THINK))
+        opening = "" if manner.thinking else literal(THINK)
+        if not manner.thinking and THINK not in special and "TEXT" in answers:
+            opening = "opening"  # or the text would swallow it
+            rules.append(f"opening[lazy]: /\\s*/ {literal(THINK)}")
+        gap = "" if "TEXT" in answers and not (manner.convention and manner.convention.leading) else f"{_SPACE} "
+        rules.append(f"start: {opening} thought {gap}reply" + ("" if manner.thinking else " | reply"))
+    else:
+        rules.append("start: reply")
+    return Source(format if "@answer" in answers else None, "\n".join(rules))
+
+
+def _call_rules(calls: Calls, convention: Convention, literal: Callable[[str], str]) -> list[str]:
+    schemas = {each.name: schema_text(_arguments(each, calls.forced), "tools") for each in calls.functions}
+    numbers = {schema: i for i, schema in enumerate(dict.fromkeys(schemas.values()))}
+    choices = (f"{literal(name + convention.middle)} arguments_{numbers[schema]}" for name, schema in schemas.items())
+    more = f"({literal(convention.between)} call)*" if calls.several and convention.between else ""
+    space = '" "? ' * (convention == MISTRAL)  # its older tokenizers begin each text with one
+    return [
+        f"calls: {space}{literal(convention.opening)} call {more} {literal(convention.closing)}",
+        f"call: {' | '.join(choices)}",
+        *(f"arguments_{i}: %json {schema}" for schema, i in numbers.items()),
+    ]
+
+
+def _arguments(function: Declaration, forced: bool) -> dict[str, Any]:
+    if not (forced or function.strict):
+        return {"type": "object"}
+    schema = function.parameters or {"properties": {}}
+    if schema.get("type", "object") != "object":
+        raise InvalidRequest(f"The parameters of {function.name!r} must have the type 'object'", param="tools")
+    known, required = schema.get("properties"), schema.get("required", [])
+    # A schema allows any other argument unless it says not to, which no function expects.
+    closed = schema.keys() <= _PLAIN_OBJECT and isinstance(known, dict) and isinstance(required, list)
+    closed = closed and all(isinstance(name, str) and name in schema["properties"] for name in required)
+    return {**schema, "type": "object", **({"additionalProperties": False} if closed else {})}
