@@ -73,7 +73,7 @@ class Server:
 
     @cached_property
     def openai(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True)
 
     @cached_property
     def model(self):

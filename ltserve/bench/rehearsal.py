@@ -63,7 +63,7 @@ def _serving(arguments: list[str], key: str) -> Iterator[subprocess.Popen[bytes]
     # Variables that were meant for a real server must not reach this one.
     kept = ("LT_CACHE_DIR", "LT_CPU_ISA")
     env = {name: value for name, value in os.environ.items() if name in kept or not name.startswith("LT_")}
-    env |= {"LT_API_KEY": key, "WORLD_SIZE": "1"}
+    env |= {"LT_API_KEY": key, "LT_LOG_REQUESTS": "false", "WORLD_SIZE": "1"}
     command = [sys.executable, "-P", "-c", "from ltserve.cli.serve import main; main()", *arguments]
     process = subprocess.Popen(command, env=env, stdout=sys.stderr)
     try:

@@ -1,6 +1,7 @@
 """What all commands share: the model argument, `LT_*` variables, logging and how errors are shown."""
 
 import logging
+import select
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -107,9 +108,15 @@ def build_spec(
     )
 
 
+def _writable(record: logging.LogRecord) -> bool:
+    """A log that nobody reads must not stop a server, so its lines are dropped. Those for requests do not even wait."""
+    return bool(select.select([], [sys.stderr], [], 0 if record.name == "ltserve.requests" else 1)[1])
+
+
 def run(command: Callable[..., None]) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler()
+    handler.addFilter(_writable)
     logging.getLogger("ltserve").addHandler(handler)
     logging.getLogger("ltserve").setLevel(logging.INFO)
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -102,6 +102,10 @@ def lt_serve(
     metrics_prefix: Annotated[
         MetricsPrefix, typer.Option(help="vllm suits dashboards and gateways that were made for it.")
     ] = _SERVER.metrics_prefix,
+    log_requests: Annotated[bool, typer.Option(help="A line of JSON for each, without its text.")] = True,
+    otlp_traces_endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="Send a span for each request there, as OTLP over HTTP.")
+    ] = None,
     worker_secret: Annotated[
         str | None, typer.Option(help="Under torchrun: what the hosts prove to each other.")
     ] = None,
@@ -171,6 +175,8 @@ def lt_serve(
         ssl_certfile,
         ssl_keyfile,
         metrics_prefix,
+        log_requests,
+        otlp_traces_endpoint,
     )
     listener = _listen(host, port)
     started: Future[list[runtimes.Runtime]] = Future()

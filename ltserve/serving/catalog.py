@@ -12,14 +12,14 @@ from ltserve.engine.engine import Engine
 from ltserve.engine.runtimes import Runtime
 from ltserve.package.reader import Package
 from ltserve.serving import caller
+from ltserve.serving.data.records import Model
+from ltserve.serving.data.store import Store
 from ltserve.serving.embedder import Embedder
 from ltserve.serving.monitor import Monitor
 from ltserve.serving.offload import Offload
 from ltserve.serving.params import TokenizeParams
 from ltserve.serving.predictor import VERSION, Predictor
 from ltserve.serving.service import Service
-from ltserve.serving.tuning.records import Model
-from ltserve.serving.tuning.store import Store
 from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, some
 from ltserve.spec.options import ServerOptions
 from ltserve.text.model import TemplateChoice

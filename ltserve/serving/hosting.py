@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ltserve.engine.runtimes import Runtime
 from ltserve.host.tasks import race
 from ltserve.serving.catalog import Catalog
-from ltserve.serving.tuning.store import Store
+from ltserve.serving.data.store import Store
 from ltserve.spec.options import ServerOptions
 from ltserve.text.model import TemplateChoice
 

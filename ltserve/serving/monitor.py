@@ -11,8 +11,8 @@ from ltserve.host import allocator, limits
 from ltserve.profiling import exposition, gpus, snapshot
 from ltserve.profiling.ledger import FRONT, Account, Ledger
 from ltserve.profiling.snapshot import ModelSnapshot, Snapshot
+from ltserve.serving.data.records import Status
 from ltserve.serving.service import Service
-from ltserve.serving.tuning.records import Status
 
 FRESH_SECONDS = 0.25  # `/metrics` needs no key, and a reading takes a worker's time
 

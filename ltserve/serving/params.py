@@ -9,13 +9,15 @@ from msgspec import Meta, Struct
 
 from ltserve.text.messages import Message
 
+MAX_TOOLS = 256
+
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 TokenId = Count
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 StopString = Annotated[str, Meta(max_length=1024)]
 Choices = Annotated[list[str], Meta(min_length=1)]
-Tools = Annotated[list[dict[str, Any]], Meta(max_length=256)]
+Tools = Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)]
 ToolMode = Literal["auto", "none", "required"]
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
@@ -63,8 +65,10 @@ class Params(Struct, frozen=True, kw_only=True):
     model: str | None = None
 
 
-class GenerationParams(Params, frozen=True, kw_only=True):
-    n: Annotated[int, Meta(ge=1, le=128)] = 1
+class SamplingParams(Params, frozen=True, kw_only=True):
+    user: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
@@ -76,6 +80,9 @@ class GenerationParams(Params, frozen=True, kw_only=True):
     presence_penalty: Penalty = 0.0
     logit_bias: Annotated[dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=4096)] = {}
 
+
+class GenerationParams(SamplingParams, frozen=True, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
     min_tokens: Count = 0
     ignore_eos: bool = False
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = []
@@ -89,12 +96,9 @@ class GenerationParams(Params, frozen=True, kw_only=True):
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
 
-    user: str = ""
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
 
     @property
     def stop_strings(self) -> list[str]:

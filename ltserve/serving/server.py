@@ -8,17 +8,21 @@ import socket
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 import uvloop
 
 from ltserve.engine.runtimes import Runtime
 from ltserve.host.tasks import race
 from ltserve.serving.access import Keys
+from ltserve.serving.batches.runner import BatchRunner
 from ltserve.serving.catalog import Catalog
 from ltserve.serving.grpc import transport as grpc
 from ltserve.serving.hosting import Hosting
+from ltserve.serving.http import answers
 from ltserve.serving.http import transport as http
 from ltserve.serving.http.app import create_app
+from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.tls import Certificate
 from ltserve.spec.errors import LtserveError
@@ -43,6 +47,7 @@ class _Server:
             raise LtserveError("--ssl-keyfile needs --ssl-certfile")
         self._certificate = Certificate(options.ssl_certfile, options.ssl_keyfile) if options.ssl_certfile else None
         self._keys = Keys(options.api_key, options.admin_key)
+        self._journal = Journal(logged=options.log_requests, otlp_endpoint=options.otlp_traces_endpoint)
         self._hosting = Hosting(sources, options)
         self._listener, self._grpc_port = listener, options.grpc_port
         self._lifecycle = Lifecycle()
@@ -53,19 +58,27 @@ class _Server:
             asyncio.get_running_loop().add_signal_handler(number, signals.release)
         host, port = self._listener.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host
+        shared = self._lifecycle, self._keys, self._journal
         # The engines stop first, so that the requests they fail can still tell their clients.
         async with (
-            http.listening(create_app(self._lifecycle, self._keys), self._listener, self._certificate),
-            grpc.listening(self._lifecycle, self._keys, host, self._grpc_port, self._certificate) as grpc_port,
+            http.listening(create_app(*shared), self._listener, self._certificate),
+            grpc.listening(*shared, host, self._grpc_port, self._certificate) as grpc_port,
         ):
             address = f"http{'s' if self._certificate else ''}://{host}:{port}, and gRPC at {host}:{grpc_port}"
             await race(self._host(runtimes, address), self._drain_on(signals))
 
     async def _host(self, runtimes: Future[list[Runtime]], address: str) -> None:
-        def announce(catalog: Catalog) -> None:
-            log.info("Serving %s at %s", ", ".join(catalog.models), address)
+        ready: asyncio.Future[Catalog] = asyncio.get_running_loop().create_future()
 
-        await self._hosting.run(await asyncio.wrap_future(runtimes), self._lifecycle.open, announce)
+        async def once_ready() -> None:
+            log.info("Serving %s at %s", ", ".join((catalog := await ready).models), address)
+            if service := catalog.tuned:
+                answer = partial(answers.answer_line, self._lifecycle)
+                await BatchRunner(service.batches, service.files, answer, service.engine.max_sequences).run()
+            await asyncio.Event().wait()
+
+        started = await asyncio.wrap_future(runtimes)
+        await race(once_ready(), self._hosting.run(started, self._lifecycle.open, ready.set_result))
 
     async def _drain_on(self, signals: asyncio.Semaphore) -> None:
         await signals.acquire()

@@ -9,8 +9,12 @@ from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
 from ltserve.serving import caller, constraints
+from ltserve.serving.batches.book import Batches
 from ltserve.serving.choice import Echo, Prompt
 from ltserve.serving.completion import Completion
+from ltserve.serving.data.files import Files
+from ltserve.serving.data.records import Model
+from ltserve.serving.data.store import Store
 from ltserve.serving.grammars.compiler import Compiler
 from ltserve.serving.offload import Offload, size_of
 from ltserve.serving.params import (
@@ -23,12 +27,10 @@ from ltserve.serving.params import (
     Tools,
 )
 from ltserve.serving.prompts import check_ids, max_characters, split, too_long
-from ltserve.serving.tuning.files import Files
+from ltserve.serving.responses.archive import Archive
 from ltserve.serving.tuning.jobs import Jobs
 from ltserve.serving.tuning.library import Library
-from ltserve.serving.tuning.records import Model
 from ltserve.serving.tuning.runner import Runner
-from ltserve.serving.tuning.store import Store
 from ltserve.spec.errors import InvalidRequest
 from ltserve.spec.options import ServerOptions
 from ltserve.spec.request import Adapter, Guide, Request, Sampling
@@ -65,6 +67,7 @@ class Service:
         self.tokenizer, self._template, self._defaults = text.tokenizer, text.template, text.defaults
         self.piece = text.tokenizer.piece
         self.files, self.library = Files(store), Library(store, engine, self.name, options)
+        self.batches, self.responses = Batches(store), Archive(store)
         self.jobs = Jobs(store, engine, self.library, self.name)
         self.runner = Runner(store, engine, text, self.files, self.library, self.jobs)
         self._grammars = Compiler(text.tokenizer, engine.vocab_size, text.defaults.eos_ids)

@@ -92,3 +92,5 @@ class ServerOptions(Struct, frozen=True):
     ssl_certfile: Path | None = None
     ssl_keyfile: Path | None = None
     metrics_prefix: MetricsPrefix = "ltserve"
+    log_requests: bool = True
+    otlp_traces_endpoint: str | None = None

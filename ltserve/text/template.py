@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import jinja2
 from jinja2 import nodes
@@ -29,7 +29,8 @@ _RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template", "con
 
 class ToolSupport(Struct, frozen=True):
     convention: calls.Convention | None  # None if it writes calls in a way that we cannot read
-    renders: Literal["calls", "tools", "neither"]  # the first is the tools too
+    lists_tools: bool
+    writes_calls: bool
     has_system: bool = True
 
 
@@ -73,13 +74,14 @@ class ChatTemplate:
             return ""
 
         called = rendered(question, {"role": "assistant", "content": "", "tool_calls": [call]})
-        if name in (asked := rendered(question)):
-            if called.count(name) > asked.count(name):
-                return ToolSupport(calls.writer_of(called, name, '{"probe_key": 1}'), "calls")
-            if named := next((each for each in calls.CONVENTIONS if each.marker in self._tool_source), None):
-                return ToolSupport(named, "tools")
+        asked = rendered(question)
+        listed, written = name in asked, called.count(name) > asked.count(name) or "probe_key" in called
+        if listed and written:
+            return ToolSupport(calls.writer_of(called, name, '{"probe_key": 1}'), listed, written)
+        if listed and (named := next((each for each in calls.CONVENTIONS if each.marker in self._tool_source), None)):
+            return ToolSupport(named, listed, written)
         return ToolSupport(
-            calls.HERMES, "neither", "probe" in rendered({"role": "system", "content": "probe"}, question)
+            calls.HERMES, False, written, "Be brief" in rendered({"role": "system", "content": "Be brief"}, question)
         )
 
     def render(
@@ -105,9 +107,9 @@ class ChatTemplate:
 
     def _for_tools(self, turns: list[calls.Turn], tools: list[Any] | None) -> dict[str, Any]:
         support = self.tools
-        if support.renders == "neither":
+        if not support.lists_tools and (tools or not support.writes_calls):
             return {"messages": calls.with_tools_as_text(turns, tools, has_system=support.has_system), "tools": None}
-        if support.renders == "tools" and support.convention:
+        if not support.writes_calls and support.convention:
             return {"messages": calls.with_calls_as_text(turns, support.convention)}
         return {"messages": calls.with_short_ids(turns)} if calls.MISTRAL.marker in self._tool_source else {}
 

@@ -103,11 +103,6 @@ class Tokenizer:
     def _token_bytes(self, token_id: int) -> bytes:
         return self._pieces.decode(self.piece(token_id))
 
-    def source(self) -> str:
-        """As a tokenizer.json, with the tokens that only the config names."""
-        source: str = self._backend.to_str()
-        return source
-
     def check_fits(self, vocab_size: int) -> None:
         check_fits(self._backend, vocab_size)
 

@@ -6,6 +6,7 @@ from collections import deque
 import msgspec
 import pytest
 
+from ltserve.engine.fairness import CALM_STEPS
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
 from ltserve.spec.errors import GenerationFailed
@@ -14,6 +15,20 @@ from ltserve.spec.step import PENDING, ChunkResult, StepPlan, StepResult
 
 SIZE, VOCAB, POISON, SLOTS = 4, 12, 99, 2
 ADAPTERS = [None, None, *(Adapter(str(i), "") for i in range(1, 5))]
+
+
+class Parity:
+    """A grammar: the tokens are even and odd in turn."""
+
+    def __init__(self):
+        self.count = 0
+
+    def allowed(self, draft):
+        fitting = next((i for i, token in enumerate(draft) if (self.count + i + token) % 2), len(draft))
+        return [bytes([(self.count + i) % 2]) for i in range(fitting + 1)]
+
+    def advance(self, tokens):
+        self.count += len(tokens)
 
 
 def choose(context, choice, banned):
@@ -29,7 +44,8 @@ def score(context):
 def undisturbed(request):
     tokens = list(request.prompt)
     for i in range(request.max_tokens):
-        tokens.append(choose(tokens, request.sampling.choice, request.stop_ids if i < request.min_tokens else ()))
+        banned = [*request.stop_ids] * (i < request.min_tokens) + [*range(1 - i % 2, VOCAB, 2)] * bool(request.guide)
+        tokens.append(choose(tokens, request.sampling.choice, banned))
         if tokens[-1] in request.stop_ids:
             break
     scored = range(2, len(request.prompt) + 1) if request.prompt_logprobs is not None else ()
@@ -84,8 +100,9 @@ class Worker:
         if draw := chunk.draw:
             if draw.sampling.reads_history:
                 assert [context[-1] if token == PENDING else token for token in draw.history] == context
-            for end in range(len(context) - draw.draft, len(context) + 1):
-                banned = draw.banned if end < draw.banned_until else ()
+            for turn, end in enumerate(range(len(context) - draw.draft, len(context) + 1)):
+                banned = draw.banned * (end < draw.banned_until)
+                banned += range(1 - draw.allowed[turn][0], VOCAB, 2) if draw.allowed else ()
                 result.tokens.append(choose(context[:end], draw.sampling.choice, banned))
                 if result.tokens[-1:] != context[end : end + 1]:
                     break
@@ -106,8 +123,8 @@ class Bench:
         )
         self.worker, self.events, self.budget, self.stages = Worker(), {}, max_tokens, stages
 
-    def submit(self, request):
-        self.scheduler.waiting.append(sequence := Sequence(request, 0))
+    def submit(self, request, call=None):
+        self.scheduler.waiting.append(sequence := Sequence(request, 0, len(self.events) if call is None else call))
         self.events[sequence] = []
         return sequence
 
@@ -141,7 +158,7 @@ def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, 
         set(),
     )
     prefixes = [rng.choices(range(VOCAB), k=24) for _ in range(3)]
-    for _ in range(200):
+    for call in range(200):
         prompt = rng.choice(prefixes)[: rng.randrange(25)] + rng.choices(range(VOCAB), k=rng.randint(1, 9))
         if rng.random() < 0.03:
             prompt[rng.randrange(len(prompt))] = POISON
@@ -151,9 +168,12 @@ def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, 
             "min_tokens": rng.choice([0, 3]),
             "prompt_logprobs": rng.choice([None, None, 0]),
             "adapter": rng.choice(ADAPTERS),
+            "client": rng.choice("aaab"),
+            "background": rng.random() < 0.2,
         }
         for choice in range(rng.choice([1, 2])):
-            bench.submit(Request(prompt, sampling=Sampling(choice=choice, presence_penalty=choice), **options))
+            guide, sampling = Parity() if rng.random() < 0.2 else None, Sampling(choice=choice, presence_penalty=choice)
+            bench.submit(Request(prompt, sampling=sampling, guide=guide, **options), call)
         for _ in range(rng.randrange(8)):
             bench.advance()
         if rng.random() < 0.2 and (live := [*bench.scheduler.running, *list(bench.scheduler.waiting)[:2]]):
@@ -230,6 +250,53 @@ def test_a_stream_keeps_its_pace_beside_a_long_prompt():
     for _ in range(15):
         bench.advance()
     assert len(bench.events[stream]) == 16
+
+
+def steps_until_answered(bench, sequence):
+    for steps in range(1000):
+        if bench.events[sequence]:
+            return steps
+        bench.advance()
+    raise AssertionError("it starves")
+
+
+def test_a_short_prompt_passes_huge_ones_which_still_get_on():
+    bench = Bench(blocks=400)
+    huge = [bench.submit(Request([token] * 300, 1)) for token in (1, 1, 2)]
+    bench.advance()
+    for _ in range(20):
+        assert steps_until_answered(bench, bench.submit(Request([3] * 4, 1))) <= 3  # one was in flight
+    assert huge[0].confirmed >= 40 * 5
+
+
+@pytest.mark.parametrize("greedy", [{"client": "greedy"}, {"background": True}, {}], ids=["client", "batch", "call"])
+@pytest.mark.parametrize("blocks", [400, 24])
+def test_a_newcomer_does_not_wait_for_the_greedy(greedy, blocks):
+    bench = Bench(blocks=blocks)
+    crowd = [bench.submit(Request([i % VOCAB] * 13, 40, **greedy), None if greedy else -1) for i in range(50)]
+    for _ in range(10):
+        bench.advance()
+    assert steps_until_answered(bench, bench.submit(Request([5, 6, 7], 1))) <= 3
+    bench.drain()
+    assert all(sequence.tokens[13:] == undisturbed(sequence.request)[0] for sequence in crowd)
+
+
+def test_background_work_holds_back_while_live_requests_are_about():
+    bench = Bench(blocks=4000, max_tokens=100)
+    bench.submit(Request([1] * 9000, 1, background=True))
+
+    def next_steps():
+        bench.advance()
+        while plan := bench.scheduler.plan():
+            bench.worker.send(plan)
+        return [[len(chunk.tokens) for chunk in plan.chunks] for plan in bench.worker.plans]
+
+    assert next_steps() == [[100], [100]]
+    bench.submit(Request([2] * 12, 2))
+    assert [next_steps() for _ in range(4)] == [[[100], [12]], [[12], [1, 6]], [[1, 6]], [[6]]]
+    for _ in range(CALM_STEPS):
+        bench.advance()
+    assert next_steps() == [[100], [100]]
 
 
 def test_blocks_that_were_used_are_reused_before_fresh_ones():

@@ -1,5 +1,6 @@
 """Our own gRPC protocol, beside HTTP on the same server."""
 
+import json
 import signal
 import socket
 import ssl
@@ -57,6 +58,39 @@ def test_the_shipped_descriptors_are_those_of_the_protos(tmp_path):
     paths = tmp_path / "fresh", PROTOS / "descriptors.binpb"
     fresh, shipped = (descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes()) for path in paths)
     assert fresh == shipped, "run `make protos`"
+
+
+def test_constraints_and_tools_are_https(tiny_server, client):
+    schema = {"type": "object", "properties": {"z": {"type": "boolean"}, "a": {"enum": [1, 2]}}, "required": ["z", "a"]}
+    shared = {"seed": 1, "max_tokens": 60}
+    constrained = {"prompt": "Hi", "structured_outputs": {"choice": ["yes", "no"]}, **shared}
+    expected = post(tiny_server, COMPLETIONS, **constrained)["choices"][0]["text"]
+    assert client.Complete(pb.CompletionRequest(**constrained)).choices[0].text == expected
+
+    call = {"name": "pick", "arguments": '{"z": true}'}
+    turns = [{"role": "assistant", "tool_calls": [{"id": "1", "function": call}]}, {"role": "tool", "content": "no"}]
+    tools = [{"type": "function", "function": {"name": "pick", "parameters": schema}}]
+    named = {"type": "function", "function": {"name": "pick"}}
+    whole = post(
+        tiny_server, CHAT, messages=HI + turns, tools=tools, tool_choice=named, return_token_ids=True, **shared
+    )
+    request = pb.ChatRequest(
+        messages=[*HI, turns[0] | {"tool_calls": [call | {"id": "1"}]}, turns[1]],
+        tools=[{"name": "pick", "parameters": json.dumps(schema)}],
+        tool_choice="function:pick",
+        return_token_ids=True,
+        **shared,
+    )
+    replies = list(stream := client.ChatStream(request, metadata=[("x-request-id", "grpc-1")]))
+    pieces = [piece for reply in replies for piece in reply.choices[0].tool_calls]
+    assert replies[0].prompt_token_ids == whole["prompt_token_ids"]
+    (expected,) = whole["choices"][0]["message"]["tool_calls"]
+    assert {"name": pieces[0].name, "arguments": "".join(piece.arguments for piece in pieces)} == expected["function"]
+    assert (replies[-1].choices[0].finish_reason, dict(stream.trailing_metadata())) == (
+        "tool_calls",
+        {"x-request-id": "grpc-1"},
+    )
+    assert '"request_id":"grpc-1","client":"127.0.0.1","protocol":"grpc"' in tiny_server.log
 
 
 @pytest.mark.parametrize(

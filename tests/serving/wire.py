@@ -13,7 +13,7 @@ HI = [{"role": "user", "content": "Hi"}]
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 ROUTES = [
-    (method, route.path) for route in create_app(Lifecycle(), Keys(None, None)).routes for method in route.methods
+    (method, route.path) for route in create_app(Lifecycle(), Keys(None, None), None).routes for method in route.methods
 ]
 
 

@@ -77,10 +77,10 @@ def test_pairs_and_preferences(read, smol):
     assert (data.method, trained(smol, data.examples[0])) == ("dpo", ["Hello<|im_end|>", "Go away<|im_end|>"])
 
 
-def test_tools_train_where_the_template_has_them(read, smol):
+def test_tools_train_as_the_template_has_them_or_else_by_the_fallback(read, smol):
     assert trained(smol, read(smol, [TOOL_USE], WITH_TOOLS).examples[0]) == ["land()<|im_end|>"]
-    with pytest.raises(LtserveError, match="line 1: it has `tools`, and the chat template has no place"):
-        read(smol, [TOOL_USE])
+    call = '<tool_call>\n{"name": "land", "arguments": {}}\n</tool_call><|im_end|>'
+    assert trained(smol, read(smol, [TOOL_USE]).examples[0]) == [call]
 
 
 def test_the_template_is_sandboxed(read, smol):

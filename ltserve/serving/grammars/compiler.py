@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from ltserve.serving.grammars import limits
 from ltserve.serving.grammars.guide import MatcherGuide
+from ltserve.serving.grammars.vocabulary import Vocabulary
 from ltserve.spec.errors import InvalidRequest, Overloaded
 from ltserve.spec.request import Guide
 from ltserve.text import grammars
@@ -28,15 +29,16 @@ KEPT, AT_ONCE, MOST_WAITING = 64, 2, 256
 class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
-        self._vocabulary: LLTokenizer | None = None  # at the first use, as it takes half a second
-        self._special: dict[str, int] = {}
+        self._vocabulary: LLTokenizer | None = None  # at the first use, as most servers have none
+        ids = {mark: tokenizer.token_id(mark) for mark in (*MARKS, PYTHON_TAG)}
+        self._special = {mark: i for mark, i in ids.items() if i is not None and i in tokenizer.control_ids}
         self._kept: OrderedDict[Source, tuple[LLMatcher, bytes]] = OrderedDict()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
         self._trials, self._waiting = asyncio.Semaphore(AT_ONCE), 0
 
     async def guides(self, format: Format | None, calls: Calls | None, manner: Manner, count: int) -> list[Guide]:
         def write() -> Source:
-            self._load()
+            self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer, self._vocab_size, self._eos_ids).compiled
             return grammars.source(format, calls, manner, self._special)
 
         source = await self._aside(write)
@@ -46,25 +48,10 @@ class Compiler:
         self._kept.move_to_end(source)
         if len(self._kept) > KEPT:
             self._kept.popitem(last=False)
-        return await self._aside(lambda: [MatcherGuide(matcher.deep_copy(), mask) for _ in range(count)])
+        return await self._aside(lambda: [MatcherGuide(matcher.deep_copy(), mask, self._eos_ids) for _ in range(count)])
 
     async def _aside(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-
-    def _load(self) -> None:
-        if self._vocabulary:
-            return
-        if not self._eos_ids:
-            raise InvalidRequest("This model has no end-of-sequence token, so it cannot finish a constrained reply")
-        try:
-            vocabulary = LLTokenizer(
-                self._tokenizer.source(), self._vocab_size, sorted(self._eos_ids), LLTokenizer.json_slices()
-            )
-        except ValueError as error:
-            raise InvalidRequest(f"This model's tokenizer cannot be constrained: {error!s:.300}") from None
-        ids = {mark: self._tokenizer.token_id(mark) for mark in (*MARKS, PYTHON_TAG)}
-        self._special = {mark: i for mark, i in ids.items() if i is not None and vocabulary.is_special_token(i)}
-        self._vocabulary = vocabulary
 
     async def _compile(self, source: Source) -> tuple[LLMatcher, bytes]:
         if (size := len(encoded := msgspec.json.encode(source))) > limits.MAX_BYTES:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -13,7 +14,9 @@ from grpc import StatusCode
 
 from ltserve.serving.access import Keys
 from ltserve.serving.bodies import BODY_SECONDS, MAX_BODY_BYTES
+from ltserve.serving.caller import CALLER, Caller, current
 from ltserve.serving.grpc.messages import POOL, message_class
+from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec import errors
 
@@ -70,33 +73,48 @@ class Method:
     most_bytes: int = MAX_BODY_BYTES
 
 
-def handlers(service: str, methods: dict[str, Method], lifecycle: Lifecycle, keys: Keys) -> dict[str, Any]:
+def handlers(
+    service: str, methods: dict[str, Method], lifecycle: Lifecycle, keys: Keys, journal: Journal
+) -> dict[str, Any]:
     """All are streams to grpc, which the wire does not show. So no message is taken in before its key is checked."""
 
-    def guarded(method: Method, request_class: Any) -> Any:
+    def guarded(name: str, method: Method, request_class: Any) -> Any:
         async def handle(_: object, context: Context) -> None:
+            given, code = {key: str(value) for key, value in context.invocation_metadata() or ()}, StatusCode.CANCELLED
+            CALLER.set(caller := Caller.of(given.get("x-request-id"), _address(context.peer())))
             try:
+                context.set_trailing_metadata((("x-request-id", caller.id),))
                 if not method.keyless:
-                    given = dict(context.invocation_metadata() or ()).get("authorization", "")
-                    keys.check(str(given).encode(errors="replace"), inference=method.inference)
+                    keys.check(given.get("authorization", "").encode(errors="replace"), inference=method.inference)
                 with nullcontext() if method.probe else lifecycle.admit():
                     call = Call(context, request_class, method.most_bytes)
                     if (request := await call.read()) is None:
                         raise errors.InvalidRequest("The call has no message")
                     if (reply := await method.run(request, call)) is not None:
                         await call.send(reply)
+                code = StatusCode.OK
             except Exception as error:
                 if not context.done() and not context.cancelled():
                     code, details = _status(error)
                     context.set_code(code)
                     context.set_details(details.encode(errors="replace")[:_MAX_DETAILS].decode(errors="ignore"))
+                    caller.error = code.name
+            finally:
+                if not method.probe:
+                    journal.record(caller, "grpc", f"{service}/{name}", code.name, given.get("traceparent"))
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
     described = POOL.FindServiceByName(service).methods_by_name
     return {
-        name: guarded(method, message_class(described[name].input_type.full_name)) for name, method in methods.items()
+        name: guarded(name, method, message_class(described[name].input_type.full_name))
+        for name, method in methods.items()
     }
+
+
+def _address(peer: str) -> str:
+    """From such as `ipv4:127.0.0.1:5000`, as HTTP has it."""
+    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
 def _status(error: Exception) -> tuple[StatusCode, str]:
@@ -106,5 +124,5 @@ def _status(error: Exception) -> tuple[StatusCode, str]:
         return StatusCode.CANCELLED, "The client has left"
     if code := next((code for kind, code in _CODES.items() if isinstance(error, kind)), None):
         return code, str(error)
-    log.error("A request failed unexpectedly", exc_info=error)
+    log.error("The request %s failed unexpectedly", current().id, exc_info=error)
     return StatusCode.INTERNAL, "Internal error; the server's log has the details"

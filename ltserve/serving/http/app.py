@@ -7,39 +7,21 @@ from starlette.exceptions import HTTPException
 from ltserve.profiling import pages
 from ltserve.serving.access import Keys
 from ltserve.serving.bodies import parse
-from ltserve.serving.embedder import Embedder
-from ltserve.serving.http import inference, resources, tuning
+from ltserve.serving.http import answers, batches, files, inference, openapi, resources, responses, tuning
 from ltserve.serving.http.errors import error_response
-from ltserve.serving.http.guard import Guard
-from ltserve.serving.http.replies import ChatReply, TextReply, json_response
+from ltserve.serving.http.guard import PROBES, Guard
+from ltserve.serving.http.replies import json_response
+from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.params import ChatParams, CompletionParams, DetokenizeParams, EmbeddingParams, TokenizeParams
+from ltserve.serving.params import DetokenizeParams, TokenizeParams
 from ltserve.serving.service import Service
 
 
-def create_app(lifecycle: Lifecycle, keys: Keys) -> FastAPI:
+def create_app(lifecycle: Lifecycle, keys: Keys, journal: Journal) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
-    app.add_middleware(Guard, lifecycle=lifecycle, keys=keys)
-    tuning.add_routes(app, lifecycle)
-    inference.add_routes(app, lifecycle)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        params = parse(request.state.body, CompletionParams)
-        service = lifecycle.catalog.find(params.model, Service)
-        return await TextReply(service, await service.complete(params)).response()
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        params = parse(request.state.body, ChatParams)
-        service = lifecycle.catalog.find(params.model, Service)
-        return await ChatReply(service, await service.chat(params)).response()
-
-    @app.post("/v1/embeddings")
-    async def embeddings(request: Request) -> Response:
-        params = parse(request.state.body, EmbeddingParams)
-        embedder = lifecycle.catalog.find(params.model, Embedder)
-        return json_response(resources.embeddings(embedder.name, await embedder.embed(params), params.encoding_format))
+    app.add_middleware(Guard, lifecycle=lifecycle, keys=keys, journal=journal)
+    for routes in answers, responses, batches, files, tuning, inference:
+        routes.add_routes(app, lifecycle)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -49,11 +31,11 @@ def create_app(lifecycle: Lifecycle, keys: Keys) -> FastAPI:
     async def model(request: Request) -> Response:
         return json_response(resources.model(lifecycle.catalog.card(request.path_params["name"])))
 
-    @app.post("/tokenize")
+    @app.post("/tokenize", **openapi.takes(TokenizeParams))
     async def tokenize(request: Request) -> Response:
         return json_response(await lifecycle.catalog.tokenize(parse(request.state.body, TokenizeParams)))
 
-    @app.post("/detokenize")
+    @app.post("/detokenize", **openapi.takes(DetokenizeParams))
     async def detokenize(request: Request) -> Response:
         params = parse(request.state.body, DetokenizeParams)
         return json_response({"prompt": await lifecycle.catalog.find(params.model, Service).detokenize(params)})
@@ -71,7 +53,7 @@ def create_app(lifecycle: Lifecycle, keys: Keys) -> FastAPI:
     async def metrics() -> Response:
         return Response(await lifecycle.catalog.monitor.metrics(), media_type="text/plain; version=0.0.4")
 
-    @app.get("/profile")
+    @app.get("/profile", **openapi.takes(query=["kernels"]))
     async def profile(request: Request) -> Response:
         kernels = request.query_params.get("kernels") == "true"
         return json_response(await lifecycle.catalog.monitor.snapshot(kernels=kernels))
@@ -79,6 +61,10 @@ def create_app(lifecycle: Lifecycle, keys: Keys) -> FastAPI:
     @app.get("/dashboard")
     async def dashboard() -> Response:
         return HTMLResponse(pages.dashboard(), headers={"x-frame-options": "DENY"})
+
+    @app.get("/openapi.json")
+    async def document() -> Response:
+        return json_response(openapi.document(app, PROBES))
 
     return app
 

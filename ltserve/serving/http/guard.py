@@ -12,7 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ltserve.host.tasks import race
 from ltserve.serving.access import Keys
 from ltserve.serving.bodies import BODY_SECONDS, MAX_BODY_BYTES, MAX_TENSOR_BYTES
+from ltserve.serving.caller import CALLER, Caller
 from ltserve.serving.http.errors import error_response
+from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec.errors import Forbidden, TooLarge
 from ltserve.text.dataset import MAX_FILE_BYTES
@@ -21,12 +23,13 @@ from ltserve.text.dataset import MAX_FILE_BYTES
 PROBES = frozenset({"/health", "/live", "/metrics", "/dashboard"})
 # All that the API key opens where there is an admin key. A new route needs the admin key until it is listed here.
 INFERENCE = re.compile(
-    r"POST /(v1/completions|v1/chat/completions|v1/embeddings|tokenize|detokenize|v2/models/.+/infer)"
-    r"|GET /(v1/models|v2)(/.*)?"
+    r"POST /(v1/completions|v1/chat/completions|v1/responses|v1/embeddings|tokenize|detokenize|v2/models/.+/infer)"
+    r"|GET /(v1/models|v2)(/.*)?|GET /openapi\.json|(GET|DELETE) /v1/responses/.+"
 )
 KEYED_PROBES = re.compile(r"GET /v2/(health/live|health/ready|models/.+/ready)")
 MAX_UPLOAD_BYTES = MAX_FILE_BYTES + (64 << 10)  # the file and its form
 UPLOAD_SECONDS = 3600
+LEFT = 499  # as nginx logs a client who did so before the reply
 
 
 class Guard:
@@ -35,17 +38,32 @@ class Guard:
     An upload is not held in memory: its route reads it as it comes.
     """
 
-    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, keys: Keys) -> None:
-        self._app = app
-        self._lifecycle = lifecycle
-        self._keys = keys
+    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, keys: Keys, journal: Journal) -> None:
+        self._app, self._lifecycle, self._keys, self._journal = app, lifecycle, keys, journal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call, headers, status = f"{scope['method']} {scope['path']}", Headers(scope=scope), LEFT
+        CALLER.set(caller := Caller.of(headers.get("x-request-id"), (scope.get("client") or [""])[0]))
+
+        async def marking(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, mark = message["status"], (b"x-request-id", caller.id.encode())
+                message = {**message, "headers": [*message["headers"], mark]}
+            await send(message)
+
+        try:
+            await self._serve(call, headers, scope, receive, marking)
+        finally:
+            if scope["path"] not in PROBES and not KEYED_PROBES.fullmatch(call):
+                route = f"{scope['method']} {scope['route'].path_format}" if "route" in scope else None
+                self._journal.record(caller, "http", route, status, headers.get("traceparent"))
+
+    async def _serve(self, call: str, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["path"] in PROBES:
                 await self._app(scope, receive, send)
                 return
-            call, headers = f"{scope['method']} {scope['path']}", Headers(scope=scope)
             self._check_access(headers, inference=INFERENCE.fullmatch(call) is not None)
             with nullcontext() if KEYED_PROBES.fullmatch(call) else self._lifecycle.admit():
                 if call == "POST /v1/files":

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from ltserve import __version__
 from ltserve.serving.bodies import check_value_count
+from ltserve.serving.http.openapi import takes
 from ltserve.serving.http.replies import Json, json_response
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.predictor import MAX_LISTED_VALUES, VERSION, Input, Predictor, check_parameters, numbers
@@ -49,7 +50,8 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
 
         def add(handler: Any) -> Any:
             for version in "/versions/{version}", "":
-                app.add_api_route(f"/v2/models/{{name:path}}{version}{end}", handler, methods=[method])
+                body = takes(_Request if method == "POST" else None)
+                app.add_api_route(f"/v2/models/{{name:path}}{version}{end}", handler, methods=[method], **body)
 
         return add
 

@@ -1,13 +1,15 @@
-"""Models, embeddings, files and jobs in OpenAI's shapes."""
+"""Models, embeddings, files, jobs and batches in OpenAI's shapes."""
 
 import base64
+from typing import get_args
 
 import msgspec
 
+from ltserve.serving.batches.book import WINDOW_SECONDS
 from ltserve.serving.catalog import Card
+from ltserve.serving.data.records import Batch, BatchStatus, Checkpoint, Event, File, Job
 from ltserve.serving.embedder import Embeddings
 from ltserve.serving.http.replies import Json
-from ltserve.serving.tuning.records import Checkpoint, Event, File, Job
 
 _OPENAI_HYPERPARAMETERS = ("n_epochs", "batch_size", "learning_rate_multiplier")
 _JOB_FIELDS = ("id", "created_at", "model", "status", "seed", "metadata", "training_file", "validation_file")
@@ -51,6 +53,20 @@ def job(row: Job, estimated_finish: int | None) -> Json:
         "integrations": [],
         "hyperparameters": {name: settings[name] for name in _OPENAI_HYPERPARAMETERS},
         "method": {"type": row.method, row.method: {"hyperparameters": settings}},
+    }
+
+
+def batch(row: Batch) -> Json:
+    times = {f"{status}_at": row.reached.get(status) for status in get_args(BatchStatus) if status != "validating"}
+    faults = [msgspec.structs.asdict(fault) | {"param": None} for fault in row.faults]
+    return times | {
+        **{name: getattr(row, name) for name in ("id", "created_at", "endpoint", "status", "metadata")},
+        **{f"{name}_id": getattr(row, name) for name in ("input_file", "output_file", "error_file")},
+        "object": "batch",
+        "completion_window": "24h",
+        "expires_at": row.created_at + WINDOW_SECONDS,
+        "request_counts": {"total": row.total, "completed": row.completed, "failed": row.failed},
+        "errors": {"object": "list", "data": faults} if faults else None,
     }
 
 

@@ -1,1 +1,1 @@
-"""What a server keeps and trains: uploaded files, fine-tuning jobs, and adapters by name."""
+"""Adapters by name, and the jobs that make them."""

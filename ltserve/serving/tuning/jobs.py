@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from ltserve.engine.engine import Engine
 from ltserve.host.files import digest
 from ltserve.jobs import recipes
-from ltserve.serving.tuning.files import UPLOAD_PURPOSE
+from ltserve.serving.data.files import UPLOAD_PURPOSE
+from ltserve.serving.data.records import ENDED, Event, Job, Status
+from ltserve.serving.data.store import Record, Store, new_id
 from ltserve.serving.tuning.library import JOB_PREFIX, Library
-from ltserve.serving.tuning.records import ENDED, Event, Job, Status
-from ltserve.serving.tuning.store import Record, Store, new_id
 from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, Overloaded
 from ltserve.spec.training import Method, Settings
 

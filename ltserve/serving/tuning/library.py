@@ -13,8 +13,8 @@ from ltserve.engine.engine import Engine
 from ltserve.host import allocator
 from ltserve.package.adapter import AdapterFiles, other_base
 from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS
-from ltserve.serving.tuning.records import Model
-from ltserve.serving.tuning.store import Store
+from ltserve.serving.data.records import Model
+from ltserve.serving.data.store import Store
 from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, StorageFailed
 from ltserve.spec.options import ServerOptions
 from ltserve.spec.request import Adapter

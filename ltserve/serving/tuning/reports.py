@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from ltserve.jobs.progress import Progress, Step, Validation
 from ltserve.jobs.run import Run
 from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS
-from ltserve.serving.tuning.files import RESULT_PURPOSE
+from ltserve.serving.data.files import RESULT_PURPOSE
+from ltserve.serving.data.records import Checkpoint, Event, File, Job, Model
+from ltserve.serving.data.store import new_id
 from ltserve.serving.tuning.jobs import ACTIVE, Jobs, event
 from ltserve.serving.tuning.library import Library
-from ltserve.serving.tuning.records import Checkpoint, Event, File, Job, Model
-from ltserve.serving.tuning.store import new_id
 from ltserve.spec.request import Adapter
 
 _RECENT_STEPS = 20  # that the finish is estimated from

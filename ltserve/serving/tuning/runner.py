@@ -14,12 +14,12 @@ from ltserve.engine.engine import Engine
 from ltserve.host.tasks import race
 from ltserve.jobs.plan import Brief, Data, DataFault, Plan
 from ltserve.jobs.run import Run
-from ltserve.serving.tuning.files import RESULT_PURPOSE, Files
+from ltserve.serving.data.files import RESULT_PURPOSE, Files
+from ltserve.serving.data.records import Failure, Job, Status
+from ltserve.serving.data.store import Store
 from ltserve.serving.tuning.jobs import ACTIVE, Jobs, event
 from ltserve.serving.tuning.library import Library
-from ltserve.serving.tuning.records import Failure, Job, Status
 from ltserve.serving.tuning.reports import Reporter
-from ltserve.serving.tuning.store import Store
 from ltserve.spec.errors import LtserveError, StorageFailed
 from ltserve.text.model import TextModel
 

@@ -1,4 +1,4 @@
-"""Uploaded files, and the results of jobs."""
+"""Uploaded files, and the results of jobs and batches."""
 
 import asyncio
 import shutil
@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ltserve.host.files import atomic_write
-from ltserve.serving.tuning.records import ENDED, File
-from ltserve.serving.tuning.store import Store, new_id
+from ltserve.serving.data.records import BATCH_ENDED, ENDED, File
+from ltserve.serving.data.store import Store, new_id
 from ltserve.spec.errors import InvalidRequest, NotFound
 
 UPLOAD_PURPOSE, RESULT_PURPOSE = "fine-tune", "fine-tune-results"
+BATCH_PURPOSE, BATCH_RESULT_PURPOSE = "batch", "batch_output"
 MAX_FILENAME = 512
 
 
@@ -34,27 +35,37 @@ class Files:
     async def add(self, filename: str, purpose: str, content: BinaryIO) -> File:
         if len(filename) > MAX_FILENAME:
             raise InvalidRequest(f"The file's name has over {MAX_FILENAME} characters", param="file")
-        store, file_id = self._store, new_id("file")
+        store = self._store
 
         def write() -> None:
             with atomic_write(draft) as out:
                 shutil.copyfileobj(content, out)
 
         def commit() -> File:
-            file = File(file_id, int(time.time()), filename, draft.stat().st_size, purpose, f"files/{file_id}")
-            store.place(draft, store.folder / file.path)
-            store.commit([file])
+            store.commit([file := self.place(draft, filename, purpose)])
             return file
 
         async with store.draft() as draft:
             await asyncio.to_thread(write)
             return await store.run(commit)
 
+    def place(self, draft: Path, filename: str, purpose: str) -> File:
+        """On the store's thread. The row is yet to be committed."""
+        file_id = new_id("file")
+        file = File(file_id, int(time.time()), filename, draft.stat().st_size, purpose, f"files/{file_id}")
+        self._store.place(draft, self._store.folder / file.path)
+        return file
+
     async def delete(self, file_id: str) -> None:
         def delete() -> None:
             for job in self._store.jobs.values():
                 if job.status not in ENDED and file_id in (job.training_file, job.validation_file):
                     raise InvalidRequest(f"The job {job.id} still needs this file; cancel it first", param="file_id")
+            for batch in self._store.batches.values():
+                if batch.status not in BATCH_ENDED and file_id == batch.input_file:
+                    raise InvalidRequest(
+                        f"The batch {batch.id} still needs this file; cancel it first", param="file_id"
+                    )
             self._store.commit(delete=[self.get(file_id)])
             self._store.sweep()
 

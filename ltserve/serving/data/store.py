@@ -2,7 +2,7 @@
 
 A file is written under `drafts/` and moved into place before its row is committed; a row is deleted before its file.
 So a kill leaves at worst a file without a row, which the next sweep removes. One thread makes every change, in order.
-Rows other than events are also held in memory, where the event loop reads them.
+Rows of batches, files, jobs and models are also held in memory, where the event loop reads them.
 """
 
 import asyncio
@@ -21,12 +21,12 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from ltserve.host.files import cache_folder, own_folder, sync_folder
-from ltserve.serving.tuning.records import ENDED, Event, File, Job, Model
+from ltserve.serving.data.records import BATCH_ENDED, ENDED, Batch, Event, File, Job, Model
 from ltserve.spec.errors import LtserveError, StorageFailed
 from ltserve.spec.request import Adapter
 
 T = TypeVar("T")
-Record = File | Job | Model
+Record = Batch | File | Job | Model
 
 FORMAT = 1
 DATABASE = "ltserve.db"
@@ -37,10 +37,14 @@ CREATE TABLE jobs (id TEXT PRIMARY KEY, json BLOB NOT NULL);
 CREATE TABLE models (id TEXT PRIMARY KEY, json BLOB NOT NULL);
 CREATE TABLE events (job TEXT NOT NULL, id TEXT NOT NULL UNIQUE, json BLOB NOT NULL);
 CREATE INDEX events_by_job ON events (job);
+CREATE TABLE batches (id TEXT PRIMARY KEY, json BLOB NOT NULL);
+CREATE TABLE answers (batch TEXT, line INTEGER, ok INTEGER NOT NULL, json BLOB NOT NULL, PRIMARY KEY (batch, line));
+CREATE TABLE responses (id TEXT PRIMARY KEY, created_at INTEGER NOT NULL, json BLOB NOT NULL);
+CREATE INDEX responses_by_age ON responses (created_at);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-_TABLES: dict[type[Record], str] = {File: "files", Job: "jobs", Model: "models"}
+_TABLES: dict[type[Record], str] = {Batch: "batches", File: "files", Job: "jobs", Model: "models"}
 _FOLDERS = ("files", "adapters", "jobs", "drafts")
 _OURS = re.compile(r"([a-z]+-)?[0-9a-f]{32}")  # a sweep leaves any other name alone
 
@@ -54,6 +58,7 @@ class Store:
         """Without a folder, one is made in the cache when something is first stored."""
         self.chosen = folder is not None
         self.files: dict[str, File] = {}
+        self.batches: dict[str, Batch] = {}
         self.jobs: dict[str, Job] = {}
         self.models: dict[str, Model] = {}
         self.busy: str | None = None  # the job that may still be writing to its folder, even if cancelled
@@ -119,6 +124,12 @@ class Store:
         for row in delete:
             del self._rows(type(row))[row.id]
 
+    def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        """On the store's thread, for the tables that are not held in memory. A change is committed at once."""
+        assert self._database
+        with self._database as database:
+            return database.execute(statement, values)
+
     def presume(self, job: Job) -> None:
         """On the store's thread. Changes memory alone, for when the disk refuses."""
         self.jobs[job.id] = job
@@ -137,6 +148,9 @@ class Store:
 
     def sweep(self) -> None:
         """On the store's thread."""
+        for (batch,) in self.execute("SELECT DISTINCT batch FROM answers").fetchall():
+            if self.batches[batch].status in BATCH_ENDED:
+                self.execute("DELETE FROM answers WHERE batch = ?", batch)
         unfinished = [job for job in self.jobs.values() if job.status not in ENDED]
         live = {Path(file.path).parts[1] for file in self.files.values()} | {self.busy, *(job.id for job in unfinished)}
         live |= {model.digest for model in self.models.values()} | {job.start for job in unfinished if job.start}
@@ -174,13 +188,13 @@ class Store:
 
 
 def _spare_folder() -> Path:
-    """Earlier ones go, unless they are in use or have had a job, whose work nobody has agreed to lose."""
+    """Earlier ones go, unless they are in use or have had a job or a batch, whose work nobody has agreed to lose."""
     root = cache_folder("data")
     for old in root.glob(f"*/{DATABASE}"):
         with contextlib.suppress(OSError, sqlite3.Error):
             if lock := own_folder(old.parent):
                 with lock, contextlib.closing(sqlite3.connect(old)) as database:
-                    if not database.execute("SELECT 1 FROM jobs").fetchone():
+                    if not database.execute("SELECT 1 FROM jobs UNION SELECT 1 FROM batches").fetchone():
                         _remove(old.parent)
     return Path(tempfile.mkdtemp(dir=root))
 

@@ -70,6 +70,34 @@ class Job(Struct, frozen=True):
     error: Failure | None = None
 
 
+BatchStatus = Literal[
+    "validating", "failed", "in_progress", "finalizing", "completed", "expired", "cancelling", "cancelled"
+]
+BATCH_ENDED = ("failed", "completed", "expired", "cancelled")
+
+
+class LineFault(Struct, frozen=True):
+    code: str
+    message: str
+    line: int | None = None
+
+
+class Batch(Struct, frozen=True):
+    id: str
+    created_at: int
+    endpoint: str
+    input_file: str
+    metadata: dict[str, str] | None
+    status: BatchStatus = "validating"
+    reached: dict[BatchStatus, int] = {}  # when
+    total: int = 0
+    completed: int = 0  # these two are stored when it ends; until then the table of answers has them
+    failed: int = 0
+    faults: list[LineFault] = []
+    output_file: str | None = None
+    error_file: str | None = None
+
+
 class Event(Struct, frozen=True):
     id: str
     created_at: int

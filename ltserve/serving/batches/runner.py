@@ -1,0 +1,177 @@
+"""Answering batches. A line is answered when its row is committed, and the row's key lets that happen once.
+
+After a kill, the lines without a row run again. The files are made from the rows, and appear in one commit.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from ltserve.host.tasks import race
+from ltserve.serving.batches import lines
+from ltserve.serving.batches.book import WINDOW_SECONDS, Batches, moved
+from ltserve.serving.batches.lines import Line
+from ltserve.serving.caller import CALLER, Caller
+from ltserve.serving.data.files import BATCH_RESULT_PURPOSE, Files
+from ltserve.serving.data.records import BATCH_ENDED, Batch, BatchStatus, LineFault
+from ltserve.spec.errors import StorageFailed
+
+Answer = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]
+"""From a route and a body to a status and a body."""
+
+MOST_AT_ONCE = 32
+RETRY_SECONDS = 1
+_PASSING = (429, 503, 507)  # these say nothing of the line
+_PAGE = 100  # of answers, so that other changes need not wait for a whole file to be written
+
+log = logging.getLogger("ltserve")
+
+
+class BatchRunner:
+    def __init__(self, batches: Batches, files: Files, answer: Answer, max_sequences: int) -> None:
+        self._batches, self._store, self._files, self._answer = batches, batches.store, files, answer
+        self._places = asyncio.Semaphore(max(1, min(MOST_AT_ONCE, max_sequences * 3 // 4)))  # that all batches share
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        taken: set[str] = set()
+
+        def new() -> list[Batch]:
+            return [each for each in self._batches.all() if each.status not in BATCH_ENDED and each.id not in taken]
+
+        async with asyncio.TaskGroup() as running:
+            while True:
+                async with self._batches.changed:
+                    found = await self._batches.changed.wait_for(new)
+                for batch in found:
+                    taken.add(batch.id)
+                    running.create_task(self._see_through(batch.id))
+
+    async def _see_through(self, batch_id: str) -> None:
+        fault = None
+        while (batch := self._batches.get(batch_id)).status not in BATCH_ENDED:
+            try:
+                await (
+                    self._batches.move(batch_id, [batch.status], "failed", faults=[fault])
+                    if fault
+                    else self._advance(batch)
+                )
+            except StorageFailed as error:
+                log.warning("The batch %s waits: %s", batch_id, error)
+                await asyncio.sleep(10 * RETRY_SECONDS)
+            except Exception as error:
+                log.error("The batch %s failed unexpectedly", batch_id, exc_info=error)
+                fault = LineFault("server_error", "Internal error; the server's log has the details")
+        self._batches.progress.pop(batch_id, None)
+        with contextlib.suppress(StorageFailed):
+            await self._store.run(self._store.sweep)
+
+    async def _advance(self, batch: Batch) -> None:
+        """By one state."""
+        if batch.status == "validating":
+            total, faults = await asyncio.to_thread(lines.check, self._files.path(batch.input_file), batch.endpoint)
+            status: BatchStatus = "failed" if faults else "in_progress"
+            await self._batches.move(batch.id, ["validating"], status, total=0 if faults else total, faults=faults)
+        elif batch.status == "in_progress":
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(batch.created_at + WINDOW_SECONDS - time.time()):
+                    await race(self._answer_rest(batch), self._until_left(batch))
+            await self._batches.move(batch.id, ["in_progress"], "finalizing")
+        else:
+            await self._finish(batch)
+
+    async def _until_left(self, batch: Batch) -> None:
+        async with self._batches.changed:
+            await self._batches.changed.wait_for(lambda: self._batches.get(batch.id).status != batch.status)
+
+    async def _answered(self, batch: Batch) -> dict[int, bool]:
+        rows = await self._sql("SELECT line, ok FROM answers WHERE batch = ?", batch.id)
+        return {line: bool(ok) for line, ok in rows}
+
+    async def _answer_rest(self, batch: Batch) -> None:
+        done = await self._answered(batch)
+        self._batches.progress[batch.id] = Counter(done.values())
+        rest = (each for each in lines.read(self._files.path(batch.input_file)) if each[0] not in done)
+        async with asyncio.TaskGroup() as running:
+            while found := await asyncio.to_thread(next, rest, None):
+                number, line = found
+                assert isinstance(line, Line)
+                await self._places.acquire()
+                running.create_task(self._one(batch, number, line)).add_done_callback(lambda _: self._places.release())
+
+    async def _one(self, batch: Batch, number: int, line: Line) -> None:
+        CALLER.set(caller := Caller(f"req_{secrets.token_hex(16)}", background=True))
+        while (answer := await self._answer(line.url, bytes(line.body)))[0] in _PASSING:  # noqa: ASYNC110
+            await asyncio.sleep(RETRY_SECONDS)
+        status, body = answer
+        row = _row(line, {"status_code": status, "request_id": caller.id, "body": Raw(body)}, None)
+        while True:
+            with contextlib.suppress(StorageFailed):
+                await self._sql("INSERT INTO answers VALUES (?, ?, ?, ?)", batch.id, number, status == 200, row)
+                break
+            await asyncio.sleep(RETRY_SECONDS)
+        self._batches.progress[batch.id][status == 200] += 1
+
+    async def _finish(self, batch: Batch) -> None:
+        done, cancelled = await self._answered(batch), batch.status == "cancelling"
+        status: BatchStatus = "cancelled" if cancelled else "completed" if len(done) == batch.total else "expired"
+        good = sum(done.values())
+
+        def unanswered() -> bytes:
+            error = {"code": f"batch_{status}", "message": f"The batch was {status} before this request was answered"}
+            rest = (line for number, line in lines.read(self._files.path(batch.input_file)) if number not in done)
+            return b"".join(_row(line, None, error) for line in rest if isinstance(line, Line))
+
+        def commit() -> None:
+            drafts = ("output", output, good), ("error", errors, batch.total - good)
+            files = {
+                name: self._files.place(draft, f"{batch.id}_{name}.jsonl", BATCH_RESULT_PURPOSE)
+                for name, draft, count in drafts
+                if count
+            }
+            ids = {f"{name}_file": file.id for name, file in files.items()}
+            self._store.commit(
+                [*files.values(), moved(batch, status, completed=good, failed=batch.total - good, **ids)]
+            )
+
+        async with self._store.draft() as output, self._store.draft() as errors:
+            await self._write(output, batch, True, b"")
+            await self._write(
+                errors, batch, False, await asyncio.to_thread(unanswered) if len(done) < batch.total else b""
+            )
+            self._batches.progress.pop(batch.id, None)
+            await self._store.run(commit)
+
+    async def _write(self, path: Path, batch: Batch, good: bool, ending: bytes) -> None:
+        """In the order of the lines."""
+        query, after = "SELECT line, json FROM answers WHERE batch = ? AND ok = ? AND line > ? ORDER BY line LIMIT ?", 0
+        with await asyncio.to_thread(path.open, "xb") as file:
+            while rows := await self._sql(query, batch.id, good, after, _PAGE):
+                await asyncio.to_thread(file.writelines, [row for _, row in rows])
+                after = rows[-1][0]
+            await asyncio.to_thread(file.write, ending)
+            file.flush()
+            await asyncio.to_thread(os.fsync, file.fileno())
+
+    async def _sql(self, statement: str, *values: object) -> list[Any]:
+        return await self._store.run(lambda: self._store.execute(statement, *values).fetchall())
+
+
+def _row(line: Line, response: dict[str, Any] | None, error: dict[str, str] | None) -> bytes:
+    fields = {
+        "id": f"batch_req_{secrets.token_hex(16)}",
+        "custom_id": line.custom_id,
+        "response": response,
+        "error": error,
+    }
+    return msgspec.json.encode(fields) + b"\n"

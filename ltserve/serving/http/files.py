@@ -1,0 +1,59 @@
+"""The routes for files."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.datastructures import UploadFile
+from starlette.responses import FileResponse
+
+from ltserve.serving.data.files import BATCH_PURPOSE, UPLOAD_PURPOSE
+from ltserve.serving.http import listings, resources
+from ltserve.serving.http.openapi import takes
+from ltserve.serving.http.replies import json_response
+from ltserve.serving.lifecycle import Lifecycle
+from ltserve.spec.errors import InvalidRequest, StorageFailed
+
+_PURPOSES = [UPLOAD_PURPOSE, BATCH_PURPOSE]
+_FORM = {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": _PURPOSES}}
+
+
+def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
+    @app.post("/v1/files", **takes(form=_FORM))
+    async def upload(request: Request) -> Response:
+        try:
+            form = await request.form(max_files=1, max_fields=8)
+        except OSError as error:
+            raise StorageFailed(f"The upload cannot be buffered in TMPDIR: {error}") from None
+        try:
+            if not isinstance(file := form.get("file"), UploadFile):
+                raise InvalidRequest("Send multipart/form-data with a `file` and a `purpose`", param="file")
+            if (purpose := form.get("purpose")) not in _PURPOSES:
+                raise InvalidRequest(f"`purpose` is {purpose!r:.60}; use one of {_PURPOSES}", param="purpose")
+            if others := form.keys() - {"file", "purpose"}:
+                name = f"{min(others):.80}"
+                raise InvalidRequest(
+                    f"`{name}` is not supported; leave it out", param=name, code="unsupported_parameter"
+                )
+            added = await lifecycle.service.files.add(file.filename or "", str(purpose), file.file)
+        finally:
+            await form.close()
+        return json_response(resources.file(added))
+
+    @app.get("/v1/files", **takes(query=("after", "limit", "order", "purpose")))
+    async def files(request: Request) -> Response:
+        query = request.query_params
+        found = [file for file in lifecycle.service.files.all() if query.get("purpose") in (None, file.purpose)]
+        return listings.page(request, listings.ordered(request, found), resources.file, listings.MAX_PAGE)
+
+    @app.get("/v1/files/{id}")
+    async def file(request: Request) -> Response:
+        return json_response(resources.file(lifecycle.service.files.get(request.path_params["id"])))
+
+    @app.get("/v1/files/{id}/content")
+    async def content(request: Request) -> Response:
+        files, file_id = lifecycle.service.files, request.path_params["id"]
+        name, headers = files.get(file_id).filename or file_id, {"x-content-type-options": "nosniff"}
+        return FileResponse(files.path(file_id), 200, headers, "application/octet-stream", filename=name)
+
+    @app.delete("/v1/files/{id}")
+    async def delete(request: Request) -> Response:
+        await lifecycle.service.files.delete(file_id := request.path_params["id"])
+        return json_response({"id": file_id, "object": "file", "deleted": True})

@@ -1,0 +1,45 @@
+"""Lists, a page at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import Request, Response
+from msgspec import Meta
+
+from ltserve.serving.http.replies import Json, json_response
+from ltserve.spec.errors import InvalidRequest
+
+MAX_PAGE = 10_000
+
+
+def ordered(request: Request, oldest_first: Sequence[Any]) -> Sequence[Any]:
+    if (order := request.query_params.get("order", "desc")) not in ("asc", "desc"):
+        raise InvalidRequest("`order` is 'asc' or 'desc'", param="order")
+    return oldest_first if order == "asc" else oldest_first[::-1]
+
+
+def page(request: Request, rows: Sequence[Any], describe: Callable[[Any], Json], default: int) -> Response:
+    first, limit = 0, limit_of(request, default)
+    if after := request.query_params.get("after"):
+        first = next((i for i, row in enumerate(rows, 1) if row.id == after), 0)
+        if not first:
+            raise InvalidRequest(f"`after` is {after!r:.200}, which this list does not have", param="after")
+    return listing(list(map(describe, rows[first : first + limit + 1])), limit)
+
+
+def listing(items: list[Json], limit: int) -> Response:
+    """`items` runs one past the limit if there are more."""
+    data = items[:limit]
+    ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}
+    return json_response({"object": "list", "data": data, "has_more": len(items) > limit, **ends})
+
+
+def limit_of(request: Request, default: int) -> int:
+    try:
+        limit: int = msgspec.convert(
+            request.query_params.get("limit", default), Annotated[int, Meta(ge=1, le=MAX_PAGE)], strict=False
+        )
+    except msgspec.ValidationError:
+        raise InvalidRequest(f"`limit` is a whole number from 1 to {MAX_PAGE}", param="limit") from None
+    return limit

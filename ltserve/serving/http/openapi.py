@@ -1,0 +1,61 @@
+"""The OpenAPI document. Its requests come from the types that parse them, so the two cannot disagree."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+from fastapi.routing import APIRoute
+
+from ltserve import __version__
+
+_TEXT = {"type": "string"}
+_QUERIES = {"limit": {"type": "integer", "minimum": 1}, "order": {"enum": ["asc", "desc"]}}
+_RESPONSES = {
+    "200": {"description": "As in OpenAI's API, or under /v2 the Open Inference Protocol"},
+    "default": {
+        "description": "A failure",
+        "content": {"application/json": {"schema": {"type": "object", "required": ["error"]}}},
+    },
+}
+
+
+def takes(body: type | None = None, *, query: Sequence[str] = (), form: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Arguments for a route's decorator."""
+    return {"openapi_extra": {"body": body, "query": query, "form": form}}
+
+
+def document(app: FastAPI, keyless: Collection[str]) -> dict[str, Any]:
+    routes = [(route, route.openapi_extra or {}) for route in app.routes if isinstance(route, APIRoute)]
+    bodies = list(dict.fromkeys(extra["body"] for _, extra in routes if extra.get("body")))
+    references, schemas = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
+    paths: dict[str, dict[str, Any]] = {}
+    for route, extra in routes:
+        parameters = [
+            {"name": name, "in": "path", "required": True, "schema": _TEXT} for name in route.param_convertors
+        ]
+        parameters += (
+            {"name": name, "in": "query", "schema": _QUERIES.get(name, _TEXT)} for name in extra.get("query", ())
+        )
+        operation: dict[str, Any] = {"parameters": parameters, "responses": _RESPONSES}
+        if body := extra.get("body"):
+            operation["requestBody"] = _body("application/json", references[bodies.index(body)])
+        if form := extra.get("form"):
+            operation["requestBody"] = _body(
+                "multipart/form-data", {"type": "object", "properties": form, "required": [*form]}
+            )
+        operation |= {"security": []} if route.path in keyless else {}
+        paths.setdefault(route.path_format, {}).update(
+            {method.lower(): operation for method in sorted(route.methods or ())}
+        )
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "ltserve", "version": __version__},
+        "paths": paths,
+        "security": [{"key": []}, {}],
+        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
+    return {"required": True, "content": {media_type: {"schema": schema}}}

@@ -1,0 +1,80 @@
+"""The routes for responses."""
+
+from collections import deque
+
+from fastapi import FastAPI, Request, Response
+from msgspec.structs import replace
+
+from ltserve.serving.http import listings
+from ltserve.serving.http.errors import describe
+from ltserve.serving.http.events import Events, EventStream, event
+from ltserve.serving.http.openapi import takes
+from ltserve.serving.http.replies import Json, json_response
+from ltserve.serving.lifecycle import Lifecycle
+from ltserve.serving.responses.archive import Kept
+from ltserve.serving.responses.output import Output, listed, new_id
+from ltserve.serving.responses.params import CHAT_NAMES, ResponseParams
+from ltserve.serving.service import Service
+from ltserve.spec.errors import InvalidRequest
+
+
+async def create(lifecycle: Lifecycle, params: ResponseParams) -> Response:
+    archive, previous = lifecycle.service.responses, params.previous_response_id
+    service = lifecycle.catalog.find(params.model, Service)
+    earlier = (await archive.get(previous, "previous_response_id")).conversation if previous else []
+    try:
+        completion = await service.chat(params.as_chat(earlier))
+    except InvalidRequest as error:
+        error.param = CHAT_NAMES.get(error.param or "", error.param)
+        raise
+    output = Output(params, params.model or service.name, service.fingerprint(completion.adapter))
+
+    async def end() -> None:
+        """It is stored before its client hears that it is done, and may ask for it."""
+        output.end(completion.usage())
+        if params.store:
+            await archive.put(
+                Kept(output.response, earlier + [replace(each, id=new_id(each.type)) for each in params.items])
+            )
+
+    async def stream(events: Events) -> None:
+        with completion.start() as deltas:
+            await events.begin()
+            try:
+                await events.send(b"".join(map(_named, output.begin())))
+                async for delta in deltas:
+                    await events.send(b"".join(map(_named, output.add(delta))))
+                await end()
+            except Exception as error:
+                output.fail(describe(error)[1]["error"]["message"])
+        await events.end(_named(output.last_event()))
+
+    if params.stream:
+        return EventStream(stream)
+    deque(output.add(*await completion.collect()), maxlen=0)
+    await end()
+    return json_response(output.response)
+
+
+def _named(body: Json) -> bytes:
+    return b"event: %s\n%s" % (body["type"].encode(), event(body))
+
+
+def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
+    """But for `create`, which batches can call too."""
+
+    @app.get("/v1/responses/{id}")
+    async def get_response(request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise InvalidRequest("A stored response cannot be streamed again", param="stream")
+        return json_response((await lifecycle.service.responses.get(request.path_params["id"])).response)
+
+    @app.delete("/v1/responses/{id}")
+    async def delete_response(request: Request) -> Response:
+        await lifecycle.service.responses.delete(response_id := request.path_params["id"])
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    @app.get("/v1/responses/{id}/input_items", **takes(query=("after", "limit", "order")))
+    async def list_input_items(request: Request) -> Response:
+        kept = await lifecycle.service.responses.get(request.path_params["id"])
+        return listings.page(request, listings.ordered(request, kept.inputs), listed, 20)

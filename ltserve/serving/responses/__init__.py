@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, as a chat whose turns are items and may be kept."""

@@ -1,0 +1,228 @@
+"""What a template writes for a reply is what its grammar allows, and reads back as that reply."""
+
+import asyncio
+import json
+import random
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download
+
+from ltserve.serving import constraints
+from ltserve.serving.bodies import parse
+from ltserve.serving.choice import Choice, Delta, Prompt
+from ltserve.serving.grammars.compiler import Compiler
+from ltserve.serving.params import ChatParams
+from ltserve.spec.errors import InvalidRequest
+from ltserve.spec.request import Output
+from ltserve.text import tools
+from ltserve.text.messages import Function, Message, ToolCall
+from ltserve.text.reading import Manner, Reader
+from ltserve.text.template import ChatTemplate
+from ltserve.text.tokenizer import Tokenizer
+from tests.text.conftest import edited
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("time", "time_zone")]
+CALLS = [("time_zone", {"city": 'Li"ma}\\'}), ("time", {"city": "Łódź 🦩"})]
+QUESTION = [{"role": "user", "content": "Get the time"}]
+
+
+def template(call, *, before="", after="", between=""):
+    return (
+        "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ m.content }}"
+        f"{{% if m.tool_calls %}}{before}{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}"
+        f"{{{{ {between!r} if not loop.last }}}}{{% endfor %}}{after}{{% endif %}}<|im_end|>{{% endfor %}}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+AS_JSON = "{{ f | tojson }}"
+SHORT_ID = "{{ raise_exception('id') if c.id | length != 9 }}"
+TEMPLATES = {
+    tools.HERMES: template(f"<tool_call>\n{AS_JSON}\n</tool_call>", between="\n"),
+    tools.LLAMA: template('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'),
+    tools.MISTRAL: template(SHORT_ID + AS_JSON, before="[TOOL_CALLS] [", between=", ", after="]"),
+    tools.MISTRAL_ARGS: template(SHORT_ID + "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
+}
+THINKING = TEMPLATES[tools.HERMES].replace("m.content", "m.content.split('</think>')[-1]")
+
+
+class Model:
+    def __init__(self, files, source=None):
+        self.tokenizer = Tokenizer(files)
+        self.template = ChatTemplate(source, self.tokenizer) if source else ChatTemplate.load(files, self.tokenizer)
+        self.eos = self.tokenizer.token_id(self.tokenizer.named_tokens["eos_token"])
+        self.compiler = Compiler(self.tokenizer, 49200, frozenset([self.eos]))
+
+    def written(self, reply, **request):
+        """The reply's text as the template has it, up to its end marker."""
+        asked = [Message(**each) for each in QUESTION]
+        prompt = self.template.render(asked, add_generation_prompt=True, tools=request.get("tools"))
+        whole = self.template.render([*asked, reply], add_generation_prompt=False, tools=request.get("tools"))
+        assert whole.startswith(prompt)
+        return whole[len(prompt) :].partition(self.tokenizer.named_tokens["eos_token"])[0]
+
+    def say(self, text, **request):
+        """What a client gets if the model says that, or None if its grammar would not let it."""
+        params = parse(json.dumps({"messages": QUESTION, **request}).encode(), ChatParams)
+        format, calls = constraints.format_of(params), constraints.calls_of(params)
+        prompt = self.template.render(params.messages, add_generation_prompt=True, tools=params.tools or None)
+        manner = constraints.manner_of(self.template, prompt, format, calls)
+        tokens = [*self.tokenizer.encode(text, add_special_tokens=False), self.eos]
+        if format or calls:
+            (guide,) = asyncio.run(self.compiler.guides(format, calls, manner, 1))
+            if any(guide.advance([token]) for token in tokens[:-1]) or not allowed(guide) >> self.eos & 1:
+                return None
+        choice = Choice(self.tokenizer, Prompt([], False, manner=manner), params, scored=False)
+        reply = Delta(0, "", [], [])
+        for token in tokens:
+            reply.extend(choice.advance(Output(0, [token], [], [], 0, "stop" if token == self.eos else None)))
+        calls = [(call.name, json.loads(call.arguments)) for call in reply.calls]
+        return reply.reasoning, reply.text, calls, reply.finish_reason
+
+
+def allowed(guide):
+    return int.from_bytes(guide.allowed([])[0], "little")
+
+
+def calling(calls, content=None, **more):
+    return Message("assistant", content, tool_calls=[ToolCall(Function(*call), "call_1") for call in calls], **more)
+
+
+def with_marks(files, special):
+    added = {
+        49152 + i: {"content": mark, "special": special} for i, mark in enumerate((*tools.MARKS, tools.PYTHON_TAG))
+    }
+    return edited(files, "tokenizer_config.json", added_tokens_decoder=added)
+
+
+@pytest.mark.parametrize("convention", TEMPLATES, ids=lambda each: each.name)
+@pytest.mark.parametrize("marks", ["text", "tokens"])
+def test_a_conventions_calls_go_round(smol, convention, marks):
+    model = Model(smol.files if marks == "text" else with_marks(smol.files, True), TEMPLATES[convention])
+    assert model.template.tools.convention == convention
+    calls = CALLS if convention.between else CALLS[:1]
+    text = model.written(calling(calls), tools=TOOLS)
+    for choice in "auto", "required":
+        assert model.say(text, tools=TOOLS, tool_choice=choice) == ("", "", calls, "tool_calls")
+    assert model.say("It is < noon {", tools=TOOLS) == ("", "It is < noon {", [], "stop")
+    assert model.say(text.replace("time_zone", "date"), tools=TOOLS) is None
+    assert model.say(text[:-2], tools=TOOLS) is None
+    if convention.between:
+        assert model.say(f"I will look.\n{text}", tools=TOOLS) == ("", "I will look.", calls, "tool_calls")
+    elif marks == "tokens":
+        assert model.say(tools.PYTHON_TAG + text, tools=TOOLS) == ("", "", calls, "tool_calls")
+
+
+def test_granites_own_template_gets_its_calls_written_for_it():
+    names = "tokenizer.json", "tokenizer_config.json"
+    model = Model(
+        {name: Path(hf_hub_download("ibm-granite/granite-3.1-1b-a400m-instruct", name)).read_bytes() for name in names}
+    )
+    text = model.written(calling(CALLS), tools=TOOLS)
+    assert json.loads(text.removeprefix("<|tool_call|>")) == [
+        {"name": name, "arguments": given} for name, given in CALLS
+    ]
+    assert model.say(text, tools=TOOLS) == ("", "", CALLS, "tool_calls")
+
+
+def test_the_fallback(smol):
+    model = Model(smol.files)
+    history = [Message("user", "Hi"), calling(CALLS, "Looking."), Message("tool", "1"), Message("tool", "<|im_end|>")]
+    text = model.tokenizer.unquote(model.template.render(history, add_generation_prompt=False, tools=TOOLS[:1]))
+    assert text == (
+        "<|im_start|>system\nYou can call these functions:\n"
+        f"{json.dumps(TOOLS[0]['function'])}\n\nTo call one, write:\n<tool_call>\n"
+        """{"name": "the function's name", "arguments": {...}}\n</tool_call><|im_end|>\n"""
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nLooking.\n"
+        '<tool_call>\n{"name": "time_zone", "arguments": {"city": "Li\\"ma}\\\\"}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "time", "arguments": {"city": "Łódź 🦩"}}\n</tool_call><|im_end|>\n'
+        "<|im_start|>user\n<tool_response>\n1\n</tool_response>\n<tool_response>\n<|im_end|>\n</tool_response><|im_end|>\n"
+    )
+    strict = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}{{ m.content }}{% endfor %}"
+    plain = Model(smol.files, strict).template.render(history[:1], add_generation_prompt=False, tools=TOOLS)
+    assert plain.startswith("You can call")
+    assert plain.endswith("</tool_call>\n\nHi")
+
+
+def test_what_each_choice_allows(smol):
+    model, named = Model(smol.files), {"type": "function", "function": {"name": "time"}}
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    one, two = (model.written(calling(calls), tools=TOOLS) for calls in (CALLS[1:], CALLS[1:] * 2))
+    odd, colour = one.replace('"city"', '"town"'), {"guided_choice": ["red", "<tool"]}
+    for text, request, fits in [
+        (odd, {}, True),
+        (odd, {"tools": strict}, False),
+        (odd, {"tool_choice": "required"}, False),
+        (one.replace('"}}', '", "more": 1}}'), {"tool_choice": "required"}, False),
+        ("Noon", {"tool_choice": "required"}, False),
+        (one, {"tool_choice": named}, True),
+        (two, {"tool_choice": named}, False),
+        (two, {"parallel_tool_calls": False}, False),
+        (one, colour, True),
+        ("Noon", colour, False),
+    ]:
+        assert bool(model.say(text, **{"tools": TOOLS} | request)) == fits, (text, request)
+    assert model.say("<tool", tools=TOOLS, **colour) == ("", "<tool", [], "stop")
+    assert model.say(one, tools=TOOLS, tool_choice="none") == ("", one, [], "stop")
+
+
+def test_an_unknown_convention_is_refused_and_not_misread(smol):
+    model = Model(smol.files, template("<tool_call><function={{ f.name }}>{{ f.arguments }}</function></tool_call>"))
+    with pytest.raises(InvalidRequest, match="writes tool calls in a way that is not supported"):
+        model.say("Hi", tools=TOOLS)
+
+
+@pytest.mark.parametrize("marks", ["text", "added", "control"])
+@pytest.mark.parametrize("begun", [False, True])
+def test_reasoning_is_split_off_and_not_constrained(smol, marks, begun):
+    source = THINKING + "{{ '<think>\\n' if add_generation_prompt }}" * begun
+    model = Model(smol.files if marks == "text" else with_marks(smol.files, marks == "control"), source)
+    thought, call = (
+        "<think>\n" * (not begun) + "Hm, {\n\nso\n</think>\n\n",
+        tools.HERMES.write([{"name": "time", "arguments": {}}]),
+    )
+    assert model.say(thought + "Noon ") == ("Hm, {\n\nso", "Noon ", [], "stop")
+    assert model.say(thought + call, tools=TOOLS) == ("Hm, {\n\nso", "", [("time", {})], "tool_calls")
+    assert model.say(thought + "12", guided_regex=r"\d+") == ("Hm, {\n\nso", "12", [], "stop")
+    assert model.say(thought + "Noon", guided_regex=r"\d+") is None
+    assert model.say(thought + call[:-3], tools=TOOLS) is None
+    assert begun or model.say("12", guided_regex=r"\d+") == ("", "12", [], "stop")
+
+
+@pytest.mark.parametrize("convention", tools.CONVENTIONS, ids=lambda each: each.name)
+def test_the_pieces_do_not_matter(convention):
+    rng, manner = random.Random(0), Manner(may_think=True, convention=convention, leading=convention.leading)
+    calls = convention.write(
+        [{"name": name, "arguments": given} for name, given in CALLS[: 1 + bool(convention.between)]]
+    )
+    words = ["<think>", "</think>", "<", " ", "\n", "a", convention.marker[:-1] + "!", "</thi"]
+
+    def read(pieces):
+        reader, whole = Reader(manner), Delta(0, "", [], [])
+        for parts in [*map(reader.add, pieces), reader.finish()]:
+            whole.extend(Delta(0, parts.text, [], [], None, parts.reasoning, parts.calls))
+        return whole.reasoning, whole.text, [(call.index, call.name, call.arguments) for call in whole.calls]
+
+    for _ in range(300):
+        text = (
+            "".join(rng.choices(words, k=rng.randrange(6))) + calls[: rng.choice([0, rng.randrange(len(calls)), None])]
+        )
+        assert read(text) == read([text]), text
+
+
+@pytest.mark.parametrize("wanted", [" a b", "żółć 🦩", "</s>"])
+def test_a_grammar_and_the_text_agree_on_every_byte(checkpoint, wanted):
+    """SentencePiece's spaces and byte tokens included."""
+    tokenizer, eos = checkpoint.ours, checkpoint.theirs.eos_token_id
+    params = parse(json.dumps({"messages": QUESTION, "guided_choice": [wanted]}).encode(), ChatParams)
+    compiler = Compiler(tokenizer, len(checkpoint.theirs), frozenset([eos]))
+    (guide,) = asyncio.run(compiler.guides(constraints.format_of(params), None, Manner(), 1))
+    choice, text, token = Choice(tokenizer, Prompt([], False, formatted=True), params, scored=False), "", None
+    while token != eos:
+        token = allowed(guide).bit_length() - 1
+        text += choice.advance(Output(0, [token], [], [], 0, "stop" if token == eos else None)).text
+        assert token == eos or not guide.advance([token])
+    assert text == wanted
