@@ -5,7 +5,7 @@ BIN := .venv/bin
 DEVICE ?= cuda
 INTERPRETED := TRITON_INTERPRET=1 $(BIN)/pytest -n 2 tests/gpu
 
-.PHONY: serve test test-slow test-triton test-cuda-build gpu-check wheels lint protos compiler
+.PHONY: serve test test-slow test-clients test-triton test-cuda-build gpu-check wheels lint protos compiler
 
 serve: compiler .venv/serve.stamp  ## ARGS go to lt-serve
 	exec $(BIN)/lt-serve $(MODEL) $(ARGS)
@@ -18,6 +18,9 @@ test: compiler lint
 
 test-slow: compiler .venv/dev.stamp
 	$(BIN)/pytest -m slow --timeout 1800
+
+test-clients: compiler .venv/dev.stamp .venv-clients/stamp
+	$(BIN)/pytest tests/clients --timeout 1800
 
 test-triton: compiler .venv/dev.stamp
 	$(INTERPRETED) -m '' --timeout 1800
@@ -61,6 +64,11 @@ $(BIN)/pip:
 
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-clients/stamp: tests/clients/requirements.txt
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install -q -r $<
 	touch $@
 
 .venv-cuda/stamp: pyproject.toml constraints.txt

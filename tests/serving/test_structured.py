@@ -80,7 +80,7 @@ def test_whitespace_is_bounded_and_a_cut_reply_says_so(tiny_server, oracle):
         tiny_server, guided_json=schema | {"x-guidance": {"whitespace_flexible": True}}, logit_bias=spaces
     ):
         jsonschema.validate(json.loads(text), schema)
-    cut = post(tiny_server, CHAT, messages=HI, response_format={"type": "json_object"}, max_tokens=2)["choices"][0]
+    cut = post(tiny_server, CHAT, messages=HI, guided_json=PET, max_tokens=2)["choices"][0]
     assert (cut["message"]["content"][0], cut["finish_reason"]) == ("{", "length")
 
 
