@@ -53,14 +53,10 @@ def main(package: str) -> None:
             batch, began = f"/v1/batches/{client.post('/v1/batches', json=order).json()['id']}", time.perf_counter()
             during = first_token(client, words)
             done, busy = client.get(batch).json()["request_counts"]["completed"], time.perf_counter()
-            print(
-                f"prompts of {words:3} words: {before:.1f} ms alone, {during:.1f} ms beside the batch, {during / before:.2f}x"
-            )
+            print(f"{words:3} words: {before:.1f} ms alone, {during:.1f} ms beside the batch, {during / before:.2f}x")
             time.sleep(30)
             later = client.post(f"{batch}/cancel").json()["request_counts"]["completed"] - done
-            print(
-                f"  the batch did {done / (busy - began):.1f} lines a second meanwhile, and {later / 30:.1f} in the next 30 s"
-            )
+            print(f"  {done / (busy - began):.1f} lines a second meanwhile, and then {later / 30:.1f}")
 
 
 if __name__ == "__main__":
