@@ -47,7 +47,7 @@ def restore_own(store: Store, own: Mapping[str, Tensor]) -> None:
 
 
 def stored(
-    store: Store, exported: Export, moments: Iterable[tuple[WeightSpec, Tensor]], place: torch.device
+    store: Store, exported: Export, moments: Iterable[tuple[WeightSpec, Tensor]] = (), place: torch.device = HOST
 ) -> Iterator[tuple[str, Tensor]]:
     """Each tensor as the package keeps it, one at a time. Matrices are quantized at `place`."""
     left = {part: spec for spec in exported.weights for part in spec.parts}

@@ -138,9 +138,9 @@ def _any_batch_for_convolutions() -> Iterator[None]:
     """Tracing asks which backend eager would use, which ties the graph to batches under 16, though none is used."""
     select = torch._C._select_conv_backend
 
-    def unguarded(x: Any, *arguments: Any, **options: Any) -> Any:
-        with x.fake_mode.shape_env.suppress_guards():
-            return select(x, *arguments, **options)
+    def unguarded(input: Any, *arguments: Any, **options: Any) -> Any:  # torch 2.11 passes it by that name
+        with input.fake_mode.shape_env.suppress_guards():
+            return select(input, *arguments, **options)
 
     torch._C._select_conv_backend = unguarded
     try:

@@ -1,12 +1,14 @@
 """What each process takes before it has any request. The constants are measured: see docs/performance.md."""
 
+from ltserve.host import accelerators
 from ltserve.profiling.budget import GAPS
 from ltserve.profiling.shape import Shape, token_bytes
 from ltserve.spec.memory import Bytes
 from ltserve.spec.training import MAX_RANK
 
 MIB = 1 << 20
-WORKER_RUNTIME, WORKER_LIBRARIES = 160 * MIB, 84 * MIB
+GPU_BUILD = 125 * MIB * bool(accelerators.torch_builds())  # that such a torch adds to each of the next two, unused
+WORKER_RUNTIME, WORKER_LIBRARIES = 160 * MIB + GPU_BUILD, 84 * MIB + GPU_BUILD
 FRONT_RUNTIME, FRONT_LIBRARIES = 52 * MIB, 26 * MIB
 TOKENIZER_BYTES = 500  # for each token of the vocabulary
 CUDA_RUNTIME = 1024 * MIB  # a guess at the context with cuBLAS and NCCL

@@ -108,7 +108,7 @@ def test_swapped_weights_fail_their_checksum(tiny_package, tmp_path):
 def test_a_package_that_needs_less_loads_quietly(tiny_package, tmp_path):
     with serving(rewrite(tiny_package, tmp_path / "modest.pt2", needing(cpu_features=[]))) as server:
         assert server.complete("Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
-        assert [line.split()[0] for line in server.log.splitlines()] == ["Workers", "Serving"]
+        assert [line.split()[0] for line in server.log.splitlines()] == ["Device:", "Workers", "Serving"]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ SLOT = 4 * 16 * 8 * 2048
 SHAPE = Shape(
     "m", "bf16", "auto", Layout(), [Share(100 * MIB, MIB, 8, PROJECTIONS)], PROJECTIONS, 512, 1000, 2048, 32, 256
 )
-FIXED = sum(overheads.front(SHAPE).values()) + sum(overheads.worker(SHAPE, 0, 1, "cpu").values())
+FIXED = sum(overheads.front(SHAPE).values()) + sum(overheads.worker(SHAPE, 0, 1).values())
 
 
 @pytest.fixture(autouse=True)

@@ -51,14 +51,15 @@ def test_70b_on_four_gpus_is_the_arithmetic(tmp_path):
         assert held["kv_in_use"] == 32 * 8192 * token == 20 * GIB
         assert sum(held.values()) == plan["peak"]
     assert plan["fault"] is None
-    assert 3 * GIB / 2 < held["activations"] < 2 * GIB  # three slices of logits, of half a GiB each
+    # Three slices of logits, of half a GiB each, seven copies of 2,048 hidden states, and a sixteenth for gaps.
+    assert held["activations"] == pytest.approx((3 * GIB / 2 + 7 * 2048 * 4 * WIDTH) * 17 / 16, rel=0.01)
     left = 79 * GIB - weights - held["activations"]
     assert (left - 0.1 * GIB) / token < plan["kv_tokens"] < left / token
 
 
 def test_what_does_not_fit_gets_advice_that_does(tmp_path):
     spec = BuildSpec(str(config_only(tmp_path, num_hidden_layers=8)), tp=1, device="cuda")
-    options = EngineOptions(memory=24 * GIB, train_memory=0)
+    options = EngineOptions(memory=25 * GIB, train_memory=0)
     work = Workload(32, 8192, 0, None, 8)
 
     def fault(spec=spec, options=options, **changes):

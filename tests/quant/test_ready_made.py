@@ -24,6 +24,7 @@ from ltserve.models.checkpoint import store_of
 from ltserve.quant.formats import CODES, E4M3, FACTOR, FORMATS, SCALES
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
+from ltserve.spec.target import CPU
 from tests.checkpoints import TINY, oracle_logprobs, random_ids, served_logprobs
 from tests.harness import SMOL, compile_package, serving
 from tests.quant import producers
@@ -94,7 +95,7 @@ def copied(made, tmp_path):
 def load(folder):
     """The compiler's own steps, less the export. Gives each quantized matrix's format, tensors and values."""
     model, store = ltserve.from_pretrained(folder), store_of(ltserve.Checkpoint(folder))
-    precision.assign(model, store, BuildSpec(str(folder)), store.formats())
+    precision.assign(model, store, BuildSpec(str(folder)), store.formats(), CPU)
     exported = SimpleNamespace(weights=[weight.spec for weight in weights_of(model)])
     tensors.check_names(store, exported)
     held, found = dict(tensors.stored(store, exported)), {}
