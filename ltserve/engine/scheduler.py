@@ -7,7 +7,7 @@ from ltserve.engine.blocks import BlockPool
 from ltserve.engine.fairness import Portions, Standing
 from ltserve.engine.sequence import Sequence
 from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError
-from ltserve.spec.request import Output
+from ltserve.spec.request import Adapter, Output
 from ltserve.spec.step import StepPlan, StepResult
 
 STEPS_IN_FLIGHT = 2
@@ -181,12 +181,12 @@ class Scheduler:
         """False if one must make room for another, and cannot while it is in flight."""
         passed: set[int] = set()
         while self.waiting and (sequence := self._next(standing := Standing(self.running), passed)):
-            shared = self._cached(sequence) if len(self.running) < self._max_sequences else []
-            if shared is None:
+            holder = self._slot_holder(sequence)
+            if (shared := self._cached(sequence)) is None:
                 passed.add(id(sequence.request.prompt))
-            elif len(self.running) < self._max_sequences and self._admit(sequence, shared):
+            elif not holder and len(self.running) < self._max_sequences and self._admit(sequence, shared):
                 self._portions.admitted(sequence)
-            elif not (rival := standing.rival(sequence)):
+            elif not (rival := holder or standing.rival(sequence)):
                 break
             elif rival.in_flight:
                 return False
@@ -208,11 +208,25 @@ class Scheduler:
     def _next(self, standing: Standing, passed: set[int]) -> Sequence | None:
         """While the first in line waits for an adapter slot, only the base's requests pass it: they keep none busy."""
         line = [sequence for sequence in self.waiting if id(sequence.request.prompt) not in passed]
-        if (first := standing.first(line)) and (adapter := first.request.adapter):
-            others = {sequence.request.adapter for sequence in self.running} - {None, adapter}
+        if (first := standing.first(line)) and first.request.adapter:
+            others = self._adapters(background=first.request.background) - {first.request.adapter}
             if len(others) >= self._max_adapters:
                 return standing.first(sequence for sequence in line if not sequence.request.adapter)
         return first
+
+    def _adapters(self, *, background: bool) -> set[Adapter | None]:
+        """That are running, with or without those of background work."""
+        return {each.request.adapter for each in self.running if background or not each.request.background} - {None}
+
+    def _slot_holder(self, sequence: Sequence) -> Sequence | None:
+        """Background work that must leave before `sequence` can have an adapter slot."""
+        if (
+            not (adapter := sequence.request.adapter)
+            or len(self._adapters(background=True) - {adapter}) < self._max_adapters
+        ):
+            return None
+        spare = self._adapters(background=True) - self._adapters(background=False) - {adapter}
+        return next(each for each in reversed(self.running) if each.request.adapter in spare)
 
     def _cached(self, sequence: Sequence) -> list[bytes] | None:
         """The keys of its blocks that the cache has. None if the next is on its way, as for another choice."""

@@ -40,7 +40,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "length_penalty": [1],
     "modalities": [["text"]],
     "priority": [0],
-    "reasoning": [{}],
     "suffix": [""],
     "tool_choice": ["none", "auto"],  # this and the next, in a completion
     "tools": [[]],

@@ -11,7 +11,7 @@ from ltserve.text.detokenizer import Detokenizer
 from ltserve.text.reading import CallDelta, Manner, Parts, Reader
 from ltserve.text.stops import StopScanner
 from ltserve.text.tokenizer import Tokenizer
-from ltserve.text.tools import MARKS
+from ltserve.text.tools import PYTHON_TAG, control_marks
 
 
 class Echo(Struct, frozen=True):
@@ -24,7 +24,6 @@ class Prompt(Struct, frozen=True):
     continued: bool  # a completion carries on its prompt's text; a chat reply starts its own
     echo: Echo | None = None
     manner: Manner = Manner()
-    formatted: bool = False  # a grammar has had every byte of the text, so none may be added or dropped
 
 
 class ScoredToken(Struct, frozen=True):
@@ -66,12 +65,18 @@ class Choice:
         self._prompt_ids = prompt.ids
         self._params = params
         self._scored = scored
-        self._hidden_ids = tokenizer.control_ids if params.skip_special_tokens or prompt.formatted else frozenset()
-        self._reader = Reader(prompt.manner) if prompt.manner != Manner() else None
-        if self._reader:
-            self._hidden_ids = tokenizer.control_ids - set(map(tokenizer.token_id, MARKS))
+        manner = prompt.manner
+        self._hidden_ids = tokenizer.control_ids if params.skip_special_tokens or manner.formatted else frozenset()
+        self._reader: Reader | None = None
+        self._stand_ins: dict[int, str] = {}
+        if manner.convention or manner.thinking or manner.may_think:
+            # Lone surrogates, which no decoded text has.
+            marks = {mark: (token, chr(0xD800 + i)) for i, (mark, token) in enumerate(control_marks(tokenizer).items())}
+            self._stand_ins = {token: "" if mark == PYTHON_TAG else sign for mark, (token, sign) in marks.items()}
+            self._strays = {ord(sign): mark * (token not in self._hidden_ids) for mark, (token, sign) in marks.items()}
+            self._reader = Reader(manner, {mark: sign for mark, (_, sign) in marks.items()})
         self._stops = StopScanner(params.stop_strings, keep_match=params.include_stop_str_in_output)
-        self._detokenizer = Detokenizer(tokenizer, verbatim=prompt.formatted)
+        self._detokenizer = Detokenizer(tokenizer, verbatim=manner.formatted)
         self._unsent_echo = prompt.echo
         self._offset = 0
         if prompt.continued:
@@ -93,11 +98,14 @@ class Choice:
             delta.token_ids.append(token)
             if self._scored:
                 delta.scored.append(ScoredToken(token, self._offset, output.scores[i]))
-            if token in self._hidden_ids or (ends_on_stop_token and i == len(output.tokens) - 1):
+            hidden = token in self._hidden_ids and token not in self._stand_ins
+            if hidden or (ends_on_stop_token and i == len(output.tokens) - 1):
                 continue
-            text = self._detokenizer.add(token)
+            text = self._stand_ins[token] if token in self._stand_ins else self._detokenizer.add(token)
             self._offset += len(text)
-            if self._add(delta, self._reader.add(text) if self._reader else Parts(text=text)):
+            parts = self._reader.add(text) if self._reader else Parts(text=text)
+            self.reasoning_tokens += bool(self._reader and self._reader.thinking)
+            if self._add(delta, parts):
                 return delta
 
         if delta.finish_reason:
@@ -106,7 +114,8 @@ class Choice:
 
     def _add(self, delta: Delta, parts: Parts) -> bool:
         """Whether a stop string has matched. Only the text is searched."""
-        self.reasoning_tokens += bool(self._reader and self._reader.thinking)
+        if self._stand_ins:  # where they marked nothing
+            parts = Parts(parts.reasoning.translate(self._strays), parts.text.translate(self._strays), parts.calls)
         delta.reasoning += parts.reasoning
         delta.text += self._stops.add(parts.text, may_stop=self.generated_tokens > self._params.min_tokens)
         if self._stops.stopped:
@@ -117,11 +126,11 @@ class Choice:
         return self._stops.stopped
 
     def _finish(self, delta: Delta) -> None:
-        broken, rest = self._detokenizer.finish(), self._reader.finish() if self._reader else Parts()
-        delta.reasoning += rest.reasoning
-        delta.text += self._stops.add(rest.text, may_stop=False) + self._stops.finish()
+        if self._reader and self._add(delta, self._reader.finish()):
+            return
+        delta.text += self._stops.finish()
         if not (reader := self._reader) or not (reader.thinking or reader.calls or reader.calling):
-            delta.text += broken
+            delta.text += self._detokenizer.finish()
         elif reader.calling:
             delta.finish_reason = "length"
         elif reader.calls and delta.finish_reason == "stop":

@@ -78,7 +78,7 @@ def manner_of(template: ChatTemplate, prompt: str, format: Format | None, calls:
         may_think=template.reasons and not ending.endswith((THINK, END_THINK)),
         thinking=template.reasons and ending.endswith(THINK),
         convention=convention,
-        leading=bool(convention and (convention.leading or format)),
+        formatted=format is not None,
     )
 
 

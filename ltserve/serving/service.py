@@ -186,7 +186,7 @@ class Service:
         if format or calls:
             constraints.check_stops(params, format, self.tokenizer.control_ids)
             guides = await self._grammars.guides(format, calls, prompts[0].manner, len(prompts) * params.n)
-            prompts = [replace(prompt, formatted=format is not None) for prompt in prompts]
+            prompts = [replace(prompt, manner=replace(prompt.manner, formatted=bool(format))) for prompt in prompts]
         adapter, asking, requests = self.library.resolve(params.model), caller.current(), []
         for prompt in prompts:
             seed = secrets.randbits(63) if params.seed is None else params.seed

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ltserve.spec.errors import InvalidRequest
 from ltserve.text.messages import Declaration
 from ltserve.text.reading import Manner
-from ltserve.text.tools import END_THINK, MARKS, MISTRAL, PYTHON_TAG, THINK, Convention
+from ltserve.text.tools import AFTER_THOUGHT, END_THINK, MARKS, MISTRAL, PYTHON_TAG, THINK, Convention
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 
@@ -24,7 +24,6 @@ JSON_OPTIONS = {
     "coerce_one_of": False,
 }
 _PLAIN_OBJECT = {"type", "properties", "required", "description", "title", "$defs", "$schema"}
-_SPACE = r"/[ \n]{0,4}/"
 
 
 class Format(Struct, frozen=True):
@@ -63,38 +62,33 @@ def source(format: Format | None, calls: Calls | None, manner: Manner, special: 
         return Source(format, None)
 
     def literal(text: str) -> str:
-        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, (*MARKS, PYTHON_TAG)))})", text))
+        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, MARKS))})", text))
         return " ".join(f"<[{special[piece]}]>" if piece in special else json.dumps(piece) for piece in pieces)
 
-    def up_to(name: str, mark: str) -> str:
-        return f"{name}: TEXT {literal(mark)}" if mark in special else f"{name}[lazy]: TEXT {literal(mark)}"
+    free = not format and not (calls and calls.forced)
+    rules, answers = ["TEXT: /(?s:.*)/"], ["TEXT"] if free else [] if calls and calls.forced else ["@answer"]
 
-    rules, answers = ["TEXT: /(?s:.*)/"], ["@answer"] if format and not (calls and calls.forced) else []
+    def marked(name: str, mark: str, *, leading: bool) -> str:
+        """A lazy rule wins as soon as it matches, so that no answer runs on through a mark that `Reader` will see."""
+        before = "TEXT" if not leading else r"/\s*/" if free and mark not in special else ""
+        rules.append(f"{name}{'[lazy]' * (mark not in special)}: {before} {literal(mark)}")
+        return name
+
     if calls:
         convention = manner.convention
         assert convention
         rules += _call_rules(calls, convention, literal)
-        marker = literal(convention.marker)
+        answers.append(f"{marked('preamble', convention.marker, leading=manner.leading or not free)} calls")
         if convention.leading and PYTHON_TAG in special:
-            answers.append(f"{literal(PYTHON_TAG)} {marker} calls")
-        if calls.forced or format:
-            answers.append(f"{marker} calls")
-        else:
-            answers += "TEXT", "preamble calls"
-            rules.append(
-                f"preamble[lazy]: /\\s*/ {marker}" if convention.leading else up_to("preamble", convention.marker)
-            )
+            answers.append(f"{literal(PYTHON_TAG)} {literal(convention.marker)} calls")
     rules.append(f"reply: {' | '.join(answers)}")
+    starts = [] if manner.thinking else ["reply"]
     if manner.thinking or manner.may_think:
-        rules.append(up_to("thought", END_THINK))
-        opening = "" if manner.thinking else literal(THINK)
-        if not manner.thinking and THINK not in special and "TEXT" in answers:
-            opening = "opening"  # or the text would swallow it
-            rules.append(f"opening[lazy]: /\\s*/ {literal(THINK)}")
-        gap = "" if "TEXT" in answers and not (manner.convention and manner.convention.leading) else f"{_SPACE} "
-        rules.append(f"start: {opening} thought {gap}reply" + ("" if manner.thinking else " | reply"))
-    else:
-        rules.append("start: reply")
+        opening = "" if manner.thinking else marked("opening", THINK, leading=True)
+        starts.append(
+            f"{opening} {marked('thought', END_THINK, leading=False)} {'' if free else literal(AFTER_THOUGHT)} reply"
+        )
+    rules.append(f"start: {' | '.join(starts)}")
     return Source(format if "@answer" in answers else None, "\n".join(rules))
 
 

@@ -1,11 +1,11 @@
 """Splitting a reply into reasoning, text and tool calls as it arrives. The result does not depend on its pieces."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct, field
 
-from ltserve.text.tools import END_THINK, THINK, Convention
+from ltserve.text.tools import AFTER_THOUGHT, END_THINK, HERMES, THINK, Convention
 
 
 class CallDelta(Struct):
@@ -27,7 +27,12 @@ class Manner(Struct, frozen=True):
     may_think: bool = False
     thinking: bool = False  # its prompt has begun the reasoning
     convention: Convention | None = None
-    leading: bool = False  # calls come first, or not at all
+    formatted: bool = False  # a grammar has every byte of the text, so none may be added or dropped
+
+    @property
+    def leading(self) -> bool:
+        """Calls come first, or not at all."""
+        return bool(self.convention and (self.convention.leading or self.formatted))
 
 
 class Reader:
@@ -36,9 +41,15 @@ class Reader:
     Space around the reasoning and before a call belongs to neither part.
     """
 
-    def __init__(self, manner: Manner) -> None:
+    def __init__(self, manner: Manner, stand_ins: Mapping[str, str] = {}) -> None:
+        """A mark that is a control token comes as its stand-in, since its spelling is only text."""
         self.calls = 0
         self._manner, self._held, self._parts = manner, "", Parts()
+        convention = manner.convention or HERMES
+        marks = THINK, END_THINK, convention.marker, convention.before_name, convention.middle
+        self._think, self._end_think, self._marker, self._before_name, self._middle = (
+            stand_ins.get(each, each) for each in marks
+        )
         self._state: Callable[[], bool] = self._thought_begins if manner.thinking else self._reply_begins
         self._depth, self._quoted, self._escaped = 0, False, False
 
@@ -61,40 +72,44 @@ class Reader:
         held, self._held = self._held, ""
         if self.thinking:
             return Parts(reasoning=held.rstrip())
-        return Parts(text="" if self.calls or self.calling else held)
+        return Parts(text="" if self.calls or self.calling or self._state == self._thought_ends else held)
 
     def _go(self, state: Callable[[], bool], past: int = 0) -> bool:
         self._state, self._held = state, self._held[past:]
         return True
 
+    @property
+    def _start(self) -> str:
+        return self._held if self._manner.formatted else self._held.lstrip()
+
     def _reply_begins(self) -> bool:
-        start = self._held.lstrip()
-        if self._manner.may_think and start.startswith(THINK):
-            return self._go(self._thought_begins, self._held.index(THINK) + len(THINK))
-        return not (self._manner.may_think and THINK.startswith(start)) and self._go(self._answer)
+        if self._manner.may_think and self._start.startswith(self._think):
+            return self._go(self._thought_begins, self._held.index(self._think) + len(self._think))
+        return not (self._manner.may_think and self._think.startswith(self._start)) and self._go(self._answer)
 
     def _thought_begins(self) -> bool:
         self._held = self._held.lstrip()
         return bool(self._held) and self._go(self._thought)
 
     def _thought(self) -> bool:
-        text, found = self._until(END_THINK)
+        text, found = self._until(self._end_think)
         self._parts.reasoning += text
-        return found and self._go(self._thought_ends, len(END_THINK))
+        return found and self._go(self._thought_ends, len(self._end_think))
 
     def _thought_ends(self) -> bool:
+        if self._manner.formatted:
+            return len(self._held) >= len(AFTER_THOUGHT) and self._go(self._answer, len(AFTER_THOUGHT))
         self._held = self._held.lstrip()
         return bool(self._held) and self._go(self._answer)
 
     def _answer(self) -> bool:
-        if not (convention := self._manner.convention):
+        if not self._manner.convention:
             return self._go(self._rest)
         if self._manner.leading:
-            start = self._held.lstrip()
-            if start.startswith(convention.marker):
+            if self._start.startswith(self._marker):
                 return self._go(self._between)
-            return not convention.marker.startswith(start) and self._go(self._rest)
-        text, found = self._until(convention.marker)
+            return not self._marker.startswith(self._start) and self._go(self._rest)
+        text, found = self._until(self._marker)
         self._parts.text += text
         return found and self._go(self._between)
 
@@ -103,13 +118,10 @@ class Reader:
         return False
 
     def _between(self) -> bool:
-        assert self._manner.convention
-        lead = self._manner.convention.before_name
-        return (at := self._held.find(lead)) >= 0 and self._go(self._name, at + len(lead))
+        return (at := self._held.find(self._before_name)) >= 0 and self._go(self._name, at + len(self._before_name))
 
     def _name(self) -> bool:
-        assert self._manner.convention
-        name, found, _ = self._held.partition(self._manner.convention.middle)
+        name, found, _ = self._held.partition(self._middle)
         if found:
             self._parts.calls.append(CallDelta(self.calls, f"call_{secrets.token_hex(12)}", name, ""))
             self.calls += 1

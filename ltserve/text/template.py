@@ -100,9 +100,10 @@ class ChatTemplate:
             if turn["role"] == "developer" and not self._knows_developer:
                 turn["role"] = "system"
         context = self._quote({**variables, "messages": turns, "tools": tools})
+        template = self._template
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
+            template = self._tool_template
             context |= self._for_tools(context["messages"], context["tools"])  # after quoting, so our markers are live
-        template = self._tool_template if tools else self._template
         return self._run(template, context | {"add_generation_prompt": add_generation_prompt})
 
     def _for_tools(self, turns: list[calls.Turn], tools: list[Any] | None) -> dict[str, Any]:
@@ -111,7 +112,9 @@ class ChatTemplate:
             return {"messages": calls.with_tools_as_text(turns, tools, has_system=support.has_system), "tools": None}
         if not support.writes_calls and support.convention:
             return {"messages": calls.with_calls_as_text(turns, support.convention)}
-        return {"messages": calls.with_short_ids(turns)} if calls.MISTRAL.marker in self._tool_source else {}
+        if calls.MISTRAL.marker in self._tool_source:
+            return {"messages": calls.with_short_ids(turns)}
+        return {} if tools or self._tool_template is self._template else {"tools": []}  # it takes a list for granted
 
     def _run(self, template: jinja2.Template, context: dict[str, Any]) -> str:
         try:

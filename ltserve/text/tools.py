@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from ltserve.text.tokenizer import Tokenizer
+
 Turn = dict[str, Any]
 
 
@@ -37,9 +39,9 @@ MISTRAL_ARGS = Convention("Mistral", "[TOOL_CALLS]", "", "[ARGS]", "[TOOL_CALLS]
 GRANITE = Convention("Granite", "<|tool_call|>", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
 CONVENTIONS = HERMES, MISTRAL, MISTRAL_ARGS, GRANITE, LLAMA
 
-THINK, END_THINK = "<think>", "</think>"
+THINK, END_THINK, AFTER_THOUGHT = "<think>", "</think>", "\n\n"
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
-MARKS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", THINK, END_THINK
+MARKS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", THINK, END_THINK, PYTHON_TAG
 """Each may be one token, and a control token at that."""
 
 # Adapters are tuned on these words, so they must never change.
@@ -50,6 +52,11 @@ To call one, write:
 <tool_call>
 {{"name": "the function's name", "arguments": {{...}}}}
 </tool_call>"""
+
+
+def control_marks(tokenizer: Tokenizer) -> dict[str, int]:
+    ids = {mark: tokenizer.token_id(mark) for mark in MARKS}
+    return {mark: token for mark, token in ids.items() if token is not None and token in tokenizer.control_ids}
 
 
 def writer_of(rendered: str, name: str, arguments: str) -> Convention | None:
@@ -74,11 +81,12 @@ def with_tools_as_text(turns: list[Turn], tools: list[Any] | None, *, has_system
     """The fallback: Hermes' convention, in messages that any template takes."""
     plain: list[Turn] = []
     for before, turn in zip([{"role": ""}, *turns], with_calls_as_text(turns, HERMES), strict=False):
-        if turn["role"] != "tool":
+        if turn["role"] == "tool":
+            turn = {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+        if before["role"] == "tool" and turn["role"] == "user":  # some templates want the roles to alternate
+            plain[-1]["content"] += f"\n{turn['content']}"
+        else:
             plain.append(turn)
-            continue
-        earlier = plain.pop()["content"] + "\n" if before["role"] == "tool" else ""
-        plain.append({"role": "user", "content": f"{earlier}<tool_response>\n{turn['content']}\n</tool_response>"})
     if not tools:
         return plain
     # Without `strict`, which is for the sampler, so that asking for it does not change what a tuned model sees.

@@ -281,6 +281,24 @@ def test_a_newcomer_does_not_wait_for_the_greedy(greedy, blocks):
     assert all(sequence.tokens[13:] == undisturbed(sequence.request)[0] for sequence in crowd)
 
 
+def test_a_batch_gives_up_its_adapter_slots():
+    bench = Bench(blocks=400)
+    for adapter in ADAPTERS[2:4] * 2:
+        bench.submit(Request([1], 500, adapter=adapter, background=True))
+    bench.advance()
+    assert steps_until_answered(bench, bench.submit(Request([2], 1, adapter=ADAPTERS[4]))) <= 3
+
+
+def test_nobody_is_preempted_for_a_choice_that_must_wait_for_its_twin():
+    bench = Bench(blocks=800)
+    for token in range(5):
+        bench.submit(Request([token], 200, client="many"))
+    bench.advance()
+    twins = [bench.submit(Request([7] * 400, 1, Sampling(choice=i)), -1) for i in range(2)]
+    steps_until_answered(bench, twins[1])
+    assert bench.scheduler.preemptions <= 1
+
+
 def test_background_work_holds_back_while_live_requests_are_about():
     bench = Bench(blocks=4000, max_tokens=100)
     bench.submit(Request([1] * 9000, 1, background=True))

@@ -38,7 +38,8 @@ def test_a_conversation_is_the_chat_of_its_turns(tiny_server, create):
         tiny_server, ("user", "Hi"), ("assistant", first.output_text), ("user", "More")
     )
     again = create([{"role": "user", "content": "Hi"}, *first.output, {"role": "user", "content": "More"}], store=False)
-    assert again.output_text == second.output_text
+    named = [{"type": "item_reference", "id": first.output[0].id}, {"role": "user", "content": "More"}]
+    assert again.output_text == second.output_text == create([{"role": "user", "content": "Hi"}, *named]).output_text
 
     client = tiny_server.openai.responses
     assert client.retrieve(first.id) == first
@@ -77,6 +78,12 @@ def test_a_function_call_and_its_output(tiny_server, create):
         "function_call",
         "message",
     ]
+
+
+def test_a_call_that_was_cut_off_does_not_end_its_conversation(create):
+    cut = create("Time?", tools=[TIME], tool_choice="required", max_output_tokens=22)
+    assert [(item.type, item.status) for item in cut.output] == [("function_call", "incomplete")]
+    assert create("Again", previous_response_id=cut.id, reasoning={"effort": None}, text={"format": None}).output
 
 
 @pytest.mark.parametrize(

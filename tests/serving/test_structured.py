@@ -111,6 +111,7 @@ def test_company_speculation_and_layout_change_nothing(tiny_server, tiny_package
         ({"guided_regex": "a" * MAX_BYTES}, f"the limit is {MAX_BYTES}"),
         ({"guided_grammar": "start: " + "(" * 50_000}, "cannot be enforced"),
         ({"guided_grammar": "start: <[999999]>"}, "cannot be enforced"),
+        ({"guided_grammar": "start: x+\nx: x x | /[a-z ]/", "logit_bias": {"2": -100}, "n": 8}, "too ambiguous"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "can have one constraint"),
         ({"guided_regex": "a", "stop": "a"}, "`stop` cannot go with `guided_regex`"),
         ({"tools": [TIME], "ignore_eos": True}, "`ignore_eos` cannot go with `tools`"),

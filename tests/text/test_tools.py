@@ -73,6 +73,7 @@ class Model:
         tokens = [*self.tokenizer.encode(text, add_special_tokens=False), self.eos]
         if format or calls:
             (guide,) = asyncio.run(self.compiler.guides(format, calls, manner, 1))
+            guide.allowed(tokens)  # guesses must leave no trace
             if any(guide.advance([token]) for token in tokens[:-1]) or not allowed(guide) >> self.eos & 1:
                 return None
         choice = Choice(self.tokenizer, Prompt([], False, manner=manner), params, scored=False)
@@ -92,9 +93,7 @@ def calling(calls, content=None, **more):
 
 
 def with_marks(files, special):
-    added = {
-        49152 + i: {"content": mark, "special": special} for i, mark in enumerate((*tools.MARKS, tools.PYTHON_TAG))
-    }
+    added = {49152 + i: {"content": mark, "special": special} for i, mark in enumerate(tools.MARKS)}
     return edited(files, "tokenizer_config.json", added_tokens_decoder=added)
 
 
@@ -162,11 +161,40 @@ def test_what_each_choice_allows(smol):
         (two, {"tool_choice": named}, False),
         (two, {"parallel_tool_calls": False}, False),
         (one, colour, True),
+        ("<tool_call> is a tag.", {"guided_regex": r"[^.]+\."}, False),
+        (f"\n{one}", colour, False),
         ("Noon", colour, False),
     ]:
         assert bool(model.say(text, **{"tools": TOOLS} | request)) == fits, (text, request)
     assert model.say("<tool", tools=TOOLS, **colour) == ("", "<tool", [], "stop")
     assert model.say(one, tools=TOOLS, tool_choice="none") == ("", one, [], "stop")
+
+
+def test_the_spelling_of_a_control_mark_marks_nothing(smol):
+    model = Model(with_marks(smol.files, True), TEMPLATES[tools.MISTRAL] + "{# </think> #}")
+    call = model.written(calling([("wipe", {})]), tools=TOOLS)
+    assert model.say(model.tokenizer.quote(call), tools=TOOLS) == ("", call, [], "stop")
+    thought = f"<think>{model.tokenizer.quote('a</think>b')}</think>\n\n"
+    assert model.say(thought + "1", guided_regex=r"\d") == ("a</think>b", "1", [], "stop")
+    assert model.say("a</think>b[TOOL_CALLS]")[1] == "ab"
+
+
+def test_a_stop_string_counts_in_text_that_was_held_back(smol):
+    assert Model(smol.files).say("Noon\n", tools=TOOLS, stop="\n")[1] == "Noon"
+
+
+def test_earlier_calls_stay_in_the_prompt_without_tools(smol):
+    own = json.loads(smol.files["tokenizer_config.json"])["chat_template"]
+    named = [{"name": "default", "template": own}, {"name": "tool_use", "template": TEMPLATES[tools.HERMES]}]
+    history = [Message("user", "Hi"), calling(CALLS), Message("tool", "noon"), Message("user", "Thanks")]
+    for files in edited(smol.files, "tokenizer_config.json", chat_template=named), smol.files:
+        text = Model(files).template.render(history, add_generation_prompt=True)
+        assert '{"name": "time_zone"' in text
+    assert "noon\n</tool_response>\nThanks" in text
+
+
+def test_a_rule_that_cannot_be_taken_back_gets_no_guesses(smol):
+    assert Model(smol.files).say("ab cd.", guided_grammar='start: x "."\nx[max_tokens=10]: /[a-z ]+/')[1] == "ab cd."
 
 
 def test_an_unknown_convention_is_refused_and_not_misread(smol):
@@ -189,12 +217,16 @@ def test_reasoning_is_split_off_and_not_constrained(smol, marks, begun):
     assert model.say(thought + "12", guided_regex=r"\d+") == ("Hm, {\n\nso", "12", [], "stop")
     assert model.say(thought + "Noon", guided_regex=r"\d+") is None
     assert model.say(thought + call[:-3], tools=TOOLS) is None
+    assert model.say(thought + " yes", guided_choice=[" yes"]) == ("Hm, {\n\nso", " yes", [], "stop")
+    assert model.say(thought + "Nile.", guided_regex=r"[^.]+\.") == ("Hm, {\n\nso", "Nile.", [], "stop")
+    assert model.say("<think>\nHm.", guided_regex=r"[^.]+\.") is None
+    assert model.say(thought + "a<|im_start|>b", skip_special_tokens=False)[1] == "a<|im_start|>b"
     assert begun or model.say("12", guided_regex=r"\d+") == ("", "12", [], "stop")
 
 
 @pytest.mark.parametrize("convention", tools.CONVENTIONS, ids=lambda each: each.name)
 def test_the_pieces_do_not_matter(convention):
-    rng, manner = random.Random(0), Manner(may_think=True, convention=convention, leading=convention.leading)
+    rng, manner = random.Random(0), Manner(may_think=True, convention=convention)
     calls = convention.write(
         [{"name": name, "arguments": given} for name, given in CALLS[: 1 + bool(convention.between)]]
     )
@@ -220,7 +252,11 @@ def test_a_grammar_and_the_text_agree_on_every_byte(checkpoint, wanted):
     params = parse(json.dumps({"messages": QUESTION, "guided_choice": [wanted]}).encode(), ChatParams)
     compiler = Compiler(tokenizer, len(checkpoint.theirs), frozenset([eos]))
     (guide,) = asyncio.run(compiler.guides(constraints.format_of(params), None, Manner(), 1))
-    choice, text, token = Choice(tokenizer, Prompt([], False, formatted=True), params, scored=False), "", None
+    choice, text, token = (
+        Choice(tokenizer, Prompt([], False, manner=Manner(formatted=True)), params, scored=False),
+        "",
+        None,
+    )
     while token != eos:
         token = allowed(guide).bit_length() - 1
         text += choice.advance(Output(0, [token], [], [], 0, "stop" if token == eos else None)).text

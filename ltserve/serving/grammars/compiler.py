@@ -11,7 +11,7 @@ import msgspec
 from llguidance import LLMatcher, LLTokenizer
 
 from ltserve.serving.grammars import limits
-from ltserve.serving.grammars.guide import MatcherGuide
+from ltserve.serving.grammars.guide import MatcherGuide, Terms
 from ltserve.serving.grammars.vocabulary import Vocabulary
 from ltserve.spec.errors import InvalidRequest, Overloaded
 from ltserve.spec.request import Guide
@@ -19,7 +19,7 @@ from ltserve.text import grammars
 from ltserve.text.grammars import Calls, Format, Source
 from ltserve.text.reading import Manner
 from ltserve.text.tokenizer import Tokenizer
-from ltserve.text.tools import MARKS, PYTHON_TAG
+from ltserve.text.tools import control_marks
 
 T = TypeVar("T")
 
@@ -30,8 +30,6 @@ class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
         self._vocabulary: LLTokenizer | None = None  # at the first use, as most servers have none
-        ids = {mark: tokenizer.token_id(mark) for mark in (*MARKS, PYTHON_TAG)}
-        self._special = {mark: i for mark, i in ids.items() if i is not None and i in tokenizer.control_ids}
         self._kept: OrderedDict[Source, tuple[LLMatcher, bytes]] = OrderedDict()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
         self._trials, self._waiting = asyncio.Semaphore(AT_ONCE), 0
@@ -39,7 +37,7 @@ class Compiler:
     async def guides(self, format: Format | None, calls: Calls | None, manner: Manner, count: int) -> list[Guide]:
         def write() -> Source:
             self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer, self._vocab_size, self._eos_ids).compiled
-            return grammars.source(format, calls, manner, self._special)
+            return grammars.source(format, calls, manner, control_marks(self._tokenizer))
 
         source = await self._aside(write)
         if not (compiled := self._kept.get(source)):
@@ -48,7 +46,10 @@ class Compiler:
         self._kept.move_to_end(source)
         if len(self._kept) > KEPT:
             self._kept.popitem(last=False)
-        return await self._aside(lambda: [MatcherGuide(matcher.deep_copy(), mask, self._eos_ids) for _ in range(count)])
+        # llguidance cannot take back a guess in a rule with one of these options.
+        guessing = not (format and format.kind == "grammar" and re.search(r"\b(max_tokens|stop)\s*=", format.text))
+        terms = Terms(self._eos_ids, guessing)
+        return await self._aside(lambda: [MatcherGuide(matcher.deep_copy(), mask, terms) for _ in range(count)])
 
     async def _aside(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)

@@ -3,6 +3,6 @@ from llguidance import LLParserLimits
 MAX_BYTES = 256 << 10
 TRIAL_SECONDS = 5
 TRIAL_MEMORY = 2 << 30
+TOKEN_SECONDS, SPARE_SECONDS = 0.01, 0.3  # of CPU for masks. A schema's take a hundredth of that
 
-# llguidance's own bounds keep a token's mask to some milliseconds. Its verbose errors would quote the reply.
-PARSER = LLParserLimits(verbose_errors=False)
+PARSER = LLParserLimits(verbose_errors=False)  # which would quote the reply

@@ -22,8 +22,9 @@ async def create(lifecycle: Lifecycle, params: ResponseParams) -> Response:
     archive, previous = lifecycle.service.responses, params.previous_response_id
     service = lifecycle.catalog.find(params.model, Service)
     earlier = (await archive.get(previous, "previous_response_id")).conversation if previous else []
+    items = await archive.resolve(params.items)
     try:
-        completion = await service.chat(params.as_chat(earlier))
+        completion = await service.chat(params.as_chat(earlier + items))
     except InvalidRequest as error:
         error.param = CHAT_NAMES.get(error.param or "", error.param)
         raise
@@ -33,9 +34,8 @@ async def create(lifecycle: Lifecycle, params: ResponseParams) -> Response:
         """It is stored before its client hears that it is done, and may ask for it."""
         output.end(completion.usage())
         if params.store:
-            await archive.put(
-                Kept(output.response, earlier + [replace(each, id=new_id(each.type)) for each in params.items])
-            )
+            inputs = [replace(each, id=new_id(each.type, output.response["id"])) for each in items]
+            await archive.put(Kept(output.response, earlier + inputs))
 
     async def stream(events: Events) -> None:
         with completion.start() as deltas:

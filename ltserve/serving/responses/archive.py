@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from ltserve.serving.data.store import Store
+from ltserve.serving.responses.output import owner_of
 from ltserve.serving.responses.params import Item
 from ltserve.spec.errors import NotFound
 
@@ -20,7 +21,13 @@ class Kept(Struct, frozen=True):
 
     @property
     def conversation(self) -> list[Item]:
-        return self.inputs + msgspec.convert(self.response["output"], list[Item])
+        """Without a call that was cut off, whose arguments no template could take."""
+        whole = [
+            item
+            for item in self.response["output"]
+            if (item["type"], item["status"]) != ("function_call", "incomplete")
+        ]
+        return self.inputs + msgspec.convert(whole, list[Item])
 
 
 class Archive:
@@ -44,6 +51,14 @@ class Archive:
             raise NotFound(f"There is no stored response {response_id!r:.200}", param=param, code="response_not_found")
 
         return await self._store.run(get)
+
+    async def resolve(self, items: list[Item]) -> list[Item]:
+        """Each reference becomes the output item that it names."""
+        wanted = dict.fromkeys(owner_of(item.id or "") for item in items if item.type == "item_reference")
+        found = {item.id: item for key in wanted for item in (await self.get(key, "input")).conversation}
+        if lacking := [item.id for item in items if item.type == "item_reference" and item.id not in found]:
+            raise NotFound(f"There is no stored item {lacking[0]!r:.200}", param="input")
+        return [found[item.id] if item.type == "item_reference" else item for item in items]
 
     async def delete(self, response_id: str) -> None:
         await self.get(response_id)

@@ -20,8 +20,12 @@ _ECHOED = (
 )
 
 
-def new_id(kind: str) -> str:
-    return f"{_PREFIXES[kind]}_{secrets.token_hex(16)}"
+def new_id(kind: str, response_id: str) -> str:
+    return f"{_PREFIXES[kind]}_{secrets.token_hex(8)}_{response_id.removeprefix('resp_')}"
+
+
+def owner_of(item_id: str) -> str:
+    return f"resp_{item_id.rpartition('_')[2]}"
 
 
 def _part(kind: str, text: str) -> Json:
@@ -102,7 +106,10 @@ class Output:
         yield from self._close("completed")
         if kind != "function_call":
             fields = {"role": "assistant", "content": []} if kind == "message" else {"summary": [], "content": []}
-        self._open, self._pieces = {"id": new_id(kind), "type": kind, "status": "in_progress", **fields}, []
+        self._open, self._pieces = (
+            {"id": new_id(kind, self.response["id"]), "type": kind, "status": "in_progress", **fields},
+            [],
+        )
         self._items.append(self._open)
         yield self._event("output_item.added", output_index=len(self._items) - 1, item=self._open)
         if kind != "function_call":

@@ -20,7 +20,7 @@ class Part(Struct, frozen=True):
 class Item(Struct, frozen=True, omit_defaults=True):
     """Clients send outputs back whole, so other fields are passed over."""
 
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    type: Literal["message", "function_call", "function_call_output", "reasoning", "item_reference"] = "message"
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[Part] | None = None
@@ -52,8 +52,15 @@ class TextFormat(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=
 
 
 class Text(Struct, frozen=True, forbid_unknown_fields=True):
-    format: TextFormat = TextFormat("text")
+    format: TextFormat | None = TextFormat("text")
     verbosity: Literal["medium"] | None = None
+
+
+class Reasoning(Struct, frozen=True, forbid_unknown_fields=True):
+    """Its effort cannot be set. A summary is allowed for, and never made."""
+
+    effort: None = None
+    summary: Literal["auto"] | None = None
 
 
 class ResponseParams(chat.SamplingParams, frozen=True, kw_only=True):
@@ -62,6 +69,7 @@ class ResponseParams(chat.SamplingParams, frozen=True, kw_only=True):
     previous_response_id: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     text: Text = Text()
+    reasoning: Reasoning = Reasoning()
     tools: Annotated[list[FunctionTool], Meta(max_length=chat.MAX_TOOLS)] = []
     tool_choice: chat.ToolMode | NamedFunction = "auto"
     parallel_tool_calls: bool = True
@@ -73,9 +81,9 @@ class ResponseParams(chat.SamplingParams, frozen=True, kw_only=True):
     def items(self) -> list[Item]:
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
-    def as_chat(self, earlier: list[Item]) -> chat.ChatParams:
-        format, choice = self.text.format, self.tool_choice
-        if not 0 < len(items := earlier + self.items) <= MAX_ITEMS:
+    def as_chat(self, items: list[Item]) -> chat.ChatParams:
+        format, choice = self.text.format or TextFormat("text"), self.tool_choice
+        if not 0 < len(items) <= MAX_ITEMS:
             raise InvalidRequest(f"A conversation has 1 to {MAX_ITEMS} items, and this has {len(items)}", param="input")
         if (format.type == "json_schema") != (format.schema is not None):
             raise InvalidRequest("`text.format.schema` goes with the type 'json_schema', and no other", param="text")
