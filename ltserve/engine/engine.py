@@ -199,7 +199,10 @@ class Engine:
 
     def _on_result(self, step: StepResult) -> None:
         self.metrics.stepped(self._scheduler.in_flight[0][0], step)
-        for sequence, event in self._scheduler.apply(step):
+        events = self._scheduler.apply(step)
+        if masks := self._scheduler.masks():
+            self._supervisor.send(masks)
+        for sequence, event in events:
             generation, timeline = self._live[sequence]
             generation.put(event)
             if not isinstance(event, Output):

@@ -20,14 +20,14 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.hosts import Assignment, Challenge, Dismissal, Hello, Pulse
 from ltserve.spec.layout import Cluster
 from ltserve.spec.memory import Measure
-from ltserve.spec.step import StepPlan, WorkerSpec, frame
+from ltserve.spec.step import Masks, StepPlan, WorkerSpec, frame
 from ltserve.spec.training import Order
 
 _RETRY_SECONDS = 0.2
 _ASSIGNMENT_SECONDS = 30  # then the connection may be dead, and we make another
 _DRAIN_SECONDS = 27  # a launcher signals every host at once, and the front process needs us while it drains
 _challenges, _replies = msgspec.msgpack.Decoder(Challenge), msgspec.msgpack.Decoder(Assignment | Dismissal)
-_orders = msgspec.msgpack.Decoder(StepPlan | Measure | Order | Pulse | Dismissal)
+_orders = msgspec.msgpack.Decoder(StepPlan | Masks | Measure | Order | Pulse | Dismissal)
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 log = logging.getLogger("ltserve")

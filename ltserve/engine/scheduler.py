@@ -8,7 +8,7 @@ from ltserve.engine.fairness import Portions, Standing
 from ltserve.engine.sequence import Sequence
 from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError
 from ltserve.spec.request import Adapter, Output
-from ltserve.spec.step import StepPlan, StepResult
+from ltserve.spec.step import Masks, StepPlan, StepResult
 
 STEPS_IN_FLIGHT = 2
 """One runs and one waits, so the worker never waits for us. PENDING can reach back no further. A pipeline has one
@@ -44,13 +44,13 @@ class Scheduler:
         self._max_adapters, self._speculate = max_adapters, speculate
         self._stages, self._steps = stages, 0
         self._suspects: list[Sequence] = []  # were in flight when a worker died. Each runs alone, up to its next token
-        self._blind = False  # the step in flight has guesses, or a grammar's draw: the next must wait for its tokens
+        self._guessing = False  # the step in flight has guesses, so where its sequences stand is not known
         self._portions = Portions()
 
     def plan(self) -> StepPlan | None:
         """The next step, if one can be sent now."""
         depth = max(STEPS_IN_FLIGHT, self._stages)
-        if len(self.in_flight) == depth or (self.in_flight and self._blind) or not self._make_room():
+        if len(self.in_flight) == depth or (self.in_flight and self._guessing) or not self._make_room():
             return None
         if not self._suspects and not self._admit_waiting():
             return None
@@ -62,8 +62,7 @@ class Scheduler:
         for sequence, count in portions.items():
             chunks.append(sequence.next_chunk(count, self._fit(sequence, drafts.get(sequence, [])[:spare])))
             spare -= len(chunks[-1].tokens) - count
-        guided = self._stages == 1 and any(chunk.draw and chunk.draw.allowed for chunk in chunks)
-        self._blind = bool(drafts) or guided
+        self._guessing = bool(drafts)
         if not (paging := self.pool.paging()) and not chunks:
             return None
         self._steps += 1
@@ -102,6 +101,15 @@ class Scheduler:
                     if output.finish_reason or fault:
                         self.finish(sequence)
         return events
+
+    def masks(self) -> Masks | None:
+        """To send after each `apply`, and before another plan."""
+        plan, members = self.in_flight[0] if self.in_flight else (StepPlan(0, []), [])
+        owed = [
+            each for each, chunk in zip(members, plan.chunks, strict=True) if chunk.draw and chunk.draw.allowed is None
+        ]
+        guides = {each.id: each.request.guide for each in owed if each.request.guide and not each.done}
+        return Masks({key: guide.allowed([])[0] for key, guide in guides.items()}) if owed else None
 
     def finish(self, sequence: Sequence) -> None:
         """Ends a sequence, for whatever reason and wherever it is."""
@@ -170,12 +178,12 @@ class Scheduler:
     def _ready(self, guessing: bool) -> list[Sequence]:
         """Those that the next step may take, oldest first."""
         ready = [sequence for sequence in (self._on_trial() if self._suspects else self.running) if sequence.gap]
-        # A token in flight is the last stage's, so the first cannot fill it in. Nor can a grammar's mask follow it.
-        ready = [each for each in ready if not (each.draws_in_flight and (self._stages > 1 or each.request.guide))]
-        # Each stage of a pipeline should have a step to run. But a step with guesses flies alone, so it takes everyone.
-        if self._stages > 1 and not guessing:
-            return sorted(ready, key=lambda each: each.request.background)[: -(-len(self.running) // self._stages)]
-        return ready
+        if self._stages == 1:
+            return ready
+        ready = [each for each in ready if not each.draws_in_flight]  # the first stage cannot fill in the last's token
+        # Each stage should have a step to run. But a step with guesses flies alone, so it takes everyone.
+        most = None if guessing else -(-len(self.running) // self._stages)
+        return sorted(ready, key=lambda each: each.request.background)[:most]
 
     def _admit_waiting(self) -> bool:
         """False if one must make room for another, and cannot while it is in flight."""

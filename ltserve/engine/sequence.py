@@ -81,9 +81,9 @@ class Sequence:
     def next_chunk(self, count: int, draft: list[int]) -> Chunk:
         """A `draft` is for a chunk that closes the gap, with no draw in flight."""
         start, end = self.scheduled, self.scheduled + count
-        drawing, allowed = end == self.length and self.request.max_tokens, []
-        if drawing and (guide := self.request.guide):
-            draft = draft[: len(allowed := guide.allowed(draft)) - 1]
+        drawing, guide = end == self.length and self.request.max_tokens, self.request.guide
+        allowed = [] if not (drawing and guide) else None if self.draws_in_flight else guide.allowed(draft)
+        draft = draft[: len(allowed) - 1] if allowed else draft
         unsure = [PENDING] * self.draws_in_flight + draft
         draw = self._draw(unsure, len(draft), allowed) if drawing else None
         tokens, scoring = self.tokens[start:end] + unsure, self._scoring(start, end)
@@ -116,7 +116,7 @@ class Sequence:
         prompt_scores, self._prompt_scores = self._prompt_scores, []
         return Output(self.index, tokens, result.scores[: len(tokens)], prompt_scores, self.cached_tokens or 0, reason)
 
-    def _draw(self, unsure: list[int], draft: int, allowed: list[bytes]) -> Draw:
+    def _draw(self, unsure: list[int], draft: int, allowed: list[bytes] | None) -> Draw:
         request, prompt = self.request, len(self.request.prompt)
         history = self.tokens + unsure if request.sampling.reads_history else []
         banned = list(request.stop_ids) if self.generated < request.min_tokens else []

@@ -20,7 +20,7 @@ from ltserve.profiling import budget
 from ltserve.spec.call import Call, Returned
 from ltserve.spec.errors import LtserveError, Unavailable
 from ltserve.spec.memory import Measure, OutOfMemory, Reading, Readings
-from ltserve.spec.step import ANSWER_SECONDS, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
+from ltserve.spec.step import ANSWER_SECONDS, Masks, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
 from ltserve.spec.training import End, Order, Outcome
 
 # A worker that owes us an answer is stalled when it uses no CPU, so a long step on a large model is no stall.
@@ -53,9 +53,9 @@ class Supervisor:
         while not self.up:
             await self._ready.wait()
 
-    def send(self, message: StepPlan | Call | Order) -> None:
+    def send(self, message: StepPlan | Masks | Call | Order) -> None:
         self._pool.send(frame(message))
-        self._owed += 1
+        self._owed += not isinstance(message, Masks)
         self._owing.set()
 
     async def order(self, order: Order) -> Outcome:

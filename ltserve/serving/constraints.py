@@ -7,9 +7,10 @@ import msgspec
 
 from ltserve.serving.params import ChatParams, GenerationParams, NamedTool
 from ltserve.spec.errors import InvalidRequest
-from ltserve.text.grammars import Calls, Format, Kind, schema_text
+from ltserve.text.grammars import Calls, Format, Kind
 from ltserve.text.messages import declarations
 from ltserve.text.reading import Manner
+from ltserve.text.schemas import schema_text
 from ltserve.text.template import ChatTemplate
 from ltserve.text.tools import END_THINK, THINK
 

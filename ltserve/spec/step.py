@@ -34,7 +34,8 @@ class Draw(Struct, frozen=True, array_like=True):
     banned: list[int] = []
     banned_until: int = 0  # the first position that may hold one of them
     draft: int = 0
-    allowed: list[bytes] = []  # under a grammar, for each sample: a bit for each token, the first in the lowest
+    # Under a grammar, for each sample: a bit for each token, the first in the lowest. After PENDING, `Masks` has it.
+    allowed: list[bytes] | None = []
 
 
 class Scoring(Struct, frozen=True, array_like=True):
@@ -74,6 +75,12 @@ class StepPlan(Struct, frozen=True, array_like=True, tag=True):
     number: int
     chunks: list[Chunk]  # there may be none beside `paging`, which comes first
     paging: Paging | None = None
+
+
+class Masks(Struct, frozen=True, array_like=True, tag=True):
+    """For the step that was sent ahead, once the tokens before it are known. Its forward pass runs meanwhile."""
+
+    allowed: dict[int, bytes]  # by sequence, but for those that have ended
 
 
 class ChunkResult(Struct, array_like=True):

@@ -10,20 +10,10 @@ from msgspec import Struct
 from ltserve.spec.errors import InvalidRequest
 from ltserve.text.messages import Declaration
 from ltserve.text.reading import Manner
+from ltserve.text.schemas import schema_text
 from ltserve.text.tools import AFTER_THOUGHT, END_THINK, MARKS, MISTRAL, PYTHON_TAG, THINK, Convention
 
 Kind = Literal["json", "regex", "choice", "grammar"]
-
-# A space may follow a comma or a colon, and stand nowhere else, so a model cannot fill its reply with whitespace.
-# The other two would let through what a schema forbids.
-JSON_OPTIONS = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "lenient": False,
-    "coerce_one_of": False,
-}
-_PLAIN_OBJECT = {"type", "properties", "required", "description", "title", "$defs", "$schema"}
 
 
 class Format(Struct, frozen=True):
@@ -47,13 +37,6 @@ class Source(Struct, frozen=True):
     @property
     def param(self) -> str:
         return self.format.param if self.format else "tools"
-
-
-def schema_text(schema: Mapping[str, Any], param: str) -> str:
-    try:
-        return json.dumps({**schema, "x-guidance": JSON_OPTIONS}, ensure_ascii=False)
-    except RecursionError:
-        raise InvalidRequest("The schema is nested too deeply", param=param) from None
 
 
 def source(format: Format | None, calls: Calls | None, manner: Manner, special: Mapping[str, int]) -> Source:
@@ -108,11 +91,8 @@ def _call_rules(calls: Calls, convention: Convention, literal: Callable[[str], s
 def _arguments(function: Declaration, forced: bool) -> dict[str, Any]:
     if not (forced or function.strict):
         return {"type": "object"}
-    schema = function.parameters or {"properties": {}}
+    schema = function.parameters or {}
     if schema.get("type", "object") != "object":
         raise InvalidRequest(f"The parameters of {function.name!r} must have the type 'object'", param="tools")
-    known, required = schema.get("properties"), schema.get("required", [])
-    # A schema allows any other argument unless it says not to, which no function expects.
-    closed = schema.keys() <= _PLAIN_OBJECT and isinstance(known, dict) and isinstance(required, list)
-    closed = closed and all(isinstance(name, str) and name in schema["properties"] for name in required)
-    return {**schema, "type": "object", **({"additionalProperties": False} if closed else {})}
+    takes_none = not schema.get("properties") and schema.keys() <= {"type", "properties", "title", "description"}
+    return schema | {"type": "object"} | ({"additionalProperties": False} if takes_none else {})

@@ -14,7 +14,7 @@ import torch
 from ltserve.kernels import device
 from ltserve.parallel.mesh import Mesh
 from ltserve.spec.memory import Measure
-from ltserve.spec.step import FRAME_HEADER, StepPlan, frame
+from ltserve.spec.step import FRAME_HEADER, Masks, StepPlan, frame
 from ltserve.spec.training import Order
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ T = TypeVar("T")
 FOLLOW_SECONDS = 0.002  # to wait for a step that the front process can plan only from the last one's result
 PAUSES_AHEAD = 8  # of its GPU that a trainer may run: enough to keep it busy, and few for a step to wait behind
 
-_decoder = msgspec.msgpack.Decoder(StepPlan | Measure | Order)
+_decoder = msgspec.msgpack.Decoder(StepPlan | Masks | Measure | Order)
 
 
 class ServingFault(BaseException):
@@ -42,6 +42,7 @@ class Channel:
         self._connection, self._run = connection, run
         self._stage, self._decides = mesh.stage, mesh.layout.share(mesh.rank) == 0
         self._orders: deque[Order] = deque()
+        self._passed: deque[StepPlan | Measure | Order] = deque()
         self._owed_per_second = (1 - train_share) / train_share
         self._owed = 0.0  # seconds that serving has earned
         self._since = time.perf_counter()
@@ -81,16 +82,23 @@ class Channel:
         self._since = time.perf_counter()
         return done.result()
 
+    def masks(self) -> Masks:
+        """In the middle of a step. What came before them is taken after it."""
+        while not isinstance(message := _decoder.decode(read_frame(self._connection)), Masks):
+            self._passed.append(message)
+        return message
+
     def _agree(self, choice: bool) -> bool:
         return choice if self._stage.size == 1 else bool(self._stage.gather(torch.tensor([float(choice)]))[0])
 
     def _take(self) -> None:
         try:
-            message = _decoder.decode(read_frame(self._connection))
-            if isinstance(message, StepPlan | Measure):
-                self._connection.sendall(frame(self._run(message)))
-            else:
-                self._orders.append(message)
+            self._passed.append(_decoder.decode(read_frame(self._connection)))
+            while self._passed:
+                if isinstance(message := self._passed.popleft(), StepPlan | Measure):
+                    self._connection.sendall(frame(self._run(message)))
+                else:
+                    self._orders.append(message)
         except ConnectionError:
             raise SystemExit from None
         except Exception as error:

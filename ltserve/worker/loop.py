@@ -20,7 +20,7 @@ from ltserve.spec.call import Array, Call, Returned
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import Measure, OutOfMemory, Readings
 from ltserve.spec.request import Sampling
-from ltserve.spec.step import Chunk, Draw, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
+from ltserve.spec.step import Chunk, Draw, Masks, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
 from ltserve.spec.training import Outcome
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
@@ -89,7 +89,7 @@ def _steps(package: Package, spec: WorkerSpec, account: Account, connection: soc
     fed, sizes = (graphs, pages.tensors, adapters.slots), (spec.max_sequences, spec.table_width)
     feed = GpuFeed(*fed, *sizes, capturable=mesh.stage.capturable) if graphs.device.gpu else Feed(*fed)
     stepper = Stepper(graphs, feed, adapters, pages, host, package.manifest.vocab_size, mesh)
-    stepper.run(StepPlan(-1, [Chunk(-1, 0, [0], [0], Draw(Sampling()))]))
+    stepper.run(StepPlan(-1, [Chunk(-1, 0, [0], [0], Draw(Sampling()))]), lambda: Masks({}))
     arena = (
         GpuArena(graphs.rank.weight_bytes + pages.resident() + adapters.own.region.resident(), account)
         if graphs.device.cuda
@@ -100,9 +100,9 @@ def _steps(package: Package, spec: WorkerSpec, account: Account, connection: soc
     def run(message: StepPlan | Measure) -> StepResult | Readings:
         if isinstance(message, Measure):
             return Readings([meter.read(message.kernels)])
-        return arena.step(stepper.run, message)
+        return arena.step(lambda plan: stepper.run(plan, channel.masks), message)
 
-    channel = Channel(connection, run, spec.train_share, mesh)
+    channel: Channel = Channel(connection, run, spec.train_share, mesh)
     job = JobSlot(package, graphs, mesh, arena, channel)
 
     def answer() -> Outcome:

@@ -16,6 +16,9 @@ from ltserve.worker.graphs import Graphs
 Drawn = tuple[int, Score | None]
 """A token, or -1 if the logits were not finite, and its score if one was asked for."""
 
+# For the eight tokens that each byte of a mask stands for.
+_BIASES = np.array([[0 if octet >> bit & 1 else -np.inf for bit in range(8)] for octet in range(256)], np.float32)
+
 
 def draw(graphs: Graphs, logits: Tensor, rows: list[tuple[Draw, int, int]]) -> list[Drawn]:
     """Each row comes with the position that its token will take, and its turn among its chunk's.
@@ -61,15 +64,18 @@ def adjust(logits: np.ndarray, draw: Draw, position: int) -> None:
 
 def forbid(logits: Tensor, allowed: bytes) -> None:
     """By adding, so that a NaN is not hidden."""
-    octets = torch.from_numpy(np.frombuffer(allowed, np.uint8).astype(np.int32)).to(logits.device)
-    logits += _biases(logits.device).index_select(0, octets).view(-1)[: len(logits)]
+    octets = np.frombuffer(allowed, np.uint8)
+    if logits.is_cpu:
+        row = logits.numpy()
+        row += _BIASES.take(octets, axis=0).ravel()[: len(row)]
+    else:
+        there = torch.from_numpy(octets.astype(np.int32)).to(logits.device)
+        logits += _biases_at(logits.device).index_select(0, there).view(-1)[: len(logits)]
 
 
 @cache
-def _biases(place: torch.device) -> Tensor:
-    """For the eight tokens that each byte of a mask stands for."""
-    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-    return torch.from_numpy(np.where(bits, 0, -np.inf).astype(np.float32)).to(place)
+def _biases_at(place: torch.device) -> Tensor:
+    return torch.from_numpy(_BIASES).to(place)
 
 
 def _adjust_where_they_lie(logits: Tensor, draw: Draw, position: int) -> None:

@@ -1,15 +1,17 @@
 """Running one step: the stage on all its tokens, then the head on the rows that need logits."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
 from ltserve.parallel import shares
 from ltserve.parallel.mesh import Mesh
-from ltserve.spec.step import PENDING, Chunk, ChunkResult, Scoring, StepPlan, StepResult
+from ltserve.spec.step import PENDING, Chunk, ChunkResult, Masks, Scoring, StepPlan, StepResult
 from ltserve.worker import sampling
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.feeds import Feed
@@ -30,7 +32,7 @@ class Stepper:
         self._sampled: dict[int, int] = {}
         self._kernel_seconds = 0.0
 
-    def run(self, plan: StepPlan) -> StepResult:
+    def run(self, plan: StepPlan, masks: Callable[[], Masks]) -> StepResult:
         chunks, mesh = plan.chunks, self._mesh
         if plan.paging:
             self._pages.rearrange(plan.paging, self._host)
@@ -47,7 +49,7 @@ class Stepper:
         if onward := mesh.outgoing.get("serving"):
             onward.send(hidden)
         else:
-            results = self._finish(chunks, hidden)
+            results = self._finish(_masked(chunks, masks), hidden)
         return StepResult(plan.number, results if mesh.speaks else [], self._seconds_since(began), faults)
 
     def _seconds_since(self, began: float) -> float:
@@ -142,6 +144,18 @@ class Stepper:
             result.prompt_scores += sampling.scores(logprobs, scoring.targets[rows], scoring.logprobs)
             del logprobs
         result.finite = all(map(sampling.is_finite, result.prompt_scores))
+
+
+def _masked(chunks: list[Chunk], masks: Callable[[], Masks]) -> list[Chunk]:
+    if not any(chunk.draw and chunk.draw.allowed is None for chunk in chunks):
+        return chunks
+    late = masks().allowed
+    return [
+        replace(chunk, draw=replace(chunk.draw, allowed=[late[chunk.sequence]]))
+        if chunk.draw and chunk.sequence in late
+        else chunk
+        for chunk in chunks
+    ]
 
 
 def _positions(chunk: Chunk) -> range:

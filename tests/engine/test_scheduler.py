@@ -55,7 +55,7 @@ def undisturbed(request):
 class Worker:
     def __init__(self):
         self.slots, self.sampled, self.plans, self.computed = {}, {}, deque(), 0
-        self.writers, self.host = {}, {}
+        self.writers, self.host, self.late = {}, {}, None
 
     def send(self, plan):
         self.plans.append(msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=StepPlan))
@@ -72,6 +72,7 @@ class Worker:
                 self.writers[slot] = chunk.adapter
                 self.computed += 1
         results = [self.answer(chunk) for chunk in plan.chunks]
+        self.late = None
         self.sampled = {c.sequence: r.tokens[-1] for c, r in zip(plan.chunks, results, strict=True) if r.tokens}
         return StepResult(plan.number, results, 0)
 
@@ -102,7 +103,8 @@ class Worker:
                 assert [context[-1] if token == PENDING else token for token in draw.history] == context
             for turn, end in enumerate(range(len(context) - draw.draft, len(context) + 1)):
                 banned = draw.banned * (end < draw.banned_until)
-                banned += range(1 - draw.allowed[turn][0], VOCAB, 2) if draw.allowed else ()
+                allowed = [self.late.get(chunk.sequence, b"\0")] if draw.allowed is None else draw.allowed
+                banned += range(1 - allowed[turn][0], VOCAB, 2) if allowed else ()
                 result.tokens.append(choose(context[:end], draw.sampling.choice, banned))
                 if result.tokens[-1:] != context[end : end + 1]:
                     break
@@ -138,6 +140,8 @@ class Bench:
         if self.worker.plans:
             for sequence, event in self.scheduler.apply(self.worker.step()):
                 self.events[sequence].append(event)
+            if masks := self.scheduler.masks():
+                self.worker.late = masks.allowed
 
     def drain(self):
         for _ in range(20_000):

@@ -179,6 +179,28 @@ def test_the_spelling_of_a_control_mark_marks_nothing(smol):
     assert model.say("a</think>b[TOOL_CALLS]")[1] == "ab"
 
 
+@pytest.mark.parametrize(
+    ("schema", "allowed", "ruled_out"),
+    [
+        ({"properties": {"a": {"items": CITY}}}, '{"a": [{"city": ""}]}', '{"a": [{"city": "", "b": 1}]}'),
+        ({"properties": {"a": {}}, "required": ["b"]}, '{"a": 1, "b": 2}', '{"b": 2, "c": 3}'),
+        (
+            {"allOf": [{"$ref": "#/$defs/x"}, {"properties": {"a": {}}}], "$defs": {"x": CITY}},
+            '{"city": "", "a": 1}',
+            '{"city": "", "b": 1}',
+        ),
+        ({"properties": {"a": {"$ref": "#"}}}, '{"a": {"a": {}, "b": 1}}', '{"a": {'),
+        ({"$ref": "#/$defs/x", "$defs": {"x": {"properties": {"a": {"$ref": "#/$defs/x"}}}}}, '{"a": {"a": {}}}', "{"),
+        (CITY | {"additionalProperties": True}, '{"city": "", "b": 1}', '{"b": 1}'),
+        ({"type": "object"}, '{"b": 1}', "1"),
+    ],
+)
+def test_an_object_that_lists_its_keys_gets_no_others(smol, schema, allowed, ruled_out):
+    model = Model(smol.files)
+    assert model.say(allowed, guided_json=schema) == ("", allowed, [], "stop")
+    assert model.say(ruled_out, guided_json=schema) is None
+
+
 def test_a_stop_string_counts_in_text_that_was_held_back(smol):
     assert Model(smol.files).say("Noon\n", tools=TOOLS, stop="\n")[1] == "Noon"
 

@@ -51,6 +51,7 @@ def folder(once):
 def use(server, **settings):
     assert [len(tokens) for tokens, _ in answers(server)] == [4, 4, 4]
     answers(server, temperature=1, top_p=0.9, frequency_penalty=1, logit_bias={"5": 1}, echo=True, min_tokens=2)
+    answers(server, guided_regex="!{9}", ignore_eos=False)  # token 0, which is all that it draws
     name, steps = tune(server, dropout=0.1, **settings)
     assert len(steps) == 2
     answers(server, model=name)

@@ -1,0 +1,102 @@
+"""A JSON schema as a grammar should read it."""
+
+import json
+import re
+from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from ltserve.spec.errors import InvalidRequest
+
+Schema = dict[str, Any]
+
+# A space may follow a comma or a colon, and stand nowhere else, so a model cannot fill its reply with whitespace.
+# The other two would let through what a schema forbids.
+_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+_OTHER_KEYS = {"patternProperties", "unevaluatedProperties", "propertyNames", "minProperties", "const", "enum"}
+_MOST_STEPS = 100_000  # over all of a schema's objects; the rest are left open
+
+
+def schema_text(schema: Schema, param: str) -> str:
+    try:
+        closed = _Closer(schema).closed(schema) if _refers_plainly(schema) else schema
+        return json.dumps(closed | {"x-guidance": _OPTIONS}, ensure_ascii=False)
+    except RecursionError:
+        raise InvalidRequest("The schema is nested too deeply", param=param) from None
+
+
+def _refers_plainly(schema: Schema) -> bool:
+    """Only to its definitions, and in no circle, beside which llguidance takes no other keyword."""
+
+    def references(value: Any) -> set[str]:
+        return set(re.findall(r'"\$ref": "([^"]*)"', json.dumps(value)))
+
+    groups = ((key, schema[key]) for key in ("$defs", "definitions") if isinstance(schema.get(key), dict))
+    graph = {f"#/{key}/{name}": references(each) for key, group in groups for name, each in group.items()}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError:
+        return False
+    return references(schema) <= graph.keys()
+
+
+class _Closer:
+    """A schema allows any key unless it says not to. But a model that may invent keys fills its reply with them, so an
+    object that lists some gets no others.
+
+    That only ever narrows a schema, since nothing under a `oneOf` or behind a `$ref` is changed.
+    """
+
+    def __init__(self, root: Schema) -> None:
+        self._root, self._steps = root, 0
+
+    def closed(self, schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        parts, schema = list(self._parts(schema, set())), dict(schema)
+        if isinstance(schema.get("properties"), dict):
+            schema["properties"] = {name: self.closed(each) for name, each in schema["properties"].items()}
+        if "items" in schema:
+            schema["items"] = self.closed(schema["items"])
+        if not all(map(_lists_its_keys, parts)) or not any(part.get("properties") for part in parts):
+            return schema
+        names = [name for key in ("properties", "required") for part in parts for name in part.get(key, ())]
+        return schema | {
+            "properties": dict.fromkeys(names, True) | schema.get("properties", {}),
+            "additionalProperties": False,
+        }
+
+    def _parts(self, schema: Any, seen: set[int]) -> Iterator[Any]:
+        """All that speak of the same value. One that cannot be followed is None."""
+        self._steps += 1
+        if not isinstance(schema, dict) or self._steps > _MOST_STEPS:
+            yield None
+        elif id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            branches = [
+                each for key in ("allOf", "anyOf", "oneOf") if isinstance(schema.get(key), list) for each in schema[key]
+            ]
+            for each in branches + ([self._target(schema["$ref"])] if "$ref" in schema else []):
+                yield from self._parts(each, seen)
+
+    def _target(self, reference: Any) -> Any:
+        first, *path = str(reference).split("/")
+        found: Any = self._root if first == "#" else None
+        for name in path:
+            found = found.get(name) if isinstance(found, dict) else None
+        return found
+
+
+def _lists_its_keys(part: Schema | None) -> bool:
+    if part is None or part.keys() & _OTHER_KEYS or part.get("additionalProperties", False) is not False:
+        return False
+    required = part.get("required", [])
+    listed = isinstance(required, list) and all(isinstance(name, str) for name in required)
+    return listed and isinstance(part.get("properties", {}), dict)
