@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,13 @@ _SHAPES: dict[type[Chat | Pair | Preference], set[str]] = {
     Chat: {"messages"},
     Pair: {"completion"},
 }
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    fields: dict[str, Any]  # as written, unknown keys included
+    parsed: Chat | Pair | Preference
 
 
 @dataclass
@@ -68,18 +75,36 @@ def read(
     path: Path, title: str, labeller: Labeller, method: Method | None, max_length: int, stop: threading.Event
 ) -> Dataset:
     """`title` is what messages call the file."""
+    dataset = Dataset(method, max_length)
+
+    def take(line: Line) -> None:
+        needed: Method = "dpo" if isinstance(line.parsed, Preference) else "supervised"
+        dataset.method = dataset.method or needed
+        if needed != dataset.method:
+            raise LtserveError(f"it is an example for the method {needed}, and this job's is {dataset.method}")
+        if len(dataset.ignored_keys) < SHOWN_FAULTS:
+            dataset.ignored_keys |= line.fields.keys() - set(line.parsed.__struct_fields__)
+        dataset.add(line.number, labeller.label(line.parsed))
+
+    dataset.sha256 = scan(path, title, take, stop)
+    if not dataset.examples:
+        raise LtserveError("; ".join([f"{title} has no token to train on", *dataset.warnings()]))
+    return dataset
+
+
+def scan(path: Path, title: str, take: Callable[[Line], None], stop: threading.Event | None = None) -> str:
+    """Hands each line to `take`, whose errors count as that line's faults, and gives the hash of the contents."""
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise LtserveError(f"{title} has {size} bytes; the limit is {MAX_FILE_BYTES}")
-    dataset, contents = Dataset(method, max_length), hashlib.sha256()
-    faults, faulty = [], 0
+    contents, faults, faulty = hashlib.sha256(), [], 0
     # Bytes that are not UTF-8 come through as surrogates, and are then the fault of their own line.
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(file, 1):
-            if stop.is_set():
+            if stop and stop.is_set():
                 raise LtserveError(f"reading {title} was stopped")
             if line := line.strip():
                 try:
-                    dataset.add(number, labeller.label(_parse(line, dataset)))
+                    take(_parse(number, line))
                     contents.update(line.encode() + b"\n")
                 except LtserveError as error:
                     faulty += 1
@@ -87,13 +112,10 @@ def read(
     if faulty:
         rest = [f"and {faulty - SHOWN_FAULTS} more"] * (faulty > SHOWN_FAULTS)
         raise LtserveError("\n".join([f"{title} has faults on {faulty} of its lines:", *faults, *rest]))
-    if not dataset.examples:
-        raise LtserveError("; ".join([f"{title} has no token to train on", *dataset.warnings()]))
-    dataset.sha256 = contents.hexdigest()
-    return dataset
+    return contents.hexdigest()
 
 
-def _parse(line: str, dataset: Dataset) -> Chat | Pair | Preference:
+def _parse(number: int, line: str) -> Line:
     if len(line) > MAX_LINE_CHARACTERS:
         raise LtserveError(f"it has {len(line)} characters; the limit is {MAX_LINE_CHARACTERS}")
     try:
@@ -104,7 +126,7 @@ def _parse(line: str, dataset: Dataset) -> Chat | Pair | Preference:
                 "it needs exactly one of: `messages`; `prompt` and `completion`; "
                 "or `input`, `preferred_output` and `non_preferred_output`"
             )
-        parsed = msgspec.convert(fields, shapes[0])
+        return Line(number, fields, msgspec.convert(fields, shapes[0]))
     except UnicodeError:
         raise LtserveError("it is not UTF-8; save the file in that encoding") from None
     except RecursionError:
@@ -113,13 +135,6 @@ def _parse(line: str, dataset: Dataset) -> Chat | Pair | Preference:
         raise LtserveError(f"{error!s:.300}") from None
     except msgspec.DecodeError as error:
         raise LtserveError(f"{error!s:.300}; each line must be one whole JSON object") from None
-    needed: Method = "dpo" if isinstance(parsed, Preference) else "supervised"
-    dataset.method = dataset.method or needed
-    if needed != dataset.method:
-        raise LtserveError(f"it is an example for the method {needed}, and this job's is {dataset.method}")
-    if len(dataset.ignored_keys) < SHOWN_FAULTS:
-        dataset.ignored_keys |= fields.keys() - set(parsed.__struct_fields__)
-    return parsed
 
 
 def _lines(numbers: list[int]) -> str:

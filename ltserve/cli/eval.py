@@ -1,0 +1,99 @@
+"""`lt-eval`."""
+
+import functools
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from ltserve.cli import command
+from ltserve.evaluation import cases, report, views
+from ltserve.evaluation.measures import Measure
+from ltserve.evaluation.run import Target, run
+from ltserve.evaluation.scorer import Scorer
+from ltserve.host.files import atomic_write
+from ltserve.spec.errors import LtserveError
+
+WORSE, UNMEASURED, INTERRUPTED = 1, 2, 130
+
+
+def lt_eval(
+    url: Annotated[str, typer.Argument(metavar="URL", help="The server, such as http://127.0.0.1:8000.")],
+    data: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="A JSONL file, as for training.")],
+    model: Annotated[str, typer.Option(help="The model to score.")],
+    baseline: Annotated[str | None, typer.Option(help="The model that it must not be worse than.")] = None,
+    margin: Annotated[float, typer.Option(min=0, help="How much worse it may be, in each measure's units.")] = 0.02,
+    metric: Annotated[
+        list[Measure] | None, typer.Option(help="A measure that gates; repeat it for several. By default all but loss.")
+    ] = None,
+    scorer: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py[:FUNCTION]", help="score(line, reply) gives a number; more is better."),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="In a reply. By default, enough for the expected answer.")
+    ] = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Requests at once.")] = 8,
+    timeout: Annotated[float, typer.Option(min=0.001, max=86400, help="Seconds for one request or score.")] = 600,
+    api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the report as one page.")] = None,
+) -> None:
+    """Score a model on a training file, through any OpenAI-style server.
+
+    Exits with 1 if it is worse than the baseline by more than the margin, and with 2 if it could not be measured.
+    """
+    with _exit_codes():
+        models = [model] if baseline is None else [model, baseline]
+        if not all(models):  # as from a pipeline's unset variable, which must not open the gate
+            raise LtserveError("--model and --baseline cannot be empty")
+        if not math.isfinite(margin + timeout):
+            raise LtserveError(f"--margin and --timeout must be finite, not {margin} and {timeout}")
+        if metric and not baseline:
+            raise LtserveError("--metric chooses what gates, and there is no gate without --baseline")
+        if metric and Measure.SCORER in metric and not scorer:
+            raise LtserveError("--metric scorer needs --scorer FILE.py")
+        if html and not (html.parent.is_dir() and os.access(html.parent, os.W_OK)):
+            raise LtserveError(f"--html {html} must be in a folder that exists and can be written")
+        asked, target = cases.read(data), Target(url, api_key, max_tokens, concurrency, timeout)
+        function = None if scorer is None else Scorer(scorer, timeout)
+
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        # Redrawn rarely, since the server may share our cores.
+        with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=1) as progress:
+            done = functools.partial(progress.advance, progress.add_task("Asking", total=len(asked) * len(models)))
+            runs = run(target, models, asked, function, done)
+
+        result = report.build(asked, runs, margin, metric or [])
+        if html:
+            with atomic_write(html) as file:
+                file.write(views.page(result).encode())
+        text = views.as_json(result) if json else views.terminal(result)
+        print(text.rstrip("\n"), flush=True)
+    if result.verdict == "worse":
+        sys.exit(WORSE)
+
+
+@contextmanager
+def _exit_codes() -> Iterator[None]:
+    """Python, Click and Rich all exit with 1 when something goes wrong, which a pipeline would take for a verdict."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BaseException as error:
+        message = str(error) if isinstance(error, LtserveError | OSError) else f"unexpected {error!r}"
+        with suppress(OSError):
+            print("error:", views.visible(message, keep="\n"), file=sys.stderr)
+        sys.exit(UNMEASURED)
+
+
+def main() -> None:
+    command.run(lt_eval)

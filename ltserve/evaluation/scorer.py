@@ -1,0 +1,63 @@
+"""The user's own scoring function."""
+
+import copy
+import importlib.util
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import NoReturn, SupportsFloat
+
+from ltserve.evaluation.cases import Json
+from ltserve.spec.errors import LtserveError
+
+MAX_SCORE = 1e100  # so that sums stay finite too
+
+
+class _Overdue(BaseException):
+    """Not an `Exception`, which the user's code might catch."""
+
+
+class Scorer:
+    def __init__(self, source: str, timeout: float) -> None:
+        file, _, name = (source, "", "score") if source.endswith(".py") else source.rpartition(":")
+        path, self._timeout = Path(file), timeout
+        spec = importlib.util.spec_from_file_location("lt_scorer", path)
+        if not (spec and spec.loader and path.is_file()):
+            raise LtserveError(f"--scorer {source} must be FILE.py or FILE.py:FUNCTION, and the file must exist")
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        sys.path.append(str(path.absolute().parent))  # it may import its neighbours
+        with self._guarded(f"loading {path}"):
+            spec.loader.exec_module(module)
+        if not callable(function := getattr(module, name, None)):
+            raise LtserveError(f"{path} has no function {name!r}; define {name}(line, reply)")
+        self._function = function
+
+    def __call__(self, line: Json, reply: Json) -> float:
+        with self._guarded("the scorer"):
+            value = self._function(copy.deepcopy(line), reply)  # the other model's reply needs the line unchanged
+            if isinstance(value, SupportsFloat) and abs(score := float(value)) < MAX_SCORE:
+                return score
+        raise LtserveError(f"the scorer returned {value!r:.60}; it must return a finite number")
+
+    @contextmanager
+    def _guarded(self, what: str) -> Iterator[None]:
+        """The user's code may not choose the exit code, print into the JSON or run for ever."""
+
+        def expire(*_: object) -> NoReturn:
+            raise _Overdue
+
+        handler, timer = signal.signal(signal.SIGALRM, expire), signal.setitimer(signal.ITIMER_REAL, self._timeout)
+        try:
+            with redirect_stdout(sys.stderr):
+                yield
+        except _Overdue:
+            raise LtserveError(f"{what} did not end within {self._timeout:g} s; raise --timeout") from None
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            raise LtserveError(f"{what} raised {type(error).__name__}: {error!s:.300}") from None
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, *timer)
+            signal.signal(signal.SIGALRM, handler)
