@@ -70,3 +70,24 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has a job that makes no progress"
+      - alert: LtserveNameNotFollowed
+        expr: >-
+          ltserve:name_faults > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot serve what a name points to, and has kept an older version"
+      - alert: LtserveVersionFailing
+        expr: >-
+          sum by (name, version) (rate(ltserve:version_requests_total{outcome=~"error|timeout"}[5m]))
+          / sum by (name, version) (rate(ltserve:version_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Version {{ $labels.version }} of {{ $labels.name }} fails over 5% of its requests"
+      - alert: LtserveDiskFilling
+        expr: >-
+          ltserve:disk_usage_perc > 0.9
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has used over 90% of --max-disk"

@@ -78,13 +78,13 @@ def start_job(
 
 
 def wait_for(server, job, statuses=ENDED):
-    return wait_until(lambda: (now := server.openai.fine_tuning.jobs.retrieve(job.id)).status in statuses and now, 120)
+    return wait_until(lambda: (now := server.jobs.retrieve(job.id)).status in statuses and now, 120)
 
 
 def finish(server, job):
     job = wait_for(server, job)
     assert job.status == "succeeded", job.error
-    return job
+    return server.openai.fine_tuning.jobs.retrieve(job.id)
 
 
 def events_of(server, job):

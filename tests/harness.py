@@ -76,6 +76,11 @@ class Server:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True)
 
     @cached_property
+    def jobs(self):
+        """For a job that may be paused, which the SDK's types lack though OpenAI's own replies have it."""
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0).fine_tuning.jobs
+
+    @cached_property
     def model(self):
         return self.http.get("/v1/models").json()["data"][0]["id"]
 

@@ -113,14 +113,23 @@ def _writable(record: logging.LogRecord) -> bool:
     return bool(select.select([], [sys.stderr], [], 0 if record.name == "ltserve.requests" else 1)[1])
 
 
-def run(command: Callable[..., None]) -> None:
+def run(*commands: Callable[..., None], help: str | None = None) -> None:
+    """Several become subcommands."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler()
     handler.addFilter(_writable)
     logging.getLogger("ltserve").addHandler(handler)
     logging.getLogger("ltserve").setLevel(logging.INFO)
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command(context_settings={"auto_envvar_prefix": "LT", "help_option_names": ["-h", "--help"]})(command)
+    settings = {"auto_envvar_prefix": "LT", "help_option_names": ["-h", "--help"]}
+    app = typer.Typer(
+        help=help,
+        context_settings=settings,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for command in commands:
+        app.command(context_settings=settings)(command)
     try:
         app()
     except (LtserveError, OSError) as error:

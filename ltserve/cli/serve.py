@@ -23,6 +23,16 @@ _ENGINE, _SERVER = EngineOptions(), ServerOptions()
 LEAST_SECRET = 16
 
 
+def _span(unit: str, help: str) -> typer.models.OptionInfo:
+    def parse(text: str) -> float:
+        if not 0 < float(text) <= 1e6:
+            raise typer.BadParameter(f"{text} is not a number of {unit.lower()} above 0 and up to a million")
+        return float(text)
+
+    option: typer.models.OptionInfo = typer.Option(parser=parse, metavar=unit, help=help)
+    return option
+
+
 def _adapters(flags: list[str]) -> dict[str, Path]:
     adapters: dict[str, Path] = {}
     for name, equals, path in (flag.partition("=") for flag in flags):
@@ -79,6 +89,8 @@ def lt_serve(
     max_waiting: Annotated[
         int, typer.Option(min=1, help="Requests that may queue; more get 429.")
     ] = _ENGINE.max_waiting,
+    request_timeout: Annotated[float, _span("SECONDS", "For a request, with its time in the queue.")] = 3600,
+    drain_timeout: Annotated[float, _span("SECONDS", "For running requests, after SIGTERM.")] = _SERVER.drain_timeout,
     memory: command.Memory = None,
     host_memory: command.HostMemory = None,
     speculate: command.Speculate = None,
@@ -87,9 +99,16 @@ def lt_serve(
     api_key: Annotated[str | None, typer.Option(help="Require this bearer token.")] = None,
     admin_key: Annotated[str | None, typer.Option(help="Only this token may train or change adapters.")] = None,
     data_dir: Annotated[Path | None, typer.Option(file_okay=False, help="Keeps files, jobs and adapters.")] = None,
+    max_disk: Annotated[
+        int | None, typer.Option(parser=command.size, metavar="SIZE", help="For the data folder; more gets 507.")
+    ] = None,
+    keep_files: Annotated[float | None, _span("DAYS", "Delete uploads and results after so long.")] = None,
+    keep_checkpoints: Annotated[float | None, _span("DAYS", "Delete them so long after their job has ended.")] = None,
+    keep_responses: Annotated[float, _span("DAYS", "Delete stored responses after so long.")] = _SERVER.keep_responses,
     adapter: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="Serve a PEFT adapter.")] = None,
     adapter_dir: Annotated[
-        Path | None, typer.Option(exists=True, file_okay=False, help="Adapters may be loaded live from here.")
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="For adapters to load live, and for names. Replicas share it."),
     ] = None,
     allow_base_mismatch: command.AllowBaseMismatch = False,
     max_adapters: command.MaxAdapters = None,
@@ -142,7 +161,8 @@ def lt_serve(
     if cluster and cluster.host:
         from ltserve.engine.follower import Follower
 
-        asyncio.run(Follower(language_model(builds.obtain(spec), "serving on several hosts"), cluster, threads).run())
+        package = language_model(builds.obtain(spec), "serving on several hosts")
+        asyncio.run(Follower(package, cluster, threads).run(drain_timeout))
         return
     engine_options = EngineOptions(
         threads,
@@ -158,6 +178,7 @@ def lt_serve(
         cluster,
         host_memory or 0,
         train_precision=train_precision,
+        request_timeout=request_timeout,
     )
     options = ServerOptions(
         host,
@@ -177,6 +198,11 @@ def lt_serve(
         metrics_prefix,
         log_requests,
         otlp_traces_endpoint,
+        drain_timeout,
+        max_disk,
+        keep_files,
+        keep_checkpoints,
+        keep_responses,
     )
     listener = _listen(host, port)
     started: Future[list[runtimes.Runtime]] = Future()

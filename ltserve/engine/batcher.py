@@ -13,7 +13,7 @@ from ltserve.profiling import capacity
 from ltserve.profiling.ledger import Ledger
 from ltserve.profiling.metrics import BatchMetrics
 from ltserve.spec.call import Array, Call, Returned, Signature
-from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError, Overloaded, Unavailable, mib
+from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError, Overloaded, TimedOut, Unavailable, mib
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.step import Ready, WorkerSpec
 
@@ -55,7 +55,7 @@ class Batcher:
         self._turns: deque[_Request] = deque()  # those with items waiting
         self._running: list[_Item] = []
         self._requests: set[_Request] = set()
-        self._bytes = 0
+        self._bytes, self._timeout = 0, options.request_timeout
         self.metrics = BatchMetrics(self._load)
 
     @property
@@ -85,9 +85,12 @@ class Batcher:
         began, reason = time.monotonic(), "abort"
         try:
             self._dispatch()
-            await request.done  # the supervisor's deadlines bound this
+            await asyncio.wait_for(request.done, self._timeout)  # without one, the supervisor's deadlines bound it
             reason = "stop"
             return request.results
+        except TimeoutError:
+            reason = "error"
+            raise TimedOut(self._timeout or 0) from None
         except LtserveError:
             reason = "error"
             raise

@@ -86,7 +86,7 @@ class Engine:
         self.lender = Lender(self._scheduler, sizes, self._shape, self._dispatch)
         self.metrics = Metrics(self.load, block_size=native.block_size, blocks=sizes.blocks)
         self._live: dict[Sequence, tuple[Generation, Timeline]] = {}
-        self._started, self._calls = False, itertools.count()
+        self._started, self._calls, self._timeout = False, itertools.count(), options.request_timeout
         self._repaid = asyncio.Event()  # the last job's memory
         self._repaid.set()
 
@@ -146,7 +146,7 @@ class Engine:
         sequences = [Sequence(request, index, call) for index, request in enumerate(requests)]
         if not sequences[0].request.background:  # which limits itself
             self._check_queue(sequences[0].request.client, len(sequences))
-        generation = Generation(sequences, self._end)
+        generation = Generation(sequences, self._end, None if sequences[0].request.background else self._timeout)
         for sequence in sequences:
             self._live[sequence] = generation, Timeline()
         self._scheduler.waiting += sequences

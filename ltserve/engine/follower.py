@@ -25,7 +25,6 @@ from ltserve.spec.training import Order
 
 _RETRY_SECONDS = 0.2
 _ASSIGNMENT_SECONDS = 30  # then the connection may be dead, and we make another
-_DRAIN_SECONDS = 27  # a launcher signals every host at once, and the front process needs us while it drains
 _challenges, _replies = msgspec.msgpack.Decoder(Challenge), msgspec.msgpack.Decoder(Assignment | Dismissal)
 _orders = msgspec.msgpack.Decoder(StepPlan | Masks | Measure | Order | Pulse | Dismissal)
 
@@ -44,17 +43,18 @@ class Follower:
         package.native()  # a misfit is told here, on the host that has it
         self._working = asyncio.Lock()
 
-    async def run(self) -> None:
+    async def run(self, drain_seconds: float) -> None:
         """Until the front process dismisses us, or a signal."""
         signals = asyncio.Semaphore(0)
         for number in signal.SIGINT, signal.SIGTERM:
             asyncio.get_running_loop().add_signal_handler(number, signals.release)
         with contextlib.suppress(_Dismissed):
-            await race(self._follow(), self._drain_on(signals))
+            await race(self._follow(), self._drain_on(signals, drain_seconds))
 
-    async def _drain_on(self, signals: asyncio.Semaphore) -> None:
+    async def _drain_on(self, signals: asyncio.Semaphore, seconds: float) -> None:
+        """A launcher signals every host at once, and the front process needs us while it drains."""
         await signals.acquire()
-        await race(self._working.acquire(), signals.acquire(), asyncio.sleep(_DRAIN_SECONDS))
+        await race(self._working.acquire(), signals.acquire(), asyncio.sleep(seconds + 2))
 
     async def _follow(self) -> None:
         while True:

@@ -6,18 +6,19 @@ from collections.abc import Callable
 from typing import Self
 
 from ltserve.engine.sequence import Sequence
-from ltserve.spec.errors import LtserveError
+from ltserve.spec.errors import LtserveError, TimedOut
 from ltserve.spec.request import Output
 
 
 class Generation:
     """The outputs of requests submitted together. Closing it aborts those that have not finished."""
 
-    def __init__(self, sequences: list[Sequence], end: Callable[[Sequence, str], None]) -> None:
+    def __init__(self, sequences: list[Sequence], end: Callable[[Sequence, str], None], seconds: float | None) -> None:
         self._open = {sequence.index: sequence for sequence in sequences}
         self._end = end
         self._events: deque[Output | LtserveError] = deque()
         self._arrived = asyncio.Event()
+        self._deadline = asyncio.get_running_loop().call_later(seconds, self._expire, seconds) if seconds else None
 
     def __enter__(self) -> Self:
         return self
@@ -53,6 +54,8 @@ class Generation:
             self._end(sequence, "stop")
 
     def close(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
         while self._open:
             self._end(self._open.popitem()[1], "abort")
         self._arrived.set()
@@ -60,3 +63,9 @@ class Generation:
     def put(self, event: Output | LtserveError) -> None:
         self._events.append(event)
         self._arrived.set()
+
+    def _expire(self, seconds: float) -> None:
+        """What has finished is read as usual, since its outputs come before the error."""
+        self.put(TimedOut(seconds))
+        for sequence in self._open.values():
+            self._end(sequence, "error")

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -97,6 +97,15 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def size_on_disk(folder: Path) -> int:
+    """Of all the files under it, which may come and go meanwhile."""
+    total = 0
+    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
+
+
 def own_folder(folder: Path) -> BinaryIO | None:
     """Claims it until the result is closed or this process ends. None if another process has it."""
     lock = (folder / ".lock").open("ab")
@@ -109,15 +118,15 @@ def own_folder(folder: Path) -> BinaryIO | None:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, seconds: int = LOCK_SECONDS) -> Iterator[None]:
     """Only one process at a time makes `path`."""
     import filelock  # serving a package takes no lock, and need not pay for this import
 
     try:
-        with filelock.FileLock(f"{path}.lock", timeout=LOCK_SECONDS):
+        with filelock.FileLock(f"{path}.lock", timeout=seconds):
             yield
     except filelock.Timeout:
-        raise LtserveError(f"another process has been building {path} for over {LOCK_SECONDS} s") from None
+        raise LtserveError(f"another process has been writing {path} for over {seconds} s") from None
 
 
 def digest(*parts: bytes | str) -> str:

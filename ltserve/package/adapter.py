@@ -35,6 +35,7 @@ class Record(msgspec.Struct, frozen=True):
     settings: dict[str, Any]
     steps: int
     format: int = RECORD_FORMAT
+    tensors_digest: str | None = None  # a copy that is still being made may have its full length already
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,8 @@ class AdapterFiles:
         tensors: dict[str, np.ndarray] = {}
         for name, pair in lora.factors.items():
             tensors |= dict(zip(_tensor_names(name), map(np.ascontiguousarray, (pair.a, pair.b)), strict=True))
-        metadata = {_RECORD_KEY: msgspec.json.encode(lora.record).decode()}
+        record = msgspec.structs.replace(lora.record, tensors_digest=_digest_of(lora.factors))
+        metadata = {_RECORD_KEY: msgspec.json.encode(record).decode()}
         return cls(lora.config.encode(lora.record.base_name), safetensors.numpy.save(tensors, metadata))
 
     @cached_property
@@ -152,7 +154,12 @@ class AdapterFiles:
             shapes = [rank, projection.inputs], [projection.outputs, rank]
             a, b = (_floats(key, tensors[key], shape) for key, shape in zip(_tensor_names(name), shapes, strict=True))
             factors[name] = Factors(a, b, config.scale(name))
-        return Lora(config, factors, self._record())
+        if (record := self._record()) and record.tensors_digest not in (None, _digest_of(factors)):
+            raise LtserveError(
+                f"the tensors in {ADAPTER_WEIGHTS} are not those that were trained: it is damaged, or half copied. "
+                f"If you have changed them, save them without the metadata key {_RECORD_KEY!r}"
+            )
+        return Lora(config, factors, record)
 
     def _record(self) -> Record | None:
         header = msgspec.json.decode(self.weights[8 : 8 + int.from_bytes(self.weights[:8], "little")])
@@ -167,6 +174,10 @@ class AdapterFiles:
             return msgspec.convert(fields, Record)
         except (ValueError, RecursionError) as error:
             raise LtserveError(f"the record in {ADAPTER_WEIGHTS} is damaged: {error}") from None
+
+
+def _digest_of(factors: dict[str, Factors]) -> str:
+    return digest(*(digest(factors[name].a.tobytes(), factors[name].b.tobytes()) for name in sorted(factors)))
 
 
 def _tensor_names(projection: str) -> tuple[str, str]:

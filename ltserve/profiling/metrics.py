@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily
 
+from ltserve.profiling.versions import VersionMetrics
 from ltserve.spec.request import Output, Request
 from ltserve.spec.step import StepPlan, StepResult
 
@@ -89,7 +90,7 @@ class BatchMetrics(_Shared):
 class Metrics(_Shared):
     def __init__(self, load: Callable[[], Load], *, block_size: int, blocks: int) -> None:
         super().__init__(lambda: load().running, lambda: load().waiting)
-        self._load = load
+        self._load, self.versions = load, VersionMetrics(self._registry, _SECONDS)
         counter, gauge, histogram = self._counter, self._gauge, self._histogram
         gauge("kv_cache_usage_perc", "Share of KV blocks in use, 0 to 1.").set_function(lambda: load().kv_usage)
         gauge("cache_config_info", "The KV pool.", "block_size", "num_gpu_blocks").labels(block_size, blocks).set(1)

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 class Caller:
     id: str = ""
     address: str = ""
-    background: bool = False
+    file: str | None = None  # the batch's, for one of its lines
     began: int = field(default_factory=time.time_ns)
     # For the log, so never a user's text.
     model: str | None = None
+    version: int | None = None
     input_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None

@@ -132,6 +132,8 @@ class Catalog:
     def adapter_card(self, adapter: Model) -> Card:
         assert self.tuned
         own = {"id": adapter.id, "created": adapter.created_at, "system_fingerprint": self.tuned.fingerprint(adapter)}
+        if adapter.canary:
+            own["canary_fingerprint"] = self.tuned.fingerprint(adapter.canary)
         return self.card(self.tuned.name) | own | {"parent": self.tuned.name}
 
 

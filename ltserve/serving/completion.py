@@ -1,5 +1,6 @@
 """A validated request, from its submission to its last token."""
 
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ from ltserve.engine.generation import Generation
 from ltserve.serving import caller
 from ltserve.serving.choice import Choice, Delta, Prompt
 from ltserve.serving.params import GenerationParams
+from ltserve.spec.errors import LtserveError, Overloaded, TimedOut
 from ltserve.spec.request import Request
 from ltserve.text.tokenizer import Tokenizer
 
@@ -35,11 +37,14 @@ class Completion:
         params: GenerationParams,
         prompts: list[Prompt],
         requests: list[Request],
+        labels: tuple[str, str],
     ) -> None:
         self.params = params
         self.scored = requests[0].logprobs is not None
         self.adapter = requests[0].adapter
-        self._engine = engine
+        self._engine, self._labels = engine, labels
+        self._first_output: float | None = None
+        self._outcome = "abort"
         self._prompts = prompts
         self._requests = requests
         self._choices = [
@@ -52,7 +57,7 @@ class Completion:
     @contextmanager
     def start(self) -> Iterator[AsyncIterator[Delta]]:
         """Submit, and give the choices' deltas as they come. Leaving aborts whatever has not finished."""
-        with self._engine.submit(self._requests) as generation:
+        with self._submit() as generation:
             yield self._deltas(generation, self.scored or self.params.return_token_ids)
 
     @contextmanager
@@ -67,13 +72,13 @@ class Completion:
                     yield list(choices.values())
                     choices = {}
 
-        with self._engine.submit(self._requests) as generation:
+        with self._submit() as generation:
             yield joined()
 
     async def collect(self) -> list[Delta]:
         """Each choice, whole. It is the stream joined up, so the two cannot differ."""
         choices = [Delta(index, "", [], []) for index in range(len(self._choices))]
-        with self._engine.submit(self._requests) as generation:
+        with self._submit() as generation:
             async for delta in self._deltas(generation, True):
                 choices[delta.index].extend(delta)
         return choices
@@ -90,14 +95,37 @@ class Completion:
             reasoning_tokens=sum(choice.reasoning_tokens for choice in self._choices),
         )
 
+    @contextmanager
+    def _submit(self) -> Iterator[Generation]:
+        began = time.monotonic()
+        try:
+            with self._engine.submit(self._requests) as generation:
+                yield generation
+        except Overloaded:
+            self._outcome = "overloaded"
+            raise
+        finally:
+            first = self._first_output
+            waits = (first - began, time.monotonic() - began) if first and not self._caller.file else None
+            tokens = (self._caller.input_tokens, self._caller.output_tokens) if first else (0, 0)
+            self._engine.metrics.versions.record(self._labels, self._outcome, tokens, waits)
+
     async def _deltas(self, generation: Generation, wants_tokens: bool) -> AsyncIterator[Delta]:
-        async for output in generation:
-            choice = self._choices[output.index]
-            if not choice.generated_tokens:
-                self._cached_tokens[output.index] = output.cached_tokens
-            delta = choice.advance(output)
-            self._caller.output_tokens += len(delta.token_ids)
-            if delta.finish_reason and not output.finish_reason:
-                generation.stop(output.index)
-            if delta.text or delta.reasoning or delta.calls or delta.finish_reason or wants_tokens:
-                yield delta
+        left = len(self._choices)
+        try:
+            async for output in generation:
+                choice = self._choices[output.index]
+                if not choice.generated_tokens:
+                    self._cached_tokens[output.index] = output.cached_tokens
+                    self._first_output = self._first_output or time.monotonic()
+                delta = choice.advance(output)
+                self._caller.output_tokens += len(delta.token_ids)
+                if delta.finish_reason and not output.finish_reason:
+                    generation.stop(output.index)
+                if not (left := left - bool(delta.finish_reason)):
+                    self._outcome = "ok"
+                if delta.text or delta.reasoning or delta.calls or delta.finish_reason or wants_tokens:
+                    yield delta
+        except LtserveError as error:  # a stream sends it as an event, so it never reaches `_submit`
+            self._outcome = "timeout" if isinstance(error, TimedOut) else "error"
+            raise

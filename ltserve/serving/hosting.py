@@ -16,7 +16,7 @@ class Hosting:
         """Reads the files that `options` name now, so that a mistake in them shows before a long compile."""
         self._sources, self._options = sources, options
         self._template = TemplateChoice.read(options.chat_template, options.template_date)
-        self._store = Store(options.data_dir)
+        self._store = Store(options.data_dir, options.max_disk)
 
     async def run(
         self, runtimes: Sequence[Runtime], on_open: Callable[[Catalog], None], on_ready: Callable[[Catalog], None]
@@ -27,11 +27,14 @@ class Hosting:
             # The tokenizers load while the workers do.
             arguments = runtimes, self._sources, self._store, self._template, self._options
             catalog = await asyncio.to_thread(Catalog, *arguments)
-            if catalog.tuned:
-                await catalog.tuned.library.add_flagged()
+            if service := catalog.tuned:
+                await service.library.add_flagged()
+                await service.replica.start()
             on_open(catalog)
             await catalog.ready()
             on_ready(catalog)
-            await (catalog.tuned.runner.run() if catalog.tuned else asyncio.Event().wait())
+            if service:
+                await race(service.runner.run(), service.replica.run(), service.housekeeping.run())
+            await asyncio.Event().wait()
 
         await race(*(runtime.run() for runtime in runtimes), offer())

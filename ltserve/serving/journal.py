@@ -35,7 +35,7 @@ class Journal:
             "seconds": round((time.time_ns() - caller.began) / 1e9, 4),
             **{
                 name: value
-                for name in ("model", "input_tokens", "output_tokens", "error")
+                for name in ("model", "version", "input_tokens", "output_tokens", "error")
                 if (value := getattr(caller, name))
             },
         }

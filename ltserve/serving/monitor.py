@@ -44,8 +44,11 @@ class Monitor:
         families = {name: runtime.metrics.families() for name, runtime in self._runtimes.items()}
         if tuned := self._tuned:
             jobs = Counter(job.status for job in tuned.jobs.all())
+            disk = tuned.store.used / tuned.store.limit if tuned.store.limit else 0
             families[tuned.name] += [
                 exposition.gauge("training_jobs", "By status.", (({"status": s}, jobs[s]) for s in get_args(Status))),
                 exposition.gauge("adapters", "That can be called by name.", [({}, len(tuned.library.served()))]),
+                exposition.gauge("name_faults", "Names not served as promoted.", [({}, len(tuned.replica.faults))]),
+                exposition.gauge("disk_usage_perc", "Share of --max-disk in use, 0 to 1.", [({}, disk)]),
             ]
         return exposition.render(self._prefix, latest, families)

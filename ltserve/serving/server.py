@@ -28,8 +28,6 @@ from ltserve.serving.tls import Certificate
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import ServerOptions
 
-DRAIN_SECONDS = 25  # leaves time to exit within the 30 that Kubernetes allows by default
-
 log = logging.getLogger("ltserve")
 
 
@@ -50,7 +48,7 @@ class _Server:
         self._journal = Journal(logged=options.log_requests, otlp_endpoint=options.otlp_traces_endpoint)
         self._hosting = Hosting(sources, options)
         self._listener, self._grpc_port = listener, options.grpc_port
-        self._lifecycle = Lifecycle()
+        self._lifecycle, self._drain_seconds = Lifecycle(), options.drain_timeout
 
     async def run(self, runtimes: Future[list[Runtime]]) -> None:
         signals = asyncio.Semaphore(0)
@@ -82,7 +80,8 @@ class _Server:
 
     async def _drain_on(self, signals: asyncio.Semaphore) -> None:
         await signals.acquire()
-        log.info("Shutting down: running requests have %d s to finish; a second signal ends them now", DRAIN_SECONDS)
+        seconds = self._drain_seconds
+        log.info("Shutting down: running requests have %g s to finish; a second signal ends them now", seconds)
         with suppress(TimeoutError):
-            async with asyncio.timeout(DRAIN_SECONDS):
+            async with asyncio.timeout(seconds):
                 await race(self._lifecycle.drain(), signals.acquire())

@@ -16,6 +16,10 @@ from ltserve.serving.data.files import Files
 from ltserve.serving.data.records import Model
 from ltserve.serving.data.store import Store
 from ltserve.serving.grammars.compiler import Compiler
+from ltserve.serving.housekeeping import Housekeeping
+from ltserve.serving.names.history import Version
+from ltserve.serving.names.promotions import Promotions
+from ltserve.serving.names.replica import Replica
 from ltserve.serving.offload import Offload, size_of
 from ltserve.serving.params import (
     ChatParams,
@@ -29,7 +33,7 @@ from ltserve.serving.params import (
 from ltserve.serving.prompts import check_ids, max_characters, split, too_long
 from ltserve.serving.responses.archive import Archive
 from ltserve.serving.tuning.jobs import Jobs
-from ltserve.serving.tuning.library import Library
+from ltserve.serving.tuning.library import JOB_PREFIX, Library
 from ltserve.serving.tuning.runner import Runner
 from ltserve.spec.errors import InvalidRequest
 from ltserve.spec.options import ServerOptions
@@ -67,13 +71,16 @@ class Service:
         self.tokenizer, self._template, self._defaults = text.tokenizer, text.template, text.defaults
         self.piece = text.tokenizer.piece
         self.files, self.library = Files(store), Library(store, engine, self.name, options)
-        self.batches, self.responses = Batches(store), Archive(store)
+        self.store, self.batches, self.responses = store, Batches(store), Archive(store, options.keep_responses)
+        self.replica = Replica(store, self.library, options)
+        self.names = Promotions(store, self.library, self.replica)
+        self.housekeeping = Housekeeping(store, self.files, self.responses, self.replica, options)
         self.jobs = Jobs(store, engine, self.library, self.name)
         self.runner = Runner(store, engine, text, self.files, self.library, self.jobs)
         self._grammars = Compiler(text.tokenizer, engine.vocab_size, text.defaults.eos_ids)
         self._offload, self._max_characters = offload, max_characters(engine.max_model_len)
 
-    def fingerprint(self, adapter: Adapter | Model | None) -> str:
+    def fingerprint(self, adapter: Adapter | Model | Version | None) -> str:
         """Names the package and the adapter's contents: the version that answers."""
         return f"fp_{self.engine.digest[:12]}" + (f"_{adapter.digest[:12]}" if adapter else "")
 
@@ -187,7 +194,8 @@ class Service:
             constraints.check_stops(params, format, self.tokenizer.control_ids)
             guides = await self._grammars.guides(format, calls, prompts[0].manner, len(prompts) * params.n)
             prompts = [replace(prompt, manner=replace(prompt.manner, formatted=bool(format))) for prompt in prompts]
-        adapter, asking, requests = self.library.resolve(params.model), caller.current(), []
+        (model, adapter), asking, requests = self.library.choose(params.model, params.user), caller.current(), []
+        asking.version = model.version if model else None
         for prompt in prompts:
             seed = secrets.randbits(63) if params.seed is None else params.seed
             requests += [
@@ -202,11 +210,17 @@ class Service:
                     adapter=adapter,
                     guide=guides.pop() if guides else None,
                     client=f"{asking.address} {params.user:.256}",
-                    background=asking.background,
+                    background=asking.file is not None,
                 )
                 for choice in range(params.n)
             ]
-        return Completion(self.engine, self.tokenizer, params, prompts, requests)
+        return Completion(self.engine, self.tokenizer, params, prompts, requests, self._labels(model))
+
+    def _labels(self, model: Model | None) -> tuple[str, str]:
+        """For the metrics. Every job and checkpoint has a name of its own, so they count as one."""
+        if model is None:
+            return self.name, "base"
+        return (JOB_PREFIX, "") if model.job else (model.id, str(model.version or model.digest[:12]))
 
     def _sampling(self, params: GenerationParams) -> Sampling:
         self._check_ids(params.logit_bias, "logit_bias")

@@ -45,6 +45,11 @@ class Unavailable(LtserveError):
     """The server is not taking requests: it is starting, shutting down, or has lost its worker for good."""
 
 
+class TimedOut(LtserveError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"The request was not finished within --request-timeout, {seconds:g} s")
+
+
 class GenerationFailed(LtserveError):
     """An admitted request could not be finished. Other requests are unharmed."""
 

@@ -74,6 +74,7 @@ class EngineOptions(Struct, frozen=True):
     host_memory: int = 0  # for evicted KV blocks and adapters
     language_models: int = 1  # that share the container's memory
     train_precision: Precision = "auto"
+    request_timeout: float | None = None  # seconds from admission
 
 
 class ServerOptions(Struct, frozen=True):
@@ -94,3 +95,9 @@ class ServerOptions(Struct, frozen=True):
     metrics_prefix: MetricsPrefix = "ltserve"
     log_requests: bool = True
     otlp_traces_endpoint: str | None = None
+    drain_timeout: float = 25  # leaves time to exit within the 30 s that Kubernetes allows by default
+    max_disk: int | None = None
+    # In days.
+    keep_files: float | None = None
+    keep_checkpoints: float | None = None
+    keep_responses: float = 30  # as at OpenAI

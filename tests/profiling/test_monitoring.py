@@ -58,10 +58,16 @@ def test_gpus_are_reported_as_far_as_their_driver_tells(with_gpus):
 
 def test_the_dashboard_and_the_alerts_name_only_metrics_that_exist(tiny_server, with_gpus):
     served = {sample.name for sample in (*samples(tiny_server.http.get("/metrics").text), *with_gpus)}
-    named = {name for path in DEPLOY.iterdir() for name in re.findall(r"ltserve:\w+", path.read_text())}
+    named = {name for path in DEPLOY.glob("*.*") for name in re.findall(r"ltserve:\w+", path.read_text())}
     assert len(named) > 20
     assert named - served == set()
     assert "VRAM" in PANELS[0]["title"]
+
+
+def test_the_manual_says_what_to_do_about_each_alert():
+    texts = DEPLOY / "alerts.yml", DEPLOY.parent / "docs/operations.md"
+    defined, explained = (set(re.findall(r"Ltserve\w+", path.read_text())) for path in texts)
+    assert defined == explained != set()
 
 
 def test_every_rank_has_a_ledger_that_adds_up_to_the_systems_count(grid_package):

@@ -154,3 +154,17 @@ def test_a_second_signal_ends_streams_with_an_error(tiny_package):
         (event,) = events(running.read().decode())
         assert event["error"]["code"] == "unavailable"
         assert server.process.wait(10) == 0
+
+
+def test_a_request_and_a_drain_each_have_their_time(tiny_package):
+    with serving(tiny_package, "--request-timeout", 3, "--drain-timeout", 0.1) as server:
+        with suspended(server):
+            running = open_stream(server, **LONG)
+            assert "--request-timeout, 3 s" in refusal(server.http.post(COMPLETIONS, json=LONG), 504)["message"]
+            assert events(running.read().decode())[-1]["error"]["code"] == "timeout"
+        assert server.metric("num_requests_running") == 0
+        assert 'name="tiny",outcome="timeout",version="base"} 2.0' in server.http.get("/metrics").text
+        with suspended(server):
+            running = open_stream(server, **SHORT)
+            server.process.terminate()
+            assert events(running.read().decode())[-1]["error"]["code"] == "unavailable"

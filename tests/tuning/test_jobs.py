@@ -139,7 +139,7 @@ def test_a_pause_changes_nothing_and_lets_the_next_job_by(server):
     jobs, settings = server.openai.fine_tuning.jobs, LONG | {"n_epochs": 15, "dropout": 0.1}
     paused, plain = (start_job(server, chats(40), **settings) for _ in range(2))
     wait_until(lambda: latest_step(server, paused))
-    assert jobs.pause(paused.id).status == "paused"
+    assert server.jobs.pause(paused.id).status == "paused"
     plain = finish(server, plain)
     assert latest_step(server, paused) < 150
     jobs.resume(paused.id)

@@ -47,6 +47,7 @@ class Batches:
                 )
             if sum(other.status not in BATCH_ENDED for other in store.batches.values()) >= MAX_UNFINISHED:
                 raise Overloaded(f"{MAX_UNFINISHED} batches are unfinished; wait for one, or cancel one")
+            store.claim(0)
             store.commit([batch])
 
         await self._announcing(commit)

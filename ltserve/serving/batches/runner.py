@@ -24,6 +24,7 @@ from ltserve.serving.batches.lines import Line
 from ltserve.serving.caller import CALLER, Caller
 from ltserve.serving.data.files import BATCH_RESULT_PURPOSE, Files
 from ltserve.serving.data.records import BATCH_ENDED, Batch, BatchStatus, LineFault
+from ltserve.serving.data.store import erasable
 from ltserve.spec.errors import StorageFailed
 
 Answer = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]
@@ -110,14 +111,19 @@ class BatchRunner:
                 running.create_task(self._one(batch, number, line)).add_done_callback(lambda _: self._places.release())
 
     async def _one(self, batch: Batch, number: int, line: Line) -> None:
-        CALLER.set(caller := Caller(f"req_{secrets.token_hex(16)}", background=True))
+        CALLER.set(caller := Caller(f"req_{secrets.token_hex(16)}", file=batch.input_file))
         while (answer := await self._answer(line.url, bytes(line.body)))[0] in _PASSING:  # noqa: ASYNC110
             await asyncio.sleep(RETRY_SECONDS)
         status, body = answer
-        row = _row(line, {"status_code": status, "request_id": caller.id, "body": Raw(body)}, None)
+        row = erasable(_row(line, {"status_code": status, "request_id": caller.id, "body": Raw(body)}, None))
+
+        def commit() -> None:
+            self._store.claim(len(row), in_database=True)
+            self._store.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", batch.id, number, status == 200, row)
+
         while True:
             with contextlib.suppress(StorageFailed):
-                await self._sql("INSERT INTO answers VALUES (?, ?, ?, ?)", batch.id, number, status == 200, row)
+                await self._store.run(commit)
                 break
             await asyncio.sleep(RETRY_SECONDS)
         self._batches.progress[batch.id][status == 200] += 1
@@ -157,7 +163,7 @@ class BatchRunner:
         query, after = "SELECT line, json FROM answers WHERE batch = ? AND ok = ? AND line > ? ORDER BY line LIMIT ?", 0
         with await asyncio.to_thread(path.open, "xb") as file:
             while rows := await self._sql(query, batch.id, good, after, _PAGE):
-                await asyncio.to_thread(file.writelines, [row for _, row in rows])
+                await asyncio.to_thread(file.writelines, [row.lstrip() for _, row in rows])
                 after = rows[-1][0]
             await asyncio.to_thread(file.write, ending)
             file.flush()

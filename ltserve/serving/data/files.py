@@ -1,13 +1,14 @@
 """Uploaded files, and the results of jobs and batches."""
 
 import asyncio
+import os
 import shutil
 import time
 from pathlib import Path
 from typing import BinaryIO
 
 from ltserve.host.files import atomic_write
-from ltserve.serving.data.records import BATCH_ENDED, ENDED, File
+from ltserve.serving.data.records import File
 from ltserve.serving.data.store import Store, new_id
 from ltserve.spec.errors import InvalidRequest, NotFound
 
@@ -35,7 +36,8 @@ class Files:
     async def add(self, filename: str, purpose: str, content: BinaryIO) -> File:
         if len(filename) > MAX_FILENAME:
             raise InvalidRequest(f"The file's name has over {MAX_FILENAME} characters", param="file")
-        store = self._store
+        store, size = self._store, content.seek(0, os.SEEK_END)
+        content.seek(0)
 
         def write() -> None:
             with atomic_write(draft) as out:
@@ -45,6 +47,7 @@ class Files:
             store.commit([file := self.place(draft, filename, purpose)])
             return file
 
+        await store.run(lambda: store.claim(size))
         async with store.draft() as draft:
             await asyncio.to_thread(write)
             return await store.run(commit)
@@ -55,18 +58,3 @@ class Files:
         file = File(file_id, int(time.time()), filename, draft.stat().st_size, purpose, f"files/{file_id}")
         self._store.place(draft, self._store.folder / file.path)
         return file
-
-    async def delete(self, file_id: str) -> None:
-        def delete() -> None:
-            for job in self._store.jobs.values():
-                if job.status not in ENDED and file_id in (job.training_file, job.validation_file):
-                    raise InvalidRequest(f"The job {job.id} still needs this file; cancel it first", param="file_id")
-            for batch in self._store.batches.values():
-                if batch.status not in BATCH_ENDED and file_id == batch.input_file:
-                    raise InvalidRequest(
-                        f"The batch {batch.id} still needs this file; cancel it first", param="file_id"
-                    )
-            self._store.commit(delete=[self.get(file_id)])
-            self._store.sweep()
-
-        await self._store.run(delete)

@@ -1,9 +1,11 @@
 """The rows of the data folder's database. They are stored as JSON, so a new field needs only a default."""
 
+import random
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from ltserve.host.files import digest
 from ltserve.spec.training import Method, Recipe, Settings
 
 Status = Literal["validating_files", "queued", "running", "paused", "succeeded", "failed", "cancelled"]
@@ -31,6 +33,20 @@ class Model(Struct, frozen=True):
     job: str | None = None
     loaded: bool = True  # an unloaded one is kept only if a job made it
     replaces: str | None = None  # the digest that --adapter gave this name, which a restart must not bring back
+    version: int | None = None  # in the name's history, if it has one
+    canary: "Model | None" = None
+    share: float = 0  # the canary's
+
+    @property
+    def digests(self) -> set[str]:
+        return {self.digest, self.canary.digest} if self.canary else {self.digest}
+
+    def for_user(self, user: str) -> "Model":
+        """A user's lot is the same on every replica, and one who has the canary keeps it as its share grows."""
+        if not self.canary:
+            return self
+        lot = int(digest(self.canary.digest, user)[:12], 16) / 16**12 if user else random.random()
+        return self.canary if lot < self.share else self
 
 
 class Checkpoint(Struct, frozen=True):
@@ -64,6 +80,7 @@ class Job(Struct, frozen=True):
     status: Status = "validating_files"
     recipe: Recipe | None = None
     checkpoints: list[Checkpoint] = []
+    digests: list[str] = []  # of every adapter that it has made
     result_files: list[str] = []
     trained_tokens: int | None = None
     finished_at: int | None = None

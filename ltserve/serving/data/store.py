@@ -7,11 +7,13 @@ Rows of batches, files, jobs and models are also held in memory, where the event
 
 import asyncio
 import contextlib
+import math
 import re
 import secrets
 import shutil
 import sqlite3
 import tempfile
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,9 +22,10 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from ltserve.host.files import cache_folder, own_folder, sync_folder
+from ltserve.host.files import cache_folder, own_folder, size_on_disk, sync_folder
+from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS
 from ltserve.serving.data.records import BATCH_ENDED, ENDED, Batch, Event, File, Job, Model
-from ltserve.spec.errors import LtserveError, StorageFailed
+from ltserve.spec.errors import LtserveError, StorageFailed, mib
 from ltserve.spec.request import Adapter
 
 T = TypeVar("T")
@@ -39,14 +42,25 @@ CREATE TABLE events (job TEXT NOT NULL, id TEXT NOT NULL UNIQUE, json BLOB NOT N
 CREATE INDEX events_by_job ON events (job);
 CREATE TABLE batches (id TEXT PRIMARY KEY, json BLOB NOT NULL);
 CREATE TABLE answers (batch TEXT, line INTEGER, ok INTEGER NOT NULL, json BLOB NOT NULL, PRIMARY KEY (batch, line));
-CREATE TABLE responses (id TEXT PRIMARY KEY, created_at INTEGER NOT NULL, json BLOB NOT NULL);
+CREATE TABLE responses (id TEXT PRIMARY KEY, created_at INTEGER NOT NULL, sources TEXT NOT NULL, json BLOB NOT NULL);
 CREATE INDEX responses_by_age ON responses (created_at);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_PAGE_BYTES = 1024
+_MEASURE_SECONDS = 5
 _TABLES: dict[type[Record], str] = {Batch: "batches", File: "files", Job: "jobs", Model: "models"}
 _FOLDERS = ("files", "adapters", "jobs", "drafts")
 _OURS = re.compile(r"([a-z]+-)?[0-9a-f]{32}")  # a sweep leaves any other name alone
+
+
+def erasable(json: bytes) -> bytes:
+    """For a value that may hold a user's text.
+
+    SQLite zeroes what is deleted, but leaves stale copies of a row's first page as it moves rows about. Later pages
+    never move, so the first gets only white space.
+    """
+    return b" " * _PAGE_BYTES + json
 
 
 def new_id(kind: str) -> str:
@@ -54,9 +68,12 @@ def new_id(kind: str) -> str:
 
 
 class Store:
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, limit: int | None = None) -> None:
         """Without a folder, one is made in the cache when something is first stored."""
-        self.chosen = folder is not None
+        self.chosen, self.limit = folder is not None, limit
+        self.used = 0  # bytes, as last measured; only under a limit
+        self._in_folders, self._measured = 0, -math.inf
+        self._kept: dict[int, set[str]] = {}
         self.files: dict[str, File] = {}
         self.batches: dict[str, Batch] = {}
         self.jobs: dict[str, Job] = {}
@@ -71,11 +88,15 @@ class Store:
             except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
                 raise LtserveError(f"cannot open --data-dir {folder}: {error}") from None
 
+    @property
+    def is_open(self) -> bool:
+        return self._database is not None
+
     async def run(self, work: Callable[[], T]) -> T:
         """On the store's thread, where rows cannot change between reading them and `commit`."""
 
         def opened() -> T:
-            if not self._database:
+            if not self.is_open:
                 self._open(_spare_folder())
             return work()
 
@@ -96,6 +117,22 @@ class Store:
         """Its folder is kept for as long as the result is held."""
         return self._held.setdefault(digest, Adapter(digest, str(self.folder / "adapters" / digest)))
 
+    @contextlib.contextmanager
+    def keeping(self, names: set[str]) -> Iterator[None]:
+        """Sweeps pass over these, which may be added to on the store's thread. One follows, for what was deleted."""
+        self._kept[id(names)] = names
+        try:
+            yield
+        finally:
+            del self._kept[id(names)]
+            self._thread.submit(self.sweep)
+
+    def paths(self, name: str) -> list[Path]:
+        """Of a file's id or an adapter's digest."""
+        if name.startswith("file-"):
+            return [self.folder / "files" / name]
+        return [self.folder / "adapters" / name / part for part in (ADAPTER, ADAPTER_WEIGHTS)]
+
     def place(self, draft: Path, path: Path) -> None:
         """On the store's thread."""
         if draft.is_dir() and path.exists():  # the same adapter again; the new copy is the one known to be sound
@@ -114,11 +151,12 @@ class Store:
         with self._database as database:
             for row in put:
                 upsert = f"INSERT INTO {_TABLES[type(row)]} VALUES (?1, ?2) ON CONFLICT DO UPDATE SET json = ?2"
-                database.execute(upsert, (row.id, encode(row)))
+                database.execute(upsert, (row.id, erasable(encode(row))))
             for row in delete:
                 database.execute(f"DELETE FROM {_TABLES[type(row)]} WHERE id = ?", (row.id,))
             for job, event in events:
-                database.execute("INSERT OR REPLACE INTO events VALUES (?, ?, ?)", (job, event.id, encode(event)))
+                json = encode(event) if event.level == "info" else erasable(encode(event))
+                database.execute("INSERT OR REPLACE INTO events VALUES (?, ?, ?)", (job, event.id, json))
         for row in put:
             self._rows(type(row))[row.id] = row
         for row in delete:
@@ -129,6 +167,40 @@ class Store:
         assert self._database
         with self._database as database:
             return database.execute(statement, values)
+
+    def with_parts(self, models: Iterable[Model]) -> list[Record]:
+        """Those, and their files for download."""
+        names = {model.id: model for model in models}
+        return [*names.values(), *(file for file in self.files.values() if file.model in names)]
+
+    def claim(self, size: int, *, in_database: bool = False) -> None:
+        """On the store's thread. Refuses if so many more bytes would pass the limit."""
+        if self.limit is not None:
+            if self.measure() + size > self.limit:
+                raise StorageFailed(
+                    f"The data folder holds {mib(self.used)}, and {size} more bytes would pass --max-disk, "
+                    f"{mib(self.limit)}; delete files or models"
+                )
+            self._in_folders += 0 if in_database else size  # until it is next measured
+
+    def measure(self) -> int:
+        """On the store's thread."""
+        if time.monotonic() > self._measured + _MEASURE_SECONDS:
+            kept = (path for path in self.folder.iterdir() if path.is_dir() and path.name != "drafts")
+            self._in_folders, self._measured = sum(map(size_on_disk, kept)), time.monotonic()
+        pages, free = (self.execute(f"PRAGMA {count}").fetchone()[0] for count in ("page_count", "freelist_count"))
+        self.used = self._in_folders + int(pages - free) * _PAGE_BYTES
+        return self.used
+
+    def scrub(self) -> None:
+        """On the store's thread. Empties the log, which still has the rows that were deleted."""
+        self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def copy_database(self, path: Path) -> None:
+        """On the store's thread."""
+        assert self._database
+        with contextlib.closing(sqlite3.connect(path)) as copy:
+            self._database.backup(copy)
 
     def presume(self, job: Job) -> None:
         """On the store's thread. Changes memory alone, for when the disk refuses."""
@@ -151,12 +223,18 @@ class Store:
         for (batch,) in self.execute("SELECT DISTINCT batch FROM answers").fetchall():
             if self.batches[batch].status in BATCH_ENDED:
                 self.execute("DELETE FROM answers WHERE batch = ?", batch)
-        unfinished = [job for job in self.jobs.values() if job.status not in ENDED]
-        live = {Path(file.path).parts[1] for file in self.files.values()} | {self.busy, *(job.id for job in unfinished)}
-        live |= {model.digest for model in self.models.values()} | {job.start for job in unfinished if job.start}
+        live = self.named() | {self.busy, *(job.id for job in self.jobs.values() if job.status not in ENDED)}
+        live = live.union(*self._kept.values())
         for path in (path for name in _FOLDERS[:-1] for path in (self.folder / name).iterdir()):
             if _OURS.fullmatch(path.name) and path.name not in live and path.name not in self._held:
                 _remove(path)
+                self._measured = -math.inf
+
+    def named(self) -> set[str]:
+        """On the store's thread. The ids of the files, and the digests of the adapters, that rows speak of."""
+        names = {file.path.split("/")[1] for file in self.files.values()}
+        names |= {job.start for job in self.jobs.values() if job.start and job.status not in ENDED}
+        return names.union(*(model.digests for model in self.models.values()))
 
     def _rows(self, kind: type[Record]) -> dict[str, Any]:
         rows: dict[str, Any] = getattr(self, _TABLES[kind])
@@ -168,6 +246,8 @@ class Store:
             raise LtserveError(f"another server is using the data folder {folder}; each needs its own")
         database = sqlite3.connect(folder / DATABASE, check_same_thread=False)
         database.execute("PRAGMA locking_mode = EXCLUSIVE")  # so that the log needs no shared memory
+        database.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
+        database.execute("PRAGMA secure_delete = ON")
         database.execute("PRAGMA journal_mode = WAL")
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if not version:
@@ -185,6 +265,8 @@ class Store:
         for draft in filter(lambda path: _OURS.fullmatch(path.name), (folder / "drafts").iterdir()):
             _remove(draft)
         self.sweep()
+        with contextlib.suppress(sqlite3.OperationalError):  # a full disk must not keep a server from starting
+            self.scrub()
 
 
 def _spare_folder() -> Path:

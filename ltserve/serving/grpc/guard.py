@@ -34,6 +34,7 @@ _CODES: dict[type[Exception], StatusCode] = {
     errors.TooLarge: StatusCode.RESOURCE_EXHAUSTED,
     errors.Overloaded: StatusCode.RESOURCE_EXHAUSTED,
     errors.StorageFailed: StatusCode.RESOURCE_EXHAUSTED,
+    errors.TimedOut: StatusCode.DEADLINE_EXCEEDED,
     errors.Unavailable: StatusCode.UNAVAILABLE,
     errors.LtserveError: StatusCode.INTERNAL,
 }

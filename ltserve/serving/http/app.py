@@ -7,7 +7,18 @@ from starlette.exceptions import HTTPException
 from ltserve.profiling import pages
 from ltserve.serving.access import Keys
 from ltserve.serving.bodies import parse
-from ltserve.serving.http import answers, batches, files, inference, openapi, resources, responses, tuning
+from ltserve.serving.http import (
+    answers,
+    backup,
+    batches,
+    files,
+    inference,
+    names,
+    openapi,
+    resources,
+    responses,
+    tuning,
+)
 from ltserve.serving.http.errors import error_response
 from ltserve.serving.http.guard import PROBES, Guard
 from ltserve.serving.http.replies import json_response
@@ -20,7 +31,7 @@ from ltserve.serving.service import Service
 def create_app(lifecycle: Lifecycle, keys: Keys, journal: Journal) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     app.add_middleware(Guard, lifecycle=lifecycle, keys=keys, journal=journal)
-    for routes in answers, responses, batches, files, tuning, inference:
+    for routes in answers, responses, batches, files, tuning, names, backup, inference:
         routes.add_routes(app, lifecycle)
 
     @app.get("/v1/models")

@@ -16,6 +16,7 @@ from ltserve.spec.errors import (
     NotFound,
     Overloaded,
     StorageFailed,
+    TimedOut,
     TooLarge,
     Unauthenticated,
     Unavailable,
@@ -44,6 +45,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, code = 429, "overloaded"
         case Unavailable():
             status, code = 503, "unavailable"
+        case TimedOut():
+            status, code = 504, "timeout"
         case StorageFailed():
             status, code = 507, "storage_failed"
         case LtserveError():

@@ -5,9 +5,10 @@ from starlette.datastructures import UploadFile
 from starlette.responses import FileResponse
 
 from ltserve.serving.data.files import BATCH_PURPOSE, UPLOAD_PURPOSE
+from ltserve.serving.data.records import File
 from ltserve.serving.http import listings, resources
 from ltserve.serving.http.openapi import takes
-from ltserve.serving.http.replies import json_response
+from ltserve.serving.http.replies import Json, json_response
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec.errors import InvalidRequest, StorageFailed
 
@@ -16,6 +17,9 @@ _FORM = {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": _PU
 
 
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
+    def described(file: File) -> Json:
+        return resources.file(file, lifecycle.service.housekeeping.expiry(file))
+
     @app.post("/v1/files", **takes(form=_FORM))
     async def upload(request: Request) -> Response:
         try:
@@ -35,17 +39,17 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
             added = await lifecycle.service.files.add(file.filename or "", str(purpose), file.file)
         finally:
             await form.close()
-        return json_response(resources.file(added))
+        return json_response(described(added))
 
     @app.get("/v1/files", **takes(query=("after", "limit", "order", "purpose")))
     async def files(request: Request) -> Response:
         query = request.query_params
         found = [file for file in lifecycle.service.files.all() if query.get("purpose") in (None, file.purpose)]
-        return listings.page(request, listings.ordered(request, found), resources.file, listings.MAX_PAGE)
+        return listings.page(request, listings.ordered(request, found), described, listings.MAX_PAGE)
 
     @app.get("/v1/files/{id}")
     async def file(request: Request) -> Response:
-        return json_response(resources.file(lifecycle.service.files.get(request.path_params["id"])))
+        return json_response(described(lifecycle.service.files.get(request.path_params["id"])))
 
     @app.get("/v1/files/{id}/content")
     async def content(request: Request) -> Response:
@@ -53,7 +57,8 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
         name, headers = files.get(file_id).filename or file_id, {"x-content-type-options": "nosniff"}
         return FileResponse(files.path(file_id), 200, headers, "application/octet-stream", filename=name)
 
-    @app.delete("/v1/files/{id}")
+    @app.delete("/v1/files/{id}", **takes(query=["cascade"]))
     async def delete(request: Request) -> Response:
-        await lifecycle.service.files.delete(file_id := request.path_params["id"])
+        file_id = request.path_params["id"]
+        await lifecycle.service.housekeeping.delete_file(file_id, cascade=listings.flag(request, "cascade"))
         return json_response({"id": file_id, "object": "file", "deleted": True})

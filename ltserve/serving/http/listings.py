@@ -1,4 +1,4 @@
-"""Lists, a page at a time."""
+"""Query parameters, and lists a page at a time."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
@@ -11,6 +11,12 @@ from ltserve.serving.http.replies import Json, json_response
 from ltserve.spec.errors import InvalidRequest
 
 MAX_PAGE = 10_000
+
+
+def flag(request: Request, name: str) -> bool:
+    if (given := request.query_params.get(name, "false")) not in ("true", "false"):
+        raise InvalidRequest(f"`{name}` is 'true' or 'false'", param=name)
+    return given == "true"
 
 
 def ordered(request: Request, oldest_first: Sequence[Any]) -> Sequence[Any]:

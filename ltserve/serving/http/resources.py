@@ -35,9 +35,9 @@ def embeddings(name: str, result: Embeddings, encoding_format: str) -> Json:
     return {"object": "list", "model": name, "data": data, "usage": usage}
 
 
-def file(row: File) -> Json:
+def file(row: File, expires_at: int | None) -> Json:
     fields = {name: getattr(row, name) for name in ("id", "bytes", "created_at", "filename", "purpose")}
-    return fields | {"object": "file", "status": "processed", "expires_at": None}
+    return fields | {"object": "file", "status": "processed", "expires_at": expires_at}
 
 
 def job(row: Job, estimated_finish: int | None) -> Json:

@@ -5,6 +5,7 @@ from collections import deque
 from fastapi import FastAPI, Request, Response
 from msgspec.structs import replace
 
+from ltserve.serving import caller
 from ltserve.serving.http import listings
 from ltserve.serving.http.errors import describe
 from ltserve.serving.http.events import Events, EventStream, event
@@ -19,10 +20,10 @@ from ltserve.spec.errors import InvalidRequest
 
 
 async def create(lifecycle: Lifecycle, params: ResponseParams) -> Response:
-    archive, previous = lifecycle.service.responses, params.previous_response_id
-    service = lifecycle.catalog.find(params.model, Service)
-    earlier = (await archive.get(previous, "previous_response_id")).conversation if previous else []
-    items = await archive.resolve(params.items)
+    archive, service = lifecycle.service.responses, lifecycle.catalog.find(params.model, Service)
+    earlier, items, sources = await archive.resolve(params.previous_response_id, params.items)
+    if file := caller.current().file:
+        sources.add(file)
     try:
         completion = await service.chat(params.as_chat(earlier + items))
     except InvalidRequest as error:
@@ -35,7 +36,7 @@ async def create(lifecycle: Lifecycle, params: ResponseParams) -> Response:
         output.end(completion.usage())
         if params.store:
             inputs = [replace(each, id=new_id(each.type, output.response["id"])) for each in items]
-            await archive.put(Kept(output.response, earlier + inputs))
+            await archive.put(Kept(output.response, earlier + inputs, sources))
 
     async def stream(events: Events) -> None:
         with completion.start() as deltas:
@@ -69,9 +70,10 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
             raise InvalidRequest("A stored response cannot be streamed again", param="stream")
         return json_response((await lifecycle.service.responses.get(request.path_params["id"])).response)
 
-    @app.delete("/v1/responses/{id}")
+    @app.delete("/v1/responses/{id}", **takes(query=["cascade"]))
     async def delete_response(request: Request) -> Response:
-        await lifecycle.service.responses.delete(response_id := request.path_params["id"])
+        response_id = request.path_params["id"]
+        await lifecycle.service.responses.delete(response_id, cascade=listings.flag(request, "cascade"))
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
     @app.get("/v1/responses/{id}/input_items", **takes(query=("after", "limit", "order")))

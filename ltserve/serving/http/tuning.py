@@ -66,7 +66,7 @@ def _add_adapters(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.post("/v1/load_lora_adapter", **takes(LoadParams))
     async def load(request: Request) -> Response:
         service, params = lifecycle.service, parse(request.state.body, LoadParams)
-        model = await service.library.load(params.lora_name, params.lora_path, any_base=params.allow_base_mismatch)
+        model = await service.names.load(params.lora_name, params.lora_path, any_base=params.allow_base_mismatch)
         return json_response(resources.model(lifecycle.catalog.adapter_card(model)))
 
     @app.post("/v1/unload_lora_adapter", **takes(UnloadParams))
@@ -83,7 +83,8 @@ def _add_adapters(app: FastAPI, lifecycle: Lifecycle) -> None:
 
 def _add_jobs(app: FastAPI, lifecycle: Lifecycle) -> None:
     def described(job: Job) -> Json:
-        return resources.job(job, lifecycle.service.jobs.estimates.get(job.id))
+        jobs = lifecycle.service.jobs
+        return resources.job(jobs.with_what_is_left(job), jobs.estimates.get(job.id))
 
     @app.post(JOBS, **takes(NewJob))
     async def create(request: Request) -> Response:
@@ -132,7 +133,7 @@ def _add_jobs(app: FastAPI, lifecycle: Lifecycle) -> None:
 
     @app.get(JOBS + "/{id}/checkpoints", **takes(query=("after", "limit")))
     async def checkpoints(request: Request) -> Response:
-        job = lifecycle.service.jobs.get(request.path_params["id"])
+        job = lifecycle.service.jobs.with_what_is_left(lifecycle.service.jobs.get(request.path_params["id"]))
         return listings.page(
             request, job.checkpoints[::-1], lambda checkpoint: resources.checkpoint(job, checkpoint), 10
         )

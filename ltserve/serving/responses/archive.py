@@ -6,18 +6,18 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ltserve.serving.data.store import Store
+from ltserve.serving.data.store import Store, erasable
 from ltserve.serving.responses.output import owner_of
 from ltserve.serving.responses.params import Item
 from ltserve.spec.errors import NotFound
 
-KEPT_SECONDS = 30 * 24 * 3600  # as at OpenAI
 MOST_KEPT = 100_000
 
 
 class Kept(Struct, frozen=True):
     response: dict[str, Any]
     inputs: list[Item]
+    sources: set[str]  # the responses, and the batches' files, whose text it has
 
     @property
     def conversation(self) -> list[Item]:
@@ -31,14 +31,15 @@ class Kept(Struct, frozen=True):
 
 
 class Archive:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, days: float) -> None:
+        self._store, self._seconds = store, days * 24 * 3600
 
     async def put(self, kept: Kept) -> None:
         def put() -> None:
-            key, now, store = kept.response["id"], int(time.time()), self._store
-            row = store.execute("INSERT INTO responses VALUES (?, ?, ?)", key, now, msgspec.json.encode(kept)).lastrowid
-            store.execute("DELETE FROM responses WHERE created_at < ?", now - KEPT_SECONDS)
+            store, json = self._store, erasable(msgspec.json.encode(kept))
+            store.claim(len(json), in_database=True)
+            values = kept.response["id"], int(time.time()), " ".join(kept.sources), json
+            row = store.execute("INSERT INTO responses VALUES (?, ?, ?, ?)", *values).lastrowid
             store.execute("DELETE FROM responses WHERE rowid <= ? - ?", row, MOST_KEPT)
 
         await self._store.run(put)
@@ -46,20 +47,42 @@ class Archive:
     async def get(self, response_id: str, param: str = "response_id") -> Kept:
         def get() -> Kept:
             query = "SELECT json FROM responses WHERE id = ? AND created_at >= ?"
-            for (row,) in self._store.execute(query, response_id, time.time() - KEPT_SECONDS).fetchall():
+            for (row,) in self._store.execute(query, response_id, time.time() - self._seconds).fetchall():
                 return msgspec.json.decode(row, type=Kept)
             raise NotFound(f"There is no stored response {response_id!r:.200}", param=param, code="response_not_found")
 
         return await self._store.run(get)
 
-    async def resolve(self, items: list[Item]) -> list[Item]:
-        """Each reference becomes the output item that it names."""
-        wanted = dict.fromkeys(owner_of(item.id or "") for item in items if item.type == "item_reference")
-        found = {item.id: item for key in wanted for item in (await self.get(key, "input")).conversation}
+    async def resolve(self, previous: str | None, items: list[Item]) -> tuple[list[Item], list[Item], set[str]]:
+        """The conversation so far; `items`, with each reference as the item that it names; and the sources of both."""
+        wanted = {owner_of(item.id or ""): "input" for item in items if item.type == "item_reference"}
+        wanted |= {previous: "previous_response_id"} if previous else {}
+        read = {key: await self.get(key, param) for key, param in wanted.items()}
+        found = {item.id: item for kept in read.values() for item in kept.conversation}
         if lacking := [item.id for item in items if item.type == "item_reference" and item.id not in found]:
             raise NotFound(f"There is no stored item {lacking[0]!r:.200}", param="input")
-        return [found[item.id] if item.type == "item_reference" else item for item in items]
+        return (
+            read[previous].conversation if previous else [],
+            [found[item.id] if item.type == "item_reference" else item for item in items],
+            set(read).union(*(kept.sources for kept in read.values())),
+        )
 
-    async def delete(self, response_id: str) -> None:
+    async def delete(self, response_id: str, *, cascade: bool) -> None:
+        """`cascade` takes those that continued it too."""
+
+        def delete() -> None:
+            if cascade:
+                self.drop_made_from(response_id)
+            self._store.execute("DELETE FROM responses WHERE id = ?", response_id)
+            self._store.scrub()
+
         await self.get(response_id)
-        await self._store.run(lambda: self._store.execute("DELETE FROM responses WHERE id = ?", response_id))
+        await self._store.run(delete)
+
+    def drop_made_from(self, source: str) -> None:
+        """On the store's thread."""
+        self._store.execute("DELETE FROM responses WHERE instr(sources, ?)", source)
+
+    def expire(self) -> int:
+        """On the store's thread. Returns how many did."""
+        return self._store.execute("DELETE FROM responses WHERE created_at < ?", time.time() - self._seconds).rowcount

@@ -47,6 +47,12 @@ class Jobs:
             return job
         raise NotFound(f"There is no fine-tuning job {job_id!r:.200}", param="job_id", code="fine_tune_not_found")
 
+    def with_what_is_left(self, job: Job) -> Job:
+        """Without the checkpoints and files that have been deleted since."""
+        checkpoints = [each for each in job.checkpoints if each.model in self._store.models]
+        files = [each for each in job.result_files if each in self._store.files]
+        return replace(job, checkpoints=checkpoints, result_files=files)
+
     async def events(self, job_id: str, after: str | None, count: int) -> list[Event]:
         job = self.get(job_id)
         if (events := await self._store.run(lambda: self._store.events(job.id, after, count))) is None:
@@ -90,6 +96,7 @@ class Jobs:
                     raise InvalidRequest(f"{file_id!r:.200} is no file uploaded for {UPLOAD_PURPOSE!r}", param=param)
             if sum(other.status not in ENDED for other in store.jobs.values()) >= MAX_UNFINISHED:
                 raise Overloaded(f"{MAX_UNFINISHED} jobs are unfinished; wait for one, or cancel one")
+            store.claim(0)
             events = [event("Created the job")]
             if not store.chosen:
                 advice = (

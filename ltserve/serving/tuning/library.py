@@ -3,15 +3,17 @@ with, through a replacement, a preemption or a lost worker, whatever happens to 
 """
 
 import asyncio
+import logging
 import time
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
 from ltserve.host import allocator
-from ltserve.package.adapter import AdapterFiles, other_base
+from ltserve.package.adapter import AdapterFiles, Record, other_base
 from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS
 from ltserve.serving.data.records import Model
 from ltserve.serving.data.store import Store
@@ -23,30 +25,44 @@ JOB_PREFIX = "ft:"
 MAX_NAME, MAX_MODELS = 256, 100_000
 UNLOAD_SECONDS = 300
 
+log = logging.getLogger("ltserve")
+
+
+class Taken(NamedTuple):
+    model: Model
+    adapter: Adapter  # the copy lasts while this is held, or a row names it
+    record: Record | None
+
 
 class Library:
     def __init__(self, store: Store, engine: Engine, base_name: str, options: ServerOptions) -> None:
         self._store, self._engine, self._base_name, self._options = store, engine, base_name, options
         self._base_digest = engine.manifest.weights_digest
-        self._flagged: dict[str, tuple[Model, Adapter]] = {}  # by --adapter; these are not stored
+        self._flagged: dict[str, Taken] = {}  # by --adapter; these are not stored
         self._reading = asyncio.Lock()  # one adapter at a time is in memory
+        self.promoted = {name: model for name, model in store.models.items() if model.version}
 
     async def add_flagged(self) -> None:
         for name, folder in self._options.adapters.items():
             try:
-                self._check_name(name)
-                model, _ = self._flagged[name] = await self.take(name, folder)
+                self.check_name(name, "lora_name")
+                taken = self._flagged[name] = await self.take(name, folder, limited=False)
             except LtserveError as error:
                 raise LtserveError(f"--adapter {name}: {error}") from None
-            if (stored := self._store.models.get(name)) and stored.replaces != model.digest:
+            if name in self.promoted:
+                log.warning("--adapter %s is not served: that name has a history, which decides", name)
+            elif (stored := self._store.models.get(name)) and stored.replaces != taken.model.digest:
                 await self._store.run(partial(self._store.commit, delete=[stored]))
 
     def served(self) -> list[Model]:
-        models = {name: model for name, (model, _) in self._flagged.items()} | self._store.models
+        models = {name: taken.model for name, taken in self._flagged.items()} | self._store.models
         return [model for model in models.values() if model.loaded and not self._misfit(model)]
 
     def has(self, name: str) -> bool:
         return (model := self._find(name)) is not None and model.loaded
+
+    def serves(self, name: str) -> bool:
+        return (model := self._find(name)) is not None and model.loaded and not self._misfit(model)
 
     def get(self, name: str) -> Model:
         model = self._find(name)
@@ -62,33 +78,60 @@ class Library:
         return model
 
     def resolve(self, name: str | None) -> Adapter | None:
-        """None is the base."""
+        """None is the base. A canary is passed over."""
         return self._store.adapter(self.get(name).digest) if name and name != self._base_name else None
 
+    def choose(self, name: str | None, user: str) -> tuple[Model, Adapter] | tuple[None, None]:
+        """The version that answers one request."""
+        if not name or name == self._base_name:
+            return None, None
+        model = self.get(name).for_user(user)
+        return model, self._store.adapter(model.digest)
+
     async def load(self, name: str, source: str, *, any_base: bool) -> Model:
+        again = self._store.models.get(name) if name == source and name.startswith(JOB_PREFIX) else None
+        if not again:
+            self.check_name(name, "lora_name")
+        model, _held, _ = await self.fetch(name, source, "lora_path", any_base=any_base)
+        model = replace(again, loaded=True, base_digest=model.base_digest) if again else replace(model, job=None)
+        await self.put(model)
+        return model
+
+    async def fetch(self, name: str, source: str, param: str, *, any_base: bool) -> Taken:
         """`source` is a job's model, or a path within --adapter-dir."""
         trained = self._store.models.get(source) if source.startswith(JOB_PREFIX) else None
-        if not (trained and name == source):
-            self._check_name(name)
+        held = self._store.adapter(trained.digest) if trained else None
         try:
-            folder = Path(self._store.adapter(trained.digest).folder) if trained else self._within_folder(source)
-            model, _held = await self.take(name, folder, any_base=any_base)
+            taken = await self.take(name, Path(held.folder) if held else self._within_folder(source), any_base=any_base)
         except StorageFailed:
             raise
         except LtserveError as error:
-            raise InvalidRequest(f"Cannot load {source!r:.200}: {error}", param="lora_path") from None
-        if trained and name == source:
-            model = replace(trained, loaded=True, base_digest=model.base_digest)
-        await self._change(replace(model, replaces=self._flagged_digest(name)))
-        return model
+            raise InvalidRequest(f"Cannot load {source!r:.200}: {error}", param=param) from None
+        return taken._replace(model=replace(taken.model, job=trained.job if trained else None))
+
+    async def put(self, model: Model) -> bool:
+        """Returns whether that changed anything."""
+        model = replace(model, replaces=self._flagged_digest(model.id))
+
+        def commit() -> None:
+            if model.id in self.promoted and not model.version and model.loaded:
+                raise InvalidRequest(f"{model.id!r} has just been promoted; try again", param="lora_name")
+            self._store.commit([model])
+            self._note(model.id)
+            self._store.sweep()
+
+        if changed := model != self._store.models.get(model.id):
+            await self._store.run(commit)
+        return changed
 
     async def unload(self, name: str) -> None:
         """Returns once its running requests have ended, or after UNLOAD_SECONDS."""
         model = self._find(name)
         if not model or not model.loaded:
             raise NotFound(f"No adapter {name!r:.200} is loaded", param="lora_name", code="model_not_found")
+        self._check_local(model, "lora_name")
         adapter = self._store.adapter(model.digest)
-        await self._retire(model, keep=bool(model.job))
+        await self.retire(model, keep=bool(model.job))
         users, deadline = self._engine.requests_using(adapter), time.monotonic() + UNLOAD_SECONDS
         while users and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
@@ -98,54 +141,71 @@ class Library:
         """Its files for download go too."""
         if name == self._base_name:
             raise InvalidRequest("The base model cannot be deleted", param="model")
-        await self._retire(self._find(name) or self.get(name), keep=False)
+        self._check_local(model := self._find(name) or self.get(name), "model")
+        await self.retire(model)
 
-    async def take(self, name: str, folder: Path, *, any_base: bool = False) -> tuple[Model, Adapter]:
-        """Checks an adapter and copies it in. The copy lasts while the result is held, or a row names it."""
+    async def retire(self, model: Model, *, keep: bool = False) -> None:
+        def delete() -> None:
+            self._store.commit(delete=self._store.with_parts([model]) if model.id in self._store.models else [])
+            self._note(model.id)
+            self._store.sweep()
 
-        def read() -> Model:
+        if keep:
+            await self.put(replace(model, loaded=False))
+        elif model.id in self._flagged:
+            await self.put(replace(self._flagged[model.id].model, loaded=False))
+        else:
+            await self._store.run(delete)
+
+    async def take(self, name: str, folder: Path, *, any_base: bool = False, limited: bool = True) -> Taken:
+        """Checks an adapter and copies it in. It must fit --max-disk if it is `limited`."""
+
+        def read() -> tuple[Model, Record | None, int]:
             try:
                 files = AdapterFiles.read(folder)
             except OSError as error:
                 raise LtserveError(str(error)) from None
             lora = files.decode(self._engine.native.projections)
             base = lora.record.base_digest if lora.record and not any_base else self._base_digest
-            model = Model(name, int(time.time()), files.digest, base, lora.rank)
-            if misfit := self._misfit(model):
-                raise LtserveError(misfit)
+            self.check(model := Model(name, int(time.time()), files.digest, base, lora.rank))
             files.write(draft)
-            return model
+            return model, lora.record, len(files.weights)
 
         def place() -> Adapter:
-            adapter = self._store.adapter(model.digest)
-            self._store.place(draft, Path(adapter.folder))
+            path = Path((adapter := self._store.adapter(model.digest)).folder)
+            if limited and not path.exists():
+                self._store.claim(size)
+            self._store.place(draft, path)
             return adapter
 
         async with self._reading, self._store.draft() as draft:
-            model = await asyncio.to_thread(read)
+            model, record, size = await asyncio.to_thread(read)
             allocator.trim()
-            return model, await self._store.run(place)
+            return Taken(model, await self._store.run(place), record)
+
+    def check(self, model: Model) -> None:
+        if misfit := self._misfit(model):
+            raise LtserveError(misfit)
 
     def _find(self, name: str) -> Model | None:
-        return self._store.models.get(name) or (self._flagged[name][0] if name in self._flagged else None)
+        return self._store.models.get(name) or (self._flagged[name].model if name in self._flagged else None)
 
     def _flagged_digest(self, name: str) -> str | None:
-        return self._flagged[name][0].digest if name in self._flagged else None
+        return self._flagged[name].model.digest if name in self._flagged else None
 
-    async def _change(self, model: Model) -> None:
-        await self._store.run(lambda: self._store.commit([model]))
-        await self._store.run(self._store.sweep)
+    def _note(self, name: str) -> None:
+        """On the store's thread, so `promoted` is replaced whole: the event loop may be going through it."""
+        if (model := self._store.models.get(name)) and model.version:
+            self.promoted = self.promoted | {name: model}
+        elif name in self.promoted:
+            self.promoted = {key: each for key, each in self.promoted.items() if key != name}
 
-    async def _retire(self, model: Model, *, keep: bool) -> None:
-        if keep or model.id in self._flagged:
-            return await self._change(replace(model, loaded=False, replaces=self._flagged_digest(model.id)))
-
-        def delete() -> None:
-            parts = [file for file in self._store.files.values() if file.model == model.id]
-            self._store.commit(delete=[model, *parts] if model.id in self._store.models else [])
-            self._store.sweep()
-
-        return await self._store.run(delete)
+    def _check_local(self, model: Model, param: str) -> None:
+        if model.version:
+            raise InvalidRequest(
+                f"{model.id!r} has a history, which all replicas follow; roll it back, or delete it under /v1/names",
+                param=param,
+            )
 
     def _misfit(self, model: Model) -> str | None:
         capacity = self._engine.capacity
@@ -157,7 +217,7 @@ class Library:
             return f"its rank is {model.rank}, over the {capacity.max_lora_rank} of --max-lora-rank"
         return None
 
-    def _check_name(self, name: str) -> None:
+    def check_name(self, name: str, param: str) -> None:
         if (
             not 0 < len(name) <= MAX_NAME
             or not name.isprintable()
@@ -167,12 +227,14 @@ class Library:
             raise InvalidRequest(
                 f"An adapter cannot be named {name!r:.100}: a name has 1 to {MAX_NAME} printable characters, "
                 f"is not a served model's, and does not start with {JOB_PREFIX!r}",
-                param="lora_name",
+                param=param,
             )
         if name not in self._store.models and len(self._store.models) >= MAX_MODELS:
-            raise InvalidRequest(f"This server has {MAX_MODELS} adapters; delete some first", param="lora_name")
+            raise InvalidRequest(f"This server has {MAX_MODELS} adapters; delete some first", param=param)
 
     def _within_folder(self, source: str) -> Path:
+        if source.startswith(JOB_PREFIX):
+            raise LtserveError("no job on this server has that model; ask the replica that trained it")
         if not (root := self._options.adapter_dir):
             raise LtserveError("it is no job's model, and paths need a server started with --adapter-dir")
         try:

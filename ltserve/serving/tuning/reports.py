@@ -52,9 +52,8 @@ class Reporter:
             new_id("ftckpt"), model.created_at, progress.step, model.id, metrics, [file.id for file in files]
         )
         news = event(f"Checkpoint created at step {progress.step}: {model.id}")
-        await self._jobs.update(
-            self._job.id, (*ACTIVE, "paused"), [news], [model, *files], checkpoints=[*earlier, checkpoint]
-        )
+        made = {"checkpoints": [*earlier, checkpoint], "digests": self._digests(model)}
+        await self._jobs.update(self._job.id, (*ACTIVE, "paused"), [news], [model, *files], **made)
 
     async def succeed(self, table: File) -> None:
         run = self._run
@@ -68,10 +67,11 @@ class Reporter:
                 0, event(f"Stopped early after step {run.progress.step}: the validation loss no longer falls")
             )
         result = {"result_files": [file.id for file in (table, *files)], "trained_tokens": run.progress.tokens}
+        result["digests"] = self._digests(model)
         await self._jobs.update(self._job.id, ["running"], events, [model, *files], status="succeeded", **result)
 
     async def _publish(self, name: str, folder: Path) -> tuple[Model, list[File], Adapter]:
-        model, adapter = await self._library.take(name, folder)
+        model, adapter, _ = await self._library.take(name, folder)
         files = [
             File(
                 new_id("file"),
@@ -85,6 +85,9 @@ class Reporter:
             for part in (ADAPTER, ADAPTER_WEIGHTS)
         ]
         return replace(model, job=self._job.id), files, adapter
+
+    def _digests(self, latest: Model) -> list[str]:
+        return [*self._jobs.get(self._job.id).digests, latest.digest]
 
     async def _report(self, news: Event) -> None:
         await self._jobs.update(self._job.id, (*ACTIVE, "paused"), [news])

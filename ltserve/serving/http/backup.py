@@ -1,0 +1,36 @@
+"""The route for backups."""
+
+import asyncio
+
+from fastapi import FastAPI, Response
+from starlette.types import Receive, Scope, Send
+
+from ltserve.serving import backup
+from ltserve.serving.lifecycle import Lifecycle
+from ltserve.serving.service import Service
+
+_HEADERS = [
+    (b"content-type", b"application/zip"),
+    (b"content-disposition", b'attachment; filename="ltserve-backup.zip"'),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),  # or nginx would keep a copy on its own disk
+]
+
+
+class _Backup(Response):
+    def __init__(self, service: Service) -> None:
+        super().__init__()
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with backup.snapshot(self._service.store, self._service.replica.registry) as chunks:
+            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
+    @app.get("/v1/backup")
+    async def take_backup() -> Response:
+        return _Backup(lifecycle.service)

@@ -1,0 +1,107 @@
+"""The routes for names with history."""
+
+from typing import Annotated
+
+from fastapi import FastAPI, Request, Response
+from msgspec import Meta
+from msgspec.structs import asdict
+
+from ltserve.serving import caller
+from ltserve.serving.bodies import parse
+from ltserve.serving.http.openapi import takes
+from ltserve.serving.http.replies import Json, json_response
+from ltserve.serving.lifecycle import Lifecycle
+from ltserve.serving.names.history import History, Signature, Version
+from ltserve.serving.names.registry import key_of
+from ltserve.serving.params import Count, Params
+from ltserve.serving.service import Service
+
+NAME = "/v1/names/{name:path}"
+
+
+class _Signed(Params, frozen=True, kw_only=True):
+    author: Annotated[str, Meta(max_length=256)] = ""
+    note: Annotated[str, Meta(max_length=2048)] = ""
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(self.author or caller.current().address, self.note)
+
+
+class Promotion(_Signed, frozen=True, kw_only=True):
+    model: Annotated[str, Meta(min_length=1, max_length=4096)] | None = None
+    canary: Annotated[float, Meta(gt=0, le=1)] | None = None
+    allow_base_mismatch: bool = False
+
+
+class Rollback(_Signed, frozen=True, kw_only=True):
+    model: None = None
+    version: Count | None = None
+
+
+class Forgetting(_Signed, frozen=True, kw_only=True):
+    model: None = None
+    version: Count
+
+
+def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
+    def reply(history: History) -> Response:
+        service = lifecycle.service
+        versions = [_version(service, version) for version in history.versions]
+        changes = [_flat(asdict(change), "signature") for change in history.changes]
+        return json_response(_summary(service, history) | {"versions": versions, "changes": changes})
+
+    @app.get("/v1/names")
+    async def names() -> Response:
+        service = lifecycle.service
+        return json_response(
+            {"object": "list", "data": [_summary(service, each) for each in await service.names.all()]}
+        )
+
+    @app.get(NAME)
+    async def history(request: Request) -> Response:
+        return reply(await lifecycle.service.names.get(request.path_params["name"]))
+
+    @app.post(NAME + "/promote", **takes(Promotion))
+    async def promote(request: Request) -> Response:
+        name, params = request.path_params["name"], parse(request.state.body, Promotion)
+        arguments = name, params.model, params.canary, params.signature
+        return reply(await lifecycle.service.names.promote(*arguments, any_base=params.allow_base_mismatch))
+
+    @app.post(NAME + "/rollback", **takes(Rollback))
+    async def roll_back(request: Request) -> Response:
+        name, params = request.path_params["name"], parse(request.state.body or b"{}", Rollback)
+        return reply(await lifecycle.service.names.roll_back(name, params.version, params.signature))
+
+    @app.post(NAME + "/forget", **takes(Forgetting))
+    async def forget(request: Request) -> Response:
+        name, params = request.path_params["name"], parse(request.state.body, Forgetting)
+        return reply(await lifecycle.service.names.forget(name, params.version, params.signature))
+
+    @app.delete(NAME)
+    async def delete_name(request: Request) -> Response:
+        await lifecycle.service.names.delete(name := request.path_params["name"])
+        return json_response({"id": name, "object": "name", "deleted": True})
+
+
+def _summary(service: Service, history: History) -> Json:
+    """`serving` and `fault` are this replica's own."""
+    served = service.library.promoted.get(history.name)
+    return {
+        "id": history.name,
+        "object": "name",
+        "live": history.live,
+        "canary": {"version": history.canary, "share": history.share} if history.canary else None,
+        "serving": [model.version for model in (served, served and served.canary) if model],
+        "fault": service.replica.faults.get(key_of(history.name)),
+    }
+
+
+def _version(service: Service, version: Version) -> Json:
+    fields = _flat(asdict(version), "origin", "signature")
+    return {"version": fields.pop("number"), "system_fingerprint": service.fingerprint(version), **fields}
+
+
+def _flat(fields: Json, *nested: str) -> Json:
+    inner = {key: value for name in nested for key, value in asdict(fields.pop(name)).items()}
+    return fields | inner

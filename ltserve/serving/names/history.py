@@ -1,0 +1,123 @@
+"""One name's versions, and which of them answer. This is what its file holds; every change makes a new value."""
+
+import time
+from typing import Any, Literal, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ltserve.spec.errors import InvalidRequest
+
+FORMAT = 1
+MAX_VERSIONS, KEPT_CHANGES = 10_000, 1000
+
+Action = Literal["promote", "canary", "rollback", "forget"]
+
+
+class Signature(Struct, frozen=True):
+    """As the caller gave it: keys name no person."""
+
+    author: str
+    note: str
+
+
+class Origin(Struct, frozen=True):
+    """All but `source` are known only of adapters that we trained."""
+
+    source: str | None  # a job's model or a path; None for what the name meant before it had a history
+    job: str | None = None
+    training_file: str | None = None
+    data_sha256: str | None = None
+    validation_sha256: str | None = None
+    steps: int | None = None
+    settings: dict[str, Any] | None = None
+
+
+class Version(Struct, frozen=True):
+    digest: str
+    base_digest: str
+    rank: int
+    origin: Origin
+    signature: Signature
+    created_at: int
+    number: int = 0
+    forgotten: bool = False  # its weights are gone
+
+
+class Change(Struct, frozen=True):
+    created_at: int
+    action: Action
+    version: int
+    share: float | None
+    signature: Signature
+
+
+class History(Struct, frozen=True):
+    """A deleted name keeps an empty one, so that a replica can tell that from a folder that has gone missing."""
+
+    name: str
+    format: int = FORMAT
+    versions: list[Version] = []
+    trail: list[int] = []  # the live version, last, after those that rollbacks would return to
+    canary: int | None = None
+    share: float = 0
+    changes: list[Change] = []
+
+    @property
+    def live(self) -> int | None:
+        return self.trail[-1] if self.trail else None
+
+    @property
+    def digests(self) -> set[str]:
+        return {version.digest for version in self.versions if not version.forgotten}
+
+    def version(self, number: int) -> Version:
+        if not 0 < number <= len(self.versions):
+            raise InvalidRequest(
+                f"{self.name!r} has no version {number}; it has 1 to {len(self.versions)}", param="version"
+            )
+        if (version := self.versions[number - 1]).forgotten:
+            raise InvalidRequest(f"Version {number} of {self.name!r} has been forgotten", param="version")
+        return version
+
+    def promoted(self, version: Version, share: float | None, signature: Signature) -> Self:
+        """The same weights keep their number, so a call that is repeated changes nothing."""
+        known = (each.number for each in self.versions if each.digest == version.digest and not each.forgotten)
+        if (number := next(known, len(self.versions) + 1)) > MAX_VERSIONS:
+            raise InvalidRequest(f"{self.name!r} has {MAX_VERSIONS} versions; use another name")
+        if number > len(self.versions):
+            versions = [*self.versions, replace(version, number=number)]
+        else:  # it may now have been allowed on another base
+            versions = self._versions_with(number, base_digest=version.base_digest)
+        grown = replace(self, versions=versions)
+        if share is None:
+            trail = [*(each for each in self.trail if each != number), number]
+            return grown._changed("promote", number, signature, trail=trail, canary=None, share=0)
+        if self.live in (None, number):
+            raise InvalidRequest(f"A canary needs another version of {self.name!r} to be live", param="canary")
+        return grown._changed("canary", number, signature, canary=number, share=share)
+
+    def rolled_back(self, number: int | None, signature: Signature) -> Self:
+        """Left to itself, it ends a canary, or else returns to the version that was live before."""
+        if number is None:
+            if self.canary is None and len(self.trail) < 2:
+                raise InvalidRequest(f"{self.name!r} has no earlier version to return to")
+            number = self.trail[-1 if self.canary else -2]
+        self.version(number)
+        earlier = self.trail[: self.trail.index(number)] if number in self.trail else self.trail
+        return self._changed("rollback", number, signature, trail=[*earlier, number], canary=None, share=0)
+
+    def without(self, number: int, signature: Signature) -> Self:
+        if self.version(number).number in (self.live, self.canary):
+            raise InvalidRequest(f"Version {number} of {self.name!r} is being served", param="version")
+        versions, trail = self._versions_with(number, forgotten=True), [each for each in self.trail if each != number]
+        return self._changed("forget", number, signature, versions=versions, trail=trail)
+
+    def _versions_with(self, number: int, **fields: Any) -> list[Version]:
+        return [replace(each, **fields) if each.number == number else each for each in self.versions]
+
+    def _changed(self, action: Action, number: int, signature: Signature, **fields: Any) -> Self:
+        if (after := replace(self, **fields)) == self:
+            return self
+        change = Change(int(time.time()), action, number, after.share if action == "canary" else None, signature)
+        return replace(after, changes=[*self.changes, change][-KEPT_CHANGES:])

@@ -1,0 +1,119 @@
+"""Changing what a name points to. A change is checked here, written to the folder, and then followed like anyone's."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ltserve.serving.data.records import Model
+from ltserve.serving.data.store import Store
+from ltserve.serving.names.history import History, Origin, Signature, Version
+from ltserve.serving.names.registry import key_of
+from ltserve.serving.names.replica import Replica
+from ltserve.serving.tuning.library import Library, Taken
+from ltserve.spec.errors import InvalidRequest, NotFound
+from ltserve.spec.request import Adapter
+
+
+class Promotions:
+    def __init__(self, store: Store, library: Library, replica: Replica) -> None:
+        self._store, self._library, self._replica = store, library, replica
+
+    async def all(self) -> list[History]:
+        if self._replica.registry:
+            await self._replica.catch_up()
+        return sorted((each for each in self._replica.histories.values() if each.trail), key=lambda each: each.name)
+
+    async def get(self, name: str) -> History:
+        return _existing(name, await self._latest(name))
+
+    async def promote(
+        self, name: str, source: str | None, share: float | None, signature: Signature, *, any_base: bool = False
+    ) -> History:
+        """Without a source, the canary gets a new share, or all."""
+        if source is None:
+            history = await self.get(name)
+            if history.canary is None:
+                raise InvalidRequest(f"{name!r} has no canary; say which `model` to promote", param="model")
+            return await self._decide(history, history.promoted(history.version(history.canary), share, signature))
+
+        await self._replica.on_folder(lambda _: None)  # a server without one says so first
+        await self._latest(name)
+        self._library.check_name(name, "name")
+        taken = await self._library.fetch(name, source, "model", any_base=any_base)
+        version, first = self._version(taken, source, signature), await self._predecessor(name)
+
+        def edit(history: History | None) -> History:
+            history = history or History(name)
+            if first and not history.trail and first.model.digest != version.digest:
+                unsigned = Signature("", "What the name meant before its first promotion")
+                history = history.promoted(self._version(first, None, unsigned), None, unsigned)
+            return history.promoted(version, share, signature)
+
+        return await self._change(name, edit, [each.adapter for each in (taken, first) if each])
+
+    async def roll_back(self, name: str, number: int | None, signature: Signature) -> History:
+        history = await self.get(name)
+        return await self._decide(history, history.rolled_back(number, signature))
+
+    async def forget(self, name: str, number: int, signature: Signature) -> History:
+        await self.get(name)
+        return await self._change(name, lambda history: _existing(name, history).without(number, signature))
+
+    async def delete(self, name: str) -> None:
+        if not (history := await self._latest(name)) and name in self._library.promoted:
+            return await self._library.retire(self._library.promoted[name])  # its history is lost
+        _existing(name, history)
+        await self._change(name, lambda _: History(name))
+        return None
+
+    async def load(self, name: str, source: str, *, any_base: bool) -> Model:
+        """`load_lora_adapter`. It concerns this server alone, unless the name has a history: then it is a promotion."""
+        if not ((history := await self._latest(name)) and history.trail) and name not in self._library.promoted:
+            return await self._library.load(name, source, any_base=any_base)
+        await self.promote(name, source, None, Signature("", "By load_lora_adapter"), any_base=any_base)
+        return self._library.get(name)
+
+    async def _latest(self, name: str) -> History | None:
+        return await self._replica.follow(key_of(name)) if self._replica.registry else None
+
+    async def _predecessor(self, name: str) -> Taken | None:
+        """What `--adapter` or a load gave the name, so that even the first promotion can be rolled back."""
+        history = self._replica.histories.get(key_of(name))
+        if (history and history.trail) or not self._library.serves(name):
+            return None
+        adapter = self._store.adapter(self._library.get(name).digest)
+        return await self._library.take(name, Path(adapter.folder), any_base=True, limited=False)
+
+    async def _decide(self, before: History, after: History) -> History:
+        """For a change whose meaning depends on the state that its caller saw. What it turns to must load."""
+        _held = await self._replica.load(after, after.canary or after.trail[-1])
+
+        def edit(history: History | None) -> History:
+            if history != before:
+                raise InvalidRequest(f"{before.name!r} has just been changed by another call; look at it again")
+            return after
+
+        return await self._change(before.name, edit)
+
+    async def _change(
+        self, name: str, edit: Callable[[History | None], History], adapters: Iterable[Adapter] = ()
+    ) -> History:
+        async def change() -> History:
+            await self._replica.on_folder(lambda registry: registry.change(name, edit, adapters))
+            return await self._replica.follow(key_of(name)) or History(name)
+
+        return await asyncio.shield(change())  # a client who hangs up must not leave it written and not followed
+
+    def _version(self, taken: Taken, source: str | None, signature: Signature) -> Version:
+        model, record = taken.model, taken.record
+        job = self._store.jobs.get(model.job or "")
+        trained = (record.data_sha256, record.validation_sha256, record.steps, record.settings) if record else ()
+        origin = Origin(source, model.job, job.training_file if job else None, *trained)
+        return Version(model.digest, model.base_digest, model.rank, origin, signature, int(time.time()))
+
+
+def _existing(name: str, history: History | None) -> History:
+    if history and history.trail:
+        return history
+    raise NotFound(f"Nothing has been promoted to the name {name!r:.200}", param="name", code="name_not_found")

@@ -1,0 +1,104 @@
+"""A name's history against a plain model of it, and its folder through a kill at every write."""
+
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ltserve.package.adapter import AdapterFiles
+from ltserve.serving.data.records import Model
+from ltserve.serving.names.history import History, Origin, Signature, Version
+from ltserve.serving.names.registry import Registry, key_of
+from ltserve.spec.errors import InvalidRequest
+from ltserve.spec.request import Adapter
+
+ME = Signature("me", "")
+
+
+def version(digest):
+    return Version(digest, "base", 8, Origin("source"), ME, 0)
+
+
+def promote(folder, content):
+    files = AdapterFiles(b"{}", content.encode())
+    files.write(source := folder / f"source-{content}")
+    adapters = [Adapter(files.digest, str(source))]
+    Registry(folder).change("n", lambda old: (old or History("n")).promoted(version(files.digest), None, ME), adapters)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_rollback_undoes_the_last_promotion_and_nothing_served_is_forgotten(seed):
+    rng, history, undo, canary = random.Random(seed), History("n"), [], None
+    for digest in map(str, range(200)):
+        match rng.choice(["promote", "canary", "rollback", "rollback", "forget"]):
+            case "promote":
+                history, canary = history.promoted(version(digest), None, ME), None
+                undo.append(digest)
+            case "canary" if undo:
+                history, canary = history.promoted(version(digest), 0.5, ME), digest
+            case "rollback" if canary or len(undo) > 1:
+                history, undo, canary = history.rolled_back(None, ME), undo if canary else undo[:-1], None
+            case "rollback":
+                with pytest.raises(InvalidRequest, match="no earlier version"):
+                    history.rolled_back(None, ME)
+            case "forget" if undo:
+                chosen = rng.choice([each for each in history.versions if not each.forgotten])
+                if chosen.digest in (undo[-1], canary):
+                    with pytest.raises(InvalidRequest, match="being served"):
+                        history.without(chosen.number, ME)
+                else:
+                    history, undo = history.without(chosen.number, ME), [d for d in undo if d != chosen.digest]
+        assert [history.version(number).digest for number in history.trail] == undo
+        assert (history.canary and history.version(history.canary).digest) == canary
+
+
+def test_a_canary_takes_its_share_of_users_and_keeps_them_as_it_grows():
+    def chosen(share):
+        model = Model("n", 0, "old", "base", 8, canary=Model("n", 0, "new", "base", 8), share=share)
+        return {user for user in map(str, range(4000)) if model.for_user(user).digest == "new"}
+
+    assert len(chosen(0.1)) == pytest.approx(400, abs=60)  # three standard deviations
+    assert chosen(0.1) < chosen(0.5) < chosen(1)
+    assert len(chosen(1)) == 4000
+
+
+def test_writers_at_the_same_time_lose_nothing(tmp_path):
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda number: promote(tmp_path, str(number)), range(12)))
+    assert sorted(Registry(tmp_path).read(key_of("n")).trail) == list(range(1, 13))
+
+
+KILLED = """
+import itertools, os, signal, sys
+from pathlib import Path
+import filelock
+from tests.names.test_history import promote
+
+def count(event, arguments):
+    if event in ("open", "os.rename", "os.mkdir") and "ltserve-names" in str(arguments[0]) and next(calls) == fatal:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+for fatal in itertools.count():
+    promote(folder := Path(sys.argv[1], f"{fatal:03}"), "old")
+    if not os.fork():
+        calls = itertools.count()
+        sys.addaudithook(count)
+        promote(folder, "new")
+        os._exit(0)
+    if not os.WIFSIGNALED(os.wait()[1]):
+        break
+"""
+
+
+def test_a_kill_before_any_file_operation_leaves_the_old_version_or_the_new(tmp_path):
+    subprocess.run([sys.executable, "-c", KILLED, tmp_path], timeout=120, check=True)
+    seen = []
+    for folder in sorted(tmp_path.iterdir()):
+        history = (registry := Registry(folder)).read(key_of("n"))
+        digest = history.version(history.live).digest
+        seen.append(AdapterFiles.of(Adapter(digest, str(registry.weights(digest)))).weights)
+        promote(folder, "later")  # the lock died with its holder
+    assert seen == sorted(seen, reverse=True)
+    assert seen.count(b"old") > 8 and seen.count(b"new") > 1
