@@ -1,4 +1,4 @@
-"""An architecture that ltserve does not ship, made of its layers: GPT-2, with its pretrained tensors.
+"""How to make an architecture of your own from ltserve's layers, shown on GPT-2 with its pretrained tensors.
 
     lt-compile examples/gpt2.py -o gpt2.pt2 --quant int8 --tp 2
 
@@ -47,7 +47,7 @@ class Block(torch.nn.Module):
             f"{name}.attn", width, heads=heads, kv_heads=heads, qkv_bias=True, out_bias=True
         )
         self.norm2 = layers.LayerNorm(f"{name}.ln_2", width, eps)
-        self.mlp = layers.MLP(f"{name}.mlp", width, 4 * width, torch.nn.GELU(approximate="tanh"), bias=True)
+        self.mlp = layers.MLP(f"{name}.mlp", width, 4 * width, layers.gelu, bias=True)
 
     def forward(self, x, residual, batch):
         x, residual = self.norm1(x, residual)  # adds x to the residual stream, then normalizes

@@ -23,6 +23,15 @@ def make_adapter(base, folder, seed=0, **settings):
     return folder
 
 
+def everything(model_type):
+    """Settings that adapt a mixture's experts and routers too."""
+    if "moe" not in model_type and model_type != "mixtral":
+        return {}
+    modules = r".*\.(self_attn\.\w+_proj|shared_mlp\.\w+put_linear|0\.mlp\.\w+_proj)"
+    parameters = ["experts.gate_up_proj", "experts.down_proj", "router.weight", "gate.weight"]
+    return {"target_modules": modules, "target_parameters": parameters}
+
+
 def with_adapter(base, folder, **options):
     return peft.PeftModel.from_pretrained(oracle(base), folder, **options)
 

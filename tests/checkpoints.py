@@ -22,6 +22,38 @@ TINY = {
 }
 
 
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_GRANITE = {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 40, "logits_scaling": 2.0}
+_GRANITE |= {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
+_GEMMA_ROPE = {"full_attention": {"rope_type": "linear", "factor": 4.0}, "sliding_attention": {"rope_theta": 50.0}}
+# Each architecture, with the settings that are its own away from their defaults.
+VARIETIES = {
+    "llama": {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+    "qwen2": {"num_key_value_heads": 1, "hidden_size": 48, "vocab_size": 49155, "tie_word_embeddings": False},
+    "qwen3": {"head_dim": 40, "rms_norm_eps": 1e-2},
+    "mistral": {"sliding_window": 20, "head_dim": 24},
+    "gemma3_text": {
+        "head_dim": 24,
+        "sliding_window": 20,
+        "query_pre_attn_scalar": 400,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": _GEMMA_ROPE,
+    },
+    "gpt2": {"n_inner": 136, "scale_attn_by_inverse_layer_idx": True},
+    "mixtral": {"num_local_experts": 5, "sliding_window": 50},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "mlp_only_layers": [0]},
+    "granitemoe": _GRANITE,
+    "granitemoeshared": _GRANITE | {"shared_intermediate_size": 72},
+}
+
+
 def make_checkpoint(folder, model_type="llama", *, seed=0, shard="1GB", std=0.15, **settings):
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
@@ -29,7 +61,7 @@ def make_checkpoint(folder, model_type="llama", *, seed=0, shard="1GB", std=0.15
     )
     # transformers starts norms at one and biases at zero, where ignoring them would go unnoticed.
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=1 if "norm" in name else 0, std=std)
+        torch.nn.init.normal_(parameter, mean=1 if "norm" in name or ".ln_" in name else 0, std=std)
     model.bfloat16().save_pretrained(folder, max_shard_size=shard)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(SMOL, name), folder / name)

@@ -84,7 +84,7 @@ async def _await_health(server: Server, process: subprocess.Popen[bytes]) -> Non
 
 def _write_adapters(package: Package, rank: int | None, count: int, folder: Path) -> list[str]:
     manifest, projections = package.manifest, package.native().projections
-    config = LoraConfig([projection.name for projection in projections], rank or manifest.max_lora_rank)
+    config = LoraConfig.of([each.name for each in projections], projections, rank or manifest.max_lora_rank, 8)
     origin = Record(manifest.name, manifest.weights_digest, "", None, None, {}, 0)
     for seed in range(count):
         lora = Lora(config, Lora.fresh(config, projections, seed).factors, origin)

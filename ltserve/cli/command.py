@@ -38,6 +38,7 @@ MaxAdapters = Annotated[
 MaxLoraRank = Annotated[int | None, typer.Option(min=1, max=MAX_RANK, help=f"Of a served adapter; {MAX_LORA_RANK}.")]
 Tp = Annotated[int | None, typer.Option(min=1, help="Ranks that split each layer.")]
 Pp = Annotated[int | None, typer.Option(min=1, help="Stages of a pipeline, each with --tp ranks.")]
+Ep = Annotated[bool | None, typer.Option(help="Give each of the --tp ranks whole experts.")]
 Device = Annotated[target.DeviceChoice, typer.Option(help="auto takes a GPU if there is one. cuda means ROCm too.")]
 CudaArch = Annotated[str | None, typer.Option(metavar="ARCH", help="Which kind of GPU, such as sm_90 or gfx942.")]
 TrainPrecision = Annotated[
@@ -87,6 +88,7 @@ def build_spec(
     *,
     tp: Tp,
     pp: Pp,
+    ep: Ep,
     device: Device,
     cuda_arch: CudaArch,
 ) -> options.BuildSpec:
@@ -103,6 +105,7 @@ def build_spec(
         allow_base_mismatch and bool(merge),
         tp=tp,
         pp=pp,
+        ep=ep,
         device=device,
         cuda_arch=cuda_arch,
     )

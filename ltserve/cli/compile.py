@@ -27,6 +27,7 @@ def lt_compile(
     calibrate: command.Calibrate = None,
     tp: command.Tp = None,
     pp: command.Pp = None,
+    ep: command.Ep = None,
     device: command.Device = "auto",
     cuda_arch: command.CudaArch = None,
     merge: command.Merge = None,
@@ -50,6 +51,7 @@ def lt_compile(
         allow_base_mismatch,
         tp=tp,
         pp=pp,
+        ep=ep,
         device=device,
         cuda_arch=cuda_arch,
     )
@@ -81,6 +83,7 @@ def _default_output(spec: BuildSpec) -> Path:
     changes = [spec.merge and "merged", spec.quant, spec.kv_dtype and f"kv{spec.kv_dtype}"]
     changes += [spec.cuda_arch or spec.device.replace("auto", "")] if sources.kind_of(spec) == "package" else []
     changes += [f"{axis}{size}" for axis, size in (("tp", spec.tp), ("pp", spec.pp)) if size]
+    changes += ["ep"] * bool(spec.ep)
     return Path("-".join(filter(None, [name, *changes])) + ".pt2")
 
 

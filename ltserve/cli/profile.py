@@ -40,6 +40,7 @@ def lt_profile(
     kv_dtype: command.KvDtype = None,
     tp: command.Tp = None,
     pp: command.Pp = None,
+    ep: command.Ep = None,
     device: command.Device = "auto",
     cuda_arch: command.CudaArch = None,
     memory: command.Memory = None,
@@ -79,7 +80,7 @@ def lt_profile(
         recorder = asyncio.run(_watch(model, admin_key or api_key, seconds))
     else:
         spec = command.build_spec(
-            model, revision, quant, kv_dtype, None, tp=tp, pp=pp, device=device, cuda_arch=cuda_arch
+            model, revision, quant, kv_dtype, None, tp=tp, pp=pp, ep=ep, device=device, cuda_arch=cuda_arch
         )
         options = EngineOptions(
             threads=threads,

@@ -69,6 +69,7 @@ def lt_serve(
     merge: command.Merge = None,
     tp: command.Tp = None,
     pp: command.Pp = None,
+    ep: command.Ep = None,
     device: command.Device = "auto",
     cuda_arch: command.CudaArch = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = _SERVER.host,
@@ -151,6 +152,7 @@ def lt_serve(
         allow_base_mismatch,
         tp=tp,
         pp=pp,
+        ep=ep,
         device=device,
         cuda_arch=cuda_arch,
     )

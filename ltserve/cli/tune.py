@@ -24,6 +24,7 @@ class _Sizes(Struct):
 
     vocab_size: int = 2**31
     max_position_embeddings: int = 2**31
+    n_positions: int = 2**31  # GPT-2's
 
 
 def _file(help: str) -> typer.models.OptionInfo:
@@ -56,7 +57,7 @@ def lt_tune(
     rank: Annotated[str | None, _auto("8.")] = None,
     alpha: Annotated[str | None, _auto("Twice the rank.")] = None,
     dropout: Annotated[str | None, _auto("0.")] = None,
-    target_modules: Annotated[str | None, typer.Option(metavar="A,B", help="By default every projection.")] = None,
+    target_modules: Annotated[str | None, typer.Option(metavar="A,B", help="By default all but routers.")] = None,
     max_length: Annotated[str | None, _auto("Longer examples are cut to this many tokens.")] = None,
     warmup_steps: Annotated[str | None, _auto("A twentieth of the steps.")] = None,
     schedule: Annotated[Schedule | None, typer.Option(help="By default linear.")] = None,
@@ -64,6 +65,7 @@ def lt_tune(
     weight_decay: Annotated[str | None, _auto("0.")] = None,
     max_grad_norm: Annotated[str | None, _auto("1; 0 does not clip.")] = None,
     beta: Annotated[str | None, _auto("DPO's; 0.1.")] = None,
+    router_aux_loss_coef: Annotated[str | None, _auto("Of the load-balancing loss; the model's own.")] = None,
     checkpoint_steps: Annotated[str | None, _auto("Between two checkpoints; an epoch.")] = None,
     early_stopping_patience: Annotated[str | None, _auto("Checkpoints without a better validation loss; off.")] = None,
     gradient_checkpointing: Annotated[bool | None, typer.Option(help="By default, as far as memory demands.")] = None,
@@ -76,6 +78,7 @@ def lt_tune(
     calibrate: command.Calibrate = None,
     tp: command.Tp = None,
     pp: command.Pp = None,
+    ep: command.Ep = None,
     device: command.Device = "auto",
     cuda_arch: command.CudaArch = None,
     allow_base_mismatch: command.AllowBaseMismatch = False,
@@ -99,7 +102,7 @@ def lt_tune(
         given["target_modules"] = [name.strip() for name in target_modules.split(",")]
     settings = _settings({name: given[name] for name in Settings.__struct_fields__})
     spec = command.build_spec(
-        model, revision, quant, kv_dtype, calibrate, tp=tp, pp=pp, device=device, cuda_arch=cuda_arch
+        model, revision, quant, kv_dtype, calibrate, tp=tp, pp=pp, ep=ep, device=device, cuda_arch=cuda_arch
     )
     start_files = AdapterFiles.read(adapter) if adapter else None
     start = Adapter(start_files.digest, str(adapter.absolute())) if adapter and start_files else None
@@ -110,7 +113,7 @@ def lt_tune(
     files = builds.text_files(spec)
     sizes = read_json(files, "config.json", _Sizes)
     text = TextModel(files, sizes.vocab_size, TemplateChoice.read(chat_template, template_date))
-    examples = local.read(brief, text, sizes.max_position_embeddings)
+    examples = local.read(brief, text, min(sizes.max_position_embeddings, sizes.n_positions))
     if dry_run or not output:
         local.show_masks(examples, text)
         return

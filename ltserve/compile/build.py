@@ -27,13 +27,12 @@ from ltserve.package.reader import Package, open_any
 from ltserve.package.stock import StockPackage
 from ltserve.package.tensor_package import TensorPackage
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.layout import Layout
 from ltserve.spec.options import FOUR_BIT, BuildJob, BuildSpec
 from ltserve.spec.target import CPU, Target
 from ltserve.text.sentences import SentenceTokenizer
 
 CALIBRATION_WINDOWS = 48
-_FOR_DECODERS = ("calibrate", "merge", "tp", "pp", "max_adapters", "max_lora_rank")
+_FOR_DECODERS = ("calibrate", "merge", "tp", "pp", "ep", "max_adapters", "max_lora_rank")
 
 
 def run(job: BuildJob) -> str:
@@ -61,7 +60,11 @@ def _refuse(spec: BuildSpec, kind: str, *options: str) -> None:
     if spec.device == "cuda" or spec.cuda_arch:
         raise LtserveError(f"only language models run on a GPU, and {spec.model} is {kind}; use --device cpu")
     for option in options:
-        if (value := getattr(spec, option)) is not None and (option, value) not in (("tp", 1), ("pp", 1)):
+        if (value := getattr(spec, option)) is not None and (option, value) not in (
+            ("tp", 1),
+            ("pp", 1),
+            ("ep", False),
+        ):
             raise LtserveError(f"--{option.replace('_', '-')} does not apply to {kind}, which {spec.model} is")
 
 
@@ -79,7 +82,7 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
         calibration = digest(*(ids.numpy().tobytes() for ids in samples)) if samples else store.calibration
     target = CPU if encoder else _target(job.spec, old)
     kv_dtype = precision.assign(model, store, job.spec, store.formats(), target)
-    layout = Layout(**_chosen(("tp", "pp"), old and old.layout, job.spec))
+    layout = job.spec.layout(old.layout if old else None)
     sharding.check(model, layout)
     with stage("Building the kernels"):
         kernels = build.library(cxx)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,9 +14,10 @@ from ltserve.kernels import ops
 from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.layers import Linear
 from ltserve.layers.batch import PagedBatch
+from ltserve.layers.experts import ExpertLinear
 from ltserve.layers.weight import weights_of
 from ltserve.models.checkpoint import store_of
-from ltserve.models.language_model import LanguageModel, attention_layers
+from ltserve.models.language_model import LanguageModel, attention_layers, linear_layers
 from ltserve.package.manifest import WeightSpec
 from ltserve.spec.errors import LtserveError
 from ltserve.text.tokenizer import Tokenizer
@@ -24,6 +26,7 @@ from ltserve.worker import weights
 WINDOW = 512  # tokens
 LEAST_TOKENS = 64
 _COMMON_TOKENS = 8192  # vocabularies list the commonest first
+_PRIOR_TOKENS = 16
 MAX_CHARACTERS = 2 << 20  # read from the start of a text
 
 
@@ -56,8 +59,7 @@ def loaded(model: LanguageModel, layer: nn.Module) -> Iterator[None]:
     try:
         for weight in before:
             weight.spec = spec = replace(weight.spec, format="bf16")
-            parts = [tensors.read(store, spec, part) for part in spec.parts]
-            weight.data = weights.prepare(spec, parts)
+            weight.data = weights.prepare(spec, map(partial(tensors.read, store, spec), spec.parts))
         yield
     finally:
         for weight, (spec, data) in before.items():
@@ -90,20 +92,31 @@ class Pass:
 
 def moments(model: LanguageModel, sequences: list[Tensor], *, whole: bool) -> Iterator[tuple[WeightSpec, Tensor]]:
     """For each matrix in the blocks, the sum of its inputs' outer products if `whole`, or else of their squares."""
-    sums: dict[Linear, Tensor] = {}
+    sums: dict[Linear | ExpertLinear, Tensor] = {}
 
-    def record(layer: Linear, inputs: tuple[Tensor]) -> None:
-        (x,) = inputs
-        sums[layer] = sums.get(layer, 0) + (x.T @ x if whole else x.square().sum(0))
+    def second(x: Tensor) -> Tensor:
+        return x.T @ x if whole else x.square().sum(0)
+
+    def of_experts(x: Tensor, chosen: Tensor, layer: ExpertLinear) -> Tensor:
+        """An expert that the text seldom chooses leans on a few average tokens."""
+        rows = x.unflatten(1, (-1, layer.inputs)).expand(-1, layer.top_k, -1)
+        prior = rows.square().mean((0, 1)) * _PRIOR_TOKENS / len(sequences)
+        if x.shape[1] > layer.inputs:  # each expert's inputs are its own
+            prior.fill_(prior.mean())
+        return torch.stack([second(rows[chosen == e]) + (prior.diag() if whole else prior) for e in layer.held])
+
+    def record(layer: Linear | ExpertLinear, inputs: tuple[Tensor, ...]) -> None:
+        new = second(inputs[0]) if isinstance(layer, Linear) else of_experts(inputs[0], inputs[1], layer)
+        sums[layer] = sums.get(layer, 0) + new
 
     run = Pass(model, sequences)
     for block in model.blocks:
-        hooks = [layer.register_forward_pre_hook(record) for layer in block.modules() if isinstance(layer, Linear)]
+        hooks = [layer.register_forward_pre_hook(record) for layer in linear_layers(block)]
         run.advance(block)
         for hook in hooks:
             hook.remove()
         for layer, total in sums.items():
             if not total.isfinite().all():
                 raise LtserveError(f"the inputs of {layer.weight.spec.parts[0].name} overflow on the sample text")
-            yield layer.weight.spec, total
+            yield from zip(layer.weight.spec.matrices, [total] if isinstance(layer, Linear) else total, strict=True)
         sums.clear()

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ltserve.host.files import digest
 from ltserve.models.checkpoint import Store, set_store, store_of
-from ltserve.models.language_model import LanguageModel
-from ltserve.package.adapter import AdapterFiles
+from ltserve.models.language_model import LanguageModel, linear_layers
+from ltserve.package.adapter import AdapterFiles, Factors
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
 
@@ -30,7 +30,12 @@ class MergedStore:
         lora = files.decode(model.projections)
         if not any_base:
             lora.check_base(store.weights_digest)
-        self._factors = {f"{name}.weight": pair for name, pair in lora.factors.items()}
+        self._factors: dict[str, Factors] = {}
+        for projection, parts in (each for layer in linear_layers(model.blocks) for each in layer.adaptable().items()):
+            if pair := lora.factors.get(projection.name):
+                a = pair.a.reshape(projection.experts, pair.rank, -1)
+                for i, (part, b) in enumerate(zip(parts, pair.b.reshape(len(parts), -1, pair.rank), strict=True)):
+                    self._factors[part.name] = Factors(a[i // projection.runs], b, pair.scale)
         self.name, self.files = store.name, store.files
         self.kv_dtype, self.calibration = store.kv_dtype, store.calibration
         self.origin = f"adapter {files.digest} merged into {store.origin}"

@@ -11,16 +11,16 @@ from ltserve.kernels import device
 from ltserve.kernels.device import Device
 from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.layers import Embedding
+from ltserve.layers.experts import Router
 from ltserve.layers.weight import weights_of
 from ltserve.models import program, sharding
 from ltserve.models.checkpoint import FolderStore, Store, store_of
-from ltserve.models.language_model import Encoder, LanguageModel, attention_layers
+from ltserve.models.language_model import Encoder, LanguageModel, attention_layers, linear_layers
 from ltserve.package import sources
 from ltserve.package.manifest import main_format
 from ltserve.package.reader import Package
 from ltserve.profiling.shape import Shape, Share
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.layout import Layout
 from ltserve.spec.options import BuildSpec, OutlineJob
 from ltserve.spec.target import Target
 from ltserve.worker.weights import held_bytes
@@ -43,8 +43,8 @@ def shape_of(spec: BuildSpec) -> Shape:
     loaded = program.load(spec)
     if not isinstance(loaded, program.Program) or isinstance(model := loaded.model, Encoder):
         raise LtserveError(f"a plan needs a language model, and {spec.model} is not one; serve it, and profile its URL")
-    old = Package.open(Path(spec.model)).manifest.layout if sources.kind_of(spec) == "package" else Layout()
-    store, layout = store_of(model.checkpoint), Layout(spec.tp or old.tp, spec.pp or old.pp)
+    old = Package.open(Path(spec.model)).manifest.layout if sources.kind_of(spec) == "package" else None
+    store, layout = store_of(model.checkpoint), spec.layout(old)
     matrices = [weight for weight in weights_of(model) if weight.spec.layout == "packed"]
     target = _target(spec)
     kv_dtype = precision.assign(model, store, spec, _given(model, store), target)
@@ -81,8 +81,10 @@ def _given(model: LanguageModel, store: Store) -> dict[str, str]:
     """Only its tensors tell which layers of a ready-made checkpoint are quantized. Tools do the blocks' projections."""
     if not isinstance(store, FolderStore):
         return store.formats()
-    found = {projection.name: store.recipe.schemes(projection.name) for projection in model.projections if store.recipe}
-    return {f"{name}.weight": schemes[0].format for name, schemes in found.items() if schemes}
+    layers = (layer for layer in linear_layers(model.blocks) if not isinstance(layer, Router))
+    names = (part.name for layer in layers for part in layer.weight.spec.parts)
+    found = {name: store.recipe.schemes(name.removesuffix(".weight")) for name in names if store.recipe}
+    return {name: schemes[0].format for name, schemes in found.items() if schemes}
 
 
 def _share(part: LanguageModel) -> Share:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from ltserve.layers import Embedding
 from ltserve.layers.weight import Weight, weights_of
 from ltserve.models.checkpoint import Store
-from ltserve.models.language_model import LanguageModel, attention_layers
+from ltserve.models.language_model import LanguageModel, attention_layers, expert_layers
 from ltserve.package.manifest import main_format, satisfies
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
@@ -25,9 +25,11 @@ def assign(model: LanguageModel, store: Store, spec: BuildSpec, given: dict[str,
     wanted = "bf16" if given else spec.quant or "bf16"
     tables = [layer for layer in model.blocks.modules() if isinstance(layer, Embedding)]
     vocabulary = {weight.spec for layer in (model.embed, model.head, *tables) for weight in weights_of(layer)}
+    routers = {layer.router.weight.spec for layer in expert_layers(model)}
     for weight in weights_of(model):
         if weight.spec.layout == "packed":
             own = VOCABULARY_FORMAT if weight.spec in vocabulary and wanted != "bf16" else wanted
+            own = "bf16" if weight.spec in routers else own
             weight.spec = replace(weight.spec, format=_one_format(weight, given, own))
     kv_dtype = spec.kv_dtype or store.kv_dtype
     target.check({weight.spec.format for weight in weights_of(model)}, kv_dtype)
@@ -39,6 +41,6 @@ def assign(model: LanguageModel, store: Store, spec: BuildSpec, given: dict[str,
 def _one_format(weight: Weight, given: dict[str, str], default: str) -> str:
     formats = {part.name: given.get(part.name, default) for part in weight.spec.parts}
     if len(set(formats.values())) > 1:
-        listed = ", ".join(f"{name} is {format}" for name, format in formats.items())
+        listed = ", ".join(f"{name} is {format}" for format, name in {f: n for n, f in formats.items()}.items())
         raise LtserveError(f"projections that are computed as one need one format, and {listed}")
     return formats[weight.spec.parts[0].name]

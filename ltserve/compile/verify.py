@@ -64,7 +64,8 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
 
 
 def _two_slots(projections: list[Projection], held: list[Projection], place: torch.device) -> Slots:
-    loras = [Lora.fresh(LoraConfig("all-linear", rank), projections, seed=0) for rank in (1, 2)]
+    names = [projection.name for projection in projections]
+    loras = [Lora.fresh(LoraConfig.of(names, projections, rank, 8), projections, seed=0) for rank in (1, 2)]
     slots = Slots(held, torch.empty(2, 1 + loras[1].size, device=place))
     for slot, lora in enumerate(loras):
         for pair in lora.factors.values():

@@ -48,10 +48,10 @@ def as_it_is(spec: BuildSpec) -> AnyPackage | None:
         return None
     package = open_any(Path(spec.model))
     if not isinstance(package, Package):
-        changes = spec.quant or spec.kv_dtype or spec.device == "cuda" or spec.cuda_arch
+        changes = spec.quant or spec.kv_dtype or spec.device == "cuda" or spec.cuda_arch or spec.ep
         return None if changes or (spec.tp or 1) * (spec.pp or 1) > 1 else package
     same = satisfies(package.manifest.quant, spec.quant) and spec.kv_dtype in (None, package.manifest.kv_dtype)
-    same = same and spec.tp in (None, package.manifest.layout.tp) and spec.pp in (None, package.manifest.layout.pp)
+    same = same and package.manifest.layout == spec.layout(package.manifest.layout)
     built, gpus = package.manifest.target, accelerators.survey()[0] if spec.device == "cuda" else []
     same = same and spec.device in ("auto", built.device) and (not gpus or bool(accelerators.usable(built)))
     return package if same and (not spec.cuda_arch or accelerators.named(spec.cuda_arch) == built) else None
@@ -77,7 +77,9 @@ def obtain(spec: BuildSpec) -> AnyPackage:
     source = spec.model if kind == "hub" else str(Path(spec.model).resolve())
     options = spec.revision, spec.quant, spec.kv_dtype, spec.calibrate, spec.merge, spec.allow_base_mismatch
     target = accelerators.choose(spec.device, spec.cuda_arch)[0]
-    shelf = cache_folder("packages") / digest(source, repr((options, spec.tp, spec.pp, spec.device == "cuda", target)))
+    shelf = cache_folder("packages") / digest(
+        source, repr((options, spec.tp, spec.pp, spec.ep, spec.device == "cuda", target))
+    )
     if kind == "hub":
         contents = sources.hub_commit(spec.model, spec.revision)
         spec = msgspec.structs.replace(spec, revision=contents)

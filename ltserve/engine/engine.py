@@ -114,6 +114,7 @@ class Engine:
     async def ledgers(self, *, kernels: bool = False) -> list[Ledger]:
         if readings := await self._supervisor.measure(kernels=kernels):
             self.metrics.adapter_loads = readings[0].adapter_loads
+            self.metrics.expert_load = {layer: n for each in readings for layer, n in each.expert_load.items()}
         return [self._ledger(rank, reading) for rank, reading in enumerate(readings)]
 
     async def begin_training(self, order: Begin, job: Job) -> Outcome:

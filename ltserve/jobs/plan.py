@@ -15,7 +15,7 @@ from ltserve.engine.engine import Engine
 from ltserve.host.files import digest
 from ltserve.jobs import packing, recipes
 from ltserve.package.adapter import AdapterFiles, Record
-from ltserve.package.lora_config import LoraConfig
+from ltserve.package.lora_config import is_named
 from ltserve.profiling.budget import Job
 from ltserve.profiling.shape import adapter_floats
 from ltserve.spec.errors import LtserveError
@@ -84,22 +84,24 @@ class Plan:
         assert data.training.method
         if (rank := start.rank if start else recipe.rank if recipe else 0) > max_rank:
             raise LtserveError(f"the adapter's rank is {rank}, over the {max_rank} of --max-lora-rank")
+        shape = recipes.shape(brief.settings, native.projections, start.config if start else None, max_rank)
+        targets = list((recipe or shape).target_modules or [])
+        adapted = [p for p in native.projections if (p.name in start.factors if start else is_named(p, targets))]
         self.recipe: Recipe = recipe or recipes.resolve(
             brief.settings,
             data.training.method,
             brief.seed,
-            recipes.shape(brief.settings, native.projections, start.config if start else None, max_rank),
+            shape,
             examples=len(training),
             width=native.width,
             length=data.training.max_length,
+            balance=recipes.balance(brief.settings, adapted, engine.files),
         )
         self._per_epoch = math.ceil(len(training) / self.recipe.batch_size)
         self.steps = self.recipe.n_epochs * self._per_epoch
         self._company = native.max_tokens
         most = max(packing.most_tokens(examples, self._company) for examples in (training, held_out) if examples)
         self.begin = Begin(self.recipe, brief.start, None, most, brief.settings.gradient_checkpointing)
-        config = LoraConfig(self.recipe.target_modules)
-        adapted = (projection for projection in native.projections if config.targets(projection.name))
         self.job = Job.of(self.begin, start.size if start else adapter_floats(adapted, self.recipe.rank))
         self.record = Record(
             base_name=manifest.name,

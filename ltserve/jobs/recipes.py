@@ -1,13 +1,16 @@
 """Turning "auto" into numbers, from the sizes of the model and the data."""
 
 import math
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, TypeVar
 
-from ltserve.package.lora_config import LoraConfig
+from msgspec import Meta, Struct
+
+from ltserve.package.lora_config import LoraConfig, is_named
 from ltserve.package.manifest import Projection
 from ltserve.spec.errors import LtserveError, some
 from ltserve.spec.training import Method, Recipe, Settings
+from ltserve.text.files import read_json
 
 T = TypeVar("T")
 
@@ -35,24 +38,50 @@ def max_length(settings: Settings, context: int) -> int:
 def shape(settings: Settings, projections: Sequence[Projection], start: LoraConfig | None, most: int) -> LoraConfig:
     """The adapter's rank, alpha and targets. `most` is the highest rank that can be served."""
     if start:
-        for name, theirs in ("rank", start.r), ("alpha", start.lora_alpha), ("target_modules", start.target_modules):
-            ours = getattr(settings, name)
-            if ours is not None and not (set(ours) == set(theirs) if isinstance(theirs, list) else ours == theirs):
+        for name, theirs in ("rank", start.r), ("alpha", start.lora_alpha):
+            if (ours := getattr(settings, name)) not in (None, theirs):
                 raise LtserveError(f"{name} is {ours}, and the adapter to start from has {theirs}; leave it out")
+        if (ours := settings.target_modules) and any(is_named(p, ours) != start.targets(p) for p in projections):
+            raise LtserveError(f"target_modules is {ours}, and the adapter to start from has others; leave it out")
         return start
     if (rank := settings.rank or min(RANK, most)) > most:
         raise LtserveError(f"rank is {rank}, and this server's adapters have at most {most}; see --max-lora-rank")
-    kinds = list(dict.fromkeys(projection.name.rpartition(".")[2] for projection in projections))
-    if not (targets := kinds if settings.target_modules in (None, ["all-linear"]) else settings.target_modules):
+    kinds = {each.name.removesuffix(".weight").rpartition(".")[2]: each.kind for each in projections}
+    usual = [name for name, kind in kinds.items() if kind != "router"]
+    if not (targets := usual if settings.target_modules in (None, ["all-linear"]) else settings.target_modules):
         raise LtserveError("this model's blocks have no Linear layer to adapt")
     for target in targets:
-        if not any(LoraConfig([target]).targets(projection.name) for projection in projections):
+        if not any(is_named(projection, [target]) for projection in projections):
             raise LtserveError(f"target_modules names {target!r}, which this model lacks; it has {some(kinds, 20)}")
     return LoraConfig(targets, rank, settings.alpha or 2 * rank)
 
 
+class _Mixture(Struct):
+    router_aux_loss_coef: Annotated[float, Meta(ge=0)] = 0.001
+
+
+def balance(settings: Settings, adapted: Sequence[Projection], files: Mapping[str, bytes]) -> float:
+    """The weight of the load-balancing loss. Also refuses what the `adapted` projections cannot do."""
+    kinds = {each.kind for each in adapted}
+    if settings.dropout and kinds - {"linear"}:
+        raise LtserveError("experts and routers take no dropout, as in PEFT; leave it out, or name target_modules")
+    if "router" in kinds:
+        return _given(settings.router_aux_loss_coef, read_json(files, "config.json", _Mixture).router_aux_loss_coef)
+    if settings.router_aux_loss_coef:
+        raise LtserveError("router_aux_loss_coef needs a router among the target_modules")
+    return 0
+
+
 def resolve(
-    settings: Settings, method: Method, seed: int, adapter: LoraConfig, *, examples: int, width: int, length: int
+    settings: Settings,
+    method: Method,
+    seed: int,
+    adapter: LoraConfig,
+    *,
+    examples: int,
+    width: int,
+    length: int,
+    balance: float = 0,
 ) -> Recipe:
     if settings.beta is not None and method != "dpo":
         raise LtserveError("beta is a setting of DPO, and this job is supervised")
@@ -79,7 +108,7 @@ def resolve(
         rank=adapter.r,
         alpha=float(adapter.lora_alpha),
         dropout=settings.dropout or 0.0,
-        target_modules=adapter.target_modules,
+        target_modules=adapter.target_modules or adapter.target_parameters or [],
         max_length=length,
         warmup_steps=_given(settings.warmup_steps, min(100, steps // 20)),
         schedule=settings.schedule or "linear",
@@ -88,6 +117,7 @@ def resolve(
         max_grad_norm=_given(settings.max_grad_norm, 1.0),
         checkpoint_steps=every,
         early_stopping_patience=patience,
+        router_aux_loss_coef=balance,
     )
 
 

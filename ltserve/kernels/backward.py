@@ -5,6 +5,7 @@ The products and attention run long enough to need pauses, so theirs is in `trai
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import Function
 
@@ -13,16 +14,16 @@ from ltserve.kernels import device
 
 class AddNorm(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        normed, total = device.ops().lt_add_norm(x, residual, weight, eps)
+    def forward(ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, bias: Tensor | None) -> Any:
+        normed, total = device.ops().lt_add_norm(x, residual, weight, eps, bias)
         ctx.save_for_backward(total)
-        ctx.norm = weight, eps
+        ctx.norm = weight, eps, bias is not None
         return normed, total
 
     @staticmethod
     def backward(ctx: Any, d_normed: Tensor, d_total: Tensor) -> tuple[Tensor | None, ...]:
         d_x = device.ops().add_norm_backward(*ctx.saved_tensors, d_normed.contiguous(), d_total.contiguous(), *ctx.norm)
-        return *(d_x if needed else None for needed in ctx.needs_input_grad[:2]), None, None
+        return *(d_x if needed else None for needed in ctx.needs_input_grad[:2]), None, None, None
 
 
 class AllReduce(Function):
@@ -47,13 +48,51 @@ class FanOut(Function):
 
 class GatedAct(Function):
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Any:
+    def forward(ctx: Any, gate_up: Tensor, kind: int) -> Any:
         ctx.save_for_backward(gate_up)
-        return device.ops().lt_gated_act(gate_up)
+        ctx.kind = kind
+        return device.ops().lt_gated_act(gate_up, kind)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Any:
-        return device.ops().gated_act_backward(*ctx.saved_tensors, d_out.contiguous())
+        return device.ops().gated_act_backward(*ctx.saved_tensors, d_out.contiguous(), ctx.kind), None
+
+
+class Route(Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, k: int, normalize: bool, balance: float) -> tuple[Tensor, Tensor]:
+        weights, chosen = device.ops().lt_route(logits, k, int(normalize), 0)
+        ctx.save_for_backward(logits, weights, chosen)
+        ctx.normalize, ctx.balance = normalize, balance
+        return weights, chosen
+
+    @staticmethod
+    def backward(ctx: Any, d_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        logits, weights, chosen = ctx.saved_tensors
+        (tokens, experts), chances = logits.shape, logits.softmax(1)
+
+        def spread(values: Tensor) -> Tensor:
+            return torch.zeros_like(logits).scatter_(1, chosen.long(), values)
+
+        pulls = weights * d_weights
+        d_logits = spread(pulls) - (spread(weights) if ctx.normalize else chances) * pulls.sum(1, keepdim=True)
+        if ctx.balance:
+            shares = spread(torch.ones_like(weights)).mean(0)
+            d_logits += chances * (shares - (chances * shares).sum(1, keepdim=True)) * (ctx.balance * experts / tokens)
+        return d_logits, None, None, None
+
+
+class Combine(Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, weights: Tensor) -> Any:
+        ctx.save_for_backward(y, weights)
+        return device.ops().lt_combine(y, weights)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
+        y, weights = ctx.saved_tensors
+        d_weights = (y.view(*weights.shape, -1) * d_out[:, None]).sum(2)
+        return (weights[:, :, None] * d_out[:, None]).flatten(1), d_weights
 
 
 class Rope(Function):

@@ -6,7 +6,7 @@ only the device's kernels know.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -28,6 +28,9 @@ _GEOMETRIES = {
 }
 _FORMATS = {name: index for index, name in enumerate(_GEOMETRIES)}
 
+Activation = Literal["swiglu", "geglu", "gelu"]
+ACTIVATIONS = get_args(Activation)  # as in cpu/kernels.h
+
 # `LoraEntry` in cpu/kernels.h.
 LORA_ENTRY = np.dtype([("offset", "i4"), ("rank", "i4"), ("column", "i4"), ("outputs", "i4"), ("scale", "f4")])
 LORA_WORDS = LORA_ENTRY.itemsize // 4
@@ -37,6 +40,25 @@ class Adapters(NamedTuple):
     slots: Tensor  # [tokens]: each token's, or -1
     factors: Tensor  # [slots, floats]
     entries: Tensor  # [slots, projections, LORA_WORDS]
+
+
+class Heads(NamedTuple):
+    """As `attention` takes them."""
+
+    queries: int
+    kv: int
+    window: int = 0
+    scale: float = 0.0
+
+
+class Stack(NamedTuple):
+    """Experts' matrices of one shape, each packed on its own, at even distances."""
+
+    packed: Tensor
+    format: str
+    outputs: int
+    inputs: int
+    held: range  # which of the layer's experts they are
 
 
 def packed_bytes(format: str, outputs: int, inputs: int) -> int:
@@ -100,6 +122,57 @@ def lora_backward(
     )
 
 
+def route(logits: Tensor, k: int, normalize: bool, layer: int = 0, balance: float = 0) -> tuple[Tensor, Tensor]:
+    """Each token's `k` best experts: their weights, and their indices. A served token counts towards `layer`'s load.
+
+    The gradient also has that of the load-balancing loss, times `balance`.
+    """
+    if logits.requires_grad:
+        weights, chosen = backward.Route.apply(logits, k, normalize, balance)  # type: ignore[no-untyped-call]
+    else:
+        weights, chosen = device.ops().lt_route(logits, k, int(normalize), layer)
+    return weights, chosen
+
+
+def expert_linear(
+    x: Tensor, chosen: Tensor, stack: Stack, adapters: Adapters | None = None, projection: int = 0
+) -> Tensor:
+    """The outputs of each token's experts, side by side; zeros for one that is not held. `x` has one input for them
+    all, or one for each.
+    """
+    shape = _code(stack.format), stack.outputs, stack.inputs, stack.held.start, len(stack.held)
+    lora = *(adapters or (None, None, None)), projection
+    out: Tensor = device.ops().lt_expert_linear(x.contiguous(), chosen, stack.packed, *shape, *lora)
+    return out
+
+
+def combine(y: Tensor, weights: Tensor) -> Tensor:
+    op: Any = backward.Combine.apply if y.requires_grad or weights.requires_grad else device.ops().lt_combine
+    out: Tensor = op(y, weights)
+    return out
+
+
+def expert_linear_backward(d_out: Tensor, chosen: Tensor, stack: Stack) -> Tensor:
+    """As `linear_backward`, with an input for each expert."""
+    shape = _code(stack.format), stack.inputs, stack.held.start, len(stack.held)
+    d_x: Tensor = device.ops().expert_linear_backward(d_out, chosen, stack.packed, *shape)
+    return d_x
+
+
+def expert_lora_backward(
+    d_out: Tensor,
+    x: Tensor,
+    chosen: Tensor,
+    stack: Stack,
+    adapters: Adapters,
+    projection: int,
+    d_factors: Tensor,
+    d_x: Tensor | None,
+) -> None:
+    shape, lora = (stack.inputs, stack.held.start, len(stack.held)), (adapters.factors, adapters.entries, projection)
+    device.ops().expert_lora_backward(d_out, x, chosen, *shape, *lora, d_factors, d_x)
+
+
 def all_reduce(x: Tensor, tag: int) -> Tensor:
     """The sum over the ranks of a stage, which must all give the same `tag`."""
     op: Any = backward.AllReduce.apply if x.requires_grad else device.ops().lt_all_reduce
@@ -116,20 +189,23 @@ def fan_out(x: Tensor) -> Tensor:
     return out
 
 
-def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """RMSNorm, or with a bias LayerNorm."""
     residual = None if residual is None else residual.contiguous()
     if (source := getattr(x, "summed_from", None)) and source[2] == x._version:
-        normed, total = device.ops().lt_reduce_add_norm(*source[:2], residual, weight, eps)
+        normed, total = device.ops().lt_reduce_add_norm(*source[:2], residual, weight, eps, bias)
         return normed, total
     training = x.requires_grad or (residual is not None and residual.requires_grad)
     op: Any = backward.AddNorm.apply if training else device.ops().lt_add_norm
-    normed, total = op(x.contiguous(), residual, weight, eps)
+    normed, total = op(x.contiguous(), residual, weight, eps, bias)
     return normed, total
 
 
-def gated_act(gate_up: Tensor) -> Tensor:
+def gated_act(gate_up: Tensor, kind: Activation = "swiglu") -> Tensor:
     op: Any = backward.GatedAct.apply if gate_up.requires_grad else device.ops().lt_gated_act
-    out: Tensor = op(gate_up)
+    out: Tensor = op(gate_up, ACTIVATIONS.index(kind))
     return out
 
 
@@ -156,33 +232,35 @@ def attention(
     tables: Tensor,
     heads: int,
     kv_heads: int,
+    window: int = 0,
+    scale: float = 0.0,
     *,
     causal: bool = True,
 ) -> Tensor:
     """Writes each token's key and value into `pages`, then attends. `tables[rows[t]]` lists token t's blocks.
 
-    Unless it is `causal`, a token sees its sequence up to the last position in this call.
+    Unless it is `causal`, a token sees its sequence up to the last position in this call. With a `window`, it sees
+    only so many positions. Without a `scale`, scores are divided by the root of a head's size.
     """
-    out: Tensor = device.ops().lt_attention(qkv, pages, positions, rows, tables, heads, kv_heads, int(causal))
+    out: Tensor = device.ops().lt_attention(
+        qkv, pages, positions, rows, tables, heads, kv_heads, int(causal), window, scale
+    )
     return out
 
 
 def attention_backward(
-    qkv: Tensor, d_out: Tensor, path: Tensor, queries: range, heads: int, kv_heads: int, kv_dtype: str, d_qkv: Tensor
+    qkv: Tensor, d_out: Tensor, path: Tensor, queries: range, heads: Heads, kv_dtype: str, d_qkv: Tensor
 ) -> None:
     """Adds to `d_qkv` what flows from the positions `queries` of one sequence, whose tokens are the rows `path`."""
-    device.ops().attention_backward(
-        qkv, d_out, path, queries.start, queries.stop, heads, kv_heads, kv_dtype == "fp8", d_qkv
-    )
+    device.ops().attention_backward(qkv, d_out, path, queries.start, queries.stop, *heads, kv_dtype == "fp8", d_qkv)
 
 
 def tree_attention_backward(
-    qkv: Tensor, out: Tensor, d_out: Tensor, roots: Tensor, ends: Tensor, heads: int, kv_heads: int, kv_dtype: str
+    qkv: Tensor, out: Tensor, d_out: Tensor, roots: Tensor, ends: Tensor, positions: Tensor, heads: Heads, kv_dtype: str
 ) -> Tensor:
     """A GPU's, which takes a whole pack at once."""
-    d_qkv: Tensor = device.ops().tree_attention_backward(
-        qkv, out, d_out, roots, ends, heads, kv_heads, kv_dtype == "fp8"
-    )
+    tree = roots, ends, positions
+    d_qkv: Tensor = device.ops().tree_attention_backward(qkv, out, d_out, *tree, *heads, kv_dtype == "fp8")
     return d_qkv
 
 
@@ -220,11 +298,14 @@ def register_shape_rules() -> list[torch._ops.OpOverload]:
         "lt_add_norm": lambda x, *_: (rows_like(x, x.shape[1]), rows_like(x, x.shape[1])),
         "lt_all_reduce": lambda x, tag: rows_like(x, x.shape[1]),
         "lt_reduce_add_norm": lambda x, *_: (rows_like(x, x.shape[1]), rows_like(x, x.shape[1])),
-        "lt_gated_act": lambda gate_up: rows_like(gate_up, gate_up.shape[1] // 2),
+        "lt_gated_act": lambda x, kind: rows_like(x, x.shape[1] // (1 if ACTIVATIONS[kind] == "gelu" else 2)),
         "lt_rope": lambda qkv, *_: rows_like(qkv, qkv.shape[1]),
-        "lt_attention": lambda qkv, pages, positions, rows, tables, heads, kv_heads, causal: rows_like(
+        "lt_attention": lambda qkv, pages, positions, rows, tables, heads, kv_heads, *_: rows_like(
             qkv, qkv.shape[1] // (heads + 2 * kv_heads) * heads
         ),
+        "lt_route": lambda logits, k, *_: (rows_like(logits, k), rows_like(logits, k).int()),
+        "lt_expert_linear": lambda x, chosen, packed, format, outputs, *_: rows_like(x, chosen.shape[1] * outputs),
+        "lt_combine": lambda y, weights: rows_like(y, y.shape[1] // weights.shape[1]),
     }
     for name, rule in rules.items():
         torch.library.register_fake(f"ltserve::{name}", rule)

@@ -18,14 +18,42 @@ def lora(x: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     return scale * functional.linear(functional.linear(x, a), b)
 
 
-def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :k]
+    weights = logits.gather(1, chosen).softmax(1) if normalize else logits.softmax(1).gather(1, chosen)
+    return weights, chosen.int()
+
+
+def balancing_loss(logits: Tensor, chosen: Tensor) -> Tensor:
+    """The Switch Transformer's, for one layer. With an even load it is the number of experts that a token has."""
+    shares = functional.one_hot(chosen.long(), logits.shape[1]).sum(1).to(logits.dtype).mean(0)
+    return logits.shape[1] * (shares * logits.softmax(1).mean(0)).sum()
+
+
+def expert_linear(x: Tensor, chosen: Tensor, matrices: Tensor) -> Tensor:
+    """`matrices` is `[experts, outputs, inputs]`."""
+    rows = x.view(len(x), -1, matrices.shape[2], 1)
+    return (matrices.to(x.dtype)[chosen.long()] @ rows).flatten(1)
+
+
+def combine(y: Tensor, weights: Tensor) -> Tensor:
+    return (y.view(*weights.shape, -1) * weights[:, :, None]).sum(1)
+
+
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
-    return functional.rms_norm(total, weight.shape, weight, eps), total
+    if bias is None:
+        return functional.rms_norm(total, weight.shape, weight, eps), total
+    return functional.layer_norm(total, weight.shape, weight, bias, eps), total
 
 
-def gated_act(gate_up: Tensor) -> Tensor:
+def gated_act(gate_up: Tensor, kind: str = "swiglu") -> Tensor:
+    if kind == "gelu":
+        return functional.gelu(gate_up, approximate="tanh")
     gate, up = gate_up.chunk(2, dim=-1)
-    return functional.silu(gate) * up
+    return (functional.silu(gate) if kind == "swiglu" else gated_act(gate, "gelu")) * up
 
 
 def rope(
@@ -49,14 +77,26 @@ def rope(
     return torch.cat([rotate(q, query_norm), rotate(k, key_norm), v], dim=1).flatten(1)
 
 
-def attention(qkv: Tensor, heads: int, kv_heads: int, kv_dtype: str = "auto", *, causal: bool = True) -> Tensor:
+def attention(
+    qkv: Tensor,
+    heads: int,
+    kv_heads: int,
+    kv_dtype: str = "auto",
+    *,
+    causal: bool = True,
+    window: int = 0,
+    scale: float = 0,
+) -> Tensor:
     """Attention over one whole sequence, with keys and values rounded as the cache rounds them.
 
     Gradients pass straight through that rounding.
     """
     q, k, v = (x.transpose(0, 1) for x in _split(qkv, heads, kv_heads))
     k, v = (_as_cached(x.detach().float(), kv_dtype).to(q.dtype) + (x - x.detach()) for x in (k, v))
-    out = functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    seen = torch.ones(len(qkv), len(qkv), dtype=torch.bool, device=qkv.device).tril().triu(1 - (window or len(qkv)))
+    out = functional.scaled_dot_product_attention(
+        q, k, v, seen if causal else None, scale=scale or None, enable_gqa=True
+    )
     return out.transpose(0, 1).flatten(1)
 
 

@@ -4,6 +4,19 @@ it is compiled. Activations are float32, `[tokens, width]`, with the tokens of a
 
 from ltserve.layers.attention import Attention, rotary_frequencies
 from ltserve.layers.batch import Batch
-from ltserve.layers.dense import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
+from ltserve.layers.dense import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm, gelu
+from ltserve.layers.experts import Experts
 
-__all__ = ["MLP", "Attention", "Batch", "Embedding", "GatedMLP", "LayerNorm", "Linear", "RMSNorm", "rotary_frequencies"]
+__all__ = [
+    "MLP",
+    "Attention",
+    "Batch",
+    "Embedding",
+    "Experts",
+    "GatedMLP",
+    "LayerNorm",
+    "Linear",
+    "RMSNorm",
+    "gelu",
+    "rotary_frequencies",
+]

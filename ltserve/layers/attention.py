@@ -21,7 +21,8 @@ class Attention(nn.Module):
     """Causal attention with grouped queries and rotary positions, from `q_proj`, `k_proj`, `v_proj` and `o_proj`
     under `name`. With `qk_norm_eps`, each query and key head first goes through `q_norm` or `k_norm`.
 
-    Without `frequencies` nothing is rotated, and the heads share out `width`.
+    Without `frequencies` nothing is rotated, and the heads share out `width`. With a `window`, a token sees only so
+    many positions, its own among them. `scale` multiplies the scores, in place of one over the root of a head's size.
     """
 
     frequencies: Tensor | None
@@ -37,12 +38,17 @@ class Attention(nn.Module):
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm_eps: float | None = None,
+        window: int | None = None,
+        scale: float | None = None,
     ) -> None:
         super().__init__()
         if heads % kv_heads:
             raise LtserveError(f"{name} has {heads} query heads, which {kv_heads} KV heads cannot share evenly")
         if frequencies is None and (width % heads or qk_norm_eps is not None):
             raise LtserveError(f"{name} has no frequencies, so it needs heads that divide its width, and no QK norm")
+        if any(value is not None and not value > 0 for value in (window, scale)):
+            raise LtserveError(f"{name} has the window {window} and the scale {scale}; each must be above 0, or None")
+        self.window, self.scale = window or 0, float(scale or 0)
         dim = width // heads if frequencies is None else 2 * len(frequencies)
         self.heads, self.kv_heads, self.eps = heads, kv_heads, qk_norm_eps or 0.0
         self.head_dim, self.kv_dtype, self.causal = dim, "auto", True
@@ -53,6 +59,10 @@ class Attention(nn.Module):
         self.query_norm = None if qk_norm_eps is None else Weight.vector({f"{name}.q_norm": dim}, "weight")
         self.key_norm = None if qk_norm_eps is None else Weight.vector({f"{name}.k_norm": dim}, "weight")
         self.out = Linear(heads * dim, {f"{name}.o_proj": width}, bias=out_bias)
+
+    @property
+    def form(self) -> ops.Heads:
+        return ops.Heads(self.heads, self.kv_heads, self.window, self.scale)
 
     @property
     def page(self) -> tuple[torch.dtype, tuple[int, ...]]:

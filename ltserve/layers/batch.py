@@ -12,6 +12,7 @@ from ltserve.spec.errors import LtserveError
 if TYPE_CHECKING:
     from ltserve.layers.attention import Attention
     from ltserve.layers.dense import Linear
+    from ltserve.layers.experts import ExpertLinear
 
 
 class Batch(ABC):
@@ -23,7 +24,14 @@ class Batch(ABC):
     def multiply(self, layer: "Linear", x: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def multiply_chosen(self, layer: "ExpertLinear", x: Tensor, chosen: Tensor) -> Tensor: ...
+
+    @abstractmethod
     def attend(self, layer: "Attention", qkv: Tensor) -> Tensor: ...
+
+    def balancing(self, router: "Linear") -> float:
+        """The weight of its load-balancing loss."""
+        return 0
 
 
 @dataclass
@@ -37,8 +45,10 @@ class PagedBatch(Batch):
     def multiply(self, layer: "Linear", x: Tensor) -> Tensor:
         return layer.product(x, self.adapters)
 
+    def multiply_chosen(self, layer: "ExpertLinear", x: Tensor, chosen: Tensor) -> Tensor:
+        return layer.product(x, chosen, self.adapters)
+
     def attend(self, layer: "Attention", qkv: Tensor) -> Tensor:
         if (pages := self.pages.pop(layer, None)) is None:
             raise LtserveError("an Attention layer runs twice and would overwrite its own cache; make one for each use")
-        heads = layer.heads, layer.kv_heads
-        return ops.attention(qkv, pages, self.positions, self.rows, self.tables, *heads, causal=layer.causal)
+        return ops.attention(qkv, pages, self.positions, self.rows, self.tables, *layer.form, causal=layer.causal)

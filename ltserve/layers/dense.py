@@ -9,9 +9,12 @@ from torch.nn import functional
 
 from ltserve.kernels import ops
 from ltserve.layers.batch import Batch
-from ltserve.layers.weight import Weight, data
+from ltserve.layers.weight import Weight, data, projection_of
+from ltserve.package.manifest import Part, Projection
 from ltserve.parallel import shares
 from ltserve.quant.formats import FORMATS
+
+_GATED: dict[str, ops.Activation] = {"silu": "swiglu", "gelu": "geglu"}
 
 
 class Embedding(nn.Module):
@@ -53,13 +56,27 @@ class Linear(nn.Module):
         self.split: Literal["outputs", "inputs"] | None = None
         self.work = self.inputs * self.outputs  # a token's multiplications: the ranks' mean, so all have one number
         self._padding = self._tag = 0
+        self._known_as: str | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        _check_width(self, x, self.inputs - self._padding)
+        check_width(self, x, self.inputs - self._padding)
         x = ops.fan_out(x) if self.split == "outputs" else x
         x = functional.pad(x, (self._padding, 0)) if self._padding else x
         out = self.product(x) if self.batch is None else self.batch.multiply(self, x)
         return ops.all_reduce(out, self._tag) if self.split == "inputs" else out
+
+    def known_as(self, name: str) -> None:
+        """Adapters then see one projection of that name, where transformers has one module for these equal parts."""
+        self._known_as = name
+
+    def adaptable(self) -> dict[Projection, Sequence[Part]]:
+        found: dict[Projection, Sequence[Part]] = {}
+        parts, column = self.weight.spec.parts, 0
+        for some in [parts] if self._known_as else [(part,) for part in parts]:
+            name = self._known_as or some[0].name.removesuffix(".weight")
+            found[projection := projection_of(name, some, column, bool(self.split))] = some
+            column += projection.outputs
+        return found
 
     def keep_outputs(self, spans: Sequence[range], ranks: int) -> None:
         """A span of each projection."""
@@ -89,7 +106,7 @@ class RMSNorm(nn.Module):
         self.weight = Weight.vector({name: width}, "weight")
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        _check_width(self, x, self.width)
+        check_width(self, x, self.width)
         return ops.add_norm(x, residual, self.weight.data, self.eps)
 
 
@@ -102,9 +119,8 @@ class LayerNorm(nn.Module):
         self.weight, self.bias = (Weight.vector({name: width}, suffix) for suffix in ("weight", "bias"))
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        _check_width(self, x, self.width)
-        total = x if residual is None else x + residual
-        return functional.layer_norm(total, (self.width,), self.weight.data, self.bias.data, self.eps), total
+        check_width(self, x, self.width)
+        return ops.add_norm(x, residual, self.weight.data, self.eps, self.bias.data)
 
 
 class MLP(nn.Module):
@@ -129,15 +145,18 @@ class MLP(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    """SwiGLU, from `gate_proj`, `up_proj` and `down_proj` under `name`."""
+    """SwiGLU or GeGLU, from `gate_proj`, `up_proj` and `down_proj` under `name`."""
 
-    def __init__(self, name: str, width: int, inner: int, *, bias: bool = False) -> None:
+    def __init__(
+        self, name: str, width: int, inner: int, *, bias: bool = False, gate: Literal["silu", "gelu"] = "silu"
+    ) -> None:
         super().__init__()
+        self._kind = _GATED[gate]
         self.gate_up = Linear(width, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, bias=bias)
         self.down = Linear(inner, {f"{name}.down_proj": width}, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down(ops.gated_act(self.gate_up(x)))
+        out: Tensor = self.down(ops.gated_act(self.gate_up(x), self._kind))
         return out
 
     def keep_share(self, share: int, ranks: int, tag: int) -> None:
@@ -146,6 +165,11 @@ class GatedMLP(nn.Module):
         self.down.keep_inputs(inner, ranks, tag)
 
 
-def _check_width(layer: nn.Module, x: Tensor, width: int) -> None:
+def gelu(x: Tensor) -> Tensor:
+    """In its tanh form."""
+    return ops.gated_act(x.contiguous(), "gelu")
+
+
+def check_width(layer: nn.Module, x: Tensor, width: int) -> None:
     if x.shape[1:] != (width,) or x.dtype != torch.float32:
         raise ValueError(f"this {type(layer).__name__} takes float32 [tokens, {width}], not {x.dtype} {list(x.shape)}")

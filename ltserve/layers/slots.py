@@ -15,11 +15,14 @@ from ltserve.spec.errors import LtserveError
 def part_for(projections: Sequence[Projection], factors: Mapping[str, Factors]) -> dict[str, Factors]:
     """A layer that is split by inputs has some of A and all of B, and one split by outputs the reverse."""
     held = {projection.name: projection for projection in projections}
-    return {
-        name: Factors(pair.a[:, at.first_input :][:, : at.inputs], pair.b[at.first_output :][: at.outputs], pair.scale)
-        for name, pair in factors.items()
-        if (at := held.get(name))
-    }
+    return {name: _part(pair, held[name]) for name, pair in factors.items() if name in held}
+
+
+def _part(pair: Factors, at: Projection) -> Factors:
+    experts = slice(at.first_expert, at.first_expert + at.experts) if at.kind == "experts" else slice(None)
+    a, b = pair.a[experts], pair.b[experts]
+    runs = b.reshape(*b.shape[:-2], at.runs, -1, pair.rank)[..., at.first_output :, :][..., : at.outputs // at.runs, :]
+    return Factors(a[..., at.first_input :][..., : at.inputs], runs.reshape(*b.shape[:-2], -1, pair.rank), pair.scale)
 
 
 def size_of(factors: Mapping[str, Factors]) -> int:
@@ -56,7 +59,7 @@ class Slots:
         self._entries[slot] = 0
         for i, projection in enumerate(self._projections):
             if pair := factors.get(projection.name):
-                entry = offsets[projection.name], len(pair.a), projection.column, projection.outputs, pair.scale
+                entry = offsets[projection.name], pair.rank, projection.column, projection.outputs, pair.scale
                 self._entries[slot, i] = entry
         self.entries[slot] = self.listed[slot]
 
@@ -79,6 +82,7 @@ class Slots:
     def _places(row: Tensor, like: Mapping[str, Factors]) -> Iterator[tuple[str, int, Factors]]:
         values, end = row.numpy(), 0
         for name, pair in like.items():
-            first, middle, end = end, end + pair.a.size, end + pair.a.size + pair.b.size
-            a, b = values[first:middle].reshape(pair.a.shape), values[middle:end].reshape(pair.b.T.shape).T
-            yield name, first, Factors(a, b, pair.scale)
+            first, end, stack = end, end + pair.a.size + pair.b.size, pair.a.shape[:-2]
+            a, b = np.split(values[first:end].reshape(*stack, -1), [pair.rank * pair.a.shape[-1]], axis=-1)
+            b = b.reshape(*stack, pair.rank, -1).swapaxes(-1, -2)
+            yield name, first, Factors(a.reshape(pair.a.shape), b, pair.scale)

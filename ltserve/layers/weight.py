@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from ltserve.package.manifest import Part, WeightSpec
+from ltserve.package.manifest import Part, Projection, WeightSpec
 
 
 class Weight(nn.Module):
@@ -19,8 +19,9 @@ class Weight(nn.Module):
         self.register_buffer("data", torch.empty(0))
 
     @classmethod
-    def matrix(cls, rows: Mapping[str, int], columns: int) -> Self:
-        return cls(WeightSpec("packed", tuple(Part(f"{name}.weight", (n, columns)) for name, n in rows.items())))
+    def matrix(cls, rows: Mapping[str, int], columns: int, stacked: int = 1) -> Self:
+        parts = tuple(Part(f"{name}.weight", (n, columns)) for name, n in rows.items())
+        return cls(WeightSpec("packed", parts, stacked=stacked))
 
     @classmethod
     def vector(cls, sizes: Mapping[str, int], suffix: str) -> Self:
@@ -30,6 +31,13 @@ class Weight(nn.Module):
         """A span for each part."""
         cut = zip(self.spec.parts, spans, strict=True)
         self.spec = replace(self.spec, parts=tuple(replace(part, **{axis: (at.start, at.stop)}) for part, at in cut))
+
+
+def projection_of(name: str, parts: Sequence[Part], column: int, split: bool) -> Projection:
+    """Of parts that are equal, and cut alike."""
+    outputs, inputs = parts[0].held
+    first_input, first_output = (span[0] if span else 0 for span in (parts[0].columns, parts[0].rows))
+    return Projection(name, inputs, len(parts) * outputs, column, split, first_input, first_output, len(parts))
 
 
 def data(weight: Weight | None) -> Tensor | None:

@@ -13,6 +13,7 @@ from ltserve.spec.errors import LtserveError
 
 T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+ExpertCount = Annotated[int, msgspec.Meta(gt=0, le=1024)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 # Settings that change the maths, with the values that leave it as we compute it.

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from ltserve.kernels import ops
 from ltserve.layers import Attention, Batch, Embedding, Linear
 from ltserve.layers.batch import PagedBatch
+from ltserve.layers.experts import ExpertLinear, Experts
 from ltserve.models.checkpoint import Checkpoint
 from ltserve.package.manifest import Projection
 from ltserve.spec.errors import LtserveError
@@ -35,6 +36,8 @@ class LanguageModel(nn.Module):
         self.checkpoint, self.context_length = checkpoint, context_length
         self.embed, self.blocks, self.norm, self.head = embed, nn.ModuleList(blocks), norm, head
         self.first = self.last = True  # of a pipeline's stages
+        for number, layer in enumerate(expert_layers(self)):
+            layer.number = number
         self._list_projections()
 
     def forward(
@@ -81,19 +84,15 @@ class LanguageModel(nn.Module):
 
     def _list_projections(self) -> None:
         self.projections: list[Projection] = []
-        for layer in _linear_layers(self.blocks):
-            first, column = len(self.projections), 0
-            for part in layer.weight.spec.parts:
-                name, (outputs, inputs) = part.name.removesuffix(".weight"), part.held
-                starts = (span[0] if span else 0 for span in (part.columns, part.rows))
-                self.projections.append(Projection(name, inputs, outputs, column, bool(layer.split), *starts))
-                column += outputs
+        for layer in linear_layers(self.blocks):
+            first = len(self.projections)
+            self.projections += layer.adaptable()
             layer.projections = range(first, len(self.projections))
 
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
         """Tells each `Linear` of the batch, so that a model's own code need not carry adapters about."""
-        layers = _linear_layers(self)
+        layers = linear_layers(self)
         for layer in layers:
             layer.batch = batch
         try:
@@ -123,8 +122,12 @@ class Encoder(LanguageModel):
             layer.causal = False
 
 
-def _linear_layers(model: nn.Module) -> list[Linear]:
-    return [module for module in model.modules() if isinstance(module, Linear)]
+def linear_layers(model: nn.Module) -> list[Linear | ExpertLinear]:
+    return [module for module in model.modules() if isinstance(module, Linear | ExpertLinear)]
+
+
+def expert_layers(model: nn.Module) -> list[Experts]:
+    return [module for module in model.modules() if isinstance(module, Experts)]
 
 
 def attention_layers(model: nn.Module) -> list[Attention]:

@@ -1,4 +1,7 @@
-"""Llama 1 to 3 and SmolLM2. The Qwen models differ only in their attention's options."""
+"""Llama 1 to 3 and SmolLM2, and the parts that its relatives are made of."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -9,13 +12,13 @@ from ltserve.models.language_model import LanguageModel
 
 
 class Block(nn.Module):
-    def __init__(self, name: str, config: DecoderConfig, attention: Attention, mlp_bias: bool) -> None:
+    def __init__(self, name: str, config: DecoderConfig, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
         width, eps = config.hidden_size, config.rms_norm_eps
         self.attention_norm = RMSNorm(f"{name}.input_layernorm", width, eps)
         self.attention = attention
         self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", width, eps)
-        self.mlp = GatedMLP(f"{name}.mlp", width, config.intermediate_size, bias=mlp_bias)
+        self.mlp = mlp
 
     def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         x, stream = self.attention_norm(x, residual)
@@ -24,41 +27,60 @@ class Block(nn.Module):
         return self.mlp(x), stream
 
 
-def decoder(
-    checkpoint: Checkpoint,
-    config: DecoderConfig,
-    *,
-    qkv_bias: bool,
-    out_bias: bool = False,
-    mlp_bias: bool = False,
-    qk_norm: bool = False,
-) -> LanguageModel:
-    width, vocab, frequencies = config.hidden_size, config.vocab_size, config.frequencies()
+class Scaled(nn.Module):
+    """A layer's output, or the first of two, times a constant."""
 
-    def block(name: str) -> Block:
-        attention = Attention(
-            f"{name}.self_attn",
-            width,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads or config.num_attention_heads,
-            frequencies=frequencies,
-            qkv_bias=qkv_bias,
-            out_bias=out_bias,
-            qk_norm_eps=config.rms_norm_eps if qk_norm else None,
-        )
-        return Block(name, config, attention, mlp_bias)
+    def __init__(self, layer: nn.Module, factor: float) -> None:
+        super().__init__()
+        self.layer, self._factor = layer, factor
 
+    def forward(self, *inputs: Any) -> Any:
+        out = self.layer(*inputs)
+        return (out[0] * self._factor, out[1]) if isinstance(out, tuple) else out * self._factor
+
+
+def attention(name: str, config: DecoderConfig, **options: Any) -> Attention:
+    heads, bias = config.num_attention_heads, config.attention_bias
+    usual: dict[str, Any] = {"qkv_bias": bias, "out_bias": bias, "kv_heads": config.num_key_value_heads or heads}
+    frequencies = config.frequencies()
+    return Attention(f"{name}.self_attn", config.hidden_size, heads=heads, frequencies=frequencies, **usual | options)
+
+
+def gated_mlp(name: str, config: DecoderConfig, **options: Any) -> GatedMLP:
+    return GatedMLP(f"{name}.mlp", config.hidden_size, config.intermediate_size, **options)
+
+
+def block_names(config: DecoderConfig) -> list[str]:
+    return [f"model.layers.{i}" for i in range(config.num_hidden_layers)]
+
+
+def around(checkpoint: Checkpoint, config: DecoderConfig, blocks: Iterable[nn.Module]) -> LanguageModel:
+    width, vocab = config.hidden_size, config.vocab_size
     return LanguageModel(
         checkpoint,
         embed=Embedding("model.embed_tokens", vocab, width),
-        blocks=[block(f"model.layers.{i}") for i in range(config.num_hidden_layers)],
+        blocks=blocks,
         norm=RMSNorm("model.norm", width, config.rms_norm_eps),
         head=Linear(width, {"model.embed_tokens" if config.tie_word_embeddings else "lm_head": vocab}),
         context_length=config.max_position_embeddings,
     )
 
 
+def decoder(
+    checkpoint: Checkpoint,
+    config: DecoderConfig,
+    mlp: Callable[[str], nn.Module] | None = None,
+    **attention_options: Any,
+) -> LanguageModel:
+    """`mlp` makes a block's, given that block's name."""
+
+    def block(name: str) -> Block:
+        own = mlp(name) if mlp else gated_mlp(name, config)
+        return Block(name, config, attention(name, config, **attention_options), own)
+
+    return around(checkpoint, config, map(block, block_names(config)))
+
+
 def build(checkpoint: Checkpoint) -> LanguageModel:
     config = DecoderConfig.read(checkpoint.config)
-    bias = config.attention_bias
-    return decoder(checkpoint, config, qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)
+    return decoder(checkpoint, config, lambda name: gated_mlp(name, config, bias=config.mlp_bias))

@@ -1,7 +1,7 @@
 import os
 from collections.abc import Callable
 
-from ltserve.models import bert, llama, qwen2, qwen3
+from ltserve.models import bert, gemma3, gpt2, granite_moe, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
 from ltserve.models.checkpoint import Checkpoint
 from ltserve.models.language_model import LanguageModel
 from ltserve.spec.errors import LtserveError
@@ -10,6 +10,13 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Checkpoint], LanguageModel]]] = {
     "llama": ("LlamaForCausalLM", llama.build),
     "qwen2": ("Qwen2ForCausalLM", qwen2.build),
     "qwen3": ("Qwen3ForCausalLM", qwen3.build),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen3_moe.build),
+    "mistral": ("MistralForCausalLM", mistral.build),
+    "mixtral": ("MixtralForCausalLM", mixtral.build),
+    "granitemoe": ("GraniteMoeForCausalLM", granite_moe.build),
+    "granitemoeshared": ("GraniteMoeSharedForCausalLM", granite_moe.build),
+    "gemma3_text": ("Gemma3ForCausalLM", gemma3.build),
+    "gpt2": ("GPT2LMHeadModel", gpt2.build),
     "bert": ("BertModel", bert.build),
     "roberta": ("RobertaModel", bert.build),
     "xlm-roberta": ("XLMRobertaModel", bert.build),

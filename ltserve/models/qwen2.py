@@ -9,4 +9,4 @@ DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
 
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
-    return llama.decoder(checkpoint, DecoderConfig.read(DEFAULTS | checkpoint.config), qkv_bias=True)
+    return llama.decoder(checkpoint, DecoderConfig.read(DEFAULTS | checkpoint.config), qkv_bias=True, out_bias=False)

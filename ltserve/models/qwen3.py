@@ -10,5 +10,4 @@ DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_d
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
     config = DecoderConfig.read(DEFAULTS | checkpoint.config)
-    bias = config.attention_bias
-    return llama.decoder(checkpoint, config, qkv_bias=bias, out_bias=bias, qk_norm=True)
+    return llama.decoder(checkpoint, config, qk_norm_eps=config.rms_norm_eps)

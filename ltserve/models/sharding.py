@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ltserve.kernels import device
-from ltserve.layers import MLP, Attention, Embedding, GatedMLP, Linear
+from ltserve.layers import MLP, Attention, Embedding, Experts, GatedMLP, Linear
 from ltserve.layers.weight import weights_of
-from ltserve.models.language_model import LanguageModel
+from ltserve.models.language_model import LanguageModel, expert_layers
 from ltserve.parallel import shares
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import MAX_RANKS, Layout
@@ -26,6 +26,10 @@ def check(model: LanguageModel, layout: Layout) -> None:
         raise LtserveError(f"--tp splits the head, which must be a layers.Linear, not a {type(model.head).__name__}")
     sizes = [(layer.heads, "a head") for layer in model.modules() if isinstance(layer, Attention)]
     sizes += [(layer.down.inputs, "an MLP column") for layer in model.modules() if isinstance(layer, MLP | GatedMLP)]
+    mixtures = expert_layers(model)
+    if layout.ep and not mixtures:
+        raise LtserveError("--ep shares out experts, and this model has none")
+    sizes += [(layer.count, "an expert") if layout.ep else (layer.inner, "an expert's column") for layer in mixtures]
     most, unit = min(sizes, default=(MAX_RANKS, ""))
     if layout.size > MAX_RANKS:
         raise LtserveError(f"--tp {tp} and --pp {pp} make {layout.size} ranks, and the limit is {MAX_RANKS}")
@@ -51,6 +55,8 @@ def part_of(whole: LanguageModel, layout: Layout, rank: int) -> LanguageModel:
             if type(layer) in (Attention, MLP, GatedMLP, Embedding):
                 assert isinstance(layer, Attention | MLP | GatedMLP | Embedding)
                 layer.keep_share(*share, tag)
+            elif type(layer) is Experts:
+                (layer.keep_experts if layout.ep else layer.keep_share)(*share, tag)
         assert isinstance(model.head, Linear)
         model.head.keep_outputs([shares.of_width(model.head.outputs, *share)], layout.tp)
     model.keep_blocks(stages[layout.stage(rank)])

@@ -1,6 +1,7 @@
 """LoRA adapters in PEFT's format. Every tensor is used, or the adapter is refused."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,11 +41,15 @@ class Record(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Factors:
-    """A projection gains `scale * b @ a`."""
+    """A projection gains `scale * b @ a`. Experts have one more axis, the first."""
 
     a: np.ndarray  # [rank, inputs], float32
     b: np.ndarray  # [outputs, rank]
     scale: float
+
+    @property
+    def rank(self) -> int:
+        return int(self.a.shape[-2])
 
 
 @dataclass(frozen=True)
@@ -57,15 +62,16 @@ class Lora:
     def fresh(cls, config: LoraConfig, projections: Sequence[Projection], seed: int) -> Self:
         """One that changes nothing yet, drawn as PEFT draws it."""
         random, factors = np.random.default_rng(seed % 2**64), {}
-        for projection in filter(lambda projection: config.targets(projection.name), projections):
+        for projection in filter(config.targets, projections):
             name, bound = projection.name, 1 / math.sqrt(projection.inputs)
-            a = random.uniform(-bound, bound, (config.rank(name), projection.inputs)).astype(np.float32)
-            factors[name] = Factors(a, np.zeros((projection.outputs, len(a)), np.float32), config.scale(name))
+            stack, rank = [projection.experts] * (projection.kind == "experts"), config.rank(name)
+            a = random.uniform(-bound, bound, (*stack, rank, projection.inputs)).astype(np.float32)
+            factors[name] = Factors(a, np.zeros((*stack, projection.outputs, rank), np.float32), config.scale(name))
         return cls(config, factors)
 
     @property
     def rank(self) -> int:
-        return max(len(pair.a) for pair in self.factors.values())
+        return max(pair.rank for pair in self.factors.values())
 
     @property
     def size(self) -> int:
@@ -114,8 +120,14 @@ class AdapterFiles:
     def encode(cls, lora: Lora) -> Self:
         assert lora.record
         tensors: dict[str, np.ndarray] = {}
-        for name, pair in lora.factors.items():
-            tensors |= dict(zip(_tensor_names(name), map(np.ascontiguousarray, (pair.a, pair.b)), strict=True))
+        for names, pair in zip(
+            _tensor_names({name: pair.b.ndim == 3 for name, pair in lora.factors.items()}),
+            lora.factors.values(),
+            strict=True,
+        ):
+            a = pair.a.reshape(-1, pair.a.shape[-1])
+            b = pair.b if pair.b.ndim == 2 else pair.b.transpose(1, 2, 0).reshape(-1, len(a))
+            tensors |= dict(zip(names, map(np.ascontiguousarray, (a, b)), strict=True))
         record = msgspec.structs.replace(lora.record, tensors_digest=_digest_of(lora.factors))
         metadata = {_RECORD_KEY: msgspec.json.encode(record).decode()}
         return cls(lora.config.encode(lora.record.base_name), safetensors.numpy.save(tensors, metadata))
@@ -137,22 +149,25 @@ class AdapterFiles:
             tensors = dict(safetensors.deserialize(self.weights))
         except safetensors.SafetensorError as error:
             raise LtserveError(f"{ADAPTER_WEIGHTS} is damaged: {error}") from None
-        targeted = [projection for projection in projections if config.targets(projection.name)]
-        needed = {name for projection in targeted for name in _tensor_names(projection.name)}
+        targeted = list(filter(config.targets, projections))
+        stored = _tensor_names({projection.name: projection.kind == "experts" for projection in targeted})
+        needed = {name for names in stored for name in names}
         if unused := tensors.keys() - needed:
             raise LtserveError(
                 f"the adapter has tensors that would be ignored: {some(unused)}; supported are lora_A and lora_B of "
-                "the projections in this model's blocks that target_modules names"
+                "the projections in this model's blocks that target_modules or target_parameters names"
             )
         if missing := needed - tensors.keys():
             raise LtserveError(f"the adapter lacks tensors that its target_modules call for: {some(missing)}")
         if not targeted:
             raise LtserveError("the adapter matches no projection of this model")
         factors = {}
-        for projection in targeted:
-            name, rank = projection.name, config.rank(projection.name)
-            shapes = [rank, projection.inputs], [projection.outputs, rank]
-            a, b = (_floats(key, tensors[key], shape) for key, shape in zip(_tensor_names(name), shapes, strict=True))
+        for projection, names in zip(targeted, stored, strict=True):
+            name, rank, experts = projection.name, config.rank(projection.name), projection.experts
+            shapes = [experts * rank, projection.inputs], [projection.outputs, rank * experts]
+            a, b = (_floats(key, tensors[key], shape) for key, shape in zip(names, shapes, strict=True))
+            if projection.kind == "experts":
+                a, b = a.reshape(experts, rank, -1), b.reshape(-1, rank, experts).transpose(2, 0, 1)
             factors[name] = Factors(a, b, config.scale(name))
         if (record := self._record()) and record.tensors_digest not in (None, _digest_of(factors)):
             raise LtserveError(
@@ -180,8 +195,16 @@ def _digest_of(factors: dict[str, Factors]) -> str:
     return digest(*(digest(factors[name].a.tobytes(), factors[name].b.tobytes()) for name in sorted(factors)))
 
 
-def _tensor_names(projection: str) -> tuple[str, str]:
-    return f"base_model.model.{projection}.lora_A.weight", f"base_model.model.{projection}.lora_B.weight"
+def _tensor_names(stacked: dict[str, bool]) -> list[tuple[str, str]]:
+    """PEFT names a parameter's factors after its module, which it wraps once for each: the first is innermost."""
+    names, wrapped = [], Counter[str]()
+    for name in reversed(stacked):
+        if stacked[name] or name.endswith(".weight"):
+            module = name.rpartition(".")[0]
+            name = module + ".base_layer" * wrapped[module]
+            wrapped[module] += 1
+        names.append((f"base_model.model.{name}.lora_A.weight", f"base_model.model.{name}.lora_B.weight"))
+    return names[::-1]
 
 
 def _floats(name: str, tensor: dict[str, Any], shape: list[int]) -> np.ndarray:

@@ -1,12 +1,14 @@
 """PEFT's `adapter_config.json`: which projections it adapts, at what rank and scale. Only plain LoRA gets through."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 import msgspec
 import regex
 from msgspec import Meta, Struct
 
+from ltserve.package.manifest import Projection
 from ltserve.package.sources import ADAPTER
 from ltserve.spec.errors import LtserveError
 
@@ -40,7 +42,7 @@ Names = str | list[str]
 
 
 class LoraConfig(Struct, frozen=True):
-    target_modules: Names
+    target_modules: Names | None
     r: Rank = 8
     lora_alpha: Alpha = 8
     lora_dropout: float = 0
@@ -50,6 +52,16 @@ class LoraConfig(Struct, frozen=True):
     exclude_modules: Names | None = None
     layers_to_transform: int | list[int] | None = None
     layers_pattern: Names | None = None
+    target_parameters: list[str] | None = None
+
+    @classmethod
+    def of(cls, targets: Sequence[str], projections: Sequence[Projection], rank: int, alpha: float) -> Self:
+        """Our jobs name experts and routers as they name modules. PEFT gets full names, so it guesses nothing."""
+        if all(each.kind == "linear" for each in projections):
+            return cls(list(targets), rank, alpha)
+        chosen = [each for each in projections if is_named(each, targets)]
+        modules = [each.name for each in chosen if each.kind == "linear"]
+        return cls(modules, rank, alpha, target_parameters=[each.name for each in chosen if each.kind != "linear"])
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
@@ -70,8 +82,11 @@ class LoraConfig(Struct, frozen=True):
         fields = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name}
         return msgspec.json.format(msgspec.json.encode(fields | msgspec.structs.asdict(self))) + b"\n"
 
-    def targets(self, name: str) -> bool:
-        if self.exclude_modules and _names(self.exclude_modules, name):
+    def targets(self, projection: Projection) -> bool:
+        name = projection.name
+        if projection.kind != "linear":
+            return _names(self.target_parameters or [], name)
+        if not self.target_modules or (self.exclude_modules and _names(self.exclude_modules, name)):
             return False
         if isinstance(self.target_modules, str):
             return self.target_modules.lower() == "all-linear" or _names(self.target_modules, name)
@@ -94,11 +109,16 @@ class LoraConfig(Struct, frozen=True):
         return False
 
 
+def is_named(projection: Projection, targets: Sequence[str]) -> bool:
+    return any(_names(list(targets), name) for name in (projection.name, projection.name.removesuffix(".weight")))
+
+
 def _names(names: Names, name: str) -> bool:
     """A string is a regular expression; a list holds names, or their last parts."""
     if isinstance(names, str):
         return _match(names, name) is not None
-    return any(f".{name}".endswith(f".{ending}") for ending in names)
+    parts = name.split(".")
+    return not set(names).isdisjoint(".".join(parts[i:]) for i in range(len(parts)))
 
 
 def _choose(patterns: dict[str, Any] | None, name: str, default: float) -> float:

@@ -13,7 +13,7 @@ from ltserve.spec.target import CPU, Target
 FORMAT = 1
 """Of the manifest, the text files and the weights, which every later release must read."""
 
-NATIVE_VERSION = 7
+NATIVE_VERSION = 8
 """Of `Native` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
 
 MANIFEST = "extra/manifest.json"
@@ -91,6 +91,12 @@ class WeightSpec(Struct, frozen=True):
     layout: Literal["packed", "float", "plain"]  # a matrix in the kernels' own order, float32, or as stored
     parts: tuple[Part, ...]  # joined along the first dimension
     format: str = "bf16"  # of a packed matrix
+    stacked: int = 1  # experts, which share out the parts, and are each packed on their own
+
+    @property
+    def matrices(self) -> "list[WeightSpec]":
+        each = len(self.parts) // self.stacked
+        return [WeightSpec(self.layout, self.parts[i : i + each], self.format) for i in range(0, len(self.parts), each)]
 
     @property
     def rows(self) -> int:
@@ -107,6 +113,16 @@ class Projection(Struct, frozen=True, array_like=True):
     split: bool = False  # among the ranks of a stage; the sizes are then this rank's, from these places on
     first_input: int = 0
     first_output: int = 0
+    runs: int = 1  # its outputs are so many equal runs, such as gates and values, and a rank has the same part of each
+    kind: Literal["linear", "router", "experts"] = "linear"  # to PEFT, the last two are parameters and not modules
+    experts: int = 1  # that are held, from `first_expert` on; each has factors of its own
+    first_expert: int = 0
+    uses: int = 1  # by each token
+
+    @property
+    def size(self) -> int:
+        """Of its factors, for each unit of rank."""
+        return self.experts * (self.inputs + self.outputs)
 
 
 class Platform(Struct, frozen=True):

@@ -75,7 +75,7 @@ def _native_rows(package: Package) -> dict[str, str]:
     return {
         "native code": f"{len(graphs)} graphs, {sum(map(package.size, graphs)) / 1e6:.1f} MB; "
         f"kernels, {package.size(KERNELS) / 1e6:.1f} MB",
-        "layout": f"tp {layout.tp}, pp {layout.pp}",
+        "layout": f"tp {layout.tp}, pp {layout.pp}" + ", whole experts on each rank" * layout.ep,
         **{
             f"rank {i}": f"{rank.weight_bytes / 1e6:.1f} MB of weights, {per_token[i]} bytes of KV a token"
             for i, rank in enumerate(native.ranks)

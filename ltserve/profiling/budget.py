@@ -61,7 +61,7 @@ class Budget:
     def planned(cls, job: Job, shape: Shape, rank: int) -> Self:
         """The trainer measures what a token keeps. For our own architectures that is close to this."""
         share = shape.ranks[rank]
-        ours, whole = (sum(p.inputs + p.outputs for p in each.projections) for each in (share, shape))
+        ours, whole = (sum(p.size for p in each.projections) for each in (share, shape))
         own, kept = job.floats * ours // max(1, whole), token_bytes(share.projections)
         return cls(
             job, shape.layout, rank, own, max(1, share.layers), kept, shape.width, shape.vocab_size, shape.target

@@ -100,6 +100,7 @@ class Metrics(_Shared):
         )
         gauge("training_borrowed_bytes", "Of the KV pool, by a job.").set_function(lambda: load().borrowed_bytes)
         self.adapter_loads = {"disk": 0, "host": 0}
+        self.expert_load: dict[int, list[int]] = {}
         self.ran_out = counter("out_of_memory", "Workers that ran out of memory.").inc
         self._training_steps = counter("training_steps", "Optimizer steps.")
         self._training_tokens = counter("training_tokens", "Tokens trained on.")
@@ -178,7 +179,12 @@ class Metrics(_Shared):
         loads = CounterMetricFamily("adapter_loads", "Adapters put into a slot.", labels=["source"])
         for source, count in self.adapter_loads.items():
             loads.add_metric([source], count)
+        experts = CounterMetricFamily("expert_tokens", "Tokens that an expert has served.", labels=["layer", "expert"])
+        for layer, counts in self.expert_load.items():
+            for expert, count in enumerate(counts):
+                experts.add_metric([str(layer), str(expert)], count)
         return [
+            experts,
             *super().families(),
             CounterMetricFamily("num_preemptions", "Requests sent back to the queue for lack of KV.", load.preemptions),
             CounterMetricFamily("host_cache_hits", "Tokens whose KV came back from the host.", load.restored_tokens),

@@ -59,9 +59,9 @@ class Shape(Struct, frozen=True):
 
 
 def adapter_floats(projections: Iterable[Projection], rank: int) -> int:
-    return rank * sum(projection.inputs + projection.outputs for projection in projections)
+    return rank * sum(projection.size for projection in projections)
 
 
 def token_bytes(projections: Iterable[Projection]) -> int:
     """What these layers read and write for a token. Those that are computed as one share their input."""
-    return 4 * sum(each.outputs + (0 if each.column else each.inputs) for each in projections)
+    return 4 * sum(each.uses * (each.outputs + (0 if each.column else each.inputs)) for each in projections)

@@ -10,6 +10,7 @@ class Layout(Struct, frozen=True):
 
     tp: int = 1
     pp: int = 1
+    ep: bool = False  # the ranks of a stage hold whole experts, and not a part of each
 
     @property
     def size(self) -> int:

@@ -51,6 +51,7 @@ class Reading(Struct, frozen=True):
     adapter_loads: dict[str, int] = {}  # by where they came from
     kernels: KernelLog | None = None
     device: str = "cpu"
+    expert_load: dict[int, list[int]] = {}  # by layer, the tokens that each expert has served
 
 
 class Readings(Struct, frozen=True, array_like=True, tag=True):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ltserve.spec.layout import Cluster
+from ltserve.spec.layout import Cluster, Layout
 from ltserve.spec.target import DeviceChoice, Precision
 
 Quant = Literal["bf16", "int8", "fp8", "fp8-block", "nvfp4", "mxfp4"]
@@ -33,6 +33,11 @@ class BuildSpec(Struct, frozen=True):
     pp: int | None = None
     device: DeviceChoice = "auto"  # which leaves a package on the one that it was built for, if that is here
     cuda_arch: str | None = None
+    ep: bool | None = None
+
+    def layout(self, old: Layout | None) -> Layout:
+        old = old or Layout()
+        return Layout(self.tp or old.tp, self.pp or old.pp, old.ep if self.ep is None else self.ep)
 
 
 class BuildJob(Struct, frozen=True, tag=True):

@@ -39,6 +39,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     checkpoint_steps: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     early_stopping_patience: Annotated[int, Meta(ge=0, le=1000)] | None = None
     gradient_checkpointing: bool | None = None
+    router_aux_loss_coef: Annotated[float, Meta(ge=0, le=10)] | None = None
 
 
 class Recipe(Struct, frozen=True):
@@ -63,6 +64,7 @@ class Recipe(Struct, frozen=True):
     max_grad_norm: float  # 0 does not clip
     checkpoint_steps: int
     early_stopping_patience: int  # 0 never stops early
+    router_aux_loss_coef: float = 0
 
 
 class Row(Struct, frozen=True, array_like=True):

@@ -15,6 +15,7 @@ from torch.autograd import Function
 
 from ltserve.kernels import device, ops
 from ltserve.layers import Attention, Batch, Linear
+from ltserve.layers.experts import ExpertLinear
 from ltserve.layers.slots import Slots
 from ltserve.training.pack import Pack
 
@@ -32,6 +33,7 @@ class PackedBatch(Batch):
     pause: Callable[[], None]
     dropout: float = 0
     seed: int = 0
+    balance: float = 0  # the weight of each layer's load-balancing loss
     positions: Tensor = field(init=False)
 
     def __post_init__(self) -> None:
@@ -42,9 +44,18 @@ class PackedBatch(Batch):
         self._asking = torch.empty(0, requires_grad=True)
 
     def multiply(self, layer: Linear, x: Tensor) -> Tensor:
-        adapted = any(self._adapted[i] for i in layer.projections)
-        out: Tensor = _Product.apply(x.contiguous(), self._asking if adapted else None, self, layer)  # type: ignore[no-untyped-call]
+        out: Tensor = _Product.apply(x.contiguous(), self._asking_for(layer), self, layer)  # type: ignore[no-untyped-call]
         return out
+
+    def multiply_chosen(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
+        out: Tensor = _ExpertProduct.apply(x.contiguous(), self._asking_for(layer), self, layer, chosen)  # type: ignore[no-untyped-call]
+        return out
+
+    def balancing(self, router: Linear) -> float:
+        return 0 if self._asking_for(router) is None else self.balance
+
+    def _asking_for(self, layer: Linear | ExpertLinear) -> Tensor | None:
+        return self._asking if any(self._adapted[i] for i in layer.projections) else None
 
     def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
         out: Tensor = _Attention.apply(qkv, self, layer)  # type: ignore[no-untyped-call]
@@ -98,6 +109,36 @@ class _Product(Function):
         return d_x, None, None, None
 
 
+class _ExpertProduct(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, asking: Tensor | None, batch: PackedBatch, layer: ExpertLinear, chosen: Tensor
+    ) -> Tensor:
+        adapted = asking is not None
+        ctx.save_for_backward(x if adapted else None, chosen)
+        ctx.batch, ctx.layer, ctx.width = batch, layer, x.shape[1]
+        pieces = [
+            layer.product(x[rows], chosen[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None)
+            for rows in batch.slices(len(x), _expert_rows(layer))
+        ]
+        return _joined(pieces)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        batch, layer, (x, chosen), d_out = ctx.batch, ctx.layer, ctx.saved_tensors, d_out.contiguous()
+        adapters, pieces = ops.Adapters(batch.chosen, batch.slots.factors, batch.slots.listed), []
+        for rows in batch.slices(len(d_out), _expert_rows(layer)):
+            d_x = (
+                ops.expert_linear_backward(d_out[rows], chosen[rows], layer.stack) if ctx.needs_input_grad[0] else None
+            )
+            if x is not None:
+                lora = adapters, layer.projections.start, batch.gradient
+                ops.expert_lora_backward(d_out[rows], x[rows], chosen[rows], layer.stack, *lora, d_x)
+            if d_x is not None:
+                pieces.append(d_x if d_x.shape[1] == ctx.width else d_x.unflatten(1, (-1, ctx.width)).sum(1))
+        return _joined(pieces) if pieces else None, None, None, None, None
+
+
 class _Attention(Function):
     """The serving kernel, on pages that last for this call. So the trainer sees keys and values as the server does."""
 
@@ -109,7 +150,7 @@ class _Attention(Function):
         repeats, longest = len(paging.tokens) > len(qkv), max(len(path) for path, _ in batch.pack.paths)
         spread = qkv.index_select(0, paging.tokens) if repeats else qkv
         pieces = [
-            ops.attention(spread[at], pages, paging.positions[at], paging.rows[at], paging.tables, *_heads(layer))
+            ops.attention(spread[at], pages, paging.positions[at], paging.rows[at], paging.tables, *layer.form)
             for at in batch.slices(len(spread), _query_rows(layer, longest, products=2))
         ]
         out = _joined(pieces).index_select(0, paging.firsts) if repeats else _joined(pieces)
@@ -120,24 +161,25 @@ class _Attention(Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         batch, layer, (qkv, out), d_out = ctx.batch, ctx.layer, ctx.saved_tensors, d_out.contiguous()
         if out is not None:
-            tree = batch.pack.roots, batch.pack.ends
-            return ops.tree_attention_backward(qkv, out, d_out, *tree, *_heads(layer), layer.kv_dtype), None, None
+            tree = batch.pack.roots, batch.pack.ends, batch.positions
+            return ops.tree_attention_backward(qkv, out, d_out, *tree, layer.form, layer.kv_dtype), None, None
         d_qkv = torch.zeros_like(qkv)
         for path, first in batch.pack.paths:
             for at in batch.slices(len(path) - first, _query_rows(layer, len(path), products=5)):
                 queries = range(first + at.start, first + at.stop)
-                ops.attention_backward(qkv, d_out, path, queries, *_heads(layer), layer.kv_dtype, d_qkv)
+                ops.attention_backward(qkv, d_out, path, queries, layer.form, layer.kv_dtype, d_qkv)
         return d_qkv, None, None
 
 
-def _heads(layer: Attention) -> tuple[int, int]:
-    return layer.heads, layer.kv_heads
-
-
-def _product_rows(layer: Linear) -> int:
+def _product_rows(layer: Linear | ExpertLinear) -> int:
     if device.current().gpu:
         return sys.maxsize
     return min(MOST_ROWS, max(LEAST_ROWS, int(SLICE_FLOPS / (2 * layer.work))))
+
+
+def _expert_rows(layer: ExpertLinear) -> int:
+    """Each expert needs rows enough to repay reading it, even if the slice then takes longer."""
+    return max(_product_rows(layer), LEAST_ROWS // 2 * layer.spread)
 
 
 def _query_rows(layer: Attention, length: int, products: int) -> int:

@@ -132,16 +132,25 @@ class Trainer:
                 self._turns.pause,
                 dropout,
                 int.from_bytes(seed[:8]),
+                self._balance(rows) * (order.weight or 0),
             )
             for rows, seed in zip(order.packs, seeds, strict=False)
         ]
+
+    def _balance(self, rows: list[Row]) -> float:
+        """The load-balancing loss is the mean over layers, and over packs as the main loss weighs them."""
+        units = len(rows) // 2 if self._recipe.method == "dpo" else sum(len(row.labels) for row in rows)
+        routers = sum(projection.kind == "router" for projection in self._base.projections)
+        return self._recipe.router_aux_loss_coef * units / max(1, routers)
 
     def _starting_point(self, order: Begin) -> Lora:
         recipe, projections = order.recipe, self._base.projections
         if order.start:
             return AdapterFiles.of(order.start).decode(projections)
         alpha = int(recipe.alpha) if recipe.alpha % 1 == 0 else recipe.alpha  # PEFT declares it an integer
-        return Lora.fresh(LoraConfig(recipe.target_modules, recipe.rank, alpha), projections, recipe.seed)
+        return Lora.fresh(
+            LoraConfig.of(recipe.target_modules, projections, recipe.rank, alpha), projections, recipe.seed
+        )
 
     def _restore(self, path: str | None) -> tuple[TrainedFactors, Optimizer]:
         factors = TrainedFactors(self._base, self._start.factors, with_reference=self._reference == REFERENCE)

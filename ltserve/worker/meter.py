@@ -35,6 +35,7 @@ class Meter:
             weight.data_ptr(): _layer(spec.parts[0].name) for spec, weight in pairs if spec.layout == "packed"
         }
         head = graphs.rank.graphs["head"].constants.values() if "head" in graphs.rank.graphs else ()
+        self._mixtures = range(sum(each.kind == "router" for each in graphs.native.projections))
         self._timed = not graphs.device.gpu
         self._head = [graphs.weights[i].data_ptr() for i in head]
 
@@ -45,7 +46,8 @@ class Meter:
         held["offloaded"] = self._host.resident() + self._adapters.host.region.resident()
         reading = self._account.read(held)
         log = self._log() if kernels and self._timed else None
-        return replace(reading, adapter_loads=dict(self._adapters.loads), kernels=log)
+        load = {layer: counts for layer in self._mixtures if (counts := torch.ops.ltserve.expert_load(layer))}
+        return replace(reading, adapter_loads=dict(self._adapters.loads), kernels=log, expert_load=load)
 
     def _log(self) -> KernelLog:
         now, (names, table) = time.time(), torch.ops.ltserve.recorded_calls()

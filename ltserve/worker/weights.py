@@ -1,8 +1,9 @@
 """From stored tensors to the ones that graphs read, without holding them all twice."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import safetensors.torch
 import torch
@@ -15,11 +16,13 @@ from ltserve.package.reader import Package
 from ltserve.quant.formats import CODES, FORMATS, Stored
 from ltserve.worker.memory import region
 
+_LINE = 64  # each expert starts on one
 GPU_READERS = 8  # one thread checks the checksums at a gigabyte a second, and a GPU leaves the cores idle
 
 
 def packed_bytes(spec: WeightSpec) -> int:
-    return ops.packed_bytes(spec.format, spec.rows, spec.parts[0].held[1])
+    one = ops.packed_bytes(spec.format, spec.rows // spec.stacked, spec.parts[0].held[1])
+    return one if spec.stacked == 1 else spec.stacked * -(-one // _LINE) * _LINE
 
 
 def held_bytes(spec: WeightSpec) -> int:
@@ -37,7 +40,7 @@ def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
         }
 
     def one(spec: WeightSpec) -> Tensor:
-        return prepare(spec, [read(part, spec.format) for part in spec.parts], spaces.get(spec))
+        return prepare(spec, (read(part, spec.format) for part in spec.parts), spaces.get(spec))
 
     # The largest go first, so that their passing copies fit in the memory that the rest have yet to take.
     order = sorted(specs, key=lambda spec: -sizes.get(spec, 0))
@@ -46,9 +49,16 @@ def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
     return [loaded[spec] for spec in specs]
 
 
-def prepare(spec: WeightSpec, parts: Sequence[Stored], space: Tensor | None = None) -> Tensor:
+def prepare(spec: WeightSpec, stored: Iterable[Stored], space: Tensor | None = None) -> Tensor:
     """Joins what the rank holds of each part, with its own scales. A matrix is packed into `space`, if there is one."""
     rows, place = [slice(*part.rows or (None,)) for part in spec.parts], device.current().place
+    if spec.stacked > 1:
+        stack = torch.zeros(packed_bytes(spec), dtype=torch.uint8, device=place) if space is None else space
+        stored = iter(stored)
+        for matrix, own in zip(spec.matrices, stack.chunk(spec.stacked), strict=True):
+            prepare(matrix, islice(stored, len(matrix.parts)), own[: packed_bytes(matrix)])
+        return stack
+    parts = list(stored)
     if spec.layout == "plain":
         return parts[0][CODES].to(place, copy=True)
     if spec.layout == "float":

@@ -6,23 +6,10 @@ import pytest
 import torch
 import transformers
 
-from tests.checkpoints import make_checkpoint, oracle, oracle_logprobs, random_ids, served_logprobs
+from tests.adapters import chats, download, everything, finish, make_adapter, start_job, with_adapter
+from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, random_ids, served_logprobs
 from tests.conftest import ROOT
 from tests.harness import SMOL, compile_package, serving
-
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-VARIETIES = {
-    "llama": {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
-    "qwen2": {"num_key_value_heads": 1, "hidden_size": 48, "vocab_size": 49155, "tie_word_embeddings": False},
-    "qwen3": {"head_dim": 40, "rms_norm_eps": 1e-2},
-}
 
 
 def agree(ours, theirs):
@@ -32,19 +19,58 @@ def agree(ours, theirs):
     assert error.max() < 0.05
 
 
+def agree_but_for_ties(ours, model, ids):
+    """Where a router's last choice and its next are nearer than that rounding, either expert is right."""
+    tied, routers = (
+        torch.zeros(len(ids), dtype=torch.bool),
+        (m for m in model.modules() if "Router" in type(m).__name__),
+    )
+
+    def note(router, inputs, outputs):
+        best = outputs[0].topk(router.top_k + 1).values
+        tied.logical_or_(best[:, -2] - best[:, -1] < 1e-3)
+
+    for router in routers:
+        router.register_forward_hook(note)
+    theirs, clear = oracle_logprobs(model, ids), ~tied[:-1]
+    assert clear.float().mean() > 0.5
+    agree(ours[clear], theirs[clear])
+
+
 def test_smollm2_on_real_text(smol_server):
     ids = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)((ROOT / "LICENSE").read_text()[500:6500]).input_ids
     assert len(ids) > 1000
     agree(served_logprobs(smol_server, ids), oracle_logprobs(oracle(SMOL), ids))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+def test_a_real_model_on_real_text(source, tmp_path):
+    ids = transformers.AutoTokenizer.from_pretrained(source)((ROOT / "LICENSE").read_text()[500:6500]).input_ids[:1000]
+    with serving(compile_package(source, tmp_path / "real.pt2"), "--max-model-len", 1024) as server:
+        served = served_logprobs(server, ids)
+    model = oracle(source)
+    for matrix in (each for each in model.parameters() if each.ndim > 1):
+        matrix.data = matrix.data.bfloat16().float()
+    agree_but_for_ties(served, model, ids)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", VARIETIES)
-def test_a_tiny_sharded_model(model_type, tmp_path):
+def test_each_architecture_compiles_quantizes_splits_and_trains(model_type, tmp_path):
     folder = make_checkpoint(tmp_path / model_type, model_type, shard="1MB", **VARIETIES[model_type])
     assert len(json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]) > 20
-    ids = random_ids(300)
-    with serving(compile_package(folder, tmp_path / "tiny.pt2")) as server:
-        agree(served_logprobs(server, ids), oracle_logprobs(oracle(folder), ids))
+    ids, adapter = random_ids(300), make_adapter(folder, tmp_path / "adapter", r=2, **everything(model_type))
+    package = compile_package(folder, tmp_path / "split.pt2", "--tp", 2)
+    with serving(package, "--adapter", f"theirs={adapter}") as server:
+        agree_but_for_ties(exact := served_logprobs(server, ids), oracle(folder), ids)
+        agree_but_for_ties(served_logprobs(server, ids, model="theirs"), with_adapter(folder, adapter), ids)
+        job = finish(server, start_job(server, chats(8), n_epochs=1, batch_size=4, learning_rate=0.02))
+        tuned = served_logprobs(server, ids, model=job.fine_tuned_model)
+        agree_but_for_ties(tuned, with_adapter(folder, download(server, job, tmp_path / "tuned")), ids)
+        assert (tuned - exact).abs().mean() > 0.05
+    with serving(compile_package(package, tmp_path / "int8.pt2", "--quant", "int8", "--tp", 1)) as server:
+        assert 0 < (served_logprobs(server, ids) - exact).abs().median() < 0.05
 
 
 def test_every_variant_agrees(tiny_folder, tiny_package, kernels):

@@ -47,10 +47,14 @@ def the_rest():
     x, qkv, norm, logits = floats(7, WIDTH), floats(7, QKV), floats(DIM), floats(7, VOCAB)
     ours, turning = device.ops(), (ints(7), floats(DIM // 2), norm, norm, HEADS, KV_HEADS, 1e-5)
     ops.add_norm(x, x, floats(WIDTH), 1e-5)
-    ours.add_norm_backward(x, x, x, floats(WIDTH), 1e-5)
-    ours.gated_act_backward(x, ops.gated_act(x))
+    ops.add_norm(x, x, floats(WIDTH), 1e-5, floats(WIDTH))
+    for centered in False, True:
+        ours.add_norm_backward(x, x, x, floats(WIDTH), 1e-5, centered)
+    for number, kind in enumerate(ops.ACTIVATIONS):
+        ours.gated_act_backward(x, ops.gated_act(x, kind), number)
     ours.rope_backward(qkv, ops.rope(qkv, *turning), *turning)
-    ops.tree_attention_backward(qkv, x, x, ints(7), ints(7), HEADS, KV_HEADS, "auto")
+    for window in 0, 100:
+        ops.tree_attention_backward(qkv, x, x, ints(7), ints(7), ints(7), ops.Heads(HEADS, KV_HEADS, window), "auto")
     ops.label_slopes(ops.log_softmax(logits), ints(7, 1).long(), floats(7, 1))
     ours.sample(logits, floats(7, 5).double())
 

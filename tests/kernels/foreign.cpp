@@ -127,16 +127,17 @@ void check_heads(Heads heads) {
   });
   compare("add_norm", 0, tokens, width, [&](auto& k, int64_t first, int64_t count, float* out) {
     Floats sum(count * width);
-    k.add_norm(x.data() + first * width, y.data() + first * width, count, width, weight.data(), 1e-5f, out, sum.data());
+    k.add_norm(x.data() + first * width, y.data() + first * width, count, width, weight.data(), nullptr, 1e-5f, out,
+               sum.data());
   });
   compare("gated_act", 0, tokens, width / 2, [&](auto& k, int64_t first, int64_t count, float* out) {
-    k.gated_act(x.data() + first * width, count, width / 2, out);
+    k.gated_act(x.data() + first * width, count, width / 2, Activation::swiglu, out);
   });
   compare("row-wise backward", 0, 1, 3 * tokens * width, [&](auto& k, int64_t, int64_t, float* out) {
     const Rope rope{positions.data(), y.data(), &weight[0], &weight[1], 1e-5f};
     k.rope_backward(x.data(), y.data(), tokens, heads, rope, out);
-    k.add_norm_backward(x.data(), y.data(), y.data(), tokens, width, weight.data(), 1e-5f, out + tokens * width);
-    k.gated_act_backward(x.data(), y.data(), tokens, width / 2, out + 2 * tokens * width);
+    k.add_norm_backward(x.data(), y.data(), y.data(), tokens, width, weight.data(), true, 1e-5f, out + tokens * width);
+    k.gated_act_backward(x.data(), y.data(), tokens, width / 2, Activation::geglu, out + 2 * tokens * width);
   });
   compare("log_softmax", 0, tokens, width, [&](auto& k, int64_t first, int64_t count, float* out) {
     k.log_softmax(x.data() + first * width, count, width, out);

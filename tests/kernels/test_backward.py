@@ -42,6 +42,20 @@ def test_add_norm(width, first):
     same_gradients(through(ops.add_norm), through(reference.add_norm), *torch.randn(2 - first, 11, width))
 
 
+def test_layer_norm():
+    weight, bias = torch.randn(2, 77)
+
+    def through(op):
+        return lambda x, residual: op(x, residual, weight.to(x.dtype), 1e-2, bias.to(x.dtype))
+
+    same_gradients(through(ops.add_norm), through(reference.add_norm), *(1 + torch.randn(2, 11, 77)))
+
+
+@pytest.mark.parametrize("kind", ["geglu", "gelu"])
+def test_gelu(kind):
+    same_gradients(lambda x: ops.gated_act(x, kind), lambda x: reference.gated_act(x, kind), 3 * torch.randn(9, 74))
+
+
 @pytest.mark.parametrize("width", [1, 13, 1536])
 def test_gated_act(width):
     same_gradients(ops.gated_act, reference.gated_act, torch.randn(9, 2 * width) * torch.logspace(-2, 2, 9)[:, None])
@@ -59,18 +73,21 @@ def test_rope(dim, normed):
     same_gradients(through(ops.rope), through(reference.rope), torch.randn(4, 10 * dim))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (2, 2, 8), (7, 1, 80)])
+@pytest.mark.parametrize(("form", "dim"), [(ops.Heads(9, 3), 64), (ops.Heads(2, 2, 40, 0.2), 8), (ops.Heads(7, 1), 80)])
 @pytest.mark.parametrize("kv_dtype", ["auto", "fp8"])
 @pytest.mark.parametrize("cuts", [[0, 1], [0, 300], [0, 5, 32, 33, 290]])
-def test_attention(kernels, variant, heads, kv_heads, dim, kv_dtype, cuts):
+def test_attention(kernels, variant, form, dim, kv_dtype, cuts):
+    heads, kv_heads, window, scale = form
     qkv, d_out = torch.randn(320, (heads + 2 * kv_heads) * dim), torch.randn(320, heads * dim)
     path, leaf = torch.randperm(320)[: cuts[-1]].int(), qkv.double().requires_grad_()
-    reference.attention(leaf[path], heads, kv_heads, kv_dtype).backward(d_out[path].double())
+    reference.attention(leaf[path], heads, kv_heads, kv_dtype, window=window, scale=scale).backward(
+        d_out[path].double()
+    )
     found = []
     for threads in 1, 3:
         kernels.configure(variant, threads)
         found.append(torch.zeros_like(qkv))
         for queries in map(range, cuts, cuts[1:]):
-            ops.attention_backward(qkv, d_out, path, queries, heads, kv_heads, kv_dtype, found[-1])
+            ops.attention_backward(qkv, d_out, path, queries, form, kv_dtype, found[-1])
     close(found[0], leaf.grad, 6e-6)
     assert torch.equal(*found)

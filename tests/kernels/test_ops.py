@@ -27,6 +27,20 @@ def test_add_norm(width, first):
     assert torch.equal(ops.add_norm(x[9:10], None if first else residual[9:10], weight, 1e-2)[0], actual[0][9:10])
 
 
+@pytest.mark.parametrize("width", [13, 577])
+def test_layer_norm(width):
+    x, residual, weight, bias = 3 + torch.randn(11, width), torch.randn(11, width), *torch.randn(2, width)
+    expected = reference.add_norm(x.double(), residual.double(), weight.double(), 1e-2, bias.double())
+    close(torch.cat(ops.add_norm(x, residual, weight, 1e-2, bias)), torch.cat(expected))
+
+
+@pytest.mark.parametrize("kind", ["geglu", "gelu"])
+def test_gelu(kind):
+    x = torch.randn(9, 74) * torch.logspace(-3, 2.5, 9)[:, None]
+    for actual, expected in zip(ops.gated_act(x, kind), reference.gated_act(x.double(), kind), strict=True):
+        close(actual, expected)
+
+
 def test_a_norm_that_overflows_gives_nan_not_zeros():
     assert ops.add_norm(torch.full((1, 8), 1e30), None, torch.ones(8), 1e-5)[0].isnan().all()
 
@@ -59,7 +73,7 @@ def blocks(count, kv_heads, dim, kv_dtype="auto"):
     return pages
 
 
-def attend(sequences, steps, heads, kv_heads, dim, kv_dtype="auto", causal=True):
+def attend(sequences, steps, heads, kv_heads, dim, kv_dtype="auto", **options):
     """Runs `steps`, each a list of (sequence, tokens), on shuffled blocks. Returns each one's output."""
     width = max(len(qkv) for qkv in sequences) // 32 + 1
     tables = torch.randperm(len(sequences) * width).view(-1, width).int()
@@ -69,7 +83,7 @@ def attend(sequences, steps, heads, kv_heads, dim, kv_dtype="auto", causal=True)
         places = [(row, done[row] + i) for row, count in step for i in range(count)]
         rows, positions = torch.tensor(places, dtype=torch.int32).T.contiguous()
         qkv = torch.stack([sequences[row][position] for row, position in places])
-        out = ops.attention(qkv, pages, positions, rows, tables, heads, kv_heads, causal=causal)
+        out = ops.attention(qkv, pages, positions, rows, tables, heads, kv_heads, **options)
         for (row, count), piece in zip(step, out.split([count for _, count in step]), strict=True):
             outputs[row].append(piece)
             done[row] += count
@@ -92,6 +106,15 @@ def test_attention(kernels, variant, heads, kv_heads, dim, kv_dtype):
             steps.append([(row, min(count, int(torch.randint(most, ())) + 1)) for row, count in left.items()])
             left = {row: left[row] - count for row, count in steps[-1] if left[row] > count}
         assert all(map(torch.equal, attend(sequences, steps, heads, kv_heads, dim, kv_dtype), whole))
+
+
+@pytest.mark.parametrize(("window", "kv_dtype"), [(1, "auto"), (40, "fp8"), (256, "auto"), (300, "auto")])
+def test_a_sliding_window(window, kv_dtype):
+    qkv, options = 2 * torch.randn(800, 8 * 16), {"window": window, "scale": 0.1}
+    (whole,) = attend([qkv], [[(0, 800)]], 4, 2, 16, kv_dtype, **options)
+    close(whole, reference.attention(qkv.double(), 4, 2, kv_dtype, **options), 6e-6)
+    steps = [[(0, count)] for count in (250, *[1] * 60, 240, *[5] * 50)]
+    assert torch.equal(attend([qkv], steps, 4, 2, 16, kv_dtype, **options)[0], whole)
 
 
 def test_an_encoders_attention_sees_its_whole_text_and_no_other(kernels, variant):

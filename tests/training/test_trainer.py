@@ -23,8 +23,8 @@ from ltserve.training.base import Base
 from ltserve.training.optimizer import Optimizer
 from ltserve.training.trainer import Trainer
 from ltserve.worker.weights import prepare
-from tests.adapters import make_adapter, tensors, with_adapter
-from tests.checkpoints import make_checkpoint, random_ids
+from tests.adapters import everything, make_adapter, tensors, with_adapter
+from tests.checkpoints import VARIETIES, make_checkpoint, random_ids
 
 RECORD = msgspec.json.encode(Record("base", "", "", None, None, {}, 1)).decode()
 PREFIX = random_ids(45)
@@ -57,9 +57,14 @@ PAIRS = [[sequence(PREFIX + random_ids(4, n), n + side, 9 * n + side) for side i
 class Setup:
     def __init__(self, folder, model_type):
         self.folder, self.count = folder, 0
-        self.base = make_checkpoint(folder / "base", model_type, head_dim=16)
+        self.base = make_checkpoint(folder / "base", model_type, **VARIETIES[model_type])
         self.start = make_adapter(
-            self.base, folder / "start", rank_pattern={"k_proj": 3}, use_rslora=True, lora_alpha=4
+            self.base,
+            folder / "start",
+            rank_pattern={"k_proj": 3},
+            use_rslora=True,
+            lora_alpha=4,
+            **everything(model_type),
         )
         self.model = program.load(BuildSpec(str(self.base))).model.requires_grad_(False)
         store = store_of(self.model.checkpoint)

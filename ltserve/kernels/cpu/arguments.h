@@ -22,6 +22,7 @@ void run(const char* name, Kernel Kernels::*kernel, const Args&... args) {
   const void* weight = nullptr;
   const auto note = [&]<class Arg>(const Arg& arg) {
     if constexpr (std::is_same_v<Arg, Matrix>) weight = arg.data;
+    if constexpr (std::is_same_v<Arg, Stack>) weight = arg.matrix.data;
   };
   (note(args), ...);
   const auto began = Clock::now();
@@ -88,9 +89,16 @@ Matrix matrix(const Tensor& packed, int64_t format, int64_t outputs, int64_t inp
   return weight;
 }
 
-Heads split_heads(const Tensor& qkv, int64_t queries, int64_t kv) {
+Heads split_heads(const Tensor& qkv, int64_t queries, int64_t kv, int64_t window = 0, double scale = 0) {
+  TORCH_CHECK(window >= 0, "a window cannot have ", window, " positions");
   TORCH_CHECK(kv > 0 && queries > 0 && queries % kv == 0, queries, " query heads cannot share ", kv, " KV heads");
-  return {queries, kv, qkv.size(-1) / (queries + 2 * kv)};
+  return {queries, kv, qkv.size(-1) / (queries + 2 * kv), window, static_cast<float>(scale)};
+}
+
+// How many of its inputs make one output.
+int64_t inputs_each(int64_t activation) {
+  check_index("activation", activation, 3);
+  return static_cast<Activation>(activation) == Activation::gelu ? 1 : 2;
 }
 
 Rope rope_of(Heads heads, int64_t tokens, const Tensor& positions, const Tensor& frequencies,
@@ -110,6 +118,23 @@ Adapters adapters_of(const Tensor& x, const Tensor& factors, const Tensor& entri
   TORCH_CHECK(0 <= first && 0 <= parts && first + parts <= entries.size(1), "the adapters' entries lack a projection");
   return {checked<float>("x", x, {kAny, kAny}), nullptr, floats, factors.size(1),
           reinterpret_cast<const LoraEntry*>(words) + first, entries.size(1), parts};
+}
+
+// Empty if no token has a slot. `check` sees each that one has.
+template <class Check>
+Adapters adapters_for(const Tensor& x, const MaybeTensor& slots, const MaybeTensor& factors, const MaybeTensor& entries,
+                      int64_t first, int64_t parts, const Check& check) {
+  const int64_t tokens = x.size(0);
+  const int32_t* chosen = slots ? checked<int32_t>("slots", *slots, {tokens}) : nullptr;
+  if (!chosen || std::none_of(chosen, chosen + tokens, [](int32_t slot) { return slot >= 0; })) return {};
+  Adapters adapters = adapters_of(x, factors.value(), entries.value(), first, parts);
+  adapters.slots = chosen;
+  for (int64_t t = 0; t < tokens; ++t) {
+    if (chosen[t] < 0 || (t > 0 && chosen[t] == chosen[t - 1])) continue;
+    check_index("slot", chosen[t], factors->size(0));
+    check(adapters, chosen[t]);
+  }
+  return adapters;
 }
 
 void check_slot(const Adapters& adapters, int64_t slot, int64_t inputs, int64_t outputs) {

@@ -21,6 +21,8 @@ constexpr int64_t kQueryRows = 24;
 // Spans become tasks of their own when there are fewer bundles than this for each thread, if their results fit.
 constexpr int64_t kBundlesPerThread = 8, kSharedFloats = 4 << 20;
 
+inline float scale_of(Heads heads) { return heads.scale ? heads.scale : 1 / std::sqrt(static_cast<float>(heads.dim)); }
+
 inline float fp8_scale(const float* vector, int64_t dim) {
   Vec top{}, poison{};  // the codes cannot hold a NaN, so the scale must
   for (int64_t d = 0; d < dim; d += kLanes) {
@@ -63,7 +65,7 @@ struct Pages {
 // Consecutive tokens of one sequence, with all the query heads that share one KV head.
 struct Bundle {
   int64_t first_token, tokens, head;
-  int64_t spans;
+  int64_t first_span, spans;  // those before are outside the window
 };
 
 template <class Line>
@@ -102,7 +104,8 @@ class Attention {
     for (int64_t head = 0; head < heads_.kv; ++head) {
       for (int64_t first = 0, end; first < tokens; first = end) {
         for (end = first + 1; end < tokens && end - first < most && follows(end);) ++end;
-        all.push_back({first, end - first, head, cache_.reach[end - 1] / kSpan + 1});
+        const int64_t skipped = first_seen(first) / kSpan;
+        all.push_back({first, end - first, head, skipped, cache_.reach[end - 1] / kSpan + 1 - skipped});
       }
     }
     return all;
@@ -111,14 +114,15 @@ class Attention {
   // A span leaves, for each row, its weighted sum of values, then its largest score and its total weight.
   int64_t span_floats(const Bundle& bundle) const { return bundle.tokens * heads_.group() * partial_; }
 
-  void attend(const Bundle& bundle, int64_t span, float* partials) const {
+  void attend(const Bundle& bundle, int64_t nth, float* partials) const {
+    const int64_t span = bundle.first_span + nth;
     const int64_t group = heads_.group(), rows = bundle.tokens * group, dim = heads_.dim;
     thread_local std::vector<float> scratch;
     scratch.resize(std::max<size_t>(scratch.size(), rows * (kSpan + dim)));
     const Rows<float> scores{scratch.data(), kSpan}, queries{scores[rows], dim};
-    const Rows<float> result{partials + span * span_floats(bundle), partial_};
+    const Rows<float> result{partials + nth * span_floats(bundle), partial_};
 
-    const float scale = 1 / std::sqrt(static_cast<float>(dim));
+    const float scale = scale_of(heads_);
     for (int64_t t = 0; t < bundle.tokens; ++t) {
       const float* query = qkv_ + (bundle.first_token + t) * heads_.width() + bundle.head * group * dim;
       for (int64_t i = 0; i < group * dim; ++i) queries[t * group][i] = query[i] * scale;
@@ -140,11 +144,13 @@ class Attention {
       const int64_t seen = visible(row);
       for (int64_t i = 0; i < seen; i += kPanel)
         pages_.apply_scales(keys(i / kPanel), scores[row] + i, std::min(kPanel, seen - i));
+      const int64_t hidden = first_seen(bundle.first_token + row / group) - span * kSpan;
+      std::fill_n(scores[row], std::clamp<int64_t>(hidden, 0, seen), -kInfinity);
       soften(scores[row], seen, length, result[row] + pages_.padded_dim);
       for (int64_t i = 0; i < seen; i += kPanel)
         pages_.apply_scales(values(i / kPanel, 0), scores[row] + i, std::min(kPanel, seen - i));
     }
-    const int64_t following = span + 1 < bundle.spans ? count : 0;  // the page that this thread is likely to want next
+    const int64_t following = nth + 1 < bundle.spans ? count : 0;  // the page that this thread is likely to want next
     // The depth stops at the last position written: what lies beyond is stale, and zero times a NaN is not zero.
     for (int64_t page = 0; page < count; ++page) {
       for (int64_t d = 0; d < dim; d += kPanel) {
@@ -159,8 +165,9 @@ class Attention {
   void merge(const Bundle& bundle, float* partials) const {
     const int64_t group = heads_.group(), dim = heads_.dim, stats = pages_.padded_dim;
     for (int64_t row = 0; row < bundle.tokens * group; ++row) {
-      const int64_t token = bundle.first_token + row / group, count = cache_.reach[token] / kSpan + 1;
-      const Rows<float> spans{partials + row * partial_, span_floats(bundle)};
+      const int64_t token = bundle.first_token + row / group, first = first_seen(token) / kSpan;
+      const int64_t count = cache_.reach[token] / kSpan + 1 - first;
+      const auto spans = Rows<float>{partials + row * partial_, span_floats(bundle)}.from(first - bundle.first_span);
       float top = -kInfinity, total = 0;
       for (int64_t s = 0; s < count; ++s) top = std::max(top, spans[s][stats]);
       for (int64_t s = 0; s < count; ++s) {
@@ -178,6 +185,8 @@ class Attention {
 
  private:
   const int32_t* table(int64_t token) const { return cache_.tables + cache_.rows[token] * cache_.table_width; }
+
+  int64_t first_seen(int64_t token) const { return heads_.first_seen(cache_.positions[token]); }
 
   bool follows(int64_t token) const {
     return cache_.rows[token] == cache_.rows[token - 1] && cache_.positions[token] == cache_.positions[token - 1] + 1;

@@ -21,7 +21,7 @@ class AttentionBackward {
         dim_(round_up(heads.dim, kPanel)),
         length_(round_up(path.end, kPanel)),
         rows_((path.end - path.first) * heads.group()),
-        scale_(1 / std::sqrt(static_cast<float>(heads.dim))) {}
+        scale_(scale_of(heads)) {}
 
   // Queries, then keys, are shared out, so that each gradient has one writer and one order of summing.
   void run() {
@@ -110,8 +110,10 @@ class AttentionBackward {
       multiply(s.queries, s.keys_t, s.weights);
       multiply(s.d_out, s.values_t, s.d_scores);
     }
-    for (int64_t row = first; row < first + rows; ++row)
+    for (int64_t row = first; row < first + rows; ++row) {
+      std::fill_n(s.weights[row], heads_.first_seen(position_of(row)), -kInfinity);
       through_softmax(s.weights[row], s.d_scores[row], position_of(row) + 1, length);
+    }
 
     std::vector<float> d_queries(rows * dim_);
     for (int64_t i = 0; i < seen; i += kSpan) {  // a span's keys stay in cache for all the rows

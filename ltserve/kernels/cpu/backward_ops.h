@@ -30,22 +30,22 @@ void lora_backward(const Tensor& d_out, const Tensor& x, const Tensor& factors, 
 }
 
 Tensor add_norm_backward(const Tensor& sum, const Tensor& d_normed, const Tensor& d_sum, const Tensor& weight,
-                         double eps) {
+                         double eps, bool centered) {
   const float* rows = checked<float>("sum", sum, {kAny, kAny});
   const int64_t tokens = sum.size(0), width = sum.size(1);
   Tensor d_x = floats(tokens, width);
   run("add_norm_backward", &Kernels::add_norm_backward, rows, checked<float>("d_normed", d_normed, {tokens, width}),
-      checked<float>("d_sum", d_sum, {tokens, width}), tokens, width, checked<float>("weight", weight, {width}), eps,
-      data(d_x));
+      checked<float>("d_sum", d_sum, {tokens, width}), tokens, width, checked<float>("weight", weight, {width}),
+      centered, eps, data(d_x));
   return d_x;
 }
 
-Tensor gated_act_backward(const Tensor& gate_up, const Tensor& d_out) {
+Tensor gated_act_backward(const Tensor& gate_up, const Tensor& d_out, int64_t kind) {
   const float* rows = checked<float>("d_out", d_out, {kAny, kAny});
-  const int64_t tokens = d_out.size(0), width = d_out.size(1);
-  Tensor d_gate_up = floats(tokens, 2 * width);
-  run("gated_act_backward", &Kernels::gated_act_backward, checked<float>("gate_up", gate_up, {tokens, 2 * width}),
-      rows, tokens, width, data(d_gate_up));
+  const int64_t tokens = d_out.size(0), width = d_out.size(1), inputs = inputs_each(kind) * width;
+  Tensor d_gate_up = floats(tokens, inputs);
+  run("gated_act_backward", &Kernels::gated_act_backward, checked<float>("gate_up", gate_up, {tokens, inputs}), rows,
+      tokens, width, static_cast<Activation>(kind), data(d_gate_up));
   return d_gate_up;
 }
 
@@ -63,8 +63,8 @@ Tensor rope_backward(const MaybeTensor& qkv, const Tensor& d_out, const Tensor& 
 }
 
 void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& rows, int64_t first, int64_t end,
-                        int64_t queries, int64_t kv, bool fp8, const Tensor& d_qkv) {
-  const Heads heads = split_heads(qkv, queries, kv);
+                        int64_t queries, int64_t kv, int64_t window, double scale, bool fp8, const Tensor& d_qkv) {
+  const Heads heads = split_heads(qkv, queries, kv, window, scale);
   const float* projected = checked<float>("qkv", qkv, {kAny, heads.width()});
   const int64_t tokens = qkv.size(0);
   const Path path{checked<int32_t>("rows", rows, {kAny}), first, end, fp8};
@@ -84,7 +84,7 @@ void define_backward_ops(torch::Library& m) {
   m.def("gated_act_backward", gated_act_backward);
   m.def("rope_backward", rope_backward);
   m.def("attention_backward(Tensor qkv, Tensor d_out, Tensor rows, int first, int end, int heads, int kv_heads, "
-        "bool fp8, Tensor(a!) d_qkv) -> ()", attention_backward);
+        "int window, float scale, bool fp8, Tensor(a!) d_qkv) -> ()", attention_backward);
 }
 
 }  // namespace

@@ -70,9 +70,12 @@ struct Unpacked {
 // One token's fused projection: its query heads, then its key heads, then its value heads.
 struct Heads {
   int64_t queries, kv, dim;
+  int64_t window = 0;  // positions that a token sees, its own among them; 0 is all
+  float scale = 0;     // of the scores; 0 is the usual one
 
   int64_t width() const { return (queries + 2 * kv) * dim; }
   int64_t group() const { return queries / kv; }
+  int64_t first_seen(int64_t position) const { return window && position >= window ? position + 1 - window : 0; }
 };
 
 struct Rope {
@@ -119,6 +122,27 @@ struct Adapters {
   int64_t projections, parts;
 };
 
+// Some of a layer's experts: packed matrices of one shape, at even distances.
+struct Stack {
+  Matrix matrix;  // the first
+  int64_t first, count, stride;
+
+  Matrix operator[](int64_t i) const { return {matrix.data + i * stride, matrix.format, matrix.outputs, matrix.inputs}; }
+};
+
+// A pair is a token with one of its experts. Their results lie in order, a row each.
+struct Routes {
+  const int32_t* chosen;  // [tokens, k]
+  int64_t tokens, k;
+  bool shared;  // a token's pairs have one row of input between them
+
+  int64_t pairs() const { return tokens * k; }
+  int64_t input_row(int64_t pair) const { return shared ? pair / k : pair; }
+};
+
+// In the order of `ACTIVATIONS` in ops.py. A gated one takes a row of gates, then one of values. GELU is the tanh form.
+enum class Activation { swiglu, geglu, gelu };
+
 struct Sampling {
   double temperature, top_k, top_p, min_p;
   double draw;  // uniform in [0, 1)
@@ -130,8 +154,8 @@ struct Kernels {
   void (*embed)(const int32_t* ids, int64_t tokens, Matrix table, float* out);
   void (*linear)(const float* x, int64_t tokens, Matrix weight, const float* bias, const Adapters&, float* out);
   void (*add_norm)(const float* x, const float* residual, int64_t tokens, int64_t width, const float* weight,
-                   float eps, float* normed, float* sum);
-  void (*gated_act)(const float* gate_up, int64_t tokens, int64_t width, float* out);
+                   const float* bias, float eps, float* normed, float* sum);  // a bias makes it LayerNorm
+  void (*gated_act)(const float* gate_up, int64_t tokens, int64_t width, Activation, float* out);
   void (*rope)(const float* qkv, int64_t tokens, Heads heads, const Rope& rope, float* out);
   void (*attention)(const float* qkv, int64_t tokens, Heads heads, const PagedCache& cache, float* out);
   void (*log_softmax)(const float* logits, int64_t rows, int64_t vocab, float* out);
@@ -142,12 +166,21 @@ struct Kernels {
   void (*lora_backward)(const float* d_out, int64_t tokens, int64_t inputs, int64_t outputs, const Adapters&,
                         float* d_factors, float* d_x);
   void (*add_norm_backward)(const float* sum, const float* d_normed, const float* d_sum, int64_t tokens, int64_t width,
-                            const float* weight, float eps, float* d_x);
-  void (*gated_act_backward)(const float* gate_up, const float* d_out, int64_t tokens, int64_t width, float* d_gate_up);
+                            const float* weight, bool centered, float eps, float* d_x);
+  void (*gated_act_backward)(const float* gate_up, const float* d_out, int64_t tokens, int64_t width, Activation,
+                             float* d_gate_up);
   void (*rope_backward)(const float* qkv, const float* d_out, int64_t tokens, Heads heads, const Rope& rope,
                         float* d_qkv);
   // Adds to `d_qkv`.
   void (*attention_backward)(const float* qkv, const float* d_out, Heads heads, const Path& path, float* d_qkv);
+
+  void (*route)(const float* logits, int64_t tokens, int64_t experts, int64_t k, bool normalize, float* weights,
+                int32_t* chosen);
+  void (*expert_linear)(const float* x, Routes, Stack, const Adapters&, float* out);
+  void (*combine)(const float* rows, const float* weights, int64_t tokens, int64_t k, int64_t width, float* out);
+  void (*expert_linear_backward)(const float* d_out, Routes, Stack, float* d_x);  // a row for each pair
+  // As `lora_backward`. Of the stack, only the shape is read.
+  void (*expert_lora_backward)(const float* d_out, Routes, Stack, const Adapters&, float* d_factors, float* d_x);
 };
 
 extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16, neon;

@@ -47,24 +47,32 @@ void embed(const int32_t* ids, int64_t tokens, Matrix table, float* out) {
   });
 }
 
-void linear(const float* x, int64_t tokens, Matrix weight, const float* bias, const Adapters& adapters, float* out) {
+// One panel's outputs. Token t's row of them starts at `out(t)`.
+template <class F, class Activations, class Out>
+LT_INLINE void multiply_panel(Matrix weight, int64_t panel, Activations x, int64_t tokens, const float* bias,
+                              Errand errand, const Out& out) {
+  thread_local std::vector<float> buffer;
+  buffer.resize(std::max<size_t>(buffer.size(), tokens * kPanel));
+  float* const sums = buffer.data();
+  F::multiply(weight, panel, x, tokens, errand, sums);
+
   const float* const factors = factors_of(weight);
+  const int64_t columns = columns_of(weight, panel), first = panel * kPanel;
+  for (int64_t i = 0; i < columns; i += kLanes) {
+    const Vec factor = (factors ? load(factors + first + i) : splat(1)) * F::kFactor;
+    const Vec shift = bias ? load(bias + first + i, columns - i) : Vec{};
+    for (int64_t t = 0; t < tokens; ++t)
+      store(out(t) + first + i, fma(load(sums + t * kPanel + i), factor, shift), columns - i);
+  }
+}
+
+void linear(const float* x, int64_t tokens, Matrix weight, const float* bias, const Adapters& adapters, float* out) {
   const LowRank low_rank(adapters, tokens, weight.inputs);
   with_format(weight.format, [&]<class F>(F) {
     const auto activations = F::prepare(x, tokens, weight.inputs);
     parallel_for(weight.panels(), [&](int64_t panel) {
-      thread_local std::vector<float> buffer;
-      buffer.resize(std::max<size_t>(buffer.size(), tokens * kPanel));
-      float* const sums = buffer.data();
-      F::multiply(weight, panel, activations, tokens, low_rank.errand(panel, weight.panels()), sums);
-
-      const int64_t columns = columns_of(weight, panel), first = panel * kPanel;
-      for (int64_t i = 0; i < columns; i += kLanes) {
-        const Vec factor = (factors ? load(factors + first + i) : splat(1)) * F::kFactor;
-        const Vec shift = bias ? load(bias + first + i, columns - i) : Vec{};
-        for (int64_t t = 0; t < tokens; ++t)
-          store(out + t * weight.outputs + first + i, fma(load(sums + t * kPanel + i), factor, shift), columns - i);
-      }
+      multiply_panel<F>(weight, panel, activations, tokens, bias, low_rank.errand(panel, weight.panels()),
+                        [out, width = weight.outputs](int64_t t) { return out + t * width; });
     });
   });
   low_rank.add_to({out, weight.outputs});

@@ -44,6 +44,16 @@ inline void shrink(Rows<const float> x, int64_t tokens, Rows<const float> factor
   for (; t < tokens; ++t) shrink_tile<1>(x.from(t), factor, rank, depth, scale, out.from(t));
 }
 
+// For tokens that share the factors at `a`.
+inline void add_low_rank(Rows<const float> x, int64_t tokens, LoraEntry entry, const float* a, Rows<float> out) {
+  const int64_t rank = entry.rank, inputs = x.stride;
+  thread_local std::vector<float> shrunk;
+  shrunk.resize(std::max<size_t>(shrunk.size(), tokens * rank));
+  shrink(x, tokens, {a, inputs}, rank, inputs, entry.scale, {shrunk.data(), rank});
+  const Rows<const float> b{a + rank * inputs, entry.outputs};
+  multiply_dense({{shrunk.data(), rank}, b, rank, {out.data + entry.column, out.stride}, true}, tokens, entry.outputs);
+}
+
 // The low-rank terms of one call of `linear`. With many adapters in a batch their factors rival the base's weights in
 // size, so they are fetched while the base's product keeps the cores busy, and added after it.
 class LowRank {
@@ -78,13 +88,7 @@ class LowRank {
   void add_to(Rows<float> out) const {
     parallel_for(terms_.size(), [&](int64_t i) {
       const auto& [entry, a, first, tokens] = terms_[i];
-      const int64_t rank = entry.rank, inputs = x_.stride;
-      thread_local std::vector<float> shrunk;
-      shrunk.resize(std::max<size_t>(shrunk.size(), tokens * rank));
-      shrink(x_.from(first), tokens, {a, inputs}, rank, inputs, entry.scale, {shrunk.data(), rank});
-      const Rows<const float> b{a + rank * inputs, entry.outputs};
-      multiply_dense({{shrunk.data(), rank}, b, rank, {out[first] + entry.column, out.stride}, true}, tokens,
-                     entry.outputs);
+      add_low_rank(x_.from(first), tokens, entry, a, out.from(first));
     });
   }
 

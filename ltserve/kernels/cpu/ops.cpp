@@ -10,6 +10,7 @@
 #include "arguments.h"
 #include "backward_ops.h"
 #include "collective_ops.h"
+#include "expert_ops.h"
 #include "meter_ops.h"
 #include "threads.h"
 
@@ -42,18 +43,9 @@ Tensor linear(const Tensor& x, const Tensor& packed, const MaybeTensor& bias, in
               int64_t parts, const MaybeTensor& thinned) {
   const float* rows = checked<float>("x", x, {kAny, kAny});
   const int64_t tokens = x.size(0), inputs = x.size(1);
-  const int32_t* chosen = slots ? checked<int32_t>("slots", *slots, {tokens}) : nullptr;
-  Adapters adapters{};
-  if (chosen && std::any_of(chosen, chosen + tokens, [](int32_t slot) { return slot >= 0; })) {
-    adapters = adapters_of(x, factors.value(), entries.value(), first, parts);
-    adapters.slots = chosen;
-    if (thinned) adapters.x = checked<float>("thinned", *thinned, {tokens, inputs});
-    for (int64_t t = 0; t < tokens; ++t) {
-      if (chosen[t] < 0 || (t > 0 && chosen[t] == chosen[t - 1])) continue;
-      check_index("slot", chosen[t], factors->size(0));
-      check_slot(adapters, chosen[t], inputs, outputs);
-    }
-  }
+  Adapters adapters = adapters_for(x, slots, factors, entries, first, parts,
+                                   [&](const Adapters& all, int64_t slot) { check_slot(all, slot, inputs, outputs); });
+  if (thinned) adapters.x = checked<float>("thinned", *thinned, {tokens, inputs});
   Tensor out = floats(tokens, outputs);
   if (tokens > 0) {
     run("linear", &Kernels::linear, rows, tokens, matrix(packed, format, outputs, inputs), or_null("bias", bias,
@@ -62,25 +54,26 @@ Tensor linear(const Tensor& x, const Tensor& packed, const MaybeTensor& bias, in
   return out;
 }
 
-std::tuple<Tensor, Tensor> add_norm(const Tensor& x, const MaybeTensor& residual, const Tensor& weight, double eps) {
+std::tuple<Tensor, Tensor> add_norm(const Tensor& x, const MaybeTensor& residual, const Tensor& weight, double eps,
+                                    const MaybeTensor& bias) {
   const float* rows = checked<float>("x", x, {kAny, kAny});
   const int64_t tokens = x.size(0), width = x.size(1);
   Tensor normed = floats(tokens, width), sum = floats(tokens, width);
   run("add_norm", &Kernels::add_norm, rows, or_null("residual", residual, {tokens, width}), tokens, width,
-      checked<float>("weight", weight, {width}), eps, data(normed), data(sum));
+      checked<float>("weight", weight, {width}), or_null("bias", bias, {width}), eps, data(normed), data(sum));
   return {std::move(normed), std::move(sum)};
 }
 
 std::tuple<Tensor, Tensor> reduce_add_norm(const Tensor& x, int64_t tag, const MaybeTensor& residual,
-                                           const Tensor& weight, double eps) {
-  return add_norm(all_reduce(x, tag), residual, weight, eps);
+                                           const Tensor& weight, double eps, const MaybeTensor& bias) {
+  return add_norm(all_reduce(x, tag), residual, weight, eps, bias);
 }
 
-Tensor gated_act(const Tensor& gate_up) {
-  const int64_t width = gate_up.size(-1) / 2;
-  const float* rows = checked<float>("gate_up", gate_up, {kAny, 2 * width});
+Tensor gated_act(const Tensor& gate_up, int64_t kind) {
+  const int64_t width = gate_up.size(-1) / inputs_each(kind);
+  const float* rows = checked<float>("gate_up", gate_up, {kAny, inputs_each(kind) * width});
   Tensor out = floats(gate_up.size(0), width);
-  run("gated_act", &Kernels::gated_act, rows, gate_up.size(0), width, data(out));
+  run("gated_act", &Kernels::gated_act, rows, gate_up.size(0), width, static_cast<Activation>(kind), data(out));
   return out;
 }
 
@@ -96,8 +89,9 @@ Tensor rope(const Tensor& qkv, const Tensor& positions, const Tensor& frequencie
 }
 
 Tensor attention(const Tensor& qkv, const Tensor& pages, const Tensor& positions, const Tensor& rows,
-                 const Tensor& tables, int64_t queries, int64_t kv, int64_t causal) {
-  const Heads heads = split_heads(qkv, queries, kv);
+                 const Tensor& tables, int64_t queries, int64_t kv, int64_t causal, int64_t window, double scale) {
+  const Heads heads = split_heads(qkv, queries, kv, window, scale);
+  TORCH_CHECK(causal || !window, "only causal attention has a window");
   const float* projected = checked<float>("qkv", qkv, {kAny, heads.width()});
   const int64_t tokens = qkv.size(0);
   PagedCache cache{nullptr, pages.scalar_type() == at::kByte, checked<int32_t>("positions", positions, {tokens}),
@@ -203,14 +197,15 @@ TORCH_LIBRARY(ltserve, m) {
   m.def("lt_embed(Tensor ids, Tensor packed, int format, int vocab, int width) -> Tensor");
   m.def("lt_linear(Tensor x, Tensor packed, Tensor? bias, int format, int outputs, "
         "Tensor? slots, Tensor? factors, Tensor? entries, int first, int parts, Tensor? thinned) -> Tensor");
-  m.def("lt_add_norm(Tensor x, Tensor? residual, Tensor weight, float eps) -> (Tensor, Tensor)");
+  m.def("lt_add_norm(Tensor x, Tensor? residual, Tensor weight, float eps, Tensor? bias) -> (Tensor, Tensor)");
   m.def("lt_all_reduce(Tensor x, int tag) -> Tensor");
-  m.def("lt_reduce_add_norm(Tensor x, int tag, Tensor? residual, Tensor weight, float eps) -> (Tensor, Tensor)");
-  m.def("lt_gated_act(Tensor gate_up) -> Tensor");
+  m.def("lt_reduce_add_norm(Tensor x, int tag, Tensor? residual, Tensor weight, float eps, Tensor? bias) "
+        "-> (Tensor, Tensor)");
+  m.def("lt_gated_act(Tensor gate_up, int kind) -> Tensor");
   m.def("lt_rope(Tensor qkv, Tensor positions, Tensor frequencies, Tensor? query_norm, Tensor? key_norm, "
         "int heads, int kv_heads, float eps) -> Tensor");
   m.def("lt_attention(Tensor qkv, Tensor(a!) pages, Tensor positions, Tensor rows, Tensor tables, "
-        "int heads, int kv_heads, int causal) -> Tensor");
+        "int heads, int kv_heads, int causal, int window, float scale) -> Tensor");
 
   // These run outside the graph.
   m.def("pack(Tensor codes, Tensor? scales, Tensor? factors, int format, int inputs, Tensor(a!) packed) -> ()", pack);
@@ -220,6 +215,7 @@ TORCH_LIBRARY(ltserve, m) {
   m.def("configure", configure);
   define_backward_ops(m);
   define_collective_ops(m);
+  define_expert_ops(m);
   define_meter_ops(m);
 }
 
@@ -232,6 +228,9 @@ TORCH_LIBRARY_IMPL(ltserve, CPU, m) {
   m.impl("lt_gated_act", gated_act);
   m.impl("lt_rope", rope);
   m.impl("lt_attention", attention);
+  m.impl("lt_route", route);
+  m.impl("lt_expert_linear", expert_linear);
+  m.impl("lt_combine", combine);
 }
 
 // AOTInductor names an entry point after the op without its namespace, hence the `lt_`. Its tensor handle is a pointer
@@ -253,9 +252,9 @@ int32_t aoti_torch_cpu_lt_linear(Tensor* x, Tensor* packed, Tensor** bias, int64
   });
 }
 
-int32_t aoti_torch_cpu_lt_add_norm(Tensor* x, Tensor** residual, Tensor* weight, double eps, Tensor** normed,
-                                   Tensor** sum) {
-  return status_of([&] { hand_over(add_norm(*x, maybe(residual), *weight, eps), normed, sum); });
+int32_t aoti_torch_cpu_lt_add_norm(Tensor* x, Tensor** residual, Tensor* weight, double eps, Tensor** bias,
+                                   Tensor** normed, Tensor** sum) {
+  return status_of([&] { hand_over(add_norm(*x, maybe(residual), *weight, eps, maybe(bias)), normed, sum); });
 }
 
 int32_t aoti_torch_cpu_lt_all_reduce(Tensor* x, int64_t tag, Tensor** out) {
@@ -263,12 +262,14 @@ int32_t aoti_torch_cpu_lt_all_reduce(Tensor* x, int64_t tag, Tensor** out) {
 }
 
 int32_t aoti_torch_cpu_lt_reduce_add_norm(Tensor* x, int64_t tag, Tensor** residual, Tensor* weight, double eps,
-                                          Tensor** normed, Tensor** sum) {
-  return status_of([&] { hand_over(reduce_add_norm(*x, tag, maybe(residual), *weight, eps), normed, sum); });
+                                          Tensor** bias, Tensor** normed, Tensor** sum) {
+  return status_of([&] {
+    hand_over(reduce_add_norm(*x, tag, maybe(residual), *weight, eps, maybe(bias)), normed, sum);
+  });
 }
 
-int32_t aoti_torch_cpu_lt_gated_act(Tensor* gate_up, Tensor** out) {
-  return status_of([&] { *out = new Tensor(gated_act(*gate_up)); });
+int32_t aoti_torch_cpu_lt_gated_act(Tensor* gate_up, int64_t kind, Tensor** out) {
+  return status_of([&] { *out = new Tensor(gated_act(*gate_up, kind)); });
 }
 
 int32_t aoti_torch_cpu_lt_rope(Tensor* qkv, Tensor* positions, Tensor* frequencies, Tensor** query_norm,
@@ -279,10 +280,29 @@ int32_t aoti_torch_cpu_lt_rope(Tensor* qkv, Tensor* positions, Tensor* frequenci
 }
 
 int32_t aoti_torch_cpu_lt_attention(Tensor* qkv, Tensor* pages, Tensor* positions, Tensor* rows, Tensor* tables,
-                                    int64_t heads, int64_t kv_heads, int64_t causal, Tensor** out) {
+                                    int64_t heads, int64_t kv_heads, int64_t causal, int64_t window, double scale,
+                                    Tensor** out) {
   return status_of([&] {
-    *out = new Tensor(attention(*qkv, *pages, *positions, *rows, *tables, heads, kv_heads, causal));
+    *out = new Tensor(attention(*qkv, *pages, *positions, *rows, *tables, heads, kv_heads, causal, window, scale));
   });
+}
+
+int32_t aoti_torch_cpu_lt_route(Tensor* logits, int64_t k, int64_t normalize, int64_t layer, Tensor** weights,
+                                Tensor** chosen) {
+  return status_of([&] { hand_over(route(*logits, k, normalize, layer), weights, chosen); });
+}
+
+int32_t aoti_torch_cpu_lt_expert_linear(Tensor* x, Tensor* chosen, Tensor* packed, int64_t format, int64_t outputs,
+                                        int64_t inputs, int64_t first, int64_t count, Tensor** slots, Tensor** factors,
+                                        Tensor** entries, int64_t projection, Tensor** out) {
+  return status_of([&] {
+    *out = new Tensor(expert_linear(*x, *chosen, *packed, format, outputs, inputs, first, count, maybe(slots),
+                                    maybe(factors), maybe(entries), projection));
+  });
+}
+
+int32_t aoti_torch_cpu_lt_combine(Tensor* y, Tensor* weights, Tensor** out) {
+  return status_of([&] { *out = new Tensor(combine(*y, *weights)); });
 }
 
 }  // extern "C"

@@ -1,4 +1,4 @@
-// The ops that treat each token's row on its own: residual and norm, the gated activation, and the rotary embedding.
+// The ops that treat each token's row on its own: residual and norm, the activation, and the rotary embedding.
 #pragma once
 
 #include <numbers>
@@ -26,24 +26,47 @@ inline void rms_norm(const float* x, int64_t width, const float* weight, float e
     store(out + i, load(x + i, width - i) * scale * load(weight + i, width - i), width - i);
 }
 
-void add_norm(const float* x, const float* residual, int64_t tokens, int64_t width, const float* weight, float eps,
-              float* normed, float* sum) {
+inline void subtract_mean(const float* x, int64_t width, float* out) {
+  Vec total{};
+  for (int64_t i = 0; i < width; i += kLanes) total += load(x + i, width - i);
+  const float mean = sum_lanes(total) / width;
+  for (int64_t i = 0; i < width; i += kLanes) store(out + i, load(x + i, width - i) - mean, width - i);
+}
+
+void add_norm(const float* x, const float* residual, int64_t tokens, int64_t width, const float* weight,
+              const float* bias, float eps, float* normed, float* sum) {
   parallel_for(tokens, kRowGrain, [&](int64_t t) {
     const int64_t row = t * width;
     for (int64_t i = 0; i < width; i += kLanes) {
       const Vec v = load(x + row + i, width - i);
       store(sum + row + i, residual ? v + load(residual + row + i, width - i) : v, width - i);
     }
-    rms_norm(sum + row, width, weight, eps, normed + row);
+    if (!bias) return rms_norm(sum + row, width, weight, eps, normed + row);
+    subtract_mean(sum + row, width, normed + row);
+    rms_norm(normed + row, width, weight, eps, normed + row);
+    for (int64_t i = 0; i < width; ++i) normed[row + i] += bias[i];
   });
 }
 
-void gated_act(const float* gate_up, int64_t tokens, int64_t width, float* out) {
-  parallel_for(tokens, kRowGrain, [&](int64_t t) {
-    const float *gates = gate_up + 2 * t * width, *ups = gates + width;
+// Each activation is x times the sigmoid of x (a + b x^2).
+struct Gate {
+  float a, b;
+  int64_t halves;
+
+  explicit Gate(Activation kind)
+      : a(kind == Activation::swiglu ? 1 : 1.5957691216f),
+        b(kind == Activation::swiglu ? 0 : a * 0.044715f),
+        halves(kind == Activation::gelu ? 1 : 2) {}
+
+  LT_INLINE Vec inverse_sigmoid(Vec x) const { return 1 + exp(b ? -x * (a + b * x * x) : -x); }
+};
+
+void gated_act(const float* gate_up, int64_t tokens, int64_t width, Activation kind, float* out) {
+  parallel_for(tokens, std::max<int64_t>(kRowGrain, 8192 / (width + 1)), [&, form = Gate(kind)](int64_t t) {
+    const float *gates = gate_up + form.halves * t * width, *ups = gates + width;
     for (int64_t i = 0; i < width; i += kLanes) {
-      const Vec gate = load(gates + i, width - i);
-      store(out + t * width + i, gate / (1 + exp(-gate)) * load(ups + i, width - i), width - i);
+      const Vec gate = load(gates + i, width - i), opened = gate / form.inverse_sigmoid(gate);
+      store(out + t * width + i, form.halves == 2 ? opened * load(ups + i, width - i) : opened, width - i);
     }
   });
 }

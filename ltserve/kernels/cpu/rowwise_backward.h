@@ -6,7 +6,7 @@
 namespace lt {
 namespace {
 
-// `carried`, if there is one, is added to the result. `out` may be `d_normed`.
+// `carried`, if there is one, is added to the result. `out` may be `x` or `d_normed`.
 inline void rms_norm_backward(const float* x, const float* d_normed, const float* carried, int64_t width,
                               const float* weight, float eps, float* out) {
   Vec squares{}, products{};
@@ -24,20 +24,27 @@ inline void rms_norm_backward(const float* x, const float* d_normed, const float
 }
 
 void add_norm_backward(const float* sum, const float* d_normed, const float* d_sum, int64_t tokens, int64_t width,
-                       const float* weight, float eps, float* d_x) {
+                       const float* weight, bool centered, float eps, float* d_x) {
   parallel_for(tokens, kRowGrain, [&](int64_t t) {
     const int64_t row = t * width;
-    rms_norm_backward(sum + row, d_normed + row, d_sum + row, width, weight, eps, d_x + row);
+    if (!centered) return rms_norm_backward(sum + row, d_normed + row, d_sum + row, width, weight, eps, d_x + row);
+    subtract_mean(sum + row, width, d_x + row);
+    rms_norm_backward(d_x + row, d_normed + row, nullptr, width, weight, eps, d_x + row);
+    subtract_mean(d_x + row, width, d_x + row);
+    for (int64_t i = row; i < row + width; ++i) d_x[i] += d_sum[i];
   });
 }
 
-void gated_act_backward(const float* gate_up, const float* d_out, int64_t tokens, int64_t width, float* d_gate_up) {
-  parallel_for(tokens, kRowGrain, [&](int64_t t) {
-    for (int64_t i = 0, row = 2 * t * width; i < width; i += kLanes) {
-      const Vec gate = load(gate_up + row + i, width - i), up = load(gate_up + row + width + i, width - i);
-      const Vec sigmoid = 1 / (1 + exp(-gate)), gradient = load(d_out + t * width + i, width - i) * sigmoid;
-      store(d_gate_up + row + i, gradient * up * (1 + gate * (1 - sigmoid)), width - i);
-      store(d_gate_up + row + width + i, gradient * gate, width - i);
+void gated_act_backward(const float* gate_up, const float* d_out, int64_t tokens, int64_t width, Activation kind,
+                        float* d_gate_up) {
+  parallel_for(tokens, kRowGrain, [&, form = Gate(kind)](int64_t t) {
+    for (int64_t i = 0, row = form.halves * t * width; i < width; i += kLanes) {
+      const Vec gate = load(gate_up + row + i, width - i);
+      const Vec up = form.halves == 2 ? load(gate_up + row + width + i, width - i) : splat(1);
+      const Vec sigmoid = 1 / form.inverse_sigmoid(gate), gradient = load(d_out + t * width + i, width - i) * sigmoid;
+      const Vec slope = form.a + 3 * form.b * gate * gate;
+      store(d_gate_up + row + i, gradient * up * (1 + gate * (1 - sigmoid) * slope), width - i);
+      if (form.halves == 2) store(d_gate_up + row + width + i, gradient * gate, width - i);
     }
   });
 }

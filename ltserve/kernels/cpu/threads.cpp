@@ -15,6 +15,8 @@ namespace {
 // not on the caller's.
 constexpr auto kSpinTime = std::chrono::microseconds(150);
 
+thread_local bool in_task = false;
+
 // The unclaimed tasks [first, end) of one thread, in one word so that either end is claimed atomically.
 class alignas(128) Share {
  public:
@@ -74,10 +76,12 @@ class Pool {
   // simply joins whichever job is current.
   void work(int self) {
     int64_t finished = 0;
+    in_task = true;
     for (int i = 0; i < size(); ++i) {
       Share& share = shares_[(self + i) % size()];
       for (int64_t task; (task = share.claim(i == 0)) >= 0; ++finished) call_(body_, task);
     }
+    in_task = false;
     if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
   }
 
@@ -122,7 +126,7 @@ void set_threads(int count) { pool = count > 1 ? std::make_unique<Pool>(count) :
 int threads() { return pool ? pool->size() : 1; }
 
 void run_tasks(int64_t count, void (*call)(const void*, int64_t), const void* body) {
-  if (pool && count > 1) return pool->run(count, call, body);
+  if (pool && count > 1 && !in_task) return pool->run(count, call, body);
   for (int64_t task = 0; task < count; ++task) call(body, task);
 }
 

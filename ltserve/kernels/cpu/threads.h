@@ -25,7 +25,7 @@ int threads();
 void run_tasks(int64_t count, void (*call)(const void* body, int64_t task), const void* body);
 
 // Calls `body(task)` once for each task in [0, count). Each thread works upwards through its own contiguous share,
-// then takes from the end of the others'. `body` must not throw or call this function.
+// then takes from the end of the others'. `body` must not throw. A call from within it stays on its thread.
 template <class Body>
 void parallel_for(int64_t count, const Body& body) {
   run_tasks(count, [](const void* erased, int64_t task) { (*static_cast<const Body*>(erased))(task); }, &body);

@@ -85,7 +85,7 @@ def attention_kernel(
     qkv: tl.tensor, pages: tl.tensor, positions: tl.tensor, rows: tl.tensor, tables: tl.tensor, out: tl.tensor,
     sums: tl.tensor, tokens: tl.tensor, table_width: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, LINES: tl.constexpr, COLUMNS: tl.constexpr,
-    GROUP: tl.constexpr, QUERIES: tl.constexpr, SHARPNESS: tl.constexpr,
+    GROUP: tl.constexpr, QUERIES: tl.constexpr, SHARPNESS: tl.constexpr, WINDOW: tl.constexpr,
 ) -> None:  # fmt: skip
     """There is a program for each token. One that starts a tile of its sequence's queries does the whole tile, and the
     others leave at once. With `sums` it does one lane, and `merge_kernel` the rest.
@@ -108,12 +108,16 @@ def attention_kernel(
     top, mass, mix = no_keys(QUERIES * GROUP, COLUMNS)
     for lane in range(first_lane, tl.minimum(position // KEYS + 1, LANES if sums is None else first_lane + 1)):
         lane_top, lane_mass, lane_mix = no_keys(QUERIES * GROUP, COLUMNS)
-        for start in range(lane * KEYS, last + 1, LANES * KEYS):
+        # A tile outside a query's window changes no bit of its result, whether or not it is passed over.
+        passed = tl.maximum(position + 1 - WINDOW - (lane + 1 - LANES) * KEYS, 0) // (LANES * KEYS) if WINDOW else 0
+        for start in range((lane + passed * LANES) * KEYS, last + 1, LANES * KEYS):
             seen = start + tl.arange(0, KEYS)
             written = seen <= last
             blocks = tl.load(tables + row * table_width + seen // BLOCK, written, 0)
             keys = cached(pages, blocks, seen, written, kv_head, 0, KV_HEADS, DIM, LINES, COLUMNS)
             scores = tl.where(seen[None, :] <= own[:, None], tl.dot(queries, tl.trans(keys)) * SHARPNESS, -float("inf"))
+            if WINDOW:
+                scores = tl.where(seen[None, :] > own[:, None] - WINDOW, scores, -float("inf"))
             higher = tl.maximum(lane_top, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(lane_top - higher)
             values = cached(pages, blocks, seen, written, kv_head, 1, KV_HEADS, DIM, LINES, COLUMNS)
@@ -151,8 +155,9 @@ def merge_kernel(
 
 
 def attention(
-    qkv: Tensor, pages: Tensor, positions: Tensor, rows: Tensor, tables: Tensor, heads: int, kv_heads: int, few: bool
-) -> Tensor:
+    qkv: Tensor, pages: Tensor, positions: Tensor, rows: Tensor, tables: Tensor,
+    heads: int, kv_heads: int, window: int, scale: float, few: bool,
+) -> Tensor:  # fmt: skip
     """A sequence's tokens in the step are neighbours, and in order."""
     tokens, dim, group = qkv.shape[0], qkv.shape[1] // (heads + 2 * kv_heads), power_over(heads // kv_heads)
     columns, lanes = power_over(dim, 16), LANES.value
@@ -164,7 +169,8 @@ def attention(
     results = (qkv.new_empty(tokens, heads, lanes, dim), qkv.new_empty(tokens, heads, lanes, 2)) if few else (out, None)
     launch(
         attention_kernel, (tokens, kv_heads, lanes if few else 1), *inputs, *results, tokens, tables.shape[1],
-        **paging, GROUP=group, QUERIES=max(1, _QUERY_ROWS // group), SHARPNESS=math.log2(math.e) / math.sqrt(dim),
+        **paging, GROUP=group, QUERIES=max(1, _QUERY_ROWS // group), WINDOW=window,
+        SHARPNESS=math.log2(math.e) * (scale or 1 / math.sqrt(dim)),
         num_warps=4, num_stages=stages(3) if dim <= 128 else 1,
     )  # fmt: skip
     if few:

@@ -33,12 +33,19 @@ def read_head(
     return tl.load(places, inside, 0.0)
 
 
+@triton.jit
+def in_window(
+    positions: tl.tensor, queries: tl.tensor, keys: tl.tensor, tokens: tl.tensor, WINDOW: tl.constexpr
+) -> tl.tensor:
+    return tl.load(positions + queries, queries < tokens, 0) - tl.load(positions + keys, keys < tokens, 0) < WINDOW
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def query_gradient_kernel(
     qkv: tl.tensor, out: tl.tensor, d_out: tl.tensor, roots: tl.tensor, ends: tl.tensor, d_qkv: tl.tensor,
-    sums: tl.tensor, tokens: tl.tensor,
+    sums: tl.tensor, positions: tl.tensor, tokens: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, SIDE: tl.constexpr,
-    SCALE: tl.constexpr,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also leaves in `sums` each query's log-sum of weights, and the product of its output with that's gradient."""
     ALL: tl.constexpr = HEADS + 2 * KV_HEADS
@@ -53,6 +60,8 @@ def query_gradient_kernel(
         k = start + tl.arange(0, SIDE)
         keys = read_head(qkv, k, tokens, key_head, ALL, DIM, COLUMNS)
         seen = (k[None, :] <= t[:, None]) & (t[:, None] < tl.load(ends + k, k < tokens, 0)[None, :])
+        if WINDOW:
+            seen &= in_window(positions, t[:, None], k[None, :], tokens, WINDOW)
         scores = tl.where(seen, tl.dot(queries, tl.trans(keys)) * SCALE, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
@@ -68,9 +77,10 @@ def query_gradient_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def key_gradient_kernel(
-    qkv: tl.tensor, d_out: tl.tensor, ends: tl.tensor, sums: tl.tensor, d_qkv: tl.tensor, tokens: tl.tensor,
+    qkv: tl.tensor, d_out: tl.tensor, ends: tl.tensor, sums: tl.tensor, d_qkv: tl.tensor,
+    positions: tl.tensor, tokens: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, SIDE: tl.constexpr,
-    SCALE: tl.constexpr,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr,
 ) -> None:  # fmt: skip
     ALL: tl.constexpr = HEADS + 2 * KV_HEADS
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -87,6 +97,8 @@ def key_gradient_kernel(
         log_mass = tl.load(sums + 2 * head * tokens + t, t < tokens, 0.0)[None, :]
         mean = tl.load(sums + (2 * head + 1) * tokens + t, t < tokens, 0.0)[None, :]
         seen = (k[:, None] <= t[None, :]) & (t[None, :] < end[:, None])
+        if WINDOW:
+            seen &= in_window(positions, t[None, :], k[:, None], tokens, WINDOW)
         weights = tl.exp(tl.where(seen, tl.dot(keys, tl.trans(queries)) * SCALE - log_mass, -float("inf")))
         d_values = tl.dot(weights.to(keys.dtype), gradient, d_values)
         d_keys = tl.dot((weights * (tl.dot(values, tl.trans(gradient)) - mean)).to(keys.dtype), queries, d_keys)
@@ -96,8 +108,9 @@ def key_gradient_kernel(
 
 
 def tree_attention_backward(
-    qkv: Tensor, out: Tensor, d_out: Tensor, roots: Tensor, ends: Tensor, heads: int, kv_heads: int, fp8: bool
-) -> Tensor:
+    qkv: Tensor, out: Tensor, d_out: Tensor, roots: Tensor, ends: Tensor, positions: Tensor,
+    heads: int, kv_heads: int, window: int, sharpness: float, fp8: bool,
+) -> Tensor:  # fmt: skip
     """Always in float16, as the forward pass was. Other scores than its own would not cancel an offset that the keys
     share, and with bfloat16 a large one makes the queries' gradient meaningless.
     """
@@ -111,8 +124,8 @@ def tree_attention_backward(
     room = (16 if device.current().target.has_bf16 else 8) << 10  # for a tile, of which shared memory holds six
     side = min(64, max(16, room // (columns * dtype.itemsize)))
     shape = {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "COLUMNS": columns, "SIDE": side}
-    settings = shape | {"SCALE": 1 / math.sqrt(dim), "num_stages": 2}
-    count = tiles(tokens, side)
-    launch(query_gradient_kernel, (count, heads), operands, out, gradient, roots, ends, d_qkv, sums, tokens, **settings)
-    launch(key_gradient_kernel, (count, kv_heads), operands, gradient, ends, sums, d_qkv, tokens, **settings)
+    settings = shape | {"SCALE": sharpness or 1 / math.sqrt(dim), "WINDOW": window, "num_stages": 2}
+    count, rest = tiles(tokens, side), (positions, tokens)
+    launch(query_gradient_kernel, (count, heads), operands, out, gradient, roots, ends, d_qkv, sums, *rest, **settings)
+    launch(key_gradient_kernel, (count, kv_heads), operands, gradient, ends, sums, d_qkv, *rest, **settings)
     return d_qkv if scale is None else d_qkv.mul_(scale)

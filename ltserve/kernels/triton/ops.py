@@ -58,8 +58,9 @@ def lt_linear(x: Tensor, *arguments: Any) -> Any:
 
 
 def lt_attention(
-    qkv: Tensor, pages: Tensor, positions: Tensor, rows: Tensor, tables: Tensor, heads: int, kv_heads: int, causal: int
-) -> Any:
+    qkv: Tensor, pages: Tensor, positions: Tensor, rows: Tensor, tables: Tensor,
+    heads: int, kv_heads: int, causal: int, window: int, scale: float,
+) -> Any:  # fmt: skip
     if (dim := qkv.shape[1] // (heads + 2 * kv_heads)) > MAX_HEAD_DIM or not causal:
         found = f"heads of {dim}" if causal else "attention that is not causal"
         raise LtserveError(
@@ -67,8 +68,8 @@ def lt_attention(
             "use --device cpu"
         )
     few = aoti.at_most(qkv.shape[0], FEW_TOKENS)
-    return _attention(qkv.contiguous(), pages, positions, rows, tables, heads, kv_heads, few)
+    return _attention(qkv.contiguous(), pages, positions, rows, tables, heads, kv_heads, window, scale, few)
 
 
-def lt_reduce_add_norm(x: Tensor, tag: int, residual: Tensor | None, weight: Tensor, eps: float) -> Any:
-    return lt_add_norm(lt_all_reduce(x, tag), residual, weight, eps)
+def lt_reduce_add_norm(x: Tensor, tag: int, *norm: Any) -> Any:
+    return lt_add_norm(lt_all_reduce(x, tag), *norm)

@@ -8,6 +8,8 @@ from torch import Tensor
 from ltserve.kernels.triton.launch import launch, power_over, tiles
 
 _ACT_COLUMNS = 1024
+_GELU = 1.5957691216, 1.5957691216 * 0.044715
+_GATES = (2, 1.0, 0.0), (2, *_GELU), (1, *_GELU)  # in the order of `ops.ACTIVATIONS`
 
 
 @triton.jit
@@ -17,8 +19,13 @@ def inverse_rms(squares: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> t
 
 
 @triton.jit
+def centered(values: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
+
+
+@triton.jit
 def add_norm_kernel(
-    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, total: tl.tensor,
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, normed: tl.tensor, total: tl.tensor,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, EPS: tl.constexpr,
 ) -> None:  # fmt: skip
     k = tl.arange(0, COLUMNS)
@@ -27,33 +34,53 @@ def add_norm_kernel(
     if residual is not None:
         values += tl.load(residual + places, inside, 0.0)
     tl.store(total + places, values, inside)
-    scale = inverse_rms(tl.sum(values * values), WIDTH, EPS)
-    tl.store(normed + places, values * scale * tl.load(weight + k, inside), inside)
+    if bias is not None:
+        values = centered(values, inside, WIDTH)
+    values = values * inverse_rms(tl.sum(values * values), WIDTH, EPS) * tl.load(weight + k, inside)
+    tl.store(normed + places, values if bias is None else values + tl.load(bias + k, inside), inside)
 
 
 @triton.jit
 def add_norm_backward_kernel(
     total: tl.tensor, d_normed: tl.tensor, d_total: tl.tensor, weight: tl.tensor, d_x: tl.tensor,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, EPS: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, EPS: tl.constexpr, CENTERED: tl.constexpr,
 ) -> None:  # fmt: skip
     k = tl.arange(0, COLUMNS)
     places, inside = tl.program_id(0).to(tl.int64) * WIDTH + k, k < WIDTH
     values = tl.load(total + places, inside, 0.0)
+    if CENTERED:
+        values = centered(values, inside, WIDTH)
     scale = inverse_rms(tl.sum(values * values), WIDTH, EPS)
     unit, d_unit = values * scale, tl.load(d_normed + places, inside, 0.0) * tl.load(weight + k, inside, 0.0)
     through = (d_unit - unit * (tl.sum(d_unit * unit) / WIDTH)) * scale
+    if CENTERED:
+        through = centered(through, inside, WIDTH)
     tl.store(d_x + places, through + tl.load(d_total + places, inside), inside)
 
 
-def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
     normed, total = torch.empty_like(x), torch.empty_like(x)
-    launch(add_norm_kernel, (x.shape[0],), x, residual, weight, normed, total, **_norm(x, eps))
+    launch(add_norm_kernel, (x.shape[0],), x, residual, weight, bias, normed, total, **_norm(x, eps))
     return normed, total
 
 
-def add_norm_backward(total: Tensor, d_normed: Tensor, d_total: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_norm_backward(
+    total: Tensor, d_normed: Tensor, d_total: Tensor, weight: Tensor, eps: float, centered: bool
+) -> Tensor:
     d_x = torch.empty_like(total)
-    launch(add_norm_backward_kernel, (len(total),), total, d_normed, d_total, weight, d_x, **_norm(total, eps))
+    launch(
+        add_norm_backward_kernel,
+        (len(total),),
+        total,
+        d_normed,
+        d_total,
+        weight,
+        d_x,
+        CENTERED=centered,
+        **_norm(total, eps),
+    )
     return d_x
 
 
@@ -64,33 +91,39 @@ def _norm(x: Tensor, eps: float) -> dict[str, float]:
 
 @triton.jit
 def gated_act_kernel(
-    gate_up: tl.tensor, d_out: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
-    """Given `d_out`, `out` gets the gradient of `gate_up`."""
+    gate_up: tl.tensor, d_out: tl.tensor, out: tl.tensor,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, HALVES: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
+) -> None:  # fmt: skip
+    """A gate x opens by the sigmoid of x (A + B x^2). Given `d_out`, `out` gets the gradient of `gate_up`."""
     row, k = tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = k < WIDTH
-    gate, up = tl.load(gate_up + 2 * row + k, inside), tl.load(gate_up + 2 * row + WIDTH + k, inside)
-    opening = tl.sigmoid(gate)
+    gate = tl.load(gate_up + HALVES * row + k, inside)
+    up = tl.load(gate_up + 2 * row + WIDTH + k, inside) if HALVES == 2 else 1.0
+    opening = tl.sigmoid(gate * (A + B * gate * gate))
     if d_out is None:
         tl.store(out + row + k, gate * opening * up, inside)
     else:
-        gradient = tl.load(d_out + row + k, inside) * opening
-        tl.store(out + 2 * row + k, gradient * up * (1 + gate * (1 - opening)), inside)
-        tl.store(out + 2 * row + WIDTH + k, gradient * gate, inside)
+        gradient, slope = tl.load(d_out + row + k, inside) * opening, A + 3 * B * gate * gate
+        tl.store(out + HALVES * row + k, gradient * up * (1 + gate * (1 - opening) * slope), inside)
+        if HALVES == 2:
+            tl.store(out + 2 * row + WIDTH + k, gradient * gate, inside)
 
 
-def gated_act(gate_up: Tensor) -> Tensor:
-    return _gated(gate_up, None, gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2))
+def gated_act(gate_up: Tensor, kind: int) -> Tensor:
+    return _gated(gate_up, None, gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // _GATES[kind][0]), kind)
 
 
-def gated_act_backward(gate_up: Tensor, d_out: Tensor) -> Tensor:
-    return _gated(gate_up, d_out, gate_up.new_empty(gate_up.shape))
+def gated_act_backward(gate_up: Tensor, d_out: Tensor, kind: int) -> Tensor:
+    return _gated(gate_up, d_out, gate_up.new_empty(gate_up.shape), kind)
 
 
-def _gated(gate_up: Tensor, d_out: Tensor | None, out: Tensor) -> Tensor:
-    width = gate_up.shape[1] // 2
-    grid = gate_up.shape[0], tiles(width, _ACT_COLUMNS)
-    launch(gated_act_kernel, grid, gate_up.contiguous(), d_out, out, WIDTH=width, COLUMNS=_ACT_COLUMNS)
+def _gated(gate_up: Tensor, d_out: Tensor | None, out: Tensor, kind: int) -> Tensor:
+    halves, a, b = _GATES[kind]
+    width = gate_up.shape[1] // halves
+    launch(
+        gated_act_kernel, (gate_up.shape[0], tiles(width, _ACT_COLUMNS)), gate_up.contiguous(), d_out, out,
+        WIDTH=width, COLUMNS=_ACT_COLUMNS, HALVES=halves, A=a, B=b,
+    )  # fmt: skip
     return out
 
 

@@ -1,0 +1,52 @@
+// The gradients of `expert_linear`: each expert's rows, gathered, through those of `linear`.
+#pragma once
+
+#include "experts.h"
+#include "linear_backward.h"
+
+namespace lt {
+namespace {
+
+// An expert is a task if there are enough of them, and otherwise all threads work on each in turn.
+template <class Body>
+void for_each_expert(const Groups& groups, Stack stack, const Body& body) {
+  std::vector<int64_t> chosen;
+  for (int64_t e = 0; e < stack.count; ++e)
+    if (!groups[e].empty()) chosen.push_back(e);
+  const auto one = [&](int64_t i) { body(chosen[i], groups[chosen[i]]); };
+  if (std::ssize(chosen) >= 4 * threads()) return parallel_for(chosen.size(), one);
+  for (size_t i = 0; i < chosen.size(); ++i) one(i);
+}
+
+void expert_linear_backward(const float* d_out, Routes routes, Stack stack, float* d_x) {
+  const int64_t inputs = stack.matrix.inputs, outputs = stack.matrix.outputs;
+  const Groups groups(routes, stack);
+  for (const int64_t pair : groups.elsewhere()) std::fill_n(d_x + pair * inputs, inputs, 0.f);
+  for_each_expert(groups, stack, [&](int64_t e, std::span<const int32_t> pairs) {
+    thread_local std::vector<float> space, result;
+    result.resize(std::max<size_t>(result.size(), pairs.size() * inputs));
+    const float* rows = gather(space, pairs, outputs, [&](int64_t pair) { return d_out + pair * outputs; });
+    linear_backward(rows, pairs.size(), stack[e], result.data());
+    for (size_t i = 0; i < pairs.size(); ++i) std::copy_n(&result[i * inputs], inputs, d_x + pairs[i] * inputs);
+  });
+}
+
+void expert_lora_backward(const float* d_out, Routes routes, Stack stack, const Adapters& adapter, float* d_factors,
+                          float* d_x) {
+  const int64_t inputs = stack.matrix.inputs, outputs = stack.matrix.outputs;
+  for_each_expert(Groups(routes, stack), stack, [&](int64_t e, std::span<const int32_t> pairs) {
+    thread_local std::vector<float> x_space, d_out_space, result;
+    result.assign(d_x ? pairs.size() * inputs : 0, 0.f);
+    const LoraEntry entry = entry_of(adapter.entries[0], e, stack.matrix);
+    Adapters own = adapter;
+    own.x = gather(x_space, pairs, inputs, [&](int64_t pair) { return adapter.x + routes.input_row(pair) * inputs; });
+    own.entries = &entry;
+    const float* rows = gather(d_out_space, pairs, outputs, [&](int64_t pair) { return d_out + pair * outputs; });
+    lora_backward(rows, pairs.size(), inputs, outputs, own, d_factors, d_x ? result.data() : nullptr);
+    for (size_t i = 0; d_x && i < pairs.size(); ++i)
+      for (int64_t k = 0; k < inputs; ++k) d_x[pairs[i] * inputs + k] += result[i * inputs + k];
+  });
+}
+
+}  // namespace
+}  // namespace lt

@@ -1,0 +1,127 @@
+"""A mixture of experts. No token is dropped, and no shape depends on how they are routed."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ltserve.kernels import ops
+from ltserve.layers.batch import Batch
+from ltserve.layers.dense import GatedMLP, Linear
+from ltserve.layers.weight import Weight, projection_of
+from ltserve.package.manifest import Part, Projection
+from ltserve.parallel import shares
+from ltserve.quant.formats import FORMATS
+from ltserve.spec.errors import LtserveError
+
+
+class Router(Linear):
+    """It stays in 16 bits: it is small, and its errors change which experts run."""
+
+    def adaptable(self) -> dict[Projection, Sequence[Part]]:
+        ((own, parts),) = super().adaptable().items()
+        return {replace(own, name=f"{own.name}.weight", kind="router"): parts}
+
+
+class ExpertLinear(nn.Module):
+    """What `Linear` is to a dense layer: each expert's `parts`, of `each` outputs, side by side."""
+
+    def __init__(self, name: str, parts: Sequence[str], experts: int, top_k: int, inputs: int, each: int) -> None:
+        super().__init__()
+        self.inputs, self.outputs, self.top_k, self.held = inputs, len(parts) * each, top_k, range(experts)
+        self.weight = Weight.matrix({f"{name}.{e}.{part}": each for e in self.held for part in parts}, inputs, experts)
+        self.name, self.split, self._padding = name, False, 0
+        self.projections = range(0)
+        self.batch: Batch | None = None
+        self.work = top_k * inputs * self.outputs
+        self.spread = experts // top_k  # tokens that give each expert about one
+
+    @property
+    def stack(self) -> ops.Stack:
+        return ops.Stack(self.weight.data, self.weight.spec.format, self.outputs, self.inputs, self.held)
+
+    def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
+        if self._padding:
+            x = functional.pad(x.unflatten(1, (self.top_k, -1)), (self._padding, 0)).flatten(1)
+        return self.product(x, chosen) if self.batch is None else self.batch.multiply_chosen(self, x, chosen)
+
+    def product(self, x: Tensor, chosen: Tensor, adapters: ops.Adapters | None = None) -> Tensor:
+        return ops.expert_linear(x, chosen, self.stack, adapters if self.projections else None, self.projections.start)
+
+    def adaptable(self) -> dict[Projection, Sequence[Part]]:
+        one = projection_of(self.name, self.weight.spec.matrices[0].parts, 0, self.split)
+        stack = replace(one, kind="experts", experts=len(self.held), first_expert=self.held.start, uses=self.top_k)
+        return {stack: self.weight.spec.parts}
+
+    def keep_experts(self, held: range, ranks: int) -> None:
+        parts = (part for matrix in self.weight.spec.matrices[held.start : held.stop] for part in matrix.parts)
+        self.weight.spec = replace(self.weight.spec, parts=tuple(parts), stacked=len(held))
+        self.held, self.split, self.work = held, True, self.work // ranks
+
+    def keep_outputs(self, span: range, ranks: int) -> None:
+        parts = len(self.weight.spec.parts)
+        self.weight.keep("rows", [span] * parts)
+        self.outputs, self.split, self.work = parts // len(self.held) * len(span), True, self.work // ranks
+
+    def keep_inputs(self, span: range, ranks: int) -> None:
+        """From the start of a block of scales, as in `Linear`."""
+        self._padding = span.start % (FORMATS[self.weight.spec.format].block_columns or 1)
+        self.weight.keep("columns", [range(span.start - self._padding, span.stop)] * len(self.held))
+        self.inputs, self.split, self.work = self._padding + len(span), True, self.work // ranks
+
+
+class Experts(nn.Module):
+    """SwiGLU experts `{name}.experts.N`, of which `{name}.{router}` gives each token `top_k`. Their weights are a
+    softmax over the chosen ones if `normalize`, or else over all. Every token also goes through `shared`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        width: int,
+        inner: int,
+        *,
+        experts: int,
+        top_k: int,
+        normalize: bool = True,
+        router: str = "gate",
+        projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        shared: GatedMLP | None = None,
+    ) -> None:
+        super().__init__()
+        if not 0 < top_k <= experts:
+            raise LtserveError(f"{name} has {experts} experts, and cannot give a token {top_k}")
+        self.count, self.inner, self.top_k, self.normalize = experts, inner, top_k, normalize
+        self.router = Router(width, {f"{name}.{router}": experts})
+        self.gate_up = ExpertLinear(f"{name}.experts", projections[:2], experts, top_k, width, inner)
+        self.down = ExpertLinear(f"{name}.experts", projections[2:], experts, top_k, inner, width)
+        self.shared = shared
+        self.known_as(name, router)
+        self.number = self._tag = 0  # the model sets the first: its place among such layers
+
+    def known_as(self, name: str, router: str) -> None:
+        """To adapters, where transformers renames what it loads."""
+        self.router.known_as(f"{name}.{router}")
+        self.gate_up.name, self.down.name = f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj"
+
+    def forward(self, x: Tensor) -> Tensor:
+        balance = self.router.batch.balancing(self.router) if self.router.batch else 0
+        weights, chosen = ops.route(self.router(x), self.top_k, self.normalize, self.number, balance)
+        ours, weights = (ops.fan_out(x), ops.fan_out(weights)) if self._tag else (x, weights)
+        gate_up = self.gate_up(ours, chosen)
+        inner = ops.gated_act(gate_up.view(-1, self.gate_up.outputs)).view(-1, self.top_k * self.gate_up.outputs // 2)
+        out = ops.combine(self.down(inner, chosen), weights)
+        out = ops.all_reduce(out, self._tag) if self._tag else out
+        return out + self.shared(x) if self.shared else out
+
+    def keep_share(self, share: int, ranks: int, tag: int) -> None:
+        inner, self._tag = shares.of_width(self.inner, share, ranks), tag
+        self.gate_up.keep_outputs(inner, ranks)
+        self.down.keep_inputs(inner, ranks)
+
+    def keep_experts(self, share: int, ranks: int, tag: int) -> None:
+        """The others' outputs are zeros here, so the usual sum over ranks completes the layer."""
+        self._tag = tag
+        for layer in self.gate_up, self.down:
+            layer.keep_experts(shares.of_units(self.count, share, ranks), ranks)

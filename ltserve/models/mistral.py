@@ -1,0 +1,17 @@
+"""Mistral: Llama with a sliding window, and never a bias."""
+
+from ltserve.models import llama
+from ltserve.models.checkpoint import Checkpoint
+from ltserve.models.config import DecoderConfig, Size
+from ltserve.models.language_model import LanguageModel
+
+DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+
+
+class Config(DecoderConfig, kw_only=True):
+    sliding_window: Size | None = None
+
+
+def build(checkpoint: Checkpoint) -> LanguageModel:
+    config = Config.read(DEFAULTS | checkpoint.config | {"attention_bias": False})
+    return llama.decoder(checkpoint, config, window=config.sliding_window)
