@@ -81,7 +81,7 @@ def resolve(
     examples: int,
     width: int,
     length: int,
-    balance: float = 0,
+    balance: float,
 ) -> Recipe:
     if settings.beta is not None and method != "dpo":
         raise LtserveError("beta is a setting of DPO, and this job is supervised")

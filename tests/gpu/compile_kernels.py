@@ -38,9 +38,9 @@ def for_format(name):
 
 def for_cache(kv_dtype):
     dtype, shape = ops.page(KV_HEADS, DIM, kv_dtype)
-    for tokens in 7, 700:
+    for tokens, window in (7, 0), (700, 0), (7, 100):
         pages = torch.empty(3, *shape, dtype=dtype)
-        ops.attention(floats(tokens, QKV), pages, ints(tokens), ints(tokens), ints(3, 5), HEADS, KV_HEADS)
+        ops.attention(floats(tokens, QKV), pages, ints(tokens), ints(tokens), ints(3, 5), HEADS, KV_HEADS, window)
 
 
 def the_rest():

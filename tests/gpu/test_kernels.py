@@ -1,6 +1,7 @@
 """Triton kernel = reference, computed in float64; and a token's bits never depend on its company."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -68,6 +69,23 @@ def test_add_norm(gpu, width, terms):
         torch.randn(2, 5, width),
     )
     assert ops.add_norm(torch.full((1, width), 1e30, device=gpu), None, weight.to(gpu), 1e-5)[0].isnan().all()
+
+
+def test_layer_norm(gpu):
+    weight, bias = torch.randn(2, 77)
+    both_ways(
+        gpu,
+        lambda x, residual: ops.add_norm(x, residual, weight.to(gpu), 1e-2, bias.to(gpu)),
+        lambda x, residual: reference.add_norm(x, residual, weight.double(), 1e-2, bias.double()),
+        1 + torch.randn(2, 5, 77),
+        torch.randn(2, 5, 77),
+    )
+
+
+@pytest.mark.parametrize(("kind", "width"), [("geglu", 37), ("gelu", 74)])
+def test_gelu(gpu, kind, width):
+    calls = (partial(module.gated_act, kind=kind) for module in (ops, reference))
+    both_ways(gpu, *calls, [3 * torch.randn(5, 74)], [torch.randn(5, width)])
 
 
 @pytest.mark.parametrize("width", [1, 1100])
@@ -197,7 +215,7 @@ def test_lora_backward(gpu):
     assert not found["before"].a.any()
 
 
-def attend(place, sequences, steps, heads, kv_heads, dim, kv_dtype):
+def attend(place, sequences, steps, heads, kv_heads, dim, kv_dtype, *focus):
     """Runs `steps`, each a list of (sequence, tokens), on shuffled blocks full of NaN. Returns each one's output."""
     width, (dtype, shape) = max(map(len, sequences)) // 32 + 1, ops.page(kv_heads, dim, kv_dtype)
     tables = torch.randperm(len(sequences) * width).view(-1, width).int().to(place)
@@ -208,7 +226,7 @@ def attend(place, sequences, steps, heads, kv_heads, dim, kv_dtype):
         places = [(row, done[row] + i) for row, count in step for i in range(count)]
         rows, positions = on(place, *(torch.tensor(column).int() for column in zip(*places, strict=True)))
         qkv = torch.stack([sequences[row][position] for row, position in places]).to(place)
-        out = ops.attention(qkv, pages, positions, rows, tables, heads, kv_heads).cpu()
+        out = ops.attention(qkv, pages, positions, rows, tables, heads, kv_heads, *focus).cpu()
         for (row, count), piece in zip(step, out.split([count for _, count in step]), strict=True):
             outputs[row].append(piece)
             done[row] += count
@@ -236,6 +254,14 @@ def test_attention(gpu, heads, kv_heads, dim, kv_dtype, longest):
     assert all(map(torch.equal, attend(gpu, sequences, steps, *shape), whole))
 
 
+@pytest.mark.parametrize(("window", "length"), [(20, 100), pytest.param(70, 700, marks=pytest.mark.slow)])
+def test_a_sliding_window(gpu, window, length):
+    qkv, shape = torch.randn(length, 3 * 16), (1, 1, 16, "auto", window, 0.1)
+    (whole,) = attend(gpu, [qkv], [[(0, length)]], *shape)
+    close(whole, reference.attention(qkv.double(), 1, 1, window=window, scale=0.1), 3 * ROUNDING["fp16"])
+    assert torch.equal(attend(gpu, [qkv], [[(0, length - 9)], [(0, 8)], [(0, 1)]], *shape)[0], whole)
+
+
 @pytest.mark.parametrize("kv_dtype", ["auto", "fp8"])
 @pytest.mark.parametrize("place", [3, 11, 19])
 def test_a_nan_reaches_its_own_sequence_and_no_other(gpu, kv_dtype, place):
@@ -246,19 +272,23 @@ def test_a_nan_reaches_its_own_sequence_and_no_other(gpu, kv_dtype, place):
     assert sound.isfinite().all()
 
 
-@pytest.mark.parametrize(("kv_dtype", "offset"), [("auto", 0), ("fp8", 0), ("auto", 30)])
-def test_attention_backward_over_a_tree_of_prefixes(gpu, kv_dtype, offset):
+@pytest.mark.parametrize(("kv_dtype", "offset", "window"), [("auto", 0, 25), ("fp8", 0, 0), ("auto", 30, 0)])
+def test_attention_backward_over_a_tree_of_prefixes(gpu, kv_dtype, offset, window):
     pack = Pack.of([Row([0] * n, [n - 1], shared) for n, shared in [(91, 0), (80, 70), (30, 9), (4, 0), (50, 2)]])
     qkv, d_out = torch.randn(len(pack.ids), 10 * 12), torch.randn(len(pack.ids), 6 * 12) * 1e-9
 
     qkv[:, 72:96:12] += offset  # as a bias gives the keys
 
     def whole(qkv):
-        return torch.cat([reference.attention(qkv[path], 6, 2, kv_dtype)[first:] for path, first in pack.paths])
+        return torch.cat(
+            [reference.attention(qkv[path], 6, 2, kv_dtype, window=window)[first:] for path, first in pack.paths]
+        )
 
     out, expected = gradients(whole, [qkv.double()], [d_out])
     inputs = on(gpu, qkv, out.detach().float(), d_out)
-    actual = ops.tree_attention_backward(*inputs, pack.roots, pack.ends, 6, 2, kv_dtype)
+    actual = ops.tree_attention_backward(
+        *inputs, pack.roots, pack.ends, pack.positions, ops.Heads(6, 2, window), kv_dtype
+    )
     for got, wanted in zip(*(each.split([72, 24, 24], 1) for each in (actual, expected)), strict=True):
         close(got, wanted, (4 + offset) * ROUNDING["fp16"])
 

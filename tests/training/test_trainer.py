@@ -1,12 +1,15 @@
 """The worker's trainer, in this process, against PEFT and torch.optim."""
 
+import functools
 import random
 from array import array
 
 import msgspec
 import pytest
 import torch
+import transformers
 from torch.nn import functional
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from ltserve.jobs import packing, recipes
 from ltserve.layers.weight import weights_of
@@ -38,8 +41,10 @@ class Alone:
         return work()
 
 
-def recipe(method="supervised", **settings):
-    return recipes.resolve(Settings(**settings), method, 0, LoraConfig([]), examples=1, width=64, length=2048)
+def recipe(method="supervised", balance=0, **settings):
+    return recipes.resolve(
+        Settings(**settings), method, 0, LoraConfig([]), examples=1, width=64, length=2048, balance=balance
+    )
 
 
 def sequence(prompt, labels, seed):
@@ -75,7 +80,9 @@ class Setup:
         start = start or self.start
         plain = recipe(method, optimizer="sgd", max_grad_norm=0, **settings)
         order = Begin(plain, Adapter(AdapterFiles.read(start).digest, str(start)), None, 2048, recompute, memory)
-        return Trainer(Base(self.model, self.model.projections, 49152, 64), order, Alone())
+        return Trainer(
+            Base(self.model, self.model.projections, self.model.head.outputs, self.model.head.inputs), order, Alone()
+        )
 
     def saved(self, trainer):
         self.count += 1
@@ -90,9 +97,14 @@ class Setup:
         return loss * weight, {name: before[name] - after for name, after in tensors(self.saved(trainer)).items()}
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen2", "qwen3"])
-def setup(request, kernels, tmp_path_factory):
-    return Setup(tmp_path_factory.mktemp("trainer"), request.param)
+@pytest.fixture(scope="module")
+def setups(kernels, tmp_path_factory):
+    return functools.cache(lambda model_type: Setup(tmp_path_factory.mktemp("trainer"), model_type))
+
+
+@pytest.fixture(params=["llama", "qwen2", "qwen3"])
+def setup(request, setups):
+    return setups(request.param)
 
 
 def summed_logprob(model, sequence):
@@ -110,11 +122,34 @@ def agree_with_autograd(ours, model, loss):
         assert (ours[1][name] - gradient).norm() < 5e-3 * gradient.norm(), name
 
 
-@pytest.mark.parametrize("batches", [[EXAMPLES], [[example] for example in EXAMPLES]], ids=["packed", "accumulated"])
-def test_gradients_are_pefts(setup, batches):
-    model = with_adapter(setup.base, setup.start, is_trainable=True)
+def with_half_cache(model):
+    """Rounding keys and values as we do, it breaks a router's near-ties as we do."""
+
+    def attend(module, query, key, value, *rest, **options):
+        rounded = (x + (x.half().float() - x).detach() for x in (key, value))
+        return transformers.AttentionInterface()["sdpa"](module, query, *rounded, *rest, **options)
+
+    transformers.AttentionInterface.register("half_cache", attend)
+    transformers.AttentionMaskInterface.register("half_cache", transformers.AttentionMaskInterface()["sdpa"])
+    model.set_attn_implementation("half_cache")
+    return model
+
+
+@pytest.mark.parametrize(("model_type", "packed"), [*((name, True) for name in VARIETIES), ("llama", False)])
+def test_gradients_are_pefts(setups, model_type, packed):
+    setup, batches = setups(model_type), [EXAMPLES] if packed else [[example] for example in EXAMPLES]
+    model = with_half_cache(with_adapter(setup.base, setup.start, is_trainable=True))
     loss = -sum(summed_logprob(model, sequence) for (sequence,) in EXAMPLES) / 149
     agree_with_autograd(setup.gradient(setup.trainer(), batches, 1 / 149), model, loss)
+
+
+def test_a_router_that_trains_is_pulled_towards_an_even_load(setups):
+    setup, ((example,),) = setups("mixtral"), EXAMPLES[3:]
+    model = with_half_cache(with_adapter(setup.base, setup.start, is_trainable=True))
+    ours = setup.gradient(setup.trainer(balance=2), [[[example]]], 1 / 90)
+    layers = model(torch.tensor([example.tokens[:-1]]), output_router_logits=True).router_logits
+    balancing = 2 * torch.stack([load_balancing_loss_func((logits,), 5, 2) for logits in layers]).mean()
+    agree_with_autograd((ours[0] + balancing.item(), ours[1]), model, balancing - summed_logprob(model, example) / 90)
 
 
 def test_dpo_is_measured_against_the_adapter_that_it_started_from(setup):
