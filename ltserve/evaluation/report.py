@@ -71,7 +71,7 @@ def build(cases: list[Case], runs: list[Run], margin: float, chosen: list[Measur
         for run in runs
     ]
     lost_loss, compared = _lost_loss(cases, runs), len(runs) > 1
-    gates = _gates(rows, chosen, lost_loss) if compared else []
+    gates = _gates(rows, chosen, margin, lost_loss) if compared else []
     for measure, row in rows.items():
         if row.difference and measure in gates:
             row.gates, row.worse = True, measure.decline(row.difference.value) > margin + ROUNDING
@@ -128,21 +128,29 @@ def _lost_loss(cases: list[Case], runs: list[Run]) -> str:
     return f"the loss leaves out {len(reasons)} of the {len(cases)} cases, the first on line {line}: {reason}"
 
 
-def _gates(rows: dict[Measure, Row], chosen: list[Measure], lost_loss: str) -> list[Measure]:
+def _gates(rows: dict[Measure, Row], chosen: list[Measure], margin: float, lost_loss: str) -> list[Measure]:
     if missing := [measure for measure in chosen if measure not in rows]:
         why = lost_loss if missing[0] is Measure.LOSS else f"it applies to no case; the file has {some(rows)}"
         raise LtserveError(f"--metric {missing[0]} cannot gate, as {why}")
     if chosen:
         return chosen
     others = {measure: row for measure, row in rows.items() if measure is not Measure.LOSS}
-    if any(row.model.value or (row.baseline and row.baseline.value) for row in others.values()):
+    telling = [measure for measure, row in others.items() if _can_tell(measure, row, margin)]
+    if set(telling) - {Measure.JSON, Measure.TOOL}:  # which nonsense in the right form passes
         return list(others)
     if Measure.LOSS not in rows:
         raise LtserveError(
-            f"nothing tells the models apart: both score 0 on {some(others)}, and {lost_loss}; "
-            "give a --scorer that suits these answers"
+            "nothing tells the models apart: both are within the margin of 0 on "
+            f"{some([measure for measure in others if measure not in telling])}, and {lost_loss}; "
+            "give a --scorer that suits these answers, or choose a --metric"
         )
-    return [Measure.LOSS]
+    return [*telling, Measure.LOSS]
+
+
+def _can_tell(measure: Measure, row: Row, margin: float) -> bool:
+    """A rate that is within the margin of 0 cannot fall by more, however bad the model."""
+    least = margin + ROUNDING if measure.is_rate else 0
+    return any(abs(each.value) > least for each in (row.model, row.baseline) if each)
 
 
 def _warnings(model: Model) -> Iterator[str]:

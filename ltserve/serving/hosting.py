@@ -31,10 +31,14 @@ class Hosting:
                 await service.library.add_flagged()
                 await service.replica.start()
             on_open(catalog)
+            # A request gets its version as it joins the queue, so names are followed while the workers load.
+            await race(work(catalog), *([service.replica.run()] if service else []))
+
+        async def work(catalog: Catalog) -> None:
             await catalog.ready()
             on_ready(catalog)
-            if service:
-                await race(service.runner.run(), service.replica.run(), service.housekeeping.run())
+            if service := catalog.tuned:
+                await race(service.runner.run(), service.housekeeping.run())
             await asyncio.Event().wait()
 
         await race(*(runtime.run() for runtime in runtimes), offer())

@@ -47,6 +47,8 @@ class Housekeeping:
         if cascade and self._replica.registry:
             await self._replica.catch_up()
         promoted = self._promoted()
+        if cascade and self._replica.unread:
+            raise StorageFailed(f"A name may have a version that was trained on this file: {self._replica.unread}")
 
         def delete() -> None:
             file = self._files.get(file_id)
@@ -59,18 +61,21 @@ class Housekeeping:
 
     async def _expire(self) -> None:
         store, now, promoted = self._store, time.time(), self._promoted()
+        keep_checkpoints = None if self._replica.unread else self._keep_checkpoints  # a name may have any of them
 
         def expire() -> None:
             needed = self._in_use()
             files = [
                 file for file in store.files.values() if now > (self.expiry(file) or now) and file.id not in needed
             ]
-            oldest = now - (self._keep_checkpoints or now) * DAY
+            oldest = now - (keep_checkpoints or now) * DAY
             ended = (job for job in store.jobs.values() if job.status in ENDED and (job.finished_at or now) < oldest)
             found = (store.models.get(checkpoint.model) for job in ended for checkpoint in job.checkpoints)
             models = [model for model in found if model and model.digest not in promoted]
             if self._archive.expire() or files or models:
                 self._erase(files, models)
+            else:
+                store.sweep()  # for an adapter that requests were still using when it was deleted
             if store.limit:
                 store.measure()
 

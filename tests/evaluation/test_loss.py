@@ -76,6 +76,20 @@ def test_the_loss_gates_when_nothing_else_can(foreign, report, new, code):
     assert len(result["regressions"]) == (new > 2)
 
 
+@pytest.mark.parametrize(
+    ("rows", "reply", "gates"),
+    [
+        ([PAIR] * 49 + [PAIR | {"completion": "?"}], "?", ["loss"]),
+        ([PAIR | {"completion": '{"summary": "Fine"}'}], "{}", ["json", "loss"]),
+    ],
+)
+def test_a_lucky_match_or_the_right_form_does_not_open_the_gate(foreign, report, rows, reply, gates):
+    echo = echoing({"new": 3, "old": 2})
+    foreign.routes["/v1/completions"] = lambda body: echo(body) if body.get("echo") else {"choices": [{"text": reply}]}
+    result = report(foreign.url, rows, "--baseline", "old", code=1)
+    assert [name for name, row in result["measures"].items() if row["gates"]] == gates
+
+
 def test_the_loss_does_not_gate_beside_a_rate(foreign, report):
     foreign.routes["/v1/completions"] = echoing({"new": 3, "old": 2})
     result = report(foreign.url, [PAIR | {"completion": "?"}], "--baseline", "old")

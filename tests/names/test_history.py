@@ -1,6 +1,7 @@
 """A name's history against a plain model of it, and its folder through a kill at every write."""
 
 import random
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -68,6 +69,26 @@ def test_writers_at_the_same_time_lose_nothing(tmp_path):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda number: promote(tmp_path, str(number)), range(12)))
     assert sorted(Registry(tmp_path).read(key_of("n")).trail) == list(range(1, 13))
+
+
+def test_a_copy_has_the_weights_of_a_promotion_made_meanwhile(tmp_path):
+    promote(tmp_path, "old")
+    contents = iter(Registry(tmp_path).contents())
+    assert next(contents).suffix == ".json"
+    promote(tmp_path, "new")
+    assert {path.parent.name for path in contents} == Registry(tmp_path).read(key_of("n")).digests
+
+
+def test_a_missing_version_or_a_stray_file_stops_nothing(tmp_path):
+    for content in "old", "new":
+        promote(tmp_path / "restored", content)
+    restored, shared = Registry(tmp_path / "restored"), Registry(tmp_path)
+    shutil.rmtree(restored.weights(restored.read(key_of("n")).version(1).digest))
+    shared.absorb(restored)
+    assert shared.read(key_of("n")).live == 2
+    (shared.folder / "versions/.DS_Store").touch()
+    shared.change("n", lambda _: History("n"))
+    assert not list(shared.folder.glob("versions/*/*"))
 
 
 KILLED = """

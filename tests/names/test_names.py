@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.adapters import WEIGHTS, chat, chats, download, finish, jsonl, make_adapter, start_job
+from ltserve.serving.names.registry import key_of
+from tests.adapters import WEIGHTS, chat, chats, download, finish, jsonl, make_adapter, start_job, upload
 from tests.harness import BIN, refusal, run, serving, wait_until
 from tests.profiling.test_monitoring import samples
 from tests.serving import wire
+from tests.serving.test_lifecycle import suspended
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +137,36 @@ def test_a_bad_version_leaves_the_old_one_serving_and_raises_the_alert(tiny_pack
         copy.rename(tmp_path / "away")
         wait_until(lambda: "missing from the folder" in server.log)
         assert answer(server, "synced") == c
+
+
+def test_a_name_that_cannot_be_read_is_never_taken_for_none(first, shared):
+    file = upload(first.openai, b"{}")
+    change(first, "torn", "promote", model="a")
+    whole = (path := shared / f"ltserve-names/{key_of('torn')}.json").read_bytes()
+    calls = [("GET", "/v1/backup"), ("GET", "/v1/names/torn"), ("DELETE", f"/v1/files/{file.id}?cascade=true")]
+    try:
+        for spoil, fault in (path.unlink, "missing"), (path.touch, "damaged"):
+            spoil()
+            assert fault in first.http.get("/v1/names").json()["faults"][0]
+            for call in calls:
+                assert fault in wire.refusal(first.http.request(*call), 507)["message"]
+        assert "damaged" in first.http.delete("/v1/names/torn").json()["error"]["message"]
+        assert answer(first, "torn") == answer(first, "a")
+    finally:
+        path.write_bytes(whole)
+    assert all(first.http.request(*call).is_success for call in calls)
+    path.unlink()
+    assert first.http.delete("/v1/names/torn").is_success and not answer(first, "torn")
+
+
+def test_a_replica_follows_while_its_worker_loads(tiny_package, first, shared):
+    with serving(tiny_package, "--adapter-dir", shared, wait=False) as server:
+        wait_until(server.workers)
+        with suspended(server):
+            wait_until(lambda: server.status("/v1/models") == 200)
+            change(first, "early", "promote", model="a")
+            wait_until(lambda: server.status("/v1/models/early") == 200)
+            assert server.status("/health") == 503
 
 
 def test_a_restart_with_the_old_flags_never_undoes_a_promotion(tiny_package, adapters, first, tmp_path):

@@ -61,6 +61,14 @@ def test_a_deletion_leaves_none_of_the_text(tiny_package, tmp_path):
         job = finish(server, start_job(server, chats(4, seed=1), n_epochs=2))
         later = finish(server, start_job(server, chats(4), model=job.fine_tuned_model, n_epochs=1))
         wire.post(server, "/v1/names/n/promote", model=later.fine_tuned_model)
+        assert server.complete("Hi", model="n")
+        with suspended(server):  # so that the second has to wait
+            ahead = start_job(server, chats(4))
+            wait_until(lambda: server.jobs.retrieve(ahead.id).status == "running")
+            waiting = start_job(server, chats(4), model=job.fine_tuned_model)
+            wait_until(lambda: server.jobs.retrieve(waiting.id).status == "queued")
+            for each in waiting, ahead:
+                server.jobs.cancel(each.id)
         path = f"/v1/files/{job.training_file}?cascade=true"
         assert "A version of 'n'" in wire.refusal(server.http.delete(path))["message"]
         assert server.http.delete("/v1/names/n").is_success and server.http.delete(path).is_success
@@ -104,6 +112,8 @@ def test_old_things_go_but_never_what_a_name_points_to(tiny_package, tmp_path):
         wire.post(server, "/v1/names/n/rollback")
         fingerprints = {server.complete("Hi", model=model)["system_fingerprint"] for model in ("n", promoted)}
         assert len(fingerprints) == 1
+        (left := tmp_path / "adapters" / ("0" * 32)).mkdir()  # as by a deletion while requests were using it
+        wait_until(lambda: not left.exists())
 
 
 def test_the_disk_limit_refuses_more_until_something_is_deleted(tiny_package, tmp_path):

@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 from ltserve.serving import backup
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.service import Service
+from ltserve.spec.errors import StorageFailed
 
 _HEADERS = [
     (b"content-type", b"application/zip"),
@@ -33,4 +34,8 @@ class _Backup(Response):
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.get("/v1/backup")
     async def take_backup() -> Response:
+        if (replica := lifecycle.service.replica).registry:
+            await replica.catch_up()
+        if replica.unread:
+            raise StorageFailed(f"A backup would lack a name: {replica.unread}")
         return _Backup(lifecycle.service)

@@ -54,9 +54,8 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.get("/v1/names")
     async def names() -> Response:
         service = lifecycle.service
-        return json_response(
-            {"object": "list", "data": [_summary(service, each) for each in await service.names.all()]}
-        )
+        data = [_summary(service, each) for each in await service.names.all()]
+        return json_response({"object": "list", "data": data, "faults": list(service.replica.faults.values())})
 
     @app.get(NAME)
     async def history(request: Request) -> Response:

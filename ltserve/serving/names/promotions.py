@@ -11,7 +11,7 @@ from ltserve.serving.names.history import History, Origin, Signature, Version
 from ltserve.serving.names.registry import key_of
 from ltserve.serving.names.replica import Replica
 from ltserve.serving.tuning.library import Library, Taken
-from ltserve.spec.errors import InvalidRequest, NotFound
+from ltserve.spec.errors import InvalidRequest, NotFound, StorageFailed
 from ltserve.spec.request import Adapter
 
 
@@ -25,7 +25,9 @@ class Promotions:
         return sorted((each for each in self._replica.histories.values() if each.trail), key=lambda each: each.name)
 
     async def get(self, name: str) -> History:
-        return _existing(name, await self._latest(name))
+        if not (history := await self._latest(name)) and (fault := self._replica.faults.get(key_of(name))):
+            raise StorageFailed(fault)
+        return _existing(name, history)
 
     async def promote(
         self, name: str, source: str | None, share: float | None, signature: Signature, *, any_base: bool = False
@@ -61,11 +63,13 @@ class Promotions:
         return await self._change(name, lambda history: _existing(name, history).without(number, signature))
 
     async def delete(self, name: str) -> None:
-        if not (history := await self._latest(name)) and name in self._library.promoted:
-            return await self._library.retire(self._library.promoted[name])  # its history is lost
-        _existing(name, history)
-        await self._change(name, lambda _: History(name))
-        return None
+        served = self._library.promoted.get(name)
+        if served and not await self._replica.on_folder(lambda registry: registry.read(key_of(name))):
+            await self._library.retire(served)  # its history is lost, and not merely unreadable
+            await self._latest(name)  # which ends the fault
+        else:
+            await self.get(name)
+            await self._change(name, lambda _: History(name))
 
     async def load(self, name: str, source: str, *, any_base: bool) -> Model:
         """`load_lora_adapter`. It concerns this server alone, unless the name has a history: then it is a promotion."""

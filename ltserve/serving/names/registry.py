@@ -81,21 +81,23 @@ class Registry:
     def absorb(self, other: "Registry") -> None:
         """Moves its names here. Where both have a name, the other replicas are following ours, so that stays."""
         for history in other._histories():
-            adapters = [Adapter(each, str(other.weights(each))) for each in history.digests]
+            # A backup lacks a version that was forgotten while it was being taken.
+            adapters = [Adapter(each, str(path)) for each in history.digests if (path := other.weights(each)).exists()]
             self.change(history.name, lambda ours: ours or history, adapters)  # noqa: B023
             other._path(key_of(history.name)).unlink()
         shutil.rmtree(other.folder)
 
-    def contents(self) -> list[Path]:
-        """The names first, so that a copy made in this order has all the weights that they speak of."""
-        return [*self._files(), *self.folder.glob("versions/*/adapter_*")]
+    def contents(self) -> Iterator[Path]:
+        """The weights are listed only once the names have been copied, so a copy has all that they speak of."""
+        yield from self._files()
+        yield from list(self.folder.glob("versions/*/adapter_*"))
 
     def _sweep(self) -> None:
         """Under the lock, where nobody is writing. A name that cannot be read may need any version."""
         with suppress(LtserveError):
             needed = set().union(*(history.digests for history in self._histories()))
             for folder in (self.folder / "versions").iterdir():
-                if folder.name not in needed:
+                if folder.name not in needed and folder.is_dir():
                     shutil.rmtree(folder)
         for draft in self.folder.glob("**/.*.tmp"):
             draft.unlink()

@@ -44,6 +44,11 @@ class Replica:
         self._turn = asyncio.Lock()  # or an older reading could be applied after a newer
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="names")  # a mount that hangs takes only this one
 
+    @property
+    def unread(self) -> str | None:
+        """Why `histories` may lack a name, if it may."""
+        return next((fault for key, fault in self.faults.items() if key not in self.histories), None)
+
     async def start(self) -> None:
         """Before the first request."""
         if self._shared and self._store.chosen and (own := Registry(self._store.folder)).folder.exists():
@@ -84,10 +89,10 @@ class Replica:
 
     async def follow(self, key: str) -> History | None:
         async with self._turn:
+            history = None
             try:
                 history = await self.on_folder(lambda registry: registry.read(key))
                 if history is None:
-                    self.histories.pop(key, None)
                     lost = [name for name in self._library.promoted if key_of(name) == key]
                     self._report(key, f"the history of {lost[0]!r} is missing from the folder" if lost else None)
                 else:
@@ -95,7 +100,9 @@ class Replica:
                     self._report(key, await self._apply(history))
             except LtserveError as error:
                 self._report(key, str(error))
-            return self.histories.get(key)
+            if history is None:  # an earlier reading may be out of date
+                self.histories.pop(key, None)
+            return history
 
     async def on_folder(self, work: Callable[[Registry], T]) -> T:
         if not (registry := self.registry):

@@ -71,7 +71,8 @@ class Runner:
     async def _check(self, job: Job) -> None:
         if plan := await self._plan(job, "validating_files"):
             self._engine.lender.grant(plan.job)  # so one that could never fit does not wait its turn to hear so
-            self._checked = {job.id: plan}
+            # One that has to wait may be cancelled, and its plan would keep the adapter that it starts from on disk.
+            self._checked = {} if self._training.locked() else {job.id: plan}
             notes = [event(note, "warn" if warning else "info") for warning, note in plan.data.notes()]
             await self._jobs.update(job.id, ["validating_files"], notes, status="queued", recipe=plan.recipe)
 
