@@ -76,9 +76,13 @@ class Server:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True)
 
     @cached_property
+    def lenient(self):
+        """For OpenAI's own replies that its SDK's types lack: a paused job, base64, a chunk with no finish reason."""
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @property
     def jobs(self):
-        """For a job that may be paused, which the SDK's types lack though OpenAI's own replies have it."""
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0).fine_tuning.jobs
+        return self.lenient.fine_tuning.jobs
 
     @cached_property
     def model(self):

@@ -106,7 +106,9 @@ def test_swapped_weights_fail_their_checksum(tiny_package, tmp_path):
 
 
 def test_a_package_that_needs_less_loads_quietly(tiny_package, tmp_path):
-    with serving(rewrite(tiny_package, tmp_path / "modest.pt2", needing(cpu_features=[]))) as server:
+    with serving(
+        rewrite(tiny_package, tmp_path / "modest.pt2", needing(cpu_features=[])), "--no-log-requests"
+    ) as server:
         assert server.complete("Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
         assert [line.split()[0] for line in server.log.splitlines()] == ["Device:", "Workers", "Serving"]
 

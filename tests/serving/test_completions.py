@@ -25,7 +25,7 @@ def test_the_sdk_gets_one_answer_streamed_and_not(smol_server):
     request = {"model": smol_server.model, "prompt": "The capital of France is", "temperature": 0}
     whole = smol_server.openai.completions.create(**request)
     assert whole.choices[0].text.startswith(" Paris")
-    chunks = smol_server.openai.completions.create(**request, stream=True)
+    chunks = smol_server.lenient.completions.create(**request, stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
 
 

@@ -54,7 +54,7 @@ def folder():
 
 
 def embed(server, texts, **options):
-    reply = server.openai.embeddings.create(model="embedder", input=texts, extra_body=options)
+    reply = server.lenient.embeddings.create(model="embedder", input=texts, extra_body=options)
     assert [each.index for each in reply.data] == list(range(len(reply.data)))
     return np.array([each.embedding for each in reply.data], np.float32)
 
