@@ -75,6 +75,8 @@ def test_embeddings_are_sentence_transformers_and_the_same_in_any_company(server
 
 def test_every_encoding_gives_the_same_numbers(server, theirs):
     reply = post(server, EMBEDDINGS, input=TEXTS[9])
+    strictly = server.openai.embeddings.create(model="embedder", input=TEXTS[9], encoding_format="float")
+    assert strictly.data[0].embedding == reply["data"][0]["embedding"]
     floats, ids = reply["data"][0]["embedding"], theirs.tokenizer.encode(TEXTS[9])
     assert (reply["model"], reply["usage"]) == ("embedder", {"prompt_tokens": len(ids), "total_tokens": len(ids)})
     assert post(server, "/tokenize", model="embedder", prompt=TEXTS[9])["tokens"] == ids

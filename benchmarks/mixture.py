@@ -1,0 +1,102 @@
+"""A mixture of experts beside transformers in float32, in turns. Ours is timed over HTTP, and theirs in this process.
+
+Usage: python benchmarks/mixture.py SOURCE PACKAGE... [--rounds 3]      Packages of SOURCE, in any formats.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import httpx
+import numpy as np
+import torch
+import transformers
+from servers import running
+
+from ltserve.package.reader import Package
+from ltserve.worker.weights import held_bytes
+
+PROMPT, NEW = 512, 48
+TEXT = (Path(__file__).parents[1] / "LICENSE").read_text()
+
+
+def bandwidth() -> float:
+    """Bytes a second that all cores read."""
+    data, seconds = torch.from_numpy(np.ones(2**28, np.float32)), []
+    for _ in range(15):
+        began = time.perf_counter()
+        data.sum()
+        seconds.append(time.perf_counter() - began)
+    return data.nbytes / statistics.median(seconds)
+
+
+def active_bytes(package: Package, top_k: int) -> float:
+    """What one token reads. The embedding counts as the head, to which it is tied."""
+    weights = package.native().ranks[0].weights
+    return sum(held_bytes(spec) * (top_k / spec.stacked if spec.stacked > 1 else 1) for spec in weights)
+
+
+def ours(address: str, ids: list[int], new: int) -> list[float]:
+    """When each token came, from the start."""
+    body = {"prompt": ids, "max_tokens": new, "ignore_eos": True, "temperature": 0, "return_token_ids": True}
+    with httpx.Client(timeout=600) as client:
+        began, times = time.perf_counter(), []
+        with client.stream("POST", f"http://{address}/v1/completions", json=body | {"stream": True}) as reply:
+            for line in reply.raise_for_status().iter_lines():
+                if line.startswith("data: {"):
+                    times += [time.perf_counter() - began] * len(json.loads(line[6:])["choices"][0]["token_ids"])
+    return times
+
+
+@torch.inference_mode()
+def theirs(model: transformers.PreTrainedModel, kind: str, ids: list[int], new: int) -> list[float]:
+    model.set_experts_implementation(kind)
+    began, times, tokens, cache = time.perf_counter(), [], torch.tensor([ids]), transformers.DynamicCache()
+    for _ in range(new):
+        tokens = model(tokens, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+        times.append(time.perf_counter() - began)
+    return times
+
+
+def main(source: str, packages: list[str], rounds: int) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    text = transformers.AutoTokenizer.from_pretrained(source)(TEXT).input_ids
+    peers = {f"transformers, {kind}": partial(theirs, model, kind) for kind in ("eager", "grouped_mm")}
+    decode, prefill, limits = defaultdict(list), defaultdict(list), []
+    with ExitStack() as stack:
+        options = "--no-log-requests", "--max-model-len", "1024", "--max-adapters", "0"
+        runners = {each: partial(ours, stack.enter_context(running(each, *options))[0]) for each in packages} | peers
+        for run in runners.values():
+            run(text[-64:], 2)
+        for turn in range(rounds):
+            ids = text[300 + 101 * turn :]  # so that no prefix cache helps
+            for name, run in runners.items():
+                limits.append(bandwidth())
+                times = run(ids[:8], NEW)
+                decode[name].append((NEW - 1) / (times[-1] - times[0]))
+                prefill[name].append(PROMPT / run(ids[8 : 8 + PROMPT], 1)[0])
+
+    limit = statistics.median(limits)
+    rates = {name: [statistics.median(each[name]) for each in (decode, prefill)] for name in runners}
+    best = [max(rates[name][i] for name in peers) for i in range(2)]
+    print(f"memory reads {limit / 1e9:.1f} GB/s")
+    for name, (decoding, prefilling) in rates.items():
+        size = 0 if name in peers else active_bytes(Package.open(Path(name)), model.config.num_experts_per_tok)
+        print(
+            f"{name:32} decode {decoding:5.1f} tok/s ({decoding / best[0]:.2f}x)  "
+            f"prefill {prefilling:5.0f} tok/s ({prefilling / best[1]:.2f}x)"
+            + ("" if name in peers else f"  {size / 1e6:.0f} MB a token, {decoding * size / limit:.0%} of bandwidth")
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source")
+    parser.add_argument("packages", nargs="+")
+    parser.add_argument("--rounds", type=int, default=3)
+    main(**vars(parser.parse_args()))
