@@ -72,6 +72,19 @@ def oracle(source):
     return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 
 
+def with_half_cache(model):
+    """Rounding keys and values as we do, it breaks a router's near-ties as we do."""
+
+    def attend(module, query, key, value, *rest, **options):
+        rounded = (x + (x.half().float() - x).detach() for x in (key, value))
+        return transformers.AttentionInterface()["sdpa"](module, query, *rounded, *rest, **options)
+
+    transformers.AttentionInterface.register("half_cache", attend)
+    transformers.AttentionMaskInterface.register("half_cache", transformers.AttentionMaskInterface()["sdpa"])
+    model.set_attn_implementation("half_cache")
+    return model
+
+
 @torch.no_grad()
 def oracle_logprobs(model, ids):
     """Of each token after the first."""

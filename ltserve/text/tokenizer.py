@@ -7,12 +7,15 @@ from functools import cache
 from typing import Any
 
 import tokenizers
-from msgspec import Struct, structs
+from msgspec import Raw, Struct, json, structs
 from tokenizers import normalizers
 
 from ltserve.spec.errors import InvalidRequest, LtserveError
 from ltserve.text.files import read_json, read_text
 from ltserve.text.pieces import PieceDecoder
+
+_IMAGE_TOKEN = "<image_soft_token>"
+"""Gemma 3's tokenizer ends with it, and its text models have no row for it. So it is plain text."""
 
 
 class _TokenizerFile(Struct):
@@ -119,7 +122,7 @@ def check_fits(backend: tokenizers.Tokenizer, vocab_size: int) -> None:
 def load_backend(files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
     source = read_text(files, "tokenizer.json")
     try:
-        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(source)
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(_without_image_token(source))
     except Exception as error:  # the library raises nothing narrower
         raise LtserveError(f"tokenizer.json is not valid: {error}") from None
     # Training scripts leave these behind, and they would silently change prompts.
@@ -129,13 +132,23 @@ def load_backend(files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
     # Some checkpoints list their newest tokens in the config alone.
     listed = read_json(files, "tokenizer_config.json", _TokenizerConfig).added_tokens_decoder
     for token_id in sorted(listed.keys() - backend.get_added_tokens_decoder().keys()):
-        token = listed[token_id]
+        if (token := listed[token_id]).content == _IMAGE_TOKEN and token_id == max(listed):
+            continue
         backend.add_tokens([tokenizers.AddedToken(**structs.asdict(token))])
         if (actual := backend.token_to_id(token.content)) != token_id:
             raise LtserveError(
                 f"tokenizer_config.json gives {token.content!r} the id {token_id}, but tokenizer.json makes it {actual}"
             )
     return backend
+
+
+def _without_image_token(source: str) -> str:
+    if _IMAGE_TOKEN not in source:
+        return source
+    fields = json.decode(source, type=dict[str, Raw])
+    added = json.decode(fields["added_tokens"])
+    kept = added[:-1] if added[-1]["content"] == _IMAGE_TOKEN else added
+    return json.encode(fields | {"added_tokens": kept}).decode()
 
 
 def _named_tokens(files: Mapping[str, bytes]) -> dict[str, str]:

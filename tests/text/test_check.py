@@ -1,9 +1,11 @@
 import pytest
+import tokenizers
 
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.request import Sampling
 from ltserve.text import check
 from ltserve.text.defaults import GenerationDefaults
+from ltserve.text.tokenizer import Tokenizer
 from tests.text.conftest import edited
 
 VOCAB_SIZE = 512
@@ -19,6 +21,19 @@ def test_the_head_needs_a_row_for_every_token(checkpoint):
     check(checkpoint.files, size)
     with pytest.raises(LtserveError, match=f"the id {size - 1}, but the model has only {size - 1}"):
         check(checkpoint.files, size - 1)
+
+
+def test_gemmas_image_token_needs_none(checkpoint):
+    size, backend = len(checkpoint.theirs), tokenizers.Tokenizer.from_str(checkpoint.files["tokenizer.json"].decode())
+    backend.add_special_tokens([image := "<image_soft_token>"])
+    files = checkpoint.files | {"tokenizer.json": backend.to_str().encode()}
+    files = edited(
+        files, "tokenizer_config.json", added_tokens_decoder={str(backend.token_to_id(image)): {"content": image}}
+    )
+    check(files, size)
+    assert Tokenizer(files).encode(image, add_special_tokens=False) == checkpoint.ours.encode(
+        image, add_special_tokens=False
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from array import array
 import msgspec
 import pytest
 import torch
-import transformers
 from torch.nn import functional
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
@@ -27,7 +26,7 @@ from ltserve.training.optimizer import Optimizer
 from ltserve.training.trainer import Trainer
 from ltserve.worker.weights import prepare
 from tests.adapters import everything, make_adapter, tensors, with_adapter
-from tests.checkpoints import VARIETIES, make_checkpoint, random_ids
+from tests.checkpoints import VARIETIES, make_checkpoint, random_ids, with_half_cache
 
 RECORD = msgspec.json.encode(Record("base", "", "", None, None, {}, 1)).decode()
 PREFIX = random_ids(45)
@@ -120,19 +119,6 @@ def agree_with_autograd(ours, model, loss):
     assert ours[1].keys() == theirs.keys()
     for name, gradient in theirs.items():
         assert (ours[1][name] - gradient).norm() < 5e-3 * gradient.norm(), name
-
-
-def with_half_cache(model):
-    """Rounding keys and values as we do, it breaks a router's near-ties as we do."""
-
-    def attend(module, query, key, value, *rest, **options):
-        rounded = (x + (x.half().float() - x).detach() for x in (key, value))
-        return transformers.AttentionInterface()["sdpa"](module, query, *rounded, *rest, **options)
-
-    transformers.AttentionInterface.register("half_cache", attend)
-    transformers.AttentionMaskInterface.register("half_cache", transformers.AttentionMaskInterface()["sdpa"])
-    model.set_attn_implementation("half_cache")
-    return model
 
 
 @pytest.mark.parametrize(("model_type", "packed"), [*((name, True) for name in VARIETIES), ("llama", False)])
