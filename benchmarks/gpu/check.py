@@ -22,8 +22,10 @@ from ltserve.host.files import atomic_write
 
 DECODE_TARGETS = {"bf16": 0.75, "fp8": 0.65, "nvfp4": 0.45}  # of the copy bandwidth
 PREFILL_TARGET, TRAINING_TARGET = 0.6, 1.5  # of cuBLAS, and of PEFT
+SPARSE_TARGET = 0.9  # of `torch.bmm`, over the six products of an experts layer
 MOST_UNACCOUNTED = 0.05
 MOST_NATS = 0.05  # between our log-probabilities and those of transformers in bfloat16, on average
+PARITY_TESTS = "kernels", "model", "sparse"
 BUILD_SHARE, LEAST_SECONDS = 0.6, 20  # of the time; for a timed part
 
 
@@ -75,12 +77,12 @@ def run_parts(parts: Parts, folder: Path, device: str, seconds: float) -> None:
 
     with ThreadPoolExecutor(8) as pool:  # nothing is timed meanwhile
         tests = "pytest", "-q", "--tb=short", "-m", "" if gpu else "not slow"
-        parity = *tests, "-n", 4 if gpu else 1, "tests/gpu/test_kernels.py", "tests/gpu/test_model.py"
+        parity = *tests, "-n", 4 if gpu else 1, *(f"tests/gpu/test_{name}.py" for name in PARITY_TESTS)
         pool.submit(parts.run, "kernel and model parity", built, *parity, TRITON_INTERPRET=str(int(not gpu)))
         ranks = *tests, "-m", "", "tests/gpu/test_package.py", "-k", "tp"
         pool.submit(parts.run, "two ranks", built, *ranks, LT_TEST_DEVICE=device)
         build(pool)
-    timed = ["roofs", *(f"serve {name}" for name in DECODE_TARGETS), "transformers", "peft"]
+    timed = ["roofs", "sparse", *(f"serve {name}" for name in DECODE_TARGETS), "transformers", "peft"]
     for name in timed:  # each leaves the rest some time, in case it hangs
         parts.measure(name, end - LEAST_SECONDS * timed[::-1].index(name))
 
@@ -107,6 +109,7 @@ def judge(figures: dict[str, Any], *, speeds: bool) -> list[tuple[str, float | N
         ("bf16 decode, of compiled transformers", ratio("bf16 tokens/s", "transformers tokens/s"), 1),
         ("bf16 prefill, of cuBLAS", ratio("bf16 prefill FLOP/s", "product FLOP/s"), PREFILL_TARGET),
         ("LoRA training, of PEFT", ratio("training tokens/s", "peft tokens/s"), TRAINING_TARGET),
+        ("block-sparse products, of bmm", figures.get("slowest sparse layer, of bmm"), SPARSE_TARGET),
     ]
     rows = [(name, value, f"at most {bound}", value is not None and value <= bound) for name, value, bound in most]
     for name, value, bound in least:

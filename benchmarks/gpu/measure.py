@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.sparse import SPARSITIES, by_sparsity, six_products
 from ltserve.host import accelerators
 from ltserve.kernels import build, device, library, ops
 from ltserve.kernels.device import Device
@@ -29,6 +30,8 @@ GPU = DEVICE == "cuda"
 CONFIG, MODEL = models.LLAMA_3_8B if GPU else models.TINY, FOLDER / "model"
 PROMPT, DECODED, EXAMPLE = (2048, 128, 512) if GPU else (256, 64, 64)  # tokens
 EXAMPLES, STEPS, RANK = 8, 4, 8
+# Tokens, width, an expert's width, and experts: those of MegaBlocks' benchmark.
+EXPERT_LAYERS = [(65536, 512, 2048, 64), (32768, 768, 3072, 64), (8192, 1024, 4096, 64), (8192, 4096, 16384, 4)]
 
 
 def say(figures: dict[str, Any]) -> None:
@@ -92,6 +95,17 @@ def roofs() -> None:
             ours = seconds(lambda x=x: ops.linear(x, packed, None, "bf16", len(weight)), 10)
             theirs = seconds(lambda x=x: x.bfloat16() @ weight.T, 10)
             say({f"our product's time on {len(x)} tokens, of the library's": ours / theirs})
+
+
+def sparse() -> None:
+    shares = []
+    for layer in EXPERT_LAYERS if GPU else [(256, 64, 128, 2)]:
+        rows = list(six_products(layer, DEVICE, 128, 3))
+        say({f"sparse {name} at {layer}, of bmm": theirs / ours for name, ours, theirs in rows})
+        shares.append(sum(row[2] for row in rows) / sum(row[1] for row in rows))
+    say({"slowest sparse layer, of bmm": min(shares)})
+    for name, times in by_sparsity(8192 if GPU else 256, DEVICE, 128, 3):
+        say({f"{name}'s time at sparsity {SPARSITIES[i]}, of that at 0": times[i] / times[0] for i in (1, 2, 3)})
 
 
 def serve(quant: str) -> None:
@@ -165,4 +179,5 @@ def peft() -> None:
     say({"peft tokens/s": ids.numel() / seconds(step)})
 
 
-{part.__name__: part for part in (checkpoint, compile, roofs, serve, transformers, peft)}[sys.argv[3]](*sys.argv[4:])
+PARTS = checkpoint, compile, roofs, sparse, serve, transformers, peft
+{part.__name__: part for part in PARTS}[sys.argv[3]](*sys.argv[4:])

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from ltserve.kernels import device, ops
 from ltserve.kernels.device import Device
+from ltserve.kernels.triton import sparse
 from ltserve.spec.target import Target
 
 WIDTH, HEADS, KV_HEADS, DIM, VOCAB = 4096, 32, 8, 128, 128256
@@ -41,6 +42,13 @@ def for_cache(kv_dtype):
     for tokens in 7, 700:
         pages = torch.empty(3, *shape, dtype=dtype)
         ops.attention(floats(tokens, QKV), pages, ints(tokens), ints(tokens), ints(3, 5), HEADS, KV_HEADS)
+
+
+def for_blocks(side, dtype):
+    blocks, dense = torch.empty(5, side, side, dtype=dtype), torch.empty(1024, 1024, dtype=dtype)
+    for ours, theirs in (blocks, dense), (blocks.mT, dense.T):
+        sparse.dsd(ours, ints(9), ints(5), ints(5), theirs, theirs)
+        sparse.sdd(dense, theirs, ints(5), ints(5), blocks)
 
 
 def the_rest():
@@ -72,6 +80,8 @@ def main(arch, *formats):
             for_format(name)
         for kv_dtype in ["auto", "fp8"] if "fp8" in formats else ["auto"]:
             for_cache(kv_dtype)
+        for side, dtype in (128, torch.float16), (16, torch.float32):
+            for_blocks(side, dtype)
         the_rest()
     if Target(arch).has_bf16:
         with device.using(Device(Target(arch), precision="tf32")):

@@ -124,6 +124,25 @@ struct Sampling {
   double draw;  // uniform in [0, 1)
 };
 
+// A float matrix, or its transpose: one of the steps is 1.
+struct Strided {
+  float* data;
+  int64_t row_step, column_step;
+
+  Strided at(int64_t row, int64_t column) const {
+    return {data + row * row_step + column * column_step, row_step, column_step};
+  }
+  Strided transposed() const { return {data, column_step, row_step}; }
+};
+
+// Square blocks that follow each other in memory.
+struct Blocks {
+  Strided first;
+  int64_t count, size;
+
+  Strided operator[](int64_t i) const { return {first.data + i * size * size, first.row_step, first.column_step}; }
+};
+
 struct Kernels {
   const char* name;
   void (*pack)(const Unpacked& weight, Matrix packed);
@@ -148,6 +167,11 @@ struct Kernels {
                         float* d_qkv);
   // Adds to `d_qkv`.
   void (*attention_backward)(const float* qkv, const float* d_out, Heads heads, const Path& path, float* d_qkv);
+
+  // Entry i of a block row is in block column `columns[i]`, and is `left[places[i]]`.
+  void (*dsd)(Blocks left, const int32_t* offsets, const int32_t* columns, const int32_t* places, int64_t block_rows,
+              Strided right, int64_t width, Strided out);
+  void (*sdd)(Strided left, Strided right, int64_t depth, const int32_t* rows, const int32_t* columns, Blocks out);
 };
 
 extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16, neon;

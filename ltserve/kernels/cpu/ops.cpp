@@ -11,6 +11,7 @@
 #include "backward_ops.h"
 #include "collective_ops.h"
 #include "meter_ops.h"
+#include "sparse_ops.h"
 #include "threads.h"
 
 namespace lt {
@@ -221,6 +222,7 @@ TORCH_LIBRARY(ltserve, m) {
   define_backward_ops(m);
   define_collective_ops(m);
   define_meter_ops(m);
+  define_sparse_ops(m);
 }
 
 TORCH_LIBRARY_IMPL(ltserve, CPU, m) {

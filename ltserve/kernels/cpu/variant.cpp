@@ -4,6 +4,7 @@
 #include "linear_backward.h"
 #include "rowwise_backward.h"
 #include "sample.h"
+#include "sparse.h"
 
 #define LT_QUOTE(name) #name
 #define LT_NAME(name) LT_QUOTE(name)
@@ -13,6 +14,7 @@ namespace lt {
 const Kernels LT_VARIANT{
     LT_NAME(LT_VARIANT), pack, embed, linear, add_norm, gated_act, rope, attention, log_softmax, sample,
     linear_backward, lora_backward, add_norm_backward, gated_act_backward, rope_backward, attention_backward,
+    dsd, sdd,
 };
 
 }  // namespace lt

@@ -1,0 +1,158 @@
+"""The sparse matrix, its conversions, and the ops that touch only its data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ltserve.kernels.sparse.topology import Topology, grid, rows_from
+
+
+class Matrix:
+    """Blocked CSR: `data[i]` is the square at block row `row_indices[i]` and block column `column_indices[i]`.
+
+    A transpose has the data and the indices of the matrix that it came from.
+    """
+
+    _topology: Topology
+    _data: Tensor
+
+    def __init__(
+        self, size: Sequence[int], data: Tensor, row_indices: Tensor, column_indices: Tensor, offsets: Tensor
+    ) -> None:
+        _check_data(data, column_indices.numel(), _blocking(data))
+        given = (each.to(data.device) for each in (row_indices, column_indices, offsets))
+        self._topology, self._data = Topology.checked(size, data.shape[1], *given), data
+
+    @property
+    def data(self) -> Tensor:
+        return self._data
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._topology.shape)
+
+    @property
+    def blocking(self) -> int:
+        return self._topology.blocking
+
+    @property
+    def nnz(self) -> int:
+        """Of elements, not of blocks."""
+        return self._data.numel()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._data.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.device
+
+    # Copies, since a GPU's kernels trust ours.
+    @property
+    def row_indices(self) -> Tensor:
+        return self._topology.stored.rows.clone()
+
+    @property
+    def column_indices(self) -> Tensor:
+        return self._topology.stored.columns.clone()
+
+    @property
+    def offsets(self) -> Tensor:
+        return self._topology.stored.offsets.clone()
+
+    @property
+    def grad(self) -> "Matrix | None":
+        return None if self._data.grad is None else self.with_data(self._data.grad)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Matrix":
+        self._data.requires_grad_(requires_grad)
+        return self
+
+    def is_contiguous(self) -> bool:
+        """It is not a transpose."""
+        return not self._topology.transposed
+
+    def t(self) -> "Matrix":
+        return _matrix(self._topology.t(), self._data)
+
+    def with_data(self, data: Tensor) -> "Matrix":
+        """The same blocks with other values. No index is checked or sorted again."""
+        _check_data(data, len(self._data), self.blocking)
+        return _matrix(self._topology if data.device == self.device else self._topology.to(data.device), data)
+
+    def to(self, *arguments: Any, **options: Any) -> "Matrix":
+        """As `Tensor.to`."""
+        return self.with_data(self._data.to(*arguments, **options))
+
+    def clone(self) -> "Matrix":
+        return self.with_data(self._data.clone())
+
+    def __repr__(self) -> str:
+        return f"Matrix({tuple(self.shape)}, {len(self._data)} blocks of {self.blocking}, {self.dtype}, {self.device})"
+
+
+def to_sparse(x: Tensor, blocking: int = 1) -> Matrix:
+    """Keeps each block that is not all zeros."""
+    blocks = _blocked(x, blocking)
+    rows, columns = (blocks != 0).any(3).any(2).nonzero().unbind(1)
+    return _matrix(Topology.of(x.shape, blocking, rows, columns), blocks[rows, columns].contiguous())
+
+
+def to_dense(x: Matrix) -> Tensor:
+    if not x.is_contiguous():
+        return to_dense(x.t()).T
+    out, listing = x.data.new_zeros(x.shape), x._topology.by_row
+    _blocked(out, x.blocking)[listing.rows, listing.columns] = x.data
+    return out
+
+
+def mul(a: Matrix, b: Matrix) -> Matrix:
+    """Element by element, of two matrices that have the same blocks."""
+    ours, theirs = a._topology.by_row, b._topology.by_row
+    if (a.shape, a.data.shape, a.device) != (b.shape, b.data.shape, b.device):
+        raise ValueError(f"mul needs two matrices with the same blocks, not {a} and {b}")
+    if ours is not theirs and (differ := (ours.rows != theirs.rows) | (ours.columns != theirs.columns)).any():
+        raise ValueError(f"mul needs two matrices with the same blocks, and {int(differ.sum())} of these lie elsewhere")
+    if a.is_contiguous() == b.is_contiguous():
+        return a.with_data(a.data * b.data)
+    places = (b._topology.by_row if a.is_contiguous() else b._topology.by_column).places
+    return a.with_data(a.data * b.data[places].mT)
+
+
+def sum(x: Matrix) -> Tensor:
+    return x.data.sum()
+
+
+def ones_like(x: Matrix) -> Matrix:
+    return x.with_data(torch.ones_like(x.data))
+
+
+def row_indices(shape: Sequence[int], data: Tensor, offsets: Tensor, column_indices: Tensor) -> Tensor:
+    """What plain blocked CSR lacks, for `Matrix`."""
+    return rows_from(offsets, grid(shape, _blocking(data))[0], column_indices.numel()).int()
+
+
+def _matrix(topology: Topology, data: Tensor) -> Matrix:
+    matrix = object.__new__(Matrix)
+    matrix._topology, matrix._data = topology, data
+    return matrix
+
+
+def _blocked(x: Tensor, blocking: int) -> Tensor:
+    """A view as `[block rows, block columns, blocking, blocking]`."""
+    height, width = grid(x.shape, blocking)
+    return x.view(height, blocking, width, blocking).transpose(1, 2)
+
+
+def _blocking(data: Tensor) -> int:
+    if data.dim() != 3:
+        raise ValueError(f"data must have the shape (blocks, side, side), not {tuple(data.shape)}")
+    return data.shape[1]
+
+
+def _check_data(data: Tensor, blocks: int, blocking: int) -> None:
+    if data.shape != (blocks, blocking, blocking):
+        raise ValueError(f"data must have the shape {(blocks, blocking, blocking)}, not {tuple(data.shape)}")
