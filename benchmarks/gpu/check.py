@@ -25,7 +25,7 @@ PREFILL_TARGET, TRAINING_TARGET = 0.6, 1.5  # of cuBLAS, and of PEFT
 SPARSE_TARGET = 0.9  # of `torch.bmm`, over the six products of an experts layer
 MOST_UNACCOUNTED = 0.05
 MOST_NATS = 0.05  # between our log-probabilities and those of transformers in bfloat16, on average
-PARITY_TESTS = "kernels", "model", "sparse"
+PARITY_TESTS = "kernels", "experts", "model", "sparse"
 BUILD_SHARE, LEAST_SECONDS = 0.6, 20  # of the time; for a timed part
 
 

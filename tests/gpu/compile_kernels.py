@@ -17,6 +17,7 @@ from ltserve.kernels.triton import sparse
 from ltserve.spec.target import Target
 
 WIDTH, HEADS, KV_HEADS, DIM, VOCAB = 4096, 32, 8, 128, 128256
+EXPERTS = 8
 QKV = (HEADS + 2 * KV_HEADS) * DIM
 
 
@@ -35,6 +36,11 @@ def for_format(name):
         adapters = ops.Adapters(ints(tokens), floats(8, 1000), ints(8, 7, ops.LORA_WORDS))
         ops.linear(floats(tokens, WIDTH), packed, floats(QKV), name, QKV, adapters, range(3))
     ops.linear_backward(floats(700, QKV), packed, name, WIDTH)
+    experts, ours = torch.empty(EXPERTS * len(packed), dtype=torch.uint8), device.ops()
+    for tokens in 7, 700:
+        adapters = ints(tokens), floats(8, 1000), ints(8, 7, ops.LORA_WORDS), 3
+        ours.lt_expert_linear(floats(tokens, WIDTH), ints(tokens, 2), experts, name, QKV, WIDTH, 0, EXPERTS, *adapters)
+    ours.expert_linear_backward(floats(700, 2 * QKV), ints(700, 2), experts, name, WIDTH, 0, EXPERTS)
 
 
 def for_cache(kv_dtype):
@@ -61,6 +67,11 @@ def the_rest():
     ops.tree_attention_backward(qkv, x, x, ints(7), ints(7), HEADS, KV_HEADS, "auto")
     ops.label_slopes(ops.log_softmax(logits), ints(7, 1).long(), floats(7, 1))
     ours.sample(logits, floats(7, 5).double())
+    weights, chosen = ours.lt_route(floats(7, EXPERTS), 2, 1, 0)
+    ours.lt_combine(floats(7, 2 * WIDTH), weights)
+    factors, entries = floats(1, EXPERTS * 8 * (WIDTH + QKV)), torch.tensor([[[0, 8, 0, QKV, 0]]]).int()
+    d_out, d_x = floats(7, 2 * QKV), floats(7, 2 * WIDTH)
+    ours.expert_lora_backward(d_out, x, chosen, WIDTH, 0, EXPERTS, factors, entries, 0, factors[0], d_x)
 
 
 def main(arch, *formats):

@@ -51,7 +51,7 @@ def test_every_kernel_compiles_and_fits(arch, formats):
     assert [kernel for kernel in kernels if kernel["shared"] > room] == []
     # A step of few tokens has the bits of a step of many only if both multiply with the same kind of instruction.
     for kernel in kernels:
-        if instruction and kernel["name"] in ("product_kernel", "attention_kernel"):
+        if instruction and kernel["name"] in ("product_kernel", "expert_product_kernel", "attention_kernel"):
             assert kernel["products"]
             assert all(name.startswith(instruction) for name in kernel["products"]), kernel
 

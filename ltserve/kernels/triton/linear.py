@@ -15,7 +15,7 @@ from ltserve.kernels.triton.launch import half, halved, launch, narrowed, stages
 from ltserve.kernels.triton.lora import LORA_TOKENS, NO_SLOT, expanded, next_slot
 from ltserve.kernels.triton.weights import decoded, factors_of, section
 
-_FEW_TILE, _MANY_TILE = (16, 64), (128, 128)  # tokens and outputs. The second's two sums take half of the registers
+FEW_TILE, MANY_TILE = (16, 64), (128, 128)  # tokens and outputs. The second's two sums take half of the registers
 _PROGRAMS = 384  # that one token should give work to: about three for each multiprocessor of an H100
 _LEAST_SPAN = 4  # tiles
 _ROUND_TOKENS, _FINISH_COLUMNS = 32, 128
@@ -56,6 +56,29 @@ def finished(total: tl.tensor, packed: tl.tensor, bias: tl.tensor, n: tl.tensor,
     return total * factor if bias is None else tl.fma(total, factor, tl.load(bias + n)[None, :])
 
 
+@triton.jit
+def with_tile(
+    summed: tl.tensor, x: tl.tensor, x_scales: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
+    packed: tl.tensor, outputs: tl.tensor, tile: tl.tensor,
+    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
+    HALF: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`summed`, which is `[outputs, rows]`, with the terms of one more tile of inputs."""
+    if x.dtype.element_ty == tl.float32:
+        operand, scale = rounded(x, rows, tile, INPUTS, TILE, HALF)
+    else:
+        operand = tl.load(x + (tile * tokens + rows)[:, None] * TILE + tl.arange(0, TILE)[None, :])
+        scale = tl.load(x_scales + tile * tokens + rows) if HALF == "fp8" else 1.0
+    lines = tile * OUTPUTS + outputs.to(tl.int64)
+    if HALF == "fp8":
+        # Each tile is summed apart: it has its own scales, and FP8 tensor cores keep few bits of a long sum.
+        both = scale[None, :] * section(packed, SCALES, tl.float32, lines, 1) if SCALES else scale[None, :]
+        summed = tl.fma(tl.dot(section(packed, 0, tl.float8e4nv, lines, TILE), tl.trans(operand)), both, summed)
+    else:
+        summed = tl.dot(halved(decoded(packed, lines, FORMAT, TILE, SCALES), HALF), tl.trans(operand), summed)
+    return summed
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def product_kernel(
     x: tl.tensor, x_scales: tl.tensor, packed: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
@@ -72,18 +95,9 @@ def product_kernel(
     rows, outputs, piece = tl.minimum(t, tokens - 1).to(tl.int64), tl.minimum(n, OUTPUTS - 1), tl.program_id(2)
     total, summed = tl.zeros((ROWS, TOKENS), tl.float32), tl.zeros((ROWS, TOKENS), tl.float32)
     for tile in range(piece * SPAN, tl.minimum((piece + 1) * SPAN, TILES) if SPLIT else TILES):
-        if x.dtype.element_ty == tl.float32:
-            operand, scale = rounded(x, rows, tile, INPUTS, TILE, HALF)
-        else:
-            operand = tl.load(x + (tile * tokens + rows)[:, None] * TILE + tl.arange(0, TILE)[None, :])
-            scale = tl.load(x_scales + tile * tokens + rows) if HALF == "fp8" else 1.0
-        lines = tile * OUTPUTS + outputs.to(tl.int64)
-        if HALF == "fp8":
-            # Each tile is summed apart: it has its own scales, and FP8 tensor cores keep few bits of a long sum.
-            both = scale[None, :] * section(packed, SCALES, tl.float32, lines, 1) if SCALES else scale[None, :]
-            summed = tl.fma(tl.dot(section(packed, 0, tl.float8e4nv, lines, TILE), tl.trans(operand)), both, summed)
-        else:
-            summed = tl.dot(halved(decoded(packed, lines, FORMAT, TILE, SCALES), HALF), tl.trans(operand), summed)
+        summed = with_tile(
+            summed, x, x_scales, rows, tokens, packed, outputs, tile, FORMAT, OUTPUTS, INPUTS, TILE, SCALES, HALF
+        )
         if not SPLIT and SPAN < TILES:  # noqa: SIM102 - the first test is the compiler's
             if (tile + 1) % SPAN == 0:
                 total += summed
@@ -121,7 +135,7 @@ def finish_kernel(
         values = finished(values, packed, bias, tl.minimum(n, OUTPUTS - 1), FACTORS)
     if slots is not None:
         values = expanded(
-            values, t, first, chosen, shrunk, factors, entries, tokens, slot_floats,
+            values, t, first, chosen, 0, shrunk, factors, entries, tokens, slot_floats,
             STRIDE, PARTS, INPUTS, SHRUNK_PIECES, HALF,
         )  # fmt: skip
     tl.store(out + rows * OUTPUTS + n[None, :], values, inside)
@@ -133,14 +147,14 @@ def linear(
     thinned: Tensor | None, few: bool,
 ) -> Tensor:  # fmt: skip
     tokens, inputs = x.shape
-    weight, (height, width) = layout.matrix(format, outputs, inputs), _FEW_TILE if few else _MANY_TILE
-    span = max(_LEAST_SPAN, tiles(weight.tiles, tiles(_PROGRAMS, tiles(outputs, _FEW_TILE[1]))))
-    count, kind = tiles(weight.tiles, span) if few else 1, "fp8" if format.startswith("fp8") else half()
+    weight, (height, width) = layout.matrix(format, outputs, inputs), FEW_TILE if few else MANY_TILE
+    span = max(_LEAST_SPAN, tiles(weight.tiles, tiles(_PROGRAMS, tiles(outputs, FEW_TILE[1]))))
+    count, kind = tiles(weight.tiles, span) if few else 1, operand_kind(format)
     out = x.new_empty(tokens, outputs)
     pieces = x.new_empty(count, tokens, outputs) if count > 1 else None
     launch(
         product_kernel, (tiles(tokens, height), tiles(outputs, width), count),
-        *((x, None) if few else _round(x, weight, kind)), packed, bias, out if pieces is None else pieces, tokens,
+        *((x, None) if few else round_once(x, weight, kind)), packed, bias, out if pieces is None else pieces, tokens,
         **weight._asdict(), SPAN=span, SPLIT=count > 1, HALF=kind, TOKENS=height, ROWS=width,
         num_warps=4 if few else 8, num_stages=stages(4),
     )  # fmt: skip
@@ -163,8 +177,12 @@ def linear(
     return out
 
 
-def _round(x: Tensor, weight: layout.Matrix, kind: str) -> tuple[Tensor, Tensor | None]:
-    """Once, where each of many programs would otherwise round the same tile."""
+def operand_kind(format: str) -> str:
+    return "fp8" if format.startswith("fp8") else half()
+
+
+def round_once(x: Tensor, weight: layout.Matrix, kind: str) -> tuple[Tensor, Tensor | None]:
+    """Each of many programs would otherwise round the same tile."""
     tokens, dtype = x.shape[0], torch.float8_e4m3fn if kind == "fp8" else getattr(torch, kind)
     out = x.new_empty(weight.tiles, tokens, weight.TILE, dtype=dtype)
     scales = x.new_empty(weight.tiles, tokens) if kind == "fp8" else None
@@ -175,15 +193,14 @@ def _round(x: Tensor, weight: layout.Matrix, kind: str) -> tuple[Tensor, Tensor 
     return out, scales
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def product_backward_kernel(
-    d_out: tl.tensor, packed: tl.tensor, d_x: tl.tensor, tokens: tl.tensor,
-    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
-    FACTORS: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    t, tile = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
-    rows = tl.minimum(t, tokens - 1).to(tl.int64)[:, None]
-    total = tl.zeros((TOKENS, TILE), tl.float32)
+@triton.jit
+def input_gradients(
+    d_out: tl.tensor, rows: tl.tensor, packed: tl.tensor, tile: tl.tensor,
+    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr, FACTORS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Of one tile of inputs. `rows` is a column."""
+    total = tl.zeros((rows.shape[0], TILE), tl.float32)
     for first in range(0, OUTPUTS, ROWS):
         n = first + tl.arange(0, ROWS)
         outputs = tl.minimum(n, OUTPUTS - 1)
@@ -192,15 +209,32 @@ def product_backward_kernel(
             values *= factors_of(packed, outputs, FACTORS)[:, None]
         gradient = tl.load(d_out + rows * OUTPUTS + n[None, :], n[None, :] < OUTPUTS, 0.0)
         total = tl.dot(gradient, values.to(gradient.dtype), total)
+    return total
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def product_backward_kernel(
+    d_out: tl.tensor, packed: tl.tensor, d_x: tl.tensor, tokens: tl.tensor,
+    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
+    FACTORS: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    t, tile = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
+    rows = tl.minimum(t, tokens - 1).to(tl.int64)[:, None]
+    total = input_gradients(d_out, rows, packed, tile, FORMAT, OUTPUTS, TILE, SCALES, FACTORS, ROWS)
     k = tile * TILE + tl.arange(0, TILE)[None, :]
     tl.store(d_x + rows * INPUTS + k, total, (t[:, None] < tokens) & (k < INPUTS))
+
+
+def backward_height(weight: layout.Matrix) -> int:
+    """A tile of inputs is narrow, so it takes many tokens to repay its decoding."""
+    return 256 * 64 // weight.TILE
 
 
 def linear_backward(d_out: Tensor, packed: Tensor, format: str, inputs: int) -> Tensor:
     dtype = device.current().gradient_dtype
     (tokens, outputs), (operand, scale) = d_out.shape, narrowed(d_out, dtype)
     weight, d_x = layout.matrix(format, outputs, inputs), d_out.new_empty(tokens, inputs)
-    height = 256 * 64 // weight.TILE  # a tile of inputs is narrow, so it takes many tokens to repay its decoding
+    height = backward_height(weight)
     launch(
         product_backward_kernel, (tiles(tokens, height), weight.tiles), operand, packed, d_x, tokens,
         **weight._asdict(), TOKENS=height, ROWS=128 // dtype.itemsize, num_warps=8, num_stages=stages(4),

@@ -28,6 +28,45 @@ def next_slot(chosen: tl.tensor, after: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(chosen > after, chosen, NO_SLOT))
 
 
+@triton.jit
+def first_factor(
+    factors: tl.tensor, slot: tl.tensor, slot_floats: tl.tensor, entry: tl.tensor, expert: tl.tensor,
+    INPUTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Where A starts. Experts' factors follow each other, and any other layer is expert 0."""
+    each = tl.load(entry + 1) * (INPUTS + tl.load(entry + 3))
+    return factors + slot.to(tl.int64) * slot_floats + tl.load(entry) + expert * each
+
+
+@triton.jit
+def store_shrunk(
+    x: tl.tensor, x_rows: tl.tensor, chosen: tl.tensor, expert: tl.tensor, factors: tl.tensor, entries: tl.tensor,
+    out: tl.tensor, t: tl.tensor, part: tl.tensor, piece: tl.tensor, tokens: tl.tensor, slot_floats: tl.tensor,
+    STRIDE: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, SPLIT: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rows `x_rows` of `x`, times their slots' A, become rows `t` of `out`."""
+    rows, sources = t[:, None].to(tl.int64), x_rows[:, None].to(tl.int64)
+    slot = next_slot(chosen, -1)
+    while slot != NO_SLOT:
+        entry = entries + slot * STRIDE + part * 5
+        rank, ours = tl.load(entry + 1), chosen[:, None] == slot
+        a = first_factor(factors, slot, slot_floats, entry, expert, INPUTS)
+        for first_rank in range(0, rank, LORA_RANKS):
+            r = first_rank + tl.arange(0, LORA_RANKS)[None, :]
+            total = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
+            for first in range(piece * SPAN, (piece + 1) * SPAN if SPLIT else INPUTS, SPAN):
+                summed = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
+                for start in range(first, tl.minimum(first + SPAN, INPUTS), LORA_DEPTH):
+                    k = start + tl.arange(0, LORA_DEPTH)
+                    left = tl.load(x + sources * INPUTS + k[None, :], ours & (k[None, :] < INPUTS), 0.0)
+                    right = tl.load(a + r * INPUTS + k[:, None], (r < rank) & (k[:, None] < INPUTS), 0.0)
+                    summed = tl.dot(halved(left, HALF), halved(right, HALF), summed)
+                total += summed
+            tl.store(out + ((piece * tokens + rows) * PARTS + part) * MOST_RANKS + r, total, ours)
+        slot = next_slot(chosen, slot)
+
+
 @triton.jit(do_not_specialize=["tokens", "slot_floats"])
 def shrink_kernel(
     x: tl.tensor, slots: tl.tensor, factors: tl.tensor, entries: tl.tensor, out: tl.tensor,
@@ -39,33 +78,15 @@ def shrink_kernel(
     OWN: tl.constexpr = 1 if SPLIT else LORA_TOKENS
     t, part, piece = tl.program_id(0) * OWN + tl.arange(0, LORA_TOKENS), tl.program_id(1), tl.program_id(2)
     chosen = tl.load(slots + t, (t < tokens) & (tl.arange(0, LORA_TOKENS) < OWN), -1)
-    rows = t[:, None].to(tl.int64)
-    slot = next_slot(chosen, -1)
-    while slot != NO_SLOT:
-        entry = entries + slot * STRIDE + part * 5
-        a, rank, ours = (
-            factors + slot.to(tl.int64) * slot_floats + tl.load(entry),
-            tl.load(entry + 1),
-            chosen[:, None] == slot,
-        )
-        for first_rank in range(0, rank, LORA_RANKS):
-            r = first_rank + tl.arange(0, LORA_RANKS)[None, :]
-            total = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
-            for first in range(piece * SPAN, (piece + 1) * SPAN if SPLIT else INPUTS, SPAN):
-                summed = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
-                for start in range(first, tl.minimum(first + SPAN, INPUTS), LORA_DEPTH):
-                    k = start + tl.arange(0, LORA_DEPTH)
-                    left = tl.load(x + rows * INPUTS + k[None, :], ours & (k[None, :] < INPUTS), 0.0)
-                    right = tl.load(a + r * INPUTS + k[:, None], (r < rank) & (k[:, None] < INPUTS), 0.0)
-                    summed = tl.dot(halved(left, HALF), halved(right, HALF), summed)
-                total += summed
-            tl.store(out + ((piece * tokens + rows) * PARTS + part) * MOST_RANKS + r, total, ours)
-        slot = next_slot(chosen, slot)
+    store_shrunk(
+        x, t, chosen, 0, factors, entries, out, t, part, piece, tokens, slot_floats,
+        STRIDE, PARTS, INPUTS, SPAN, SPLIT, HALF,
+    )  # fmt: skip
 
 
 @triton.jit
 def expanded(
-    values: tl.tensor, t: tl.tensor, first_column: tl.tensor, chosen: tl.tensor,
+    values: tl.tensor, t: tl.tensor, first_column: tl.tensor, chosen: tl.tensor, expert: tl.tensor,
     shrunk: tl.tensor, factors: tl.tensor, entries: tl.tensor,
     tokens: tl.tensor, slot_floats: tl.tensor,
     STRIDE: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, PIECES: tl.constexpr, HALF: tl.constexpr,
@@ -78,7 +99,7 @@ def expanded(
         for part in range(PARTS):
             entry = entries + slot * STRIDE + part * 5
             rank, first, outputs = tl.load(entry + 1), first_column - tl.load(entry + 2), tl.load(entry + 3)
-            b = factors + slot.to(tl.int64) * slot_floats + tl.load(entry) + rank * INPUTS
+            b = first_factor(factors, slot, slot_floats, entry, expert, INPUTS) + rank * INPUTS
             scale, n = tl.load(entry + 4).to(tl.float32, bitcast=True), first + tl.arange(0, COLUMNS)[None, :]
             inside = (n >= 0) & (n < outputs)
             for first_rank in range(0, tl.where((first > -COLUMNS) & (first < outputs), rank, 0), LORA_RANKS):
@@ -95,10 +116,14 @@ def expanded(
     return values
 
 
+def shrink_span(inputs: int) -> int:
+    return tiles(inputs, _SPANS * LORA_DEPTH.value) * LORA_DEPTH.value
+
+
 def shrink(x: Tensor, slots: Tensor, factors: Tensor, entries: Tensor, few: bool) -> Tensor:
     """`[pieces, tokens, parts, MAX_RANK]`. Of that, only the ranks of each token's adapter are written."""
     (tokens, inputs), parts = x.shape, entries.shape[1]
-    span = tiles(inputs, _SPANS * LORA_DEPTH.value) * LORA_DEPTH.value
+    span = shrink_span(inputs)
     out = x.new_empty(tiles(inputs, span) if few else 1, tokens, parts, MAX_RANK)
     launch(
         shrink_kernel, (tokens if few else tiles(tokens, LORA_TOKENS.value), parts, out.shape[0]),

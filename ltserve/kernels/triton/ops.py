@@ -12,9 +12,11 @@ import triton
 from torch import Tensor
 
 from ltserve.kernels import aoti
-from ltserve.kernels.triton import attention, linear, logits, rowwise, weights
+from ltserve.kernels.triton import attention, experts, linear, logits, routing, rowwise, weights
 from ltserve.kernels.triton.attention_backward import tree_attention_backward
 from ltserve.kernels.triton.collective import lt_all_reduce
+from ltserve.kernels.triton.expert_lora import expert_lora_backward
+from ltserve.kernels.triton.experts import expert_linear_backward
 from ltserve.kernels.triton.launch import INTERPRETED
 from ltserve.kernels.triton.linear import linear_backward
 from ltserve.kernels.triton.logits import label_slopes
@@ -25,6 +27,8 @@ from ltserve.spec.target import FEW_TOKENS
 
 __all__ = [
     "add_norm_backward",
+    "expert_linear_backward",
+    "expert_lora_backward",
     "gated_act_backward",
     "label_slopes",
     "linear_backward",
@@ -51,10 +55,20 @@ def _op(function: Callable[..., Any], *mutated: str) -> Callable[..., Any]:
 lt_embed, lt_add_norm, lt_gated_act = _op(weights.embed), _op(rowwise.add_norm), _op(rowwise.gated_act)
 lt_rope, sample, log_softmax = _op(rowwise.rope), _op(logits.sample), _op(logits.log_softmax)
 _linear, _attention = _op(linear.linear), _op(attention.attention, "pages")
+_route, _expert_linear, lt_combine = _op(routing.route), _op(experts.expert_linear), _op(routing.combine)
 
 
 def lt_linear(x: Tensor, *arguments: Any) -> Any:
     return _linear(x, *arguments, aoti.at_most(x.shape[0], FEW_TOKENS))
+
+
+def lt_route(logits: Tensor, top_k: int, normalize: int, layer: int) -> Any:
+    """Only the CPU counts each `layer`'s load."""
+    return _route(logits, top_k, bool(normalize))
+
+
+def lt_expert_linear(x: Tensor, *arguments: Any) -> Any:
+    return _expert_linear(x, *arguments, aoti.at_most(x.shape[0], FEW_TOKENS))
 
 
 def lt_attention(
