@@ -19,6 +19,8 @@ from ltserve.spec.layout import Layout
 from ltserve.spec.options import BuildSpec
 from ltserve.spec.target import Target
 
+TWO_WAYS = ["linear"], ["expert_linear"], ["attention"]  # whose last argument says if the tokens are few
+
 
 def main(folder):
     spec, ours = BuildSpec(folder, quant="fp8", kv_dtype="fp8"), Device(Target("sm_90"), torch.device("cuda", 0))
@@ -34,7 +36,7 @@ def main(folder):
         nodes = graph.program.graph.nodes
         calls = {str(node.target) for node in nodes if node.op == "call_function" and "ltserve" in str(node.target)}
         (out,) = graph.program.graph.output_node().all_input_nodes
-        few = {node.args[-1] for node in nodes if str(node.target).split(".")[1:2] in (["linear"], ["attention"])}
+        few = {node.args[-1] for node in nodes if str(node.target).split(".")[1:2] in TWO_WAYS}
         found[role] = {"ops": sorted(calls), "device": str(out.meta["val"].device), "few": sorted(few)}
     print(json.dumps(found))
 

@@ -1,4 +1,4 @@
-"""Random Llamas that need no network. Their vocabulary can be small, as the interpreter needs."""
+"""Random Llamas and Mixtrals that need no network. Their vocabulary can be small, as the interpreter needs."""
 
 import json
 
@@ -15,6 +15,7 @@ TINY = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
 }
+MIXTRAL = TINY | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 LLAMA_3_8B = {
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -32,12 +33,19 @@ def shapes(config):
     """Of the tensors, in a list for each file."""
     width, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     kv = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    experts = config.get("num_local_experts", 0)
     yield {"model.embed_tokens": (vocab, width), "model.norm": (width,), "lm_head": (vocab, width)}
-    block = {"input_layernorm": (width,), "post_attention_layernorm": (width,), "mlp.down_proj": (width, inner)}
+    block = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    block |= {} if experts else {"mlp.down_proj": (width, inner)}
     block |= {
         f"self_attn.{name}_proj": (size, width) for name, size in zip("qkvo", (width, kv, kv, width), strict=True)
     }
-    block |= {f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")}
+    if experts:
+        block["block_sparse_moe.gate"] = experts, width
+        each = {"w1": (inner, width), "w3": (inner, width), "w2": (width, inner)}
+        block |= {f"block_sparse_moe.experts.{e}.{name}": each[name] for e in range(experts) for name in each}
+    else:
+        block |= {f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")}
     for i in range(config["num_hidden_layers"]):
         yield {f"model.layers.{i}.{name}": shape for name, shape in block.items()}
 
@@ -61,7 +69,7 @@ def make_llama(folder, config=TINY, place="cpu"):
     tokenizer.save(str(folder / "tokenizer.json"))
     files = {
         "model.safetensors.index.json": {"metadata": {}, "weight_map": index},
-        "config.json": config | {"model_type": "llama", "tie_word_embeddings": False, "eos_token_id": len(names)},
+        "config.json": {"model_type": "llama"} | config | {"tie_word_embeddings": False, "eos_token_id": len(names)},
         "tokenizer_config.json": {"eos_token": "<|end|>"},
     }
     for name, contents in files.items():

@@ -11,7 +11,7 @@ import pytest
 from ltserve.quant.formats import FORMATS
 from ltserve.spec.target import Target
 from tests.conftest import ROOT
-from tests.gpu.models import make_llama
+from tests.gpu.models import MIXTRAL, TINY, make_llama
 
 # The shared memory that a program may have, and how the tensor cores' instruction starts.
 GPUS = {
@@ -56,11 +56,14 @@ def test_every_kernel_compiles_and_fits(arch, formats):
             assert all(name.startswith(instruction) for name in kernel["products"]), kernel
 
 
-def test_a_model_exports_for_cuda(tmp_path):
-    (graphs,) = script("export_model", make_llama(tmp_path / "tiny"))
-    stage = [
-        f"ltserve_gpu.{name}.default" for name in ("add_norm", "attention", "embed", "gated_act", "linear", "rope")
-    ]
+@pytest.mark.parametrize(
+    ("config", "more"),
+    [(TINY, []), pytest.param(MIXTRAL, ["combine", "expert_linear", "route"], marks=pytest.mark.slow)],
+)
+def test_a_model_exports_for_cuda(tmp_path, config, more):
+    (graphs,) = script("export_model", make_llama(tmp_path / "tiny", config))
+    names = "add_norm", "attention", "embed", "gated_act", "linear", "rope", *more
+    stage = sorted(f"ltserve_gpu.{name}.default" for name in names)
     expected = {
         "stage": (stage, [False]),
         "few_stage": (stage, [True]),

@@ -23,7 +23,7 @@ from ltserve.training.base import Base
 from ltserve.training.trainer import Trainer
 from ltserve.worker.weights import prepare
 from tests.gpu.journey import PROMPTS
-from tests.gpu.models import TINY, make_llama
+from tests.gpu.models import MIXTRAL, TINY, make_llama
 from tests.training.test_trainer import Alone, recipe
 
 
@@ -74,6 +74,15 @@ def test_it_generates_what_the_cpu_does(kernels, target, folder, options, tolera
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
+def test_experts_generate_what_the_cpus_do(kernels, target, tmp_path):
+    folder = make_llama(tmp_path / "mixtral", MIXTRAL | {"num_hidden_layers": 1})
+    tokens, expected = generate(load(folder), PROMPTS[1], 2)
+    with device.using(Device.open(target)):
+        ours, actual = generate(load(folder), PROMPTS[1], 2)
+    assert ours == tokens
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0.03)
+
+
 def train(folder):
     """Each step's loss, and what the steps did to the adapter. The examples share a prefix."""
     model, examples = (
@@ -90,9 +99,15 @@ def train(folder):
     return losses, (trainer._factors.parameters - before).cpu()
 
 
-@pytest.mark.parametrize("name", ["auto", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fp16", "tf32"))])
-def test_it_trains_as_the_cpu_does(kernels, target, tmp_path, name):
-    folder = make_llama(tmp_path / "shallow", TINY | {"num_hidden_layers": 1})
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        (TINY, "auto"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(TINY, "fp16"), (TINY, "tf32"), (MIXTRAL, "auto")]),
+    ],
+)
+def test_it_trains_as_the_cpu_does(kernels, target, tmp_path, config, name):
+    folder = make_llama(tmp_path / "shallow", config | {"num_hidden_layers": 1})
     losses, expected = train(folder)
     with device.using(Device.open(target, precision=name)):
         ours, actual = train(folder)

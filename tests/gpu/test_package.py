@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.gpu.journey import LINES, PROMPTS, answers, tune
-from tests.gpu.models import make_llama
+from tests.gpu.models import MIXTRAL, make_llama
 from tests.harness import compile_package, refusal, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -29,7 +29,15 @@ def results(package, data):
 
 @pytest.mark.parametrize("layout", [(), ("--tp", 2), ("--pp", 2)], ids=["one", "tp", "pp"])
 def test_it_answers_and_trains_as_the_cpu_does(once, folder, tmp_path, layout):
-    cpu = once("bytes.pt2", lambda path: compile_package(folder, path, "--device", "cpu"))
+    compare(once("bytes.pt2", lambda path: compile_package(folder, path, "--device", "cpu")), tmp_path, *layout)
+
+
+def test_experts_do_too(tmp_path):
+    folder = make_llama(tmp_path / "mixtral", MIXTRAL | {"num_hidden_layers": 1})
+    compare(compile_package(folder, tmp_path / "cpu.pt2", "--device", "cpu"), tmp_path)
+
+
+def compare(cpu, tmp_path, *layout):
     package = compile_package(cpu, tmp_path / "gpu.pt2", "--device", DEVICE, *layout)
     (base, penalized, steps, tuned), expected = results(package, tmp_path / "gpu"), results(cpu, tmp_path / "cpu")
     for (tokens, scores), wanted in zip(base + penalized + tuned, expected[0] + expected[1] + expected[3], strict=True):

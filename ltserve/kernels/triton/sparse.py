@@ -47,12 +47,16 @@ def dsd_kernel(
     m, k, inside = tl.arange(0, BLOCK), tl.arange(0, DEPTH), n[None, :] < width
     a, b = strided(left, m, LEFT_ROW, k, LEFT_COLUMN), strided(right, k, right_row, n, right_column)
     total = tl.zeros((BLOCK, COLUMNS), tl.float32)
-    # One flat loop, so that loads stay in flight from one block to the next.
-    for step in range(tl.load(offsets + row) * STEPS, tl.load(offsets + row + 1) * STEPS):
-        entry, first = step // STEPS, step % STEPS * DEPTH
-        place, column = tl.load(places + entry).to(tl.int64), tl.load(columns + entry).to(tl.int64)
-        block = tl.load(a + (place * BLOCK * BLOCK + first * LEFT_COLUMN))
-        total = tl.dot(block, tl.load(b + (column * BLOCK + first) * right_row, inside, 0.0), total, "ieee")
+    start, end = tl.load(offsets + row), tl.load(offsets + row + 1)
+    place, column = tl.load(places + start, start < end, 0), tl.load(columns + start, start < end, 0)
+    # One flat loop, so that loads stay in flight from one block to the next. A step reads the next one's indices: if it
+    # read its own, the compiler would spend a stage of the pipeline on them.
+    for step in range(start * STEPS, end * STEPS):
+        first, entry = step % STEPS * DEPTH, (step + 1) // STEPS
+        block = tl.load(a + (place.to(tl.int64) * BLOCK * BLOCK + first * LEFT_COLUMN))
+        dense = tl.load(b + (column.to(tl.int64) * BLOCK + first) * right_row, inside, 0.0)
+        total = tl.dot(block, dense, total, "ieee")
+        place, column = tl.load(places + entry, entry < end, 0), tl.load(columns + entry, entry < end, 0)
     tl.store(strided(out, row * BLOCK + m, out_row, n, out_column), total.to(out.dtype.element_ty), inside)
 
 
