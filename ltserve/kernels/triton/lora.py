@@ -117,7 +117,8 @@ def expanded(
 
 
 def shrink_span(inputs: int) -> int:
-    return tiles(inputs, _SPANS * LORA_DEPTH.value) * LORA_DEPTH.value
+    depth: int = LORA_DEPTH.value
+    return tiles(inputs, _SPANS * depth) * depth
 
 
 def shrink(x: Tensor, slots: Tensor, factors: Tensor, entries: Tensor, few: bool) -> Tensor:
