@@ -13,9 +13,11 @@ from triton.backends.compiler import GPUTarget
 
 from ltserve.kernels import device, ops
 from ltserve.kernels.device import Device
+from ltserve.kernels.triton import sparse
 from ltserve.spec.target import Target
 
 WIDTH, HEADS, KV_HEADS, DIM, VOCAB = 4096, 32, 8, 128, 128256
+EXPERTS = 8
 QKV = (HEADS + 2 * KV_HEADS) * DIM
 
 
@@ -34,6 +36,11 @@ def for_format(name):
         adapters = ops.Adapters(ints(tokens), floats(8, 1000), ints(8, 7, ops.LORA_WORDS))
         ops.linear(floats(tokens, WIDTH), packed, floats(QKV), name, QKV, adapters, range(3))
     ops.linear_backward(floats(700, QKV), packed, name, WIDTH)
+    experts, ours = torch.empty(EXPERTS * len(packed), dtype=torch.uint8), device.ops()
+    for tokens in 7, 700:
+        adapters = ints(tokens), floats(8, 1000), ints(8, 7, ops.LORA_WORDS), 3
+        ours.lt_expert_linear(floats(tokens, WIDTH), ints(tokens, 2), experts, name, QKV, WIDTH, 0, EXPERTS, *adapters)
+    ours.expert_linear_backward(floats(700, 2 * QKV), ints(700, 2), experts, name, WIDTH, 0, EXPERTS)
 
 
 def for_cache(kv_dtype):
@@ -41,6 +48,13 @@ def for_cache(kv_dtype):
     for tokens, window in (7, 0), (700, 0), (7, 100):
         pages = torch.empty(3, *shape, dtype=dtype)
         ops.attention(floats(tokens, QKV), pages, ints(tokens), ints(tokens), ints(3, 5), HEADS, KV_HEADS, window)
+
+
+def for_blocks(side, dtype):
+    blocks, dense = torch.empty(5, side, side, dtype=dtype), torch.empty(1024, 1024, dtype=dtype)
+    for ours, theirs in (blocks, dense), (blocks.mT, dense.T):
+        sparse.dsd(ours, ints(9), ints(5), ints(5), theirs, theirs)
+        sparse.sdd(dense, theirs, ints(5), ints(5), blocks)
 
 
 def the_rest():
@@ -57,6 +71,11 @@ def the_rest():
         ops.tree_attention_backward(qkv, x, x, ints(7), ints(7), ints(7), ops.Heads(HEADS, KV_HEADS, window), "auto")
     ops.label_slopes(ops.log_softmax(logits), ints(7, 1).long(), floats(7, 1))
     ours.sample(logits, floats(7, 5).double())
+    weights, chosen = ours.lt_route(floats(7, EXPERTS), 2, 1, 0)
+    ours.lt_combine(floats(7, 2 * WIDTH), weights)
+    factors, entries = floats(1, EXPERTS * 8 * (WIDTH + QKV)), torch.tensor([[[0, 8, 0, QKV, 0]]]).int()
+    d_out, d_x = floats(7, 2 * QKV), floats(7, 2 * WIDTH)
+    ours.expert_lora_backward(d_out, x, chosen, WIDTH, 0, EXPERTS, factors, entries, 0, factors[0], d_x)
 
 
 def main(arch, *formats):
@@ -76,6 +95,8 @@ def main(arch, *formats):
             for_format(name)
         for kv_dtype in ["auto", "fp8"] if "fp8" in formats else ["auto"]:
             for_cache(kv_dtype)
+        for side, dtype in (128, torch.float16), (16, torch.float32):
+            for_blocks(side, dtype)
         the_rest()
     if Target(arch).has_bf16:
         with device.using(Device(Target(arch), precision="tf32")):

@@ -12,6 +12,7 @@
 #include "collective_ops.h"
 #include "expert_ops.h"
 #include "meter_ops.h"
+#include "sparse_ops.h"
 #include "threads.h"
 
 namespace lt {
@@ -217,6 +218,7 @@ TORCH_LIBRARY(ltserve, m) {
   define_collective_ops(m);
   define_expert_ops(m);
   define_meter_ops(m);
+  define_sparse_ops(m);
 }
 
 TORCH_LIBRARY_IMPL(ltserve, CPU, m) {

@@ -4,6 +4,7 @@
 #include "experts_backward.h"
 #include "rowwise_backward.h"
 #include "sample.h"
+#include "sparse.h"
 
 #define LT_QUOTE(name) #name
 #define LT_NAME(name) LT_QUOTE(name)
@@ -14,6 +15,7 @@ const Kernels LT_VARIANT{
     LT_NAME(LT_VARIANT), pack, embed, linear, add_norm, gated_act, rope, attention, log_softmax, sample,
     linear_backward, lora_backward, add_norm_backward, gated_act_backward, rope_backward, attention_backward,
     route, expert_linear, combine, expert_linear_backward, expert_lora_backward,
+    dsd, sdd,
 };
 
 }  // namespace lt
