@@ -90,7 +90,8 @@ def train(folder):
         [[Labelled(array("i", [9] * 5 + PROMPTS[2][:n]), array("i", [6, n + 4]))] for n in (4, 9)],
     )
     examples[1][0].tokens[6] = 77
-    order = Begin(replace(recipe(optimizer="sgd"), target_modules="all-linear"), None, None, 64, None, 1 << 30)
+    every = tuple(projection.name for projection in model.projections)
+    order = Begin(replace(recipe(optimizer="sgd"), target_modules=every), None, None, 64, None, 1 << 30)
     trainer = Trainer(Base(model, model.projections, TINY["vocab_size"], TINY["hidden_size"]), order, Alone())
     before, losses = trainer._factors.parameters.clone(), []
     for step in 1, 2:
