@@ -76,6 +76,17 @@ def gloo(store: Any, name: str, member: int, size: int, address: str, timeout: t
     return kind(torch._C._distributed_c10d.PrefixStore(name, store), member, size, options)
 
 
+def cpu_flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Any:
+    """The public function keeps the logarithms of its sums to itself."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+
+
+def cpu_flash_backward(tensors: Sequence[Tensor], bias: Tensor | None, scale: float) -> Any:
+    """From the output's gradient, the three inputs, and the two results."""
+    op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return op(*tensors, 0.0, False, attn_mask=bias, scale=scale)
+
+
 def check_toolkit() -> None:
     """A GPU's graph is compiled against the maker's headers, which torch does not bring."""
     from torch.utils import cpp_extension

@@ -1,4 +1,4 @@
-"""Autograd for the ops that treat each token alone. Weights are frozen, so only activations get gradients.
+"""Autograd for the ops that treat each token alone. A norm's weights get gradients only in full training.
 
 The products and attention run long enough to need pauses, so theirs is in `training`.
 """
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.nn import functional
 
 from ltserve.kernels import device
 
@@ -22,8 +23,12 @@ class AddNorm(Function):
 
     @staticmethod
     def backward(ctx: Any, d_normed: Tensor, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        d_x = device.ops().add_norm_backward(*ctx.saved_tensors, d_normed.contiguous(), d_total.contiguous(), *ctx.norm)
-        return *(d_x if needed else None for needed in ctx.needs_input_grad[:2]), None, None, None
+        (total,), (weight, eps, centered), d_weight, d_bias = ctx.saved_tensors, ctx.norm, None, None
+        d_x = device.ops().add_norm_backward(total, d_normed.contiguous(), d_total.contiguous(), *ctx.norm)
+        if ctx.needs_input_grad[2]:
+            plain = (functional.layer_norm if centered else functional.rms_norm)(total, weight.shape, eps=eps)
+            d_weight, d_bias = plain.mul_(d_normed).sum(0), d_normed.sum(0) if centered else None
+        return *(d_x if needed else None for needed in ctx.needs_input_grad[:2]), d_weight, None, d_bias
 
 
 class AllReduce(Function):
@@ -105,6 +110,11 @@ class Rope(Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return device.ops().rope_backward(*ctx.saved_tensors, d_out.contiguous(), *ctx.settings), *[None] * len(
-            ctx.settings
-        )
+        (qkv,), (positions, frequencies, _, _, heads, kv_heads, eps) = ctx.saved_tensors, ctx.settings
+        d_out, d_norms = d_out.contiguous(), list[Tensor | None]([None, None])
+        if ctx.needs_input_grad[3]:
+            d_normed = device.ops().rope_backward(None, d_out, positions, frequencies, None, None, heads, kv_heads, eps)
+            vectors = qkv.unflatten(1, (heads + 2 * kv_heads, -1))
+            by_head = functional.rms_norm(vectors, vectors.shape[2:], eps=eps).mul_(d_normed.view_as(vectors)).sum(0)
+            d_norms = [by_head[:heads].sum(0), by_head[heads : heads + kv_heads].sum(0)]
+        return device.ops().rope_backward(qkv, d_out, *ctx.settings), None, None, *d_norms, None, None, None

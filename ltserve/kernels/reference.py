@@ -92,7 +92,7 @@ def attention(
     Gradients pass straight through that rounding.
     """
     q, k, v = (x.transpose(0, 1) for x in _split(qkv, heads, kv_heads))
-    k, v = (_as_cached(x.detach().float(), kv_dtype).to(q.dtype) + (x - x.detach()) for x in (k, v))
+    k, v = (as_cached(x.detach().float(), kv_dtype).to(q.dtype) + (x - x.detach()) for x in (k, v))
     seen = torch.ones(len(qkv), len(qkv), dtype=torch.bool, device=qkv.device).tril().triu(1 - (window or len(qkv)))
     out = functional.scaled_dot_product_attention(
         q, k, v, seen if causal else None, scale=scale or None, enable_gqa=True
@@ -112,7 +112,7 @@ def token_probabilities(logits: Tensor, temperature: float, top_k: int, top_p: f
     return weights / weights.sum()
 
 
-def _as_cached(x: Tensor, kv_dtype: str) -> Tensor:
+def as_cached(x: Tensor, kv_dtype: str) -> Tensor:
     if kv_dtype != "fp8":
         return x.half()
     scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
