@@ -1,6 +1,7 @@
 """Compile a model to one `.pt2` file and serve it.
 
-These names and `ltserve.layers` are public. Every other module is private.
+These names, `ltserve.layers`, `ltserve.parallel` and `ltserve.kernels.sparse` are public.
+Every other module is private.
 """
 
 import importlib

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -32,6 +33,10 @@ def wait_until(predicate, timeout=30):
         assert time.monotonic() < deadline, f"still false after {timeout} s"
         time.sleep(0.02)
     return value
+
+
+def heed_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts its background jobs deaf to it
 
 
 def run(command, *args, env=None, cwd=None):

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK
-from ltserve.spec import options, target
+from ltserve.spec import layout, options, target
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import MAX_RANK
 
@@ -39,6 +39,10 @@ MaxLoraRank = Annotated[int | None, typer.Option(min=1, max=MAX_RANK, help=f"Of 
 Tp = Annotated[int | None, typer.Option(min=1, help="Ranks that split each layer.")]
 Pp = Annotated[int | None, typer.Option(min=1, help="Stages of a pipeline, each with --tp ranks.")]
 Ep = Annotated[bool | None, typer.Option(help="Give each of the --tp ranks whole experts.")]
+Dp = Annotated[int | None, typer.Option(min=1, help="Copies of the model, each with its share of a step's examples.")]
+Cp = Annotated[int | None, typer.Option(min=1, help="Ranks that split each sequence, by ring attention.")]
+Shard = Annotated[layout.Shard | None, typer.Option(help="What those copies split among them: ZeRO's stages 1 to 3.")]
+Full = Annotated[bool, typer.Option("--full", help="Train every weight, in place of an adapter.")]
 Device = Annotated[target.DeviceChoice, typer.Option(help="auto takes a GPU if there is one. cuda means ROCm too.")]
 CudaArch = Annotated[str | None, typer.Option(metavar="ARCH", help="Which kind of GPU, such as sm_90 or gfx942.")]
 TrainPrecision = Annotated[

@@ -17,9 +17,9 @@ from ltserve.cli import command
 from ltserve.evaluation import cases, report, views
 from ltserve.evaluation.measures import Measure
 from ltserve.evaluation.run import Target, run
-from ltserve.evaluation.scorer import Scorer
 from ltserve.host.files import atomic_write
 from ltserve.spec.errors import LtserveError
+from ltserve.text.scorer import Scorer
 
 WORSE, UNMEASURED, INTERRUPTED = 1, 2, 130
 

@@ -16,18 +16,23 @@ from rich.table import Column, Table
 
 from ltserve.bench import rehearsal, watch
 from ltserve.cli import command
-from ltserve.engine import builds
+from ltserve.engine import builds, launch
 from ltserve.host import accelerators
 from ltserve.host.files import atomic_write
 from ltserve.jobs.recipes import RANK
 from ltserve.package.reader import language_model
 from ltserve.profiling import pages
+from ltserve.profiling import spread as ranks
 from ltserve.profiling.advice import advise
 from ltserve.profiling.forecast import Forecast, Workload, forecast
+from ltserve.profiling.ledger import Ledger
 from ltserve.profiling.recording import Recorder
 from ltserve.profiling.report import Report
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.layout import Spread
+from ltserve.spec.memory import Reading
 from ltserve.spec.options import BuildSpec, EngineOptions
+from ltserve.spec.scale import RankJob, Rehearsal
 from ltserve.spec.training import MAX_RANK
 
 
@@ -52,6 +57,10 @@ def lt_profile(
     train_tokens: Annotated[int | None, typer.Option(min=16, help="Add a job whose examples are this long.")] = None,
     rank: Annotated[int, typer.Option(min=1, max=MAX_RANK, help="Of that job's adapter.")] = RANK,
     train_memory: command.TrainMemory = None,
+    full: command.Full = False,
+    dp: command.Dp = None,
+    cp: command.Cp = None,
+    shard: command.Shard = None,
     threads: command.Threads = None,
     speculate: command.Speculate = None,
     measure: Annotated[bool, typer.Option("--measure", help="Also run the workload on a server of its own.")] = False,
@@ -65,6 +74,7 @@ def lt_profile(
     """Plan MODEL's memory from its config, or look at the server at URL. Exits with 1 if the workload does not fit.
 
     The workload is --max-num-seqs requests of --max-model-len tokens, with any adapters and job, all at once.
+    With --full, --dp, --cp or --shard, it is only the job, as lt-tune runs it.
     """
     live = model.lower().startswith(("http://", "https://"))
     for path in html, trace:
@@ -74,6 +84,11 @@ def lt_profile(
         raise LtserveError("a plan has nothing to trace; add --measure, or give a server's URL")
     if measure and live:
         raise LtserveError("--measure starts a server of its own, so it takes no URL")
+    spread = Spread(dp or 1, cp or 1, shard) if full or dp or cp or shard else None
+    if spread and (live or trace or not train_tokens):
+        raise LtserveError(
+            "--full, --dp, --cp and --shard plan a job: they need MODEL and --train-tokens, and no --trace"
+        )
 
     plan, recorder = None, None
     if live:
@@ -94,8 +109,9 @@ def lt_profile(
         if measure:
             accelerators.choose(device, cuda_arch)  # a plan needs no GPU, and this does
         work = Workload(max_num_seqs, max_model_len or 0, max_adapters or 0, train_tokens, rank)
-        plan = _plan(spec, options, work)
-        if measure and not plan.fault:
+        if spread:
+            plan, recorder = _job(spec, options, Workload(0, 0, 0, train_tokens, rank, spread, full), measure)
+        elif not (plan := _plan(spec, options, work)).fault and measure:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # by an exception, which ends the server too
             package = language_model(builds.obtain(spec), "--measure")
             recorder = asyncio.run(rehearsal.rehearse(package, options, plan.workload))
@@ -127,6 +143,24 @@ def _plan(spec: BuildSpec, options: EngineOptions, work: Workload) -> Forecast:
             raise LtserveError(f"--rank is {work.train_rank}, over the {most} of --max-lora-rank")
     plan = forecast(shape, options, work)
     return replace(plan, advice=list(advise(spec, shape, options, work, builds.outline))) if plan.fault else plan
+
+
+def _job(spec: BuildSpec, options: EngineOptions, work: Workload, measure: bool) -> tuple[Forecast, Recorder | None]:
+    shape, tokens = builds.shape(spec), work.train_tokens or 0
+    if tokens > shape.context_length:
+        raise LtserveError(f"--train-tokens is {tokens}, and the context is {shape.context_length}")
+    if work.full and shape.quant != "bf16":
+        raise LtserveError(f"--full needs 16-bit weights, and these would be {shape.quant}")
+    assert work.spread
+    launch.check_size(shape.layout, work.spread)
+    plan = ranks.forecast(shape, options, work)
+    if plan.fault or not measure:
+        return plan, None
+    task, memory = Rehearsal(tokens, work.train_rank), ranks.granted(shape, options, work)
+    answer = launch.run(RankJob(spec, task, work.spread, work.full, options.threads, memory))
+    readings = msgspec.json.decode(answer, type=list[Reading])
+    (recorder := Recorder()).note({f"rank {i}": Ledger.of(str(i), each) for i, each in enumerate(readings)}, plan.limit)
+    return plan, recorder
 
 
 async def _watch(url: str, key: str | None, seconds: float) -> Recorder:

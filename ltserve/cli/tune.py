@@ -1,22 +1,38 @@
 """`lt-tune`."""
 
+import re
+from collections.abc import Iterable
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import typer
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ltserve.cli import command
-from ltserve.engine import builds
+from ltserve.engine import builds, launch
 from ltserve.engine.engine import Engine
+from ltserve.jobs import local, recipes
+from ltserve.jobs.plan import Basis, Brief, Plan
+from ltserve.jobs.rewarded import RewardRun
+from ltserve.jobs.run import Run
+from ltserve.package.adapter import AdapterFiles
 from ltserve.package.reader import language_model
 from ltserve.profiling import capacity
 from ltserve.profiling.shape import Shape
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.request import Adapter
-from ltserve.spec.training import Method, Optimizer, Schedule, Settings
+from ltserve.spec.scale import RankJob, Replication, Tuning
+from ltserve.spec.training import MAX_RANK, Method, Optimizer, Rewards, Schedule, Settings
+from ltserve.text.files import read_json
+from ltserve.text.model import TemplateChoice, TextModel
+from ltserve.text.scorer import Scorer
+
+SAMPLES, MAX_TOKENS, CLIP = 8, 128, 0.2
+REWARD_SECONDS = 600  # for one call
 
 
 class _Sizes(Struct):
@@ -43,7 +59,7 @@ def lt_tune(
     data: Annotated[Path, _file("JSONL: chats, prompt/completion pairs, or preference pairs.")],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="DIR", help="Gets the adapter. The same command resumes there."),
+        typer.Option("--output", "-o", metavar="DIR", help="Gets the result. The same command resumes there."),
     ] = None,
     validation: Annotated[Path | None, _file("Held-out examples, scored at each checkpoint.")] = None,
     method: Annotated[Method | None, typer.Option(help="By default, what the data calls for.")] = None,
@@ -72,6 +88,20 @@ def lt_tune(
     seed: Annotated[int, typer.Option(min=-(2**63), max=2**63 - 1)] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check the data, and show what is masked.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start afresh, whatever DIR holds.")] = False,
+    full: command.Full = False,
+    reward: Annotated[str | None, typer.Option(metavar="FILE.py", help="GRPO's: defines reward(line, reply).")] = None,
+    samples: Annotated[int | None, typer.Option(min=2, max=256, help=f"GRPO's replies to a prompt; {SAMPLES}.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help=f"In each of those; {MAX_TOKENS}.")] = None,
+    updates: Annotated[int | None, typer.Option(min=1, max=256, help="That share out a step's samples; 1.")] = None,
+    dp: command.Dp = None,
+    cp: command.Cp = None,
+    shard: command.Shard = None,
+    lighthouse: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Be one of the replicas that meet at torchft's lighthouse.")
+    ] = None,
+    replica_timeout: Annotated[
+        int, typer.Option(min=1, max=1500, help="Seconds to wait for the other replicas.")
+    ] = 120,
     revision: command.Revision = None,
     quant: command.Quant = None,
     kv_dtype: command.KvDtype = None,
@@ -88,28 +118,43 @@ def lt_tune(
     chat_template: command.ChatTemplate = None,
     template_date: command.TemplateDate = None,
 ) -> None:
-    """Fine-tune a LoRA adapter for MODEL, and leave it in DIR in PEFT's format."""
-    from ltserve.jobs import local
-    from ltserve.jobs.plan import Brief
-    from ltserve.package.adapter import AdapterFiles
-    from ltserve.text.files import read_json
-    from ltserve.text.model import TemplateChoice, TextModel
-
+    """Fine-tune MODEL, and leave in DIR a LoRA adapter in PEFT's format, or with --full a whole checkpoint."""
     if not output and not dry_run:
-        raise LtserveError("give a folder for the adapter with -o, or --dry-run to only check the data")
+        raise LtserveError("give a folder for the result with -o, or --dry-run to only check the data")
     given = locals() | {"n_epochs": epochs, "learning_rate": lr}
     if target_modules and target_modules != "auto":
         given["target_modules"] = [name.strip() for name in target_modules.split(",")]
     settings = _settings({name: given[name] for name in Settings.__struct_fields__})
+    method = method or ("grpo" if reward else None)
+    spreads = bool(dp or cp or shard or full or lighthouse or launch.under_torchrun())
+    _check_together(given | msgspec.structs.asdict(settings) | {"method": method}, spreads)
     spec = command.build_spec(
         model, revision, quant, kv_dtype, calibrate, tp=tp, pp=pp, ep=ep, device=device, cuda_arch=cuda_arch
     )
     start_files = AdapterFiles.read(adapter) if adapter else None
     start = Adapter(start_files.digest, str(adapter.absolute())) if adapter and start_files else None
-    brief = Brief(data, validation, method, settings, seed, local.began(None if overwrite else output), start)
-    if adapter and output and adapter.resolve().is_relative_to(output.resolve()):
-        raise LtserveError("the result could replace the adapter that it starts from; choose another folder for -o")
+    began = local.began(None if overwrite else output)
+    if output and (source := adapter or (full and Path(model))) and source.resolve().is_relative_to(output.resolve()):
+        raise LtserveError(f"the result could replace {source}, which it starts from; choose another folder for -o")
 
+    if spreads and output and not dry_run:
+        paths = str(data), str(validation) if validation else None
+        template = str(chat_template) if chat_template else None, template_date
+        task = Tuning(
+            *paths, method, settings, seed, began, start, allow_base_mismatch, *template, str(output), overwrite
+        )
+        replication = Replication(lighthouse.removeprefix("http://"), replica_timeout) if lighthouse else None
+        spread = launch.spread_of(launch.layout_of(spec), dp, cp, shard)
+        if summary := launch.run(
+            RankJob(spec, task, spread, full, threads, train_memory, train_precision, replication)
+        ):
+            print(summary)
+        return
+
+    scorer = Scorer(reward, REWARD_SECONDS, "reward") if reward else None
+    sampling = samples or SAMPLES, max_tokens or MAX_TOKENS, updates or 1, CLIP
+    rewards = Rewards(scorer.digest, *sampling) if scorer else None
+    brief = Brief(data, validation, method, settings, seed, began, start, rewards=rewards)
     files = builds.text_files(spec)
     sizes = read_json(files, "config.json", _Sizes)
     text = TextModel(files, sizes.vocab_size, TemplateChoice.read(chat_template, template_date))
@@ -121,21 +166,46 @@ def lt_tune(
     package = language_model(builds.obtain(spec), "fine-tuning")
     native = package.native()
     builds.announce(spec, package)
-    if start_files and not allow_base_mismatch:
-        start_files.decode(native.projections).check_base(package.manifest.weights_digest)
+    lora = start_files.decode(native.projections) if start_files else None
+    if lora and not allow_base_mismatch:
+        lora.check_base(package.manifest.weights_digest)
     memory = capacity.for_training_alone(Shape.of(package.manifest, native)) if train_memory is None else train_memory
-    engine = Engine(
-        package,
-        EngineOptions(
-            threads,
-            max_model_len=2,
-            max_num_seqs=1,
-            max_adapters=0,
-            train_memory=memory,
-            train_precision=train_precision,
-        ),
-    )
-    local.tune(engine, brief, examples, output.absolute(), overwrite=overwrite)
+    options = EngineOptions(threads, train_memory=memory, train_precision=train_precision)
+    if rewards:
+        slot = {"max_adapters": 1, "max_lora_rank": lora.rank if lora else settings.rank or recipes.RANK}
+        engine = Engine(package, replace(options, max_model_len=examples.longest(rewards), **slot))
+    else:
+        engine = Engine(package, replace(options, max_model_len=2, max_num_seqs=1, max_adapters=0))
+    plan = Plan(brief, examples, Basis.of(engine), MAX_RANK)
+
+    def begin(folder: Path) -> Run:
+        return RewardRun(engine, plan, folder, text, scorer) if scorer else Run(engine, plan, folder)
+
+    print(local.tune(plan, begin, output.absolute(), overwrite=overwrite, engine=engine))
+
+
+def _check_together(given: dict[str, Any], spreads: bool) -> None:
+    def refuse(names: Iterable[str], reason: str) -> None:
+        if name := next((name for name in names if given[name]), None):
+            raise LtserveError(f"--{name.replace('_', '-')} {reason}")
+
+    if given["method"] != "grpo":
+        refuse(("reward", "samples", "max_tokens", "updates"), "is for --method grpo")
+    elif not given["reward"]:
+        raise LtserveError("--method grpo needs --reward FILE.py")
+    elif spreads:
+        raise LtserveError("GRPO trains an adapter in the engine that samples, so it scales by --tp and --pp alone")
+    else:
+        refuse(["dropout"], "would make GRPO's trainer differ from its sampler")
+    if given["full"]:
+        refuse(("adapter", *recipes.ADAPTER_SETTINGS), "is for an adapter, and --full trains none")
+        refuse(["quant"] * (given["quant"] != "bf16"), "cannot go with --full; quantize the result with lt-compile")
+    if lighthouse := given["lighthouse"]:
+        refuse(["early_stopping_patience"], "needs every checkpoint, and a replica misses those made while it is away")
+        if not re.fullmatch(r"(http://)?([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", lighthouse, re.ASCII):
+            raise LtserveError(f"--lighthouse is {lighthouse!r}; give HOST:PORT")
+        if not find_spec("torchft"):
+            raise LtserveError("--lighthouse needs torchft; install ltserve with the extra [ft]")
 
 
 def _settings(given: dict[str, object]) -> Settings:

@@ -91,7 +91,7 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
     with stage("Tracing the graphs"):
         exported = export(model)
         (SentenceTokenizer if encoder else text.check)(store.files, exported.vocab_size)
-    tensors.check_names(store, exported)
+    tensors.check_names(store, exported.weights)
     tensors.restore_own(store, exported.own)
     identity = digest(
         origin,

@@ -43,11 +43,15 @@ def shape_of(spec: BuildSpec) -> Shape:
     loaded = program.load(spec)
     if not isinstance(loaded, program.Program) or isinstance(model := loaded.model, Encoder):
         raise LtserveError(f"a plan needs a language model, and {spec.model} is not one; serve it, and profile its URL")
+    return describe(model, spec, _given(model, store_of(model.checkpoint)), _target(spec))
+
+
+def describe(model: LanguageModel, spec: BuildSpec, given: dict[str, str], target: Target) -> Shape:
+    """Also gives its matrices their formats."""
     old = Package.open(Path(spec.model)).manifest.layout if sources.kind_of(spec) == "package" else None
     store, layout = store_of(model.checkpoint), spec.layout(old)
     matrices = [weight for weight in weights_of(model) if weight.spec.layout == "packed"]
-    target = _target(spec)
-    kv_dtype = precision.assign(model, store, spec, _given(model, store), target)
+    kv_dtype = precision.assign(model, store, spec, given, target)
     sharding.check(model, layout)
     table = next((layer for layer in model.embed.modules() if isinstance(layer, Embedding)), None)
     if not table:

@@ -41,6 +41,8 @@ def assign(model: LanguageModel, store: Store, spec: BuildSpec, given: dict[str,
 def _one_format(weight: Weight, given: dict[str, str], default: str) -> str:
     formats = {part.name: given.get(part.name, default) for part in weight.spec.parts}
     if len(set(formats.values())) > 1:
-        listed = ", ".join(f"{name} is {format}" for format, name in {f: n for n, f in formats.items()}.items())
+        listed = ", ".join(
+            f"{name} is {format}" for format, name in {f: n for n, f in reversed(formats.items())}.items()
+        )
         raise LtserveError(f"projections that are computed as one need one format, and {listed}")
     return formats[weight.spec.parts[0].name]

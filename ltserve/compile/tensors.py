@@ -18,9 +18,9 @@ from ltserve.spec.errors import LtserveError, some
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def check_names(store: Store, exported: Export) -> None:
+def check_names(store: Store, weights: Iterable[WeightSpec]) -> None:
     present, given = set(store.names()), store.formats()
-    names = {part.name for spec in exported.weights if spec.layout != "plain" for part in spec.parts}
+    names = {part.name for spec in weights if spec.layout != "plain" for part in spec.parts}
     needed = {name + suffix for name in names for suffix in FORMATS[given.get(name, "bf16")].suffixes}
     if missing := needed - present:
         raise LtserveError(f"the checkpoint lacks tensors that the model needs: {some(missing)}")

@@ -128,6 +128,17 @@ class Engine:
             outcome = await self.train(replace(order, memory=size))
         return outcome
 
+    @property
+    def recalled(self) -> bool:
+        return self.lender.recalled
+
+    @property
+    def keeps_waiting(self) -> bool:
+        return self.lender.keeps_waiting
+
+    def trained(self, tokens: int, loss: float) -> None:
+        self.metrics.trained(tokens, loss)
+
     def end_training(self) -> None:
         def repay() -> None:
             self.lender.lend(0)

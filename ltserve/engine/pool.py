@@ -107,4 +107,5 @@ def _merge(parts: Sequence[Any]) -> Answer:
                 gradient_norm=parts[0].gradient_norm,
                 note=parts[0].note,
                 needs=max(part.needs for part in parts),
+                drift=max(part.drift for part in parts),
             )

@@ -10,8 +10,8 @@ from ltserve.evaluation.cases import Case
 from ltserve.evaluation.client import Client, Reply, Unsupported, connect
 from ltserve.evaluation.loss import Loss
 from ltserve.evaluation.measures import Measure
-from ltserve.evaluation.scorer import Scorer
 from ltserve.spec.errors import LtserveError
+from ltserve.text.scorer import Scorer
 
 
 @dataclass(frozen=True)

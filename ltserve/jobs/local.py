@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import threading
+from collections.abc import Callable
 from datetime import datetime
 from itertools import groupby
 from pathlib import Path
@@ -19,12 +20,12 @@ from ltserve.jobs.plan import Brief, Data, Plan
 from ltserve.jobs.progress import NAME, Progress, Step, Validation
 from ltserve.jobs.run import OtherJob, Run
 from ltserve.package.adapter import AdapterFiles
-from ltserve.package.sources import ADAPTER_WEIGHTS
+from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS, TEXT_FILES, WEIGHTS
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.training import MAX_RANK
 from ltserve.text.model import TextModel
 
 SHOWN_EXAMPLES = 3
+CONFIG = "config.json"
 _LOG_LINES = 20  # for the steps, where there is no terminal to draw a bar on
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -52,23 +53,29 @@ def show_masks(data: Data, text: TextModel) -> None:
                 print(f"  {'trained' if trained else 'masked '} {spelling.decode(errors='replace')!r}")
 
 
-def tune(engine: Engine, brief: Brief, data: Data, folder: Path, *, overwrite: bool) -> None:
-    plan = Plan(brief, data, engine, MAX_RANK)
+class Interrupted(LtserveError):
+    pass
+
+
+def tune(
+    plan: Plan, start: Callable[[Path], Run], folder: Path, *, overwrite: bool, engine: Engine | None = None
+) -> str:
+    """Returns a summary. An `engine` runs beside the job."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (lock := own_folder(folder)):
         raise LtserveError(f"another process is training into {folder}")
     with lock:
-        run = _open(engine, plan, folder, overwrite)
+        run = _open(start, folder, overwrite)
         recipe = ", ".join(f"{name} {value}" for name, value in plan.record.settings.items())
         console.print(f"{plan.steps} steps: {recipe}")
-        asyncio.run(race(engine.run(), _train(run)))
+        asyncio.run(race(engine.run(), _train(run)) if engine else _train(run))
         if not run.finished:
             command = "the same command without --overwrite" if overwrite else "the same command"
-            raise LtserveError(f"stopped after step {run.progress.step}; {command} resumes")
-        _finish(run, folder)
+            raise Interrupted(f"stopped after step {run.progress.step}; {command} resumes")
+        return _finish(run, folder)
 
 
-def _open(engine: Engine, plan: Plan, folder: Path, overwrite: bool) -> Run:
+def _open(start: Callable[[Path], Run], folder: Path, overwrite: bool) -> Run:
     if overwrite:
         (folder / NAME).unlink(missing_ok=True)
         for old in folder.glob("checkpoints/step-*"):
@@ -77,9 +84,11 @@ def _open(engine: Engine, plan: Plan, folder: Path, overwrite: bool) -> Run:
     elif (folder / ADAPTER_WEIGHTS).exists() and not (folder / NAME).exists():
         raise LtserveError(f"{folder} already holds an adapter; choose another folder, or pass --overwrite")
     try:
-        run = Run(engine, plan, folder)
+        run = start(folder)
     except OtherJob as error:
         raise LtserveError(f"{error}; choose another folder, or pass --overwrite") from None
+    if run.plan.recipe.full and (folder / CONFIG).exists() and not (overwrite or run.progress.step):
+        raise LtserveError(f"{folder} already holds a model; choose another folder, or pass --overwrite")
     run.progress.save(folder)
     return run
 
@@ -102,39 +111,53 @@ async def _train(run: Run) -> None:
 
 class _Display:
     def __init__(self, run: Run, bar: bars.Progress) -> None:
-        self._bar, self._steps = bar, run.plan.steps
+        self._bar, self._steps, self._rewarded = bar, run.plan.steps, run.plan.recipe.rewards
         self._task = bar.add_task("", total=self._steps, completed=run.progress.step)
 
     async def note(self, message: str) -> None:
         console.print(message)
 
     async def stepped(self, step: Step) -> None:
-        figures = f"loss {step.loss:.4f}, {step.tokens / step.seconds:.0f} tokens/s"
+        measure = f"reward {step.accuracy:.3f}" if self._rewarded else f"loss {step.loss:.4f}"
+        figures = f"{measure}, {step.tokens / step.seconds:.0f} tokens/s"
         self._bar.update(self._task, completed=step.number, description=figures)
         if not console.is_terminal and step.number % max(1, self._steps // _LOG_LINES) == 0:
             console.print(f"Step {step.number}/{self._steps}: {figures}")
 
     async def validated(self, validation: Validation) -> None:
-        console.print(
-            f"Validation after step {validation.step}: loss {validation.loss:.4f}, accuracy {validation.accuracy:.1%}"
-        )
+        usual = f"loss {validation.loss:.4f}, accuracy {validation.accuracy:.1%}"
+        figures = f"reward {validation.accuracy:.3f}" if self._rewarded else usual
+        console.print(f"Validation after step {validation.step}: {figures}")
 
     async def checkpointed(self, progress: Progress, folder: Path) -> None:
         console.print(f"Checkpoint {folder}")
 
 
-def _finish(run: Run, folder: Path) -> None:
+def _finish(run: Run, folder: Path) -> str:
     from ltserve.jobs.plot import plot  # matplotlib waits until the worker's memory is free
 
-    progress = run.progress
-    AdapterFiles.read(run.checkpoint(run.result)).write(folder)
+    progress, recipe, rewarded = run.progress, run.plan.recipe, bool(run.plan.recipe.rewards)
+    if recipe.full:
+        _copy_model(run.checkpoint(run.result), folder)
+    else:
+        AdapterFiles.read(run.checkpoint(run.result)).write(folder)
     with atomic_write(folder / "metrics.csv") as file:
-        file.write(progress.table())
-    plot(progress, folder / "loss.png")
+        file.write(progress.table(rewarded=rewarded))
+    plot(progress, folder / ("reward.png" if rewarded else "loss.png"), rewarded=rewarded)
     if run.stopped_early:
         console.print(f"Stopped early, after step {progress.step}")
     seconds = sum(step.seconds for step in progress.steps)
-    print(
-        f"Wrote the adapter of step {run.result} to {folder}: "
+    return (
+        f"Wrote the {'model' if recipe.full else 'adapter'} of step {run.result} to {folder}: "
         f"{progress.tokens} tokens in {seconds:.1f} s, {progress.tokens / seconds:.0f} tokens/s"
     )
+
+
+def _copy_model(checkpoint: Path, folder: Path) -> None:
+    """In place of any earlier result. The config goes first and comes last, so a folder that has one is whole."""
+    for name in *TEXT_FILES, ADAPTER, ADAPTER_WEIGHTS:
+        (folder / name).unlink(missing_ok=True)
+    for name in WEIGHTS, *reversed(TEXT_FILES):
+        if (checkpoint / name).exists():
+            with (checkpoint / name).open("rb") as source, atomic_write(folder / name) as file:
+                shutil.copyfileobj(source, file)

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from ltserve.spec.training import Row
 from ltserve.text.dataset import Example
 
+LABEL_COST = 0.25  # the head's work on a label, beside the blocks' on a token, in a small model
+
 
 def packs(examples: Iterable[Example], company: int) -> Iterator[list[Row]]:
     """Each has at most `company` tokens beside its largest example."""
@@ -23,12 +25,31 @@ def packs(examples: Iterable[Example], company: int) -> Iterator[list[Row]]:
             pack, joining = [], alone
             size = largest = tokens(alone)
         pack += joining
-    yield pack
+    if pack:
+        yield pack
 
 
 def tokens(pack: list[Row]) -> int:
     """That the model reads."""
-    return sum(len(row.tokens) - 1 - row.shared for row in pack)
+    return sum(row.read for row in pack)
+
+
+def shares(examples: list[Example], count: int) -> list[list[Example]]:
+    """Of nearly equal work: the dearest example first, each to the share that has least."""
+    if count == 1:
+        return [examples]
+    ordered = sorted(examples, key=lambda example: example[0].tokens)
+    costs = []
+    for i, example in enumerate(ordered):
+        neighbour = ordered[abs(i - 1)][-1].tokens.tolist() if len(ordered) > 1 else []
+        costs.append(sum(row.read + LABEL_COST * len(row.labels) for row in _rows(example, neighbour)))
+    found: list[list[Example]] = [[] for _ in range(count)]
+    totals = [0.0] * count
+    for i in sorted(range(len(ordered)), key=lambda i: -costs[i]):
+        lightest = totals.index(min(totals))
+        found[lightest].append(ordered[i])
+        totals[lightest] += costs[i]
+    return found
 
 
 def most_tokens(examples: Iterable[Example], company: int) -> int:
@@ -43,5 +64,5 @@ def _rows(example: Example, before: list[int]) -> list[Row]:
         ids, shared = sequence.tokens.tolist(), 0
         while shared < min(len(ids), len(before)) - 1 and ids[shared] == before[shared]:
             shared += 1
-        rows.append(Row(before := ids, sequence.labels.tolist(), shared))
+        rows.append(Row(before := ids, sequence.labels.tolist(), shared, sequence.advantage, list(sequence.sampled)))
     return rows

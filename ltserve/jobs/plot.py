@@ -1,5 +1,6 @@
-"""The loss plot."""
+"""The plot of the loss, or of the reward."""
 
+from operator import attrgetter
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -8,15 +9,13 @@ from ltserve.host.files import atomic_write
 from ltserve.jobs.progress import Progress
 
 
-def plot(progress: Progress, path: Path) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
+def plot(progress: Progress, path: Path, *, rewarded: bool) -> None:
+    figure, value = Figure(figsize=(7, 4), layout="constrained"), attrgetter("accuracy" if rewarded else "loss")
     axes = figure.subplots()
-    axes.plot([step.number for step in progress.steps], [step.loss for step in progress.steps], lw=1, label="training")
-    if progress.validations:
-        axes.plot(
-            *zip(*((found.step, found.loss) for found in progress.validations), strict=True), "o-", label="validation"
-        )
-    axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
+    axes.plot([step.number for step in progress.steps], list(map(value, progress.steps)), lw=1, label="training")
+    if found := progress.validations:
+        axes.plot([each.step for each in found], list(map(value, found)), "o-", label="validation")
+    axes.set(xlabel="step", ylabel="reward" if rewarded else "loss", ylim=(None if rewarded else 0, None))
     axes.grid(alpha=0.3)
     axes.legend()
     with atomic_write(path) as file:

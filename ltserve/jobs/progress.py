@@ -21,16 +21,17 @@ NAME = "progress.json"
 class Step(Struct, frozen=True, array_like=True):
     number: int
     loss: float
-    accuracy: float  # of the labels' tokens or, in DPO, of the preferences
+    accuracy: float  # of the labels' tokens or, in DPO, of the preferences; in GRPO, the mean reward
     learning_rate: float
     gradient_norm: float
     tokens: int
     seconds: float
+    drift: float = 0  # in GRPO, how far an importance ratio was from one before the step's first update
 
 
 class Validation(Struct, frozen=True):
     step: int
-    loss: float
+    loss: float  # in GRPO, the reward negated
     accuracy: float
 
 
@@ -73,10 +74,18 @@ class Progress(Struct):
         """The checkpoint with the least validation loss, the earliest of equals."""
         return min((found.loss, step) for step in self.checkpoints if (found := self.validation(step)))[1]
 
-    def table(self) -> bytes:
+    def table(self, *, rewarded: bool = False) -> bytes:
         """CSV, with a row for each step. Step 0 has only the validation before training."""
         text, validations = io.StringIO(), {validation.step: validation for validation in self.validations}
         writer = csv.writer(text, lineterminator="\n")
+        if rewarded:
+            rewards = {step: validation.accuracy for step, validation in validations.items()}
+            writer.writerow(["step", "train_reward", "valid_reward", "ratio_error", "learning_rate", "gradient_norm"])
+            writer.writerows([[0, None, rewards[0], None, None, None]] if rewards else [])
+            for each in self.steps:
+                figures = each.accuracy, rewards.get(each.number), each.drift, each.learning_rate, each.gradient_norm
+                writer.writerow([each.number, *figures])
+            return text.getvalue().encode()
         writer.writerow(
             ["step", "train_loss", "train_accuracy", "valid_loss", "valid_accuracy", "learning_rate", "gradient_norm"]
         )

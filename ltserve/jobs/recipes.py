@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from ltserve.package.lora_config import LoraConfig, is_named
 from ltserve.package.manifest import Projection
 from ltserve.spec.errors import LtserveError, some
-from ltserve.spec.training import Method, Recipe, Settings
+from ltserve.spec.training import Method, Recipe, Rewards, Settings
 from ltserve.text.files import read_json
 
 T = TypeVar("T")
@@ -24,9 +24,13 @@ MAX_STEPS = 1_000_000
 _LEARNING_RATES = {
     ("adamw", "supervised"): 8e-4,
     ("adamw", "dpo"): 1.5e-4,
+    ("adamw", "grpo"): 2e-4,
     ("sgd", "supervised"): 0.3,
     ("sgd", "dpo"): 0.05,
+    ("sgd", "grpo"): 0.05,
 }
+_FULL_SHARE = 1 / 16  # of an adapter's rate, when every weight moves
+ADAPTER_SETTINGS = "rank", "alpha", "dropout", "target_modules"
 
 
 def max_length(settings: Settings, context: int) -> int:
@@ -35,8 +39,12 @@ def max_length(settings: Settings, context: int) -> int:
     return settings.max_length or min(context, MAX_LENGTH)
 
 
-def shape(settings: Settings, projections: Sequence[Projection], start: LoraConfig | None, most: int) -> LoraConfig:
+def shape(
+    settings: Settings, projections: Sequence[Projection], start: LoraConfig | None, most: int, *, full: bool = False
+) -> LoraConfig:
     """The adapter's rank, alpha and targets. `most` is the highest rank that can be served."""
+    if full:
+        return LoraConfig([])
     if start:
         for name, theirs in ("rank", start.r), ("alpha", start.lora_alpha):
             if (ours := getattr(settings, name)) not in (None, theirs):
@@ -82,11 +90,16 @@ def resolve(
     width: int,
     length: int,
     balance: float,
+    full: bool = False,
+    rewards: Rewards | None = None,
 ) -> Recipe:
     if settings.beta is not None and method != "dpo":
-        raise LtserveError("beta is a setting of DPO, and this job is supervised")
+        raise LtserveError(f"beta is a setting of DPO, and this job's method is {method}")
+    if full and method != "supervised":
+        raise LtserveError(f"--full is for supervised jobs, and this one's method is {method}; train an adapter")
     # Small sets need steps more than they need steady gradients. Past 8, a batch grows with the set's square root.
-    batch = settings.batch_size or max(1, min(examples // 64, max(8, math.isqrt(examples) // 8), 64))
+    batch = max(1, min(examples // 64, max(8, math.isqrt(examples) // 8), 64))
+    batch = settings.batch_size or (min(examples, 8) if rewards else batch)
     per_epoch = math.ceil(examples / batch)
     epochs = settings.n_epochs or min(10, math.ceil(ENOUGH_STEPS / per_epoch))
     if (steps := epochs * per_epoch) > MAX_STEPS:
@@ -94,6 +107,7 @@ def resolve(
     optimizer, patience = settings.optimizer or "adamw", settings.early_stopping_patience or 0
     # A wider layer sums more of an update, and a larger batch has less noise in it.
     rate = _LEARNING_RATES[optimizer, method] * math.sqrt(1024 / max(width, 256)) * (batch / 8) ** 0.25
+    rate *= _FULL_SHARE if full else 1
     every = settings.checkpoint_steps or (math.ceil(per_epoch / 4) if patience else per_epoch)
     if steps > every * MAX_CHECKPOINTS:
         raise LtserveError(f"checkpoint_steps {every} makes over {MAX_CHECKPOINTS} checkpoints in {steps} steps")
@@ -118,6 +132,8 @@ def resolve(
         checkpoint_steps=every,
         early_stopping_patience=patience,
         router_aux_loss_coef=balance,
+        full=full,
+        rewards=rewards,
     )
 
 

@@ -1,4 +1,4 @@
-"""Driving the worker's trainer through a plan.
+"""Driving a trainer through a plan.
 
 A resume point is a state file and then `progress.json`, which names it by its step. Each is written atomically, and
 every step after it is a function of the plan alone. So a job that is killed at any moment ends with the same adapter.
@@ -6,26 +6,50 @@ every step after it is a function of the plan alone. So a job that is killed at 
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 from msgspec.structs import replace
 
-from ltserve.engine.engine import Engine
 from ltserve.host.tasks import race
 from ltserve.jobs import recipes
 from ltserve.jobs.plan import Plan
 from ltserve.jobs.progress import Progress, Step, Validation
+from ltserve.profiling.budget import Job
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.training import Feed, Order, Outcome, Row, SaveAdapter, SaveState, Update
+from ltserve.spec.training import Begin, Feed, Order, Outcome, Row, SaveResult, SaveState, Update
+from ltserve.text.dataset import Example
 
 SAVE_SECONDS = 30  # of work that a kill may cost
+SAVING_SHARE = 1 / 20  # of the time at most, where a save takes long
+PACKS_FOR_EACH_LANE = 8  # in an order, after which the lanes wait for each other
 PACKS_FOR_EACH_STAGE = 7  # in an order, for each stage past the first: a pipeline then idles an eighth of its time
 PATIENCE_SECONDS = 2
 MAX_LOSSES = 3  # of workers, with no new step in between
+
+
+class Trainers(Protocol):
+    """A server's workers, or the ranks of a spread job."""
+
+    @property
+    def train(self) -> Callable[[Any], Awaitable[Any]]:
+        """Gives them an order."""
+
+    @property
+    def recalled(self) -> bool:
+        """A request needs the job's memory."""
+
+    @property
+    def keeps_waiting(self) -> bool: ...
+
+    async def begin_training(self, order: Begin, job: Job) -> Outcome: ...
+
+    def end_training(self) -> None: ...
+
+    def trained(self, tokens: int, loss: float) -> None: ...
 
 
 class Listener(Protocol):
@@ -53,11 +77,11 @@ class _Stopped(Exception):
 
 
 class Run:
-    def __init__(self, engine: Engine, plan: Plan, folder: Path) -> None:
+    def __init__(self, engine: Trainers, plan: Plan, folder: Path) -> None:
         self._engine, self.plan, self._folder = engine, plan, folder
         self.progress = self._load()
         self._stopping = asyncio.Event()
-        self._saved_at = time.monotonic()
+        self._save_at = time.monotonic() + SAVE_SECONDS
 
     @property
     def stopped_early(self) -> bool:
@@ -116,72 +140,91 @@ class Run:
         await listener.note(note)
         try:
             while True:
+                await self._convene(listener)
                 # The validation and checkpoint that follow a step may be what a stop interrupted.
                 step = progress.step
                 due = step % plan.recipe.checkpoint_steps == 0 or step == plan.steps
                 if due and plan.data.validation and not progress.validation(step):
-                    await listener.validated(await self._validate())
+                    progress.validations.append(await self._validate())
+                    await listener.validated(progress.validations[-1])
                 if due and step and step not in progress.checkpoints:
                     await self._checkpoint(listener)
-                elif time.monotonic() - self._saved_at > SAVE_SECONDS:
+                elif time.monotonic() > self._save_at:
                     await self._save()
                 if self.finished:
                     return
-                await listener.stepped(await self._step())
+                if done := await self._step():
+                    progress.steps.append(done)
+                    self._engine.trained(done.tokens, done.loss)
+                    await listener.stepped(done)
         except _Stopped:
             await self._save()
 
     async def _explain_waiting(self, listener: Listener) -> None:
         await asyncio.sleep(PATIENCE_SECONDS)
-        if self._engine.lender.keeps_waiting:
+        if self._engine.keeps_waiting:
             await listener.note("Waiting for memory that requests are using; see --memory and --train-memory")
         await asyncio.Event().wait()
 
-    async def _step(self) -> Step:
+    async def _convene(self, listener: Listener) -> None:
+        """Before each step, and after the last."""
+
+    async def _step(self) -> Step | None:
+        """None if it must be done again."""
         plan, number, began = self.plan, self.progress.step + 1, time.monotonic()
         examples = await asyncio.to_thread(plan.batch, number)  # which may shuffle a new epoch
         units, rate = plan.units(examples), recipes.learning_rate(plan.recipe, number, plan.steps)
-        loss, right = await self._feed(self.plan.packs(examples), 1 / units, number)
-        norm = (await self._order(Update(number, rate))).gradient_norm
+        if not (done := await self._learn(examples, 1 / units, Update(number, rate))):
+            return None
         tokens = sum(len(sequence.tokens) for example in examples for sequence in example)
-        step = Step(number, loss / units, right / units, rate, norm, tokens, time.monotonic() - began)
-        self.progress.steps.append(step)
-        self._engine.metrics.trained(tokens, step.loss)
-        return step
+        return Step(number, done.loss / units, done.right / units, rate, done.gradient_norm, tokens, _since(began))
+
+    async def _learn(self, examples: list[Example], weight: float, update: Update) -> Outcome | None:
+        fed = await self._feed(self.plan.packs(examples), weight, update.step)
+        return replace(fed, gradient_norm=(await self._order(update)).gradient_norm)
 
     async def _validate(self) -> Validation:
         assert self.plan.data.validation
         examples = self.plan.data.validation.examples
-        units, (loss, right) = self.plan.units(examples), await self._feed(self.plan.packs(examples), None, 0)
-        self.progress.validations.append(validation := Validation(self.progress.step, loss / units, right / units))
-        return validation
+        units, found = self.plan.units(examples), await self._feed(self.plan.packs(examples), None, 0)
+        return Validation(self.progress.step, found.loss / units, found.right / units)
 
-    async def _feed(self, packs: Iterable[list[Row]], weight: float | None, step: int) -> tuple[float, int]:
-        loss, right, turn, left = 0.0, 0, 0, iter(packs)
-        size = 1 + PACKS_FOR_EACH_STAGE * (self._engine.manifest.layout.pp - 1)
+    async def _feed(self, packs: Iterable[list[Row]], weight: float | None, step: int, first: int = 0) -> Outcome:
+        total, turn, left, basis = Outcome(), first, iter(packs), self.plan.basis
+        size = 1 + PACKS_FOR_EACH_STAGE * (basis.shape.layout.pp - 1)
+        size = basis.spread.dp * max(size, PACKS_FOR_EACH_LANE) if basis.spread.dp > 1 else size
         while some := list(islice(left, size)):
-            if self._stopping.is_set() or self._engine.lender.recalled:
-                raise _Stopped
-            outcome = await self._order(Feed(some, weight, (step, turn)))
-            loss, right, turn = loss + outcome.loss, right + outcome.right, turn + len(some)
-        return loss, right
+            self._heed_stop()
+            more, turn = await self._order(Feed(some, weight, (step, turn))), turn + len(some)
+            total = Outcome(
+                loss=total.loss + more.loss, right=total.right + more.right, drift=max(total.drift, more.drift)
+            )
+        return total
+
+    def _heed_stop(self) -> None:
+        if self._stopping.is_set() or self._engine.recalled:
+            raise _Stopped
+
+    async def _try_out(self) -> None:
+        await self._feed(self.plan.packs(self.plan.batch(self.progress.step)[:1]), None, 0)
 
     async def _checkpoint(self, listener: Listener) -> None:
         step = self.progress.step
         if not self.plan.data.validation:  # nothing has run since the update, which may have wrecked the model
-            await self._feed([next(self.plan.packs(self.plan.batch(step)[:1]))], None, 0)
+            await self._try_out()
         record = msgspec.json.encode(replace(self.plan.record, steps=step)).decode()
-        await self._order(SaveAdapter(str(self.checkpoint(step)), record))
+        await self._order(SaveResult(str(self.checkpoint(step)), record))
         self.progress.checkpoints.append(step)
         await listener.checkpointed(self.progress, self.checkpoint(step))
         await self._save()
 
     async def _save(self) -> None:
+        began = time.monotonic()
         state = None if self.finished or not self.progress.step else self._state(self.progress.step)
         if state:
             await self._order(SaveState(str(state)))
         await asyncio.to_thread(self._commit, state)
-        self._saved_at = time.monotonic()
+        self._save_at = time.monotonic() + max(SAVE_SECONDS, _since(began) / SAVING_SHARE)
 
     def _commit(self, state: Path | None) -> None:
         self.progress.save(self._folder)
@@ -190,7 +233,7 @@ class Run:
             "state-[0-9]*.safetensors",
             ".state-*.tmp",
             ".progress.json.*.tmp",
-            "checkpoints/*/.adapter_*.tmp",
+            "checkpoints/*/.*.tmp",
         ):
             for path in set(self._folder.glob(pattern)) - {state}:
                 path.unlink()
@@ -207,6 +250,10 @@ class Run:
 
     async def _order(self, order: Order) -> Outcome:
         return _checked(await self._engine.train(order))
+
+
+def _since(began: float) -> float:
+    return time.monotonic() - began
 
 
 def _checked(outcome: Outcome) -> Outcome:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from ltserve.spec.errors import LtserveError
 
 if TYPE_CHECKING:
     from ltserve.layers.attention import Attention
-    from ltserve.layers.dense import Linear
+    from ltserve.layers.dense import Embedding, Linear
     from ltserve.layers.experts import ExpertLinear
 
 
@@ -28,6 +29,17 @@ class Batch(ABC):
 
     @abstractmethod
     def attend(self, layer: "Attention", qkv: Tensor) -> Tensor: ...
+
+    def project(self, layer: "Linear", x: Tensor) -> Tensor:
+        """`multiply`, and what the ranks that split the layer must exchange for it."""
+        return layer.across_ranks(x, partial(self.multiply, layer))
+
+    def look_up(self, layer: "Embedding", ids: Tensor) -> Tensor:
+        return layer.rows(ids)
+
+    def summed(self, x: Tensor, tag: int) -> Tensor:
+        """Over the ranks of a stage."""
+        return ops.all_reduce(x, tag)
 
     def balancing(self, router: "Linear") -> float:
         """The weight of its load-balancing loss."""

@@ -1,6 +1,7 @@
 """The layers that treat each token on its own."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Literal
 
 import torch
@@ -22,16 +23,20 @@ class Embedding(nn.Module):
         super().__init__()
         self.vocab_size, self.width = vocab_size, width
         self.weight = Weight.matrix({name: vocab_size}, width)
+        self.batch: Batch | None = None  # as in `Linear`
         self._held, self._tag = range(vocab_size), 0
 
     def forward(self, ids: Tensor) -> Tensor:
-        weight, size = self.weight, len(self._held)
+        look_up = partial(self.batch.look_up, self) if self.batch else self.rows
         if not self._tag:
-            return ops.embed(ids, weight.data, weight.spec.format, size, self.width)
+            return look_up(ids)
         places = ids - self._held.start
-        nearest = places.clamp(0, size - 1)
-        rows = ops.embed(nearest, weight.data, weight.spec.format, size, self.width)
-        return ops.all_reduce(rows * (places == nearest)[:, None], self._tag)
+        nearest = places.clamp(0, len(self._held) - 1)
+        ours = look_up(nearest) * (places == nearest)[:, None]
+        return (self.batch.summed if self.batch else ops.all_reduce)(ours, self._tag)
+
+    def rows(self, places: Tensor) -> Tensor:
+        return ops.embed(places, self.weight.data, self.weight.spec.format, len(self._held), self.width)
 
     def keep_share(self, share: int, ranks: int, tag: int) -> None:
         self._held, self._tag = shares.of_width(self.vocab_size, share, ranks), tag
@@ -60,9 +65,11 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_width(self, x, self.inputs - self._padding)
-        x = ops.fan_out(x) if self.split == "outputs" else x
         x = functional.pad(x, (self._padding, 0)) if self._padding else x
-        out = self.product(x) if self.batch is None else self.batch.multiply(self, x)
+        return self.across_ranks(x, self.product) if self.batch is None else self.batch.project(self, x)
+
+    def across_ranks(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+        out = product(ops.fan_out(x) if self.split == "outputs" else x)
         return ops.all_reduce(out, self._tag) if self.split == "inputs" else out
 
     def known_as(self, name: str) -> None:

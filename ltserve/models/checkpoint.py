@@ -69,11 +69,13 @@ class Checkpoint:
     ) -> None:
         self._store: Store = _standing_in.get() or FolderStore(BuildSpec(os.fspath(source), revision))
         self.config = _json_object("config.json", self._store.files["config.json"])
+        self._converts = False
         if convert:
             convert_tensors(self, convert)
 
 
 def convert_tensors(checkpoint: Checkpoint, convert: Convert) -> None:
+    checkpoint._converts = True
     if not isinstance(checkpoint._store, PackageStore):  # a package holds them converted
         checkpoint._store = ConvertedStore(checkpoint._store, convert)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from ltserve.spec.errors import LtserveError
@@ -19,26 +20,42 @@ class ConvertedStore:
     def __init__(self, store: "Store", convert: Convert) -> None:
         if store.formats():
             raise LtserveError(f"{store.name} is quantized, and its tensors cannot be converted; start from 16 bits")
-        self._store, self._convert = store, convert
+        self.original, self._convert = store, convert
         self.name, self.files, self.origin = store.name, store.files, store.origin
         self.kv_dtype, self.calibration = store.kv_dtype, store.calibration
         self.formats, self.matrix, self.check_unchanged = store.formats, store.matrix, store.check_unchanged
-        self._sources: dict[str, str] = {}
+        self.sources: dict[str, str] = {}
         for source in store.names():
             made = convert(source, store.tensor(source))
             if not isinstance(made, Mapping) or not all(isinstance(tensor, Tensor) for tensor in made.values()):
                 raise LtserveError(f"convert() must return a dict of names and tensors, and for {source} it did not")
             for name in made:
-                if self._sources.setdefault(name, source) != source:
-                    raise LtserveError(f"both {self._sources[name]} and {source} are converted to {name}")
+                if self.sources.setdefault(name, source) != source:
+                    raise LtserveError(f"both {self.sources[name]} and {source} are converted to {name}")
 
     @property
     def weights_digest(self) -> str:
-        return self._store.weights_digest
+        return self.original.weights_digest
 
     def names(self) -> list[str]:
-        return list(self._sources)
+        return list(self.sources)
 
     def tensor(self, name: str) -> Tensor:
-        source = self._sources[name]
-        return self._convert(source, self._store.tensor(source))[name].contiguous()
+        source = self.sources[name]
+        return self._convert(source, self.original.tensor(source))[name].contiguous()
+
+    def undo(self, source: str, changed: Mapping[str, Tensor]) -> Tensor:
+        """What `source` must be to become `changed`.
+
+        Our conversions only move values and add constants, so their gradient carries each change back to its place.
+        """
+        with torch.enable_grad():
+            before = self.original.tensor(source).double().requires_grad_()
+            made = self._convert(source, before)
+            changes = [changed[name].double() - made[name].detach() for name in changed]
+            (change,) = torch.autograd.grad([made[name].double() for name in changed], before, changes)
+        after = (before.detach() + change).float()
+        again = self._convert(source, after)
+        if not all(torch.allclose(again[name], tensor, rtol=0, atol=1e-5) for name, tensor in changed.items()):
+            raise LtserveError(f"the trained {source} cannot be converted back")
+        return after

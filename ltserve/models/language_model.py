@@ -91,8 +91,8 @@ class LanguageModel(nn.Module):
 
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
-        """Tells each `Linear` of the batch, so that a model's own code need not carry adapters about."""
-        layers = linear_layers(self)
+        """Tells each layer with a matrix of the batch, so that a model's own code need not carry adapters about."""
+        layers = [module for module in self.modules() if isinstance(module, Linear | ExpertLinear | Embedding)]
         for layer in layers:
             layer.batch = batch
         try:

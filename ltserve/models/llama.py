@@ -42,8 +42,8 @@ class Scaled(nn.Module):
 def attention(name: str, config: DecoderConfig, **options: Any) -> Attention:
     heads, bias = config.num_attention_heads, config.attention_bias
     usual: dict[str, Any] = {"qkv_bias": bias, "out_bias": bias, "kv_heads": config.num_key_value_heads or heads}
-    frequencies = config.frequencies()
-    return Attention(f"{name}.self_attn", config.hidden_size, heads=heads, frequencies=frequencies, **usual | options)
+    usual["frequencies"] = config.frequencies()
+    return Attention(f"{name}.self_attn", config.hidden_size, heads=heads, **usual | options)
 
 
 def gated_mlp(name: str, config: DecoderConfig, **options: Any) -> GatedMLP:
@@ -73,6 +73,7 @@ def decoder(
     **attention_options: Any,
 ) -> LanguageModel:
     """`mlp` makes a block's, given that block's name."""
+    attention_options["frequencies"] = config.frequencies()  # one tensor for all
 
     def block(name: str) -> Block:
         own = mlp(name) if mlp else gated_mlp(name, config)

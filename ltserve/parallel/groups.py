@@ -97,12 +97,12 @@ class Gloo(Link):
 
     def send(self, x: Tensor) -> None:
         with _or_give_up():
-            self._backend.send([x.contiguous()], 1, 0).wait()
+            self._backend.send([x.contiguous()], 1 - self._backend.rank(), 0).wait()
 
     def receive(self, rows: int, columns: int) -> Tensor:
         out = torch.empty(rows, columns)
         with _or_give_up():
-            self._backend.recv([out], 0, 0).wait()
+            self._backend.recv([out], 1 - self._backend.rank(), 0).wait()
         return out
 
     def serve_graphs(self) -> None:

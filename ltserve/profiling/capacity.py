@@ -8,7 +8,7 @@ from ltserve.profiling import overheads
 from ltserve.profiling.ledger import breakdown
 from ltserve.profiling.shape import Shape, adapter_floats
 from ltserve.spec.errors import LtserveError, mib
-from ltserve.spec.layout import Cluster, Layout
+from ltserve.spec.layout import Cluster, Layout, Spread
 from ltserve.spec.memory import Bytes
 from ltserve.spec.options import EngineOptions
 
@@ -61,6 +61,13 @@ def threads_each(threads: int | None, ranks: int) -> int:
 def for_training_alone(shape: Shape) -> int:
     groups = _groups(shape, None, len(accelerators.usable(shape.target)))
     return max(0, default_limit(shape) - sum(_fullest(shape, groups).values())) * 3 // 4
+
+
+def for_ranks_alone(shape: Shape, spread: Spread, neighbours: int, limit: int | None = None, *, full: bool) -> int:
+    """For the job of each of a host's ranks. Weights that train are part of it."""
+    frozen = max(share.weight_bytes for share in shape.ranks) // (spread.copies if spread.shard == "weights" else 1)
+    runtime, sharers = (overheads.CUDA_RUNTIME, 1) if shape.target.arch else (overheads.RANK_RUNTIME, neighbours)
+    return max(0, (limit or default_limit(shape)) // sharers - runtime - frozen * (not full)) * 7 // 8
 
 
 def present(shape: Shape) -> int:

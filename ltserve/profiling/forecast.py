@@ -13,7 +13,7 @@ from ltserve.profiling.capacity import Capacity, TooLittle
 from ltserve.profiling.ledger import FRONT
 from ltserve.profiling.shape import Shape, adapter_floats
 from ltserve.spec.errors import mib
-from ltserve.spec.layout import Layout
+from ltserve.spec.layout import Layout, Spread
 from ltserve.spec.memory import Bytes
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.target import Device
@@ -27,6 +27,8 @@ class Workload(Struct, frozen=True):
     adapters: int
     train_tokens: int | None  # in a job's longest example
     train_rank: int
+    spread: Spread | None = None  # then it is a job of `lt-tune`'s alone
+    full: bool = False
 
 
 class Forecast(Struct, frozen=True):

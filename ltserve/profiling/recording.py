@@ -59,16 +59,19 @@ class Recorder:
         self._seen, self._stride = 0, 1
 
     def add(self, snapshot: Snapshot) -> None:
-        recording, ledgers = self.recording, snapshot.ledgers
+        self.note(snapshot.ledgers, snapshot.capacity, snapshot.time)
+
+    def note(self, ledgers: dict[str, Ledger], capacity: int, time: float = 0) -> None:
+        recording = self.recording
         for name, ledger in ledgers.items():
             recording.processes.setdefault(name, Process({}, {}, 0, 0)).add(ledger)
             if ledger.kernels and sum(map(len, self.calls.values())) < MOST_CALLS:
                 self.calls.setdefault(name, []).extend(ledger.kernels.latest)
-        recording.capacity = snapshot.capacity
+        recording.capacity = capacity
         recording.peak = sum(process.system_peak for process in recording.processes.values())
         if self._seen % self._stride == 0:
             held = {name: {p: size for p, size in ledger.held.items() if size} for name, ledger in ledgers.items()}
-            recording.timeline.append(Moment(snapshot.time, held))
+            recording.timeline.append(Moment(time, held))
         self._seen += 1
         if len(recording.timeline) > MOST_MOMENTS:
             recording.timeline, self._stride = recording.timeline[::2], 2 * self._stride

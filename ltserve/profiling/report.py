@@ -27,18 +27,27 @@ class Report(Struct, frozen=True):
 
     def verdict(self) -> Iterator[str]:
         plan, measured = self.plan, self.measured
-        if plan:
-            work, where = plan.workload, "each GPU" if plan.device == "cuda" else "the host"
+        if plan and (spread := plan.workload.spread):
+            work, subject = plan.workload, "every weight" if plan.workload.full else f"rank {plan.workload.train_rank}"
+            yield (
+                f"{plan.model} in {plan.quant}, dp {spread.dp}, cp {spread.cp}, "
+                f"tp {plan.layout.tp}, pp {plan.layout.pp}, sharding {spread.shard or 'nothing'}: "
+                f"training {subject} on {work.train_tokens:,} tokens, recomputing {plan.recomputed} blocks"
+            )
+        elif plan:
+            work = plan.workload
             yield (
                 f"{plan.model} in {plan.quant}, KV {plan.kv_dtype}, tp {plan.layout.tp}, pp {plan.layout.pp}: "
                 f"{work.sequences} x {work.tokens:,} tokens"
                 + (f", {work.adapters} adapters" if work.adapters else "")
                 + (f", a job at rank {work.train_rank} on {work.train_tokens:,} tokens" if work.train_tokens else "")
             )
-            yield f"Planned peak: {_mib(plan.peak)} of {_mib(plan.limit)} MiB on {where}"
             yield f"There is room for the KV of {plan.kv_tokens:,} tokens" + (
                 f", and the job recomputes {plan.recomputed} blocks" if plan.recomputed else ""
             )
+        if plan:
+            where = "each GPU" if plan.device == "cuda" else "the host"
+            yield f"Planned peak: {_mib(plan.peak)} of {_mib(plan.limit)} MiB on {where}"
             yield f"It does not fit: {plan.fault}" if plan.fault else "It fits"
             if plan.advice:
                 yield f"Any one of these would make it fit, cheapest first: {'; '.join(plan.advice)}"
@@ -47,7 +56,7 @@ class Report(Struct, frozen=True):
             against = f", so the plan is off by {plan.peak / measured.peak - 1:+.1%}" if plan else ""
             lost_share = lost / sum(process.system for process in measured.processes.values())
             yield (
-                f"Peak since the server's start: {_mib(measured.peak)} of {_mib(measured.capacity)} MiB{against}; "
+                f"Peak since the start: {_mib(measured.peak)} of {_mib(measured.capacity)} MiB{against}; "
                 f"{lost_share:.1%} of what was seen is unaccounted"
             )
 

@@ -1,8 +1,11 @@
 """How a model is spread over ranks, and ranks over hosts."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 MAX_RANKS = 256
+Shard = Literal["optimizer", "gradients", "weights"]  # ZeRO's stages: each also shards those before it
 
 
 class Layout(Struct, frozen=True):
@@ -27,6 +30,18 @@ class Layout(Struct, frozen=True):
     def speaker(self) -> int:
         """The rank whose tokens and losses the front process hears."""
         return self.size - self.tp
+
+
+class Spread(Struct, frozen=True):
+    """How a job shares its work among copies of a layout."""
+
+    dp: int = 1  # lanes, each with examples of its own
+    cp: int = 1  # copies in a lane, which split its tokens
+    shard: Shard | None = None  # over all the copies
+
+    @property
+    def copies(self) -> int:
+        return self.dp * self.cp
 
 
 class Cluster(Struct, frozen=True):

@@ -30,7 +30,7 @@ class Adapter(Struct, frozen=True, array_like=True, weakref=True):
     """One version of a LoRA adapter. Its folder stays as it is for as long as the front process holds this object."""
 
     digest: str
-    folder: str
+    folder: str  # empty for the adapter in training, as it is now
 
 
 class Guide(Protocol):

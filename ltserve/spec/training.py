@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 
 from ltserve.spec.request import Adapter
 
-Method = Literal["supervised", "dpo"]
+ServedMethod = Literal["supervised", "dpo"]
+Method = Literal["supervised", "dpo", "grpo"]  # the last runs the user's code, so only `lt-tune` has it
 Schedule = Literal["linear", "cosine", "constant"]
 Optimizer = Literal["adamw", "sgd"]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -42,6 +43,16 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     router_aux_loss_coef: Annotated[float, Meta(ge=0, le=10)] | None = None
 
 
+class Rewards(Struct, frozen=True):
+    """GRPO's settings."""
+
+    function: str  # a digest of its file, and its name
+    samples: int  # for each prompt
+    max_tokens: int  # in each
+    updates: int  # that share out a step's samples
+    clip: float
+
+
 class Recipe(Struct, frozen=True):
     """Every setting that shapes the result, with none left to "auto"."""
 
@@ -65,6 +76,8 @@ class Recipe(Struct, frozen=True):
     checkpoint_steps: int
     early_stopping_patience: int  # 0 never stops early
     router_aux_loss_coef: float = 0
+    full: bool = False  # every weight trains, and there is no adapter
+    rewards: Rewards | None = None
 
 
 class Row(Struct, frozen=True, array_like=True):
@@ -73,6 +86,13 @@ class Row(Struct, frozen=True, array_like=True):
     tokens: list[int]
     labels: list[int]  # the positions whose tokens are trained on
     shared: int  # tokens that the row before it has read already
+    advantage: float = 0  # these two are GRPO's
+    sampled: list[float] = []  # each label's log-probability when it was drawn
+
+    @property
+    def read(self) -> int:
+        """Tokens that it adds to a pass."""
+        return len(self.tokens) - 1 - self.shared
 
 
 class Begin(Struct, frozen=True, array_like=True, tag=True):
@@ -89,10 +109,9 @@ class Feed(Struct, frozen=True, array_like=True, tag=True):
 
     packs: list[list[Row]]  # several keep a pipeline's stages busy
     weight: float | None  # None only measures
-    place: tuple[int, int] = (
-        0,
-        0,
-    )  # its step, and the first pack's turn in that, which with the seed decide the dropout
+    # Its step, and the first pack's turn in that. With the seed, they decide the dropout.
+    place: tuple[int, int] = (0, 0)
+    tokens: int = 0  # in the largest pack of any rank that must recompute the same blocks as this one
 
 
 class Update(Struct, frozen=True, array_like=True, tag=True):
@@ -104,7 +123,9 @@ class SaveState(Struct, frozen=True, array_like=True, tag=True):
     path: str
 
 
-class SaveAdapter(Struct, frozen=True, array_like=True, tag=True):
+class SaveResult(Struct, frozen=True, array_like=True, tag=True):
+    """An adapter, or a whole checkpoint."""
+
     folder: str
     record: str  # JSON
 
@@ -113,7 +134,7 @@ class End(Struct, frozen=True, array_like=True, tag=True):
     pass
 
 
-Order = Begin | Feed | Update | SaveState | SaveAdapter | End
+Order = Begin | Feed | Update | SaveState | SaveResult | End
 
 
 class Outcome(Struct, frozen=True, array_like=True, tag=True):
@@ -124,3 +145,4 @@ class Outcome(Struct, frozen=True, array_like=True, tag=True):
     gradient_norm: float = 0  # before clipping
     note: str = ""  # for the user
     needs: int = 0  # bytes for each rank, if the fault is that `Begin` gave too few
+    drift: float = 0  # in GRPO, how far any label's importance ratio is from one

@@ -4,6 +4,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import msgspec
 
 from ltserve.spec.errors import LtserveError, some
 from ltserve.spec.training import Method
-from ltserve.text.examples import Chat, Labelled, Labeller, Pair, Preference
+from ltserve.text.examples import Chat, Labelled, Labeller, Pair, Preference, Question
 
 MAX_FILE_BYTES = 512 << 20
 MAX_LINE_CHARACTERS = 2 << 20
@@ -24,6 +25,11 @@ _SHAPES: dict[type[Chat | Pair | Preference], set[str]] = {
     Preference: {"preferred_output", "non_preferred_output"},
     Chat: {"messages"},
     Pair: {"completion"},
+}
+_LACKS = {
+    "supervised": "no token left to train on",
+    "dpo": "no difference left between the answers",
+    "grpo": "no room for an answer within max_length",
 }
 
 
@@ -44,17 +50,20 @@ class Dataset:
     cut_tokens: int = 0
     dropped_lines: list[int] = field(default_factory=list)
     ignored_keys: set[str] = field(default_factory=set)
+    lines: list[dict[str, Any]] = field(default_factory=list)  # in GRPO, each example's, for the reward
 
     def summary(self) -> str:
         sequences = [sequence for example in self.examples for sequence in example]
         tokens, labels = (sum(len(getattr(sequence, name)) for sequence in sequences) for name in ("tokens", "labels"))
+        if self.method == "grpo":
+            return f"{len(self.examples)} prompts, {tokens} tokens"
         return f"{len(self.examples)} examples, {tokens} tokens, {labels} of them trained on, {self.cut_tokens} cut"
 
     def warnings(self) -> Iterator[str]:
         if self.cut_lines:
             yield f"{_lines(self.cut_lines)} cut to max_length, {self.max_length}, losing {self.cut_tokens} tokens"
         if self.dropped_lines:
-            lack = "no difference left between the answers" if self.method == "dpo" else "no token left to train on"
+            lack = _LACKS[self.method or "supervised"]
             yield f"{_lines(self.dropped_lines)} dropped, with {lack}"
         if self.ignored_keys:
             yield f"these keys were ignored: {some([ascii(key) for key in self.ignored_keys])}"
@@ -86,7 +95,19 @@ def read(
             dataset.ignored_keys |= line.fields.keys() - set(line.parsed.__struct_fields__)
         dataset.add(line.number, labeller.label(line.parsed))
 
-    dataset.sha256 = scan(path, title, take, stop)
+    def take_prompt(number: int, fields: dict[str, Any]) -> None:
+        if len({"messages", "prompt"} & fields.keys()) != 1:
+            raise LtserveError("it needs either `messages` or `prompt`")
+        prompt = labeller.ask(
+            msgspec.convert(fields, Chat) if "messages" in fields else msgspec.convert(fields, Question)
+        )
+        if len(prompt.tokens) < max_length:
+            dataset.examples.append([prompt])
+            dataset.lines.append(fields)
+        else:
+            dataset.dropped_lines.append(number)
+
+    dataset.sha256 = _scan(path, title, take_prompt, stop) if method == "grpo" else scan(path, title, take, stop)
     if not dataset.examples:
         raise LtserveError("; ".join([f"{title} has no token to train on", *dataset.warnings()]))
     return dataset
@@ -94,6 +115,10 @@ def read(
 
 def scan(path: Path, title: str, take: Callable[[Line], None], stop: threading.Event | None = None) -> str:
     """Hands each line to `take`, whose errors count as that line's faults, and gives the hash of the contents."""
+    return _scan(path, title, lambda number, fields: take(_parse(number, fields)), stop)
+
+
+def _scan(path: Path, title: str, take: Callable[[int, dict[str, Any]], None], stop: threading.Event | None) -> str:
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise LtserveError(f"{title} has {size} bytes; the limit is {MAX_FILE_BYTES}")
     contents, faults, faulty = hashlib.sha256(), [], 0
@@ -104,7 +129,7 @@ def scan(path: Path, title: str, take: Callable[[Line], None], stop: threading.E
                 raise LtserveError(f"reading {title} was stopped")
             if line := line.strip():
                 try:
-                    take(_parse(number, line))
+                    _decode(line, partial(take, number))
                     contents.update(line.encode() + b"\n")
                 except LtserveError as error:
                     faulty += 1
@@ -115,18 +140,21 @@ def scan(path: Path, title: str, take: Callable[[Line], None], stop: threading.E
     return contents.hexdigest()
 
 
-def _parse(number: int, line: str) -> Line:
+def _parse(number: int, fields: dict[str, Any]) -> Line:
+    shapes = [shape for shape, keys in _SHAPES.items() if keys & fields.keys()]
+    if len(shapes) != 1:
+        raise LtserveError(
+            "it needs exactly one of: `messages`; `prompt` and `completion`; "
+            "or `input`, `preferred_output` and `non_preferred_output`"
+        )
+    return Line(number, fields, msgspec.convert(fields, shapes[0]))
+
+
+def _decode(line: str, take: Callable[[dict[str, Any]], None]) -> None:
     if len(line) > MAX_LINE_CHARACTERS:
         raise LtserveError(f"it has {len(line)} characters; the limit is {MAX_LINE_CHARACTERS}")
     try:
-        fields = msgspec.json.decode(line.encode(), type=dict[str, Any])
-        shapes = [shape for shape, keys in _SHAPES.items() if keys & fields.keys()]
-        if len(shapes) != 1:
-            raise LtserveError(
-                "it needs exactly one of: `messages`; `prompt` and `completion`; "
-                "or `input`, `preferred_output` and `non_preferred_output`"
-            )
-        return Line(number, fields, msgspec.convert(fields, shapes[0]))
+        take(msgspec.json.decode(line.encode(), type=dict[str, Any]))
     except UnicodeError:
         raise LtserveError("it is not UTF-8; save the file in that encoding") from None
     except RecursionError:

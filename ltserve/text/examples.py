@@ -31,6 +31,10 @@ class Pair(Struct, frozen=True):
     completion: str
 
 
+class Question(Struct, frozen=True):
+    prompt: str
+
+
 Answer = Annotated[list[Message], Meta(min_length=1, max_length=1)]
 
 
@@ -46,6 +50,8 @@ class Labelled:
 
     tokens: "array[int]"
     labels: "array[int]"  # positions
+    advantage: float = 0  # these two are a sample's, in GRPO
+    sampled: Sequence[float] = ()
 
     def cut(self, length: int) -> "Labelled":
         if len(self.tokens) <= length:
@@ -72,6 +78,18 @@ class Labeller:
                 if any(answer.role != "assistant" for answer in answers):
                     raise LtserveError("each output must be one assistant message")
                 return [self._answer(line.input, line.input.messages, answer) for answer in answers]
+
+    def ask(self, line: Chat | Question) -> Labelled:
+        """The prompt alone. A chat's last answer, if it has one, is there for the reward to compare with."""
+        ids = []
+        if isinstance(line, Question):
+            ids = self._tokenizer.encode(line.prompt, add_special_tokens=True)
+        elif history := line.messages[: -1 if line.messages[-1].role == "assistant" else None]:
+            declarations(line.tools or [])
+            ids = self._tokenizer.encode(self._render(line, history, prompting=True), add_special_tokens=False)
+        if not ids:
+            raise LtserveError("the prompt is empty; it needs at least one token")
+        return Labelled(array("i", ids), array("i"))
 
     def _chat(self, chat: Chat) -> list[Labelled]:
         """Each answer follows its own prompt. They are one sequence unless the template rewrites history."""

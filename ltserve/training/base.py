@@ -3,7 +3,9 @@ from dataclasses import dataclass, field
 
 from ltserve.models.language_model import LanguageModel
 from ltserve.package.manifest import Projection
+from ltserve.parallel.grid import Grid
 from ltserve.parallel.mesh import Mesh
+from ltserve.spec.layout import Spread
 
 
 @dataclass(frozen=True)
@@ -16,3 +18,9 @@ class Base:
     width: int
     carried: int = 0  # the width of what the stage before sends
     mesh: Mesh = field(default_factory=Mesh)
+    grid: Grid | None = None  # a server's worker has none
+    sequence_parallel: bool = False  # between their split layers, a stage's ranks each have a share of the tokens
+
+    @property
+    def spread(self) -> Spread:
+        return self.grid.spread if self.grid else Spread()

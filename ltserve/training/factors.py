@@ -20,14 +20,20 @@ TRAINED, REFERENCE, BASE = 0, 1, -1  # slots
 
 
 class TrainedFactors:
-    def __init__(self, base: Base, start: Mapping[str, Factors], *, with_reference: bool) -> None:
+    def __init__(self, base: Base, start: Mapping[str, Factors], lent: Slots | None, *, with_reference: bool) -> None:
+        """In slots that serving has `lent`, requests read the very factors that are being trained."""
         self._mesh, projections = base.mesh, base.model.projections
         part, zeros = part_for(projections, start), partial(torch.zeros, device=device.current().place)
-        self.slots = Slots(projections, zeros(1 + with_reference, max(1, size_of(part))))
+        self.slots = lent or Slots(projections, zeros(1 + with_reference, max(1, size_of(part))))
+        self.slots.check(start)
+        self._own_bytes = 0 if lent else self.slots.factors.nbytes
         for slot in range(1 + with_reference):
             self.slots.load(slot, start)
         self.slot_gradient = torch.zeros_like(self.slots.factors[TRAINED])
-        self.parameters, self.gradient = self.slots.factors[TRAINED], self.slot_gradient
+        self.parameters, self.gradient = (
+            self.slots.factors[TRAINED, : size_of(part)],
+            self.slot_gradient[: size_of(part)],
+        )
         if self._mesh.world.size == 1:
             return
         self.parameters, self.gradient = zeros(size_of(start)), zeros(size_of(start))
@@ -43,7 +49,7 @@ class TrainedFactors:
     def held(self) -> Bytes:
         apart = self._mesh.world.size > 1
         return {
-            "adapters": self.slots.factors.nbytes + (self.parameters.nbytes + self._places.nbytes if apart else 0),
+            "adapters": self._own_bytes + (self.parameters.nbytes + self._places.nbytes if apart else 0),
             "gradients": self.slot_gradient.nbytes + apart * self.gradient.nbytes,
         }
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ltserve.kernels import device, ops
 from ltserve.parallel import shares
+from ltserve.parallel.grid import add_up
 from ltserve.profiling.budget import head_rows
 from ltserve.training.base import Base
 from ltserve.training.passes import Pass, backward
@@ -18,14 +19,16 @@ class Scores:
     right: int  # labels that were the likeliest token
 
 
-def score(base: Base, forward: Pass) -> tuple[Scores, Tensor]:
+def score(base: Base, forward: Pass, weight: float | None = None) -> tuple[Scores, Tensor]:
     """Also gives each log-probability's gradient with respect to its own hidden state, if those ask for one. So a
     slice's logits are done with before the loss is known, even a loss that depends on all of them.
+
+    A head that trains cannot wait for that. It needs the one `weight` of all labels, which the gradients then include.
     """
     hidden, batch, stage = forward.out, forward.batch, base.mesh.stage
     ours = shares.of_width(base.vocab_size, base.mesh.layout.share(base.mesh.rank), stage.size)
     logprobs, slopes, right = hidden.new_empty(len(hidden)), torch.zeros_like(hidden), 0
-    for rows in batch.slices(len(hidden), head_rows(base.vocab_size, device.current().target)):
+    for rows in batch.slices(len(hidden), head_rows(base.vocab_size, device.current().target, weight is not None)):
         leaf, targets = hidden[rows].detach().requires_grad_(hidden.requires_grad), batch.pack.targets[rows, None]
         with base.model.running(batch), torch.set_grad_enabled(leaf.requires_grad):
             logits = base.model.head(leaf)
@@ -39,8 +42,14 @@ def score(base: Base, forward: Pass) -> tuple[Scores, Tensor]:
         logprobs[rows] = picked.sum(0)
         right += int((logprobs[rows] >= tops.amax(0)).sum())
         if leaf.requires_grad:
-            backward((logits,), (ops.label_slopes(every, places, held),))
+            every = ops.label_slopes(every, places, held)
+            backward((logits,), (every if weight is None else every.mul_(weight),))
             assert leaf.grad is not None
             slopes[rows] = leaf.grad
         del logits, every  # before the next are made
-    return Scores(logprobs.cpu(), right), slopes
+    if not (whole := batch.pack.whole):
+        return Scores(logprobs.cpu(), right), slopes
+    found = torch.zeros(len(whole.targets) + 1)
+    found[batch.pack.labels], found[-1] = logprobs.cpu(), right
+    add_up(found, batch.ring)
+    return Scores(found[:-1], int(found[-1])), slopes

@@ -1,6 +1,6 @@
 """Training rows on one token axis, without padding. A prefix that neighbouring rows share is there once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -34,9 +34,22 @@ class Pack:
     targets: Tensor
     roots: Tensor  # the first token that each sees
     ends: Tensor  # the end of those that see it
+    whole: "Pack | None" = None  # of which this is a part
+    labels: Tensor | None = None  # then, which of the whole's it has
+
+    def part(self, tokens: Tensor) -> "Pack":
+        """Its attention needs the whole."""
+        places = torch.full_like(self.ids, -1)
+        places[tokens] = torch.arange(len(tokens), dtype=places.dtype, device=places.device)
+        labels = (places[self.predicting] >= 0).nonzero()[:, 0]
+        ours = {"predicting": places[self.predicting[labels]], "targets": self.targets[labels], "labels": labels.cpu()}
+        return replace(self, ids=self.ids[tokens], positions=self.positions[tokens], whole=self, **ours)  # type: ignore[arg-type]
 
     @classmethod
-    def of(cls, rows: list[Row]) -> Self:
+    def of(cls, rows: list[Row], multiple: int = 1) -> Self:
+        """A row without labels fills it up to a `multiple` of tokens, and stands in if there are no rows."""
+        if lacking := -sum(row.read for row in rows) % multiple if rows else multiple:
+            rows = [*rows, Row([0] * (lacking + 1), [], 0)]
         ids: list[int] = []
         positions: list[int] = []
         predicting: list[int] = []

@@ -17,7 +17,10 @@ class Pass:
     def __init__(self, model: LanguageModel, batch: PackedBatch, inputs: Tensor, recomputed: int | None) -> None:
         self._model, self.batch = model, batch
         with model.running(batch), torch.no_grad():
-            self._states = [model.enter(inputs)]
+            with torch.set_grad_enabled(recomputed is not None):
+                self._entered = model.enter(inputs)  # which asks for a gradient if the embedding trains
+            self._asking = not model.first or any(each is not None and each.requires_grad for each in self._entered)
+            self._states = [self._entered]
             for block in model.blocks[: recomputed or 0]:
                 self._states.append(block(*self._states[-1], batch))
             with torch.set_grad_enabled(recomputed is not None):
@@ -26,7 +29,7 @@ class Pass:
                     state = block(*state, batch)
                 out = model.leave(state)
                 # From the last stage, only the tokens that a label follows.
-                self.out = out.index_select(0, batch.pack.predicting) if model.last else out
+                self.out = batch.gathered(out).index_select(0, batch.pack.predicting) if model.last else out
 
     def backward(self, gradient: Tensor) -> Tensor | None:
         """Adds to the batch's gradient. Returns that of the inputs, unless they were tokens."""
@@ -35,12 +38,13 @@ class Pass:
             while self._states:
                 gradients, self._entry = _gradients(self._entry), self._pop()
                 backward(self._model.blocks[len(self._states)](*self._entry, self.batch), gradients)
-        return (
-            None if self._model.first else torch.cat([each for each in _gradients(self._entry) if each is not None], 1)
-        )
+            if not self._model.first:
+                return torch.cat([each for each in _gradients(self._entry) if each is not None], 1)
+            backward(self._entered, _gradients(self._entry))
+            return None
 
     def _pop(self) -> State:
-        state, asking = self._states.pop(), bool(self._states) or not self._model.first
+        state, asking = self._states.pop(), bool(self._states) or self._asking
         return tuple(None if tensor is None else tensor.detach().requires_grad_(asking) for tensor in state)
 
 
@@ -49,7 +53,7 @@ def kept_bytes(model: LanguageModel, batch: PackedBatch, inputs: Tensor) -> int:
     kept: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:
-        if tensor.shape[:1] == batch.positions.shape:
+        if tensor.ndim and len(tensor) in (len(batch.positions), batch.carried):
             kept[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 

@@ -14,8 +14,8 @@ from ltserve.training.passes import Pass
 
 T = TypeVar("T")
 
-Weigh = Callable[[Tensor], Tensor]
-"""From the labels' log-probabilities to the loss's gradient with respect to each."""
+Weigh = Callable[[Tensor], Tensor] | float
+"""From the labels' log-probabilities to the loss's gradient with respect to each; or that, if the head trains."""
 
 
 class Turns(Protocol):
@@ -46,9 +46,12 @@ class Pipeline:
         for batch, weigh in zip(batches, weighs, strict=True):
             waiting.append(self._forward(batch, recomputed))
             if self._base.model.last:
-                found, slopes = loss.score(self._base, waiting[0])
+                found, slopes = loss.score(self._base, waiting[0], None if callable(weigh) else weigh)
                 scores.append(found)
-                self._backward(waiting.pop(), slopes * weigh(found.logprobs).to(slopes.device)[:, None])
+                if callable(weigh):
+                    ours = slice(None) if batch.pack.labels is None else batch.pack.labels
+                    slopes *= weigh(found.logprobs)[ours, None].to(slopes.device)
+                self._backward(waiting.pop(), slopes)
             elif len(waiting) == self._depth:
                 self._backward(waiting.popleft())
         while waiting:
@@ -57,7 +60,7 @@ class Pipeline:
 
     def _forward(self, batch: PackedBatch, recomputed: int | None) -> Pass:
         model, ids = self._base.model, batch.pack.ids
-        inputs = ids if model.first else self._receive("forward", len(ids), self._base.carried)
+        inputs = ids if model.first else self._receive("forward", batch.carried, self._base.carried)
         forward = Pass(model, batch, inputs, recomputed)
         if not model.last:
             self._mesh.outgoing["forward"].post(forward.out.detach())

@@ -34,6 +34,13 @@ class AdapterCache:
         self.host = Shelf(native.ranks[rank].projections, host_slots, slot_floats, device.HOST)
         self.slots, self._projections = self.own.slots, native.projections
         self.loads = Counter(disk=0, host=0)
+        self.lent = False
+
+    def lend(self) -> Slots:
+        """To a job that samples from its own adapter, which is in slot 0. No other can be served meanwhile."""
+        self.own.held = OrderedDict((slot, slot) for slot in self.own.held.values())
+        self.lent = True
+        return self.slots
 
     def admit(self, adapters: Collection[Adapter]) -> dict[Adapter, int | str]:
         """Each one's slot, or why it could not be loaded. The scheduler never names more than there are slots."""
@@ -44,8 +51,10 @@ class AdapterCache:
 
     def _slot(self, adapter: Adapter) -> int | str:
         own, host, digest = self.own, self.host, adapter.digest
-        if digest in own.held:
-            return own.held[digest]
+        if self.lent == bool(adapter.folder):
+            return "a job has the adapters' slots" if self.lent else "no job is training this adapter"
+        if self.lent or digest in own.held:
+            return 0 if self.lent else own.held[digest]
         oldest, slot = next(iter(own.held.items()))
         if digest in host.held:
             place = host.held.pop(digest)

@@ -7,20 +7,30 @@ from ltserve.package.reader import Package
 from ltserve.parallel.mesh import Mesh
 from ltserve.profiling.budget import Shortfall, out_of_memory
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.training import Begin, End, Feed, Order, Outcome, SaveAdapter, SaveState, Update
+from ltserve.spec.training import Begin, End, Feed, Order, Outcome, SaveResult, SaveState, Update
+from ltserve.training.adapter import TrainedAdapter
 from ltserve.training.base import Base
 from ltserve.training.pipeline import Turns
 from ltserve.training.trainer import Trainer
 from ltserve.worker import eager
+from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
 from ltserve.worker.gpu_memory import GpuArena
 from ltserve.worker.graphs import Graphs
 
 
 class JobSlot:
-    def __init__(self, package: Package, graphs: Graphs, mesh: Mesh, arena: Arena | GpuArena, turns: Turns) -> None:
+    def __init__(
+        self,
+        package: Package,
+        graphs: Graphs,
+        mesh: Mesh,
+        arena: Arena | GpuArena,
+        turns: Turns,
+        adapters: AdapterCache,
+    ) -> None:
         self._package, self._graphs, self._arena, self._turns = package, graphs, arena, turns
-        self._mesh = mesh
+        self._mesh, self._adapters = mesh, adapters
         self._trainer: Trainer | None = None
 
     def obey(self, order: Order) -> Outcome:
@@ -41,17 +51,18 @@ class JobSlot:
             return Outcome(fault=f"the trainer failed: {type(error).__name__}: {error!s:.500}")
 
     def _obey(self, order: Order) -> Outcome:
-        if isinstance(order, SaveState | SaveAdapter):
+        if isinstance(order, SaveState | SaveResult):
             self._arena.trim()  # the file is built in the room of the activations
         if not isinstance(order, Begin | End):
             return self._trainer.obey(order) if self._trainer else Outcome(orphaned=True)
-        self._trainer = None
+        self._trainer, self._adapters.lent = None, False
         self._arena.label({})
         self._arena.grant(0 if isinstance(order, End) else order.memory)
         if isinstance(order, End):
             return Outcome()
-        self._trainer = Trainer(self._base, order, self._turns)
-        self._arena.label(self._trainer.held)
+        lent = self._adapters.lend() if order.recipe.rewards else None
+        self._trainer = Trainer(self._base, order, self._turns, TrainedAdapter(self._base, order, self._turns, lent))
+        self._arena.label(self._trainer.subject.held)
         self._arena.trim()
         return Outcome(note=self._trainer.summary)
 

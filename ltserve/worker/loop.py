@@ -103,7 +103,7 @@ def _steps(package: Package, spec: WorkerSpec, account: Account, connection: soc
         return arena.step(lambda plan: stepper.run(plan, channel.masks), message)
 
     channel: Channel = Channel(connection, run, spec.train_share, mesh)
-    job = JobSlot(package, graphs, mesh, arena, channel)
+    job = JobSlot(package, graphs, mesh, arena, channel, adapters)
 
     def answer() -> Outcome:
         try:

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from tests.checkpoints import make_checkpoint, random_ids, served_logprobs
-from tests.harness import BIN, refusal, serving, wait_until
+from tests.harness import BIN, heed_ctrl_c, refusal, serving, wait_until
 
 IDS = random_ids(20)
 COMMIT = "a" * 40
@@ -127,10 +127,6 @@ def test_a_hub_model_compiles_once_and_then_needs_no_hub(hub, tiny_server):
 )
 def test_what_the_hub_will_not_give_is_named(hub, model, env, message):
     assert message in refusal("lt-serve", model, "--port", 0, env=hub.env | env)
-
-
-def heed_ctrl_c():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts its background jobs deaf to it
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

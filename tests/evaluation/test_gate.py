@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from tests.adapters import chat, jsonl
-from tests.harness import BIN, run, wait_until
+from tests.harness import BIN, heed_ctrl_c, run, wait_until
 
 ROWS = [chat(str(i), "yes") for i in range(50)]
 CHAT = "/v1/chat/completions"
@@ -163,7 +163,7 @@ def test_an_interrupt_is_never_a_verdict(foreign, tmp_path):
     foreign.routes[CHAT] = lambda _: YES if next(count) < 3 else release.wait(30) and None
     (tmp_path / "data.jsonl").write_bytes(jsonl(ROWS))
     argv = [BIN / "lt-eval", foreign.url, "--data", tmp_path / "data.jsonl", "--model", "new"]
-    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as process:
         wait_until(lambda: len(foreign.asked(CHAT)) > 3)
         process.send_signal(signal.SIGINT)
         errors = process.communicate(timeout=20)[1]

@@ -19,6 +19,7 @@ from ltserve.spec.layout import Layout
 from ltserve.spec.options import BuildSpec
 from ltserve.spec.training import Begin, Feed, Update
 from ltserve.text.examples import Labelled
+from ltserve.training.adapter import TrainedAdapter
 from ltserve.training.base import Base
 from ltserve.training.trainer import Trainer
 from ltserve.worker.weights import prepare
@@ -92,12 +93,13 @@ def train(folder):
     examples[1][0].tokens[6] = 77
     every = tuple(projection.name for projection in model.projections)
     order = Begin(replace(recipe(optimizer="sgd"), target_modules=every), None, None, 64, None, 1 << 30)
-    trainer = Trainer(Base(model, model.projections, TINY["vocab_size"], TINY["hidden_size"]), order, Alone())
-    before, losses = trainer._factors.parameters.clone(), []
+    base = Base(model, model.projections, TINY["vocab_size"], TINY["hidden_size"])
+    trainer = Trainer(base, order, Alone(), adapter := TrainedAdapter(base, order, Alone()))
+    before, losses = adapter.factors.parameters.clone(), []
     for step in 1, 2:
         losses.append(trainer.obey(Feed(list(packing.packs(examples, 64)), 1 / 4)).loss)
         trainer.obey(Update(step, 0.5))
-    return losses, (trainer._factors.parameters - before).cpu()
+    return losses, (adapter.factors.parameters - before).cpu()
 
 
 @pytest.mark.parametrize(

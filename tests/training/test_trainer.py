@@ -19,8 +19,9 @@ from ltserve.package.lora_config import LoraConfig
 from ltserve.quant.formats import CODES
 from ltserve.spec.options import BuildSpec
 from ltserve.spec.request import Adapter
-from ltserve.spec.training import Begin, Feed, SaveAdapter, Settings, Update
+from ltserve.spec.training import Begin, Feed, SaveResult, Settings, Update
 from ltserve.text.examples import Labelled
+from ltserve.training.adapter import TrainedAdapter
 from ltserve.training.base import Base
 from ltserve.training.optimizer import Optimizer
 from ltserve.training.trainer import Trainer
@@ -79,13 +80,12 @@ class Setup:
         start = start or self.start
         plain = recipe(method, optimizer="sgd", max_grad_norm=0, **settings)
         order = Begin(plain, Adapter(AdapterFiles.read(start).digest, str(start)), None, 2048, recompute, memory)
-        return Trainer(
-            Base(self.model, self.model.projections, self.model.head.outputs, self.model.head.inputs), order, Alone()
-        )
+        base = Base(self.model, self.model.projections, self.model.head.outputs, self.model.head.inputs)
+        return Trainer(base, order, Alone(), TrainedAdapter(base, order, Alone()))
 
     def saved(self, trainer):
         self.count += 1
-        trainer.obey(SaveAdapter(str(folder := self.folder / str(self.count)), RECORD))
+        trainer.obey(SaveResult(str(folder := self.folder / str(self.count)), RECORD))
         return folder
 
     def gradient(self, trainer, batches, weight):

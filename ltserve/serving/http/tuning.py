@@ -14,7 +14,7 @@ from ltserve.serving.http.replies import Json, json_response
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.params import LoadParams, Metadata, Params, UnloadParams
 from ltserve.spec.errors import InvalidRequest
-from ltserve.spec.training import Method, Seed, Settings
+from ltserve.spec.training import Seed, ServedMethod, Settings
 
 JOBS = "/v1/fine_tuning/jobs"
 
@@ -24,7 +24,7 @@ class _MethodBody(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _Method(Struct, frozen=True, forbid_unknown_fields=True):
-    type: Method
+    type: ServedMethod
     supervised: _MethodBody | None = None
     dpo: _MethodBody | None = None
 
@@ -40,7 +40,7 @@ class NewJob(Params, frozen=True, kw_only=True):
     metadata: Metadata | None = None
 
     def settings(self) -> Settings:
-        bodies: dict[Method, _MethodBody | None] = {"supervised": self.method.supervised, "dpo": self.method.dpo}
+        bodies: dict[ServedMethod, _MethodBody | None] = {"supervised": self.method.supervised, "dpo": self.method.dpo}
         inner = (bodies.pop(self.method.type) or _MethodBody()).hyperparameters or {}
         if any(bodies.values()):
             raise InvalidRequest(f"`method` has the type {self.method.type!r} and another's settings", param="method")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
 from ltserve.host.tasks import race
-from ltserve.jobs.plan import Brief, Data, DataFault, Plan
+from ltserve.jobs.plan import Basis, Brief, Data, DataFault, Plan
 from ltserve.jobs.run import Run
 from ltserve.serving.data.files import RESULT_PURPOSE, Files
 from ltserve.serving.data.records import Failure, Job, Status
@@ -129,7 +129,7 @@ class Runner:
 
         def plan() -> Plan:
             data = Data.read(brief, self._text, engine.manifest.context_length, stop)
-            return Plan(brief, data, engine, engine.capacity.max_lora_rank, job.recipe)
+            return Plan(brief, data, Basis.of(engine), engine.capacity.max_lora_rank, job.recipe)
 
         watcher = asyncio.create_task(self._stop_when_left(job, status, stop.set))
         try:

@@ -1,4 +1,4 @@
-"""The user's own scoring function."""
+"""The user's own function that scores a reply: `lt-eval`'s scorer, and GRPO's reward."""
 
 import copy
 import importlib.util
@@ -7,10 +7,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import NoReturn, SupportsFloat
+from typing import Any, NoReturn, SupportsFloat
 
-from ltserve.evaluation.cases import Json
+from ltserve.host.files import digest
 from ltserve.spec.errors import LtserveError
+
+Json = dict[str, Any]
 
 MAX_SCORE = 1e100  # so that sums stay finite too
 
@@ -20,26 +22,29 @@ class _Overdue(BaseException):
 
 
 class Scorer:
-    def __init__(self, source: str, timeout: float) -> None:
-        file, _, name = (source, "", "score") if source.endswith(".py") else source.rpartition(":")
-        path, self._timeout = Path(file), timeout
+    def __init__(self, source: str, timeout: float, role: str = "scorer") -> None:
+        """A reward that is not named may be `reward` too."""
+        file, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
+        path, self._timeout, self._role = Path(file), timeout, role
         spec = importlib.util.spec_from_file_location("lt_scorer", path)
         if not (spec and spec.loader and path.is_file()):
-            raise LtserveError(f"--scorer {source} must be FILE.py or FILE.py:FUNCTION, and the file must exist")
+            raise LtserveError(f"--{role} {source} must be FILE.py or FILE.py:FUNCTION, and the file must exist")
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         sys.path.append(str(path.absolute().parent))  # it may import its neighbours
         with self._guarded(f"loading {path}"):
             spec.loader.exec_module(module)
+        name = name or ("reward" if role == "reward" and hasattr(module, "reward") else "score")
+        self.digest = digest(path.read_bytes(), name)
         if not callable(function := getattr(module, name, None)):
             raise LtserveError(f"{path} has no function {name!r}; define {name}(line, reply)")
         self._function = function
 
     def __call__(self, line: Json, reply: Json) -> float:
-        with self._guarded("the scorer"):
+        with self._guarded(f"the {self._role}"):
             value = self._function(copy.deepcopy(line), reply)  # the other model's reply needs the line unchanged
             if isinstance(value, SupportsFloat) and abs(score := float(value)) < MAX_SCORE:
                 return score
-        raise LtserveError(f"the scorer returned {value!r:.60}; it must return a finite number")
+        raise LtserveError(f"the {self._role} returned {value!r:.60}; it must return a finite number")
 
     @contextmanager
     def _guarded(self, what: str) -> Iterator[None]:
@@ -53,7 +58,8 @@ class Scorer:
             with redirect_stdout(sys.stderr):
                 yield
         except _Overdue:
-            raise LtserveError(f"{what} did not end within {self._timeout:g} s; raise --timeout") from None
+            remedy = "; raise --timeout" if self._role == "scorer" else ""
+            raise LtserveError(f"{what} did not end within {self._timeout:g} s{remedy}") from None
         except KeyboardInterrupt:
             raise
         except BaseException as error:

@@ -1,0 +1,35 @@
+"""A job that several replicas run together. Those present share out each step's examples, so that the result is the
+same, but for rounding, however they come and go.
+"""
+
+import msgspec
+
+from ltserve.host.files import digest
+from ltserve.jobs import packing
+from ltserve.jobs.progress import Progress
+from ltserve.jobs.run import Listener, Run
+from ltserve.spec.scale import Commit, Convene, Quorum
+from ltserve.spec.training import Outcome, Update
+from ltserve.text.dataset import Example
+
+
+class ReplicaRun(Run):
+    _quorum = Quorum(0, 0, None)
+
+    async def _convene(self, listener: Listener) -> None:
+        ours, basis, before = self.progress, self.plan.basis, self._quorum
+        identity = digest(self.plan.identity, repr((basis.shape.layout, basis.spread)))  # ranks sum with their like
+        self._quorum = await self._engine.train(Convene(identity, ours.step, msgspec.json.encode(ours)))
+        if self._quorum.progress:
+            theirs = msgspec.json.decode(self._quorum.progress, type=Progress)
+            ours.steps, ours.validations = theirs.steps, theirs.validations  # the checkpoints are in their folder
+            await listener.note(f"Healed from a peer, after step {ours.step}")
+        if self._quorum.size != before.size:
+            await listener.note(f"Replicas after step {ours.step}: {self._quorum.size}")
+
+    async def _learn(self, examples: list[Example], weight: float, update: Update) -> Outcome | None:
+        share = packing.shares(examples, self._quorum.size)[self._quorum.place]
+        packs = list(self.plan.packs(share)) or [[] for _ in range(self.plan.basis.spread.dp)]
+        fed = await self._feed(packs, weight, update.step, first=self._quorum.place << 32)
+        done: Outcome | None = await self._engine.train(Commit(update, fed.loss, fed.right))
+        return done

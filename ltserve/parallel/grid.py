@@ -1,0 +1,92 @@
+"""A training rank's groups in torch.distributed. A stage's ranks are neighbours, then a copy's, then a lane's."""
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed import ProcessGroup
+
+from ltserve.kernels import device
+from ltserve.kernels.triton import collective
+from ltserve.parallel.groups import Alone, Gloo, Group, Link, Nccl, Staged
+from ltserve.parallel.mesh import Lane, Mesh
+from ltserve.spec.layout import Layout, Spread
+from ltserve.spec.step import ANSWER_SECONDS
+
+TIMEOUT = timedelta(seconds=ANSWER_SECONDS)
+_BUCKET = 1 << 22  # values: enough to repay a collective's latency
+
+
+class Grid:
+    def __init__(self, layout: Layout, spread: Spread) -> None:
+        self.layout, self.spread, self.rank = layout, spread, distributed.get_rank()
+        self.copy, part = divmod(self.rank, layout.size)
+        self.lane = self.copy // spread.cp
+        ranks = torch.arange(spread.copies * layout.size).view(spread.dp, spread.cp, layout.size)
+        self.data = self._group(ranks.flatten(0, 1).T.tolist())  # those with the same part of the model
+        self.ring = self._group(ranks.mT.flatten(0, 1).tolist())  # and the same examples
+        self.stage = self._group(ranks.view(-1, layout.tp).tolist())
+        self.alone = self._group(ranks.view(-1, 1).tolist())
+        self.mesh = self._mesh(part) if layout.size > 1 else Mesh()
+
+    @property
+    def speaks(self) -> bool:
+        """For its lane."""
+        return self.mesh.speaks and self.copy % self.spread.cp == 0
+
+    def within_copy(self, parts: Sequence[int]) -> ProcessGroup | None:
+        """Every rank must ask for the same groups in the same order, whether it is in them or not."""
+        size = self.layout.size
+        return self._ours([[first + part for part in parts] for first in range(0, self.spread.copies * size, size)])
+
+    def _group(self, members: Iterable[list[int]]) -> ProcessGroup:
+        ours = self._ours(members)
+        assert ours
+        return ours
+
+    def _ours(self, members: Iterable[list[int]]) -> ProcessGroup | None:
+        groups = [(self.rank in some, distributed.new_group(some, TIMEOUT)) for some in members]
+        return next((group for ours, group in groups if ours), None)
+
+    def _mesh(self, part: int) -> Mesh:
+        layout, ours = self.layout, device.current()
+
+        def link(group: ProcessGroup | None) -> Link:
+            return Staged(Gloo(group), ours.place) if ours.gpu else Gloo(group)
+
+        stage: Group = Alone()
+        if layout.tp > 1 and ours.gpu:
+            stage = Nccl(Gloo(self.stage), ours.place, self.stage) if ours.cuda else link(self.stage)
+            collective.summing = stage.sum
+        elif layout.tp > 1:
+            (stage := Gloo(self.stage)).serve_graphs()
+        incoming: dict[Lane, Link] = {}
+        outgoing: dict[Lane, Link] = {}
+        for earlier in range(layout.size - layout.tp):
+            forward, backward = (self.within_copy((earlier, earlier + layout.tp)) for _ in range(2))
+            if part == earlier:
+                outgoing["forward"], incoming["backward"] = link(forward), link(backward)
+            elif forward:
+                incoming["forward"], outgoing["backward"] = link(forward), link(backward)
+        return Mesh(layout, part, stage, link(self.within_copy(range(layout.size))), incoming, outgoing)
+
+
+def add_up(tensor: Tensor, group: ProcessGroup | None = None) -> Tensor:
+    """In place."""
+    if distributed.get_world_size(group) > 1:
+        distributed.all_reduce(tensor, group=group)
+    return tensor
+
+
+def in_buckets(tensors: Iterable[Tensor], change: Callable[[Tensor], object]) -> None:
+    """Calls `change`, which works in place, on a few large tensors in place of many small ones."""
+    buckets: list[list[Tensor]] = []
+    for tensor in tensors:
+        if not buckets or buckets[-1][0].device != tensor.device or sum(map(Tensor.numel, buckets[-1])) > _BUCKET:
+            buckets.append([])
+        buckets[-1].append(tensor)
+    for bucket in buckets:
+        change(flat := torch.cat([tensor.flatten() for tensor in bucket]))
+        for tensor, piece in zip(bucket, flat.split(list(map(Tensor.numel, bucket))), strict=True):
+            tensor.copy_(piece.view_as(tensor))

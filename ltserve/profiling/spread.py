@@ -1,0 +1,57 @@
+"""What the ranks of a job that `lt-tune` spreads would take, if one host held them all."""
+
+from collections import Counter
+
+from ltserve.profiling import budget, capacity, overheads
+from ltserve.profiling.budget import Budget, Job, Shortfall
+from ltserve.profiling.forecast import Forecast, Workload
+from ltserve.profiling.shape import Shape, adapter_floats
+from ltserve.spec.memory import Bytes
+from ltserve.spec.options import EngineOptions
+
+
+def granted(shape: Shape, options: EngineOptions, work: Workload) -> int:
+    """To each rank's job."""
+    assert work.spread
+    if options.train_memory is not None:
+        return options.train_memory
+    ranks = work.spread.copies * shape.layout.size
+    return capacity.for_ranks_alone(shape, work.spread, ranks, options.memory, full=work.full)
+
+
+def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
+    spread, size, gpu = work.spread, shape.layout.size, bool(shape.target.arch)
+    assert spread and work.train_tokens
+    tokens = work.train_tokens + budget.pack_company(shape, spread, work.full)
+    job = Job(adapter_floats(shape.projections, work.train_rank), tokens, full=work.full, spread=spread)
+    processes: dict[str, Bytes] = {}
+    recomputed, fault = 0, None
+    for rank in range(spread.copies * size):
+        planned, share = Budget.planned(job, shape, rank % size), shape.ranks[rank % size]
+        try:
+            count = planned.recomputed(granted(shape, options, work))
+        except Shortfall as error:
+            count, fault = planned.recomputed(error.needs), fault or str(error)
+        held = Counter(planned.state)
+        held["activations"] = planned.activations(count)
+        held["slack"] = int(held["activations"] * budget.GAPS)
+        if not work.full and spread.shard == "weights":
+            held["weights"] = share.weight_bytes // spread.copies
+            held["activations"] += _gathered(shape, rank % size)
+        elif not work.full:
+            held["weights"] = share.weight_bytes
+        held["runtime"] = overheads.CUDA_RUNTIME if gpu else overheads.RANK_RUNTIME
+        held["libraries"] = 0 if gpu else overheads.RANK_LIBRARIES // (spread.copies * size)
+        processes[f"rank {rank}"], recomputed = dict(+held), max(recomputed, count)
+    totals = [sum(size for purpose, size in held.items() if purpose != "offloaded") for held in processes.values()]
+    described = shape.name, shape.quant, shape.kv_dtype, shape.layout, shape.target.device, work
+    limit = options.memory or capacity.default_limit(shape)
+    return Forecast(*described, limit, max(totals) if gpu else sum(totals), processes, 0, recomputed, fault)
+
+
+def _gathered(shape: Shape, rank: int) -> int:
+    """Of frozen weights during a pass: the embedding and the head, and a block."""
+    share = shape.ranks[rank]
+    blocks = sum(each.experts * each.inputs * each.outputs for each in share.projections)
+    outer = shape.vocab_size * shape.width // shape.layout.tp
+    return share.weight_bytes * (outer + blocks // max(1, share.layers)) // (outer + blocks)

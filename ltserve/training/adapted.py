@@ -1,0 +1,141 @@
+"""The products of a pass that trains an adapter."""
+
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from ltserve.kernels import device, ops
+from ltserve.layers import Linear
+from ltserve.layers.experts import ExpertLinear
+from ltserve.spec.training import Row
+from ltserve.training.base import Base
+from ltserve.training.batch import SLICE_FLOPS, PackedBatch, joined
+from ltserve.training.factors import TrainedFactors
+
+# In a product's slice: enough to repay reading the weights, few enough to stay in cache.
+LEAST_ROWS, MOST_ROWS = 64, 384
+
+
+class AdaptedBatch(PackedBatch):
+    def __init__(
+        self,
+        base: Base,
+        rows: list[Row],
+        pause: Callable[[], None],
+        balance: float,
+        factors: TrainedFactors,
+        slot: int,
+        dropout: float,
+        seed: int,
+    ) -> None:
+        super().__init__(base, rows, pause, balance)
+        self.slots, self.gradient, self.dropout = factors.slots, factors.slot_gradient, dropout
+        self.chosen = torch.full_like(self.positions, slot)
+        self._seed, self._calls = seed + (self.ring.rank() if self.ring else 0), Counter[Linear]()
+        self._adapted: list[int] = self.slots.listed[0, :, 1].tolist()
+
+    def multiply(self, layer: Linear, x: Tensor) -> Tensor:
+        out: Tensor = _Product.apply(x.contiguous(), self._asking_for(layer), self, layer, self._share(layer))  # type: ignore[no-untyped-call]
+        return out
+
+    def multiply_chosen(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
+        out: Tensor = _ExpertProduct.apply(x.contiguous(), self._asking_for(layer), self, layer, chosen)  # type: ignore[no-untyped-call]
+        return out
+
+    def balancing(self, router: Linear) -> float:
+        return 0 if self._asking_for(router) is None else self._balance
+
+    def _asking_for(self, layer: Linear | ExpertLinear) -> Tensor | None:
+        return self._asking if any(self._adapted[i] for i in layer.projections) else None
+
+    def _share(self, layer: Linear) -> int:
+        """Under sequence parallelism a layer takes each rank's tokens in turn, and they need masks of their own."""
+        self._calls[layer] += 1
+        return (self._calls[layer] - 1) % (len(self.positions) // self.carried)
+
+    def mask(self, layer: Linear, x: Tensor, share: int) -> Tensor:
+        """Dropout's. It is drawn again whenever it is needed, and one serves all the projections of a layer."""
+        part = layer.weight.spec.parts[0]  # drawn for the whole layer, so that a layout does not change it
+        random = torch.Generator(x.device).manual_seed((self._seed + zlib.crc32(part.name.encode(), share)) % 2**63)
+        drawn = torch.rand(len(x), part.shape[1], generator=random, device=x.device)[:, slice(*part.columns or (None,))]
+        return drawn.contiguous().ge_(self.dropout).div_(1 - self.dropout)
+
+
+class _Product(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, asking: Tensor | None, batch: AdaptedBatch, layer: Linear, share: int) -> Tensor:
+        adapted = asking is not None
+        thinned = x * batch.mask(layer, x, share) if adapted and batch.dropout else x
+        ctx.save_for_backward(thinned if adapted else None)
+        ctx.batch, ctx.layer, ctx.share = batch, layer, share
+        pieces = [
+            layer.product(x[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None, thinned[rows])
+            for rows in batch.slices(len(x), _product_rows(layer))
+        ]
+        return joined(pieces)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        batch, layer, (x,) = ctx.batch, ctx.layer, ctx.saved_tensors
+        wanted, d_out = ctx.needs_input_grad[0], d_out.contiguous()
+        d_thinned = torch.zeros_like(x) if wanted and x is not None and batch.dropout else None
+        adapters = ops.Adapters(batch.chosen, batch.slots.factors, batch.slots.listed)
+        weight, pieces = layer.weight, []
+        for rows in batch.slices(len(d_out), _product_rows(layer)):
+            d_x = None
+            if wanted:
+                pieces.append(d_x := ops.linear_backward(d_out[rows], weight.data, weight.spec.format, layer.inputs))
+            if x is not None:
+                d_x = d_x if d_thinned is None else d_thinned[rows]
+                ops.lora_backward(d_out[rows], x[rows], adapters, layer.projections, batch.gradient, d_x)
+        d_x = joined(pieces) if wanted else None
+        if d_x is not None and d_thinned is not None:
+            d_x.addcmul_(d_thinned, batch.mask(layer, x, ctx.share))
+        return d_x, None, None, None, None
+
+
+class _ExpertProduct(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, asking: Tensor | None, batch: AdaptedBatch, layer: ExpertLinear, chosen: Tensor
+    ) -> Tensor:
+        adapted = asking is not None
+        ctx.save_for_backward(x if adapted else None, chosen)
+        ctx.batch, ctx.layer, ctx.width = batch, layer, x.shape[1]
+        pieces = [
+            layer.product(x[rows], chosen[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None)
+            for rows in batch.slices(len(x), _expert_rows(layer))
+        ]
+        return joined(pieces)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        batch, layer, (x, chosen), d_out = ctx.batch, ctx.layer, ctx.saved_tensors, d_out.contiguous()
+        adapters, pieces = ops.Adapters(batch.chosen, batch.slots.factors, batch.slots.listed), []
+        for rows in batch.slices(len(d_out), _expert_rows(layer)):
+            d_x = (
+                ops.expert_linear_backward(d_out[rows], chosen[rows], layer.stack) if ctx.needs_input_grad[0] else None
+            )
+            if x is not None:
+                lora = adapters, layer.projections.start, batch.gradient
+                ops.expert_lora_backward(d_out[rows], x[rows], chosen[rows], layer.stack, *lora, d_x)
+            if d_x is not None:
+                pieces.append(d_x if d_x.shape[1] == ctx.width else d_x.unflatten(1, (-1, ctx.width)).sum(1))
+        return joined(pieces) if pieces else None, None, None, None, None
+
+
+def _product_rows(layer: Linear | ExpertLinear) -> int:
+    if device.current().gpu:
+        return sys.maxsize
+    return min(MOST_ROWS, max(LEAST_ROWS, int(SLICE_FLOPS / (2 * layer.work))))
+
+
+def _expert_rows(layer: ExpertLinear) -> int:
+    """Each expert needs rows enough to repay reading it, even if the slice then takes longer."""
+    return max(_product_rows(layer), LEAST_ROWS // 2 * layer.spread)

@@ -1,0 +1,112 @@
+"""A LoRA adapter as the subject of a job."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import safetensors.torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from ltserve.host.files import atomic_write
+from ltserve.layers.slots import Slots, part_for, size_of
+from ltserve.package.adapter import AdapterFiles, Factors, Lora, Record
+from ltserve.package.lora_config import LoraConfig
+from ltserve.parallel import shares
+from ltserve.parallel.grid import add_up
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.memory import Bytes
+from ltserve.spec.training import Begin, Row, SaveResult, Update
+from ltserve.training.adapted import AdaptedBatch
+from ltserve.training.base import Base
+from ltserve.training.factors import BASE, REFERENCE, TRAINED, TrainedFactors
+from ltserve.training.optimizer import Optimizer
+from ltserve.training.pipeline import Turns
+
+
+class TrainedAdapter:
+    def __init__(self, base: Base, order: Begin, turns: Turns, lent: Slots | None = None) -> None:
+        self._base, self._recipe, self._turns = base, order.recipe, turns
+        self._start = turns.aside(lambda: self._starting_point(order))
+        self.size, self.own = self._start.size, size_of(part_for(base.model.projections, self._start.factors))
+        self._reference = REFERENCE if order.start and order.recipe.method == "dpo" else BASE
+        self._sharded = base.grid if base.spread.shard else None
+        own = shares.of_units(self.size, *(self._sharded.copy, base.spread.copies) if self._sharded else (0, 1))
+        self._ours = slice(own.start, own.stop)
+        self.factors, self._optimizer = turns.aside(lambda: self._restore(order.state, lent))
+        self._start = Lora(self._start.config, self._trained())  # which on a CPU frees the first copy
+        self.held: Bytes = {**self.factors.held, "optimizer": self._optimizer.held}
+
+    def batch(self, rows: list[Row], balance: float, seed: int | None, *, reference: bool = False) -> AdaptedBatch:
+        slot, dropout = self._reference if reference else TRAINED, 0 if seed is None else self._recipe.dropout
+        return AdaptedBatch(self._base, rows, self._turns.pause, balance, self.factors, slot, dropout, seed or 0)
+
+    def collect(self) -> list[Tensor]:
+        if self._base.mesh.world.size > 1:
+            self._turns.aside(self.factors.collect)
+        if grid := self._base.grid:
+            add_up(self.factors.gradient, grid.data)
+        return [self.factors.gradient]
+
+    def step(self, order: Update) -> float:
+        norm = self._optimizer.step(order.step, order.learning_rate)
+        self.publish()
+        return norm
+
+    def state(self) -> list[Tensor]:
+        return list(self._optimizer.state.values())
+
+    def publish(self) -> None:
+        if self._sharded:
+            self.factors.parameters.copy_(self._whole(self.factors.parameters[self._ours]))
+        self.factors.publish()
+
+    def save_state(self, path: Path) -> None:
+        state = {name: self._whole(tensor) for name, tensor in self._optimizer.state.items()}
+
+        def write() -> None:
+            with atomic_write(path) as file:
+                file.write(safetensors.torch.save(state))
+
+        self._write(write)
+
+    def save(self, order: SaveResult) -> None:
+        config = replace(self._start.config, lora_dropout=self._recipe.dropout)
+        record = msgspec.json.decode(order.record, type=Record)
+        self._write(lambda: AdapterFiles.encode(Lora(config, self._trained(), record)).write(Path(order.folder)))
+
+    def _starting_point(self, order: Begin) -> Lora:
+        recipe, projections = order.recipe, self._base.projections
+        if order.start:
+            return AdapterFiles.of(order.start).decode(projections)
+        alpha = int(recipe.alpha) if recipe.alpha % 1 == 0 else recipe.alpha  # PEFT declares it an integer
+        config = LoraConfig.of(recipe.target_modules, projections, recipe.rank, alpha)
+        return Lora.fresh(config, projections, recipe.seed)
+
+    def _restore(self, path: str | None, lent: Slots | None) -> tuple[TrainedFactors, Optimizer]:
+        factors = TrainedFactors(self._base, self._start.factors, lent, with_reference=self._reference == REFERENCE)
+        optimizer = Optimizer(factors.parameters, factors.gradient, self._recipe, self._turns.pause, self._ours)
+        if path:
+            try:
+                with safetensors.safe_open(path, "pt") as saved:
+                    factors.parameters.copy_(saved.get_tensor("parameters").view(self.size))
+                    for name, tensor in optimizer.state.items():
+                        tensor.copy_(saved.get_tensor(name).view(self.size)[self._ours])
+            except (safetensors.SafetensorError, RuntimeError) as error:
+                raise LtserveError(f"cannot resume from {path}: {error}") from None
+            factors.publish()
+        return factors, optimizer
+
+    def _trained(self) -> dict[str, Factors]:
+        return Slots.view(self.factors.parameters, self._start.factors)
+
+    def _whole(self, ours: Tensor) -> Tensor:
+        if not self._sharded:
+            return ours
+        whole = ours.new_zeros(self.size)
+        whole[self._ours] = ours
+        return add_up(whole, self._sharded.data)
+
+    def _write(self, write: Callable[[], None]) -> None:
+        """Rank 0 does, as it shares the front process's host."""
+        self._turns.aside(write if (self._base.grid or self._base.mesh).rank == 0 else lambda: None)

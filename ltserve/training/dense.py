@@ -1,0 +1,100 @@
+"""The products of a pass that trains every weight.
+
+Matrices are read in bfloat16, as a package will hold them. Their gradients are summed in float32, in place: through
+autograd each pass's would be rounded to the matrix's own type.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from ltserve.layers import Embedding, Linear
+from ltserve.layers.experts import ExpertLinear
+from ltserve.layers.weight import Weight
+from ltserve.training.batch import PackedBatch, joined
+
+
+def parts_of(weight: Weight) -> nn.ParameterList:
+    """A matrix's parameters, one for each part. FSDP swaps what the list holds, so they are read at each use."""
+    parts = weight.get_submodule("parts")
+    assert isinstance(parts, nn.ParameterList)
+    return parts
+
+
+def gradient_of(matrix: Tensor) -> Tensor:
+    if matrix.grad is None:
+        matrix.grad_dtype = torch.float32
+        matrix.grad = torch.zeros_like(matrix, dtype=torch.float32)
+    return matrix.grad
+
+
+class DenseBatch(PackedBatch):
+    def multiply(self, layer: Linear, x: Tensor) -> Tensor:
+        out = self._product(x, layer.weight, range(len(layer.weight.spec.parts)))
+        return out if layer.bias is None else out + layer.bias.data
+
+    def multiply_chosen(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
+        experts, order = chosen.flatten().sort(stable=True)
+        bounds = torch.searchsorted(experts, torch.arange(layer.held.start, layer.held.stop + 1).to(experts)).cpu()
+        ours, each = order[bounds[0] : bounds[-1]], len(layer.weight.spec.parts) // len(layer.held)
+        inputs = x.reshape(-1, layer.inputs)
+        runs = inputs.index_select(0, ours // (len(order) // len(inputs))).split(bounds.diff().tolist())
+        outputs = [self._product(run, layer.weight, range(i * each, (i + 1) * each)) for i, run in enumerate(runs)]
+        return x.new_zeros(len(order), layer.outputs).index_copy(0, ours, joined(outputs)).view(len(x), -1)
+
+    def look_up(self, layer: Embedding, ids: Tensor) -> Tensor:
+        out: Tensor = _LookUp.apply(ids, self._asking, layer.weight)  # type: ignore[no-untyped-call]
+        return out
+
+    def balancing(self, router: Linear) -> float:
+        return self._balance
+
+    def _product(self, x: Tensor, weight: Weight, parts: range) -> Tensor:
+        out: Tensor = _Product.apply(x, self._asking, weight, parts)  # type: ignore[no-untyped-call]
+        return out
+
+
+class _Product(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, asking: Tensor, weight: Weight, parts: Sequence[int]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight, ctx.parts = weight, parts
+        outputs = [_multiply(x, parts_of(weight)[i].T) for i in parts]
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), matrices = ctx.saved_tensors, [parts_of(ctx.weight)[i] for i in ctx.parts]
+        d_x = torch.zeros_like(x)
+        for matrix, d_part in zip(matrices, d_out.split([len(each) for each in matrices], 1), strict=True):
+            _add_product(d_x, d_part, matrix)
+            _add_product(gradient_of(matrix), d_part.T, x)
+        return d_x, None, None, None
+
+
+class _LookUp(Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, asking: Tensor, weight: Weight) -> Tensor:
+        ctx.ids, ctx.weight = ids, weight
+        table: Tensor = parts_of(weight)[0]
+        return table.index_select(0, ids).float()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[None, ...]:
+        gradient_of(parts_of(ctx.weight)[0]).index_put_((ctx.ids,), d_out, accumulate=True)
+        return None, None, None
+
+
+def _multiply(a: Tensor, b: Tensor) -> Tensor:
+    """A CPU's arithmetic is float32. A GPU's tensor cores read bfloat16, and sum in float32."""
+    return a @ b.float() if a.is_cpu else torch.mm(a.bfloat16(), b.bfloat16(), out_dtype=torch.float32)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.is_cpu:
+        total.addmm_(a, b.float())
+    else:
+        total += _multiply(a, b)

@@ -1,0 +1,75 @@
+"""Each method's loss, from the log-probabilities of a pack's labels."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ltserve.spec.training import Outcome, Row
+from ltserve.training.loss import Scores
+
+
+class Objective(Protocol):
+    def slopes(self, logprobs: Tensor) -> Tensor:
+        """The gradient of the summed loss with respect to each."""
+
+    def outcome(self, scores: Scores) -> Outcome: ...
+
+
+class Supervised:
+    def slopes(self, logprobs: Tensor) -> Tensor:
+        return -torch.ones_like(logprobs)
+
+    def outcome(self, scores: Scores) -> Outcome:
+        return Outcome(loss=-float(scores.logprobs.double().sum()), right=scores.right)
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """DPO."""
+
+    rows: list[Row]
+    reference: Tensor  # the starting model's gaps
+    beta: float
+
+    def slopes(self, logprobs: Tensor) -> Tensor:
+        pull = self.beta * torch.sigmoid(-self.beta * (gaps(logprobs, self.rows) - self.reference))
+        return _for_labels(torch.stack([-pull, pull], 1).flatten().float(), self.rows)
+
+    def outcome(self, scores: Scores) -> Outcome:
+        found = gaps(scores.logprobs, self.rows)
+        loss = functional.softplus(-self.beta * (found - self.reference)).sum()
+        return Outcome(loss=float(loss), right=int((found > 0).sum()))
+
+
+class Advantages:
+    """GRPO. A label stops pulling once its probability has moved by `clip` the way that its advantage points."""
+
+    def __init__(self, rows: list[Row], clip: float) -> None:
+        self._advantages = _for_labels(torch.tensor([row.advantage for row in rows]), rows)
+        self._sampled, self._clip = torch.tensor([logprob for row in rows for logprob in row.sampled]), clip
+
+    def slopes(self, logprobs: Tensor) -> Tensor:
+        _, gains, clipped = self._terms(logprobs)
+        return torch.where(gains <= clipped, -gains, 0)
+
+    def outcome(self, scores: Scores) -> Outcome:
+        ratios, gains, clipped = self._terms(scores.logprobs)
+        return Outcome(loss=-float(torch.minimum(gains, clipped).sum()), drift=float((ratios - 1).abs().max()))
+
+    def _terms(self, logprobs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        ratios = (logprobs - self._sampled).exp()
+        return ratios, ratios * self._advantages, ratios.clamp(1 - self._clip, 1 + self._clip) * self._advantages
+
+
+def gaps(logprobs: Tensor, rows: list[Row]) -> Tensor:
+    """How much likelier each pair's first row is than its second."""
+    pieces = logprobs.double().split([len(row.labels) for row in rows])
+    sums = torch.tensor([float(piece.sum()) for piece in pieces], dtype=torch.float64)
+    return sums[0::2] - sums[1::2]
+
+
+def _for_labels(values: Tensor, rows: list[Row]) -> Tensor:
+    return values.repeat_interleave(torch.tensor([len(row.labels) for row in rows], dtype=torch.int64))
