@@ -81,6 +81,8 @@ def matrix(size=(32, 48), data=(3, 16, 16), rows=(0, 0, 1), columns=(0, 2, 1), o
         (lambda: sparse.mul(matrix(), matrix(columns=(0, 1, 1))), "1 of these lie elsewhere"),
         (lambda: sparse.mul(matrix(), matrix().t()), "and Matrix((48, 32), 3 blocks of 16"),
         (lambda: sparse.mask(16, 16, 1.5), "from 0 to 1, not 1.5"),
+        (lambda: sparse.to_dense(torch.ones(4, 4)), "to_dense needs a Matrix as x, not a Tensor"),
+        (lambda: sparse.dsd(matrix(), torch.ones(48, 4).to_sparse()), "a dense Tensor as b"),
         (lambda: sparse.to_sparse(torch.ones(4, 4), 0), "at least 1, not 0"),
         (lambda: sparse.dsd(matrix(), torch.ones(32, 4)), "not (32, 48) and (32, 4)"),
         (lambda: sparse.dsd(matrix(), matrix().t()), "a Tensor as b, not a Matrix"),
@@ -101,6 +103,23 @@ def test_the_kernels_check_indices_too(kernels):
         kernels.dsd(ones[None], torch.tensor([0, 1]).int(), wrong, zero, ones, ones.clone())
     with pytest.raises(RuntimeError, match=re.escape("block row 1 is outside [0, 1)")):
         kernels.sdd(ones, ones, wrong, zero, ones[None].clone())
+
+
+def test_a_forked_child_multiplies_and_exits():
+    program = """
+import os, signal, sys, torch
+from ltserve.kernels import sparse
+torch.set_num_threads(2)
+a, b = sparse.randn((64, 64), 0.5, 16), torch.randn(64, 64)
+expected = sparse.dsd(a, b)
+for threads in None, 1, 2:
+    if not (child := os.fork()):
+        signal.alarm(20)
+        torch.set_num_threads(threads or 2)
+        sys.exit(0 if not threads or torch.equal(sparse.dsd(a, b), expected) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=100)
 
 
 def test_the_manual_runs_in_a_process_of_its_own():

@@ -19,6 +19,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 # Settings that change the maths, with the values that leave it as we compute it.
 _ALWAYS_NEUTRAL: dict[str, tuple[Any, ...]] = {
     "auto_map": (),
+    "per_layer_config": ({},),
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
 }
 _NEUTRAL: dict[str, tuple[Any, ...]] = {

@@ -1,6 +1,7 @@
 """A checkpoint under the names and shapes that our layers read."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -24,14 +25,19 @@ class ConvertedStore:
         self.name, self.files, self.origin = store.name, store.files, store.origin
         self.kv_dtype, self.calibration = store.kv_dtype, store.calibration
         self.formats, self.matrix, self.check_unchanged = store.formats, store.matrix, store.check_unchanged
-        self.sources: dict[str, str] = {}
-        for source in store.names():
-            made = convert(source, store.tensor(source))
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """Of each tensor. Not before it is asked for, since a plan has only the config."""
+        sources: dict[str, str] = {}
+        for source in self.original.names():
+            made = self._convert(source, self.original.tensor(source))
             if not isinstance(made, Mapping) or not all(isinstance(tensor, Tensor) for tensor in made.values()):
                 raise LtserveError(f"convert() must return a dict of names and tensors, and for {source} it did not")
             for name in made:
-                if self.sources.setdefault(name, source) != source:
-                    raise LtserveError(f"both {self.sources[name]} and {source} are converted to {name}")
+                if sources.setdefault(name, source) != source:
+                    raise LtserveError(f"both {sources[name]} and {source} are converted to {name}")
+        return sources
 
     @property
     def weights_digest(self) -> str:

@@ -24,6 +24,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "use_bidirectional_attention": (False,),
+    "is_causal": (True,),
 }
 Kind = Literal["full_attention", "sliding_attention"]
 

@@ -15,6 +15,12 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "add_cross_attention": (False,),
     "is_causal": (True,),
 }
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 _NAMES = {
     "attn.c_proj": "attn.o_proj",
     "mlp.c_fc": "mlp.up_proj",
@@ -60,7 +66,8 @@ class Block(nn.Module):
 
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
-    config = read_config(checkpoint.config, Config, _NEUTRAL)
+    aliased = {name: checkpoint.config[alias] for alias, name in _ALIASES.items() if alias in checkpoint.config}
+    config = read_config(checkpoint.config | aliased, Config, _NEUTRAL)
     convert_tensors(checkpoint, _convert)
     vocab, width = config.vocab_size, config.n_embd
     return LanguageModel(

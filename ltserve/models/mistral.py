@@ -14,4 +14,5 @@ class Config(DecoderConfig, kw_only=True):
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
     config = Config.read(DEFAULTS | checkpoint.config | {"attention_bias": False})
-    return llama.decoder(checkpoint, config, window=config.sliding_window)
+    # Any layer_types say that all blocks see everything, or have been refused.
+    return llama.decoder(checkpoint, config, window=None if config.layer_types else config.sliding_window)

@@ -74,6 +74,7 @@ class LoraConfig(Struct, frozen=True):
                         f"{ADAPTER} sets {name:.60} to {value!r:.60}, which is not plain LoRA and is not supported; "
                         "merge this adapter into its base with PEFT, and serve that"
                     )
+            _check_experts_order(fields)
             return msgspec.convert(fields, cls)
         except (ValueError, RecursionError) as error:
             raise LtserveError(f"{ADAPTER} is not valid: {error}") from None
@@ -107,6 +108,16 @@ class LoraConfig(Struct, frozen=True):
             if found := _match(rf"(?:.*?\.)??(?:{pattern})\.(?P<layer>\d+)\..*", name):
                 return int(found["layer"]) in ([layers] if isinstance(layers, int) else layers)
         return False
+
+
+def _check_experts_order(fields: dict[str, Any]) -> None:
+    """Where an expert's matrix is square, no shape would show that its factors are the other way round."""
+    version = tuple(map(int, regex.findall(r"\d{1,9}", str(fields.get("peft_version")))[:3]))
+    if version and version < (0, 19, 1) and "_proj" in str(fields.get("target_parameters")):
+        raise LtserveError(
+            f"PEFT {fields['peft_version']!s:.30} saved this adapter, and transposed its experts' factors; "
+            "merge it into its base with that version, or train it with 0.19.1 or later"
+        )
 
 
 def is_named(projection: Projection, targets: Sequence[str]) -> bool:

@@ -15,8 +15,9 @@ from ltserve.compile.export import export
 from ltserve.kernels import ops
 from ltserve.models.checkpoint import store_of
 from ltserve.models.config import DecoderConfig
+from ltserve.models.language_model import attention_layers
 from ltserve.spec.errors import LtserveError
-from tests.checkpoints import TINY
+from tests.checkpoints import TINY, VARIETIES
 from tests.harness import refusal
 
 NORM, UP = "model.norm.weight", "model.layers.1.mlp.up_proj.weight"
@@ -64,6 +65,8 @@ def stored(kernels, tiny_folder):
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8.0}}, "lacks a factor"),
         ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        *(({"model_type": kind, "architectures": None, "is_causal": False}, "is_causal") for kind in VARIETIES),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"num_key_value_heads": 3}, "3 KV heads cannot share"),
         ({"hidden_size": "64"}, "hidden_size"),
@@ -74,6 +77,17 @@ def test_a_setting_that_we_do_not_honour_is_named(folder, settings, named):
     configure(folder, **settings)
     with pytest.raises(LtserveError, match=named):
         ltserve.from_pretrained(folder)
+
+
+def test_other_spellings_are_read_as_transformers_reads_them(tmp_path):
+    def first_layer(**config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return attention_layers(ltserve.from_pretrained(tmp_path))[0], transformers.AutoConfig.from_pretrained(tmp_path)
+
+    ours, theirs = first_layer(model_type="gpt2", n_embd=48, n_head=12, num_attention_heads=6)
+    assert ours.heads == theirs.n_head == 6
+    ours, theirs = first_layer(**TINY, model_type="mistral", sliding_window=20, layer_types=["full_attention"] * 2)
+    assert theirs.model_type == "ministral" and not ours.window
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,6 @@ def test_without_its_source_it_is_served_and_tuned(package, model):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_without_its_source_it_is_rebuilt_quantized_and_split(package, model, tmp_path):
     with serving(compile_package(package, tmp_path / "split.pt2", "--quant", "int8", "--tp", 2)) as server:
         ids, ours = scores(server)

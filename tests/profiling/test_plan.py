@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import transformers
 from msgspec.structs import replace
 
 from ltserve.compile import outline
@@ -11,6 +12,7 @@ from ltserve.profiling.advice import advise
 from ltserve.profiling.forecast import Workload, forecast
 from ltserve.profiling.shape import Shape
 from ltserve.spec.options import BuildSpec, EngineOptions
+from tests.checkpoints import TINY, VARIETIES
 from tests.harness import SMOL, compile_package, refusal, run
 
 GIB = 1 << 30
@@ -83,6 +85,12 @@ def test_a_ready_made_checkpoint_is_planned_in_its_own_format(tmp_path):
     shape = outline.shape_of(BuildSpec(str(config_only(tmp_path, quantization_config=recipe))))
     assert shape.quant == "fp8-block"
     assert shape.ranks[0].weight_bytes == pytest.approx(IN_BLOCKS + 4 * VOCAB * WIDTH, rel=0.002)
+
+
+@pytest.mark.parametrize("kind", VARIETIES)
+def test_every_architecture_is_planned_from_its_config_alone(tmp_path, kind):
+    transformers.AutoConfig.for_model(kind, **TINY | VARIETIES[kind]).save_pretrained(tmp_path)
+    assert outline.shape_of(BuildSpec(str(tmp_path))).ranks[0].layers == TINY["num_hidden_layers"]
 
 
 def test_a_config_gives_the_shape_of_its_package(tiny_folder, grid_package):

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from ltserve.package.lora_config import LoraConfig
+from ltserve.spec.errors import LtserveError
 from tests.adapters import (
     CONFIG,
     WEIGHTS,
@@ -178,6 +180,16 @@ def test_tensors_that_do_not_fit_are_refused_and_the_old_version_stays(server, r
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_what_is_not_plain_lora_is_refused_by_name(server, root, tiny_folder, settings, message):
     assert message in refusal(load(server, "odd", make_adapter(tiny_folder, root / "odd", **settings)))["message"]
+
+
+def test_experts_from_a_peft_that_transposed_them_are_refused():
+    def config(version):
+        fields = {"peft_type": "LORA", "target_modules": [], "target_parameters": ["gate_up_proj"]}
+        return LoraConfig.decode(json.dumps(fields | {"peft_version": version}).encode())
+
+    assert config("0.19.1") == config("0.22.0.dev0@1a2b")
+    with pytest.raises(LtserveError, match="transposed its experts"):
+        config("0.19.0")
 
 
 def test_a_setting_from_the_future_is_refused_unless_it_is_off(server, root):

@@ -1,5 +1,7 @@
 #include "threads.h"
 
+#include <pthread.h>
+
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -118,6 +120,9 @@ class Pool {
 };
 
 std::unique_ptr<Pool> pool;
+
+// A forked child has none of the helpers, so it could neither use the pool nor join them.
+[[maybe_unused]] const int kLeftAtFork = pthread_atfork(nullptr, nullptr, [] { static_cast<void>(pool.release()); });
 
 }  // namespace
 

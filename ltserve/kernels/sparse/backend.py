@@ -1,5 +1,6 @@
 """Whose kernels multiply these tensors. In a process that has no C++ kernels, the first product loads them."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,15 @@ from ltserve.kernels import build, device, library
 
 _lock = threading.Lock()  # the pool must not be replaced under another thread's product
 _loaded: tuple[str, int] | None = None  # the variant and the threads, if the library is ours to configure
+
+
+def _after_fork() -> None:
+    """The child has lost the pool, and any thread that held the lock."""
+    global _lock, _loaded
+    _lock, _loaded = threading.Lock(), _loaded and (_loaded[0], 1)
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def dtypes(like: Tensor) -> tuple[torch.dtype, ...]:

@@ -21,6 +21,9 @@ class Matrix:
     def __init__(
         self, size: Sequence[int], data: Tensor, row_indices: Tensor, column_indices: Tensor, offsets: Tensor
     ) -> None:
+        check_types(
+            "Matrix", Tensor, data=data, row_indices=row_indices, column_indices=column_indices, offsets=offsets
+        )
         _check_data(data, column_indices.numel(), _blocking(data))
         given = (each.to(data.device) for each in (row_indices, column_indices, offsets))
         self._topology, self._data = Topology.checked(size, data.shape[1], *given), data
@@ -96,12 +99,14 @@ class Matrix:
 
 def to_sparse(x: Tensor, blocking: int = 1) -> Matrix:
     """Keeps each block that is not all zeros."""
+    check_types("to_sparse", Tensor, x=x)
     blocks = _blocked(x, blocking)
     rows, columns = (blocks != 0).any(3).any(2).nonzero().unbind(1)
     return _matrix(Topology.of(x.shape, blocking, rows, columns), blocks[rows, columns].contiguous())
 
 
 def to_dense(x: Matrix) -> Tensor:
+    check_types("to_dense", Matrix, x=x)
     if not x.is_contiguous():
         return to_dense(x.t()).T
     out, listing = x.data.new_zeros(x.shape), x._topology.by_row
@@ -111,6 +116,7 @@ def to_dense(x: Matrix) -> Tensor:
 
 def mul(a: Matrix, b: Matrix) -> Matrix:
     """Element by element, of two matrices that have the same blocks."""
+    check_types("mul", Matrix, a=a, b=b)
     ours, theirs = a._topology.by_row, b._topology.by_row
     if (a.shape, a.data.shape, a.device) != (b.shape, b.data.shape, b.device):
         raise ValueError(f"mul needs two matrices with the same blocks, not {a} and {b}")
@@ -127,12 +133,21 @@ def sum(x: Matrix) -> Tensor:
 
 
 def ones_like(x: Matrix) -> Matrix:
+    check_types("ones_like", Matrix, x=x)
     return x.with_data(torch.ones_like(x.data))
 
 
 def row_indices(shape: Sequence[int], data: Tensor, offsets: Tensor, column_indices: Tensor) -> Tensor:
     """What plain blocked CSR lacks, for `Matrix`."""
     return rows_from(offsets, grid(shape, _blocking(data))[0], column_indices.numel()).int()
+
+
+def check_types(name: str, kind: type[Tensor] | type[Matrix], **operands: object) -> None:
+    for letter, operand in operands.items():
+        if not isinstance(operand, kind):
+            raise TypeError(f"{name} needs a {kind.__name__} as {letter}, not a {type(operand).__name__}")
+        if isinstance(operand, Tensor) and operand.layout != torch.strided:
+            raise TypeError(f"{name} needs a dense Tensor as {letter}, not a {operand.layout}")
 
 
 def _matrix(topology: Topology, data: Tensor) -> Matrix:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ltserve.kernels.sparse import backend
-from ltserve.kernels.sparse.matrix import Matrix
+from ltserve.kernels.sparse.matrix import Matrix, check_types
 from ltserve.kernels.sparse.topology import Topology
 
 BLOCKINGS = 16, 32, 64, 128
@@ -35,8 +35,7 @@ def sdd(a: Tensor, b: Tensor, topo: Matrix) -> Matrix:
 
 def _check(name: str, sparse: Matrix, **operands: tuple[Any, type[Tensor] | type[Matrix]]) -> None:
     for letter, (operand, kind) in operands.items():
-        if not isinstance(operand, kind):
-            raise TypeError(f"{name} needs a {kind.__name__} as {letter}, not a {type(operand).__name__}")
+        check_types(name, kind, **{letter: operand})
     a, b = operands["a"][0], operands["b"][0]
     if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
         raise ValueError(f"{name} needs shapes (m, k) and (k, n), not {tuple(a.shape)} and {tuple(b.shape)}")
