@@ -134,7 +134,8 @@ def lt_tune(
     start_files = AdapterFiles.read(adapter) if adapter else None
     start = Adapter(start_files.digest, str(adapter.absolute())) if adapter and start_files else None
     began = local.began(None if overwrite else output)
-    if output and (source := adapter or (full and Path(model))) and source.resolve().is_relative_to(output.resolve()):
+    source = adapter or (full and Path(model))
+    if output and source and source.exists() and source.resolve().is_relative_to(output.resolve()):
         raise LtserveError(f"the result could replace {source}, which it starts from; choose another folder for -o")
 
     if spreads and output and not dry_run:

@@ -25,7 +25,7 @@ _ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",  # torch's threads take turns with the kernels'
     "OMP_NUM_THREADS": "1",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
-    "RUST_LOG": "off",  # torchft's
+    "RUST_LOG": "error",  # torchft's, which has no "off"
     **allocator.ENVIRONMENT,
     **accelerators.ENVIRONMENT,
 }

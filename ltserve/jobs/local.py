@@ -68,9 +68,11 @@ def tune(
         run = _open(start, folder, overwrite)
         recipe = ", ".join(f"{name} {value}" for name, value in plan.record.settings.items())
         console.print(f"{plan.steps} steps: {recipe}")
+        if (batch := plan.recipe.batch_size) < (lanes := plan.basis.spread.dp):
+            console.print(f"Warning: a batch of {batch} leaves some of the {lanes} lanes idle; raise --batch-size")
         asyncio.run(race(engine.run(), _train(run)) if engine else _train(run))
         if not run.finished:
-            command = "the same command without --overwrite" if overwrite else "the same command"
+            command = "the same command without --overwrite" if overwrite and run.progress.step else "the same command"
             raise Interrupted(f"stopped after step {run.progress.step}; {command} resumes")
         return _finish(run, folder)
 
@@ -87,8 +89,9 @@ def _open(start: Callable[[Path], Run], folder: Path, overwrite: bool) -> Run:
         run = start(folder)
     except OtherJob as error:
         raise LtserveError(f"{error}; choose another folder, or pass --overwrite") from None
-    if run.plan.recipe.full and (folder / CONFIG).exists() and not (overwrite or run.progress.step):
-        raise LtserveError(f"{folder} already holds a model; choose another folder, or pass --overwrite")
+    there = [name for name in (WEIGHTS, *TEXT_FILES) if (folder / name).exists()]
+    if run.plan.recipe.full and there and not (overwrite or run.progress.step):
+        raise LtserveError(f"{folder} already holds a model's {there[0]}; choose another folder, or pass --overwrite")
     run.progress.save(folder)
     return run
 
@@ -144,6 +147,8 @@ def _finish(run: Run, folder: Path) -> str:
     with atomic_write(folder / "metrics.csv") as file:
         file.write(progress.table(rewarded=rewarded))
     plot(progress, folder / ("reward.png" if rewarded else "loss.png"), rewarded=rewarded)
+    if rewarded and not any(step.gradient_norm for step in progress.steps):
+        console.print("Warning: no prompt's replies ever differed in reward, so the adapter has learnt nothing")
     if run.stopped_early:
         console.print(f"Stopped early, after step {progress.step}")
     seconds = sum(step.seconds for step in progress.steps)
@@ -155,6 +160,8 @@ def _finish(run: Run, folder: Path) -> str:
 
 def _copy_model(checkpoint: Path, folder: Path) -> None:
     """In place of any earlier result. The config goes first and comes last, so a folder that has one is whole."""
+    if not ((checkpoint / CONFIG).exists() and (checkpoint / WEIGHTS).exists()):
+        raise LtserveError(f"the job is finished, and {checkpoint} is gone; the model in {folder} is left as it is")
     for name in *TEXT_FILES, ADAPTER, ADAPTER_WEIGHTS:
         (folder / name).unlink(missing_ok=True)
     for name in WEIGHTS, *reversed(TEXT_FILES):

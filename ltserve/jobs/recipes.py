@@ -100,6 +100,8 @@ def resolve(
     # Small sets need steps more than they need steady gradients. Past 8, a batch grows with the set's square root.
     batch = max(1, min(examples // 64, max(8, math.isqrt(examples) // 8), 64))
     batch = settings.batch_size or (min(examples, 8) if rewards else batch)
+    if rewards and rewards.updates > batch:
+        raise LtserveError(f"--updates {rewards.updates} cannot share out a batch of {batch} prompts")
     per_epoch = math.ceil(examples / batch)
     epochs = settings.n_epochs or min(10, math.ceil(ENOUGH_STEPS / per_epoch))
     if (steps := epochs * per_epoch) > MAX_STEPS:

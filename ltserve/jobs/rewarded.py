@@ -52,11 +52,12 @@ class RewardRun(Run):
         replies = await self._sample(plan.data.training, draws)
         groups = [replies[first : first + settings.samples] for first in range(0, len(replies), settings.samples)]
         labels, outcomes = sum(len(reply.tokens) for reply in replies), list[Outcome]()
+        turns = min(settings.updates, len(groups))  # an epoch's last step may have fewer prompts
         try:
-            for turn in range(settings.updates):
-                examples = [each for group in groups[turn :: settings.updates] for each in self._examples(group)]
+            for turn in range(turns):
+                examples = [each for group in groups[turn::turns] for each in self._examples(group)]
                 update = Update((number - 1) * settings.updates + turn + 1, rate)
-                outcomes.append(await self._learn(examples, settings.updates / labels, update) or Outcome())
+                outcomes.append(await self._learn(examples, turns / labels, update) or Outcome())
                 self._midway = True
         finally:
             self._midway = False

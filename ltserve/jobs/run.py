@@ -245,7 +245,10 @@ class Run:
         if not (progress := Progress.load(self._folder)) or not progress.step:
             return Progress(self.plan.identity, self.plan.began)
         if progress.identity != self.plan.identity:
-            raise OtherJob(f"{self._folder} holds a job with another model, number format, template, data or settings")
+            inputs = "reward function, data" if self.plan.recipe.rewards else "data"
+            raise OtherJob(
+                f"{self._folder} holds a job with another model, number format, template, {inputs} or settings"
+            )
         return progress
 
     async def _order(self, order: Order) -> Outcome:

@@ -101,6 +101,8 @@ def _tune(job: RankJob, source: Source, crew: Crew) -> str:
     files = Path(task.training), Path(task.validation) if task.validation else None
     brief = Brief(*files, task.method, task.settings, task.seed, task.began, task.start, full=job.full)
     template = TemplateChoice.read(Path(task.chat_template) if task.chat_template else None, task.template_date)
+    if template.source is not None:  # a whole model is saved with the template that it has learnt
+        store.files["chat_template.jinja"] = template.source.encode()
     data = local.read(brief, TextModel(store.files, shape.vocab_size, template), shape.context_length)
     if task.start and not task.allow_base_mismatch:
         AdapterFiles.of(task.start).decode(shape.projections).check_base(store.weights_digest)

@@ -66,7 +66,7 @@ class Trainer:
         if (weight := order.weight) is None:
             scores = self._pipeline.measure(batches)
         else:
-            tokens = order.tokens or max(sum(row.read for row in rows) for rows in order.packs)
+            tokens = order.tokens or max((sum(row.read for row in rows) for rows in order.packs), default=0)
             weighs: list[Weigh] = [-weight if self._recipe.full else partial(_weighed, each, weight) for each in goals]
             scores = self._pipeline.learn(batches, weighs, self._budget.at(tokens).recomputed(self._memory))
         found = [goal.outcome(each) for goal, each in zip(goals, scores, strict=False)]  # only the last stage has any

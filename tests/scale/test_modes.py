@@ -1,6 +1,7 @@
 """Spread = one rank = transformers."""
 
 import functools
+import shutil
 import signal
 import subprocess
 
@@ -164,6 +165,18 @@ def test_a_job_resumes_on_other_ranks_after_a_signal_and_a_lost_rank(base, tmp_p
 def test_what_cannot_be_done_is_named(base, tmp_path, options, message):
     data = write(CHATS, tmp_path / "train.jsonl")
     assert message in refusal("lt-tune", base("llama"), "--data", data, "-o", tmp_path / "out", *options.split())
+
+
+@pytest.mark.slow
+def test_a_whole_model_has_its_template_and_outlives_its_checkpoints(base, tmp_path):
+    data, template, out = write(CHATS, tmp_path / "train.jsonl"), tmp_path / "own.jinja", tmp_path / "out"
+    template.write_text(transformers.AutoTokenizer.from_pretrained(base("llama")).chat_template + "{# ours #}")
+    options = "--full", "--epochs", 1, "--chat-template", template
+    tune(base("llama"), data, out, *options)
+    shutil.rmtree(out / "checkpoints")
+    assert "left as it is" in refusal("lt-tune", base("llama"), "--data", data, "-o", out, *options)
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == template.read_text()
+    assert weights(out).keys() == weights(base("llama")).keys() and (out / "config.json").exists()
 
 
 def test_a_full_job_never_writes_over_its_model(base, tmp_path):

@@ -15,12 +15,14 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("more", ["", "--full --dp 2 --shard weights"])
 def test_a_killed_replica_heals_and_the_losses_are_one_ranks(tiny_folder, tmp_path, more):
-    data = write(CHATS * 40, tmp_path / "train.jsonl")
+    data = write(
+        CHATS * 40 + CHATS[:1], tmp_path / "train.jsonl"
+    )  # an epoch ends with a step that only one has a part in
     options = "--epochs", "10", "--batch-size", "5", "--lr", "1e-4", *more.split()
     argv = [sys.executable, ROOT / "examples/replicas.py", tiny_folder, data, tmp_path, *options]
     done = subprocess.run(argv, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0 and "Traceback" not in done.stdout, done.stdout + done.stderr
-    assert done.stdout.count("400 steps, each once") == 3
+    assert done.stdout.count("410 steps, each once") == 3
     tune(tiny_folder, data, tmp_path / "alone", *options)
     assert column(tmp_path / "c", "train_loss") == pytest.approx(column(tmp_path / "alone", "train_loss"), rel=1e-2)
 
