@@ -46,7 +46,7 @@ def stored(kernels, tiny_folder):
 
     def stored(folder):
         store = store_of(ltserve.Checkpoint(folder))
-        tensors.check_names(store, exported)
+        tensors.check_names(store, exported.weights)
         return dict(tensors.stored(store, exported))
 
     return stored
@@ -161,6 +161,7 @@ def test_damaged_or_missing_weight_files_are_named(folder, stored):
             stored(folder)
 
 
+@pytest.mark.slow
 def test_a_failed_compile_leaves_the_old_package_as_it_was(folder, tmp_path):
     edit_tensors(folder, lambda held: held[UP].fill_(torch.nan))
     (output := tmp_path / "model.pt2").write_bytes(b"last week's")

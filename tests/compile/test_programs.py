@@ -63,6 +63,7 @@ def write(tmp_path, folder, source):
     return program
 
 
+@pytest.mark.slow
 def test_an_own_architecture_is_served_is_tuned_and_rebuilds_from_its_package_alone(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "source")
     program = write(tmp_path, folder, OWN_ARCHITECTURE)

@@ -88,17 +88,20 @@ def test_calibration_lowers_the_divergence(nvfp4, tiny_folder, tmp_path):
     assert Package.open(tmp_path / "c.pt2").manifest.calibration
 
 
+@pytest.mark.slow
 def test_a_rebuild_keeps_every_code_and_setting(nvfp4, tmp_path):
     copy = shutil.copy(nvfp4[0], tmp_path / "copy.pt2")
     before, after = Package.open(copy).manifest, Package.open(compile_package(copy, copy)).manifest
     assert (after.checksums, after.matrices, after.kv_dtype) == (before.checksums, before.matrices, "fp8")
 
 
+@pytest.mark.slow
 def test_serving_converts_a_package_that_is_not_as_asked(nvfp4, tiny_package):
     with serving(tiny_package, "--quant", "nvfp4", "--kv-dtype", "fp8") as converted, serving(nvfp4[0]) as direct:
         assert torch.equal(served_logprobs(converted, random_ids(50)), served_logprobs(direct, random_ids(50)))
 
 
+@pytest.mark.slow
 def test_what_cannot_be_done_is_named(nvfp4, tiny_package, tmp_path):
     output = tmp_path / "out.pt2"
     assert "already quantized to nvfp4" in refusal("lt-compile", nvfp4[0], "--quant", "int8", "-o", output)

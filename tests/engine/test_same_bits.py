@@ -55,7 +55,7 @@ def test_scoring_the_output_as_a_prompt(smol_server, alone, style):
     assert scored["choices"][0]["logprobs"]["token_logprobs"][len(ids) :] == logprobs
 
 
-@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("threads", [pytest.param(1, marks=pytest.mark.slow), 5])
 def test_at_another_thread_count(smol_package, alone, threads):
     with serving(smol_package, "--threads", threads) as server:
         assert [ask(server, style)[0] for style in range(2)] == alone

@@ -110,6 +110,7 @@ def test_a_frozen_worker_fails_health_only_while_it_owes_a_step(tiny_package):
         assert server.status("/health") == 200
 
 
+@pytest.mark.slow
 def test_one_long_step_does_not_fail_health(smol_package):
     with serving(smol_package) as server, ThreadPoolExecutor(1) as pool:
         worker, began = server.worker(), time.monotonic()

@@ -117,7 +117,11 @@ def test_a_package_that_needs_less_loads_quietly(tiny_package, tmp_path):
     ("change", "message"),
     [
         (needing(torch="2.9.0"), f"built with torch 2.9.0, and torch {torch.__version__.partition('+')[0]} is"),
-        (lambda manifest, _: manifest.update(native_version=0, native="unknown"), "whose kernels differ"),
+        pytest.param(
+            lambda manifest, _: manifest.update(native_version=0, native="unknown"),
+            "whose kernels differ",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_rebuild_that_an_error_names_works(tiny_package, tiny_server, tmp_path, change, message):

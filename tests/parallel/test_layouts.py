@@ -113,6 +113,7 @@ def test_hosts_give_the_bits_of_one_host_and_recover(grid_package, single, undis
         assert [each.process.wait(30) for each in (server, *others)] == [0] * hosts
 
 
+@pytest.mark.slow
 def test_a_failed_rendezvous_says_who_is_missing_and_where(grid_package, tiny_package):
     port = free_port()
     with serving(grid_package, "--rendezvous-timeout", 5, env=host_environment(0, 4, port), wait=False) as front:
@@ -215,6 +216,7 @@ def test_a_quantized_layout_keeps_its_perplexity(tmp_path, quant):
         assert abs(served_logprobs(three, ids).mean() - served_logprobs(one, ids).mean()) < 0.01
 
 
+@pytest.mark.slow
 def test_lt_tune_runs_on_ranks(grid_package, tmp_path):
     (tmp_path / "data").write_text('{"prompt": "One", "completion": " two"}')
     done = run(

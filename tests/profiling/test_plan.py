@@ -134,6 +134,7 @@ def check(report):
     )
 
 
+@pytest.mark.slow
 def test_measuring_sets_the_system_beside_the_plan(smol_package, tmp_path):
     workload = "--max-model-len", 300, "--max-num-seqs", 2, "--max-adapters", 2, "--train-tokens", 64
     report = profile(smol_package, "--measure", *workload, "--trace", tmp_path / "trace.json")

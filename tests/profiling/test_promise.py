@@ -48,7 +48,8 @@ def ledger(server):
     return server.http.get("/profile").json()["models"][0]["ledgers"][0]["held"]
 
 
-@pytest.mark.parametrize("prompts", [4, pytest.param(24, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("prompts", [4, 24])
 def test_one_gib_serves_long_prompts_and_trains(smol_package, prompts):
     with serving(smol_package, "--memory", ONE_GIB) as server, watching(server) as sums:
         server.http.timeout = 500

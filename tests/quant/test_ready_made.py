@@ -97,7 +97,7 @@ def load(folder):
     model, store = ltserve.from_pretrained(folder), store_of(ltserve.Checkpoint(folder))
     precision.assign(model, store, BuildSpec(str(folder)), store.formats(), CPU)
     exported = SimpleNamespace(weights=[weight.spec for weight in weights_of(model)])
-    tensors.check_names(store, exported)
+    tensors.check_names(store, exported.weights)
     held, found = dict(tensors.stored(store, exported)), {}
     for spec in exported.weights:
         for part in spec.parts if spec.format != "bf16" else ():

@@ -61,7 +61,7 @@ def agree(ours, theirs):
     ("kind", "subject", "options"),
     [
         ("llama", "full", "--dp 2 --tp 2 --shard weights"),
-        ("llama", "lora", "--cp 2 --shard optimizer"),
+        slow("llama", "lora", "--cp 2 --shard optimizer"),
         *(slow("llama", "lora", f"--dp 2 {more}") for more in ("", "--shard gradients", "--shard weights", "--tp 2")),
         *(slow("llama", "full", f"--dp 2 {more}") for more in ("", "--shard optimizer", "--shard gradients")),
         slow("llama", "full", "--dp 3 --shard weights --gradient-checkpointing"),

@@ -83,8 +83,8 @@ def test_tokenize_and_detokenize(tiny_server, oracle):
 
 
 def test_models(tiny_server):
-    (listed,) = tiny_server.openai.models.list()
-    assert listed.id == tiny_server.model
+    listed, *tuned = tiny_server.openai.models.list()  # other tests train on this server
+    assert listed.id == "tiny" and all(each.id.startswith("ft:tiny:") for each in tuned)
     assert tiny_server.openai.models.retrieve(listed.id) == listed
     with pytest.raises(openai.NotFoundError, match="no/such"):
         tiny_server.openai.models.retrieve("no/such")

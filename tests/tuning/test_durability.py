@@ -28,6 +28,7 @@ def outcome(server, job):
     return [versions[name] for name in names], steps, server.openai.files.content(job.result_files[0]).read()
 
 
+@pytest.mark.slow
 def test_kills_at_any_moment_change_nothing(tiny_package, tmp_path):
     rng, job = random.Random(0), None
     for step in 0, 3, 12, 25:
