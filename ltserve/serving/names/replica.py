@@ -77,14 +77,16 @@ class Replica:
         served = {key_of(name) for name in self._library.promoted}
         keys = {key for key in stamps.keys() | self._stamps.keys() if stamps.get(key) != self._stamps.get(key)}
         keys |= served - stamps.keys() - self.faults.keys()
-        if retrying := time.monotonic() >= self._retry_at:
-            keys |= self.faults.keys()
-        began = time.monotonic()
+        bad = self.faults.keys() - keys
         for key in keys:
             await self.follow(key)
         self._stamps = stamps
-        if retrying:  # however many are bad, a tenth of the time at most goes on reading them again
-            self._retry_at = time.monotonic() + max(RETRY_SECONDS, 10 * (time.monotonic() - began))
+        if (began := time.monotonic()) >= self._retry_at:
+            for key in bad:
+                await self.follow(key)
+            # Many bad names get a tenth of the time. One stall of the disk must not put off a few for long.
+            rest = min(10 * (time.monotonic() - began), RETRY_SECONDS * len(bad))
+            self._retry_at = time.monotonic() + max(RETRY_SECONDS, rest)
         return None
 
     async def follow(self, key: str) -> History | None:
