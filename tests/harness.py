@@ -44,6 +44,11 @@ def run(command, *args, env=None, cwd=None):
     return subprocess.run(argv, capture_output=True, text=True, timeout=500, env=os.environ | (env or {}), cwd=cwd)
 
 
+def under(limit):
+    """A launcher of `lt-serve` that first runs that in a shell."""
+    return "sh", "-c", f'{limit}; exec "$@"', "sh", BIN / "lt-serve"
+
+
 def compile_package(model, output, *args, env=None):
     done = run("lt-compile", model, "-o", output, *args, env=env)
     assert done.returncode == 0, done.stderr

@@ -1,10 +1,14 @@
-"""The cores and memory that this process may use: in a container, far less than the host has."""
+"""The cores, memory and descriptors that this process may use: in a container, far less than the host has."""
 
 import os
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+_DESCRIPTORS = 10_240  # as many as macOS grants to any process
 
 
 def cores(root: Path = Path("/")) -> int:
@@ -26,6 +30,14 @@ def memory(root: Path = Path("/")) -> int:
     for group in _cgroups(root, "memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return min(limits)
+
+
+def claim_descriptors() -> int:
+    """Raises the soft limit, which is commonly 1,024, and gives it."""
+    soft, hard = (sys.maxsize if each < 0 else each for each in resource.getrlimit(resource.RLIMIT_NOFILE))
+    if soft < (wanted := min(hard, _DESCRIPTORS)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return max(soft, wanted)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -5,14 +5,14 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 import psutil
 import pytest
 
-from tests.harness import serving, wait_until
-from tests.serving.wire import COMPLETIONS, deltas, events, open_stream, post, refusal, send_only
+from tests.harness import serving, under, wait_until
+from tests.serving.wire import COMPLETIONS, connect, deltas, events, open_stream, post, refusal, send_only
 
 LONG = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
 SHORT = LONG | {"max_tokens": 20, "return_token_ids": True}
@@ -168,3 +168,12 @@ def test_a_request_and_a_drain_each_have_their_time(tiny_package):
             running = open_stream(server, **SHORT)
             server.process.terminate()
             assert events(running.read().decode())[-1]["error"]["code"] == "unavailable"
+
+
+def test_a_crowd_leaves_descriptors_for_a_new_worker(tiny_package):
+    with serving(tiny_package, launcher=under("ulimit -Sn 64; ulimit -Hn 200")) as server, ExitStack() as stack:
+        expected = post(server, COMPLETIONS, **SHORT, seed=1)["choices"]
+        crowd = [stack.enter_context(connect(server)) for _ in range(250)]
+        assert b"limit of 100 connections" in crowd[-1].recv(1000)
+        server.worker().kill()
+        assert post(server, COMPLETIONS, **SHORT, seed=1)["choices"] == expected

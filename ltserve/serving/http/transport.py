@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager
 import uvicorn
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from ltserve.host import limits
 from ltserve.serving.http.errors import error_response
 from ltserve.serving.tls import Certificate
 
@@ -25,6 +26,8 @@ async def listening(app: ASGIApp, listener: socket.socket, certificate: Certific
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Connections inherit this. The kernel drops a client that stops reading, so no write needs a timer.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+    # Half are left for gRPC, files and a new generation of workers.
+    _Connection.most = limits.claim_descriptors() // 2
     config = uvicorn.Config(
         app,
         http=_Connection,
@@ -50,14 +53,18 @@ async def listening(app: ASGIApp, listener: socket.socket, certificate: Certific
 
 
 class _Connection(HttpToolsProtocol):
-    """Bounds the time and size of a request's head, which uvicorn leaves open."""
+    """Bounds the connections, and the time and size of a request's head, which uvicorn leaves open."""
 
+    most: int
     _head_bytes: int | None = None  # while a head is arriving
     _head_deadline: asyncio.TimerHandle
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_head()
+        if len(self.connections) > self.most:
+            self.connections.discard(self)
+            self._refuse(429, f"The server has its limit of {self.most} connections", {"retry-after": "1"})
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._head_deadline.cancel()
@@ -85,9 +92,12 @@ class _Connection(HttpToolsProtocol):
         super().on_response_complete()
 
     def send_400_response(self, msg: str) -> None:
-        response = error_response(HTTPException(400, msg, {"connection": "close"}))
+        self._refuse(400, msg, {})
+
+    def _refuse(self, status: int, message: str, more: dict[str, str]) -> None:
+        response = error_response(HTTPException(status, message, {"connection": "close", **more}))
         headers = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
-        self.transport.write(b"HTTP/1.1 400 Bad Request\r\n" + headers + b"\r\n" + response.body)
+        self.transport.write(STATUS_LINE[status] + headers + b"\r\n" + response.body)
         self.transport.close()
 
     def _expect_head(self) -> None:
