@@ -22,6 +22,7 @@ from ltserve.spec.target import CPU
 _CLEAN_UP_SECONDS = 30
 _ENVIRONMENT = {
     "AOT_INDUCTOR_ENABLE_LINE_TABLES": "0",  # they take a fifth of a graph's compile time
+    **children.BRIEF_SPINS,
     **accelerators.ENVIRONMENT,
 }
 

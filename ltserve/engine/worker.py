@@ -19,6 +19,7 @@ _ENVIRONMENT = {
     # The kernels bring their own threads.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    **children.BRIEF_SPINS,  # for a tensor model, which runs on torch's
     **allocator.ENVIRONMENT,
     **accelerators.ENVIRONMENT,
 }

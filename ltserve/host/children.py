@@ -8,6 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
+# OpenMP spins for milliseconds by default. Beside another busy process, torch's small ops then take 20 times as long.
+BRIEF_SPINS = {"GOMP_SPINCOUNT": "1000"}
+
 
 def spawn(
     module: str, orders: msgspec.Struct, *, stdout: int, env: Mapping[str, str] = {}, fds: Sequence[int] = ()
