@@ -72,7 +72,7 @@ def main(source: str, packages: list[str], rounds: int) -> None:
         options = "--no-log-requests", "--max-model-len", "1024", "--max-adapters", "0"
         runners = {each: partial(ours, stack.enter_context(running(each, *options))[0]) for each in packages} | peers
         for run in runners.values():
-            run(text[-64:], 2)
+            run(text[-PROMPT:], 2)
         for turn in range(rounds):
             ids = text[300 + 101 * turn :]  # so that no prefix cache helps
             for name, run in runners.items():

@@ -12,9 +12,14 @@ namespace lt {
 namespace {
 
 // From here on there are passes enough to repay the staging, and one to prefetch each plane of the next panel. bf16 has
-// little decoding to save, so it needs more.
+// little decoding to save, so it needs more; less so on Skylake, where experts of 64 rows gain 8%.
+#if defined(LT_AVX512) && !defined(LT_VNNI)
+constexpr int64_t kManyBf16Tokens = 32;
+#else
+constexpr int64_t kManyBf16Tokens = 96;
+#endif
 template <class Line>
-constexpr int64_t kManyTokens = std::is_same_v<Line, Bf16Line> ? 96 : 4 * kTileRows / kPairs;
+constexpr int64_t kManyTokens = std::is_same_v<Line, Bf16Line> ? kManyBf16Tokens : 4 * kTileRows / kPairs;
 
 // Each strip of rows becomes [depth][row], where its first row would have started.
 inline Rows<const float> interleave(Rows<const float> x, int64_t tokens, int64_t depth) {
