@@ -169,7 +169,7 @@ class AdapterFiles:
             if projection.kind == "experts":
                 a, b = a.reshape(experts, rank, -1), b.reshape(-1, rank, experts).transpose(2, 0, 1)
             factors[name] = Factors(a, b, config.scale(name))
-        if (record := self._record()) and record.tensors_digest not in (None, _digest_of(factors)):
+        if (record := self._record()) and record.tensors_digest != _digest_of(factors):
             raise LtserveError(
                 f"the tensors in {ADAPTER_WEIGHTS} are not those that were trained: it is damaged, or half copied. "
                 f"If you have changed them, save them without the metadata key {_RECORD_KEY!r}"

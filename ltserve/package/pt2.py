@@ -49,9 +49,12 @@ class Pt2:
 
     def unzip(self, member: str) -> bytes:
         try:
-            return self._zip.read(self.index[member])
+            data = self._zip.read(self.index[member])
         except _ZIP_FAULTS as error:
             raise self.damaged(f"{member} cannot be read ({error})") from None
+        if len(data) != self.index[member].file_size:
+            raise self.damaged(f"{member} is not of the size that its index gives")
+        return data
 
     def checked(self, member: str, checksums: Mapping[str, str]) -> bytes:
         if member not in checksums:

@@ -171,3 +171,10 @@ def test_weights_past_two_gigabytes(tmp_path):
     assert package.stat().st_size > 2.2e9
     with serving(package) as server:
         agree(served_logprobs(server, random_ids(40)), oracle_logprobs(oracle(folder), random_ids(40)))
+
+
+def test_an_index_that_overstates_a_size_is_damage(tiny_package, tmp_path):
+    data = bytearray(tiny_package.read_bytes())
+    data[data.rindex(UP.encode()) - 19] = 1  # the top byte of the size, in the entry that ends with the name
+    (tmp_path / "bad.pt2").write_bytes(data)
+    assert "is not of the size" in refusal("lt-compile", tmp_path / "bad.pt2", "--inspect")

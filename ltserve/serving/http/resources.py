@@ -49,7 +49,7 @@ def job(row: Job, estimated_finish: int | None) -> Json:
         "object": "fine_tuning.job",
         "organization_id": "ltserve",
         "fine_tuned_model": row.name if row.status == "succeeded" else None,
-        "estimated_finish": estimated_finish,
+        "estimated_finish": estimated_finish if row.status == "running" else None,
         "integrations": [],
         "hyperparameters": {name: settings[name] for name in _OPENAI_HYPERPARAMETERS},
         "method": {"type": row.method, row.method: {"hyperparameters": settings}},

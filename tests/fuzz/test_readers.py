@@ -1,0 +1,133 @@
+"""Whatever a reader is given, it refuses with our own error, or reads something sound."""
+
+import contextlib
+import json
+import re
+import threading
+import zipfile
+from datetime import datetime
+
+import numpy as np
+import pytest
+
+from ltserve.package.adapter import AdapterFiles, Lora, Record
+from ltserve.package.lora_config import LoraConfig
+from ltserve.package.manifest import MANIFEST
+from ltserve.package.reader import Package, open_any
+from ltserve.package.summary import summary
+from ltserve.spec.errors import LtserveError
+from ltserve.text import dataset, tools
+from ltserve.text.model import TemplateChoice, TextModel
+from ltserve.text.reading import Manner, Reader
+from tests.adapters import chat, preference
+from tests.fuzz.mutations import bytes_changed, cases, value_changed
+from tests.text.test_dataset import TOOL_USE
+
+
+@pytest.fixture(scope="module")
+def package(tiny_package):
+    return Package.open(tiny_package)
+
+
+@pytest.fixture(scope="module")
+def adapter(package):
+    config = LoraConfig(["q_proj", "up_proj"], 2, rank_pattern={"up_proj": 1}, layers_to_transform=[0])
+    lora = Lora.fresh(config, package.native().projections, 0)
+    return AdapterFiles.encode(Lora(config, lora.factors, Record("tiny", "0" * 64, "1" * 64, None, None, {}, 1)))
+
+
+def test_a_package_with_a_damaged_index_is_refused_or_whole(tiny_package, package, tmp_path):
+    data, path, refused = tiny_package.read_bytes(), tmp_path / "damaged.pt2", 0
+    index = zipfile.ZipFile(tiny_package).start_dir
+    for rng in cases(30):
+        path.write_bytes(bytes_changed(rng, data, start=index))
+        try:
+            shown = summary(open_any(path))
+        except LtserveError:
+            refused += 1
+        else:
+            assert shown == summary(package) or "\nruns here     no: " in shown
+    assert refused
+
+
+def test_a_manifest_with_odd_values(tiny_package, tmp_path):
+    path, refused = tmp_path / "odd.pt2", 0
+    with zipfile.ZipFile(tiny_package) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    manifest = json.loads(members[name := f"archive/{MANIFEST}"])
+    for rng in cases(30):
+        with zipfile.ZipFile(path, "w") as archive:
+            for member, data in (members | {name: json.dumps(value_changed(rng, manifest))}).items():
+                archive.writestr(member, data)
+        try:
+            summary(open_any(path))
+        except LtserveError:
+            refused += 1
+    assert refused
+
+
+def test_damaged_factors_are_never_used(package, adapter):
+    projections, header = package.native().projections, 8 + int.from_bytes(adapter.weights[:8], "little")
+    whole = adapter.decode(projections)
+    for rng in cases(500):
+        damaged = bytes_changed(rng, adapter.weights, end=rng.choice([header, None]))
+        with contextlib.suppress(LtserveError):
+            read = AdapterFiles(adapter.config, damaged).decode(projections)
+            # Without the key of our record it is another tool's adapter, which has no checksum.
+            for name, pair in whole.factors.items() if b'"ltserve"' in damaged and b'"__metadata__"' in damaged else ():
+                assert np.array_equal(pair.a, read.factors[name].a)
+                assert np.array_equal(pair.b, read.factors[name].b)
+
+
+def test_an_adapters_config_with_odd_values(package, adapter):
+    projections, accepted = package.native().projections, 0
+    for rng in cases(500):
+        odd = json.dumps(value_changed(rng, json.loads(adapter.config))).encode()
+        with contextlib.suppress(LtserveError):
+            read = AdapterFiles(rng.choice([odd, odd, bytes_changed(rng, odd)]), adapter.weights).decode(projections)
+            assert len(read.factors) == 2
+            assert all(np.isfinite(np.float32(pair.scale)) for pair in read.factors.values())
+            accepted += 1
+    assert accepted
+
+
+def test_a_training_line_gives_labels_or_is_refused_by_its_number(package, tmp_path):
+    labeller = TextModel(package.text_files(), 49152, TemplateChoice(None)).labeller(datetime(2025, 1, 1))
+    rows = [chat("Hi", "Hello"), preference("Hi", "Hello", "Go"), {"prompt": "a", "completion": " b"}, TOOL_USE]
+    path = tmp_path / "train.jsonl"
+    for rng in cases(1000):
+        row = rng.choice(rows)
+        line = rng.choice([json.dumps(value_changed(rng, row)).encode(), bytes_changed(rng, json.dumps(row).encode())])
+        path.write_bytes(b"\n" + line)
+        try:
+            read = dataset.read(path, "the file", labeller, rng.choice([None, "grpo"]), 500, threading.Event())
+        except LtserveError as error:
+            assert re.search(r"line \d: |no token to train on", str(error))
+            str(error).encode()  # a lone surrogate could not be sent
+            continue
+        for sequence in read.examples[0]:
+            assert all(0 <= token < 49152 for token in sequence.tokens)
+            assert all(0 < label < len(sequence.tokens) for label in sequence.labels)
+            assert sequence.labels or read.method == "grpo"
+
+
+def read_reply(manner, pieces):
+    reader = Reader(manner)
+    parts = [*map(reader.add, pieces), reader.finish()]
+    calls = [["", ""] for _ in range(reader.calls)]
+    for delta in (delta for part in parts for delta in part.calls):
+        calls[delta.index][0] += delta.name or ""
+        calls[delta.index][1] += delta.arguments
+    return "".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls
+
+
+@pytest.mark.parametrize("convention", tools.CONVENTIONS, ids=lambda each: each.name)
+def test_a_jumble_of_marks_reads_the_same_in_any_pieces(convention):
+    call = convention.write([{"name": "f", "arguments": {"a": '}"\\'}}])
+    words = [*tools.MARKS, convention.marker, convention.opening, convention.middle, call, call[:-4], *'{}"\\ \n<[é']
+    for rng in cases(300):
+        manner = Manner(rng.random() < 0.5, rng.random() < 0.2, convention, rng.random() < 0.2)
+        text = "".join(rng.choices(words, k=rng.randint(1, 10)))
+        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 20)))
+        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+        assert read_reply(manner, pieces) == read_reply(manner, [text]), text
