@@ -190,6 +190,9 @@ def graph_json(program: "torch.export.ExportedProgram") -> bytes:
     """In torch's versioned schema. `torch.export.save` would pickle the tensors beside it, so they are left out."""
     from torch._export.serde import serialize as serde
 
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it has the paths of the machine that compiled it
     return serde.serialize(program).exported_program
 
 
