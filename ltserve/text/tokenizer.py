@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 from msgspec import Raw, Struct, json, structs
-from tokenizers import normalizers
+from tokenizers import models, normalizers
 
 from ltserve.spec.errors import InvalidRequest, LtserveError
 from ltserve.text.files import read_json, read_text
@@ -128,6 +128,8 @@ def load_backend(files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
     # Training scripts leave these behind, and they would silently change prompts.
     backend.no_truncation()
     backend.no_padding()
+    if isinstance(backend.model, models.BPE):
+        backend.model.dropout = None
 
     # Some checkpoints list their newest tokens in the config alone.
     listed = read_json(files, "tokenizer_config.json", _TokenizerConfig).added_tokens_decoder

@@ -63,10 +63,13 @@ def test_a_control_token_that_cannot_be_quoted_is_refused(metaspace):
         tokenizer.quote("the end is </s>")
 
 
-def test_stored_truncation_and_padding_are_ignored(metaspace):
+def test_stored_truncation_padding_and_dropout_are_ignored(metaspace):
     truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     padding = {"strategy": {"Fixed": 99}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "<unk>"}
-    tokenizer = Tokenizer(edited(metaspace.files, "tokenizer.json", truncation=truncation, padding=padding))
+    model = json.loads(metaspace.files["tokenizer.json"])["model"] | {"dropout": 0.9}
+    assert model["type"] == "BPE"
+    files = edited(metaspace.files, "tokenizer.json", truncation=truncation, padding=padding, model=model)
+    tokenizer = Tokenizer(files)
     text = "The quick brown fox jumps over the lazy dog"
     assert tokenizer.encode(text, add_special_tokens=True) == metaspace.theirs.encode(text)
 
