@@ -59,26 +59,28 @@ LT_INLINE Ints lane_sums(Shorts pairs) { return ((Ints)pairs >> 16) + ((Ints)pai
 
 #endif
 
-// Each lane's sum of products with the activations' quads. It is exact, so its order is free. If the weights are
-// `Small`, all the pairs' sums fit in 16 bits together, and are widened once.
-template <bool Small, int Quads>
-LT_INLINE Ints dot(const Bits (&weights)[Quads], const Bits (&x)[Quads]) {
+// Each lane's sum of products with a group's quads. It is exact, so its order is free. If the weights are `Small`, all
+// the pairs' sums fit in 16 bits together, and are widened once.
+template <bool Small>
+struct Dot {
   Ints sum{};
+
 #if defined(LT_VNNI)
-  LT_UNROLL for (int q = 0; q < Quads; ++q)
-    sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights[q], (__m512i)x[q]);
-#elif defined(LT_NEON)
-  LT_UNROLL for (int q = 0; q < Quads; ++q) sum = vdotq_s32(sum, (int8x16_t)weights[q], (int8x16_t)x[q]);
-#else
-  if constexpr (Small) {
-    Shorts pairs{};
-    LT_UNROLL for (int q = 0; q < Quads; ++q) pairs += pair_sums(weights[q], x[q]);
-    return lane_sums(pairs);
+  LT_INLINE void add(Bits weights, Bits x) {
+    sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
   }
-  LT_UNROLL for (int q = 0; q < Quads; ++q) sum += lane_sums(pair_sums(weights[q], x[q]));
+  LT_INLINE Ints total() const { return sum; }
+#elif defined(LT_NEON)
+  LT_INLINE void add(Bits weights, Bits x) { sum = vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)x); }
+  LT_INLINE Ints total() const { return sum; }
+#else
+  LT_INLINE void add(Bits weights, Bits x) {
+    const Shorts pairs = pair_sums(weights, x);
+    sum = Small ? (Ints)((Shorts)sum + pairs) : sum + lane_sums(pairs);
+  }
+  LT_INLINE Ints total() const { return Small ? lane_sums((Shorts)sum) : sum; }
 #endif
-  return sum;
-}
+};
 
 }  // namespace
 }  // namespace lt

@@ -111,6 +111,9 @@ struct Integer {
   static constexpr float kFactor = Codes::kUnit * Scales::kShortfall;
   // Tokens that meet a group's decoded weights together. Their sums, 8 KiB, stay in L1.
   static constexpr int64_t kTokens = 64;
+  // Without VNNI a token's sum is one long chain, too long for the core to reach the next token's. Four at once are
+  // 30% faster on Zen 3.
+  static constexpr int kTogether = kPairsSaturate ? 4 : 1;
   using Scale = typename Scales::Stored;
 
   // One token's group of activations. `correction` takes the weights' offset back out.
@@ -217,6 +220,26 @@ struct Integer {
     group.correction = -Codes::kOffset * sum_lanes(total) * group.scale;
   }
 
+  template <int Tokens>
+  static LT_INLINE void meet(const Bits (&weights)[2][kQuads], const Vec (&scales)[2], const Group* x, Vec* sums) {
+    Dot<Codes::kSmall> dots[Tokens][2];
+    LT_UNROLL for (int q = 0; q < kQuads; ++q) {
+      LT_UNROLL for (int t = 0; t < Tokens; ++t) {
+        LT_UNROLL for (int i = 0; i < 2; ++i) {
+          dots[t][i].add(weights[i][q], x[t].quads[q] + Bits{});
+          if (Tokens > 1) settle(dots[t][i].sum);
+        }
+      }
+    }
+    LT_UNROLL for (int t = 0; t < Tokens; ++t) {
+      LT_UNROLL for (int i = 0; i < 2; ++i) {
+        const Vec product = __builtin_convertvector(dots[t][i].total(), Vec);
+        Vec& sum = sums[t * kVectors + i];
+        sum = fma(fma(product, splat(x[t].scale), splat(x[t].correction)), scales[i], sum);
+      }
+    }
+  }
+
   // Two vectors of a group's weights are decoded into registers, and every token passes by them. So a weight is
   // decoded once for up to kTokens tokens, and no tile shape depends on their number.
   template <int Count>
@@ -238,15 +261,11 @@ struct Integer {
         Vec scales[2];
         LT_UNROLL for (int i = 0; i < 2; ++i) Codes::decode(codes, (v + i) * kLanes, weights[i]);
         Scales::decode(block_scales + v * kLanes, scales[0], scales[1]);
-        for (int64_t t = 0; t < (Count ? Count : count); ++t) {
-          Bits quads[kQuads];
-          LT_UNROLL for (int q = 0; q < kQuads; ++q) quads[q] = x[t].quads[q] + Bits{};
-          LT_UNROLL for (int i = 0; i < 2; ++i) {
-            const Vec product = __builtin_convertvector(dot<Codes::kSmall>(weights[i], quads), Vec);
-            Vec& sum = sums[t * kVectors + v + i];
-            sum = fma(fma(product, splat(x[t].scale), splat(x[t].correction)), scales[i], sum);
-          }
-        }
+        int64_t t = 0;
+        if constexpr (!Count && kTogether > 1)
+          for (; t + kTogether <= count; t += kTogether)
+            meet<kTogether>(weights, scales, x + t, sums + t * kVectors + v);
+        for (; t < (Count ? Count : count); ++t) meet<1>(weights, scales, x + t, sums + t * kVectors + v);
       }
     }
   }

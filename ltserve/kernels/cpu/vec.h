@@ -103,7 +103,8 @@ LT_INLINE Halves narrow(Vec v) {
 #endif
 
 // Emits nothing, but makes the compiler finish `v` here. Left free, gcc reorders an unrolled tile until it spills.
-LT_INLINE void settle([[maybe_unused]] Vec& v) {
+template <class V>
+LT_INLINE void settle([[maybe_unused]] V& v) {
 #if defined(__x86_64__) && !defined(LT_EMULATED)
   asm volatile("" : "+v"(v));
 #endif
@@ -126,7 +127,15 @@ LT_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }  // passes over a NaN 
 
 LT_INLINE Vec abs(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
 
-LT_INLINE Bytes low_bytes(Bits bits) { return __builtin_convertvector(bits, Bytes); }
+LT_INLINE Bytes low_bytes(Bits bits) {
+#if defined(LT_AVX2)  // gcc would move the lanes one by one
+  const __m256i fours = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi32(0x0c080400));
+  const __m128i eight = _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+  return load<Bytes>(&eight);
+#else
+  return __builtin_convertvector(bits, Bytes);
+#endif
+}
 
 // The lanes of `a` and `b` in turn, from `First` on. Both compilers turn this into shuffles.
 template <int First, int... Lane>
