@@ -5,14 +5,18 @@ BIN := .venv/bin
 DEVICE ?= cuda
 INTERPRETED := TRITON_INTERPRET=1 $(BIN)/pytest -n 2 tests/gpu
 
-.PHONY: serve test test-slow test-clients test-triton test-cuda-build gpu-check wheels lint protos compiler
+.PHONY: serve test test-slow test-clients test-triton test-cuda-build test-matrix test-sizes soak fuzz gpu-check wheels lint protos compiler
 
 serve: compiler .venv/serve.stamp  ## ARGS go to lt-serve
 	exec $(BIN)/lt-serve $(MODEL) $(ARGS)
 
 test test-slow test-cuda-build: export CUDA_VISIBLE_DEVICES =
 
+# As in ltserve/host/children.py, since two test processes share the cores.
+test test-matrix test-cuda-build fuzz: export GOMP_SPINCOUNT = 1000
+
 test: compiler lint
+	$(BIN)/python -m compileall -q ltserve  # under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would do it
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 	$(if $(ARGS),,$(if $(filter Linux,$(shell uname)),$(INTERPRETED)))
 
@@ -25,11 +29,24 @@ test-clients: compiler .venv/dev.stamp .venv-clients/stamp
 test-triton: compiler .venv/dev.stamp
 	$(INTERPRETED) -m '' --timeout 1800
 
+test-matrix: compiler .venv/dev.stamp
+	$(BIN)/pytest -n 2 tests/trials/test_matrix.py $(ARGS)
+
+test-sizes: compiler .venv/dev.stamp
+	$(BIN)/pytest -s tests/trials/test_sizes.py --timeout 1800 $(ARGS)
+
+soak: compiler .venv/dev.stamp  ## for MINUTES, 20 by default, on the arrivals of TRACE, a file as for lt-bench
+	$(BIN)/pytest -s tests/trials/test_soak.py --timeout 0
+
+fuzz: compiler .venv/dev.stamp
+	FUZZ_ROUNDS=$(or $(ROUNDS),30) $(BIN)/pytest -n 2 tests/fuzz --timeout 1800
+
 # The fast tests on the oldest torch that we support, and then a GPU's host side, for which it is a CUDA build.
-test-cuda-build: compiler .venv-cuda/stamp
+test-cuda-build: compiler .venv-cuda/stamp .venv/dev.stamp
 	.venv-cuda/bin/pytest -n 2 --dist loadfile
 	TRITON_INTERPRET=1 .venv-cuda/bin/pytest -n 2 tests/gpu
 	.venv-cuda/bin/pytest tests/gpu/hollow
+	$(BIN)/pytest tests/trials/test_upgrade.py
 
 # Without a `.venv`, it takes torch and all else from $(PYTHON), and what that lacks from `wheels/`.
 CHECK_VENV := $(if $(wildcard .venv/dev.stamp),.venv,.venv-offline)
@@ -38,7 +55,8 @@ gpu-check: compiler $(CHECK_VENV)/dev.stamp
 
 wheels: .venv/dev.stamp  ## run where there is a network, for a machine with PyTorch's usual company and none
 	$(BIN)/pip download -q -c constraints.txt --python-version 3.12 --only-binary :all: -d wheels editables fastapi \
-		grpcio-health-checking grpcio-reflection hatchling httptools llguidance msgspec openai python-multipart uvicorn
+		grpcio-health-checking grpcio-reflection hatchling httptools huggingface-hub llguidance msgspec openai \
+		python-multipart uvicorn
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

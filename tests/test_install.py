@@ -8,6 +8,7 @@ import venv
 
 import pytest
 
+from tests.adapters import WEIGHTS, chats, jsonl
 from tests.conftest import ROOT
 from tests.harness import serving
 
@@ -53,3 +54,8 @@ def test_a_clean_install(source, tmp_path, monkeypatch):
     target = wheel(tmp_path) if source == "wheel" else f"git+{ROOT.as_uri()}"
     call(tmp_path / "env/bin/pip", "install", "-c", ROOT / "constraints.txt", target, cwd=tmp_path)
     assert "Paris" in compiles_and_answers(tmp_path / "env/bin", ROOT / "examples/model.py", tmp_path)
+    (tmp_path / "train.jsonl").write_bytes(jsonl(chats(8)))
+    call(
+        tmp_path / "env/bin/lt-tune", "model.pt2", "--data", "train.jsonl", "--epochs", "1", "-o", "tuned", cwd=tmp_path
+    )
+    assert (tmp_path / "tuned" / WEIGHTS).exists()
