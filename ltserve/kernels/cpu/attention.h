@@ -117,9 +117,8 @@ class Attention {
   void attend(const Bundle& bundle, int64_t nth, float* partials) const {
     const int64_t span = bundle.first_span + nth;
     const int64_t group = heads_.group(), rows = bundle.tokens * group, dim = heads_.dim;
-    thread_local std::vector<float> scratch;
-    scratch.resize(std::max<size_t>(scratch.size(), rows * (kSpan + dim)));
-    const Rows<float> scores{scratch.data(), kSpan}, queries{scores[rows], dim};
+    thread_local Scratch<> scratch;
+    const Rows<float> scores{scratch.reserve(rows * (kSpan + dim)), kSpan}, queries{scores[rows], dim};
     const Rows<float> result{partials + nth * span_floats(bundle), partial_};
 
     const float scale = scale_of(heads_);
@@ -222,11 +221,10 @@ void attend_by_span(const Attention<Line>& attention, const std::vector<Bundle>&
     int64_t span;
     float* partials;
   };
-  thread_local std::vector<float> shared;
-  shared.resize(std::max<size_t>(shared.size(), floats));
+  thread_local Scratch<> shared;
   std::vector<Task> tasks;
   std::vector<std::atomic<int64_t>> finished(bundles.size());
-  float* partials = shared.data();
+  float* partials = shared.reserve(floats);
   for (size_t i = 0; i < bundles.size(); ++i) {
     for (int64_t span = 0; span < bundles[i].spans; ++span) tasks.push_back({i, span, partials});
     partials += bundles[i].spans * attention.span_floats(bundles[i]);
@@ -250,10 +248,10 @@ void attend_all(const Attention<Line>& attention, int64_t tokens) {
 
   parallel_for(bundles.size(), [&](int64_t i) {
     const Bundle& bundle = bundles[i];
-    thread_local std::vector<float> partials;
-    partials.resize(std::max<size_t>(partials.size(), bundle.spans * attention.span_floats(bundle)));
-    for (int64_t span = 0; span < bundle.spans; ++span) attention.attend(bundle, span, partials.data());
-    attention.merge(bundle, partials.data());
+    thread_local Scratch<> scratch;
+    float* const partials = scratch.reserve(bundle.spans * attention.span_floats(bundle));
+    for (int64_t span = 0; span < bundle.spans; ++span) attention.attend(bundle, span, partials);
+    attention.merge(bundle, partials);
   });
 }
 

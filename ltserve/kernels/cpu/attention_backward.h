@@ -25,9 +25,8 @@ class AttentionBackward {
 
   // Queries, then keys, are shared out, so that each gradient has one writer and one order of summing.
   void run() {
-    thread_local std::vector<float> buffer;
-    buffer.resize(std::max<size_t>(buffer.size(), heads_.kv * head_floats()));
-    scratch_ = buffer.data();
+    thread_local Scratch<> kept;
+    scratch_ = kept.reserve(heads_.kv * head_floats());
     const int64_t kv = heads_.kv;
     parallel_for(kv * length_ / kPanel, [&](int64_t i) { gather(i % kv, i / kv * kPanel); });
     parallel_for(kv * ceil_div(rows_, kQueryRows), [&](int64_t i) { by_queries(i % kv, i / kv * kQueryRows); });
@@ -36,7 +35,7 @@ class AttentionBackward {
 
  private:
   // Of one KV head. A row is one query head of one token.
-  struct Scratch {
+  struct Tables {
     Rows<float> keys;                 // [position][dim]
     Rows<float> keys_t, values_t;     // [panel of positions][dim][kPanel]
     Rows<float> queries, d_out;       // [row][dim]
@@ -46,7 +45,7 @@ class AttentionBackward {
   int64_t score_stride() const { return length_ + 16; }  // a power of two would put each column in one cache set
   int64_t head_floats() const { return 3 * length_ * dim_ + 2 * rows_ * (dim_ + score_stride()); }
 
-  Scratch scratch(int64_t head) const {
+  Tables tables(int64_t head) const {
     float* next = scratch_ + head * head_floats();
     const auto take = [&](int64_t rows, int64_t stride) {
       return Rows<float>{std::exchange(next, next + rows * stride), stride};
@@ -81,7 +80,7 @@ class AttentionBackward {
   }
 
   void gather(int64_t head, int64_t first) const {
-    const Scratch s = scratch(head);
+    const Tables s = tables(head);
     std::vector<float> values(kPanel * dim_);
     for (int64_t i = 0; i < kPanel; ++i) {
       as_cached(first + i, heads_.queries + head, s.keys[first + i]);
@@ -94,7 +93,7 @@ class AttentionBackward {
   }
 
   void by_queries(int64_t head, int64_t first) const {
-    const Scratch s = scratch(head);
+    const Tables s = tables(head);
     const int64_t rows = std::min(kQueryRows, rows_ - first), group = heads_.group(), dim = heads_.dim;
     const int64_t seen = position_of(first + rows - 1) + 1, length = round_up(seen, kPanel);
     for (int64_t row = first; row < first + rows; ++row) {
@@ -147,7 +146,7 @@ class AttentionBackward {
   }
 
   void by_keys(int64_t head, int64_t first) const {
-    const Scratch s = scratch(head);
+    const Tables s = tables(head);
     const int64_t count = std::min(kPanel, path_.end - first);
     const int64_t row = std::max<int64_t>(0, first - path_.first) * heads_.group();  // the first that sees these keys
     std::vector<float> sums(count * dim_);

@@ -55,11 +55,11 @@ class Groups {
 
 // The rows of some pairs, next to each other. They last until this thread gathers into `space` again.
 template <class RowOf>
-const float* gather(std::vector<float>& space, std::span<const int32_t> pairs, int64_t width, const RowOf& row_of) {
+const float* gather(Scratch<>& space, std::span<const int32_t> pairs, int64_t width, const RowOf& row_of) {
   if (pairs.size() == 1) return row_of(pairs[0]);
-  space.resize(std::max<size_t>(space.size(), pairs.size() * width));
-  for (size_t i = 0; i < pairs.size(); ++i) std::copy_n(row_of(pairs[i]), width, space.data() + i * width);
-  return space.data();
+  float* const rows = space.reserve(pairs.size() * width);
+  for (size_t i = 0; i < pairs.size(); ++i) std::copy_n(row_of(pairs[i]), width, rows + i * width);
+  return rows;
 }
 
 // An expert's factors follow those of the one before.
@@ -100,7 +100,7 @@ void expert_linear(const float* x, Routes routes, Stack stack, const Adapters& a
   const std::vector<Slab> tasks = slabs(groups, stack);
   with_format(stack.matrix.format, [&]<class F>(F) {
     parallel_for(tasks.size(), [&](int64_t i) {
-      thread_local std::vector<float> space;
+      thread_local Scratch<> space;
       const auto pairs = groups[tasks[i].expert];
       const auto activations = F::prepare(gather(space, pairs, inputs, input), pairs.size(), inputs);
       for (int64_t panel = tasks[i].first; panel < tasks[i].end; ++panel) {

@@ -23,10 +23,10 @@ void expert_linear_backward(const float* d_out, Routes routes, Stack stack, floa
   const Groups groups(routes, stack);
   for (const int64_t pair : groups.elsewhere()) std::fill_n(d_x + pair * inputs, inputs, 0.f);
   for_each_expert(groups, stack, [&](int64_t e, std::span<const int32_t> pairs) {
-    thread_local std::vector<float> space, result;
-    result.resize(std::max<size_t>(result.size(), pairs.size() * inputs));
+    thread_local Scratch<> space, result_space;
+    float* const result = result_space.reserve(pairs.size() * inputs);
     const float* rows = gather(space, pairs, outputs, [&](int64_t pair) { return d_out + pair * outputs; });
-    linear_backward(rows, pairs.size(), stack[e], result.data());
+    linear_backward(rows, pairs.size(), stack[e], result);
     for (size_t i = 0; i < pairs.size(); ++i) std::copy_n(&result[i * inputs], inputs, d_x + pairs[i] * inputs);
   });
 }
@@ -35,14 +35,15 @@ void expert_lora_backward(const float* d_out, Routes routes, Stack stack, const 
                           float* d_x) {
   const int64_t inputs = stack.matrix.inputs, outputs = stack.matrix.outputs;
   for_each_expert(Groups(routes, stack), stack, [&](int64_t e, std::span<const int32_t> pairs) {
-    thread_local std::vector<float> x_space, d_out_space, result;
-    result.assign(d_x ? pairs.size() * inputs : 0, 0.f);
+    thread_local Scratch<> x_space, d_out_space, result_space;
+    float* const result = d_x ? result_space.reserve(pairs.size() * inputs) : nullptr;
+    if (result) std::fill_n(result, pairs.size() * inputs, 0.f);
     const LoraEntry entry = entry_of(adapter.entries[0], e, stack.matrix);
     Adapters own = adapter;
     own.x = gather(x_space, pairs, inputs, [&](int64_t pair) { return adapter.x + routes.input_row(pair) * inputs; });
     own.entries = &entry;
     const float* rows = gather(d_out_space, pairs, outputs, [&](int64_t pair) { return d_out + pair * outputs; });
-    lora_backward(rows, pairs.size(), inputs, outputs, own, d_factors, d_x ? result.data() : nullptr);
+    lora_backward(rows, pairs.size(), inputs, outputs, own, d_factors, result);
     for (size_t i = 0; d_x && i < pairs.size(); ++i)
       for (int64_t k = 0; k < inputs; ++k) d_x[pairs[i] * inputs + k] += result[i * inputs + k];
   });

@@ -7,7 +7,6 @@
 #include <array>
 #include <bit>
 #include <stdexcept>
-#include <vector>
 
 #include "panel.h"
 #include "staged.h"
@@ -92,17 +91,17 @@ struct Fp8 {
 
   // Rounds to bf16, to the nearest.
   static Rows<const float> prepare(const float* x, int64_t tokens, int64_t inputs) {
-    thread_local std::vector<float> buffer;
+    thread_local Scratch<> scratch;
     const int64_t stride = round_up(inputs, kLanes) / 2;
-    buffer.resize(std::max<size_t>(buffer.size(), tokens * stride));
-    parallel_for(tokens, 8, [=, pairs = buffer.data()](int64_t t) {
+    float* const pairs = scratch.reserve(tokens * stride);
+    parallel_for(tokens, 8, [=](int64_t t) {
       for (int64_t k = 0; k < inputs; k += kLanes) {
         const Vec v = load(x + t * inputs + k, inputs - k);
         const Bits bits = (Bits)v, rounded = v == v ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
         store(pairs + t * stride + k / 2, __builtin_convertvector(rounded >> 16, Halves));
       }
     });
-    return arrange<Line>({buffer.data(), stride}, tokens, ceil_div(inputs, 2));
+    return arrange<Line>({pairs, stride}, tokens, ceil_div(inputs, 2));
   }
 #else
   using Line = Fp8Line;
@@ -164,9 +163,8 @@ struct Fp8Block : Fp8 {
   }
 
   static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, Errand errand, float* sums) {
-    thread_local std::vector<float> buffer;
-    buffer.resize(std::max<size_t>(buffer.size(), tokens * kPanel));
-    float* const partial = buffer.data();
+    thread_local Scratch<> scratch;
+    float* const partial = scratch.reserve(tokens * kPanel);
     std::fill_n(sums, tokens * kPanel, 0.f);
     for (int64_t block = 0, blocks = matrix.blocks(); block < blocks; ++block) {
       const auto scales = scales_of(matrix, panel, block);

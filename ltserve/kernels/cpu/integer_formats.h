@@ -4,8 +4,6 @@
 // summed in order, so neither the tokens nor the threads can change a bit.
 #pragma once
 
-#include <vector>
-
 #include "dot.h"
 #include "float_formats.h"
 
@@ -111,9 +109,9 @@ struct Integer {
   static constexpr float kFactor = Codes::kUnit * Scales::kShortfall;
   // Tokens that meet a group's decoded weights together. Their sums, 8 KiB, stay in L1.
   static constexpr int64_t kTokens = 64;
-  // Without VNNI a token's sum is one long chain, too long for the core to reach the next token's. Four at once are
-  // 30% faster on Zen 3.
-  static constexpr int kTogether = kPairsSaturate ? 4 : 1;
+  // A token's sum is one long chain, too long for the core to reach the next token's. Four at once are 30% faster on
+  // Zen 3, and up to a tenth with Ice Lake's VNNI.
+  static constexpr int kTogether = kLanes > 4 ? 4 : 1;
   using Scale = typename Scales::Stored;
 
   // One token's group of activations. `correction` takes the weights' offset back out.
@@ -152,19 +150,20 @@ struct Integer {
 
   // Returns [group][token].
   static const Group* prepare(const float* x, int64_t tokens, int64_t inputs) {
-    thread_local std::vector<Group> buffer;
-    buffer.resize(std::max<size_t>(buffer.size(), tokens * ceil_div(inputs, kGroup)));
-    parallel_for(tokens, 8, [=, groups = buffer.data()](int64_t t) {
+    thread_local Scratch<Group> scratch;
+    Group* const groups = scratch.reserve(tokens * ceil_div(inputs, kGroup));
+    parallel_for(tokens, 8, [=](int64_t t) {
       for (int64_t k = 0; k < inputs; k += kGroup)
         round(x + t * inputs + k, inputs - k, groups[k / kGroup * tokens + t]);
     });
-    return buffer.data();
+    return groups;
   }
 
   static void multiply(Matrix matrix, int64_t panel, const Group* x, int64_t tokens, Errand errand, float* sums) {
     if (tokens == 1) {  // its sums can stay in registers
       Vec held[kVectors] = {};
-      sweep<1>(matrix, panel, x, 1, 1, {}, held);
+      if (hints_read_once()) sweep<1, kReadOnce>(matrix, panel, x, 1, 1, {}, held);
+      else sweep<1, kToL2>(matrix, panel, x, 1, 1, {}, held);
       std::memcpy(sums, held, sizeof held);
       return;
     }
@@ -172,7 +171,7 @@ struct Integer {
       const int64_t count = std::min(kTokens, tokens - first);
       Vec held[kTokens * kVectors];
       std::fill_n(held, count * kVectors, Vec{});
-      sweep<0>(matrix, panel, x + first, tokens, count, std::exchange(errand, {}), held);
+      sweep<0, kToL1>(matrix, panel, x + first, tokens, count, std::exchange(errand, {}), held);
       std::memcpy(sums + first * kPanel, held, count * kPanel * sizeof(float));
     }
   }
@@ -242,19 +241,18 @@ struct Integer {
 
   // Two vectors of a group's weights are decoded into registers, and every token passes by them. So a weight is
   // decoded once for up to kTokens tokens, and no tile shape depends on their number.
-  template <int Count>
+  template <int Count, int Locality>
   static LT_INLINE void sweep(Matrix matrix, int64_t panel, const Group* x, int64_t stride, int64_t count,
                               Errand errand, Vec* __restrict sums) {
-    constexpr int kLocality = Count == 1 ? kReadOnce : 3;
     GroupCodes codes = codes_of(matrix, panel, 0);
     const Scale* const all_scales = scales_of(matrix, panel);
     const int64_t errand_step = errand.bytes ? round_up(errand.bytes * kGroup / matrix.inputs, 64) : 0;
     for (int64_t k = 0; k < matrix.inputs; k += kGroup, codes.first += kGroupBytes, x += stride) {
       const Scale* block_scales = all_scales + k / Scales::kBlock * kPanel;
-      __builtin_prefetch(block_scales + 8 * kPanel, 0, kLocality);
+      __builtin_prefetch(block_scales + 8 * kPanel, 0, Locality);
       LT_UNROLL for (int line = 0; line < Codes::kLines; ++line)
-        __builtin_prefetch(codes.at(line / 2, line % 2 * kHalf) + kBytesAhead, 0, kLocality);
-      for (int64_t i = 0; i < errand_step; i += 64, errand.data += 64) __builtin_prefetch(errand.data, 0, 2);
+        __builtin_prefetch(codes.at(line / 2, line % 2 * kHalf) + kBytesAhead, 0, Locality);
+      for (int64_t i = 0; i < errand_step; i += 64, errand.data += 64) __builtin_prefetch(errand.data, 0, kToL2);
 
       LT_UNROLL for (int v = 0; v < kVectors; v += 2) {
         Bits weights[2][kQuads];

@@ -1,8 +1,6 @@
 // Packed weights of any format: packing them, multiplying by them, and reading single rows back for the embedding.
 #pragma once
 
-#include <vector>
-
 #include "float_formats.h"
 #include "integer_formats.h"
 #include "lora.h"
@@ -51,9 +49,8 @@ void embed(const int32_t* ids, int64_t tokens, Matrix table, float* out) {
 template <class F, class Activations, class Out>
 LT_INLINE void multiply_panel(Matrix weight, int64_t panel, Activations x, int64_t tokens, const float* bias,
                               Errand errand, const Out& out) {
-  thread_local std::vector<float> buffer;
-  buffer.resize(std::max<size_t>(buffer.size(), tokens * kPanel));
-  float* const sums = buffer.data();
+  thread_local Scratch<> scratch;
+  float* const sums = scratch.reserve(tokens * kPanel);
   F::multiply(weight, panel, x, tokens, errand, sums);
 
   const float* const factors = factors_of(weight);

@@ -47,11 +47,11 @@ inline void shrink(Rows<const float> x, int64_t tokens, Rows<const float> factor
 // For tokens that share the factors at `a`.
 inline void add_low_rank(Rows<const float> x, int64_t tokens, LoraEntry entry, const float* a, Rows<float> out) {
   const int64_t rank = entry.rank, inputs = x.stride;
-  thread_local std::vector<float> shrunk;
-  shrunk.resize(std::max<size_t>(shrunk.size(), tokens * rank));
-  shrink(x, tokens, {a, inputs}, rank, inputs, entry.scale, {shrunk.data(), rank});
+  thread_local Scratch<> scratch;
+  float* const shrunk = scratch.reserve(tokens * rank);
+  shrink(x, tokens, {a, inputs}, rank, inputs, entry.scale, {shrunk, rank});
   const Rows<const float> b{a + rank * inputs, entry.outputs};
-  multiply_dense({{shrunk.data(), rank}, b, rank, {out.data + entry.column, out.stride}, true}, tokens, entry.outputs);
+  multiply_dense({{shrunk, rank}, b, rank, {out.data + entry.column, out.stride}, true}, tokens, entry.outputs);
 }
 
 // The low-rank terms of one call of `linear`. With many adapters in a batch their factors rival the base's weights in

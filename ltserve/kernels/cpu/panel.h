@@ -7,6 +7,7 @@
 
 #include "kernels.h"
 #include "lines.h"
+#include "scratch.h"
 #include "vec.h"
 
 namespace lt {
@@ -14,8 +15,12 @@ namespace {
 
 // A core's prefetcher runs only so far ahead in each stream. So a weight's lines are dealt out in turn over planes, and
 // a plane runs on into the next panel's. Zen 3 reads a third faster from four than from one, and loses a tenth if we
-// fetch four times as far ahead. Zen 5 reads a tenth faster from two planes, fetched from afar.
-constexpr int64_t kPlanes = kLanes == 16 ? 2 : 4, kBytesAhead = kLanes == 16 ? 2048 : 384;
+// fetch four times as far ahead. Zen 5 reads a tenth faster from two planes, fetched from afar, and Ice Lake from four.
+#if defined(LT_BF16_DOT)
+constexpr int64_t kPlanes = 2, kBytesAhead = 2048;
+#else
+constexpr int64_t kPlanes = 4, kBytesAhead = kLanes == 16 ? 1024 : 384;
+#endif
 
 inline int64_t plane_bytes(Matrix matrix) { return matrix.code_bytes() / kPlanes; }
 inline uint8_t* first_line(Matrix matrix, int64_t panel) {
@@ -81,9 +86,17 @@ struct Strips {
 
 constexpr bool takes_one_pass(int64_t rows) { return rows * kPairs <= kTileRows; }
 
-// The prefetch hint for lines that one row reads once. Saying so keeps the rest of the step in cache: 4% on Zen 3.
-// Intel's servers are known to slow down on that hint, so AVX-512 goes without.
-constexpr int kReadOnce = kLanes == 8 ? 0 : 2;
+constexpr int kReadOnce = 0, kToL2 = 2, kToL1 = 3;  // prefetch hints
+
+// Whether to say, of lines that one row reads once, that they need not be kept. That leaves the rest of the step in
+// cache, which gains 4% on Zen 3; but Ice Lake then reads at little over half its speed.
+LT_INLINE bool hints_read_once() {
+#if defined(LT_AVX2) && !defined(LT_EMULATED)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 struct Prefetch {
   const char* at;
@@ -99,37 +112,64 @@ LT_INLINE void accumulate(float x, Vec low, Vec high, Vec* sums) {
   settle(sums[1]);
 }
 
-template <int Height, int Width, class Line>
+// A tile's rows of `x`, as it moves along them. An x86 address adds a stride once or twice for free, so three rows
+// share a pointer. Left free, gcc keeps one for each row and step, and spills them.
+template <int Height>
+class Cursor {
+ public:
+  explicit Cursor(Rows<const float> x) : stride_(x.stride * sizeof(float)) {
+    LT_UNROLL for (int i = 0; i < kBases; ++i) bases_[i] = reinterpret_cast<const char*>(x[3 * i]);
+  }
+
+  LT_INLINE float at(int row, int step) const {
+    return load<float>(bases_[row / 3] + row % 3 * stride_ + step * sizeof(float));
+  }
+  // Emits nothing, but makes the compiler work out each address and load again.
+  LT_INLINE void forget() {
+    asm volatile("" : "+r"(stride_));
+    LT_UNROLL for (int i = 0; i < kBases; ++i) asm volatile("" : "+r"(bases_[i]));
+  }
+  LT_INLINE void advance(int steps) {
+    LT_UNROLL for (int i = 0; i < kBases; ++i) bases_[i] += steps * sizeof(float);
+  }
+
+ private:
+  static constexpr int kBases = ceil_div(Height, 3);
+  const char* bases_[kBases];
+  int64_t stride_;
+};
+
+template <int Height, int Width, int Locality, class Line>
 LT_INLINE void tile(const Product<Line>& p, int64_t first_row, int first_pair, Prefetch& prefetch) {
-  const Rows<const float> x = p.x.from(first_row), start = p.start.from(first_row);
+  Cursor<Height> x(p.x.from(first_row));
+  const Rows<const float> start = p.start.from(first_row);
   const Rows<float> out = p.out.from(first_row);
   const auto column = [&](int v) { return (first_pair + v / 2) * kLanes + v % 2 * kHalf; };
   Vec sums[Height][2 * Width];
   LT_UNROLL for (int r = 0; r < Height; ++r) {
     LT_UNROLL for (int v = 0; v < 2 * Width; ++v) sums[r][v] = start.data ? load(start[r] + column(v)) : Vec{};
   }
-  const auto add = [&](const Line& line, int64_t k, int i) __attribute__((always_inline)) {
+  const auto add = [&](const Line& line, int i) __attribute__((always_inline)) {
     LT_UNROLL for (int w = 0; w < Width; ++w) {
-      if (w > 0) asm volatile("" : "+r"(k));  // or the compiler keeps each broadcast for this pair, and spills the sums
+      if (Height > 4 || w > 0) x.forget();  // a broadcast kept from the last pair would spill the sums
       Vec low, high;
       line.decode(first_pair + w, low, high);
-      LT_UNROLL for (int r = 0; r < Height; ++r) accumulate<Line>((x[r] + i)[k], low, high, sums[r] + 2 * w);
+      LT_UNROLL for (int r = 0; r < Height; ++r) accumulate<Line>(x.at(r, i), low, high, sums[r] + 2 * w);
     }
   };
-  constexpr int kLocality = Height == 1 ? kReadOnce : 2;
   const Line* lines = p.panel.lines;
   const int64_t depth = p.depth, plane = p.panel.plane, round = p.panel.round, step = prefetch.step;
   const char *ahead = prefetch.at, *errand = prefetch.errand;
   int64_t k = 0;
-  for (; k + kPlanes <= depth; k += kPlanes, lines += round, ahead += step) {
+  for (; k + kPlanes <= depth; k += kPlanes, x.advance(kPlanes), lines += round, ahead += step) {
     if (Height > 4 && errand < prefetch.errand_end) [[unlikely]]  // fewer rows leave memory no time to spare
-      __builtin_prefetch(std::exchange(errand, errand + 64), 0, 2);
+      __builtin_prefetch(std::exchange(errand, errand + 64), 0, kToL2);
     LT_UNROLL for (int i = 0; i < kPlanes; ++i) {
-      __builtin_prefetch(ahead + i * plane * sizeof(Line), 0, kLocality);
-      add(lines[i * plane], k, i);
+      __builtin_prefetch(ahead + i * plane * sizeof(Line), 0, Locality);
+      add(lines[i * plane], i);
     }
   }
-  for (; k < depth; ++k, lines += plane) add(*lines, k, 0);
+  for (; k < depth; ++k, x.advance(1), lines += plane) add(*lines, 0);
   prefetch.at = ahead, prefetch.errand = errand;
   LT_UNROLL for (int r = 0; r < Height; ++r) {
     LT_UNROLL for (int v = 0; v < 2 * Width; ++v) store(out[r] + column(v), sums[r][v]);
@@ -141,7 +181,10 @@ __attribute__((noinline)) void strip(const Product<Line>& p, int64_t first_row, 
   if constexpr (Height > 1)
     if (height < Height) return strip<Height - 1>(p, first_row, height, prefetch);
   constexpr int kWidth = tile_pairs(Height);
-  for (int pair = 0; pair < kPairs; pair += kWidth) tile<Height, kWidth>(p, first_row, pair, prefetch);
+  for (int pair = 0; pair < kPairs; pair += kWidth) {
+    if (Height == 1 && hints_read_once()) tile<Height, kWidth, kReadOnce>(p, first_row, pair, prefetch);
+    else tile<Height, kWidth, kToL2>(p, first_row, pair, prefetch);
+  }
 }
 
 template <class Line>

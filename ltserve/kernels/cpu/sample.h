@@ -3,9 +3,9 @@
 #pragma once
 
 #include <bit>
-#include <vector>
 
 #include "kernels.h"
+#include "scratch.h"
 #include "threads.h"
 #include "vec.h"
 
@@ -72,9 +72,8 @@ inline int64_t sample_row(const float* logits, int64_t vocab, const Sampling& se
   if (best < 0 || settings.temperature == 0) return best;
 
   // Weights are relative to the likeliest token's. Each filter is a floor on them, so tokens that tie stay together.
-  thread_local std::vector<float> scratch;
-  scratch.resize(vocab);
-  float* const weights = scratch.data();
+  thread_local Scratch<> scratch;
+  float* const weights = scratch.reserve(vocab);
   const float sharpness = std::min(1 / settings.temperature, 1e30);
   for (int64_t i = 0; i < vocab; i += kLanes)
     store(weights + i, exp((load(logits + i, vocab - i) - logits[best]) * sharpness), vocab - i);

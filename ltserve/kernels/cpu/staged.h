@@ -3,7 +3,6 @@
 #pragma once
 
 #include <type_traits>
-#include <vector>
 
 #include "panel.h"
 #include "threads.h"
@@ -23,15 +22,15 @@ constexpr int64_t kManyTokens = std::is_same_v<Line, Bf16Line> ? kManyBf16Tokens
 
 // Each strip of rows becomes [depth][row], where its first row would have started.
 inline Rows<const float> interleave(Rows<const float> x, int64_t tokens, int64_t depth) {
-  thread_local std::vector<float> buffer;
-  buffer.resize(std::max<size_t>(buffer.size(), tokens * depth));
+  thread_local Scratch<> scratch;
+  float* const out = scratch.reserve(tokens * depth);
   const Strips strips(tokens);
-  parallel_for(strips.count, [=, out = buffer.data()](int64_t i) {
+  parallel_for(strips.count, [=](int64_t i) {
     const int64_t first = strips.first(i), height = strips.height(i);
     for (int64_t r = 0; r < height; ++r)
       for (int64_t k = 0; k < depth; ++k) out[first * depth + k * height + r] = x[first + r][k];
   });
-  return {buffer.data(), depth};
+  return {out, depth};
 }
 
 template <int Height, class Line, class Staged>
@@ -46,7 +45,7 @@ __attribute__((noinline)) void staged_tile(const float* x, int64_t height, const
     LT_UNROLL for (int r = 0; r < Height; ++r) accumulate<Line>(x[i * Height + r], low, high, sums[r]);
   };
   for (; depth >= kPlanes; depth -= kPlanes, pairs += kPlanes, x += kPlanes * Height) {
-    __builtin_prefetch(ahead++, 0, 2);
+    __builtin_prefetch(ahead++, 0, kToL2);
     LT_UNROLL for (int i = 0; i < kPlanes; ++i) add(i);
   }
   for (; depth > 0; --depth, ++pairs, x += Height) add(0);
@@ -60,9 +59,8 @@ __attribute__((noinline)) void staged_tile(const float* x, int64_t height, const
 template <class Line>
 void multiply_staged(Rows<const float> x, int64_t tokens, int64_t first, Panel<Line> panel, int64_t depth,
                      const Line* next, float* out) {
-  thread_local std::vector<decltype(panel[0].stage(0))> buffer;
-  buffer.resize(std::max<size_t>(buffer.size(), depth));
-  auto* const pairs = buffer.data();
+  thread_local Scratch<decltype(panel[0].stage(0))> scratch;
+  auto* const pairs = scratch.reserve(depth);
   const Strips strips(tokens);
   for (int pair = 0, pass = 0; pair < kPairs; ++pair) {
     for (int64_t k = 0; k < depth; ++k) pairs[k] = panel[k].stage(pair);
