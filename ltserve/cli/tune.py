@@ -180,7 +180,7 @@ def lt_tune(
     plan = Plan(brief, examples, Basis.of(engine), MAX_RANK)
 
     def begin(folder: Path) -> Run:
-        return RewardRun(engine, plan, folder, text, scorer) if scorer else Run(engine, plan, folder)
+        return RewardRun(engine, plan, folder, text, scorer) if scorer else Run(engine.trainers, plan, folder)
 
     print(local.tune(plan, begin, output.absolute(), overwrite=overwrite, engine=engine))
 

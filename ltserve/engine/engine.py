@@ -5,18 +5,16 @@ import itertools
 import logging
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
 from ltserve.engine.generation import Generation
 from ltserve.engine.hosts import Rendezvous
 from ltserve.engine.lender import Lender
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
 from ltserve.engine.supervisor import Supervisor
+from ltserve.engine.trainers import WorkerTrainers
 from ltserve.host import accelerators
 from ltserve.package.reader import Package
 from ltserve.profiling import capacity, overheads
-from ltserve.profiling.budget import Job
 from ltserve.profiling.ledger import Ledger, breakdown
 from ltserve.profiling.metrics import Load, Metrics, Timeline
 from ltserve.profiling.shape import Shape
@@ -25,7 +23,6 @@ from ltserve.spec.memory import Reading
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.request import Adapter, Output, Request
 from ltserve.spec.step import Place, Ready, StepResult, WorkerSpec
-from ltserve.spec.training import Begin, Outcome
 
 log = logging.getLogger("ltserve")
 
@@ -70,7 +67,7 @@ class Engine:
             ),
             Rendezvous(options.cluster, package.model_digest) if options.cluster else None,
         )
-        self.ready, self.train = self._supervisor.ready, self._supervisor.order
+        self.ready = self._supervisor.ready
         self.files, self.vocab_size = package.text_files(), manifest.vocab_size
         self.max_model_len, self.max_waiting, self.max_sequences = sizes.max_model_len, options.max_waiting, sequences
         self._scheduler = Scheduler(
@@ -85,10 +82,9 @@ class Engine:
         )
         self.lender = Lender(self._scheduler, sizes, self._shape, self._dispatch)
         self.metrics = Metrics(self.load, block_size=native.block_size, blocks=sizes.blocks)
+        self.trainers = WorkerTrainers(self._supervisor, self.lender, self.metrics)
         self._live: dict[Sequence, tuple[Generation, Timeline]] = {}
         self._started, self._calls, self._timeout = False, itertools.count(), options.request_timeout
-        self._repaid = asyncio.Event()  # the last job's memory
-        self._repaid.set()
 
     @property
     def healthy(self) -> bool:
@@ -116,36 +112,6 @@ class Engine:
             self.metrics.adapter_loads = readings[0].adapter_loads
             self.metrics.expert_load = {layer: n for each in readings for layer, n in each.expert_load.items()}
         return [self._ledger(rank, reading) for rank, reading in enumerate(readings)]
-
-    async def begin_training(self, order: Begin, job: Job) -> Outcome:
-        """With as much memory as the plan gives it, or as the worker then says that it needs."""
-        await self._repaid.wait()
-        outcome, given = Outcome(), -1
-        while outcome.needs or given < 0:
-            if (size := self.lender.grant(job, outcome.needs)) <= given:
-                break
-            await self.lender.borrow(given := size)
-            outcome = await self.train(replace(order, memory=size))
-        return outcome
-
-    @property
-    def recalled(self) -> bool:
-        return self.lender.recalled
-
-    @property
-    def keeps_waiting(self) -> bool:
-        return self.lender.keeps_waiting
-
-    def trained(self, tokens: int, loss: float) -> None:
-        self.metrics.trained(tokens, loss)
-
-    def end_training(self) -> None:
-        def repay() -> None:
-            self.lender.lend(0)
-            self._repaid.set()
-
-        self._repaid.clear()
-        self._supervisor.end_training(repay)
 
     async def run(self) -> None:
         """Drives the worker until cancelled. Raises LtserveError if no worker can serve."""

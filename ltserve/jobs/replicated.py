@@ -19,7 +19,7 @@ class ReplicaRun(Run):
     async def _convene(self, listener: Listener) -> None:
         ours, basis, before = self.progress, self.plan.basis, self._quorum
         identity = digest(self.plan.identity, repr((basis.shape.layout, basis.spread)))  # ranks sum with their like
-        self._quorum = await self._engine.train(Convene(identity, ours.step, msgspec.json.encode(ours)))
+        self._quorum = await self._trainers.train(Convene(identity, ours.step, msgspec.json.encode(ours)))
         if self._quorum.progress:
             theirs = msgspec.json.decode(self._quorum.progress, type=Progress)
             ours.steps, ours.validations = theirs.steps, theirs.validations  # the checkpoints are in their folder
@@ -31,5 +31,5 @@ class ReplicaRun(Run):
         share = packing.shares(examples, self._quorum.size)[self._quorum.place]
         packs = list(self.plan.packs(share)) or [[] for _ in range(self.plan.basis.spread.dp)]
         fed = await self._feed(packs, weight, update.step, first=self._quorum.place << 32)
-        done: Outcome | None = await self._engine.train(Commit(update, fed.loss, fed.right))
+        done: Outcome | None = await self._trainers.train(Commit(update, fed.loss, fed.right))
         return done

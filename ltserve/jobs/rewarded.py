@@ -34,7 +34,7 @@ class _Reply:
 
 class RewardRun(Run):
     def __init__(self, engine: Engine, plan: Plan, folder: Path, text: TextModel, reward: Scorer) -> None:
-        super().__init__(engine, plan, folder)
+        super().__init__(engine.trainers, plan, folder)
         assert plan.recipe.rewards
         self._sampler, self._text, self._reward, self._settings = engine, text, reward, plan.recipe.rewards
         self._midway = False

@@ -77,8 +77,8 @@ class _Stopped(Exception):
 
 
 class Run:
-    def __init__(self, engine: Trainers, plan: Plan, folder: Path) -> None:
-        self._engine, self.plan, self._folder = engine, plan, folder
+    def __init__(self, trainers: Trainers, plan: Plan, folder: Path) -> None:
+        self._trainers, self.plan, self._folder = trainers, plan, folder
         self.progress = self._load()
         self._stopping = asyncio.Event()
         self._save_at = time.monotonic() + SAVE_SECONDS
@@ -113,7 +113,7 @@ class Run:
                     await self._attempt(listener)
                     if self.finished or self._stopping.is_set():
                         return
-                    self._engine.end_training()
+                    self._trainers.end_training()
                     await listener.note("A request needs the memory that this job has borrowed; waiting for it")
                 except _Orphaned:
                     furthest, losses = max(furthest, self.progress.step), 1 + losses * (self.progress.step <= furthest)
@@ -125,12 +125,12 @@ class Run:
                     self.progress = self._load()
                     await listener.note("The worker was lost, and another takes over")
         finally:
-            self._engine.end_training()
+            self._trainers.end_training()
 
     async def _attempt(self, listener: Listener) -> None:
         plan, progress = self.plan, self.progress
         state = str(self._state(progress.step)) if progress.step else None
-        beginning = asyncio.ensure_future(self._engine.begin_training(replace(plan.begin, state=state), plan.job))
+        beginning = asyncio.ensure_future(self._trainers.begin_training(replace(plan.begin, state=state), plan.job))
         await race(beginning, self._stopping.wait(), self._explain_waiting(listener))
         if beginning.cancelled():
             return
@@ -155,14 +155,14 @@ class Run:
                     return
                 if done := await self._step():
                     progress.steps.append(done)
-                    self._engine.trained(done.tokens, done.loss)
+                    self._trainers.trained(done.tokens, done.loss)
                     await listener.stepped(done)
         except _Stopped:
             await self._save()
 
     async def _explain_waiting(self, listener: Listener) -> None:
         await asyncio.sleep(PATIENCE_SECONDS)
-        if self._engine.keeps_waiting:
+        if self._trainers.keeps_waiting:
             await listener.note("Waiting for memory that requests are using; see --memory and --train-memory")
         await asyncio.Event().wait()
 
@@ -202,7 +202,7 @@ class Run:
         return total
 
     def _heed_stop(self) -> None:
-        if self._stopping.is_set() or self._engine.recalled:
+        if self._stopping.is_set() or self._trainers.recalled:
             raise _Stopped
 
     async def _try_out(self) -> None:
@@ -252,7 +252,7 @@ class Run:
         return progress
 
     async def _order(self, order: Order) -> Outcome:
-        return _checked(await self._engine.train(order))
+        return _checked(await self._trainers.train(order))
 
 
 def _since(began: float) -> float:

@@ -19,7 +19,9 @@ from ltserve.serving.monitor import Monitor
 from ltserve.serving.offload import Offload
 from ltserve.serving.params import TokenizeParams
 from ltserve.serving.predictor import VERSION, Predictor
-from ltserve.serving.service import Service
+from ltserve.serving.service import Service, fingerprint
+from ltserve.serving.tuning.library import Library
+from ltserve.serving.workspace import Workspace
 from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, some
 from ltserve.spec.options import ServerOptions
 from ltserve.text.model import TemplateChoice
@@ -36,7 +38,7 @@ _USES = {
 
 
 class Catalog:
-    """The first language model has the adapters, the jobs and `--chat-template`."""
+    """The first language model has the workspace, the adapters and `--chat-template`."""
 
     def __init__(
         self,
@@ -52,7 +54,7 @@ class Catalog:
             raise LtserveError(f"two models are named {some(twice)}; give --served-model-name once for each MODEL")
         options, offload = replace(options, served_model_names=names), Offload()
         self.models: dict[str, Served] = {}
-        self.tuned: Service | None = None
+        self.workspace: Workspace | None = None
         self._created = int(time.time())
         for name, runtime in zip(names, runtimes, strict=True):
             if not isinstance(runtime, Engine):
@@ -62,13 +64,16 @@ class Catalog:
                     if isinstance(package, Package)
                     else Predictor(name, runtime, offload)
                 )
-            elif self.tuned:
-                self.models[name] = Service(name, runtime, offload, Store(None), TemplateChoice(), options)
+            elif self.workspace:
+                empty = Library(Store(None), runtime, name, options)
+                self.models[name] = Service(name, runtime, offload, empty, TemplateChoice())
             else:
-                self.models[name] = self.tuned = Service(name, runtime, offload, store, template, options)
-        if not self.tuned and (options.adapters or options.adapter_dir or options.chat_template):
+                service = Service(name, runtime, offload, Library(store, runtime, name, options), template)
+                self.models[name], self.workspace = service, Workspace(service, store, options)
+        self._tuned = self.workspace.service if self.workspace else None
+        if not self._tuned and (options.adapters or options.adapter_dir or options.chat_template):
             raise LtserveError("--adapter, --adapter-dir and --chat-template need a language model, and none is served")
-        self.monitor = Monitor(dict(zip(names, runtimes, strict=True)), self.tuned, options.metrics_prefix)
+        self.monitor = Monitor(dict(zip(names, runtimes, strict=True)), self.workspace, options.metrics_prefix)
 
     async def ready(self) -> None:
         await asyncio.gather(*(model.engine.ready() for model in self.models.values()))
@@ -77,11 +82,11 @@ class Catalog:
         """An adapter's name stands for its base."""
         if name in self.models:
             return self.models[name]
-        if self.tuned and self.tuned.library.has(name):
-            return self.tuned
+        if self._tuned and self._tuned.library.has(name):
+            return self._tuned
         raise NotFound(
             f"The model {name!r:.200} does not exist; this server has {', '.join(map(repr, self.models))}"
-            + (", and the adapters that /v1/models lists" if self.tuned else ""),
+            + (", and the adapters that /v1/models lists" if self._tuned else ""),
             param="model",
             code="model_not_found",
         )
@@ -104,21 +109,21 @@ class Catalog:
 
     async def tokenize(self, params: TokenizeParams) -> dict[str, Any]:
         """Without a name, a language model comes before an encoder."""
-        name = params.model or (self.tuned.name if self.tuned else None)
+        name = params.model or (self._tuned.name if self._tuned else None)
         kinds: tuple[type[Service | Embedder], ...] = Service, Embedder
         ids = await (model := self.find(name, *kinds)).tokenize(params)
         pieces = list(map(model.piece, ids)) if params.return_token_strs else None
         return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": pieces}
 
     def cards(self) -> list[Card]:
-        adapters = self.tuned.library.served() if self.tuned else []
+        adapters = self._tuned.library.served() if self._tuned else []
         others = [self.adapter_card(adapter) for adapter in adapters if adapter.id not in self.models]
         return [*map(self.card, self.models), *others]
 
     def card(self, name: str) -> Card:
         model = self.named(name)
-        if self.tuned and name not in self.models:
-            return self.adapter_card(self.tuned.library.get(name))
+        if self._tuned and name not in self.models:
+            return self.adapter_card(self._tuned.library.get(name))
         return {
             "id": name,
             "created": self._created,
@@ -126,15 +131,15 @@ class Catalog:
             "kind": model.kind,
             "parent": None,
             "max_model_len": model.max_model_len,
-            "system_fingerprint": f"fp_{model.engine.package.digest[:12]}",
+            "system_fingerprint": fingerprint(model.engine.package.digest),
         }
 
     def adapter_card(self, adapter: Model) -> Card:
-        assert self.tuned
-        own = {"id": adapter.id, "created": adapter.created_at, "system_fingerprint": self.tuned.fingerprint(adapter)}
+        assert self._tuned
+        own = {"id": adapter.id, "created": adapter.created_at, "system_fingerprint": self._tuned.fingerprint(adapter)}
         if adapter.canary:
-            own["canary_fingerprint"] = self.tuned.fingerprint(adapter.canary)
-        return self.card(self.tuned.name) | own | {"parent": self.tuned.name}
+            own["canary_fingerprint"] = self._tuned.fingerprint(adapter.canary)
+        return self.card(self._tuned.name) | own | {"parent": self._tuned.name}
 
 
 def _own_name(runtime: Runtime, source: str) -> str:

@@ -27,18 +27,18 @@ class Hosting:
             # The tokenizers load while the workers do.
             arguments = runtimes, self._sources, self._store, self._template, self._options
             catalog = await asyncio.to_thread(Catalog, *arguments)
-            if service := catalog.tuned:
-                await service.library.add_flagged()
-                await service.replica.start()
+            if workspace := catalog.workspace:
+                await workspace.library.add_flagged()
+                await workspace.replica.start()
             on_open(catalog)
             # A request gets its version as it joins the queue, so names are followed while the workers load.
-            await race(work(catalog), *([service.replica.run()] if service else []))
+            await race(work(catalog), *([workspace.replica.run()] if workspace else []))
 
         async def work(catalog: Catalog) -> None:
             await catalog.ready()
             on_ready(catalog)
-            if service := catalog.tuned:
-                await race(service.runner.run(), service.housekeeping.run())
+            if workspace := catalog.workspace:
+                await race(workspace.runner.run(), workspace.housekeeping.run())
             await asyncio.Event().wait()
 
         await race(*(runtime.run() for runtime in runtimes), offer())

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from ltserve.serving.catalog import Catalog
 from ltserve.serving.service import Service
+from ltserve.serving.workspace import Workspace
 from ltserve.spec.errors import Unavailable
 
 
@@ -24,9 +25,10 @@ class Lifecycle:
         return self._catalog
 
     @property
-    def service(self) -> Service:
-        """The model that has the adapters and the jobs."""
-        return self.catalog.find(None, Service)
+    def workspace(self) -> Workspace:
+        self.catalog.find(None, Service)  # which says so if there is no language model
+        assert self.catalog.workspace
+        return self.catalog.workspace
 
     def open(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -61,8 +63,8 @@ class Lifecycle:
     async def drain(self) -> None:
         """Refuse new calls, and wait for those admitted, and for a running job to be saved."""
         self._draining = True
-        if self._catalog and self._catalog.tuned:
-            await self._catalog.tuned.runner.drain()
+        if self._catalog and self._catalog.workspace:
+            await self._catalog.workspace.runner.drain()
         await self._idle.wait()
 
     def _open_catalog(self) -> Catalog:

@@ -12,19 +12,18 @@ from ltserve.profiling import exposition, gpus, snapshot
 from ltserve.profiling.ledger import FRONT, Account, Ledger
 from ltserve.profiling.snapshot import ModelSnapshot, Snapshot
 from ltserve.serving.data.records import Status
-from ltserve.serving.service import Service
+from ltserve.serving.workspace import Workspace
 
 FRESH_SECONDS = 0.25  # `/metrics` needs no key, and a reading takes a worker's time
 
 
 class Monitor:
-    def __init__(self, runtimes: Mapping[str, Runtime], tuned: Service | None, prefix: str) -> None:
-        self._runtimes, self._tuned, self._prefix = runtimes, tuned, prefix
+    def __init__(self, runtimes: Mapping[str, Runtime], workspace: Workspace | None, prefix: str) -> None:
+        self._runtimes, self._workspace, self._prefix = runtimes, workspace, prefix
         allocator.keep_little()
         self._account = Account()
-        self._capacity = (
-            tuned.engine.capacity.limit if tuned and not tuned.engine.manifest.target.arch else limits.memory()
-        )
+        engine = workspace.service.engine if workspace else None
+        self._capacity = engine.capacity.limit if engine and not engine.manifest.target.arch else limits.memory()
         self._latest: Snapshot | None = None
 
     async def snapshot(self, *, kernels: bool = False) -> Snapshot:
@@ -42,13 +41,13 @@ class Monitor:
         if not latest or not 0 <= time.time() - latest.time < FRESH_SECONDS:
             latest = await self.snapshot()
         families = {name: runtime.metrics.families() for name, runtime in self._runtimes.items()}
-        if tuned := self._tuned:
-            jobs = Counter(job.status for job in tuned.jobs.all())
-            disk = tuned.store.used / tuned.store.limit if tuned.store.limit else 0
-            families[tuned.name] += [
+        if kept := self._workspace:
+            jobs = Counter(job.status for job in kept.jobs.all())
+            disk = kept.store.used / kept.store.limit if kept.store.limit else 0
+            families[kept.service.name] += [
                 exposition.gauge("training_jobs", "By status.", (({"status": s}, jobs[s]) for s in get_args(Status))),
-                exposition.gauge("adapters", "That can be called by name.", [({}, len(tuned.library.served()))]),
-                exposition.gauge("name_faults", "Names not served as promoted.", [({}, len(tuned.replica.faults))]),
+                exposition.gauge("adapters", "That can be called by name.", [({}, len(kept.library.served()))]),
+                exposition.gauge("name_faults", "Names not served as promoted.", [({}, len(kept.replica.faults))]),
                 exposition.gauge("disk_usage_perc", "Share of --max-disk in use, 0 to 1.", [({}, disk)]),
             ]
         return exposition.render(self._prefix, latest, families)

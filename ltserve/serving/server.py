@@ -70,9 +70,9 @@ class _Server:
 
         async def once_ready() -> None:
             log.info("Serving %s at %s", ", ".join((catalog := await ready).models), address)
-            if service := catalog.tuned:
+            if kept := catalog.workspace:
                 answer = partial(answers.answer_line, self._lifecycle)
-                await BatchRunner(service.batches, service.files, answer, service.engine.max_sequences).run()
+                await BatchRunner(kept.batches, kept.files, answer, kept.service.engine.max_sequences).run()
             await asyncio.Event().wait()
 
         started = await asyncio.wrap_future(runtimes)

@@ -9,17 +9,11 @@ from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
 from ltserve.serving import caller, constraints
-from ltserve.serving.batches.book import Batches
 from ltserve.serving.choice import Echo, Prompt
 from ltserve.serving.completion import Completion
-from ltserve.serving.data.files import Files
 from ltserve.serving.data.records import Model
-from ltserve.serving.data.store import Store
 from ltserve.serving.grammars.compiler import Compiler
-from ltserve.serving.housekeeping import Housekeeping
 from ltserve.serving.names.history import Version
-from ltserve.serving.names.promotions import Promotions
-from ltserve.serving.names.replica import Replica
 from ltserve.serving.offload import Offload, size_of
 from ltserve.serving.params import (
     ChatParams,
@@ -31,12 +25,8 @@ from ltserve.serving.params import (
     Tools,
 )
 from ltserve.serving.prompts import check_ids, max_characters, split, too_long
-from ltserve.serving.responses.archive import Archive
-from ltserve.serving.tuning.jobs import Jobs
 from ltserve.serving.tuning.library import JOB_PREFIX, Library
-from ltserve.serving.tuning.runner import Runner
 from ltserve.spec.errors import InvalidRequest
-from ltserve.spec.options import ServerOptions
 from ltserve.spec.request import Adapter, Guide, Request, Sampling
 from ltserve.text.detokenizer import Detokenizer
 from ltserve.text.grammars import Calls, Format
@@ -57,32 +47,16 @@ class Service:
 
     kind = "language"
 
-    def __init__(
-        self,
-        name: str,
-        engine: Engine,
-        offload: Offload,
-        store: Store,
-        template: TemplateChoice,
-        options: ServerOptions,
-    ) -> None:
-        self.name, self.engine, self.max_model_len = name, engine, engine.max_model_len
-        text = TextModel(engine.files, engine.vocab_size, template)
+    def __init__(self, name: str, engine: Engine, offload: Offload, library: Library, template: TemplateChoice) -> None:
+        self.name, self.engine, self.library, self.max_model_len = name, engine, library, engine.max_model_len
+        self.text = text = TextModel(engine.files, engine.vocab_size, template)
         self.tokenizer, self._template, self._defaults = text.tokenizer, text.template, text.defaults
         self.piece = text.tokenizer.piece
-        self.files, self.library = Files(store), Library(store, engine, self.name, options)
-        self.store, self.batches, self.responses = store, Batches(store), Archive(store, options.keep_responses)
-        self.replica = Replica(store, self.library, options)
-        self.names = Promotions(store, self.library, self.replica)
-        self.housekeeping = Housekeeping(store, self.files, self.responses, self.replica, options)
-        self.jobs = Jobs(store, engine, self.library, self.name)
-        self.runner = Runner(store, engine, text, self.files, self.library, self.jobs)
         self._grammars = Compiler(text.tokenizer, engine.vocab_size, text.defaults.eos_ids)
         self._offload, self._max_characters = offload, max_characters(engine.max_model_len)
 
     def fingerprint(self, adapter: Adapter | Model | Version | None) -> str:
-        """Names the package and the adapter's contents: the version that answers."""
-        return f"fp_{self.engine.digest[:12]}" + (f"_{adapter.digest[:12]}" if adapter else "")
+        return fingerprint(self.engine.digest, adapter)
 
     async def complete(self, params: CompletionParams) -> Completion:
         if params.max_tokens == 0 and not params.echo:
@@ -259,6 +233,11 @@ class Service:
 
     def _too_long(self, size: str, param: str) -> InvalidRequest:
         return too_long(self.engine.max_model_len, f"the prompt has {size}", param)
+
+
+def fingerprint(package_digest: str, adapter: Adapter | Model | Version | None = None) -> str:
+    """Names the package and the adapter's contents: the version that answers."""
+    return f"fp_{package_digest[:12]}" + (f"_{adapter.digest[:12]}" if adapter else "")
 
 
 def _check_scores(count: int) -> None:

@@ -76,11 +76,13 @@ def services(lifecycle: Lifecycle) -> dict[str, dict[str, Method]]:
 
     async def load(request: Any, _: Call) -> Message:
         asked = params(fields(request), LoadParams)
-        model = await lifecycle.service.names.load(asked.lora_name, asked.lora_path, any_base=asked.allow_base_mismatch)
+        model = await lifecycle.workspace.names.load(
+            asked.lora_name, asked.lora_path, any_base=asked.allow_base_mismatch
+        )
         return _new("Model", **lifecycle.catalog.adapter_card(model))
 
     async def unload(request: Any, _: Call) -> Message:
-        await lifecycle.service.library.unload(params(fields(request), UnloadParams).lora_name)
+        await lifecycle.workspace.library.unload(params(fields(request), UnloadParams).lora_name)
         return _new("UnloadAdapterResponse")
 
     inference = partial(Method, inference=True)

@@ -7,7 +7,7 @@ from starlette.types import Receive, Scope, Send
 
 from ltserve.serving import backup
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.service import Service
+from ltserve.serving.workspace import Workspace
 from ltserve.spec.errors import StorageFailed
 
 _HEADERS = [
@@ -19,12 +19,12 @@ _HEADERS = [
 
 
 class _Backup(Response):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, workspace: Workspace) -> None:
         super().__init__()
-        self._service = service
+        self._workspace = workspace
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with backup.snapshot(self._service.store, self._service.replica.registry) as chunks:
+        async with backup.snapshot(self._workspace.store, self._workspace.replica.registry) as chunks:
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
             while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
@@ -34,8 +34,8 @@ class _Backup(Response):
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.get("/v1/backup")
     async def take_backup() -> Response:
-        if (replica := lifecycle.service.replica).registry:
+        if (replica := lifecycle.workspace.replica).registry:
             await replica.catch_up()
         if replica.unread:
             raise StorageFailed(f"A backup would lack a name: {replica.unread}")
-        return _Backup(lifecycle.service)
+        return _Backup(lifecycle.workspace)

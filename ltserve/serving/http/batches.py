@@ -24,17 +24,17 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.post("/v1/batches", **takes(NewBatch))
     async def create_batch(request: Request) -> Response:
         params = parse(request.state.body, NewBatch)
-        batch = await lifecycle.service.batches.create(params.input_file_id, params.endpoint, params.metadata)
+        batch = await lifecycle.workspace.batches.create(params.input_file_id, params.endpoint, params.metadata)
         return json_response(resources.batch(batch))
 
     @app.get("/v1/batches", **takes(query=("after", "limit")))
     async def list_batches(request: Request) -> Response:
-        return listings.page(request, lifecycle.service.batches.all()[::-1], resources.batch, 20)
+        return listings.page(request, lifecycle.workspace.batches.all()[::-1], resources.batch, 20)
 
     @app.get("/v1/batches/{id}")
     async def get_batch(request: Request) -> Response:
-        return json_response(resources.batch(lifecycle.service.batches.get(request.path_params["id"])))
+        return json_response(resources.batch(lifecycle.workspace.batches.get(request.path_params["id"])))
 
     @app.post("/v1/batches/{id}/cancel")
     async def cancel_batch(request: Request) -> Response:
-        return json_response(resources.batch(await lifecycle.service.batches.cancel(request.path_params["id"])))
+        return json_response(resources.batch(await lifecycle.workspace.batches.cancel(request.path_params["id"])))

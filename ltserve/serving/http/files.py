@@ -18,7 +18,7 @@ _FORM = {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": _PU
 
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     def described(file: File) -> Json:
-        return resources.file(file, lifecycle.service.housekeeping.expiry(file))
+        return resources.file(file, lifecycle.workspace.housekeeping.expiry(file))
 
     @app.post("/v1/files", **takes(form=_FORM))
     async def upload(request: Request) -> Response:
@@ -36,7 +36,7 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
                 raise InvalidRequest(
                     f"`{name}` is not supported; leave it out", param=name, code="unsupported_parameter"
                 )
-            added = await lifecycle.service.files.add(file.filename or "", str(purpose), file.file)
+            added = await lifecycle.workspace.files.add(file.filename or "", str(purpose), file.file)
         finally:
             await form.close()
         return json_response(described(added))
@@ -44,21 +44,21 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.get("/v1/files", **takes(query=("after", "limit", "order", "purpose")))
     async def files(request: Request) -> Response:
         query = request.query_params
-        found = [file for file in lifecycle.service.files.all() if query.get("purpose") in (None, file.purpose)]
+        found = [file for file in lifecycle.workspace.files.all() if query.get("purpose") in (None, file.purpose)]
         return listings.page(request, listings.ordered(request, found), described, listings.MAX_PAGE)
 
     @app.get("/v1/files/{id}")
     async def file(request: Request) -> Response:
-        return json_response(described(lifecycle.service.files.get(request.path_params["id"])))
+        return json_response(described(lifecycle.workspace.files.get(request.path_params["id"])))
 
     @app.get("/v1/files/{id}/content")
     async def content(request: Request) -> Response:
-        files, file_id = lifecycle.service.files, request.path_params["id"]
+        files, file_id = lifecycle.workspace.files, request.path_params["id"]
         name, headers = files.get(file_id).filename or file_id, {"x-content-type-options": "nosniff"}
         return FileResponse(files.path(file_id), 200, headers, "application/octet-stream", filename=name)
 
     @app.delete("/v1/files/{id}", **takes(query=["cascade"]))
     async def delete(request: Request) -> Response:
         file_id = request.path_params["id"]
-        await lifecycle.service.housekeeping.delete_file(file_id, cascade=listings.flag(request, "cascade"))
+        await lifecycle.workspace.housekeeping.delete_file(file_id, cascade=listings.flag(request, "cascade"))
         return json_response({"id": file_id, "object": "file", "deleted": True})

@@ -14,7 +14,7 @@ from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.names.history import History, Signature, Version
 from ltserve.serving.names.registry import key_of
 from ltserve.serving.params import Count, Params
-from ltserve.serving.service import Service
+from ltserve.serving.workspace import Workspace
 
 NAME = "/v1/names/{name:path}"
 
@@ -46,59 +46,59 @@ class Forgetting(_Signed, frozen=True, kw_only=True):
 
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     def reply(history: History) -> Response:
-        service = lifecycle.service
-        versions = [_version(service, version) for version in history.versions]
+        workspace = lifecycle.workspace
+        versions = [_version(workspace, version) for version in history.versions]
         changes = [_flat(asdict(change), "signature") for change in history.changes]
-        return json_response(_summary(service, history) | {"versions": versions, "changes": changes})
+        return json_response(_summary(workspace, history) | {"versions": versions, "changes": changes})
 
     @app.get("/v1/names")
     async def names() -> Response:
-        service = lifecycle.service
-        data = [_summary(service, each) for each in await service.names.all()]
-        return json_response({"object": "list", "data": data, "faults": list(service.replica.faults.values())})
+        workspace = lifecycle.workspace
+        data = [_summary(workspace, each) for each in await workspace.names.all()]
+        return json_response({"object": "list", "data": data, "faults": list(workspace.replica.faults.values())})
 
     @app.get(NAME)
     async def history(request: Request) -> Response:
-        return reply(await lifecycle.service.names.get(request.path_params["name"]))
+        return reply(await lifecycle.workspace.names.get(request.path_params["name"]))
 
     @app.post(NAME + "/promote", **takes(Promotion))
     async def promote(request: Request) -> Response:
         name, params = request.path_params["name"], parse(request.state.body, Promotion)
         arguments = name, params.model, params.canary, params.signature
-        return reply(await lifecycle.service.names.promote(*arguments, any_base=params.allow_base_mismatch))
+        return reply(await lifecycle.workspace.names.promote(*arguments, any_base=params.allow_base_mismatch))
 
     @app.post(NAME + "/rollback", **takes(Rollback))
     async def roll_back(request: Request) -> Response:
         name, params = request.path_params["name"], parse(request.state.body or b"{}", Rollback)
-        return reply(await lifecycle.service.names.roll_back(name, params.version, params.signature))
+        return reply(await lifecycle.workspace.names.roll_back(name, params.version, params.signature))
 
     @app.post(NAME + "/forget", **takes(Forgetting))
     async def forget(request: Request) -> Response:
         name, params = request.path_params["name"], parse(request.state.body, Forgetting)
-        return reply(await lifecycle.service.names.forget(name, params.version, params.signature))
+        return reply(await lifecycle.workspace.names.forget(name, params.version, params.signature))
 
     @app.delete(NAME)
     async def delete_name(request: Request) -> Response:
-        await lifecycle.service.names.delete(name := request.path_params["name"])
+        await lifecycle.workspace.names.delete(name := request.path_params["name"])
         return json_response({"id": name, "object": "name", "deleted": True})
 
 
-def _summary(service: Service, history: History) -> Json:
+def _summary(workspace: Workspace, history: History) -> Json:
     """`serving` and `fault` are this replica's own."""
-    served = service.library.promoted.get(history.name)
+    served = workspace.library.promoted.get(history.name)
     return {
         "id": history.name,
         "object": "name",
         "live": history.live,
         "canary": {"version": history.canary, "share": history.share} if history.canary else None,
         "serving": [model.version for model in (served, served and served.canary) if model],
-        "fault": service.replica.faults.get(key_of(history.name)),
+        "fault": workspace.replica.faults.get(key_of(history.name)),
     }
 
 
-def _version(service: Service, version: Version) -> Json:
+def _version(workspace: Workspace, version: Version) -> Json:
     fields = _flat(asdict(version), "origin", "signature")
-    return {"version": fields.pop("number"), "system_fingerprint": service.fingerprint(version), **fields}
+    return {"version": fields.pop("number"), "system_fingerprint": workspace.service.fingerprint(version), **fields}
 
 
 def _flat(fields: Json, *nested: str) -> Json:

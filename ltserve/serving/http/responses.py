@@ -20,7 +20,7 @@ from ltserve.spec.errors import InvalidRequest
 
 
 async def create(lifecycle: Lifecycle, params: ResponseParams) -> Response:
-    archive, service = lifecycle.service.responses, lifecycle.catalog.find(params.model, Service)
+    archive, service = lifecycle.workspace.responses, lifecycle.catalog.find(params.model, Service)
     earlier, items, sources = await archive.resolve(params.previous_response_id, params.items)
     if file := caller.current().file:
         sources.add(file)
@@ -68,15 +68,15 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     async def get_response(request: Request) -> Response:
         if request.query_params.get("stream") == "true":
             raise InvalidRequest("A stored response cannot be streamed again", param="stream")
-        return json_response((await lifecycle.service.responses.get(request.path_params["id"])).response)
+        return json_response((await lifecycle.workspace.responses.get(request.path_params["id"])).response)
 
     @app.delete("/v1/responses/{id}", **takes(query=["cascade"]))
     async def delete_response(request: Request) -> Response:
         response_id = request.path_params["id"]
-        await lifecycle.service.responses.delete(response_id, cascade=listings.flag(request, "cascade"))
+        await lifecycle.workspace.responses.delete(response_id, cascade=listings.flag(request, "cascade"))
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
     @app.get("/v1/responses/{id}/input_items", **takes(query=("after", "limit", "order")))
     async def list_input_items(request: Request) -> Response:
-        kept = await lifecycle.service.responses.get(request.path_params["id"])
+        kept = await lifecycle.workspace.responses.get(request.path_params["id"])
         return listings.page(request, listings.ordered(request, kept.inputs), listed, 20)

@@ -65,33 +65,33 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
 def _add_adapters(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.post("/v1/load_lora_adapter", **takes(LoadParams))
     async def load(request: Request) -> Response:
-        service, params = lifecycle.service, parse(request.state.body, LoadParams)
-        model = await service.names.load(params.lora_name, params.lora_path, any_base=params.allow_base_mismatch)
+        names, params = lifecycle.workspace.names, parse(request.state.body, LoadParams)
+        model = await names.load(params.lora_name, params.lora_path, any_base=params.allow_base_mismatch)
         return json_response(resources.model(lifecycle.catalog.adapter_card(model)))
 
     @app.post("/v1/unload_lora_adapter", **takes(UnloadParams))
     async def unload(request: Request) -> Response:
         name = parse(request.state.body, UnloadParams).lora_name
-        await lifecycle.service.library.unload(name)
+        await lifecycle.workspace.library.unload(name)
         return json_response({"id": name, "object": "model", "unloaded": True})
 
     @app.delete("/v1/models/{name:path}")
     async def delete(request: Request) -> Response:
-        await lifecycle.service.library.delete(name := request.path_params["name"])
+        await lifecycle.workspace.library.delete(name := request.path_params["name"])
         return json_response({"id": name, "object": "model", "deleted": True})
 
 
 def _add_jobs(app: FastAPI, lifecycle: Lifecycle) -> None:
     def described(job: Job) -> Json:
-        jobs = lifecycle.service.jobs
+        jobs = lifecycle.workspace.jobs
         return resources.job(jobs.with_what_is_left(job), jobs.estimates.get(job.id))
 
     @app.post(JOBS, **takes(NewJob))
     async def create(request: Request) -> Response:
         params = parse(request.state.body, NewJob)
-        if lifecycle.catalog.models.get(params.model, tuned := lifecycle.service) is not tuned:
+        if lifecycle.catalog.models.get(params.model, tuned := lifecycle.workspace.service) is not tuned:
             raise InvalidRequest(f"Only the first language model, {tuned.name!r}, can be fine-tuned", param="model")
-        job = await lifecycle.service.jobs.create(
+        job = await lifecycle.workspace.jobs.create(
             model=params.model,
             training_file=params.training_file,
             validation_file=params.validation_file,
@@ -106,34 +106,34 @@ def _add_jobs(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.get(JOBS, **takes(query=("after", "limit")))
     async def jobs(request: Request) -> Response:
         wanted = {key[9:-1]: value for key, value in request.query_params.items() if key.startswith("metadata[")}
-        found = [job for job in lifecycle.service.jobs.all() if wanted.items() <= (job.metadata or {}).items()]
+        found = [job for job in lifecycle.workspace.jobs.all() if wanted.items() <= (job.metadata or {}).items()]
         return listings.page(request, found[::-1], described, 20)
 
     @app.get(JOBS + "/{id}")
     async def job(request: Request) -> Response:
-        return json_response(described(lifecycle.service.jobs.get(request.path_params["id"])))
+        return json_response(described(lifecycle.workspace.jobs.get(request.path_params["id"])))
 
     @app.post(JOBS + "/{id}/cancel")
     async def cancel(request: Request) -> Response:
-        return json_response(described(await lifecycle.service.jobs.cancel(request.path_params["id"])))
+        return json_response(described(await lifecycle.workspace.jobs.cancel(request.path_params["id"])))
 
     @app.post(JOBS + "/{id}/pause")
     async def pause(request: Request) -> Response:
-        return json_response(described(await lifecycle.service.jobs.pause(request.path_params["id"])))
+        return json_response(described(await lifecycle.workspace.jobs.pause(request.path_params["id"])))
 
     @app.post(JOBS + "/{id}/resume")
     async def resume(request: Request) -> Response:
-        return json_response(described(await lifecycle.service.jobs.resume(request.path_params["id"])))
+        return json_response(described(await lifecycle.workspace.jobs.resume(request.path_params["id"])))
 
     @app.get(JOBS + "/{id}/events", **takes(query=("after", "limit")))
     async def events(request: Request) -> Response:
         after, limit = request.query_params.get("after"), listings.limit_of(request, 20)
-        found = await lifecycle.service.jobs.events(request.path_params["id"], after, limit + 1)
+        found = await lifecycle.workspace.jobs.events(request.path_params["id"], after, limit + 1)
         return listings.listing(list(map(resources.event, found)), limit)
 
     @app.get(JOBS + "/{id}/checkpoints", **takes(query=("after", "limit")))
     async def checkpoints(request: Request) -> Response:
-        job = lifecycle.service.jobs.with_what_is_left(lifecycle.service.jobs.get(request.path_params["id"]))
+        job = lifecycle.workspace.jobs.with_what_is_left(lifecycle.workspace.jobs.get(request.path_params["id"]))
         return listings.page(
             request, job.checkpoints[::-1], lambda checkpoint: resources.checkpoint(job, checkpoint), 10
         )

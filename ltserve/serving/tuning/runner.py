@@ -98,7 +98,7 @@ class Runner:
         self._engine.lender.grant(plan.job)
         folder = self._store.folder / "jobs" / job.id
         folder.mkdir(exist_ok=True)
-        return await asyncio.to_thread(Run, self._engine, plan, folder)
+        return await asyncio.to_thread(Run, self._engine.trainers, plan, folder)
 
     async def _drive(self, job: Job, run: Run) -> None:
         reporter = Reporter(job, run, self._jobs, self._library)
