@@ -37,6 +37,10 @@ _USES = {
 }
 
 
+def no_model(kind: str) -> NotFound:
+    return NotFound(f"This server has no {kind} model", param="model", code="model_not_found")
+
+
 class Catalog:
     """The first language model has the workspace, the adapters and `--chat-template`."""
 
@@ -99,7 +103,7 @@ class Catalog:
                 return model
         if name:
             raise InvalidRequest(f"The model {name!r} is {_USES[model.kind]}", param="model")
-        raise NotFound(f"This server has no {kinds[0].kind} model", param="model", code="model_not_found")
+        raise no_model(kinds[0].kind)
 
     def predictor(self, name: str, version: str) -> Predictor:
         model = self.find(self.named(name).name, Predictor)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ltserve.serving.catalog import Catalog
+from ltserve.serving.catalog import Catalog, no_model
 from ltserve.serving.service import Service
 from ltserve.serving.workspace import Workspace
 from ltserve.spec.errors import Unavailable
@@ -26,8 +26,8 @@ class Lifecycle:
 
     @property
     def workspace(self) -> Workspace:
-        self.catalog.find(None, Service)  # which says so if there is no language model
-        assert self.catalog.workspace
+        if not self.catalog.workspace:
+            raise no_model(Service.kind)
         return self.catalog.workspace
 
     def open(self, catalog: Catalog) -> None:

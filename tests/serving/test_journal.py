@@ -34,6 +34,7 @@ def test_each_request_has_an_id_and_a_line_without_its_text(tiny_server):
         assert re.fullmatch(r"req_\w{32}", request_id := refused.headers["x-request-id"])
         assert entry(tiny_server, request_id)["status"] == refused.status_code >= 400
     assert SECRET not in tiny_server.log
+    assert "model" not in entry(tiny_server, tiny_server.http.get("/v1/files").headers["x-request-id"])
 
 
 def test_a_log_that_nobody_reads_stops_nothing(tiny_package):
