@@ -156,8 +156,7 @@ def _job(spec: BuildSpec, options: EngineOptions, work: Workload, measure: bool)
     plan = ranks.forecast(shape, options, work)
     if plan.fault or not measure:
         return plan, None
-    task, memory = Rehearsal(tokens, work.train_rank), ranks.granted(shape, options, work)
-    answer = launch.run(RankJob(spec, task, work.spread, work.full, options.threads, memory))
+    answer = launch.run(RankJob(spec, Rehearsal(tokens, work.train_rank), work.spread, work.full, options))
     readings = msgspec.json.decode(answer, type=list[Reading])
     (recorder := Recorder()).note({f"rank {i}": Ledger.of(str(i), each) for i, each in enumerate(readings)}, plan.limit)
     return plan, recorder

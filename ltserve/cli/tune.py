@@ -146,9 +146,8 @@ def lt_tune(
         )
         replication = Replication(lighthouse.removeprefix("http://"), replica_timeout) if lighthouse else None
         spread = launch.spread_of(launch.layout_of(spec), dp, cp, shard)
-        if summary := launch.run(
-            RankJob(spec, task, spread, full, threads, train_memory, train_precision, replication)
-        ):
+        options = EngineOptions(threads, train_memory=train_memory, train_precision=train_precision)
+        if summary := launch.run(RankJob(spec, task, spread, full, options, replication)):
             print(summary)
         return
 

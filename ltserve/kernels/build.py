@@ -51,10 +51,13 @@ def toolchain(cxx: str) -> str:
     return repr((_run([cxx, "--version"]), torch.__version__, platform.machine(), platform.libc_ver()))
 
 
+def sources() -> list[bytes]:
+    return [path.read_bytes() for path in sorted(SOURCES.iterdir())]
+
+
 def library(cxx: str | None = None) -> Path:
     cxx = cxx or compiler()
-    sources = (path.read_bytes() for path in sorted(SOURCES.iterdir()))
-    key = digest(*sources, repr((FLAGS, VARIANTS)), toolchain(cxx))
+    key = digest(*sources(), repr((FLAGS, VARIANTS)), toolchain(cxx))
     path = cache_folder("kernels") / f"{key}.so"
     with locked(path):
         if not path.exists():

@@ -63,11 +63,13 @@ def for_training_alone(shape: Shape) -> int:
     return max(0, default_limit(shape) - sum(_fullest(shape, groups).values())) * 3 // 4
 
 
-def for_ranks_alone(shape: Shape, spread: Spread, neighbours: int, limit: int | None = None, *, full: bool) -> int:
+def for_ranks_alone(shape: Shape, spread: Spread, neighbours: int, options: EngineOptions, *, full: bool) -> int:
     """For the job of each of a host's ranks. Weights that train are part of it."""
     frozen = max(share.weight_bytes for share in shape.ranks) // (spread.copies if spread.shard == "weights" else 1)
     runtime, sharers = (overheads.CUDA_RUNTIME, 1) if shape.target.arch else (overheads.RANK_RUNTIME, neighbours)
-    return max(0, (limit or default_limit(shape)) // sharers - runtime - frozen * (not full)) * 7 // 8
+    if options.train_memory is not None:
+        return options.train_memory // sharers
+    return max(0, (options.memory or default_limit(shape)) // sharers - runtime - frozen * (not full)) * 7 // 8
 
 
 def present(shape: Shape) -> int:

@@ -10,26 +10,18 @@ from ltserve.spec.memory import Bytes
 from ltserve.spec.options import EngineOptions
 
 
-def granted(shape: Shape, options: EngineOptions, work: Workload) -> int:
-    """To each rank's job."""
-    assert work.spread
-    if options.train_memory is not None:
-        return options.train_memory
-    ranks = work.spread.copies * shape.layout.size
-    return capacity.for_ranks_alone(shape, work.spread, ranks, options.memory, full=work.full)
-
-
 def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
     spread, size, gpu = work.spread, shape.layout.size, bool(shape.target.arch)
     assert spread and work.train_tokens
     tokens = work.train_tokens + budget.pack_company(shape, spread, work.full)
     job = Job(adapter_floats(shape.projections, work.train_rank), tokens, full=work.full, spread=spread)
+    granted = capacity.for_ranks_alone(shape, spread, spread.copies * size, options, full=work.full)
     processes: dict[str, Bytes] = {}
     recomputed, fault = 0, None
     for rank in range(spread.copies * size):
         planned, share = Budget.planned(job, shape, rank % size), shape.ranks[rank % size]
         try:
-            count = planned.recomputed(granted(shape, options, work))
+            count = planned.recomputed(granted)
         except Shortfall as error:
             count, fault = planned.recomputed(error.needs), fault or str(error)
         held = Counter(planned.state)

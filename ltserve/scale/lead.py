@@ -35,14 +35,14 @@ _orders = msgspec.msgpack.Decoder(RankOrder)
 def run(job: RankJob) -> str:
     """Returns what the command prints, if this is rank 0."""
     place, neighbours = world.neighbours(job.meeting)
-    threads = capacity.threads_each(job.threads, neighbours)
+    threads = capacity.threads_each(job.options.threads, neighbours)
     # The kernels have their own threads, and torch's would compete with them unless it does much of the work.
     torch.set_num_threads(threads if job.full or job.spread.cp > 1 else 1)
     source = Source(job.spec, threads, full=job.full)
-    ours = Device.open(source.shape.target, place, job.precision)
+    ours = Device.open(source.shape.target, place, job.options.train_precision)
     if ours.cuda and len(device.indices(ours.target)) < neighbours:
         raise LtserveError(f"each of this host's {neighbours} ranks needs a GPU of its own; use fewer, or --device cpu")
-    if job.full and ours.gpu and ours.target.precision(job.precision) != "bf16":
+    if job.full and ours.gpu and ours.target.precision(job.options.train_precision) != "bf16":
         raise LtserveError("--full on a GPU needs bf16, as --train-precision and in the hardware")
     with device.using(ours):
         world.join(job.meeting)
@@ -53,8 +53,7 @@ def run(job: RankJob) -> str:
             while not isinstance(order := _orders.decode(world.told(b"")), End):
                 rank.obey(order)
             return ""
-        auto = capacity.for_ranks_alone(source.shape, job.spread, neighbours, full=job.full)
-        crew = Crew(rank, auto if job.memory is None else job.memory)
+        crew = Crew(rank, capacity.for_ranks_alone(source.shape, job.spread, neighbours, job.options, full=job.full))
         return (_tune if isinstance(job.task, Tuning) else _rehearse)(job, source, crew)
 
 
@@ -87,12 +86,22 @@ class Crew:
 
 
 def _check_alike(job: RankJob, source: Source) -> None:
-    """Under torchrun, each host has its own command and files."""
-    shape, files = source.shape, source.store.files
+    """Under torchrun, each host has its own command, files and CPU.
+
+    Sharded weights travel packed, and kernels of another variant or release would misread them without a word.
+    """
+    shape, store = source.shape, source.store
     settled = repr((job.spread, job.full, shape.layout, shape.quant, shape.kv_dtype, bool(job.replication)))
-    ours = digest(settled, source.store.weights_digest, files["config.json"]).encode()
+    model = store.weights_digest, store.calibration or "", store.files["config.json"]
+    ours = digest(settled, *model, source.kernels_digest).encode()
     if world.told(ours) != ours:
-        raise LtserveError("this rank has another model or other options than rank 0; run one command on every host")
+        raise LtserveError(
+            "this rank has another model, release or other options than rank 0; run one command on every host"
+        )
+    if (first := world.told(source.variant.encode()).decode()) != source.variant:
+        raise LtserveError(
+            f"the ranks must pack weights alike, and run {first} and {source.variant}; set LT_CPU_ISA on each host"
+        )
 
 
 def _tune(job: RankJob, source: Source, crew: Crew) -> str:

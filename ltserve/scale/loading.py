@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from ltserve.compile import outline, tensors
 from ltserve.host import accelerators
+from ltserve.host.files import digest
 from ltserve.kernels import build, device, library
 from ltserve.layers.weight import Weight, weights_of
 from ltserve.models import program, saving, sharding
 from ltserve.models.checkpoint import store_of
 from ltserve.models.language_model import Encoder, expert_layers
 from ltserve.package import sources
-from ltserve.package.manifest import OWN, Part, WeightSpec
+from ltserve.package.manifest import KERNELS, OWN, Part, WeightSpec
 from ltserve.package.reader import Package
 from ltserve.parallel.grid import Grid
 from ltserve.quant.formats import CODES
@@ -48,9 +49,11 @@ class Source:
         if full:
             self._check_for_full()
         if sources.kind_of(spec) == "package":
-            load_kernels(Package.open(Path(spec.model)), threads)
+            package = Package.open(Path(spec.model))
+            variant, code = load_kernels(package, threads), [package.read(KERNELS)]
         else:
-            library.load(build.library(), threads)
+            variant, code = library.load(build.library(), threads), build.sources()
+        self.variant, self.kernels_digest = target.arch or variant, digest(*code)
 
     def load(self, grid: Grid) -> tuple[Base, Units | None]:
         shape, projections = self.shape, self._whole.projections

@@ -6,9 +6,8 @@ from msgspec import Struct
 
 from ltserve.spec.layout import Spread
 from ltserve.spec.memory import Measure
-from ltserve.spec.options import BuildSpec
+from ltserve.spec.options import BuildSpec, EngineOptions
 from ltserve.spec.request import Adapter
-from ltserve.spec.target import Precision
 from ltserve.spec.training import Method, Order, Settings, Update
 
 
@@ -52,9 +51,7 @@ class RankJob(Struct, frozen=True):
     task: Tuning | Rehearsal
     spread: Spread
     full: bool
-    threads: int | None = None  # for a host's ranks together
-    memory: int | None = None  # for each rank's job
-    precision: Precision = "auto"
+    options: EngineOptions  # of which ranks use the threads, the memory and the precision
     replication: Replication | None = None
     meeting: Meeting | None = None
 

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from ltserve.compile import outline
 from ltserve.package.reader import Package
+from ltserve.profiling import capacity
 from ltserve.profiling.advice import advise
 from ltserve.profiling.forecast import Workload, forecast
 from ltserve.profiling.shape import Shape
+from ltserve.spec.layout import Spread
 from ltserve.spec.options import BuildSpec, EngineOptions
 from tests.checkpoints import TINY, VARIETIES
 from tests.harness import SMOL, compile_package, refusal, run
@@ -57,6 +59,14 @@ def test_70b_on_four_gpus_is_the_arithmetic(tmp_path):
     assert held["activations"] == pytest.approx((3 * GIB / 2 + 7 * 2048 * 4 * WIDTH) * 17 / 16, rel=0.01)
     left = 79 * GIB - weights - held["activations"]
     assert (left - 0.1 * GIB) / token < plan["kv_tokens"] < left / token
+
+
+@pytest.mark.parametrize(("device", "each"), [("cpu", GIB), ("cuda", 2 * GIB)])
+def test_train_memory_is_shared_alike_by_a_servers_workers_and_by_ranks(tmp_path, device, each):
+    shape = outline.shape_of(BuildSpec(str(config_only(tmp_path, num_hidden_layers=2)), tp=2, device=device))
+    options = EngineOptions(memory=80 * GIB, train_memory=2 * GIB)
+    assert capacity.plan(options, shape).train_bytes == each
+    assert capacity.for_ranks_alone(shape, Spread(), 2, options, full=False) == each
 
 
 def test_what_does_not_fit_gets_advice_that_does(tmp_path):

@@ -12,7 +12,7 @@ import transformers
 
 from tests.adapters import everything, make_adapter
 from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, served_logprobs, with_half_cache
-from tests.harness import BIN, refusal, serving, wait_until
+from tests.harness import BIN, compile_package, refusal, run, serving, wait_until
 from tests.scale.jobs import CHATS, PAIRS, SGD, TEN_STEPS, column, distance, first_gradient, tune, weights, write
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -149,6 +149,22 @@ def test_a_job_resumes_on_other_ranks_after_a_signal_and_a_lost_rank(base, tmp_p
     done = tune(base("llama"), data, out, *options, "--shard", "optimizer", launcher=torchrun)
     assert "Resuming after step" in done.stderr and done.stdout.count("Wrote the") == 1
     assert column(out, "train_loss") == pytest.approx(column(tmp_path / "straight", "train_loss"), rel=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unlike", ["variant", "calibration"])
+def test_ranks_that_would_misread_each_others_weights_are_refused(base, tmp_path, unlike):
+    if unlike == "variant":
+        script, message = '[ $RANK = 1 ] && export LT_CPU_ISA=portable; exec "$@" ' + str(base("llama")), "LT_CPU_ISA"
+    else:
+        for rank, calibration in enumerate([(), ("--calibrate", __file__)]):
+            compile_package(base("llama"), tmp_path / f"{rank}.pt2", "--quant", "nvfp4", *calibration)
+        script, message = f'exec "$@" {tmp_path}/$RANK.pt2', "another model"
+    torchrun = "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--no-python", "sh", "-c", script, "sh"
+    data, out = write(CHATS, tmp_path / "train.jsonl"), tmp_path / "out"
+    done = run(*torchrun, BIN / "lt-tune", "--data", data, "-o", out, "--shard", "weights")
+    assert done.returncode and message in done.stderr
+    assert not list(out.glob("*.safetensors"))
 
 
 @pytest.mark.parametrize(
