@@ -105,6 +105,21 @@ def test_every_code_decodes_exactly_in_the_kernels(name):
     assert torch.equal(ops.linear(127 * torch.eye(inputs), matrix, None, name, rows), 127 * values.T)
 
 
+@pytest.mark.parametrize("name", ["fp8", "fp8-block"])
+@pytest.mark.parametrize("power", [-100, 15, 16, 100])
+@pytest.mark.parametrize("flushing", [False, True])
+def test_fp8_is_exact_at_any_size_and_where_subnormals_are_flushed(kernels, variant, name, power, flushing):
+    kernels.configure(variant, 1)  # flushing is set for this thread alone
+    part = every_code(name)
+    matrix, values = packed(name, [part], [127], 2), FORMATS[name].decode(part, (127, 2))
+    torch.set_flush_denormal(flushing)
+    try:
+        out = ops.linear(-(2.0**power) * torch.eye(2), matrix, None, name, 127)
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.equal(out, -(2.0**power) * values.T)
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_packing_adds_next_to_nothing(name):
     implied = sum(

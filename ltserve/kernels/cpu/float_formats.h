@@ -80,8 +80,36 @@ struct Bf16 {
   }
 };
 
+#if defined(LT_AVX2)
+
+// `x` times TinyFp8Line's shortfall, so that each product is exactly Fp8Line's; or null, if that overflows.
+inline const float* enlarge(const float* x, int64_t count) {
+  thread_local Scratch<> scratch;
+  float* const out = scratch.reserve(round_up(count, kLanes));
+  Vec peak{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec v = load(x + i, count - i) * TinyFp8Line::kShortfall;
+    store(out + i, v);
+    peak = max(peak, abs(v));
+  }
+  return max_lanes(peak) < kInfinity ? out : nullptr;
+}
+
+// Any library can tell a thread to read them as zero, as torch.set_flush_denormal does.
+inline bool keeps_subnormals() {
+  const volatile float least = std::numeric_limits<float>::denorm_min();
+  return least != 0;
+}
+
+#endif
+
 struct Fp8 {
   static constexpr float kFactor = kFp8Shortfall;
+
+  struct Activations {
+    Rows<const float> rows;
+    const float* enlarged = nullptr;  // the same rows, if they can meet TinyFp8Lines
+  };
 
 #if defined(LT_BF16_DOT)
   using Line = Fp8PairLine;
@@ -90,7 +118,7 @@ struct Fp8 {
   static uint8_t& code(Panel<Line> panel, int64_t column, int64_t k) { return panel[k / 2].codes[column][k % 2]; }
 
   // Rounds to bf16, to the nearest.
-  static Rows<const float> prepare(const float* x, int64_t tokens, int64_t inputs) {
+  static Activations prepare(const float* x, int64_t tokens, int64_t inputs) {
     thread_local Scratch<> scratch;
     const int64_t stride = round_up(inputs, kLanes) / 2;
     float* const pairs = scratch.reserve(tokens * stride);
@@ -101,15 +129,19 @@ struct Fp8 {
         store(pairs + t * stride + k / 2, __builtin_convertvector(rounded >> 16, Halves));
       }
     });
-    return arrange<Line>({pairs, stride}, tokens, ceil_div(inputs, 2));
+    return {arrange<Line>({pairs, stride}, tokens, ceil_div(inputs, 2))};
   }
 #else
   using Line = Fp8Line;
   static constexpr int64_t kStep = 1;
 
   static uint8_t& code(Panel<Line> panel, int64_t column, int64_t k) { return panel[k][column]; }
-  static Rows<const float> prepare(const float* x, int64_t tokens, int64_t inputs) {
-    return arrange<Line>({x, inputs}, tokens, inputs);
+  static Activations prepare(const float* x, int64_t tokens, int64_t inputs) {
+#if defined(LT_AVX2)
+    // Intel's CPUs stall on a subnormal.
+    if (is_avx2_zen() && tokens < kManyTokens<Line>) return {{x, inputs}, enlarge(x, tokens * inputs)};
+#endif
+    return {arrange<Line>({x, inputs}, tokens, inputs)};
   }
 #endif
 
@@ -124,8 +156,17 @@ struct Fp8 {
     return fp8_value(code(panel_of<Line>(matrix, row / kPanel), row % kPanel, k));
   }
 
-  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, Errand errand, float* sums) {
-    multiply_lines<Line>(matrix, panel, x, tokens, 0, ceil_div(matrix.inputs, kStep), errand, sums);
+  static void multiply(Matrix matrix, int64_t panel, Activations x, int64_t tokens, Errand errand, float* sums) {
+    multiply_inputs(matrix, panel, x, tokens, 0, matrix.inputs, errand, sums);
+  }
+
+  static void multiply_inputs(Matrix matrix, int64_t panel, Activations x, int64_t tokens, int64_t first, int64_t count,
+                              Errand errand, float* sums) {
+#if defined(LT_AVX2)
+    if (x.enlarged && keeps_subnormals())
+      return multiply_lines<TinyFp8Line>(matrix, panel, {x.enlarged, x.rows.stride}, tokens, first, count, errand, sums);
+#endif
+    multiply_lines<Line>(matrix, panel, x.rows, tokens, first / kStep, ceil_div(count, kStep), errand, sums);
   }
 
   static void decode(Matrix matrix, int64_t panel, int64_t k, int64_t count, float* square) {
@@ -162,7 +203,7 @@ struct Fp8Block : Fp8 {
     return Fp8::value(matrix, row, k) * scales[k / kBlock];
   }
 
-  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, Errand errand, float* sums) {
+  static void multiply(Matrix matrix, int64_t panel, Activations x, int64_t tokens, Errand errand, float* sums) {
     thread_local Scratch<> scratch;
     float* const partial = scratch.reserve(tokens * kPanel);
     std::fill_n(sums, tokens * kPanel, 0.f);
@@ -170,7 +211,7 @@ struct Fp8Block : Fp8 {
       const auto scales = scales_of(matrix, panel, block);
       const int64_t first = block * kBlock, depth = std::min(kBlock, matrix.inputs - first);
       const Errand part{errand.data + errand.bytes / blocks * block, errand.bytes / blocks};
-      multiply_lines<Line>(matrix, panel, x, tokens, first / kStep, ceil_div(depth, kStep), part, partial);
+      multiply_inputs(matrix, panel, x, tokens, first, depth, part, partial);
       for (int64_t i = 0; i < tokens * kPanel; i += kLanes)
         store(sums + i, fma(load(partial + i), load(&scales[i % kPanel]), load(sums + i)));
     }

@@ -80,7 +80,23 @@ struct Fp8Line : FloatLine {
   }
 };
 
-#if defined(LT_BF16_DOT)
+#if defined(LT_AVX2)
+
+// The same line, its bits moved straight into float32's, which takes Zen 3 little over half as long. The values are
+// smaller still, by kShortfall, and E4M3's subnormals stay subnormal.
+struct TinyFp8Line : Fp8Line {
+  static constexpr float kShortfall = 0x1p112f;
+
+  LT_INLINE void decode(int pair, Vec& low, Vec& high) const {
+    const Bits order = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x01000100 + 0x08800080;  // each code atop a Bf16Pair's half
+    const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(codes[pair]));
+    const Bits words = (Bits)((Shorts)_mm256_shuffle_epi8(twice, (__m256i)order) >> 4);
+    low = (Vec)(words << 16 & 0x87f00000);
+    high = (Vec)(words & 0x87f00000);
+  }
+};
+
+#elif defined(LT_BF16_DOT)
 
 // Two steps of depth at once, for the instruction that multiplies pairs of bf16. A "float" of x is such a pair too.
 struct Fp8PairLine {

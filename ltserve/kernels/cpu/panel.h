@@ -88,15 +88,17 @@ constexpr bool takes_one_pass(int64_t rows) { return rows * kPairs <= kTileRows;
 
 constexpr int kReadOnce = 0, kToL2 = 2, kToL1 = 3;  // prefetch hints
 
-// Whether to say, of lines that one row reads once, that they need not be kept. That leaves the rest of the step in
-// cache, which gains 4% on Zen 3; but Ice Lake then reads at little over half its speed.
-LT_INLINE bool hints_read_once() {
+LT_INLINE bool is_avx2_zen() {
 #if defined(LT_AVX2) && !defined(LT_EMULATED)
   return __builtin_cpu_is("amd");
 #else
   return false;
 #endif
 }
+
+// Whether to say, of lines that one row reads once, that they need not be kept. That leaves the rest of the step in
+// cache, which gains 4% on Zen 3; but Ice Lake then reads at little over half its speed.
+LT_INLINE bool hints_read_once() { return is_avx2_zen(); }
 
 struct Prefetch {
   const char* at;

@@ -90,7 +90,9 @@ LT_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
 LT_INLINE Vec widen(Halves h) {
   const Bits bits = __builtin_convertvector(h, Bits), magnitude = (bits & 0x7fff) << 13;
-  const Bits finite = (Bits)((Vec)magnitude * 0x1p112f);  // moves the exponent's bias, subnormals included
+  // No float32 here is subnormal, since a thread may be set to read those as zero.
+  const Vec subnormal = __builtin_convertvector((Ints)magnitude, Vec) * 0x1p-37f;
+  const Bits finite = magnitude < 0x400u << 13 ? (Bits)subnormal : magnitude + (112 << 23);
   return (Vec)((bits & 0x8000) << 16 | (magnitude >= 0x7c00u << 13 ? magnitude | 0x7f800000 : finite));
 }
 
