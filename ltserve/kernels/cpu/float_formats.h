@@ -163,8 +163,9 @@ struct Fp8 {
   static void multiply_inputs(Matrix matrix, int64_t panel, Activations x, int64_t tokens, int64_t first, int64_t count,
                               Errand errand, float* sums) {
 #if defined(LT_AVX2)
-    if (x.enlarged && keeps_subnormals())
-      return multiply_lines<TinyFp8Line>(matrix, panel, {x.enlarged, x.rows.stride}, tokens, first, count, errand, sums);
+    const Rows<const float> large{x.enlarged, x.rows.stride};
+    if (large.data && keeps_subnormals())
+      return multiply_lines<TinyFp8Line>(matrix, panel, large, tokens, first, count, errand, sums);
 #endif
     multiply_lines<Line>(matrix, panel, x.rows, tokens, first / kStep, ceil_div(count, kStep), errand, sums);
   }
