@@ -55,11 +55,15 @@ LT_INLINE void multiply_panel(Matrix weight, int64_t panel, Activations x, int64
 
   const float* const factors = factors_of(weight);
   const int64_t columns = columns_of(weight, panel), first = panel * kPanel;
+  Vec factor[kPanel / kLanes], shift[kPanel / kLanes];
   for (int64_t i = 0; i < columns; i += kLanes) {
-    const Vec factor = (factors ? load(factors + first + i) : splat(1)) * F::kFactor;
-    const Vec shift = bias ? load(bias + first + i, columns - i) : Vec{};
-    for (int64_t t = 0; t < tokens; ++t)
-      store(out(t) + first + i, fma(load(sums + t * kPanel + i), factor, shift), columns - i);
+    factor[i / kLanes] = (factors ? load(factors + first + i) : splat(1)) * F::kFactor;
+    shift[i / kLanes] = bias ? load(bias + first + i, columns - i) : Vec{};
+  }
+  for (int64_t t = 0; t < tokens; ++t) {  // rows lie far apart, so each is visited once
+    float* const row = out(t) + first;
+    for (int64_t i = 0; i < columns; i += kLanes)
+      store(row + i, fma(load(sums + t * kPanel + i), factor[i / kLanes], shift[i / kLanes]), columns - i);
   }
 }
 

@@ -20,15 +20,23 @@ constexpr int64_t kManyBf16Tokens = 96;
 template <class Line>
 constexpr int64_t kManyTokens = std::is_same_v<Line, Bf16Line> ? kManyBf16Tokens : 4 * kTileRows / kPairs;
 
+template <int Height>
+void interleave_strip(Rows<const float> x, int64_t height, int64_t depth, float* __restrict out) {
+  if constexpr (Height > 1)
+    if (height < Height) return interleave_strip<Height - 1>(x, height, depth, out);
+  for (int64_t k = 0; k < depth; ++k) {
+    LT_UNROLL for (int r = 0; r < Height; ++r) out[k * Height + r] = x[r][k];
+  }
+}
+
 // Each strip of rows becomes [depth][row], where its first row would have started.
 inline Rows<const float> interleave(Rows<const float> x, int64_t tokens, int64_t depth) {
   thread_local Scratch<> scratch;
   float* const out = scratch.reserve(tokens * depth);
   const Strips strips(tokens);
   parallel_for(strips.count, [=](int64_t i) {
-    const int64_t first = strips.first(i), height = strips.height(i);
-    for (int64_t r = 0; r < height; ++r)
-      for (int64_t k = 0; k < depth; ++k) out[first * depth + k * height + r] = x[first + r][k];
+    const int64_t first = strips.first(i);
+    interleave_strip<kTileRows>(x.from(first), strips.height(i), depth, out + first * depth);
   });
   return {out, depth};
 }
