@@ -71,7 +71,7 @@ def _compare(served: Iterator[Tensor], exact: Iterator[Tensor], targets: tuple[T
     loss, exact_loss, divergence, agreement = (totals / sum(map(len, targets))).tolist()
     return {
         "perplexity": f"{math.exp(loss):.3f}; the 16-bit model's is {math.exp(exact_loss):.3f}",
-        "KL divergence": f"{divergence:.5f}",
+        "KL divergence": f"{max(divergence, 0.0):.5f}",  # rounding can leave it just below zero
         "top-1 agreement": f"{agreement:.2%}",
     }
 
