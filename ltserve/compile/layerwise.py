@@ -27,6 +27,7 @@ WINDOW = 512  # tokens
 LEAST_TOKENS = 64
 _COMMON_TOKENS = 8192  # vocabularies list the commonest first
 _PRIOR_TOKENS = 16
+_DOUBT = 4  # by trial on SmolLM2-135M, where it helps with 3,000 tokens and with 24,000
 MAX_CHARACTERS = 2 << 20  # read from the start of a text
 
 
@@ -109,7 +110,7 @@ def moments(model: LanguageModel, sequences: list[Tensor], *, whole: bool) -> It
         new = second(inputs[0]) if isinstance(layer, Linear) else of_experts(inputs[0], inputs[1], layer)
         sums[layer] = sums.get(layer, 0) + new
 
-    run = Pass(model, sequences)
+    run, tokens = Pass(model, sequences), sum(map(len, sequences))
     for block in model.blocks:
         hooks = [layer.register_forward_pre_hook(record) for layer in linear_layers(block)]
         run.advance(block)
@@ -118,5 +119,7 @@ def moments(model: LanguageModel, sequences: list[Tensor], *, whole: bool) -> It
         for layer, total in sums.items():
             if not total.isfinite().all():
                 raise LtserveError(f"the inputs of {layer.weight.spec.parts[0].name} overflow on the sample text")
+            if whole:  # few tokens show correlations that are mere chance, and rounding to suit those does harm
+                total.diagonal(dim1=-2, dim2=-1).mul_(1 + _DOUBT * total.shape[-1] / tokens)
             yield from zip(layer.weight.spec.matrices, [total] if isinstance(layer, Linear) else total, strict=True)
         sums.clear()
