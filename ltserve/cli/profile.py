@@ -31,7 +31,7 @@ from ltserve.profiling.report import Report
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import Spread
 from ltserve.spec.memory import Reading
-from ltserve.spec.options import BuildSpec, EngineOptions
+from ltserve.spec.options import SIXTEEN_BIT, BuildSpec, EngineOptions
 from ltserve.spec.scale import RankJob, Rehearsal
 from ltserve.spec.training import MAX_RANK
 
@@ -149,7 +149,7 @@ def _job(spec: BuildSpec, options: EngineOptions, work: Workload, measure: bool)
     shape, tokens = builds.shape(spec), work.train_tokens or 0
     if tokens > shape.context_length:
         raise LtserveError(f"--train-tokens is {tokens}, and the context is {shape.context_length}")
-    if work.full and shape.quant != "bf16":
+    if work.full and shape.quant not in SIXTEEN_BIT:
         raise LtserveError(f"--full needs 16-bit weights, and these would be {shape.quant}")
     assert work.spread
     launch.check_size(shape.layout, work.spread)

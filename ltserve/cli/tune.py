@@ -23,7 +23,7 @@ from ltserve.package.reader import language_model
 from ltserve.profiling import capacity
 from ltserve.profiling.shape import Shape
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.options import EngineOptions
+from ltserve.spec.options import SIXTEEN_BIT, EngineOptions
 from ltserve.spec.request import Adapter
 from ltserve.spec.scale import RankJob, Replication, Tuning
 from ltserve.spec.training import MAX_RANK, Method, Optimizer, Rewards, Schedule, Settings
@@ -39,8 +39,6 @@ class _Sizes(Struct):
     """Enough of a config.json to check data before anything is compiled."""
 
     vocab_size: int = 2**31
-    max_position_embeddings: int = 2**31
-    n_positions: int = 2**31  # GPT-2's
 
 
 def _file(help: str) -> typer.models.OptionInfo:
@@ -155,10 +153,10 @@ def lt_tune(
     sampling = samples or SAMPLES, max_tokens or MAX_TOKENS, updates or 1, CLIP
     rewards = Rewards(scorer.digest, *sampling) if scorer else None
     brief = Brief(data, validation, method, settings, seed, began, start, rewards=rewards)
-    files = builds.text_files(spec)
+    files, context = builds.text_files(spec)
     sizes = read_json(files, "config.json", _Sizes)
     text = TextModel(files, sizes.vocab_size, TemplateChoice.read(chat_template, template_date))
-    examples = local.read(brief, text, min(sizes.max_position_embeddings, sizes.n_positions))
+    examples = local.read(brief, text, context)
     if dry_run or not output:
         local.show_masks(examples, text)
         return
@@ -199,7 +197,7 @@ def _check_together(given: dict[str, Any], spreads: bool) -> None:
         refuse(["dropout"], "would make GRPO's trainer differ from its sampler")
     if given["full"]:
         refuse(("adapter", *recipes.ADAPTER_SETTINGS), "is for an adapter, and --full trains none")
-        refuse(["quant"] * (given["quant"] != "bf16"), "cannot go with --full; quantize the result with lt-compile")
+        refuse(["quant"] * (given["quant"] not in SIXTEEN_BIT), "cannot go with --full; quantize the result with lt-compile")
     if lighthouse := given["lighthouse"]:
         refuse(["early_stopping_patience"], "needs every checkpoint, and a replica misses those made while it is away")
         if not re.fullmatch(r"(http://)?([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", lighthouse, re.ASCII):

@@ -18,6 +18,7 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildJob, BuildSpec, CheckJob, OutlineJob
 from ltserve.spec.step import Refusal
 from ltserve.spec.target import CPU
+from ltserve.text.files import read_json
 
 _CLEAN_UP_SECONDS = 30
 _ENVIRONMENT = {
@@ -27,6 +28,13 @@ _ENVIRONMENT = {
 }
 
 log = logging.getLogger("ltserve")
+
+
+class _Context(msgspec.Struct):
+    """The keys under which a config.json gives its context length."""
+
+    max_position_embeddings: int = 2**31
+    n_positions: int = 2**31  # GPT-2's
 
 
 def compile_to(spec: BuildSpec, output: Path) -> None:
@@ -128,16 +136,18 @@ def outline(specs: list[BuildSpec]) -> list[Shape | str]:
         return msgspec.msgpack.decode(file.read(), type=list[Shape | str])
 
 
-def text_files(spec: BuildSpec) -> dict[str, bytes]:
-    """The config, tokenizer and template. Only a `model.py` is compiled to find them."""
+def text_files(spec: BuildSpec) -> tuple[dict[str, bytes], int]:
+    """The config, tokenizer and template, with the context length. Only a `model.py` is compiled to find them."""
     kind = sources.kind_of(spec)
     if kind in ("package", "program"):
-        package = open_any(Path(spec.model)) if kind == "package" else obtain(spec)
-        return language_model(package, "fine-tuning").text_files()
+        package = language_model(open_any(Path(spec.model)) if kind == "package" else obtain(spec), "fine-tuning")
+        return package.text_files(), package.manifest.context_length
     folder = Path(spec.model)
     if kind == "hub":
         folder = sources.hub_folder(spec.model, sources.hub_commit(spec.model, spec.revision), [*sources.TEXT_FILES])
-    return {name: (folder / name).read_bytes() for name in sources.TEXT_FILES if (folder / name).is_file()}
+    files = {name: (folder / name).read_bytes() for name in sources.TEXT_FILES if (folder / name).is_file()}
+    config = read_json(files, "config.json", _Context)
+    return files, min(config.max_position_embeddings, config.n_positions)
 
 
 def _release_digest() -> str:

@@ -14,13 +14,15 @@ from ltserve.spec.options import BuildSpec
 
 Kind = Literal["package", "program", "folder", "hub"]
 
+TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
 TEXT_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    TEMPLATE,
+    TOOL_TEMPLATE,
     "chat_template.json",
     "hf_quant_config.json",
     "modules.json",

@@ -8,8 +8,8 @@ from msgspec import Struct
 from ltserve.spec.layout import Cluster, Layout
 from ltserve.spec.target import DeviceChoice, Precision
 
-Quant = Literal["bf16", "int8", "fp8", "fp8-block", "nvfp4", "mxfp4"]
-FOUR_BIT = ("nvfp4", "mxfp4")
+Quant = Literal["bf16", "f16", "int8", "fp8", "fp8-block", "nvfp4", "mxfp4"]
+SIXTEEN_BIT, FOUR_BIT = ("bf16", "f16"), ("nvfp4", "mxfp4")
 KvDtype = Literal["auto", "fp8"]
 Speculation = Literal["ngram"]
 MetricsPrefix = Literal["ltserve", "vllm"]
