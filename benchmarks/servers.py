@@ -4,6 +4,7 @@ import contextlib
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +13,11 @@ from pathlib import Path
 def running(package: str, *options: str) -> Iterator[tuple[str, str]]:
     """Yields its HTTP and gRPC addresses. The model is named `m`."""
     command = [Path(sys.executable).with_name("lt-serve"), package, "--port", "0", "--grpc-port", "0", *options]
-    with subprocess.Popen([*command, "--served-model-name", "m"], stderr=subprocess.PIPE, text=True) as process:
+    command += ["--served-model-name", "m"]
+    with (
+        tempfile.TemporaryDirectory() as data,
+        subprocess.Popen([*command, "--data-dir", data], stderr=subprocess.PIPE, text=True) as process,
+    ):
         try:
             for line in process.stderr:
                 if found := re.search(r"http://(\S+), and gRPC at (\S+)", line):

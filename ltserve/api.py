@@ -66,9 +66,8 @@ def load(
         raise LtserveError(f"an option is not valid: {error}") from None
     if (threads is not None and not 1 <= threads <= 1024) or (max_model_len is not None and max_model_len < 2):
         raise LtserveError("threads must be 1 to 1024, and max_model_len 2 or more")
-    hosting = Hosting(
-        [spec.model], ServerOptions(adapters={name: Path(path) for name, path in (adapters or {}).items()})
-    )
+    folders = {name: Path(path) for name, path in (adapters or {}).items()}
+    hosting = Hosting([spec.model], ServerOptions(adapters=folders), temporary=True)
     if not isinstance(package := builds.obtain(spec), Package):
         raise LtserveError(f"{spec.model} is a tensor model; load its package with torch._inductor.aoti_load_package")
     if max_model_len and package.manifest.kind != "language":

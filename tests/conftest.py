@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 
 # Tests leave the user's cache alone, and keep their own between runs, since the kernels take a while to build.
 os.environ["LT_CACHE_DIR"] = str(ROOT / ".test_cache")
+os.environ["XDG_DATA_HOME"] = (_data_home := tempfile.TemporaryDirectory()).name
 os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
 
 

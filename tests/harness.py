@@ -140,9 +140,10 @@ class Server:
 def serving(model, *args, env=None, wait=True, launcher=(BIN / "lt-serve",)):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with tempfile.NamedTemporaryFile() as log:
+    with tempfile.NamedTemporaryFile() as log, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as data_home:
         argv = [*launcher, model, "--port", str(port), "--grpc-port", "0", *map(str, args)]
-        process = subprocess.Popen(argv, stdout=log, stderr=log, env=os.environ | (env or {}))
+        env = os.environ | {"XDG_DATA_HOME": data_home} | (env or {})
+        process = subprocess.Popen(argv, stdout=log, stderr=log, env=env)
         server = Server(process, f"http://127.0.0.1:{port}", Path(log.name))
         try:
             if wait:

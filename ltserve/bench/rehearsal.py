@@ -49,7 +49,7 @@ async def rehearse(package: Package, options: EngineOptions, work: Workload) -> 
         arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
         adapters = _write_adapters(package, options.max_lora_rank, work.adapters, folder)
         arguments += (f"--adapter={name}={folder / name}" for name in adapters)
-        with _serving([package.name, *arguments], key) as process:
+        with _serving([package.name, f"--data-dir={folder / 'data'}", *arguments], key) as process:
             async with Server(f"http://127.0.0.1:{port}", key, proxies=False) as server:
                 try:
                     await asyncio.wait_for(_await_health(server, process), ANSWER_SECONDS)

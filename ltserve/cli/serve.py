@@ -99,7 +99,16 @@ def lt_serve(
     template_date: command.TemplateDate = None,
     api_key: Annotated[str | None, typer.Option(help="Require this bearer token.")] = None,
     admin_key: Annotated[str | None, typer.Option(help="Only this token may train or change adapters.")] = None,
-    data_dir: Annotated[Path | None, typer.Option(file_okay=False, help="Keeps files, jobs and adapters.")] = None,
+    allowed_origins: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN,...", help="Let web pages from these origins call the server.")
+    ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="Answer to these host names too, as behind a proxy.")
+    ] = None,
+    data_dir: Annotated[
+        Path | None,
+        typer.Option(file_okay=False, help="Keeps files, jobs and adapters. By default, in the user's data directory."),
+    ] = None,
     max_disk: Annotated[
         int | None, typer.Option(parser=command.size, metavar="SIZE", help="For the data folder; more gets 507.")
     ] = None,
@@ -108,8 +117,8 @@ def lt_serve(
     keep_responses: Annotated[float, _span("DAYS", "Delete stored responses after so long.")] = _SERVER.keep_responses,
     adapter: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="Serve a PEFT adapter.")] = None,
     adapter_dir: Annotated[
-        Path | None,
-        typer.Option(exists=True, file_okay=False, help="For adapters to load live, and for names. Replicas share it."),
+        str | None,  # not a Path, which Click would look for on a mount that may hang
+        typer.Option(metavar="DIRECTORY", help="For adapters to load live, and for names. Replicas share it."),
     ] = None,
     allow_base_mismatch: command.AllowBaseMismatch = False,
     max_adapters: command.MaxAdapters = None,
@@ -192,7 +201,7 @@ def lt_serve(
         admin_key,
         data_dir,
         _adapters(adapter or []),
-        adapter_dir,
+        Path(adapter_dir).absolute() if adapter_dir else None,
         allow_base_mismatch,
         grpc_port,
         ssl_certfile,
@@ -205,6 +214,8 @@ def lt_serve(
         keep_files,
         keep_checkpoints,
         keep_responses,
+        allowed_origins or [],
+        allowed_hosts or [],
     )
     listener = _listen(host, port)
     started: Future[list[runtimes.Runtime]] = Future()

@@ -27,6 +27,7 @@ from ltserve.spec.options import SIXTEEN_BIT, EngineOptions
 from ltserve.spec.request import Adapter
 from ltserve.spec.scale import RankJob, Replication, Tuning
 from ltserve.spec.training import MAX_RANK, Method, Optimizer, Rewards, Schedule, Settings
+from ltserve.text.compatibility import check_adapter
 from ltserve.text.files import read_json
 from ltserve.text.model import TemplateChoice, TextModel
 from ltserve.text.scorer import Scorer
@@ -72,7 +73,10 @@ def lt_tune(
     alpha: Annotated[str | None, _auto("Twice the rank.")] = None,
     dropout: Annotated[str | None, _auto("0.")] = None,
     target_modules: Annotated[str | None, typer.Option(metavar="A,B", help="By default all but routers.")] = None,
-    max_length: Annotated[str | None, _auto("Longer examples are cut to this many tokens.")] = None,
+    max_length: Annotated[str | None, _auto("Cut longer examples to this many tokens. By default none is cut.")] = None,
+    allow_empty_answers: Annotated[
+        bool, typer.Option("--allow-empty-answers", help="Train on empty answers, in place of refusing them.")
+    ] = False,
     warmup_steps: Annotated[str | None, _auto("A twentieth of the steps.")] = None,
     schedule: Annotated[Schedule | None, typer.Option(help="By default linear.")] = None,
     optimizer: Annotated[Optimizer | None, typer.Option(help="By default adamw.")] = None,
@@ -132,7 +136,7 @@ def lt_tune(
     start_files = AdapterFiles.read(adapter) if adapter else None
     start = Adapter(start_files.digest, str(adapter.absolute())) if adapter and start_files else None
     began = local.began(None if overwrite else output)
-    source = adapter or (full and Path(model))
+    source = adapter or ((full or (output and output.resolve() == Path(model).resolve())) and Path(model))
     if output and source and source.exists() and source.resolve().is_relative_to(output.resolve()):
         raise LtserveError(f"the result could replace {source}, which it starts from; choose another folder for -o")
 
@@ -152,7 +156,8 @@ def lt_tune(
     scorer = Scorer(reward, REWARD_SECONDS, "reward") if reward else None
     sampling = samples or SAMPLES, max_tokens or MAX_TOKENS, updates or 1, CLIP
     rewards = Rewards(scorer.digest, *sampling) if scorer else None
-    brief = Brief(data, validation, method, settings, seed, began, start, rewards=rewards)
+    own = start_files.templates if start_files and not chat_template else {}
+    brief = Brief(data, validation, method, settings, seed, began, start, rewards=rewards, templates=own)
     files, context = builds.text_files(spec)
     sizes = read_json(files, "config.json", _Sizes)
     text = TextModel(files, sizes.vocab_size, TemplateChoice.read(chat_template, template_date))
@@ -165,8 +170,11 @@ def lt_tune(
     native = package.native()
     builds.announce(spec, package)
     lora = start_files.decode(native.projections) if start_files else None
-    if lora and not allow_base_mismatch:
+    if start_files and lora and not allow_base_mismatch:
         lora.check_base(package.manifest.weights_digest)
+        check_adapter(start_files, package.manifest.name, files)
+    if package.manifest.context_length != context:  # a config.json may leave it to the architecture's default
+        examples = local.read(brief, text, package.manifest.context_length)
     memory = capacity.for_training_alone(Shape.of(package.manifest, native)) if train_memory is None else train_memory
     options = EngineOptions(threads, train_memory=memory, train_precision=train_precision)
     if rewards:
@@ -197,7 +205,10 @@ def _check_together(given: dict[str, Any], spreads: bool) -> None:
         refuse(["dropout"], "would make GRPO's trainer differ from its sampler")
     if given["full"]:
         refuse(("adapter", *recipes.ADAPTER_SETTINGS), "is for an adapter, and --full trains none")
-        refuse(["quant"] * (given["quant"] not in SIXTEEN_BIT), "cannot go with --full; quantize the result with lt-compile")
+        refuse(
+            ["quant"] * (given["quant"] not in SIXTEEN_BIT),
+            "cannot go with --full; quantize the result with lt-compile",
+        )
     if lighthouse := given["lighthouse"]:
         refuse(["early_stopping_patience"], "needs every checkpoint, and a replica misses those made while it is away")
         if not re.fullmatch(r"(http://)?([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", lighthouse, re.ASCII):

@@ -9,8 +9,10 @@ from ltserve.host.files import digest
 from ltserve.models.checkpoint import Store, set_store, store_of
 from ltserve.models.language_model import LanguageModel, linear_layers
 from ltserve.package.adapter import AdapterFiles, Factors
+from ltserve.package.sources import TOOL_TEMPLATE
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
+from ltserve.text.compatibility import check_adapter
 
 
 def apply(model: LanguageModel, spec: BuildSpec) -> None:
@@ -30,6 +32,7 @@ class MergedStore:
         lora = files.decode(model.projections)
         if not any_base:
             lora.check_base(store.weights_digest)
+            check_adapter(files, store.name, store.files)
         self._factors: dict[str, Factors] = {}
         for projection, parts in (each for layer in linear_layers(model.blocks) for each in layer.adaptable().items()):
             if pair := lora.factors.get(projection.name):
@@ -37,6 +40,9 @@ class MergedStore:
                 for i, (part, b) in enumerate(zip(parts, pair.b.reshape(len(parts), -1, pair.rank), strict=True)):
                     self._factors[part.name] = Factors(a[i // projection.runs], b, pair.scale)
         self.name, self.files = store.name, store.files
+        if files.templates:  # the merged model has learnt the adapter's template
+            self.files = {name: data for name, data in store.files.items() if name != TOOL_TEMPLATE}
+            self.files |= {name: text.encode() for name, text in files.templates.items()}
         self.kv_dtype, self.calibration = store.kv_dtype, store.calibration
         self.origin = f"adapter {files.digest} merged into {store.origin}"
         self.weights_digest = digest(store.weights_digest, files.digest)

@@ -14,15 +14,17 @@ from rich import progress as bars
 from rich.console import Console
 
 from ltserve.engine.engine import Engine
-from ltserve.host.files import atomic_write, own_folder
+from ltserve.host.files import atomic_write, own_folder, write_files
 from ltserve.host.tasks import race
 from ltserve.jobs.plan import Brief, Data, Plan
 from ltserve.jobs.progress import NAME, Progress, Step, Validation
 from ltserve.jobs.run import OtherJob, Run
-from ltserve.package.adapter import AdapterFiles
-from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS, TEXT_FILES, WEIGHTS
+from ltserve.package.adapter import TOKENIZER_FILES, AdapterFiles
+from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS, TEMPLATE, TEXT_FILES, WEIGHTS
+from ltserve.package.templates import TEMPLATE_SOURCES
 from ltserve.spec.errors import LtserveError
 from ltserve.text.model import TextModel
+from ltserve.text.tokenizer import tokenizer_for_export
 
 SHOWN_EXAMPLES = 3
 CONFIG = "config.json"
@@ -89,8 +91,9 @@ def _open(start: Callable[[Path], Run], folder: Path, overwrite: bool) -> Run:
         run = start(folder)
     except OtherJob as error:
         raise LtserveError(f"{error}; choose another folder, or pass --overwrite") from None
-    there = [name for name in (WEIGHTS, *TEXT_FILES) if (folder / name).exists()]
-    if run.plan.recipe.full and there and not (overwrite or run.progress.step):
+    replaced = (WEIGHTS, *TEXT_FILES) if run.plan.recipe.full else (*TEMPLATE_SOURCES, *TOKENIZER_FILES)
+    there = [name for name in replaced if (folder / name).exists()]
+    if there and not (overwrite or run.progress.step):
         raise LtserveError(f"{folder} already holds a model's {there[0]}; choose another folder, or pass --overwrite")
     run.progress.save(folder)
     return run
@@ -143,7 +146,7 @@ def _finish(run: Run, folder: Path) -> str:
     if recipe.full:
         _copy_model(run.checkpoint(run.result), folder)
     else:
-        AdapterFiles.read(run.checkpoint(run.result)).write(folder)
+        _copy_adapter(run, folder)
     with atomic_write(folder / "metrics.csv") as file:
         file.write(progress.table(rewarded=rewarded))
     plot(progress, folder / ("reward.png" if rewarded else "loss.png"), rewarded=rewarded)
@@ -156,6 +159,17 @@ def _finish(run: Run, folder: Path) -> str:
         f"Wrote the {'model' if recipe.full else 'adapter'} of step {run.result} to {folder}: "
         f"{progress.tokens} tokens in {seconds:.1f} s, {progress.tokens / seconds:.0f} tokens/s"
     )
+
+
+def _copy_adapter(run: Run, folder: Path) -> None:
+    """In place of any earlier result, and with the tokenizer, so that transformers opens the folder as it is."""
+    files = tokenizer_for_export(run.plan.basis.files)
+    if template := run.plan.data.template:
+        files[TEMPLATE] = template.encode()
+    files |= AdapterFiles.read(run.checkpoint(run.result)).contents
+    for name in {*TEMPLATE_SOURCES, *TOKENIZER_FILES} - files.keys():
+        (folder / name).unlink(missing_ok=True)
+    write_files(folder, files)
 
 
 def _copy_model(checkpoint: Path, folder: Path) -> None:

@@ -24,7 +24,7 @@ from ltserve.spec.layout import Spread
 from ltserve.spec.request import Adapter
 from ltserve.spec.training import Begin, Method, Recipe, Rewards, Row, Settings
 from ltserve.text import dataset
-from ltserve.text.dataset import Dataset, Example
+from ltserve.text.dataset import Dataset, Example, Rules
 from ltserve.text.model import TextModel
 
 TRAINING, VALIDATION = "the training file", "the validation file"
@@ -49,6 +49,7 @@ class Brief:
     start: Adapter | None = None
     full: bool = False
     rewards: Rewards | None = None
+    templates: Mapping[str, str] = field(default_factory=dict)  # of the adapter to start from, in place of the base's
 
 
 @dataclass(frozen=True)
@@ -71,21 +72,30 @@ class Basis:
 class Data:
     training: Dataset
     validation: Dataset | None
+    template: str | None  # the chat template that made the examples
 
     @classmethod
-    def read(cls, brief: Brief, text: TextModel, context: int, stop: threading.Event) -> "Data":
-        if brief.settings.early_stopping_patience and not brief.validation:
+    def read(
+        cls, brief: Brief, text: TextModel, context: int, stop: threading.Event, accepted: Recipe | None = None
+    ) -> "Data":
+        """A job that was `accepted` earlier goes on with the examples that it had then."""
+        settings = brief.settings
+        if settings.early_stopping_patience and not brief.validation:
             raise LtserveError("early stopping needs a validation file")
-        labeller, length = text.labeller(brief.began), recipes.max_length(brief.settings, context)
+        labeller = text.labeller(brief.began, context, brief.templates)
+        length = accepted.max_length if accepted else recipes.max_length(settings, context)
+        lenient = Rules(length, bool(accepted or settings.max_length), True, True)  # validation teaches nothing
+        rules = lenient if accepted else Rules(length, lenient.cut, bool(settings.allow_empty_answers))
 
-        def read(path: Path, title: str, method: Method | None) -> Dataset:
+        def read(path: Path, title: str, method: Method | None, rules: Rules) -> Dataset:
             try:
-                return dataset.read(path, title, labeller, method, length, stop)
+                return dataset.read(path, title, labeller, method, rules, stop)
             except LtserveError as error:
                 raise DataFault(str(error), title) from None
 
-        training = read(brief.training, TRAINING, brief.method)
-        return cls(training, read(brief.validation, VALIDATION, training.method) if brief.validation else None)
+        training = read(brief.training, TRAINING, brief.method, rules)
+        validation = read(brief.validation, VALIDATION, training.method, lenient) if brief.validation else None
+        return cls(training, validation, labeller.template.source if labeller.template else None)
 
     def longest(self, rewards: Rewards) -> int:
         """Of the prompts, with its sample."""
@@ -148,7 +158,10 @@ class Plan:
         for sequence in (sequence for example in training + held_out for sequence in example):
             tokens.update(b"%d %d " % (len(sequence.tokens), len(sequence.labels)))
             tokens.update(sequence.tokens + sequence.labels)
-        settled = msgspec.structs.replace(self.record, base_name="")
+        # Stored progress knows an automatic max_length by this value. The tokens tell whether anything was cut.
+        length = brief.settings.max_length or min(self.recipe.max_length, 4096)
+        settings = self.record.settings | {"max_length": length}
+        settled = msgspec.structs.replace(self.record, base_name="", settings=settings)
         self.identity = digest(msgspec.json.encode(settled), tokens.digest(), basis.calibration or "")
 
     def chosen(self, step: int) -> list[int]:

@@ -15,7 +15,6 @@ from ltserve.text.files import read_json
 T = TypeVar("T")
 
 RANK = 8
-MAX_LENGTH = 4096
 ENOUGH_STEPS = 128  # below this, a job gets smaller batches and then more epochs
 MAX_CHECKPOINTS = 1000
 MAX_STEPS = 1_000_000
@@ -36,7 +35,7 @@ ADAPTER_SETTINGS = "rank", "alpha", "dropout", "target_modules"
 def max_length(settings: Settings, context: int) -> int:
     if (settings.max_length or 0) > context:
         raise LtserveError(f"max_length is {settings.max_length}, and the model's context is {context}")
-    return settings.max_length or min(context, MAX_LENGTH)
+    return settings.max_length or context
 
 
 def shape(

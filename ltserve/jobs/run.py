@@ -14,10 +14,12 @@ from typing import Any, Protocol
 import msgspec
 from msgspec.structs import replace
 
+from ltserve.host.files import write_files
 from ltserve.host.tasks import race
 from ltserve.jobs import recipes
 from ltserve.jobs.plan import Plan
 from ltserve.jobs.progress import Progress, Step, Validation
+from ltserve.package.sources import TEMPLATE
 from ltserve.profiling.budget import Job
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import Begin, Feed, Order, Outcome, Row, SaveResult, SaveState, Update
@@ -213,6 +215,8 @@ class Run:
         if not self.plan.data.validation:  # nothing has run since the update, which may have wrecked the model
             await self._try_out()
         record = msgspec.json.encode(replace(self.plan.record, steps=step)).decode()
+        if template := self.plan.data.template:  # first, since the result's config marks its folder as whole
+            await asyncio.to_thread(write_files, self.checkpoint(step), {TEMPLATE: template.encode()})
         await self._order(SaveResult(str(self.checkpoint(step)), record))
         self.progress.checkpoints.append(step)
         await listener.checkpointed(self.progress, self.checkpoint(step))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ltserve.host.files import atomic_write
+from ltserve.host.files import atomic_write, write_files
 from ltserve.models.checkpoint import Checkpoint, store_of
 from ltserve.models.converted import ConvertedStore
 from ltserve.package import sources
@@ -42,12 +42,9 @@ class Result:
         folder.mkdir(parents=True, exist_ok=True)
         write_floats(folder / sources.WEIGHTS, shapes, tensors, {"format": "pt", "ltserve": record})
         config = {name: value for name, value in self._checkpoint.config.items() if name != "torch_dtype"}
-        files = {name: data for name, data in self._store.files.items() if name != "config.json" and "/" not in name}
-        for name, data in (
-            files | {"config.json": json.dumps(config | {"dtype": "float32"}, indent=2).encode()}
-        ).items():
-            with atomic_write(folder / name) as file:
-                file.write(data)
+        others = "config.json", sources.TEMPLATE  # the job has written the template that it trained with
+        files = {name: data for name, data in self._store.files.items() if name not in others and "/" not in name}
+        write_files(folder, files | {"config.json": json.dumps(config | {"dtype": "float32"}, indent=2).encode()})
 
 
 def write_floats(

@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,16 +15,26 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ltserve.host.files import atomic_write, digest
+from ltserve.host.files import digest, write_files
 from ltserve.package.lora_config import LoraConfig
 from ltserve.package.manifest import Projection
-from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS
+from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS, TEMPLATE, TOOL_TEMPLATE
+from ltserve.package.templates import TEMPLATE_SOURCES, find_templates
 from ltserve.spec.errors import LtserveError, some
 from ltserve.spec.request import Adapter
 
 RECORD_FORMAT = 1
 _RECORD_KEY = "ltserve"  # the only one in the metadata: safetensors writes several in a random order
-_LIMITS = {ADAPTER: 1 << 20, ADAPTER_WEIGHTS: 4 << 30}
+STORED_FILES = ADAPTER, ADAPTER_WEIGHTS, TEMPLATE, TOOL_TEMPLATE
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+)
+FILE_LIMITS = {ADAPTER: 1 << 20, ADAPTER_WEIGHTS: 4 << 30}
+FILE_LIMITS |= dict.fromkeys(TEMPLATE_SOURCES, 1 << 20) | dict.fromkeys(TOKENIZER_FILES, 256 << 20)
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -91,10 +103,12 @@ def other_base(theirs: str, ours: str) -> str:
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    """An adapter's two files, read once: what is checked is then what is used, whatever happens to the folder."""
+    """An adapter's files, read once: what is checked is then what is used, whatever happens to the folder."""
 
     config: bytes
     weights: bytes
+    templates: Mapping[str, str] = field(default_factory=dict)  # its own chat templates, by file name
+    tokenizer: Mapping[str, bytes] = field(default_factory=dict)  # only to compare with the base's; it is not stored
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -102,12 +116,17 @@ class AdapterFiles:
             raise LtserveError(
                 f"{folder} has only adapter_model.bin, a pickle, which we do not load; save as safetensors"
             )
-        for name, limit in _LIMITS.items():
+        for name in ADAPTER, ADAPTER_WEIGHTS:
             if not (folder / name).is_file():
                 raise LtserveError(f"{folder} is not a PEFT adapter: it has no {name}")
-            if (size := (folder / name).stat().st_size) > limit:
-                raise LtserveError(f"{folder / name} has {size} bytes; the limit is {limit}")
-        return cls((folder / ADAPTER).read_bytes(), (folder / ADAPTER_WEIGHTS).read_bytes())
+        files = {}
+        for name, limit in FILE_LIMITS.items():
+            if (path := folder / name).is_file():
+                if (size := path.stat().st_size) > limit:
+                    raise LtserveError(f"{path} has {size} bytes; the limit is {limit}")
+                files[name] = path.read_bytes()
+        tokenizer = {name: files[name] for name in TOKENIZER_FILES if name in files}
+        return cls(files[ADAPTER], files[ADAPTER_WEIGHTS], find_templates(files), tokenizer)
 
     @classmethod
     def of(cls, adapter: Adapter) -> Self:
@@ -115,6 +134,13 @@ class AdapterFiles:
         if files.digest != adapter.digest:
             raise LtserveError(f"the adapter in {adapter.folder} has changed on disk; load it again")
         return files
+
+    @classmethod
+    def intact(cls, adapter: Adapter) -> Self | None:
+        """Its files, unless they are damaged or missing."""
+        with suppress(LtserveError, OSError):
+            return cls.of(adapter)
+        return None
 
     @classmethod
     def encode(cls, lora: Lora) -> Self:
@@ -134,14 +160,16 @@ class AdapterFiles:
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.config, self.weights)
+        return digest(self.config, self.weights, *chain.from_iterable(sorted(self.templates.items())))
+
+    @property
+    def contents(self) -> dict[str, bytes]:
+        """What is stored, by file name. The config comes last, so a new folder is an adapter only once it is whole."""
+        templates = {name: text.encode() for name, text in self.templates.items()}
+        return templates | {ADAPTER_WEIGHTS: self.weights, ADAPTER: self.config}
 
     def write(self, folder: Path) -> None:
-        """The config comes last, so a new folder is an adapter only once it is whole."""
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, data in (ADAPTER_WEIGHTS, self.weights), (ADAPTER, self.config):
-            with atomic_write(folder / name) as file:
-                file.write(data)
+        write_files(folder, self.contents)
 
     def decode(self, projections: Sequence[Projection]) -> Lora:
         config = LoraConfig.decode(self.config)
@@ -169,14 +197,15 @@ class AdapterFiles:
             if projection.kind == "experts":
                 a, b = a.reshape(experts, rank, -1), b.reshape(-1, rank, experts).transpose(2, 0, 1)
             factors[name] = Factors(a, b, config.scale(name))
-        if (record := self._record()) and record.tensors_digest != _digest_of(factors):
+        if (record := self.record) and record.tensors_digest != _digest_of(factors):
             raise LtserveError(
                 f"the tensors in {ADAPTER_WEIGHTS} are not those that were trained: it is damaged, or half copied. "
                 f"If you have changed them, save them without the metadata key {_RECORD_KEY!r}"
             )
         return Lora(config, factors, record)
 
-    def _record(self) -> Record | None:
+    @cached_property
+    def record(self) -> Record | None:
         header = msgspec.json.decode(self.weights[8 : 8 + int.from_bytes(self.weights[:8], "little")])
         if (text := (header.get("__metadata__") or {}).get(_RECORD_KEY)) is None:
             return None

@@ -27,6 +27,7 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import Measure
 from ltserve.spec.scale import RankJob, RankOrder, Rehearsal, Tuning
 from ltserve.spec.training import MAX_RANK, Begin, End, Feed, Outcome, Row, Settings, Update
+from ltserve.text.compatibility import check_adapter
 from ltserve.text.model import TemplateChoice, TextModel
 
 _orders = msgspec.msgpack.Decoder(RankOrder)
@@ -108,13 +109,14 @@ def _tune(job: RankJob, source: Source, crew: Crew) -> str:
     task, shape, store = job.task, source.shape, source.store
     assert isinstance(task, Tuning)
     files = Path(task.training), Path(task.validation) if task.validation else None
-    brief = Brief(*files, task.method, task.settings, task.seed, task.began, task.start, full=job.full)
+    start_files = AdapterFiles.of(task.start) if task.start else None
+    own = start_files.templates if start_files and not task.chat_template else {}
+    brief = Brief(*files, task.method, task.settings, task.seed, task.began, task.start, job.full, templates=own)
     template = TemplateChoice.read(Path(task.chat_template) if task.chat_template else None, task.template_date)
-    if template.source is not None:  # a whole model is saved with the template that it has learnt
-        store.files["chat_template.jinja"] = template.source.encode()
     data = local.read(brief, TextModel(store.files, shape.vocab_size, template), shape.context_length)
-    if task.start and not task.allow_base_mismatch:
-        AdapterFiles.of(task.start).decode(shape.projections).check_base(store.weights_digest)
+    if start_files and not task.allow_base_mismatch:
+        start_files.decode(shape.projections).check_base(store.weights_digest)
+        check_adapter(start_files, store.name, store.files)
     plan = Plan(brief, data, Basis(shape, store.weights_digest, store.calibration, store.files, job.spread), MAX_RANK)
 
     def start(folder: Path) -> Run:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -48,7 +48,7 @@ class Catalog:
         self,
         runtimes: Sequence[Runtime],
         sources: Sequence[str],
-        store: Store,
+        open_store: Callable[[str], Store],
         template: TemplateChoice,
         options: ServerOptions,
     ) -> None:
@@ -69,11 +69,11 @@ class Catalog:
                     else Predictor(name, runtime, offload)
                 )
             elif self.workspace:
-                empty = Library(Store(None), runtime, name, options)
-                self.models[name] = Service(name, runtime, offload, empty, TemplateChoice())
+                self.models[name] = Service(name, runtime, offload, None, TemplateChoice())
             else:
-                service = Service(name, runtime, offload, Library(store, runtime, name, options), template)
-                self.models[name], self.workspace = service, Workspace(service, store, options)
+                library = Library(store := open_store(runtime.manifest.weights_digest), runtime, name, options)
+                service = Service(name, runtime, offload, library, template)
+                self.models[name], self.workspace = service, Workspace(service, store, library, options)
         self._tuned = self.workspace.service if self.workspace else None
         if not self._tuned and (options.adapters or options.adapter_dir or options.chat_template):
             raise LtserveError("--adapter, --adapter-dir and --chat-template need a language model, and none is served")
@@ -86,8 +86,8 @@ class Catalog:
         """An adapter's name stands for its base."""
         if name in self.models:
             return self.models[name]
-        if self._tuned and self._tuned.library.has(name):
-            return self._tuned
+        if self.workspace and self.workspace.library.has(name):
+            return self.workspace.service
         raise NotFound(
             f"The model {name!r:.200} does not exist; this server has {', '.join(map(repr, self.models))}"
             + (", and the adapters that /v1/models lists" if self._tuned else ""),
@@ -120,14 +120,14 @@ class Catalog:
         return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": pieces}
 
     def cards(self) -> list[Card]:
-        adapters = self._tuned.library.served() if self._tuned else []
+        adapters = self.workspace.library.served() if self.workspace else []
         others = [self.adapter_card(adapter) for adapter in adapters if adapter.id not in self.models]
         return [*map(self.card, self.models), *others]
 
     def card(self, name: str) -> Card:
         model = self.named(name)
-        if self._tuned and name not in self.models:
-            return self.adapter_card(self._tuned.library.get(name))
+        if self.workspace and name not in self.models:
+            return self.adapter_card(self.workspace.library.get(name))
         return {
             "id": name,
             "created": self._created,

@@ -1,5 +1,6 @@
 """One choice of a completion: the engine's tokens in, text out."""
 
+from functools import reduce
 from typing import Literal
 
 from msgspec import Struct, field
@@ -62,6 +63,7 @@ class Delta(Struct):
 class Choice:
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, params: GenerationParams, *, scored: bool) -> None:
         self.generated_tokens = self.reasoning_tokens = 0
+        self.finished = False
         self._prompt_ids = prompt.ids
         self._params = params
         self._scored = scored
@@ -75,7 +77,8 @@ class Choice:
             self._stand_ins = {token: "" if mark == PYTHON_TAG else sign for mark, (token, sign) in marks.items()}
             self._strays = {ord(sign): mark * (token not in self._hidden_ids) for mark, (token, sign) in marks.items()}
             self._reader = Reader(manner, {mark: sign for mark, (_, sign) in marks.items()})
-        self._stops = StopScanner(params.stop_strings, keep_match=params.include_stop_str_in_output)
+        self._stop_signs, stops = _signed_stops(params.stop_strings, tokenizer, self._hidden_ids)
+        self._stops = StopScanner(stops, keep_match=params.include_stop_str_in_output)
         self._detokenizer = Detokenizer(tokenizer, verbatim=manner.formatted)
         self._unsent_echo = prompt.echo
         self._offset = 0
@@ -84,6 +87,13 @@ class Choice:
 
     def advance(self, output: Output) -> Delta:
         """The delta finishes before the output does if a stop string matched."""
+        delta = self._advance(output)
+        if self._stop_signs:
+            delta.text = delta.text.translate(dict.fromkeys(map(ord, self._stop_signs.values())))
+        self.finished = bool(delta.finish_reason)
+        return delta
+
+    def _advance(self, output: Output) -> Delta:
         delta = Delta(output.index, "", [], [], output.finish_reason)
         if echo := self._unsent_echo:
             self._unsent_echo = None
@@ -99,7 +109,11 @@ class Choice:
             if self._scored:
                 delta.scored.append(ScoredToken(token, self._offset, output.scores[i]))
             hidden = token in self._hidden_ids and token not in self._stand_ins
-            if hidden or (ends_on_stop_token and i == len(output.tokens) - 1):
+            if ends_on_stop_token and i == len(output.tokens) - 1:
+                continue
+            if hidden:
+                if token in self._stop_signs and self._add(delta, Parts(text=self._stop_signs[token])):
+                    return delta
                 continue
             text = self._stand_ins[token] if token in self._stand_ins else self._detokenizer.add(token)
             self._offset += len(text)
@@ -135,3 +149,16 @@ class Choice:
             delta.finish_reason = "length"
         elif reader.calls and delta.finish_reason == "stop":
             delta.finish_reason = "tool_calls"
+
+
+def _signed_stops(stops: list[str], tokenizer: Tokenizer, hidden: frozenset[int]) -> tuple[dict[int, str], list[str]]:
+    """A stop string may spell a control token, which is left out of the text.
+
+    Each such token gets a sign that no decoded text has, a lone surrogate, for the search to see in its place. Returns
+    the signs by token, and the stop strings both as given and as written with the signs.
+    """
+    spelled = tokenizer.control_tokens_in("\n".join(stops))
+    spellings = sorted((text for text, token in spelled.items() if token in hidden), key=len, reverse=True)
+    signs = dict(zip(spellings, map(chr, range(0xD900, 0xE000)), strict=False))
+    signed = [reduce(lambda text, pair: text.replace(*pair), signs.items(), stop) for stop in stops]
+    return {spelled[text]: sign for text, sign in signs.items()}, list(dict.fromkeys(stops + signed))

@@ -1,18 +1,20 @@
 """A validated request, from its submission to its last token."""
 
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
 from ltserve.engine.generation import Generation
 from ltserve.serving import caller
 from ltserve.serving.choice import Choice, Delta, Prompt
 from ltserve.serving.params import GenerationParams
-from ltserve.spec.errors import LtserveError, Overloaded, TimedOut
-from ltserve.spec.request import Request
+from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, TimedOut
+from ltserve.spec.request import Output, Request, Score
 from ltserve.text.tokenizer import Tokenizer
 
 INLINE_SCORED_TOKENS = 512  # writing out more on the event loop would stall the streams
@@ -38,11 +40,13 @@ class Completion:
         prompts: list[Prompt],
         requests: list[Request],
         labels: tuple[str, str],
+        on_failure: Callable[[], None],
     ) -> None:
         self.params = params
         self.scored = requests[0].logprobs is not None
+        self._shares_scores = params.n > 1 and requests[0].prompt_logprobs is not None
         self.adapter = requests[0].adapter
-        self._engine, self._labels = engine, labels
+        self._engine, self._labels, self._on_failure = engine, labels, on_failure
         self._first_output: float | None = None
         self._outcome = "abort"
         self._prompts = prompts
@@ -113,8 +117,9 @@ class Completion:
     async def _deltas(self, generation: Generation, wants_tokens: bool) -> AsyncIterator[Delta]:
         left = len(self._choices)
         try:
-            async for output in generation:
-                choice = self._choices[output.index]
+            async for output in self._with_prompt_scores(generation) if self._shares_scores else generation:
+                if (choice := self._choices[output.index]).finished:
+                    continue
                 if not choice.generated_tokens:
                     self._cached_tokens[output.index] = output.cached_tokens
                     self._first_output = self._first_output or time.monotonic()
@@ -128,4 +133,19 @@ class Completion:
                     yield delta
         except LtserveError as error:  # a stream sends it as an event, so it never reaches `_submit`
             self._outcome = "timeout" if isinstance(error, TimedOut) else "error"
+            if isinstance(error, GenerationFailed):
+                self._on_failure()
             raise
+
+    async def _with_prompt_scores(self, generation: Generation) -> AsyncIterator[Output]:
+        """Only a prompt's first choice scores it. The outputs of its other choices wait for those scores."""
+        scores: dict[int, list[Score]] = {}
+        waiting: dict[int, list[Output]] = defaultdict(list)
+        async for output in generation:
+            prompt, choice = divmod(output.index, self.params.n)
+            waiting[prompt].append(output)
+            if not choice:
+                scores.setdefault(prompt, output.prompt_scores)
+            if prompt in scores:
+                for ready in waiting.pop(prompt):
+                    yield replace(ready, prompt_scores=scores[prompt])

@@ -1,5 +1,7 @@
 """Everything between a protocol and an encoder."""
 
+from functools import partial
+
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
@@ -12,8 +14,10 @@ from ltserve.serving.prompts import check_ids, max_characters, split, too_long
 from ltserve.spec.call import Array
 from ltserve.spec.errors import InvalidRequest
 from ltserve.text.sentences import SentenceTokenizer
+from ltserve.text.tokenizer import MAX_TEXT_TOKENS
 
 MAX_INPUTS = 2048  # as in OpenAI's API
+_COUNTED_TOKENS = 1 << 16  # of a text that is too long for any encoder
 
 
 class Embeddings(Struct, frozen=True):
@@ -51,7 +55,10 @@ class Embedder:
             raise InvalidRequest("An embedding model takes a `prompt`, and no `messages`", param="prompt")
         self._check_characters(text, "prompt")
         special = params.add_special_tokens is not False
-        return await self._offload.run(len(text), lambda: self._tokenizer.encode(text, add_special_tokens=special))
+        encode = partial(self._tokenizer.encode, text, MAX_TEXT_TOKENS + 1, add_special_tokens=special)
+        if len(ids := await self._offload.run(len(text), encode)) > MAX_TEXT_TOKENS:
+            raise too_long(self.max_model_len, f"the prompt has over {MAX_TEXT_TOKENS}", "prompt")
+        return ids
 
     def _cut_at(self, asked: int | None) -> int | None:
         most = self.max_model_len if asked == -1 else asked
@@ -65,14 +72,15 @@ class Embedder:
     def _tokens(self, index: int, source: str | list[int], most: int | None) -> Array:
         if isinstance(source, str):
             self._check_characters(source, "input")
-            ids = self._tokenizer.encode(source, most)
+            ids = self._tokenizer.encode(source, most or _COUNTED_TOKENS)
         else:
             check_ids(ids := source, self._vocab_size, "input")
         if not ids:
             raise InvalidRequest(f"Input {index} has no tokens", param="input")
         if len(ids) > (limit := most or self.max_model_len):
+            count = f"at least {len(ids)}" if len(ids) == _COUNTED_TOKENS else len(ids)
             advice = "split it, or set `truncate_prompt_tokens` to -1" if isinstance(source, str) else "send fewer ids"
-            raise too_long(limit, f"input {index} has {len(ids)}; {advice}", "input")
+            raise too_long(limit, f"input {index} has {count}; {advice}", "input")
         return Array("INT32", (len(ids),), np.array(ids, np.int32).tobytes())
 
     def _check_characters(self, text: str, param: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import nullcontext
 
 import msgspec
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from ltserve.serving.data.files import Files
 from ltserve.serving.data.records import BATCH_ENDED, ENDED, Event, File, Job, Model
 from ltserve.serving.data.store import Record, Store
+from ltserve.serving.names.promotions import Promotions
 from ltserve.serving.names.replica import Replica
 from ltserve.serving.responses.archive import Archive
 from ltserve.spec.errors import InvalidRequest, StorageFailed
@@ -23,8 +25,11 @@ log = logging.getLogger("ltserve")
 
 
 class Housekeeping:
-    def __init__(self, store: Store, files: Files, archive: Archive, replica: Replica, options: ServerOptions) -> None:
+    def __init__(
+        self, store: Store, files: Files, archive: Archive, replica: Replica, names: Promotions, options: ServerOptions
+    ) -> None:
         self._store, self._files, self._archive, self._replica = store, files, archive, replica
+        self._names = names
         self._keep_files, self._keep_checkpoints = options.keep_files, options.keep_checkpoints
         days = filter(None, (options.keep_files, options.keep_checkpoints, options.keep_responses))
         self._round = max(1, min(ROUND_SECONDS, *(each * DAY / 10 for each in days)))
@@ -33,8 +38,7 @@ class Housekeeping:
         """Until cancelled."""
         while True:
             try:
-                if self._store.is_open:
-                    await self._expire()
+                await self._expire()
             except StorageFailed as error:
                 log.warning("Housekeeping waits: %s", error)
             await asyncio.sleep(self._round)
@@ -44,7 +48,11 @@ class Housekeeping:
 
     async def delete_file(self, file_id: str, *, cascade: bool) -> None:
         """`cascade` takes what was made from it too: its batches' results, and the adapters trained on it."""
-        if cascade and self._replica.registry:
+        async with self._names.copying if cascade else nullcontext():
+            await self._delete_file(file_id, cascade)
+
+    async def _delete_file(self, file_id: str, cascade: bool) -> None:
+        if cascade:
             await self._replica.catch_up()
         promoted = self._promoted()
         if cascade and self._replica.unread:

@@ -39,6 +39,9 @@ class Lifecycle:
         for model in catalog.models.values() if name is None else [catalog.named(name)]:
             if not model.engine.healthy:
                 raise Unavailable("A worker is starting, or is making no progress")
+        # A job's old models and checkpoints are not worth taking a replica out of service for.
+        if name is None and catalog.workspace and catalog.workspace.library.damage(of_jobs=False):
+            raise Unavailable("An adapter is damaged on this server's disk; /v1/names says which")
 
     def is_healthy(self, name: str | None = None) -> bool:
         try:

@@ -47,7 +47,7 @@ class Monitor:
             families[kept.service.name] += [
                 exposition.gauge("training_jobs", "By status.", (({"status": s}, jobs[s]) for s in get_args(Status))),
                 exposition.gauge("adapters", "That can be called by name.", [({}, len(kept.library.served()))]),
-                exposition.gauge("name_faults", "Names not served as promoted.", [({}, len(kept.replica.faults))]),
+                exposition.gauge("name_faults", "Unfollowed names and damaged adapters.", [({}, len(kept.faults))]),
                 exposition.gauge("disk_usage_perc", "Share of --max-disk in use, 0 to 1.", [({}, disk)]),
             ]
         return exposition.render(self._prefix, latest, families)

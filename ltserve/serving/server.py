@@ -22,6 +22,7 @@ from ltserve.serving.hosting import Hosting
 from ltserve.serving.http import answers
 from ltserve.serving.http import transport as http
 from ltserve.serving.http.app import create_app
+from ltserve.serving.http.origins import OriginPolicy
 from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.tls import Certificate
@@ -45,6 +46,7 @@ class _Server:
             raise LtserveError("--ssl-keyfile needs --ssl-certfile")
         self._certificate = Certificate(options.ssl_certfile, options.ssl_keyfile) if options.ssl_certfile else None
         self._keys = Keys(options.api_key, options.admin_key)
+        self._origins = OriginPolicy(options, keyless=not self._keys.required, address=listener.getsockname()[0])
         self._journal = Journal(logged=options.log_requests, otlp_endpoint=options.otlp_traces_endpoint)
         self._hosting = Hosting(sources, options)
         self._listener, self._grpc_port = listener, options.grpc_port
@@ -59,7 +61,7 @@ class _Server:
         shared = self._lifecycle, self._keys, self._journal
         # The engines stop first, so that the requests they fail can still tell their clients.
         async with (
-            http.listening(create_app(*shared), self._listener, self._certificate),
+            http.listening(create_app(*shared, self._origins), self._listener, self._certificate),
             grpc.listening(*shared, host, self._grpc_port, self._certificate) as grpc_port,
         ):
             address = f"http{'s' if self._certificate else ''}://{host}:{port}, and gRPC at {host}:{grpc_port}"

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Collection
+from functools import partial
 from itertools import accumulate
 from typing import TypeVar
 
@@ -25,7 +26,7 @@ from ltserve.serving.params import (
     Tools,
 )
 from ltserve.serving.prompts import check_ids, max_characters, split, too_long
-from ltserve.serving.tuning.library import JOB_PREFIX, Library
+from ltserve.serving.tuning.library import BASE, JOB_PREFIX, Library, Selection
 from ltserve.spec.errors import InvalidRequest
 from ltserve.spec.request import Adapter, Guide, Request, Sampling
 from ltserve.text.detokenizer import Detokenizer
@@ -33,6 +34,7 @@ from ltserve.text.grammars import Calls, Format
 from ltserve.text.messages import Message, declarations
 from ltserve.text.model import TemplateChoice, TextModel
 from ltserve.text.template import ChatTemplate
+from ltserve.text.tokenizer import MAX_TEXT_TOKENS, TooManyTokens
 
 T = TypeVar("T")
 
@@ -47,10 +49,13 @@ class Service:
 
     kind = "language"
 
-    def __init__(self, name: str, engine: Engine, offload: Offload, library: Library, template: TemplateChoice) -> None:
-        self.name, self.engine, self.library, self.max_model_len = name, engine, library, engine.max_model_len
+    def __init__(
+        self, name: str, engine: Engine, offload: Offload, library: Library | None, template: TemplateChoice
+    ) -> None:
+        """Only a server's first language model has a `library` of adapters."""
+        self.name, self.engine, self._library, self.max_model_len = name, engine, library, engine.max_model_len
         self.text = text = TextModel(engine.files, engine.vocab_size, template)
-        self.tokenizer, self._template, self._defaults = text.tokenizer, text.template, text.defaults
+        self.tokenizer, self._defaults = text.tokenizer, text.defaults
         self.piece = text.tokenizer.piece
         self._grammars = Compiler(text.tokenizer, engine.vocab_size, text.defaults.eos_ids)
         self._offload, self._max_characters = offload, max_characters(engine.max_model_len)
@@ -63,21 +68,23 @@ class Service:
             raise InvalidRequest("`max_tokens` is 0, which needs `echo`; use 1 or more", param="max_tokens")
         sources = split(params.prompt, "prompt")
         self._check_count(len(sources), params.n)
+        chosen = await self._choose(params.model, params.user)
         format, prompts = await self._run(
             params, lambda: (constraints.format_of(params), [self._completion_prompt(each, params) for each in sources])
         )
         if params.echo and params.logprobs is not None:
             _check_scores(sum(len(prompt.ids) for prompt in prompts) * params.n * (1 + params.logprobs))
-        return await self._completion(params, prompts, params.max_tokens, params.logprobs, format, None)
+        return await self._completion(params, chosen, prompts, params.max_tokens, params.logprobs, format, None)
 
     async def chat(self, params: ChatParams) -> Completion:
         if params.top_logprobs and not params.logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", param="top_logprobs")
         self._check_count(1, params.n)
+        chosen = await self._choose(params.model, params.user)
 
         def prepare() -> tuple[Prompt, Format | None, Calls | None]:
             format, calls = constraints.format_of(params), constraints.calls_of(params)
-            template, text = self._render(params.messages, params, params.tools if calls else [])
+            template, text = self._render(chosen, params.messages, params, params.tools if calls else [])
             ids = self._encode(text, params.add_special_tokens, "messages")
             return Prompt(ids, False, manner=constraints.manner_of(template, text, format, calls)), format, calls
 
@@ -85,16 +92,18 @@ class Service:
         self._check_length(prompt.ids, params, "messages")
         max_tokens = params.max_completion_tokens or params.max_tokens
         logprobs = params.top_logprobs if params.logprobs else None
-        return await self._completion(params, [prompt], max_tokens, logprobs, format, calls)
+        return await self._completion(params, chosen, [prompt], max_tokens, logprobs, format, calls)
 
     async def tokenize(self, params: TokenizeParams) -> list[int]:
+        chosen, most = await self._choose(params.model, None), max(MAX_TEXT_TOKENS, self.max_model_len)
+
         def encode() -> list[int]:
             if params.prompt is not None and params.messages is None:
-                return self._encode(params.prompt, params.add_special_tokens is not False, "prompt")
+                return self._encode(params.prompt, params.add_special_tokens is not False, "prompt", most)
             if params.prompt is None and params.messages is not None:
                 declarations(params.tools)
-                text = self._render(params.messages, params, params.tools)[1]
-                return self._encode(text, bool(params.add_special_tokens), "messages")
+                text = self._render(chosen, params.messages, params, params.tools)[1]
+                return self._encode(text, bool(params.add_special_tokens), "messages", most)
             raise InvalidRequest("Give exactly one of `prompt` and `messages`", param="prompt")
 
         return await self._run(params, encode)
@@ -107,8 +116,11 @@ class Service:
 
         return await self._run(params, decode)
 
+    async def _choose(self, model: str | None, user: str | None) -> Selection:
+        """Comes before the prompt is rendered, since each version of an adapter has its own template."""
+        return await self._library.choose(model, user) if self._library else BASE
+
     async def _run(self, params: Params, work: Callable[[], T]) -> T:
-        self.library.resolve(params.model)
         return await self._offload.run(size_of(params), work)
 
     def _completion_prompt(self, source: str | list[int], params: CompletionParams) -> Prompt:
@@ -127,27 +139,30 @@ class Service:
         return Echo("".join(pieces), list(accumulate(map(len, pieces[:-1]), initial=0)))
 
     def _render(
-        self, messages: list[Message], params: ChatParams | TokenizeParams, tools: Tools
+        self, chosen: Selection, messages: list[Message], params: ChatParams | TokenizeParams, tools: Tools
     ) -> tuple[ChatTemplate, str]:
-        if self._template is None:
+        if not (template := self.text.template(chosen.templates)):
             raise InvalidRequest(
                 "This model has no chat template; send a plain prompt, or start the server with --chat-template",
                 param="messages",
             )
         prompting, variables = params.add_generation_prompt, params.chat_template_kwargs
-        text = self._template.render(
-            messages, add_generation_prompt=prompting, variables=variables, tools=tools or None
-        )
-        return self._template, text
+        text = template.render(messages, add_generation_prompt=prompting, variables=variables, tools=tools or None)
+        return template, text
 
-    def _encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool, param: str, most: int | None = None) -> list[int]:
         if len(text) > self._max_characters:
             raise self._too_long(f"{len(text)} characters, over the {self._max_characters} that are tokenized", param)
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        most = most or 2 * self.max_model_len  # a prompt that is only a little too long is told its length
+        try:
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, most=most)
+        except TooManyTokens:
+            raise self._too_long(f"over {most} tokens", param) from None
 
     async def _completion(
         self,
         params: GenerationParams,
+        chosen: Selection,
         prompts: list[Prompt],
         max_tokens: int | None,
         logprobs: int | None,
@@ -168,7 +183,7 @@ class Service:
             constraints.check_stops(params, format, self.tokenizer.control_ids)
             guides = await self._grammars.guides(format, calls, prompts[0].manner, len(prompts) * params.n)
             prompts = [replace(prompt, manner=replace(prompt.manner, formatted=bool(format))) for prompt in prompts]
-        (model, adapter), asking, requests = self.library.choose(params.model, params.user), caller.current(), []
+        (model, adapter, _), asking, requests = chosen, caller.current(), []
         asking.version = model.version if model else None
         for prompt in prompts:
             seed = secrets.randbits(63) if params.seed is None else params.seed
@@ -180,7 +195,7 @@ class Service:
                     stop_ids=stop_ids,
                     min_tokens=params.min_tokens,
                     logprobs=logprobs,
-                    prompt_logprobs=logprobs if prompt.echo else None,
+                    prompt_logprobs=logprobs if prompt.echo and not choice else None,  # the choices share them
                     adapter=adapter,
                     guide=guides.pop() if guides else None,
                     client=f"{asking.address} {params.user:.256}",
@@ -188,7 +203,12 @@ class Service:
                 )
                 for choice in range(params.n)
             ]
-        return Completion(self.engine, self.tokenizer, params, prompts, requests, self._labels(model))
+        labels, on_failure = self._labels(model), partial(self._suspect, adapter)
+        return Completion(self.engine, self.tokenizer, params, prompts, requests, labels, on_failure)
+
+    def _suspect(self, adapter: Adapter | None) -> None:
+        if self._library and adapter:
+            self._library.integrity.suspect(adapter)
 
     def _labels(self, model: Model | None) -> tuple[str, str]:
         """For the metrics. Every job and checkpoint has a name of its own, so they count as one."""

@@ -106,3 +106,5 @@ class ServerOptions(Struct, frozen=True):
     keep_files: float | None = None
     keep_checkpoints: float | None = None
     keep_responses: float = 30  # as at OpenAI
+    allowed_origins: list[str] = []
+    allowed_hosts: list[str] = []

@@ -41,6 +41,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     early_stopping_patience: Annotated[int, Meta(ge=0, le=1000)] | None = None
     gradient_checkpointing: bool | None = None
     router_aux_loss_coef: Annotated[float, Meta(ge=0, le=10)] | None = None
+    allow_empty_answers: bool | None = None
 
 
 class Rewards(Struct, frozen=True):

@@ -12,7 +12,7 @@ import msgspec
 
 from ltserve.spec.errors import LtserveError, some
 from ltserve.spec.training import Method
-from ltserve.text.examples import Chat, Labelled, Labeller, Pair, Preference, Question
+from ltserve.text.examples import Chat, Labelled, Labeller, Pair, Preference, Question, has_empty_answer
 
 MAX_FILE_BYTES = 512 << 20
 MAX_LINE_CHARACTERS = 2 << 20
@@ -40,6 +40,16 @@ class Line:
     parsed: Chat | Pair | Preference
 
 
+@dataclass(frozen=True)
+class Rules:
+    """What a file may hold."""
+
+    max_length: int
+    cut: bool = False  # longer examples are cut to `max_length`, and not refused
+    allow_empty_answers: bool = False
+    allow_unfinished_answers: bool = False  # most answers may lose their end marker to the cut
+
+
 @dataclass
 class Dataset:
     method: Method | None  # as asked, or else as its first example has it
@@ -48,6 +58,8 @@ class Dataset:
     sha256: str = ""  # of the file without its BOM, blank lines and carriage returns
     cut_lines: list[int] = field(default_factory=list)
     cut_tokens: int = 0
+    answers: int = 0
+    unfinished_answers: int = 0  # those whose end marker was cut
     dropped_lines: list[int] = field(default_factory=list)
     ignored_keys: set[str] = field(default_factory=set)
     lines: list[dict[str, Any]] = field(default_factory=list)  # in GRPO, each example's, for the reward
@@ -69,6 +81,9 @@ class Dataset:
             yield f"these keys were ignored: {some([ascii(key) for key in self.ignored_keys])}"
 
     def add(self, number: int, sequences: list[Labelled]) -> None:
+        ends = [end for sequence in sequences for end in sequence.answer_ends]
+        self.answers += len(ends)
+        self.unfinished_answers += sum(end >= self.max_length for end in ends)
         kept = [sequence.cut(self.max_length) for sequence in sequences]
         if lost := sum(len(whole.tokens) - len(part.tokens) for whole, part in zip(sequences, kept, strict=True)):
             self.cut_lines.append(number)
@@ -81,10 +96,17 @@ class Dataset:
 
 
 def read(
-    path: Path, title: str, labeller: Labeller, method: Method | None, max_length: int, stop: threading.Event
+    path: Path, title: str, labeller: Labeller, method: Method | None, rules: Rules, stop: threading.Event
 ) -> Dataset:
     """`title` is what messages call the file."""
-    dataset = Dataset(method, max_length)
+    dataset, max_length = Dataset(method, rules.max_length), rules.max_length
+
+    def check_length(tokens: int) -> None:
+        if tokens > max_length and not rules.cut:
+            raise LtserveError(
+                f"it needs {tokens} tokens, and the model's context is {max_length}; "
+                "shorten it, or set max_length to have such examples cut"
+            )
 
     def take(line: Line) -> None:
         needed: Method = "dpo" if isinstance(line.parsed, Preference) else "supervised"
@@ -93,7 +115,14 @@ def read(
             raise LtserveError(f"it is an example for the method {needed}, and this job's is {dataset.method}")
         if len(dataset.ignored_keys) < SHOWN_FAULTS:
             dataset.ignored_keys |= line.fields.keys() - set(line.parsed.__struct_fields__)
-        dataset.add(line.number, labeller.label(line.parsed))
+        sequences = labeller.label(line.parsed)
+        if not rules.allow_empty_answers and has_empty_answer(line.parsed):
+            raise LtserveError(
+                "an answer is empty, which would teach the model to say nothing; "
+                "remove it, or set allow_empty_answers (--allow-empty-answers) if it is meant"
+            )
+        check_length(max((len(sequence.tokens) for sequence in sequences), default=0))
+        dataset.add(line.number, sequences)
 
     def take_prompt(number: int, fields: dict[str, Any]) -> None:
         if len({"messages", "prompt"} & fields.keys()) != 1:
@@ -101,6 +130,7 @@ def read(
         prompt = labeller.ask(
             msgspec.convert(fields, Chat) if "messages" in fields else msgspec.convert(fields, Question)
         )
+        check_length(len(prompt.tokens) + 1)
         if len(prompt.tokens) < max_length:
             dataset.examples.append([prompt])
             dataset.lines.append(fields)
@@ -110,6 +140,12 @@ def read(
     dataset.sha256 = _scan(path, title, take_prompt, stop) if method == "grpo" else scan(path, title, take, stop)
     if not dataset.examples:
         raise LtserveError("; ".join([f"{title} has no token to train on", *dataset.warnings()]))
+    if 2 * dataset.unfinished_answers > dataset.answers and not rules.allow_unfinished_answers:
+        raise LtserveError(
+            f"max_length, {max_length}, cuts the end marker from {dataset.unfinished_answers} of the "
+            f"{dataset.answers} answers in {title}, so the model would not learn to stop: "
+            f"{_lines(dataset.cut_lines)} cut; raise max_length, or leave it out"
+        )
     return dataset
 
 

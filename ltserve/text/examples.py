@@ -3,6 +3,8 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -11,7 +13,7 @@ from msgspec.structs import replace
 from ltserve.spec.errors import LtserveError
 from ltserve.text.messages import Message, declarations
 from ltserve.text.template import ChatTemplate
-from ltserve.text.tokenizer import Tokenizer
+from ltserve.text.tokenizer import MAX_TEXT_TOKENS, Tokenizer
 
 
 class Turn(Message, frozen=True, forbid_unknown_fields=True):
@@ -53,6 +55,11 @@ class Labelled:
     advantage: float = 0  # these two are a sample's, in GRPO
     sampled: Sequence[float] = ()
 
+    @property
+    def answer_ends(self) -> list[int]:
+        """The position of each answer's end marker. An answer is a run of labels."""
+        return [label for label, following in zip_longest(self.labels, self.labels[1:]) if following != label + 1]
+
     def cut(self, length: int) -> "Labelled":
         if len(self.tokens) <= length:
             return self
@@ -60,9 +67,24 @@ class Labelled:
         return Labelled(self.tokens[: labels[-1] + 1 if labels else 0], labels)
 
 
+def has_empty_answer(line: Chat | Pair | Preference) -> bool:
+    """Whether the line would teach the model to say nothing. A rejected answer may be empty."""
+    if isinstance(line, Pair):
+        return not line.completion.strip()
+    answers: Sequence[Message] = (
+        line.preferred_output
+        if isinstance(line, Preference)
+        else [turn for turn in line.messages if turn.role == "assistant" and turn.weight != 0]
+    )
+    return any(not (answer.tool_calls or answer.for_template()["content"].strip()) for answer in answers)
+
+
 class Labeller:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None, eos_ids: frozenset[int]) -> None:
-        self._tokenizer, self._template, self._eos_ids = tokenizer, template, eos_ids
+    def __init__(
+        self, tokenizer: Tokenizer, template: ChatTemplate | None, eos_ids: frozenset[int], context: int
+    ) -> None:
+        self._tokenizer, self.template, self._eos_ids = tokenizer, template, eos_ids
+        self._encode = partial(tokenizer.encode, most=max(MAX_TEXT_TOKENS, context))
         named = tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))
         self._eos = named if named in eos_ids else min(eos_ids, default=None)
 
@@ -83,10 +105,10 @@ class Labeller:
         """The prompt alone. A chat's last answer, if it has one, is there for the reward to compare with."""
         ids = []
         if isinstance(line, Question):
-            ids = self._tokenizer.encode(line.prompt, add_special_tokens=True)
+            ids = self._encode(line.prompt, add_special_tokens=True)
         elif history := line.messages[: -1 if line.messages[-1].role == "assistant" else None]:
             declarations(line.tools or [])
-            ids = self._tokenizer.encode(self._render(line, history, prompting=True), add_special_tokens=False)
+            ids = self._encode(self._render(line, history, prompting=True), add_special_tokens=False)
         if not ids:
             raise LtserveError("the prompt is empty; it needs at least one token")
         return Labelled(array("i", ids), array("i"))
@@ -126,22 +148,21 @@ class Labeller:
         return self._continuation(prompt, written, raw=False)
 
     def _render(self, chat: Chat, messages: Sequence[Message], *, prompting: bool = False) -> str:
-        if self._template is None:
+        if self.template is None:
             raise LtserveError("this model has no chat template; give --chat-template, or use prompt/completion pairs")
-        return self._template.render(
+        return self.template.render(
             messages, add_generation_prompt=prompting, variables=chat.chat_template_kwargs, tools=chat.tools or None
         )
 
     def _continuation(self, prompt: str, text: str, *, raw: bool) -> Labelled:
         """`text` up to its end marker, which is added if it has none. A `raw` prompt has had no template."""
-        tokenizer = self._tokenizer
-        if not (ids := tokenizer.encode(prompt, add_special_tokens=raw)):
+        if not (ids := self._encode(prompt, add_special_tokens=raw)):
             raise LtserveError("the prompt is empty; it needs at least one token")
-        bare = tokenizer.encode(prompt, add_special_tokens=False) if raw else ids
-        joint = tokenizer.encode(prompt + text, add_special_tokens=False)
+        bare = self._encode(prompt, add_special_tokens=False) if raw else ids
+        joint = self._encode(prompt + text, add_special_tokens=False)
         answer = joint[len(bare) :]
         if joint[: len(bare)] != bare:  # a token spans the seam, which cannot happen when serving
-            answer = tokenizer.encode(text, add_special_tokens=False)
+            answer = self._encode(text, add_special_tokens=False)
             if self._spelling(bare + answer) != self._spelling(joint):
                 raise LtserveError("the prompt ends in the middle of a token; move its last characters to the answer")
         if ends := [i for i, token in enumerate(answer) if token in self._eos_ids]:

@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping
 from datetime import datetime
+from functools import lru_cache, partial
 from pathlib import Path
 
 from msgspec import Struct
 
+from ltserve.package.sources import TEMPLATE, TOOL_TEMPLATE
+from ltserve.package.templates import find_templates
 from ltserve.spec.errors import LtserveError
 from ltserve.text.defaults import GenerationDefaults
 from ltserve.text.examples import Labeller
 from ltserve.text.template import ChatTemplate
 from ltserve.text.tokenizer import Tokenizer
+
+_KEPT_TEMPLATES = 64
 
 
 class TemplateChoice(Struct, frozen=True):
@@ -31,16 +36,19 @@ class TemplateChoice(Struct, frozen=True):
 
 class TextModel:
     def __init__(self, files: Mapping[str, bytes], vocab_size: int, choice: TemplateChoice) -> None:
-        self._files, self._choice = files, choice
+        self._date = choice.date
+        self._base_templates = find_templates(files) if choice.source is None else {TEMPLATE: choice.source}
         self.tokenizer = Tokenizer(files)
-        self.template = self._template(choice.date)
         self.defaults = GenerationDefaults.load(files, self.tokenizer, vocab_size)
+        self._compile = lru_cache(_KEPT_TEMPLATES)(partial(ChatTemplate, tokenizer=self.tokenizer))
+        self.template()  # a mistake in it shows now
 
-    def labeller(self, today: datetime) -> Labeller:
+    def template(self, own: Mapping[str, str] = {}, today: datetime | None = None) -> ChatTemplate | None:
+        """An adapter's `own` template if it has one, or else the base model's."""
+        if not (found := own or self._base_templates):
+            return None
+        return self._compile(found[TEMPLATE], now=self._date or today, for_tools=found.get(TOOL_TEMPLATE))
+
+    def labeller(self, today: datetime, context: int, own: Mapping[str, str] = {}) -> Labeller:
         """A job has one date from start to end, or resuming it tomorrow would change its prompts."""
-        return Labeller(self.tokenizer, self._template(self._choice.date or today), self.defaults.eos_ids)
-
-    def _template(self, now: datetime | None) -> ChatTemplate | None:
-        if self._choice.source is None:
-            return ChatTemplate.load(self._files, self.tokenizer, now=now)
-        return ChatTemplate(self._choice.source, self.tokenizer, now=now)
+        return Labeller(self.tokenizer, self.template(own, today), self.defaults.eos_ids, context)

@@ -51,11 +51,12 @@ class PieceDecoder:
                     "byte-level BPE and SentencePiece-style tokenizers are"
                 )
 
-    def decode(self, piece: str) -> bytes:
+    def decode(self, piece: str, *, added: bool) -> bytes:
+        """An `added` token is matched against the text as it stands, so its characters never stand for bytes."""
         for old, new in self._replacements:
             piece = piece.replace(old, new)
         if self._byte_fallback and (match := _FALLBACK_BYTE.fullmatch(piece)):
             return bytes.fromhex(match[1])
-        if self._byte_level and all(char in _BYTE_OF for char in piece):  # an added token may be ordinary text
+        if self._byte_level and not added and all(char in _BYTE_OF for char in piece):
             return bytes(_BYTE_OF[char] for char in piece)
         return piece.encode()

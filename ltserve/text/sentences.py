@@ -9,7 +9,7 @@ from tokenizers import normalizers
 
 from ltserve.spec.errors import LtserveError
 from ltserve.text.files import read_json
-from ltserve.text.tokenizer import check_fits, load_backend
+from ltserve.text.tokenizer import check_fits, enough_for, load_backend
 
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Length = Annotated[int, Meta(gt=0)]
@@ -118,9 +118,12 @@ class SentenceTokenizer:
 
     def encode(self, text: str, most: int | None = None, *, add_special_tokens: bool = True) -> list[int]:
         """With `most`, the text is cut so that this many hold it and its special tokens."""
-        (encoding,) = self._backend.encode_batch_fast([self.settings.prompt + text], add_special_tokens=False)
+        text, side = self.settings.prompt + text, self.settings.truncation_side
         if most is not None:
-            encoding.truncate(most - self.added, direction=self.settings.truncation_side)
+            text = enough_for(self._backend, text, most, from_end=side == "left")
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
+        if most is not None:
+            encoding.truncate(most - self.added, direction=side)
         ids: list[int] = self._backend.post_process(encoding, None, add_special_tokens).ids
         return ids
 

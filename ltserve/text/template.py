@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import lru_cache
 from typing import Any, NoReturn, Self
 
 import jinja2
@@ -15,9 +15,11 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec import Struct
 
+from ltserve.package.sources import TEMPLATE, TOOL_TEMPLATE
+from ltserve.package.templates import find_templates
 from ltserve.spec.errors import InvalidRequest, LtserveError
+from ltserve.text import fallback
 from ltserve.text import tools as calls
-from ltserve.text.files import read_json, read_text
 from ltserve.text.messages import Message
 from ltserve.text.tokenizer import Tokenizer
 
@@ -35,54 +37,26 @@ class ToolSupport(Struct, frozen=True):
 
 
 class ChatTemplate:
+    """`source` is the whole template as one text, with our fallback for tools if it needs that. Adapters store it."""
+
     def __init__(
         self, source: str, tokenizer: Tokenizer, *, now: datetime | None = None, for_tools: str | None = None
     ) -> None:
         """`now` pins the time that the template sees. Some checkpoints have a second template `for_tools`."""
-        self._tokenizer, self._tool_source = tokenizer, for_tools or source
-        self._knows_developer = re.search(r"""["']developer["']""", source) is not None
-        self.reasons = calls.END_THINK in source
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
-        environment.filters["tojson"] = _tojson
-        environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda format: (now or datetime.now()).strftime(format)
-        try:
-            self._template = environment.from_string(source)
-            self._tool_template = environment.from_string(for_tools) if for_tools else self._template
-        except jinja2.TemplateSyntaxError as error:
-            raise LtserveError(f"The chat template does not parse, at line {error.lineno}: {error.message}") from None
+        self._tokenizer = tokenizer
+        self._environment = _environment(now)
+        _check_parses(source)  # so that a syntax error names a line of the user's own text
+        self.tools = self._probe_tools(for_tools or source)
+        self.source = _with_tool_support(source, for_tools, self.tools)
+        self._template = _compile(self._environment, self.source)
+        self._knows_developer = re.search(r"""["']developer["']""", self.source) is not None
+        self.reasons = calls.END_THINK in self.source
 
     @classmethod
     def load(cls, files: Mapping[str, bytes], tokenizer: Tokenizer, *, now: datetime | None = None) -> Self | None:
         """The checkpoint's own template, if it has one."""
-        sources = _find_sources(files)
-        return cls(sources["default"], tokenizer, now=now, for_tools=sources.get("tool_use")) if sources else None
-
-    @cached_property
-    def tools(self) -> ToolSupport:
-        """Found by seeing what it does with one call."""
-        name, question = "probe_function", {"role": "user", "content": "Hi"}
-        function = {"name": name, "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "abcdefghi", "type": "function", "function": {"name": name, "arguments": {"probe_key": 1}}}
-
-        def rendered(*turns: dict[str, Any]) -> str:
-            with suppress(InvalidRequest):
-                offered = {"messages": list(turns), "tools": [{"type": "function", "function": function}]}
-                return self._run(self._tool_template, offered | {"add_generation_prompt": False})
-            return ""
-
-        called = rendered(question, {"role": "assistant", "content": "", "tool_calls": [call]})
-        asked = rendered(question)
-        listed, written = name in asked, called.count(name) > asked.count(name) or "probe_key" in called
-        if listed and written:
-            return ToolSupport(calls.writer_of(called, name, '{"probe_key": 1}'), listed, written)
-        if listed and (named := next((each for each in calls.CONVENTIONS if each.marker in self._tool_source), None)):
-            return ToolSupport(named, listed, written)
-        return ToolSupport(
-            calls.HERMES, False, written, "Be brief" in rendered({"role": "system", "content": "Be brief"}, question)
-        )
+        found = find_templates(files)
+        return cls(found[TEMPLATE], tokenizer, now=now, for_tools=found.get(TOOL_TEMPLATE)) if found else None
 
     def render(
         self,
@@ -99,22 +73,37 @@ class ChatTemplate:
         for turn in turns:
             if turn["role"] == "developer" and not self._knows_developer:
                 turn["role"] = "system"
+        if calls.MISTRAL.marker in self.source:
+            turns = calls.with_short_ids(turns)
         context = self._quote({**variables, "messages": turns, "tools": tools})
-        template = self._template
-        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
-            template = self._tool_template
-            context |= self._for_tools(context["messages"], context["tools"])  # after quoting, so our markers are live
-        return self._run(template, context | {"add_generation_prompt": add_generation_prompt})
+        return self._run(self._template, context | {"add_generation_prompt": add_generation_prompt})
 
-    def _for_tools(self, turns: list[calls.Turn], tools: list[Any] | None) -> dict[str, Any]:
-        support = self.tools
-        if not support.lists_tools and (tools or not support.writes_calls):
-            return {"messages": calls.with_tools_as_text(turns, tools, has_system=support.has_system), "tools": None}
-        if not support.writes_calls and support.convention:
-            return {"messages": calls.with_calls_as_text(turns, support.convention)}
-        if calls.MISTRAL.marker in self._tool_source:
-            return {"messages": calls.with_short_ids(turns)}
-        return {} if tools or self._tool_template is self._template else {"tools": []}  # it takes a list for granted
+    def _probe_tools(self, source: str) -> ToolSupport:
+        """Renders one call, to see what the template does with it."""
+        template, name, question = (
+            _compile(self._environment, source),
+            "probe_function",
+            {"role": "user", "content": "Hi"},
+        )
+        function = {"name": name, "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
+        call = {"id": "abcdefghi", "type": "function", "function": {"name": name, "arguments": {"probe_key": 1}}}
+
+        def rendered(*turns: dict[str, Any]) -> str:
+            with suppress(InvalidRequest):
+                offered = {"messages": list(turns), "tools": [{"type": "function", "function": function}]}
+                return self._run(template, offered | {"add_generation_prompt": False})
+            return ""
+
+        called = rendered(question, {"role": "assistant", "content": "", "tool_calls": [call]})
+        asked = rendered(question)
+        listed, written = name in asked, called.count(name) > asked.count(name) or "probe_key" in called
+        if listed and written:
+            return ToolSupport(calls.writer_of(called, name, '{"probe_key": 1}'), listed, written)
+        if listed and (named := next((each for each in calls.CONVENTIONS if each.marker in source), None)):
+            return ToolSupport(named, listed, written)
+        return ToolSupport(
+            calls.HERMES, False, written, "Be brief" in rendered({"role": "system", "content": "Be brief"}, question)
+        )
 
     def _run(self, template: jinja2.Template, context: dict[str, Any]) -> str:
         try:
@@ -137,25 +126,48 @@ class ChatTemplate:
                 return value
 
 
-class _NamedTemplate(Struct):
-    name: str
-    template: str
+def check_templates(templates: Mapping[str, str]) -> None:
+    """Raises if any of them does not parse."""
+    for source in templates.values():
+        _check_parses(source)
 
 
-class _TemplateFile(Struct):
-    chat_template: str | list[_NamedTemplate] | None = None
+@lru_cache(16)
+def _check_parses(source: str) -> None:
+    _compile(_environment(None), source)
 
 
-def _find_sources(files: Mapping[str, bytes]) -> dict[str, str]:
-    """By name. If there are any, one is the default."""
-    if "chat_template.jinja" in files:
-        return {"default": read_text(files, "chat_template.jinja")}
-    for name in ("tokenizer_config.json", "chat_template.json"):
-        found = read_json(files, name, _TemplateFile).chat_template
-        sources = {each.name: each.template for each in found} if isinstance(found, list) else {"default": found or ""}
-        if sources.get("default"):
-            return sources
-    return {}
+def _environment(now: datetime | None) -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda format: (now or datetime.now()).strftime(format)
+    return environment
+
+
+def _compile(environment: jinja2.Environment, source: str) -> jinja2.Template:
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise LtserveError(f"The chat template does not parse, at line {error.lineno}: {error.message}") from None
+    except (RecursionError, SyntaxError):
+        raise LtserveError("The chat template is nested too deeply") from None
+
+
+def _with_tool_support(source: str, for_tools: str | None, support: ToolSupport) -> str:
+    """One template that handles chats with tools and without."""
+    prelude = ""
+    if not support.lists_tools:
+        condition = "tools" if support.writes_calls else fallback.USES_TOOLS
+        prelude = fallback.only_if(condition, fallback.tools_as_text(has_system=support.has_system))
+    elif not support.writes_calls and support.convention:
+        prelude = fallback.only_if(fallback.USES_TOOLS, fallback.calls_as_text(support.convention))
+    if not for_tools:
+        return prelude + source
+    # A template that is only for tools takes a list of them for granted.
+    return fallback.either(fallback.USES_TOOLS, "{%- set tools = tools or [] %}\n" + prelude + for_tools, source)
 
 
 class _GenerationTag(Extension):

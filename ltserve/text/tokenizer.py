@@ -1,9 +1,11 @@
 """Text to token ids, and token ids to bytes, as a checkpoint's tokenizer.json defines them."""
 
+import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import tokenizers
@@ -16,6 +18,17 @@ from ltserve.text.pieces import PieceDecoder
 
 _IMAGE_TOKEN = "<image_soft_token>"
 """Gemma 3's tokenizer ends with it, and its text models have no row for it. So it is plain text."""
+
+
+MAX_TEXT_TOKENS = 1 << 19
+"""The most that is tokenized of a text that need not fit the context, unless the context itself is longer."""
+
+_PIECE_CHARACTERS = 8192
+_SEAM_TOKENS = 128  # more than cutting a text in the middle of a word, or of a control token's spelling, can add
+
+
+class TooManyTokens(LtserveError):
+    """A text is so far over its limit that the rest of it was not tokenized."""
 
 
 class _TokenizerFile(Struct):
@@ -44,7 +57,7 @@ class Tokenizer:
         self.drops_first_space = self._pieces.drops_first_space
         self.token_bytes = cache(self._token_bytes)
 
-        self.named_tokens = _named_tokens(files)  # such as {"eos_token": "</s>"}
+        self.named_tokens = named_tokens(files)  # such as {"eos_token": "</s>"}
         added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         named = {*self.named_tokens.values()}
         self._backend.add_special_tokens([token for token in named - added if self.token_id(token) is not None])
@@ -61,14 +74,20 @@ class Tokenizer:
         self._wedge = f"{secrets.randbelow(10**24):024}"
         steps = [normalizers.Replace(self._wedge, ""), self._backend.normalizer]
         self._backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        spellings = [token.content for token in control.values()]
-        self._spelling_start = re.compile(
-            "|".join(f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})" for spelling in spellings) or "(?!)"
+        self._control_by_spelling = {token.content: token_id for token_id, token in control.items()}
+        self._control_spelling = _any_of(self._control_by_spelling)
+        self._spelling_start = re.compile(f"(?={self._control_spelling.pattern}).", re.DOTALL)
+        self._unquotable = _any_of(
+            token.content for token in control.values() if token.normalized or len(token.content) < 2
         )
-        self._unquotable = [token.content for token in control.values() if token.normalized or len(token.content) < 2]
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """A control token's spelling becomes that token, unless it was quoted."""
+    def encode(self, text: str, *, add_special_tokens: bool, most: int | None = None) -> list[int]:
+        """A control token's spelling becomes that token, unless it was quoted.
+
+        Raises `TooManyTokens` early if the text is sure to have over `most`. A result may still have more.
+        """
+        if most is not None and len(enough_for(self._backend, text, most)) < len(text):
+            raise TooManyTokens(f"it has over {most} tokens")
         # Unlike `encode`, the batch call releases the GIL and computes no offsets.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
@@ -84,16 +103,19 @@ class Tokenizer:
 
     def quote(self, text: str) -> str:
         """Mark the control tokens' spellings in `text`, so that `encode` treats them as ordinary characters."""
-        for spelling in self._unquotable:
-            if spelling in text:
-                raise InvalidRequest(
-                    f"This model's tokenizer cannot write its control token {spelling!r} as plain text; remove it",
-                    param="messages",
-                )
+        if found := self._unquotable.search(text):
+            raise InvalidRequest(
+                f"This model's tokenizer cannot write its control token {found[0]!r} as plain text; remove it",
+                param="messages",
+            )
         return self._spelling_start.sub(rf"\g<0>{self._wedge}", text)
 
     def unquote(self, text: str) -> str:
         return text.replace(self._wedge, "")
+
+    def control_tokens_in(self, text: str) -> dict[str, int]:
+        """The ids of the control tokens that `text` spells, by their spelling."""
+        return {spelling: self._control_by_spelling[spelling] for spelling in self._control_spelling.findall(text)}
 
     def token_id(self, piece: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(piece)
@@ -104,10 +126,38 @@ class Tokenizer:
         return self._backend.id_to_token(token_id) or ""
 
     def _token_bytes(self, token_id: int) -> bytes:
-        return self._pieces.decode(self.piece(token_id))
+        piece = self.piece(token_id)
+        return self._pieces.decode(piece, added=self._backend.model.token_to_id(piece) is None)
 
     def check_fits(self, vocab_size: int) -> None:
         check_fits(self._backend, vocab_size)
+
+
+def enough_for(backend: tokenizers.Tokenizer, text: str, tokens: int, *, from_end: bool = False) -> str:
+    """The start of `text`, or its end, that is sure to have over `tokens` tokens; or else all of it.
+
+    Tokenizing takes a hundred times a text's size in memory, so a huge one is counted a piece at a time.
+    """
+    count = 0
+    for size in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+        start = len(text) - size if from_end else size - _PIECE_CHARACTERS
+        (piece,) = backend.encode_batch_fast([text[start : start + _PIECE_CHARACTERS]], add_special_tokens=False)
+        count += len(piece) - _SEAM_TOKENS
+        if count > tokens:
+            return text[-size:] if from_end else text[:size]
+    return text
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `spellings`. Shared prefixes are tried once, so thousands cost no more than one."""
+
+    def branches(words: list[str]) -> str:
+        stem = os.path.commonprefix(words)  # noqa: RUF071 - these are not paths
+        rests = [word[len(stem) :] for word in words]
+        groups = [branches(list(group)) for _, group in groupby(filter(None, rests), lambda rest: rest[0])]
+        return re.escape(stem) + (f"(?:{'|'.join(groups)}){'?' * ('' in rests)}" if groups else "")
+
+    return re.compile(branches(sorted(spellings)) or "(?!)")
 
 
 def check_fits(backend: tokenizers.Tokenizer, vocab_size: int) -> None:
@@ -153,7 +203,7 @@ def _without_image_token(source: str) -> str:
     return json.encode(fields | {"added_tokens": kept}).decode()
 
 
-def _named_tokens(files: Mapping[str, bytes]) -> dict[str, str]:
+def named_tokens(files: Mapping[str, bytes]) -> dict[str, str]:
     config = read_json(files, "tokenizer_config.json", dict[str, Any])
     legacy = read_json(files, "special_tokens_map.json", dict[str, Any])
     # As in transformers, the older file wins only over a config of its own age.
@@ -164,3 +214,13 @@ def _named_tokens(files: Mapping[str, bytes]) -> dict[str, str]:
             case str(spelling) | {"content": str(spelling)} if name.endswith("_token"):
                 named[name] = spelling
     return named
+
+
+def tokenizer_for_export(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The files with which `AutoTokenizer` gives our ids in an adapter's folder, whose chat template is its own."""
+    config = read_json(files, "tokenizer_config.json", dict[str, Any])
+    config.pop("chat_template", None)
+    # A model's own tokenizer class may replace the pre-tokenizer that the adapter was trained with.
+    config |= {"tokenizer_class": "PreTrainedTokenizerFast"}
+    kept = {name: files[name] for name in ("tokenizer.json", "special_tokens_map.json") if name in files}
+    return kept | {"tokenizer_config.json": json.format(json.encode(config))}

@@ -92,7 +92,7 @@ def test_an_adapters_config_with_odd_values(package, adapter):
 
 
 def test_a_training_line_gives_labels_or_is_refused_by_its_number(package, tmp_path):
-    labeller = TextModel(package.text_files(), 49152, TemplateChoice(None)).labeller(datetime(2025, 1, 1))
+    labeller = TextModel(package.text_files(), 49152, TemplateChoice(None)).labeller(datetime(2025, 1, 1), 500)
     rows = [chat("Hi", "Hello"), preference("Hi", "Hello", "Go"), {"prompt": "a", "completion": " b"}, TOOL_USE]
     path = tmp_path / "train.jsonl"
     for rng in cases(1000):
@@ -100,7 +100,9 @@ def test_a_training_line_gives_labels_or_is_refused_by_its_number(package, tmp_p
         line = rng.choice([json.dumps(value_changed(rng, row)).encode(), bytes_changed(rng, json.dumps(row).encode())])
         path.write_bytes(b"\n" + line)
         try:
-            read = dataset.read(path, "the file", labeller, rng.choice([None, "grpo"]), 500, threading.Event())
+            read = dataset.read(
+                path, "the file", labeller, rng.choice([None, "grpo"]), dataset.Rules(500), threading.Event()
+            )
         except LtserveError as error:
             assert re.search(r"line \d: |no token to train on", str(error))
             str(error).encode()  # a lone surrogate could not be sent

@@ -1,5 +1,6 @@
 """A name's history against a plain model of it, and its folder through a kill at every write."""
 
+import functools
 import random
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
 from ltserve.package.adapter import AdapterFiles
 from ltserve.serving.data.records import Model
@@ -123,3 +125,32 @@ def test_a_kill_before_any_file_operation_leaves_the_old_version_or_the_new(tmp_
         promote(folder, "later")  # the lock died with its holder
     assert seen == sorted(seen, reverse=True)
     assert seen.count(b"old") > 8 and seen.count(b"new") > 1
+
+
+def at(seconds, history):
+    return replace(history, written_at=seconds, changes=[replace(each, created_at=seconds) for each in history.changes])
+
+
+def promoted(*digests):
+    return functools.reduce(lambda history, digest: history.promoted(version(digest), None, ME), digests, History("n"))
+
+
+def trail(history):
+    return "".join(history.version(number).digest for number in history.trail)
+
+
+def test_of_two_histories_the_later_decides_and_no_version_is_lost():
+    shared, own = promoted(*"ab"), promoted(*"bc").promoted(version("d"), 0.25, ME)
+    later = at(1, shared).merged(at(2, own))
+    assert (trail(later), later.version(later.canary).digest, later.share) == ("abc", "d", 0.25)
+    earlier = at(2, shared).merged(at(1, own))
+    assert (trail(earlier), earlier.canary, earlier.digests) == ("ab", None, set("abcd"))
+    assert later.merged(at(2, own)) == later
+
+
+def test_an_old_backup_brings_back_nothing_that_was_forgotten_or_deleted():
+    backup = at(1, promoted(*"ab"))
+    assert at(2, backup.without(1, ME)).merged(backup).digests == {"b"}
+    assert not backup.deleted().merged(backup).versions
+    assert backup.deleted().promoted(version("c"), None, ME).merged(backup).digests == {"c"}
+    assert trail(History("n", deleted_at=1).merged(at(2, backup))) == "ab"

@@ -184,8 +184,41 @@ def test_a_restart_with_the_old_flags_never_undoes_a_promotion(tiny_package, ada
         assert answer(server, "n") == answer(first, "a") != tuned
 
 
-def test_mistakes_are_refused_and_change_nothing(first, tiny_server):
-    assert "--data-dir" in refused(tiny_server, "n", "promote", model="a")
+def test_a_promotion_outlasts_the_absence_of_the_shared_folder(tiny_package, adapters, first, tmp_path):
+    shared = shutil.copytree(adapters, tmp_path / "shared")
+    alone = tiny_package, "--data-dir", tmp_path / "data"
+    with serving(*alone, "--adapter-dir", shared) as server:
+        for model in "ab":
+            change(server, "n", "promote", model=model)
+    with serving(*alone) as server:
+        assert "--adapter-dir" in server.http.get("/v1/names").json()["faults"][0]
+        model = finish(server, start_job(server, chats(8), n_epochs=1)).fine_tuned_model
+        change(server, "n", "promote", model=model)
+        tuned = answer(server, model)
+
+    shared.rename(tmp_path / "unmounted")
+    shared.mkdir()
+    with serving(*alone, "--adapter-dir", shared) as server:
+        assert "mount it" in server.http.get("/v1/names").json()["faults"][0]
+        assert "mount it" in refused(server, "other", "promote", 507, model=model)
+        assert (answer(server, "n"), server.status("/v1/backup"), list(shared.iterdir())) == (tuned, 507, [])
+
+        (tmp_path / "unmounted").replace(shared)
+        wait_until(lambda: not server.http.get("/v1/names").json()["faults"])
+        assert (answer(server, "n"), server.http.get("/v1/names/n").json()["live"]) == (tuned, 3)
+        path = shared / f"ltserve-names/{key_of('n')}.json"
+        old = json.loads(path.read_text()) | {"written_at": 1, "changes": []}
+        for earlier in "ba":
+            change(server, "n", "rollback")
+            assert answer(server, "n") == answer(first, earlier)
+
+        path.write_text(json.dumps(old))  # as when a mount hides the folder that was written to
+        assert "is older than" in server.http.get("/v1/names/n").json()["fault"]
+        assert answer(server, "n") == answer(first, "a")
+        assert not change(server, "n", "promote", model=model)["fault"] and answer(server, "n") == tuned
+
+
+def test_mistakes_are_refused_and_change_nothing(first):
     assert "Nothing has been promoted" in refused(first, "new", "rollback", 404)
     assert "needs another version" in refused(first, "new", "promote", model="a", canary=0.1)
     assert "outside --adapter-dir" in refused(first, "new", "promote", model="..")

@@ -189,3 +189,14 @@ def test_echo_streams_and_offsets_point_into_the_text(tiny_server, oracle, as_id
     streamed = deltas(stream(tiny_server, COMPLETIONS, **request, logit_bias=bias))
     assert "".join(delta["text"] for delta in streamed) == whole["text"]
     assert {key: [item for delta in streamed for item in delta["logprobs"][key]] for key in scores} == scores
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_the_choices_of_an_echoed_prompt_share_its_scores(tiny_server, max_tokens):
+    prompts = [random_ids(40 + max_tokens, 200), random_ids(0, 5)]
+    asked = {"echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
+    before = tiny_server.metric("iteration_tokens_total_sum")
+    choices = tiny_server.complete(prompts, n=8, **asked)["choices"]
+    assert tiny_server.metric("iteration_tokens_total_sum") - before < 2 * 200
+    alone = [tiny_server.complete(prompt, **asked)["choices"][0] for prompt in prompts]
+    assert choices == [alone[i // 8] | {"index": i} for i in range(16)]

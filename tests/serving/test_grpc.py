@@ -134,7 +134,7 @@ def test_tokens_and_models(tiny_server, client, oracle):
     reply = client.Tokenize(pb.TokenizeRequest(messages=HI, chat_template_kwargs={"unused": [1, "two"]}))
     assert reply.tokens == oracle.apply_chat_template(HI, add_generation_prompt=True, return_dict=False)
     assert client.Detokenize(pb.DetokenizeRequest(tokens=oracle.encode("żółć"))).prompt == "żółć"
-    (card,) = client.ListModels(pb.ListModelsRequest()).data
+    (card,) = (each for each in client.ListModels(pb.ListModelsRequest()).data if not each.parent)
     assert card == client.GetModel(pb.GetModelRequest(model=tiny_server.model))
     assert (card.id, card.kind, card.max_model_len) == (tiny_server.model, "language", 2048)
 

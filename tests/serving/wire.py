@@ -7,13 +7,17 @@ import httpx
 
 from ltserve.serving.access import Keys
 from ltserve.serving.http.app import create_app
+from ltserve.serving.http.origins import OriginPolicy
 from ltserve.serving.lifecycle import Lifecycle
+from ltserve.spec.options import ServerOptions
 
 HI = [{"role": "user", "content": "Hi"}]
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 ROUTES = [
-    (method, route.path) for route in create_app(Lifecycle(), Keys(None, None), None).routes for method in route.methods
+    (method, route.path)
+    for route in create_app(Lifecycle(), Keys(None, None), None, OriginPolicy(ServerOptions())).routes
+    for method in route.methods
 ]
 
 
@@ -63,5 +67,7 @@ def send_only(server, **body):
     """A socket that has sent a completion request. Closing it hangs up."""
     data = json.dumps(body).encode()
     client = connect(server)
-    client.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: %d\r\n\r\n%s" % (len(data), data))
+    client.sendall(
+        b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s" % (len(data), data)
+    )
     return client

@@ -1,6 +1,7 @@
 """Training files: which tokens are labels, and what is refused."""
 
 import json
+import re
 import threading
 from datetime import datetime
 
@@ -26,10 +27,10 @@ TOOL_USE = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(checkpoint, rows, template=None):
+    def read(checkpoint, rows, template=None, max_length=500, **rules):
         (path := tmp_path / "data.jsonl").write_bytes(rows if isinstance(rows, bytes) else jsonl(rows))
-        labeller = TextModel(checkpoint.files, 50_000, TemplateChoice(template)).labeller(datetime(2025, 1, 1))
-        return dataset.read(path, "the file", labeller, None, 500, threading.Event())
+        labeller = TextModel(checkpoint.files, 50_000, TemplateChoice(template)).labeller(datetime(2025, 1, 1), 500)
+        return dataset.read(path, "the file", labeller, None, dataset.Rules(max_length, **rules), threading.Event())
 
     return read
 
@@ -111,3 +112,40 @@ def test_every_fault_is_named_by_its_line(read, smol):
     for number, (line, message) in enumerate(zip(lines, faults.values(), strict=True), 3):
         assert line.startswith(f"line {number}: ")
         assert message in line
+
+
+def test_an_example_over_the_context_is_refused_by_line_unless_the_user_asked_for_a_cut(read, smol):
+    rows = [chat("a", "b"), chat("cat " * 600, "b"), chat("a", "b")]
+    with pytest.raises(
+        LtserveError, match=r"1 of its lines:\nline 2: it needs 6\d\d tokens, and the model's context is 500"
+    ):
+        read(smol, rows)
+    assert read(smol, rows, cut=True).dropped_lines == [2]
+    with pytest.raises(LtserveError, match="line 1: it has over 524288 tokens"):
+        read(smol, [{"prompt": "1" * 2**20, "completion": "b"}], cut=True)
+
+
+def test_a_cut_that_takes_most_end_markers_is_refused(read, smol):
+    long, short = chat("a", "cat " * 100), chat("a", "b")
+    with pytest.raises(LtserveError, match="cuts the end marker from 2 of the 3 answers"):
+        read(smol, [long, short, long], max_length=60, cut=True)
+    assert read(smol, [long, short], max_length=60, cut=True).cut_lines == [1]
+    assert read(smol, [conversation("a", "b", "cat " * 100)], max_length=90, cut=True).cut_lines == [1]
+
+
+def test_empty_answers_are_refused_by_line_unless_they_are_meant(read, smol):
+    rows = [
+        chat("a", ""),
+        chat("a", " \n"),
+        chat("a", []),
+        {"prompt": "a", "completion": ""},
+        conversation("a", "", "b"),
+    ]
+    fine = [TOOL_USE, conversation("", "b", weights=(0, 1)), chat("", "b")]
+    with pytest.raises(LtserveError) as caught:
+        read(smol, rows + fine)
+    assert re.findall(r"line (\d): an answer is empty", str(caught.value)) == list("12345")
+    assert len(read(smol, rows + fine, allow_empty_answers=True).examples) == 8
+    assert read(smol, [preference("Hi", "Hello", "")]).examples
+    with pytest.raises(LtserveError, match="an answer is empty"):
+        read(smol, [preference("Hi", "", "Hello")])

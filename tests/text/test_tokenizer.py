@@ -5,7 +5,7 @@ import pytest
 
 from ltserve.spec.errors import InvalidRequest
 from ltserve.text.detokenizer import Detokenizer
-from ltserve.text.tokenizer import Tokenizer
+from ltserve.text.tokenizer import Tokenizer, TooManyTokens, enough_for, load_backend
 from tests.text.conftest import edited
 
 FRAGMENTS = [
@@ -126,3 +126,30 @@ def test_the_first_word_after_bos_alone_has_no_space(metaspace):
 
 def test_rows_beyond_the_tokenizer_have_no_text(checkpoint):
     assert decode(checkpoint.ours, [len(checkpoint.theirs) + 5]) == ""
+
+
+def test_an_added_token_is_text_and_not_byte_level_pieces(smol):
+    ours = Tokenizer(edited(smol.files, "tokenizer_config.json", added_tokens_decoder={49152: {"content": "Zürich"}}))
+    ids = ours.encode("In Zürich, é", add_special_tokens=False)
+    assert 49152 in ids
+    assert b"".join(map(ours.token_bytes, ids)).decode() == "In Zürich, é"
+
+
+def test_thousands_of_control_tokens_are_quoted_without_trying_each_at_every_place(smol):
+    spellings = [*(f"<unused{i}>" for i in range(6000)), "<unused1>>", "[x", "[x]"]
+    added = {49152 + i: {"content": each, "special": True} for i, each in enumerate(spellings)}
+    ours = Tokenizer(edited(smol.files, "tokenizer_config.json", added_tokens_decoder=added))
+    text = "<<unused<unused1>><unused6000>[[x]" + "".join(spellings[::97])
+    assert ours.encode(ours.quote(text), add_special_tokens=False) == smol.ours.encode(text, add_special_tokens=False)
+    assert ours.control_tokens_in("<unused1>> [x [x]").keys() == {"<unused1>>", "[x", "[x]"}
+    assert ours._spelling_start.pattern.count("unused") == 1
+
+
+def test_a_huge_text_is_refused_after_a_small_part_of_it(checkpoint):
+    backend = load_backend(checkpoint.files)
+    assert len(enough_for(backend, "🦩" * 2**20, 8192)) == 8192
+    with pytest.raises(TooManyTokens):
+        checkpoint.ours.encode("🦩" * 2**20, add_special_tokens=False, most=8192)
+    fitting = checkpoint.ours.quote(f"Hello {checkpoint.theirs.eos_token} there " * 5000)
+    ids = checkpoint.ours.encode(fitting, add_special_tokens=False)
+    assert checkpoint.ours.encode(fitting, add_special_tokens=False, most=len(ids)) == ids

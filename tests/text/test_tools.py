@@ -1,6 +1,7 @@
 """What a template writes for a reply is what its grammar allows, and reads back as that reply."""
 
 import asyncio
+import copy
 import json
 import random
 from pathlib import Path
@@ -8,12 +9,14 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
+from ltserve.engine import builds
 from ltserve.serving import constraints
 from ltserve.serving.bodies import parse
 from ltserve.serving.choice import Choice, Delta, Prompt
 from ltserve.serving.grammars.compiler import Compiler
 from ltserve.serving.params import ChatParams
 from ltserve.spec.errors import InvalidRequest
+from ltserve.spec.options import BuildSpec
 from ltserve.spec.request import Output
 from ltserve.text import tools
 from ltserve.text.messages import Function, Message, ToolCall
@@ -90,6 +93,11 @@ def allowed(guide):
 
 def calling(calls, content=None, **more):
     return Message("assistant", content, tool_calls=[ToolCall(Function(*call), "call_1") for call in calls], **more)
+
+
+def write_calls(convention, calls):
+    written = (name + convention.middle + json.dumps(given, ensure_ascii=False) for name, given in calls)
+    return convention.marker + convention.opening + (convention.between or "").join(written) + convention.closing
 
 
 def with_marks(files, special):
@@ -215,6 +223,56 @@ def test_earlier_calls_stay_in_the_prompt_without_tools(smol):
     assert "noon\n</tool_response>\nThanks" in text
 
 
+NO_SYSTEM = "{% for m in messages if m.role != 'system' %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
+LISTS_ONLY = "{{ tools | tojson }}{# <|tool_call|> #}" + NO_SYSTEM
+
+
+@pytest.mark.parametrize(
+    ("default", "for_tools"),
+    [(None, None), (NO_SYSTEM, None), (LISTS_ONLY, None), (THINKING, None), (NO_SYSTEM + " \n", LISTS_ONLY + "\n\n")],
+    ids=["fallback", "no system", "lists only", "native", "two templates"],
+)
+def test_the_saved_template_gives_transformers_and_ourselves_the_prompt_that_was_trained(smol, default, for_tools):
+    ours = (
+        ChatTemplate(default, smol.ours, for_tools=for_tools) if default else ChatTemplate.load(smol.files, smol.ours)
+    )
+    again = ChatTemplate(ours.source, smol.ours)
+    assert (again.source, again.tools.convention) == (ours.source, ours.tools.convention)
+    history = [Message("system", "Be kind"), Message("user", "Hi"), calling(CALLS), Message("tool", "noon")]
+    for messages, offered in (history[:2], None), (history[1:2], TOOLS), (history, TOOLS), (history, None):
+        turns = [message.for_template() for message in messages]
+        theirs = smol.theirs.apply_chat_template(turns, offered, chat_template=ours.source, tokenize=False)
+        assert ours.render(messages, add_generation_prompt=False, tools=offered) == theirs
+        assert ("time_zone" in theirs) == (bool(offered) or len(messages) > 2)
+
+
+def test_a_tool_template_in_a_file_of_its_own_is_used(smol, tmp_path):
+    theirs = copy.deepcopy(smol.theirs)
+    theirs.chat_template = {"default": NO_SYSTEM + " \n", "tool_use": TEMPLATES[tools.HERMES]}
+    theirs.save_pretrained(tmp_path)
+    files, _ = builds.text_files(BuildSpec(str(tmp_path)))
+    for offered in None, TOOLS:
+        ours = Model(files).template.render([Message(**QUESTION[0])], add_generation_prompt=True, tools=offered)
+        assert ours == theirs.apply_chat_template(QUESTION, offered, add_generation_prompt=True, tokenize=False)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "reason"),
+    [
+        ("<|im_start|>", "a", "stop"),
+        ("<|im_start|>user", "a", "stop"),
+        ("a<|im_start|>", "", "stop"),
+        ("<|im_start|>system", "auser b", "length"),
+        ("im_start", "auser b", "length"),
+    ],
+)
+def test_a_stop_string_may_spell_a_control_token(smol, stop, text, reason):
+    params = parse(json.dumps({"messages": QUESTION, "stop": stop}).encode(), ChatParams)
+    tokens = smol.ours.encode("a<|im_start|>user b", add_special_tokens=False)
+    delta = Choice(smol.ours, Prompt([], False), params, scored=False).advance(Output(0, tokens, [], [], 0, "length"))
+    assert (delta.text, delta.finish_reason) == (text, reason)
+
+
 def test_a_rule_that_cannot_be_taken_back_gets_no_guesses(smol):
     assert Model(smol.files).say("ab cd.", guided_grammar='start: x "."\nx[max_tokens=10]: /[a-z ]+/')[1] == "ab cd."
 
@@ -232,7 +290,7 @@ def test_reasoning_is_split_off_and_not_constrained(smol, marks, begun):
     model = Model(smol.files if marks == "text" else with_marks(smol.files, marks == "control"), source)
     thought, call = (
         "<think>\n" * (not begun) + "Hm, {\n\nso\n</think>\n\n",
-        tools.HERMES.write([{"name": "time", "arguments": {}}]),
+        write_calls(tools.HERMES, [("time", {})]),
     )
     assert model.say(thought + "Noon ") == ("Hm, {\n\nso", "Noon ", [], "stop")
     assert model.say(thought + call, tools=TOOLS) == ("Hm, {\n\nso", "", [("time", {})], "tool_calls")
@@ -249,9 +307,7 @@ def test_reasoning_is_split_off_and_not_constrained(smol, marks, begun):
 @pytest.mark.parametrize("convention", tools.CONVENTIONS, ids=lambda each: each.name)
 def test_the_pieces_do_not_matter(convention):
     rng, manner = random.Random(0), Manner(may_think=True, convention=convention)
-    calls = convention.write(
-        [{"name": name, "arguments": given} for name, given in CALLS[: 1 + bool(convention.between)]]
-    )
+    calls = write_calls(convention, CALLS[: 1 + bool(convention.between)])
     words = ["<think>", "</think>", "<", " ", "\n", "a", convention.marker[:-1] + "!", "</thi"]
 
     def read(pieces):

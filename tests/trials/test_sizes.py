@@ -39,7 +39,7 @@ def costing(server, title, most_mib):
 async def crowd(server, count):
     """Each client connects before any asks."""
     url, body = httpx.URL(server.url), json.dumps(ASK).encode()
-    request = b"POST /v1/completions HTTP/1.1\r\nhost: test\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%s"
+    request = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%s"
     async with asyncio.timeout(300):
         connections = await asyncio.gather(*(asyncio.open_connection(url.host, url.port) for _ in range(count)))
         for _, writer in connections:

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from ltserve.serving.data.store import Store
-from ltserve.serving.responses.archive import Archive, Kept
+from ltserve.serving.responses.archive import Archive, Context, Kept
 from tests.adapters import chat, chats, finish, jsonl, latest_step, start_job, upload, wait_for
 from tests.harness import refusal, run, serving, wait_until
 from tests.serving import wire
@@ -58,6 +58,14 @@ def test_a_deletion_leaves_none_of_the_text(tiny_package, tmp_path):
             latest = client.responses.create(input="More", previous_response_id=latest.id, **asked)
         gone(f"/v1/responses/{root.id}?cascade=true")
 
+        root = client.responses.create(input=MARKER, **asked)
+        with suspended(server):
+            running = client.responses.create(input="More", previous_response_id=root.id, stream=True, **asked)
+            gone(f"/v1/responses/{root.id}?cascade=true")
+        *_, last = running
+        assert (last.response.store, server.status(f"/v1/responses/{last.response.id}")) == (False, 404)
+        assert holding(tmp_path) == []
+
         job = finish(server, start_job(server, chats(4, seed=1), n_epochs=2))
         later = finish(server, start_job(server, chats(4), model=job.fine_tuned_model, n_epochs=1))
         wire.post(server, "/v1/names/n/promote", model=later.fine_tuned_model)
@@ -83,7 +91,10 @@ def test_rows_that_the_database_has_moved_about_leave_no_copy(tmp_path):
             if live and rng.random() < 0.45:
                 await archive.delete(str(live.pop(rng.randrange(len(live)))), cascade=False)
             else:
-                await archive.put(Kept({"id": str(number), "text": f"<{number}>" * rng.randint(1, 90)}, [], set()))
+                await archive.put(
+                    Kept({"id": str(number), "text": f"<{number}>" * rng.randint(1, 90)}, [], set()),
+                    Context([], [], set()),
+                )
                 live.append(number)
         return set(live)
 
@@ -108,7 +119,7 @@ def test_old_things_go_but_never_what_a_name_points_to(tiny_package, tmp_path):
         wait_until(lambda: not server.http.get(f"/v1/models/{dropped}").is_success and not holding(tmp_path))
         assert [each.step_number for each in server.openai.fine_tuning.jobs.checkpoints.list(job.id)] == [12, 4]
         assert [file.id for file in server.openai.files.list(purpose="fine-tune")] == [waiting.training_file]
-        assert len(server.openai.fine_tuning.jobs.retrieve(job.id).result_files) == 2
+        assert len(server.openai.fine_tuning.jobs.retrieve(job.id).result_files) == 5  # all but the table
         wire.post(server, "/v1/names/n/rollback")
         fingerprints = {server.complete("Hi", model=model)["system_fingerprint"] for model in ("n", promoted)}
         assert len(fingerprints) == 1

@@ -80,7 +80,7 @@ class BatchRunner:
     async def _advance(self, batch: Batch) -> None:
         """By one state."""
         if batch.status == "validating":
-            total, faults = await asyncio.to_thread(lines.check, self._files.path(batch.input_file), batch.endpoint)
+            total, faults = await asyncio.to_thread(self._validate, batch)
             status: BatchStatus = "failed" if faults else "in_progress"
             await self._batches.move(batch.id, ["validating"], status, total=0 if faults else total, faults=faults)
         elif batch.status == "in_progress":
@@ -90,6 +90,12 @@ class BatchRunner:
             await self._batches.move(batch.id, ["in_progress"], "finalizing")
         else:
             await self._finish(batch)
+
+    def _validate(self, batch: Batch) -> tuple[int, list[LineFault]]:
+        try:
+            return lines.check(self._files.checked_path(batch.input_file), batch.endpoint)
+        except StorageFailed as error:
+            return 0, [LineFault("damaged_file", str(error))]
 
     async def _until_left(self, batch: Batch) -> None:
         async with self._batches.changed:

@@ -20,6 +20,7 @@ class File(Struct, frozen=True):
     purpose: str
     path: str  # within the data folder
     model: str | None = None  # that it is a part of
+    sha256: str | None = None  # an adapter's own files are checked by its digest instead
 
 
 class Model(Struct, frozen=True):
@@ -36,6 +37,7 @@ class Model(Struct, frozen=True):
     version: int | None = None  # in the name's history, if it has one
     canary: "Model | None" = None
     share: float = 0  # the canary's
+    changed_at: int = 0  # of the name's history, when this server last followed it
 
     @property
     def digests(self) -> set[str]:

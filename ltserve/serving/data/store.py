@@ -12,7 +12,6 @@ import re
 import secrets
 import shutil
 import sqlite3
-import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +21,8 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from ltserve.host.files import cache_folder, own_folder, size_on_disk, sync_folder
-from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS
+from ltserve.host.files import own_folder, size_on_disk, sync_folder
+from ltserve.package.adapter import STORED_FILES
 from ltserve.serving.data.records import BATCH_ENDED, ENDED, Batch, Event, File, Job, Model
 from ltserve.spec.errors import LtserveError, StorageFailed, mib
 from ltserve.spec.request import Adapter
@@ -31,7 +30,7 @@ from ltserve.spec.request import Adapter
 T = TypeVar("T")
 Record = Batch | File | Job | Model
 
-FORMAT = 1
+FORMAT = 2  # adapters may have chat templates, and rows have a few more fields, all with defaults
 DATABASE = "ltserve.db"
 _SCHEMA = f"""
 BEGIN;
@@ -67,10 +66,13 @@ def new_id(kind: str) -> str:
     return f"{kind}-{secrets.token_hex(16)}"
 
 
+class FolderInUse(LtserveError):
+    """Another server owns the data folder."""
+
+
 class Store:
-    def __init__(self, folder: Path | None, limit: int | None = None) -> None:
-        """Without a folder, one is made in the cache when something is first stored."""
-        self.chosen, self.limit = folder is not None, limit
+    def __init__(self, folder: Path, limit: int | None = None) -> None:
+        self.folder, self.limit = folder.absolute(), limit
         self.used = 0  # bytes, as last measured; only under a limit
         self._in_folders, self._measured = 0, -math.inf
         self._kept: dict[int, set[str]] = {}
@@ -81,32 +83,20 @@ class Store:
         self.busy: str | None = None  # the job that may still be writing to its folder, even if cancelled
         self._held: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
-        self._database: sqlite3.Connection | None = None
-        if folder:
-            try:
-                self._open(folder.absolute())
-            except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
-                raise LtserveError(f"cannot open --data-dir {folder}: {error}") from None
-
-    @property
-    def is_open(self) -> bool:
-        return self._database is not None
+        try:
+            self._open()
+        except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
+            raise LtserveError(f"cannot open the data folder {folder}: {error}; see --data-dir") from None
 
     async def run(self, work: Callable[[], T]) -> T:
         """On the store's thread, where rows cannot change between reading them and `commit`."""
-
-        def opened() -> T:
-            if not self.is_open:
-                self._open(_spare_folder())
-            return work()
-
         with _storing():
-            return await asyncio.get_running_loop().run_in_executor(self._thread, opened)
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     @contextlib.asynccontextmanager
     async def draft(self) -> AsyncIterator[Path]:
         """A path to write a file or a folder at. Whatever has not been moved away from it is removed."""
-        path = await self.run(lambda: self.folder / "drafts" / new_id("draft"))
+        path = self.folder / "drafts" / new_id("draft")
         try:
             with _storing():
                 yield path
@@ -131,13 +121,14 @@ class Store:
         """Of a file's id or an adapter's digest."""
         if name.startswith("file-"):
             return [self.folder / "files" / name]
-        return [self.folder / "adapters" / name / part for part in (ADAPTER, ADAPTER_WEIGHTS)]
+        return [path for part in STORED_FILES if (path := self.folder / "adapters" / name / part).exists()]
 
     def place(self, draft: Path, path: Path) -> None:
         """On the store's thread."""
         if draft.is_dir() and path.exists():  # the same adapter again; the new copy is the one known to be sound
-            for file in draft.iterdir():
-                file.replace(path / file.name)
+            for file in filter(Path.is_file, list(draft.rglob("*"))):
+                (target := path / file.relative_to(draft)).parent.mkdir(exist_ok=True)
+                file.replace(target)
         else:
             draft.rename(path)
         sync_folder(path.parent)
@@ -146,7 +137,6 @@ class Store:
         self, put: Iterable[Record] = (), delete: Iterable[Record] = (), events: Iterable[tuple[str, Event]] = ()
     ) -> None:
         """On the store's thread. An event whose id is known replaces the earlier one."""
-        assert self._database
         put, delete, encode = list(put), list(delete), msgspec.json.encode
         with self._database as database:
             for row in put:
@@ -164,7 +154,6 @@ class Store:
 
     def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
         """On the store's thread, for the tables that are not held in memory. A change is committed at once."""
-        assert self._database
         with self._database as database:
             return database.execute(statement, values)
 
@@ -198,7 +187,6 @@ class Store:
 
     def copy_database(self, path: Path) -> None:
         """On the store's thread."""
-        assert self._database
         with contextlib.closing(sqlite3.connect(path)) as copy:
             self._database.backup(copy)
 
@@ -208,7 +196,6 @@ class Store:
 
     def events(self, job: str, after: str | None, count: int) -> list[Event] | None:
         """On the store's thread. Newest first; None if the job has no event `after`."""
-        assert self._database
         end = 2**63 - 1
         if after:
             found = self._database.execute("SELECT rowid FROM events WHERE job = ? AND id = ?", (job, after)).fetchone()
@@ -232,18 +219,21 @@ class Store:
 
     def named(self) -> set[str]:
         """On the store's thread. The ids of the files, and the digests of the adapters, that rows speak of."""
-        names = {file.path.split("/")[1] for file in self.files.values()}
-        names |= {job.start for job in self.jobs.values() if job.start and job.status not in ENDED}
-        return names.union(*(model.digests for model in self.models.values()))
+        return {file.path.split("/")[1] for file in self.files.values()} | self.adapter_digests()
+
+    def adapter_digests(self) -> set[str]:
+        """The adapters that models and unfinished jobs need. Any thread may ask."""
+        starts = {job.start for job in list(self.jobs.values()) if job.start and job.status not in ENDED}
+        return starts.union(*(model.digests for model in list(self.models.values())))
 
     def _rows(self, kind: type[Record]) -> dict[str, Any]:
         rows: dict[str, Any] = getattr(self, _TABLES[kind])
         return rows
 
-    def _open(self, folder: Path) -> None:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    def _open(self) -> None:
+        (folder := self.folder).mkdir(mode=0o700, parents=True, exist_ok=True)
         if not (lock := own_folder(folder)):
-            raise LtserveError(f"another server is using the data folder {folder}; each needs its own")
+            raise FolderInUse(f"another server is using the data folder {folder}; each needs its own")
         database = sqlite3.connect(folder / DATABASE, check_same_thread=False)
         database.execute("PRAGMA locking_mode = EXCLUSIVE")  # so that the log needs no shared memory
         database.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
@@ -254,31 +244,22 @@ class Store:
             if any(_OURS.fullmatch(path.name) for name in _FOLDERS[:-1] for path in folder.glob(f"{name}/*")):
                 raise LtserveError(f"{folder} has files of ours but its {DATABASE} is gone; restore it from a backup")
             database.executescript(_SCHEMA)
-        elif version != FORMAT:
+        elif version > FORMAT:
             raise LtserveError(f"{folder} has data format {version}, and this release reads {FORMAT}; upgrade ltserve")
+        elif version < FORMAT:
+            database.execute(f"PRAGMA user_version = {FORMAT}")
         for kind, table in _TABLES.items():
             for key, row in database.execute(f"SELECT id, json FROM {table} ORDER BY rowid"):
                 self._rows(kind)[key] = msgspec.json.decode(row, type=kind)
         for name in _FOLDERS:
             (folder / name).mkdir(exist_ok=True)
-        self.folder, self._database, self._lock = folder, database, lock
+        self._database: sqlite3.Connection = database
+        self._lock = lock
         for draft in filter(lambda path: _OURS.fullmatch(path.name), (folder / "drafts").iterdir()):
             _remove(draft)
         self.sweep()
         with contextlib.suppress(sqlite3.OperationalError):  # a full disk must not keep a server from starting
             self.scrub()
-
-
-def _spare_folder() -> Path:
-    """Earlier ones go, unless they are in use or have had a job or a batch, whose work nobody has agreed to lose."""
-    root = cache_folder("data")
-    for old in root.glob(f"*/{DATABASE}"):
-        with contextlib.suppress(OSError, sqlite3.Error):
-            if lock := own_folder(old.parent):
-                with lock, contextlib.closing(sqlite3.connect(old)) as database:
-                    if not database.execute("SELECT 1 FROM jobs UNION SELECT 1 FROM batches").fetchone():
-                        _remove(old.parent)
-    return Path(tempfile.mkdtemp(dir=root))
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from ltserve.profiling import pages
 from ltserve.serving.access import Keys
@@ -21,6 +22,7 @@ from ltserve.serving.http import (
 )
 from ltserve.serving.http.errors import error_response
 from ltserve.serving.http.guard import PROBES, Guard
+from ltserve.serving.http.origins import OriginPolicy
 from ltserve.serving.http.replies import json_response
 from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
@@ -28,9 +30,12 @@ from ltserve.serving.params import DetokenizeParams, TokenizeParams
 from ltserve.serving.service import Service
 
 
-def create_app(lifecycle: Lifecycle, keys: Keys, journal: Journal) -> FastAPI:
+def create_app(lifecycle: Lifecycle, keys: Keys, journal: Journal, origins: OriginPolicy) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
-    app.add_middleware(Guard, lifecycle=lifecycle, keys=keys, journal=journal)
+    app.add_middleware(Guard, lifecycle=lifecycle, keys=keys, journal=journal, origins=origins)
+    if origins.origins:  # outermost, since a browser's preflight request has no key
+        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=origins.origins, **everything)  # type: ignore[arg-type]
     for routes in answers, responses, batches, files, tuning, names, backup, inference:
         routes.add_routes(app, lifecycle)
 

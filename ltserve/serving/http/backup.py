@@ -1,6 +1,6 @@
 """The route for backups."""
 
-import asyncio
+from functools import partial
 
 from fastapi import FastAPI, Response
 from starlette.types import Receive, Scope, Send
@@ -8,7 +8,6 @@ from starlette.types import Receive, Scope, Send
 from ltserve.serving import backup
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.workspace import Workspace
-from ltserve.spec.errors import StorageFailed
 
 _HEADERS = [
     (b"content-type", b"application/zip"),
@@ -26,7 +25,7 @@ class _Backup(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with backup.snapshot(self._workspace.store, self._workspace.replica.registry) as chunks:
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
+            while (chunk := await self._workspace.replica.mount.run(partial(next, chunks, None))) is not None:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
         await send({"type": "http.response.body"})
 
@@ -34,8 +33,5 @@ class _Backup(Response):
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.get("/v1/backup")
     async def take_backup() -> Response:
-        if (replica := lifecycle.workspace.replica).registry:
-            await replica.catch_up()
-        if replica.unread:
-            raise StorageFailed(f"A backup would lack a name: {replica.unread}")
+        await backup.verify(lifecycle.workspace)
         return _Backup(lifecycle.workspace)

@@ -1,5 +1,7 @@
 """The routes for files."""
 
+import re
+
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import UploadFile
 from starlette.responses import FileResponse
@@ -54,8 +56,12 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.get("/v1/files/{id}/content")
     async def content(request: Request) -> Response:
         files, file_id = lifecycle.workspace.files, request.path_params["id"]
-        name, headers = files.get(file_id).filename or file_id, {"x-content-type-options": "nosniff"}
-        return FileResponse(files.path(file_id), 200, headers, "application/octet-stream", filename=name)
+        # Clients save under this name, so it must not lead out of their folder.
+        name = re.split(r"[/\\:]", files.get(file_id).filename)[-1]
+        path, headers = await lifecycle.workspace.checked_path(file_id), {"x-content-type-options": "nosniff"}
+        return FileResponse(
+            path, 200, headers, "application/octet-stream", filename=name if name.strip(". ") else file_id
+        )
 
     @app.delete("/v1/files/{id}", **takes(query=["cascade"]))
     async def delete(request: Request) -> Response:

@@ -1,4 +1,4 @@
-"""What every request passes on its way to a route: the key, admission, the body's limits, and a watch on the client."""
+"""What every request passes on its way to a route: its origin, the key, admission, and the body's limits."""
 
 import asyncio
 import re
@@ -14,9 +14,10 @@ from ltserve.serving.access import Keys
 from ltserve.serving.bodies import BODY_SECONDS, MAX_BODY_BYTES, MAX_TENSOR_BYTES
 from ltserve.serving.caller import CALLER, Caller
 from ltserve.serving.http.errors import error_response
+from ltserve.serving.http.origins import OriginPolicy
 from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.spec.errors import Forbidden, TooLarge
+from ltserve.spec.errors import TooLarge
 from ltserve.text.dataset import MAX_FILE_BYTES
 
 # These need no key, and answer while the server starts and drains. The dashboard's page is empty until it has one.
@@ -38,8 +39,9 @@ class Guard:
     An upload is not held in memory: its route reads it as it comes.
     """
 
-    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, keys: Keys, journal: Journal) -> None:
+    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, keys: Keys, journal: Journal, origins: OriginPolicy) -> None:
         self._app, self._lifecycle, self._keys, self._journal = app, lifecycle, keys, journal
+        self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call, headers, status = f"{scope['method']} {scope['path']}", Headers(scope=scope), LEFT
@@ -61,10 +63,12 @@ class Guard:
 
     async def _serve(self, call: str, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
         try:
+            self._origins.check(headers, scope["path"])
             if scope["path"] in PROBES:
                 await self._app(scope, receive, send)
                 return
-            self._check_access(headers, inference=INFERENCE.fullmatch(call) is not None)
+            authorization = headers.get("authorization", "").encode("latin-1")
+            self._keys.check(authorization, inference=INFERENCE.fullmatch(call) is not None)
             with nullcontext() if KEYED_PROBES.fullmatch(call) else self._lifecycle.admit():
                 if call == "POST /v1/files":
                     await self._app(scope, _bounded(receive, headers, MAX_UPLOAD_BYTES, UPLOAD_SECONDS), send)
@@ -77,12 +81,6 @@ class Guard:
             pass
         except Exception as error:
             await error_response(error, scope["path"])(scope, receive, send)
-
-    def _check_access(self, headers: Headers, *, inference: bool) -> None:
-        self._keys.check(headers.get("authorization", "").encode("latin-1"), inference=inference)
-        # Any web page can make its visitor's browser post to a server on loopback.
-        if not (inference or self._keys.required) and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-            raise Forbidden("A page from another site may not train or change adapters")
 
 
 def _bounded(receive: Receive, headers: Headers, most: int, seconds: int) -> Receive:

@@ -55,7 +55,7 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     async def names() -> Response:
         workspace = lifecycle.workspace
         data = [_summary(workspace, each) for each in await workspace.names.all()]
-        return json_response({"object": "list", "data": data, "faults": list(workspace.replica.faults.values())})
+        return json_response({"object": "list", "data": data, "faults": workspace.faults})
 
     @app.get(NAME)
     async def history(request: Request) -> Response:
@@ -92,7 +92,7 @@ def _summary(workspace: Workspace, history: History) -> Json:
         "live": history.live,
         "canary": {"version": history.canary, "share": history.share} if history.canary else None,
         "serving": [model.version for model in (served, served and served.canary) if model],
-        "fault": workspace.replica.faults.get(key_of(history.name)),
+        "fault": workspace.replica.faults.get(key_of(history.name)) or workspace.library.damage().get(history.name),
     }
 
 

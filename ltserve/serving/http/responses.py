@@ -21,11 +21,9 @@ from ltserve.spec.errors import InvalidRequest
 
 async def create(lifecycle: Lifecycle, params: ResponseParams) -> Response:
     archive, service = lifecycle.workspace.responses, lifecycle.catalog.find(params.model, Service)
-    earlier, items, sources = await archive.resolve(params.previous_response_id, params.items)
-    if file := caller.current().file:
-        sources.add(file)
+    context = await archive.resolve(params.previous_response_id, params.items, caller.current().file)
     try:
-        completion = await service.chat(params.as_chat(earlier + items))
+        completion = await service.chat(params.as_chat(context.earlier + context.items))
     except InvalidRequest as error:
         error.param = CHAT_NAMES.get(error.param or "", error.param)
         raise
@@ -35,8 +33,9 @@ async def create(lifecycle: Lifecycle, params: ResponseParams) -> Response:
         """It is stored before its client hears that it is done, and may ask for it."""
         output.end(completion.usage())
         if params.store:
-            inputs = [replace(each, id=new_id(each.type, output.response["id"])) for each in items]
-            await archive.put(Kept(output.response, earlier + inputs, sources))
+            inputs = [replace(each, id=new_id(each.type, output.response["id"])) for each in context.items]
+            kept = Kept(output.response, context.earlier + inputs, context.sources)
+            output.response["store"] = await archive.put(kept, context)
 
     async def stream(events: Events) -> None:
         with completion.start() as deltas:

@@ -62,6 +62,12 @@ class History(Struct, frozen=True):
     canary: int | None = None
     share: float = 0
     changes: list[Change] = []
+    written_at: int = 0  # never earlier than the write before it, whatever the replicas' clocks say
+    deleted_at: int = 0  # when the name was last deleted, even if it has been used again
+
+    @property
+    def changed_at(self) -> int:
+        return max(self.written_at, self.deleted_at, *(change.created_at for change in self.changes[-1:]))
 
     @property
     def live(self) -> int | None:
@@ -112,6 +118,37 @@ class History(Struct, frozen=True):
             raise InvalidRequest(f"Version {number} of {self.name!r} is being served", param="version")
         versions, trail = self._versions_with(number, forgotten=True), [each for each in self.trail if each != number]
         return self._changed("forget", number, signature, versions=versions, trail=trail)
+
+    def merged(self, other: "History") -> Self:
+        """With a history of the same name that was kept apart from this one.
+
+        It has the versions of both, and whichever was changed last decides which are served.
+        """
+        if not other.trail or other.changed_at < self.deleted_at + (not self.trail):
+            return self
+        decides, versions, numbers = other.changed_at > self.changed_at or not self.trail, list(self.versions), {}
+        for version in other.versions:
+            same = [each for each in versions if each.digest == version.digest]
+            if kept := next((each for each in same if not each.forgotten), None):
+                numbers[version.number] = kept.number
+                if decides and version.digest not in other.digests:
+                    versions[kept.number - 1] = replace(kept, forgotten=True)
+            elif not same or (decides and not version.forgotten):
+                numbers[version.number] = len(versions) + 1
+                versions.append(replace(version, number=len(versions) + 1))
+        theirs = (replace(each, version=numbers[each.version]) for each in other.changes if each.version in numbers)
+        changes = [*self.changes, *(change for change in theirs if change not in self.changes)]
+        both = replace(
+            self, versions=versions, changes=sorted(changes, key=lambda each: each.created_at)[-KEPT_CHANGES:]
+        )
+        if not decides:
+            return both
+        trail = [numbers[each] for each in other.trail]
+        earlier = [each for each in self.trail if each not in trail and not versions[each - 1].forgotten]
+        return replace(both, trail=earlier + trail, canary=numbers.get(other.canary or 0), share=other.share)
+
+    def deleted(self) -> "History":
+        return History(self.name, deleted_at=max(int(time.time()), self.changed_at))
 
     def _versions_with(self, number: int, **fields: Any) -> list[Version]:
         return [replace(each, **fields) if each.number == number else each for each in self.versions]

@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
+from contextlib import suppress
 
 from ltserve.serving.data.records import Model
 from ltserve.serving.data.store import Store
 from ltserve.serving.names.history import History, Origin, Signature, Version
 from ltserve.serving.names.registry import key_of
 from ltserve.serving.names.replica import Replica
+from ltserve.serving.tuning.integrity import Damaged
 from ltserve.serving.tuning.library import Library, Taken
 from ltserve.spec.errors import InvalidRequest, NotFound, StorageFailed
 from ltserve.spec.request import Adapter
@@ -18,15 +19,19 @@ from ltserve.spec.request import Adapter
 class Promotions:
     def __init__(self, store: Store, library: Library, replica: Replica) -> None:
         self._store, self._library, self._replica = store, library, replica
+        self.copying = asyncio.Lock()  # held while an adapter gets a new name, which a cascading delete must not miss
 
     async def all(self) -> list[History]:
-        if self._replica.registry:
-            await self._replica.catch_up()
+        await self._replica.catch_up()
+        served = self._library.promoted.values()
+        await self._library.integrity.check_all(digest for model in served for digest in model.digests)
         return sorted((each for each in self._replica.histories.values() if each.trail), key=lambda each: each.name)
 
     async def get(self, name: str) -> History:
         if not (history := await self._latest(name)) and (fault := self._replica.faults.get(key_of(name))):
             raise StorageFailed(fault)
+        if served := self._library.promoted.get(name):
+            await self._library.integrity.check_all(served.digests)
         return _existing(name, history)
 
     async def promote(
@@ -39,7 +44,12 @@ class Promotions:
                 raise InvalidRequest(f"{name!r} has no canary; say which `model` to promote", param="model")
             return await self._decide(history, history.promoted(history.version(history.canary), share, signature))
 
-        await self._replica.on_folder(lambda _: None)  # a server without one says so first
+        async with self.copying:
+            return await self._promote_new(name, source, share, signature, any_base)
+
+    async def _promote_new(
+        self, name: str, source: str, share: float | None, signature: Signature, any_base: bool
+    ) -> History:
         await self._latest(name)
         self._library.check_name(name, "name")
         taken = await self._library.fetch(name, source, "model", any_base=any_base)
@@ -69,25 +79,28 @@ class Promotions:
             await self._latest(name)  # which ends the fault
         else:
             await self.get(name)
-            await self._change(name, lambda _: History(name))
+            await self._change(name, lambda history: _existing(name, history).deleted())
 
     async def load(self, name: str, source: str, *, any_base: bool) -> Model:
         """`load_lora_adapter`. It concerns this server alone, unless the name has a history: then it is a promotion."""
         if not ((history := await self._latest(name)) and history.trail) and name not in self._library.promoted:
-            return await self._library.load(name, source, any_base=any_base)
+            async with self.copying:
+                return await self._library.load(name, source, any_base=any_base)
         await self.promote(name, source, None, Signature("", "By load_lora_adapter"), any_base=any_base)
         return self._library.get(name)
 
     async def _latest(self, name: str) -> History | None:
-        return await self._replica.follow(key_of(name)) if self._replica.registry else None
+        return await self._replica.follow(key_of(name))
 
     async def _predecessor(self, name: str) -> Taken | None:
         """What `--adapter` or a load gave the name, so that even the first promotion can be rolled back."""
         history = self._replica.histories.get(key_of(name))
         if (history and history.trail) or not self._library.serves(name):
             return None
-        adapter = self._store.adapter(self._library.get(name).digest)
-        return await self._library.take(name, Path(adapter.folder), any_base=True, limited=False)
+        with suppress(Damaged):  # there is then nothing to roll back to
+            files = await self._library.stored(self._library.get(name).digest)
+            return await self._library.take(name, files, any_base=True, limited=False)
+        return None
 
     async def _decide(self, before: History, after: History) -> History:
         """For a change whose meaning depends on the state that its caller saw. What it turns to must load."""

@@ -8,15 +8,17 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 from msgspec.structs import replace
 
+from ltserve.package.adapter import AdapterFiles
 from ltserve.serving.data.records import Model
 from ltserve.serving.data.store import Store
 from ltserve.serving.names.history import History
-from ltserve.serving.names.registry import LOCK_SECONDS, Registry, Stamp, key_of
+from ltserve.serving.names.registry import Registry, Stamp, key_of
+from ltserve.serving.names.seen import SeenFolders
 from ltserve.serving.tuning.library import Library
 from ltserve.spec.errors import InvalidRequest, LtserveError, StorageFailed
 from ltserve.spec.options import ServerOptions
@@ -26,7 +28,6 @@ T = TypeVar("T")
 
 POLL_SECONDS = 1  # network file systems tell nobody of a change
 RETRY_SECONDS = 3
-FOLDER_SECONDS = 2 * LOCK_SECONDS
 _FOLDER = ""  # stands among the keys for the folder itself
 
 log = logging.getLogger("ltserve")
@@ -35,14 +36,15 @@ log = logging.getLogger("ltserve")
 class Replica:
     def __init__(self, store: Store, library: Library, options: ServerOptions) -> None:
         self._store, self._library, self._shared = store, library, options.adapter_dir
-        parent = options.adapter_dir or (store.folder if store.chosen else None)
-        self.registry = Registry(parent) if parent else None
+        self.mount = library.names_mount
+        self.registry = Registry(self.mount.folder)
+        self._seen = SeenFolders(store.folder)
         self.histories: dict[str, History] = {}  # this and the next two, by key
         self.faults: dict[str, str] = {}
         self._stamps: dict[str, Stamp] = {}
         self._retry_at = 0.0
         self._turn = asyncio.Lock()  # or an older reading could be applied after a newer
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="names")  # a mount that hangs takes only this one
+        self._absorb: Callable[[Registry], None] | None = None  # moves the data folder's names to the shared one
 
     @property
     def unread(self) -> str | None:
@@ -51,15 +53,16 @@ class Replica:
 
     async def start(self) -> None:
         """Before the first request."""
-        if self._shared and self._store.chosen and (own := Registry(self._store.folder)).folder.exists():
-            assert self.registry
-            if own.folder.resolve() != self.registry.folder.resolve():
-                try:
-                    await asyncio.to_thread(self.registry.absorb, own)
-                except OSError as error:
-                    raise LtserveError(f"cannot move the data folder's names into --adapter-dir: {error}") from None
-        if self.registry:
-            await self.catch_up()
+        own = Registry(self._store.folder)
+
+        def absorb(registry: Registry) -> None:
+            if own.folder.exists() and own.folder.resolve() != registry.folder.resolve():
+                registry.absorb(own)
+
+        self._absorb = absorb if self._shared else None
+        await self.catch_up()
+        named = (model for model in self._library.served() if not model.job)
+        await self._library.integrity.check_all(digest for model in named for digest in model.digests)
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -96,7 +99,9 @@ class Replica:
                 history = await self.on_folder(lambda registry: registry.read(key))
                 if history is None:
                     lost = [name for name in self._library.promoted if key_of(name) == key]
-                    self._report(key, f"the history of {lost[0]!r} is missing from the folder" if lost else None)
+                    remedy = "start with the --adapter-dir that has it, or delete the name"
+                    where = f"is missing from the folder {self.registry.folder}; {remedy}"
+                    self._report(key, f"the history of {lost[0]!r} {where}" if lost else None)
                 else:
                     self.histories[key] = history
                     self._report(key, await self._apply(history))
@@ -107,19 +112,26 @@ class Replica:
             return history
 
     async def on_folder(self, work: Callable[[Registry], T]) -> T:
-        if not (registry := self.registry):
-            raise InvalidRequest("Names need --data-dir or --adapter-dir, or a restart would forget them")
-        try:
-            async with asyncio.timeout(FOLDER_SECONDS):
-                return await asyncio.get_running_loop().run_in_executor(self._thread, work, registry)
-        except TimeoutError:
-            raise StorageFailed(f"{registry.folder} did not answer in {FOLDER_SECONDS} s; it may yet") from None
-        except OSError as error:
-            raise StorageFailed(f"the folder of names cannot be used: {error}") from None
+        """Refuses while the shared folder is away, since what is read there or written there would not last."""
+
+        def mounted() -> T:
+            if self._shared and not self.registry.folder.exists() and self._shared in self._seen:
+                raise StorageFailed(
+                    f"the names are missing from the folder {self._shared}, which had some before; mount it, "
+                    f"or to start with no names, create {self.registry.folder}"
+                )
+            if self._absorb:
+                self._absorb(self.registry)
+                self._absorb = None
+            result = work(self.registry)
+            if self._shared and self._shared not in self._seen and self.registry.folder.exists():
+                self._seen.add(self._shared)
+            return result
+
+        return await self.mount.run(mounted)
 
     async def load(self, history: History, number: int) -> tuple[Model, Adapter]:
         """A version, checked and copied here."""
-        assert self.registry
         version, now = history.version(number), self._library.promoted.get(history.name)
         model = Model(history.name, version.created_at, version.digest, version.base_digest, version.rank)
         try:
@@ -127,13 +139,23 @@ class Replica:
             if now and version.digest in now.digests:
                 adapter = self._store.adapter(version.digest)
             else:
-                folder = self.registry.weights(version.digest)
-                adapter = (await self._library.take(history.name, folder, any_base=True, limited=False)).adapter
-            if adapter.digest != version.digest:
-                raise LtserveError("its files are not those that were promoted")
+                files = await self.intact_copy(version.digest)
+                adapter = (await self._library.take(history.name, files, any_base=True, limited=False)).adapter
         except LtserveError as error:
             raise InvalidRequest(f"Version {number} of {history.name!r} cannot be served: {error}") from None
         return replace(model, version=number), adapter
+
+    async def intact_copy(self, digest: str) -> AdapterFiles:
+        """A version's files. If those in the folder of names are damaged, this server's own copy repairs them."""
+        shared = Adapter(digest, str(self.registry.weights(digest)))
+        if files := await self.on_folder(lambda _: AdapterFiles.intact(shared)):
+            return files
+        if not (own := await asyncio.to_thread(AdapterFiles.intact, self._store.adapter(digest))):
+            raise LtserveError(f"the files in {shared.folder} are missing, or are not those that were promoted")
+        with suppress(LtserveError):  # the folder may be read-only
+            await self.on_folder(lambda registry: registry.repair(digest, own))
+            log.warning("The adapter in %s was damaged, and has been repaired from this server's copy", shared.folder)
+        return own
 
     async def _apply(self, history: History) -> str | None:
         """Returns what kept it from doing so in full."""
@@ -148,6 +170,8 @@ class Replica:
             held.append(adapter)
             return model
 
+        if now and history.changed_at < now.changed_at:  # as when a mount hides the folder that was written to
+            return f"the history of {history.name!r} is older than one that this server followed; promote it again"
         if history.live is None:
             if now:
                 await self._library.retire(now)
@@ -157,7 +181,7 @@ class Replica:
             live = live or await loaded(earlier)
         if live and history.canary and (canary := await loaded(history.canary)):
             live = replace(live, canary=canary, share=history.share)
-        if live and await self._library.put(live):
+        if live and await self._library.put(replace(live, changed_at=history.changed_at)):
             trial = f", and {live.share:.1%} of its requests go to version {history.canary}" if live.canary else ""
             log.info("%r is version %s%s", history.name, live.version, trial)
         return faults[0] if faults else None

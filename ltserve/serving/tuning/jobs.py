@@ -97,13 +97,8 @@ class Jobs:
             if sum(other.status not in ENDED for other in store.jobs.values()) >= MAX_UNFINISHED:
                 raise Overloaded(f"{MAX_UNFINISHED} jobs are unfinished; wait for one, or cancel one")
             store.claim(0)
-            events = [event("Created the job")]
-            if not store.chosen:
-                advice = (
-                    f"This server has no --data-dir. To find this job after a restart, pass --data-dir {store.folder}"
-                )
-                events.append(event(advice, "warn"))
-            store.commit([job], events=[(job_id, each) for each in events])
+            self._library.resolve(model)  # a deletion may have come first
+            store.commit([job], events=[(job_id, event("Created the job"))])
 
         await asyncio.shield(self._announcing(commit))
         return job

@@ -5,6 +5,7 @@ with, through a replacement, a preemption or a lost worker, whatever happens to 
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,13 +14,17 @@ from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
 from ltserve.host import allocator
-from ltserve.package.adapter import AdapterFiles, Record, other_base
-from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS
+from ltserve.host.mounts import Mount
+from ltserve.package.adapter import FILE_LIMITS, AdapterFiles, Record, other_base
 from ltserve.serving.data.records import Model
 from ltserve.serving.data.store import Store
+from ltserve.serving.names.registry import Registry
+from ltserve.serving.tuning.integrity import Integrity, damage_report
 from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, StorageFailed
 from ltserve.spec.options import ServerOptions
 from ltserve.spec.request import Adapter
+from ltserve.text.compatibility import check_adapter
+from ltserve.text.template import check_templates
 
 JOB_PREFIX = "ft:"
 MAX_NAME, MAX_MODELS = 256, 100_000
@@ -34,6 +39,17 @@ class Taken(NamedTuple):
     record: Record | None
 
 
+class Selection(NamedTuple):
+    """What answers a request. For the base model, all of it is empty."""
+
+    model: Model | None
+    adapter: Adapter | None
+    templates: Mapping[str, str]  # the adapter's own
+
+
+BASE = Selection(None, None, {})
+
+
 class Library:
     def __init__(self, store: Store, engine: Engine, base_name: str, options: ServerOptions) -> None:
         self._store, self._engine, self._base_name, self._options = store, engine, base_name, options
@@ -41,22 +57,33 @@ class Library:
         self._flagged: dict[str, Taken] = {}  # by --adapter; these are not stored
         self._reading = asyncio.Lock()  # one adapter at a time is in memory
         self.promoted = {name: model for name, model in store.models.items() if model.version}
+        self.names_mount = Mount(options.adapter_dir or store.folder)
+        self.integrity = Integrity(store, self.names_mount, Registry(self.names_mount.folder).versions)
 
     async def add_flagged(self) -> None:
         for name, folder in self._options.adapters.items():
             try:
                 self.check_name(name, "lora_name")
-                taken = self._flagged[name] = await self.take(name, folder, limited=False)
+                files = await (mount := Mount(folder)).run(partial(AdapterFiles.read, folder))
+                taken = self._flagged[name] = await self.take(name, files, limited=False)
             except LtserveError as error:
                 raise LtserveError(f"--adapter {name}: {error}") from None
+            self.integrity.sources[taken.model.digest] = mount
+            unchanged = taken.model.digest, AdapterFiles(files.config, files.weights).digest  # format 1 has the latter
             if name in self.promoted:
                 log.warning("--adapter %s is not served: that name has a history, which decides", name)
-            elif (stored := self._store.models.get(name)) and stored.replaces != taken.model.digest:
+            elif (stored := self._store.models.get(name)) and stored.replaces not in unchanged:
                 await self._store.run(partial(self._store.commit, delete=[stored]))
 
     def served(self) -> list[Model]:
         models = {name: taken.model for name, taken in self._flagged.items()} | self._store.models
         return [model for model in models.values() if model.loaded and not self._misfit(model)]
+
+    def damage(self, *, of_jobs: bool = True) -> dict[str, str]:
+        """A report for each served adapter that is damaged, by its name."""
+        damaged = self.integrity.damaged
+        found = (model for model in (self.served() if damaged else []) if model.digests & damaged)
+        return {model.id: damage_report(f"The model {model.id!r}") for model in found if of_jobs or not model.job}
 
     def has(self, name: str) -> bool:
         return (model := self._find(name)) is not None and model.loaded
@@ -81,12 +108,13 @@ class Library:
         """None is the base. A canary is passed over."""
         return self._store.adapter(self.get(name).digest) if name and name != self._base_name else None
 
-    def choose(self, name: str | None, user: str) -> tuple[Model, Adapter] | tuple[None, None]:
-        """The version that answers one request."""
+    async def choose(self, name: str | None, user: str | None) -> Selection:
+        """The version that answers one request. With no `user` at all, a canary is passed over."""
         if not name or name == self._base_name:
-            return None, None
-        model = self.get(name).for_user(user)
-        return model, self._store.adapter(model.digest)
+            return BASE
+        model = self.get(name) if user is None else self.get(name).for_user(user)
+        adapter = self._store.adapter(model.digest)
+        return Selection(model, adapter, await self.integrity.check(adapter))
 
     async def load(self, name: str, source: str, *, any_base: bool) -> Model:
         again = self._store.models.get(name) if name == source and name.startswith(JOB_PREFIX) else None
@@ -100,9 +128,9 @@ class Library:
     async def fetch(self, name: str, source: str, param: str, *, any_base: bool) -> Taken:
         """`source` is a job's model, or a path within --adapter-dir."""
         trained = self._store.models.get(source) if source.startswith(JOB_PREFIX) else None
-        held = self._store.adapter(trained.digest) if trained else None
         try:
-            taken = await self.take(name, Path(held.folder) if held else self._within_folder(source), any_base=any_base)
+            files = await (self.stored(trained.digest) if trained else self._read_shared(source))
+            taken = await self.take(name, files, any_base=any_base)
         except StorageFailed:
             raise
         except LtserveError as error:
@@ -157,15 +185,19 @@ class Library:
         else:
             await self._store.run(delete)
 
-    async def take(self, name: str, folder: Path, *, any_base: bool = False, limited: bool = True) -> Taken:
+    async def stored(self, digest: str) -> AdapterFiles:
+        """The files of an adapter in the data folder, repaired if need be."""
+        await self.integrity.check(adapter := self._store.adapter(digest))
+        return await asyncio.to_thread(AdapterFiles.of, adapter)
+
+    async def take(self, name: str, files: AdapterFiles, *, any_base: bool = False, limited: bool = True) -> Taken:
         """Checks an adapter and copies it in. It must fit --max-disk if it is `limited`."""
 
         def read() -> tuple[Model, Record | None, int]:
-            try:
-                files = AdapterFiles.read(folder)
-            except OSError as error:
-                raise LtserveError(str(error)) from None
             lora = files.decode(self._engine.native.projections)
+            check_templates(files.templates)
+            if not (any_base or self._options.allow_base_mismatch):
+                check_adapter(files, self._engine.manifest.name, self._engine.files)
             base = lora.record.base_digest if lora.record and not any_base else self._base_digest
             self.check(model := Model(name, int(time.time()), files.digest, base, lora.rank))
             files.write(draft)
@@ -181,7 +213,9 @@ class Library:
         async with self._reading, self._store.draft() as draft:
             model, record, size = await asyncio.to_thread(read)
             allocator.trim()
-            return Taken(model, await self._store.run(place), record)
+            adapter = await self._store.run(place)
+        self.integrity.damaged.discard(model.digest)
+        return Taken(model, adapter, record)
 
     def check(self, model: Model) -> None:
         if misfit := self._misfit(model):
@@ -232,16 +266,19 @@ class Library:
         if name not in self._store.models and len(self._store.models) >= MAX_MODELS:
             raise InvalidRequest(f"This server has {MAX_MODELS} adapters; delete some first", param=param)
 
-    def _within_folder(self, source: str) -> Path:
+    async def _read_shared(self, source: str) -> AdapterFiles:
         if source.startswith(JOB_PREFIX):
             raise LtserveError("no job on this server has that model; ask the replica that trained it")
         if not (root := self._options.adapter_dir):
             raise LtserveError("it is no job's model, and paths need a server started with --adapter-dir")
-        try:
-            folder = (root / source).resolve()
-            paths = folder, (folder / ADAPTER).resolve(), (folder / ADAPTER_WEIGHTS).resolve()
-        except (OSError, ValueError, RuntimeError) as error:
-            raise LtserveError(f"it is not a path: {error!s:.200}") from None
-        if not all(path.is_relative_to(root.resolve()) for path in paths):
+        return await self.names_mount.run(lambda: _read_within(root, source))
+
+
+def _read_within(root: Path, source: str) -> AdapterFiles:
+    try:
+        folder = (root / source).resolve()
+        if not all((folder / name).resolve().is_relative_to(root.resolve()) for name in (".", *FILE_LIMITS)):
             raise LtserveError("it leads outside --adapter-dir")
-        return folder
+        return AdapterFiles.read(folder)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise LtserveError(f"it cannot be read: {error!s:.200}") from None

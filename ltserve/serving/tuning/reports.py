@@ -1,13 +1,15 @@
 """A running job's news as events, checkpoints and models."""
 
+import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ltserve.jobs.progress import Progress, Step, Validation
 from ltserve.jobs.run import Run
-from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS
+from ltserve.package.adapter import AdapterFiles
 from ltserve.serving.data.files import RESULT_PURPOSE
 from ltserve.serving.data.records import Checkpoint, Event, File, Job, Model
 from ltserve.serving.data.store import new_id
@@ -55,9 +57,11 @@ class Reporter:
         made = {"checkpoints": [*earlier, checkpoint], "digests": self._digests(model)}
         await self._jobs.update(self._job.id, (*ACTIVE, "paused"), [news], [model, *files], **made)
 
-    async def succeed(self, table: File) -> None:
+    async def succeed(self, table: File, tokenizer: Callable[[], Awaitable[list[File]]]) -> None:
+        """`tokenizer` stores the tokenizer's files, with which transformers opens the result as it is."""
         run = self._run
         model, files, _held = await self._publish(self._job.name, run.checkpoint(run.result))
+        files += await tokenizer()
         events = [
             event(f"New fine-tuned model created from step {run.result}: {model.id}"),
             event("The job has successfully completed"),
@@ -71,18 +75,19 @@ class Reporter:
         await self._jobs.update(self._job.id, ["running"], events, [model, *files], status="succeeded", **result)
 
     async def _publish(self, name: str, folder: Path) -> tuple[Model, list[File], Adapter]:
-        model, adapter, _ = await self._library.take(name, folder)
+        saved = await asyncio.to_thread(AdapterFiles.read, folder)
+        model, adapter, _ = await self._library.take(name, saved)
         files = [
             File(
                 new_id("file"),
                 model.created_at,
                 part,
-                (folder / part).stat().st_size,
+                len(data),
                 RESULT_PURPOSE,
                 f"adapters/{model.digest}/{part}",
                 name,
             )
-            for part in (ADAPTER, ADAPTER_WEIGHTS)
+            for part, data in reversed(saved.contents.items())
         ]
         return replace(model, job=self._job.id), files, adapter
 

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
+from pathlib import PurePath
 
 from msgspec.structs import replace
 
@@ -15,13 +17,14 @@ from ltserve.host.tasks import race
 from ltserve.jobs.plan import Basis, Brief, Data, DataFault, Plan
 from ltserve.jobs.run import Run
 from ltserve.serving.data.files import RESULT_PURPOSE, Files
-from ltserve.serving.data.records import Failure, Job, Status
+from ltserve.serving.data.records import Failure, File, Job, Status
 from ltserve.serving.data.store import Store
 from ltserve.serving.tuning.jobs import ACTIVE, Jobs, event
 from ltserve.serving.tuning.library import Library
 from ltserve.serving.tuning.reports import Reporter
 from ltserve.spec.errors import LtserveError, StorageFailed
 from ltserve.text.model import TextModel
+from ltserve.text.tokenizer import tokenizer_for_export
 
 RETRY_SECONDS = 2  # while the disk is too full even to record a failure
 
@@ -83,7 +86,9 @@ class Runner:
             try:
                 run = await self._open(job)
             except LtserveError as error:  # it was accepted once, so its work must outlive a mistaken restart
-                message = f"Paused, since the server's options have changed: {error}. Restart as before, and resume it"
+                message = (
+                    f"Paused, since it cannot run here now: {error}. Mend that or restart as before, and resume it"
+                )
                 await self._jobs.update(job.id, ["running"], [event(message, "warn")], status="paused")
                 return
             if run:
@@ -110,25 +115,30 @@ class Runner:
             self._jobs.estimates.pop(job.id, None)
         if run.finished and self._jobs.get(job.id).status == "running":
             table = await asyncio.to_thread(run.progress.table)
-            await reporter.succeed(await self._files.add("step_metrics.csv", RESULT_PURPOSE, io.BytesIO(table)))
+            kept: set[str] = set()
+
+            def place_tokenizer() -> list[File]:
+                parts = tokenizer_for_export(self._engine.files).items()
+                files = [self._files.place_shared(data, name, job.name) for name, data in parts]
+                kept.update(PurePath(file.path).name for file in files)
+                return files
+
+            metrics = await self._files.add("step_metrics.csv", RESULT_PURPOSE, io.BytesIO(table))
+            with self._store.keeping(kept):
+                await reporter.succeed(metrics, partial(self._store.run, place_tokenizer))
 
     async def _plan(self, job: Job, status: Status) -> Plan | None:
         """None if the job was paused or cancelled meanwhile."""
         engine, stop = self._engine, threading.Event()
-        validation = self._files.path(job.validation_file) if job.validation_file else None
         start = self._store.adapter(job.start) if job.start else None
-        brief = Brief(
-            self._files.path(job.training_file),
-            validation,
-            job.method,
-            job.settings,
-            job.seed,
-            datetime.fromtimestamp(job.created_at),
-            start,
-        )
+        templates = await self._library.integrity.check(start) if start else {}
 
         def plan() -> Plan:
-            data = Data.read(brief, self._text, engine.manifest.context_length, stop)
+            training = self._files.checked_path(job.training_file)
+            validation = self._files.checked_path(job.validation_file) if job.validation_file else None
+            began = datetime.fromtimestamp(job.created_at)
+            brief = Brief(training, validation, job.method, job.settings, job.seed, began, start, templates=templates)
+            data = Data.read(brief, self._text, engine.manifest.context_length, stop, job.recipe)
             return Plan(brief, data, Basis.of(engine), engine.capacity.max_lora_rank, job.recipe)
 
         watcher = asyncio.create_task(self._stop_when_left(job, status, stop.set))

@@ -1,0 +1,75 @@
+"""Whether an adapter that another tool wrote was made for this base model.
+
+Only our own adapters record their base's digest. Others show their base by its name, and by the tokenizer beside them.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ltserve.package.adapter import AdapterFiles
+from ltserve.package.sources import ADAPTER
+from ltserve.spec.errors import LtserveError
+from ltserve.text.files import read_json
+from ltserve.text.tokenizer import load_backend, named_tokens
+
+_REMEDY = "train it on this model, or pass --allow-base-mismatch"
+_PROBE = "The QUICK brown fox's café jumped over 1234567 lazy dogs (naïvely): 你好, привет!\nprint(x_1+y)"
+
+# Words that name a copy of a model in another number format, and not another model.
+_PACKAGING = re.compile(
+    r"meta|hf|unsloth|bnb|gptq|awq|mlx|gguf|quantized|dynamic|block|bits?|\d+bits?|(int|fp|bf|f|nf|nvfp|mxfp)\d+|w\d+a\d+"
+)
+_SIZE = re.compile(r"(\d+x)?\d+[mb]")
+_VARIANTS = {"instruct", "chat", "it", "base", "pt", "coder", "math", "thinking", "reasoning"}
+
+
+def check_adapter(adapter: AdapterFiles, base_name: str, base_files: Mapping[str, bytes]) -> None:
+    """Raises if the adapter's files show that it was made for another model."""
+    declared = read_json({ADAPTER: adapter.config}, ADAPTER, dict[str, Any]).get("base_model_name_or_path")
+    if not adapter.record and isinstance(declared, str) and name_different_models(declared, base_name):
+        raise LtserveError(f"the adapter was trained on {declared!r:.200}, and this model is {base_name!r}; {_REMEDY}")
+    if difference := _tokenizer_difference(adapter.tokenizer, base_files):
+        raise LtserveError(f"the adapter's tokenizer is not this model's: {difference}; {_REMEDY}")
+
+
+def name_different_models(first: str, second: str) -> bool:
+    """Each is a hub id or a path. A name that could be any model's, such as `./checkpoint`, differs from none."""
+    names = [re.sub(r".*/models--(.+?)--([^/]+)/snapshots/.*", r"\1/\2", name) for name in (first, second)]
+    ours, theirs = words = list(map(_words, names))
+    if not (ours and theirs) or "".join(ours) == "".join(theirs):
+        return False
+    if all(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) for name in names):
+        return ours[0] == theirs[0] or all(any(map(_SIZE.fullmatch, each)) for each in words)
+    # A folder is named freely, so only its version, size and variant count, and only if it gives its family and size.
+    marks = [
+        [word for word in each[1:] if word.isdigit() or _SIZE.fullmatch(word) or word in _VARIANTS] for each in words
+    ]
+    return ours[0] == theirs[0] and all(any(map(_SIZE.fullmatch, each)) for each in marks) and marks[0] != marks[1]
+
+
+def _words(name: str) -> list[str]:
+    last = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
+    return [word for word in re.findall(r"[a-z0-9]+", last.lower()) if not _PACKAGING.fullmatch(word)]
+
+
+def _tokenizer_difference(own: Mapping[str, bytes], base: Mapping[str, bytes]) -> str | None:
+    """Compares what the tokenizers do, since each version of transformers saves the same one differently."""
+    if own.items() <= base.items():
+        return None
+    their_names, our_names = named_tokens(own), named_tokens(base)
+    for name in "bos_token", "eos_token":
+        if their_names.get(name, our_names.get(name)) != our_names.get(name, their_names.get(name)):
+            return f"its {name} is {their_names[name]!r:.80}, and this model's is {our_names[name]!r:.80}"
+
+    theirs, ours = load_backend({**base, **own}), load_backend(base)
+    listed = read_json(own, "vocab.json", dict[str, int]) | read_json(own, "added_tokens.json", dict[str, int])
+    vocabulary, our_vocabulary = theirs.get_vocab() | listed, ours.get_vocab()
+    if (padding := their_names.get("pad_token", "")) not in our_vocabulary:  # trainers add one, and it is never read
+        vocabulary.pop(padding, None)
+    if changed := vocabulary.items() ^ our_vocabulary.items():
+        token = min(changed)[0]
+        return f"it gives {token!r:.80} the id {vocabulary.get(token)}, and this model {our_vocabulary.get(token)}"
+    if theirs.encode(_PROBE, add_special_tokens=False).ids != ours.encode(_PROBE, add_special_tokens=False).ids:
+        return "it splits the same text into other tokens"
+    return None

@@ -1,0 +1,101 @@
+"""Tool calling for chat templates that lack it, written in Jinja.
+
+A prelude rewrites `messages` and `tools` before the model's own template sees them. Since it is part of the template's
+text, an adapter that was tuned with it gets the same prompts from transformers.
+
+Adapters are tuned on the text that these preludes produce, so that text must never change.
+"""
+
+import json
+
+from ltserve.text.tools import HERMES, Convention
+
+USES_TOOLS = (
+    "(tools or messages | selectattr('role', 'eq', 'tool') | list"
+    " or messages | selectattr('tool_calls', 'defined') | selectattr('tool_calls') | list)"
+)
+
+_CALLS_AS_TEXT = """\
+{%- set ltserve = namespace(turns=[], text='') %}
+{%- for turn in messages %}
+    {%- if turn.tool_calls %}
+        {%- set ltserve.text = (turn.content ~ '\\n' if turn.content else '') ~ OPENING %}
+        {%- for call in turn.tool_calls %}
+            {%- set given = call.function.arguments %}
+            {%- set ltserve.text = ltserve.text ~ call.function.name ~ MIDDLE
+                ~ (given if given is string else given | tojson) ~ (CLOSING if loop.last else BETWEEN) %}
+        {%- endfor %}
+        {%- set turn = dict(turn.items() | rejectattr('0', 'eq', 'tool_calls'), content=ltserve.text) %}
+    {%- endif %}
+    {%- set ltserve.turns = ltserve.turns + [turn] %}
+{%- endfor %}
+{%- set messages = ltserve.turns %}
+"""
+
+# Consecutive results join one user turn, since some templates want the roles to alternate.
+_RESULTS_AS_TEXT = """\
+{%- set ltserve.turns = [] %}
+{%- for turn in messages %}
+    {%- if turn.role == 'tool' %}
+        {%- set turn = {'role': 'user', 'content': '<tool_response>\\n' ~ turn.content ~ '\\n</tool_response>'} %}
+    {%- endif %}
+    {%- if turn.role == 'user' and not loop.first and loop.previtem.role == 'tool' %}
+        {%- set turn = dict(ltserve.turns[-1], content=ltserve.turns[-1].content ~ '\\n' ~ turn.content) %}
+        {%- set ltserve.turns = ltserve.turns[:-1] %}
+    {%- endif %}
+    {%- set ltserve.turns = ltserve.turns + [turn] %}
+{%- endfor %}
+{%- set messages = ltserve.turns %}
+"""
+
+# `strict` is for the sampler. It is left out, so that asking for it does not change what a tuned model sees.
+_TOOLS_AS_TEXT = """\
+{%- if tools %}
+    {%- set ltserve.text = 'You can call these functions:\\n' %}
+    {%- for tool in tools %}
+        {%- set function = dict((tool.function or tool).items() | rejectattr('0', 'eq', 'strict')) %}
+        {%- set ltserve.text = ltserve.text ~ function | tojson ~ '\\n' %}
+    {%- endfor %}
+    {%- set ltserve.text = ltserve.text ~ '\\nTo call one, write:\\n<tool_call>\\n'
+        ~ '{"name": "the function\\'s name", "arguments": {...}}\\n</tool_call>' %}
+    {%- if messages and messages[0].role not in ('user', 'assistant') %}
+        {%- set messages = [dict(messages[0], content=messages[0].content ~ '\\n\\n' ~ ltserve.text)] + messages[1:] %}
+    {%- elif HAS_SYSTEM or not messages %}
+        {%- set messages = [{'role': 'system', 'content': ltserve.text}] + messages %}
+    {%- else %}
+        {%- set messages = [dict(messages[0], content=ltserve.text ~ '\\n\\n' ~ messages[0].content)] + messages[1:] %}
+    {%- endif %}
+{%- endif %}
+{%- set tools = none %}
+"""
+
+
+def calls_as_text(convention: Convention) -> str:
+    """A prelude that writes each assistant turn's calls into its content."""
+    pieces = {
+        "OPENING": convention.marker + convention.opening,
+        "MIDDLE": convention.middle,
+        "BETWEEN": convention.between or "",
+        "CLOSING": convention.closing,
+    }
+    prelude = _CALLS_AS_TEXT
+    for name, text in pieces.items():
+        prelude = prelude.replace(name, json.dumps(text))
+    return prelude
+
+
+def tools_as_text(*, has_system: bool) -> str:
+    """A prelude that turns the tools, the calls and their results into plain messages, in Hermes' convention."""
+    return calls_as_text(HERMES) + _RESULTS_AS_TEXT + _TOOLS_AS_TEXT.replace("HAS_SYSTEM", json.dumps(has_system))
+
+
+def only_if(condition: str, prelude: str) -> str:
+    """Ends with a newline, which Jinja drops, so the template that follows renders as it would alone."""
+    return f"{{%- if {condition} %}}\n{prelude}{{%- endif %}}\n"
+
+
+def either(condition: str, first: str, second: str) -> str:
+    """One template that renders as `first` where `condition` holds, and as `second` elsewhere."""
+    # Jinja drops the newline that ends a template, and `+` keeps any spaces before it.
+    first, second = (source.replace("\r\n", "\n").removesuffix("\n") for source in (first, second))
+    return f"{{%- if {condition} %}}\n{first}{{%+ else %}}\n{second}{{%+ endif %}}"
