@@ -27,7 +27,7 @@ from ltserve.package.reader import Package, open_any
 from ltserve.package.stock import StockPackage
 from ltserve.package.tensor_package import TensorPackage
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.options import FOUR_BIT, BuildJob, BuildSpec
+from ltserve.spec.options import FOUR_BIT, SIXTEEN_BIT, BuildJob, BuildSpec
 from ltserve.spec.target import CPU, Target
 from ltserve.text.sentences import SentenceTokenizer
 
@@ -81,9 +81,10 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
         samples = _calibration(model, job.spec.calibrate)
         calibration = digest(*(ids.numpy().tobytes() for ids in samples)) if samples else store.calibration
     target = CPU if encoder else _target(job.spec, old)
-    kv_dtype = precision.assign(model, store, job.spec, store.formats(), target)
     layout = job.spec.layout(old.layout if old else None)
-    sharding.check(model, layout)
+    sharding.check(model, layout)  # before the weights are downloaded
+    with stage("Choosing the weight formats"):
+        kv_dtype = precision.assign(model, store, job.spec, store.formats(), target)
     with stage("Building the kernels"):
         kernels = build.library(cxx)
         library.load(kernels, limits.cores())
@@ -144,7 +145,7 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
                         part.name: Stored(spec.format, part.shape)
                         for spec in exported.weights
                         for part in spec.parts
-                        if spec.format != "bf16"
+                        if spec.format not in SIXTEEN_BIT
                     },
                     kv_dtype=kv_dtype,
                     calibration=calibration,

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from ltserve.compile import tensors
+from ltserve.compile import sixteen_bit, tensors
 from ltserve.kernels import ops
 from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.layers import Linear
@@ -54,12 +54,13 @@ def babble(model: LanguageModel, vocab_size: int) -> Tensor:
 
 @contextmanager
 def loaded(model: LanguageModel, layer: nn.Module) -> Iterator[None]:
-    """Gives `layer` its 16-bit weights for a while."""
+    """Gives `layer` its weights for a while, each in the 16-bit format that keeps it best, whatever `--quant` says."""
     store = store_of(model.checkpoint)
     before = {weight: (weight.spec, weight.data) for weight in weights_of(layer)}
     try:
         for weight in before:
-            weight.spec = spec = replace(weight.spec, format="bf16")
+            format, _ = sixteen_bit.choose(store, [part.name for part in weight.spec.parts])
+            weight.spec = spec = replace(weight.spec, format=format)
             weight.data = weights.prepare(spec, map(partial(tensors.read, store, spec), spec.parts))
         yield
     finally:

@@ -43,16 +43,18 @@ def shape_of(spec: BuildSpec) -> Shape:
     loaded = program.load(spec)
     if not isinstance(loaded, program.Program) or isinstance(model := loaded.model, Encoder):
         raise LtserveError(f"a plan needs a language model, and {spec.model} is not one; serve it, and profile its URL")
-    return describe(model, spec, _given(model, store_of(model.checkpoint)), _target(spec))
+    return describe(model, spec, _given(model, store_of(model.checkpoint)), _target(spec), read_weights=False)
 
 
-def describe(model: LanguageModel, spec: BuildSpec, given: dict[str, str], target: Target) -> Shape:
-    """Also gives its matrices their formats."""
+def describe(
+    model: LanguageModel, spec: BuildSpec, given: dict[str, str], target: Target, *, read_weights: bool
+) -> Shape:
+    """The model's shape. Its matrices are given their formats too, as by `precision.assign`."""
     old = Package.open(Path(spec.model)).manifest.layout if sources.kind_of(spec) == "package" else None
     store, layout = store_of(model.checkpoint), spec.layout(old)
     matrices = [weight for weight in weights_of(model) if weight.spec.layout == "packed"]
-    kv_dtype = precision.assign(model, store, spec, given, target)
     sharding.check(model, layout)
+    kv_dtype = precision.assign(model, store, spec, given, target, read_weights=read_weights)
     table = next((layer for layer in model.embed.modules() if isinstance(layer, Embedding)), None)
     if not table:
         raise LtserveError(f"{spec.model} has no layers.Embedding to tell its sizes by; compile it, and profile that")
@@ -60,7 +62,7 @@ def describe(model: LanguageModel, spec: BuildSpec, given: dict[str, str], targe
         shares = [_share(sharding.part_of(model, layout, rank)) for rank in range(layout.size)]
     return Shape(
         store.name,
-        main_format(weight.spec.format for weight in matrices if weight.spec.format != "bf16"),
+        main_format(weight.spec.format for weight in matrices),
         kv_dtype,
         layout,
         shares,

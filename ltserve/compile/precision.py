@@ -1,41 +1,91 @@
 """Deciding each matrix's format and the KV cache's type. A model's own code never sees either."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
+from ltserve.compile import sixteen_bit
+from ltserve.compile.progress import console
 from ltserve.layers import Embedding
 from ltserve.layers.weight import Weight, weights_of
-from ltserve.models.checkpoint import Store
+from ltserve.models.checkpoint import PackageStore, Store
 from ltserve.models.language_model import LanguageModel, attention_layers, expert_layers
 from ltserve.package.manifest import main_format, satisfies
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.options import BuildSpec
+from ltserve.spec.options import SIXTEEN_BIT, BuildSpec
 from ltserve.spec.target import Target
 
 VOCABULARY_FORMAT = "int8"
 """Of a quantized model's embeddings and head. FP8 there doubles the divergence of an FP8 model."""
 
 
-def assign(model: LanguageModel, store: Store, spec: BuildSpec, given: dict[str, str], target: Target) -> str:
-    """`given` has the formats of the matrices that come quantized. Returns the KV cache's type."""
+def assign(
+    model: LanguageModel,
+    store: Store,
+    spec: BuildSpec,
+    given: dict[str, str],
+    target: Target,
+    *,
+    read_weights: bool = True,
+) -> str:
+    """Gives each matrix its format, and returns the KV cache's type.
+
+    `given` has the formats of the matrices that come quantized. Without `read_weights`, the choice between bf16 and f16
+    is predicted from the config, which is enough for a plan because both have the same size.
+    """
     if given and (spec.calibrate or not satisfies(main_format(given.values()), spec.quant)):
         raise LtserveError(
             f"{store.name} is already quantized to {main_format(given.values())}, and quantizing it again would add "
             "a second error; leave out --quant and --calibrate, or start from 16-bit weights"
         )
-    wanted = "bf16" if given else spec.quant or "bf16"
-    tables = [layer for layer in model.blocks.modules() if isinstance(layer, Embedding)]
-    vocabulary = {weight.spec for layer in (model.embed, model.head, *tables) for weight in weights_of(layer)}
-    routers = {layer.router.weight.spec for layer in expert_layers(model)}
-    for weight in weights_of(model):
-        if weight.spec.layout == "packed":
-            own = VOCABULARY_FORMAT if weight.spec in vocabulary and wanted != "bf16" else wanted
-            own = "bf16" if weight.spec in routers else own
-            weight.spec = replace(weight.spec, format=_one_format(weight, given, own))
+    matrices = [weight for weight in weights_of(model) if weight.spec.layout == "packed"]
+    quantized = given or _to_quantize(model, matrices, spec.quant)
     kv_dtype = spec.kv_dtype or store.kv_dtype
-    target.check({weight.spec.format for weight in weights_of(model)}, kv_dtype)
+    target.check(set(quantized.values()), kv_dtype)
+    names = [part.name for weight in matrices for part in weight.spec.parts if part.name not in quantized]
+    rest = _from_values(store, names, spec.quant) if read_weights else _predicted(store, model.checkpoint.config, spec)
+    for weight in matrices:
+        weight.spec = replace(weight.spec, format=_one_format(weight, quantized, rest))
     for layer in attention_layers(model):
         layer.kv_dtype = kv_dtype
     return kv_dtype
+
+
+def _to_quantize(model: LanguageModel, matrices: list[Weight], quant: str | None) -> dict[str, str]:
+    """The format of each tensor that `--quant` quantizes. Routers stay in 16 bits."""
+    if quant is None or quant in SIXTEEN_BIT:
+        return {}
+    tables = [layer for layer in model.blocks.modules() if isinstance(layer, Embedding)]
+    vocabulary = {weight.spec for layer in (model.embed, model.head, *tables) for weight in weights_of(layer)}
+    routers = {layer.router.weight.spec for layer in expert_layers(model)}
+    return {
+        part.name: VOCABULARY_FORMAT if weight.spec in vocabulary else quant
+        for weight in matrices
+        if weight.spec not in routers
+        for part in weight.spec.parts
+    }
+
+
+def _from_values(store: Store, names: list[str], quant: str | None) -> str:
+    """The 16-bit format of the tensors `names`, which are not quantized."""
+    if quant == "f16" and (misfit := sixteen_bit.f16_misfit(store, names)):
+        raise LtserveError(f"--quant f16 cannot hold {store.name}: {misfit}; use --quant bf16")
+    if quant in SIXTEEN_BIT:
+        return quant
+    format, misfit = sixteen_bit.choose(store, names)
+    if misfit:
+        console.print(f"Note: using bf16 and not f16, because {misfit}")
+    return format
+
+
+def _predicted(store: Store, config: dict[str, Any], spec: BuildSpec) -> str:
+    if spec.quant in SIXTEEN_BIT:
+        return spec.quant
+    if spec.merge:
+        return "f16"
+    if isinstance(store, PackageStore):
+        return store.sixteen_bit_format
+    return "f16" if (config.get("dtype") or config.get("torch_dtype")) in ("float16", "float32") else "bf16"
 
 
 def _one_format(weight: Weight, given: dict[str, str], default: str) -> str:

@@ -11,17 +11,17 @@ from ltserve.compile.progress import console
 from ltserve.kernels.device import HOST
 from ltserve.models.checkpoint import Store
 from ltserve.package.manifest import OWN, Part, WeightSpec
-from ltserve.quant.formats import CODES, FORMATS, Scaled
+from ltserve.quant.formats import CODES, FLOATS, FORMATS, Scaled, SixteenBit
 from ltserve.quant.rounding import quantize
 from ltserve.spec.errors import LtserveError, some
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def check_names(store: Store, weights: Iterable[WeightSpec]) -> None:
     present, given = set(store.names()), store.formats()
     names = {part.name for spec in weights if spec.layout != "plain" for part in spec.parts}
-    needed = {name + suffix for name in names for suffix in FORMATS[given.get(name, "bf16")].suffixes}
+    needed = {
+        name + suffix for name in names for suffix in (FORMATS[given[name]].suffixes if name in given else [CODES])
+    }
     if missing := needed - present:
         raise LtserveError(f"the checkpoint lacks tensors that the model needs: {some(missing)}")
     # Old checkpoints hold rotary frequencies, which transformers also computes afresh from the config.
@@ -63,7 +63,7 @@ def stored(
             )
             yield from ((part.name + suffix, tensor.contiguous()) for suffix, tensor in found.items())
     if rounded:
-        console.print(f"Note: {len(rounded)} matrices were not bfloat16, and have been rounded to it")
+        console.print(f"Note: {len(rounded)} matrices had more bits than {rounded[0]} holds, and have been rounded")
 
 
 def read(
@@ -74,13 +74,13 @@ def read(
     rounded: list[str] | None = None,
     place: torch.device = HOST,
 ) -> dict[str, Tensor]:
-    """One part, in its spec's format. If it loses bits on the way to bfloat16, its name is added to `rounded`."""
+    """One part, in its spec's format. If it loses bits in a 16-bit format, that format is added to `rounded`."""
     format = FORMATS[spec.format]
     if part.name in store.formats():
         matrix = store.matrix(part.name)
     else:
         tensor = _shaped(store, part)
-        if tensor.dtype not in _FLOATS:
+        if tensor.dtype not in FLOATS:
             raise LtserveError(
                 f"the tensor {part.name} is {tensor.dtype}; without a quantization_config, "
                 "supported are bfloat16, float16 and float32"
@@ -89,9 +89,13 @@ def read(
             raise LtserveError(f"the tensor {part.name} holds NaN or infinite values")
         if spec.layout == "float":
             return {CODES: tensor}
-        matrix = quantize(tensor.to(place), format, sums) if isinstance(format, Scaled) else {CODES: tensor.bfloat16()}
-        if rounded is not None and spec.format == "bf16" and not torch.equal(tensor, matrix[CODES].to(tensor.dtype)):
-            rounded.append(part.name)
+        if isinstance(format, SixteenBit):
+            matrix = format.encode(tensor)
+            if rounded is not None and not torch.equal(tensor, matrix[CODES].to(tensor.dtype)):
+                rounded.append(spec.format)
+        else:
+            assert isinstance(format, Scaled)
+            matrix = quantize(tensor.to(place), format, sums)
     format.check(part.name, matrix, part.shape)
     return matrix
 

@@ -17,7 +17,7 @@ from ltserve.package import sources
 from ltserve.package.reader import Package, language_model
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import MAX_RANKS, Layout, Shard, Spread
-from ltserve.spec.options import BuildSpec
+from ltserve.spec.options import SIXTEEN_BIT, BuildSpec
 from ltserve.spec.scale import Meeting, RankJob
 from ltserve.spec.step import Refusal
 
@@ -88,9 +88,9 @@ def run(job: RankJob) -> str:
 def _readable(spec: BuildSpec) -> BuildSpec:
     """Ranks read a checkpoint themselves. What must be quantized, or built by a user's code, is compiled first."""
     kind = sources.kind_of(spec)
-    if kind == "hub" and spec.quant in (None, "bf16"):
+    if kind == "hub" and spec.quant in (None, *SIXTEEN_BIT):
         return replace(spec, revision=sources.hub_commit(spec.model, spec.revision))
-    if kind == "folder" and spec.quant in (None, "bf16"):
+    if kind == "folder" and spec.quant in (None, *SIXTEEN_BIT):
         return spec
     path = builds.as_it_is(replace(spec, tp=None, pp=None, ep=None, kv_dtype=None)) or builds.obtain(spec)
     language_model(path, "fine-tuning").native()

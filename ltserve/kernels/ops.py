@@ -25,6 +25,7 @@ _GEOMETRIES = {
     "int8": (8, 32, 32, 2, 0),
     "nvfp4": (4, 16, 16, 1, 4),
     "mxfp4": (4, 16, 32, 1, 0),
+    "f16": (16, 4, 1, 0, 0),
 }
 _FORMATS = {name: index for index, name in enumerate(_GEOMETRIES)}
 

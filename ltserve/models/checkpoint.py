@@ -139,7 +139,9 @@ class FolderStore:
     def weights_digest(self) -> str:
         def values(name: str) -> str:
             tensor = self.tensor(name)
-            tensor = tensor.bfloat16() if tensor.is_floating_point() else tensor  # a copy saved as float32 is the same
+            # Always bfloat16, whatever the package's format: stored adapters are bound to this digest, and a copy saved
+            # as float32 must keep it.
+            tensor = tensor.bfloat16() if tensor.is_floating_point() else tensor
             return hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).hexdigest()
 
         return digest(*(f"{name} {values(name)}" for name in sorted(self._shards)))
@@ -223,6 +225,7 @@ class PackageStore:
         self.name, self.origin = package.manifest.name, package.manifest.origin
         self.files, self.weights_digest = package.text_files(), package.manifest.weights_digest
         self.kv_dtype, self.calibration = package.manifest.kv_dtype, package.manifest.calibration
+        self.sixteen_bit_format = package.manifest.sixteen_bit_format
         self._formats = {name: matrix.dtype for name, matrix in package.manifest.matrices.items()}
         if unknown := set(self._formats.values()) - FORMATS.keys():
             raise LtserveError(f"{package.name} has weights in the format {min(unknown)!r}; upgrade ltserve")

@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from ltserve.spec.layout import Layout
+from ltserve.spec.options import SIXTEEN_BIT
 from ltserve.spec.target import CPU, Target
 
 FORMAT = 1
@@ -60,12 +61,28 @@ class Manifest(Struct, frozen=True):
 
     @property
     def quant(self) -> str:
-        return main_format(matrix.dtype for matrix in self.matrices.values())
+        return main_format([self.sixteen_bit_format, *(matrix.dtype for matrix in self.matrices.values())])
+
+    @property
+    def unquantized(self) -> dict[str, Stored]:
+        """The stored tensors that are neither the codes nor the scales of a quantized matrix."""
+        return {
+            name: stored
+            for name, stored in self.tensors.items()
+            if name not in self.matrices and name.rpartition(".")[0] not in self.matrices
+        }
+
+    @property
+    def sixteen_bit_format(self) -> str:
+        """The format that all of the checkpoint's unquantized matrices share."""
+        matrices = (each for name, each in self.unquantized.items() if len(each.shape) > 1 and not name.startswith(OWN))
+        return "f16" if any(matrix.dtype == "float16" for matrix in matrices) else "bf16"
 
 
-def main_format(quantized: Iterable[str]) -> str:
-    """The format that a model goes by, given those of its quantized matrices."""
-    return next((format for format, _ in Counter(quantized).most_common()), "bf16")
+def main_format(formats: Iterable[str]) -> str:
+    """The format that a model goes by: the commonest among its quantized matrices, or else its 16-bit format."""
+    counts = Counter(formats)
+    return max(counts, key=lambda format: (format not in SIXTEEN_BIT, counts[format]))
 
 
 def satisfies(format: str, asked: str | None) -> bool:

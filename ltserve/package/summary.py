@@ -39,10 +39,7 @@ def _rows(package: Package) -> dict[str, str]:
     for member in manifest.checksums:
         package.read(member)
     values: Counter[str] = Counter()
-    others = {
-        name: stored for name, stored in manifest.tensors.items() if name.rpartition(".")[0] not in manifest.matrices
-    }
-    for stored in (others | manifest.matrices).values():
+    for stored in (manifest.unquantized | manifest.matrices).values():
         values[stored.dtype] += math.prod(stored.shape)
     weight_bytes = sum(package.size(tensor_member(name)) for name in manifest.tensors)
     return {

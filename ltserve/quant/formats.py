@@ -20,6 +20,9 @@ Stored = Mapping[str, Tensor]  # by suffix
 Shape = tuple[int, ...]
 Layout = dict[str, tuple[torch.dtype, Shape]]
 
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+"""The types in which a checkpoint may store a tensor that is not quantized."""
+
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX, FP4_MAX = 448.0, 6.0
 _FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -74,9 +77,18 @@ class Format(ABC):
         return all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
-class Bf16(Format):
+class SixteenBit(Format):
+    """A matrix that is not quantized: each value is a 16-bit float, and there are no scales."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def encode(self, values: Tensor) -> dict[str, Tensor]:
+        """Rounds each value to the nearest that the format holds."""
+        return {CODES: values.to(self.dtype)}
+
     def layout(self, shape: Shape) -> Layout:
-        return {CODES: (torch.bfloat16, shape)}
+        return {CODES: (self.dtype, shape)}
 
     def decode(self, stored: Stored, shape: Shape) -> Tensor:
         return stored[CODES].float()
@@ -229,7 +241,8 @@ class Mxfp4(Fp4):
 
 
 FORMATS: dict[str, Format] = {
-    "bf16": Bf16(),
+    "bf16": SixteenBit(torch.bfloat16),
+    "f16": SixteenBit(torch.float16),
     "fp8": Fp8(),
     "fp8-block": Fp8Block(),
     "int8": Int8(),

@@ -36,10 +36,10 @@ class Source:
             raise LtserveError(f"fine-tuning needs a language model, and {spec.model} is not one")
         self._whole, self._full = loaded.model.eval().requires_grad_(False), full
         self.store = store_of(self._whole.checkpoint)
-        target = accelerators.choose(spec.device, spec.cuda_arch)[0]
-        self.shape = outline.describe(self._whole, spec, self.store.formats(), target)
-        tensors.check_names(self.store, (weight.spec for weight in weights_of(self._whole)))
         self.origin = self.store.origin  # before any weight is read, to tell later whether they have changed
+        target = accelerators.choose(spec.device, spec.cuda_arch)[0]
+        self.shape = outline.describe(self._whole, spec, self.store.formats(), target, read_weights=True)
+        tensors.check_names(self.store, (weight.spec for weight in weights_of(self._whole)))
         for name in (name for name in self.store.names() if name.startswith(OWN)):
             with contextlib.suppress(AttributeError):  # a constant within `forward`
                 attrgetter(name.removeprefix(OWN))(self._whole).data = self.store.tensor(name)

@@ -1,6 +1,6 @@
 """The products of a pass that trains every weight.
 
-Matrices are read in bfloat16, as a package will hold them. Their gradients are summed in float32, in place: through
+Matrices are read in the model's 16-bit format, bf16 or f16. Their gradients are summed in float32, in place: through
 autograd each pass's would be rounded to the matrix's own type.
 """
 
@@ -62,7 +62,7 @@ class _Product(Function):
     def forward(ctx: Any, x: Tensor, asking: Tensor, weight: Weight, parts: Sequence[int]) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight, ctx.parts = weight, parts
-        outputs = [_multiply(x, parts_of(weight)[i].T) for i in parts]
+        outputs = [_multiply_weights(x, parts_of(weight)[i].T) for i in parts]
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
     @staticmethod
@@ -91,6 +91,14 @@ class _LookUp(Function):
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
     """A CPU's arithmetic is float32. A GPU's tensor cores read bfloat16, and sum in float32."""
     return a @ b.float() if a.is_cpu else torch.mm(a.bfloat16(), b.bfloat16(), out_dtype=torch.float32)
+
+
+def _multiply_weights(x: Tensor, matrix: Tensor) -> Tensor:
+    """A forward matmul keeps every bit of the weights. On a GPU, an f16 matrix is split into two exact bf16 terms."""
+    if x.is_cpu or matrix.dtype != torch.float16:
+        return _multiply(x, matrix)
+    leading = matrix.bfloat16()
+    return _multiply(x, leading) + _multiply(x, matrix.float() - leading)
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

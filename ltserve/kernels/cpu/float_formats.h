@@ -1,11 +1,10 @@
-// The weight formats that are multiplied in floating point: bf16, and FP8 with a scale for each row or block.
+// The weight formats that are multiplied in floating point: bf16, f16, and FP8 with a scale for each row or block.
 //
 // Each format packs a panel, reads one value back, readies the activations, and multiplies a panel by them. For the
 // backward pass it decodes a square: up to kPanel inputs from `k` on, as [input][output], less the outputs' factors.
 #pragma once
 
 #include <array>
-#include <bit>
 #include <stdexcept>
 
 #include "panel.h"
@@ -52,19 +51,19 @@ LT_INLINE void decode_lines(Panel<Line> panel, int64_t first, int64_t count, flo
 
 inline int64_t columns_of(Matrix matrix, int64_t panel) { return std::min(kPanel, matrix.outputs - panel * kPanel); }
 
-struct Bf16 {
-  using Line = Bf16Line;
+template <class Line>
+struct SixteenBit {
   static constexpr float kFactor = 1;
 
   static void pack(const Unpacked& weight, Matrix packed, int64_t index) {
     const auto* rows = reinterpret_cast<const uint16_t*>(weight.codes) + index * kPanel * packed.inputs;
-    const auto panel = panel_of<Bf16Line>(packed, index);
+    const auto panel = panel_of<Line>(packed, index);
     for (int64_t k = 0, columns = columns_of(packed, index); k < packed.inputs; ++k)
       for (int64_t column = 0; column < columns; ++column) panel[k][column] = rows[column * packed.inputs + k];
   }
 
   static float value(Matrix matrix, int64_t row, int64_t k) {
-    return std::bit_cast<float>(uint32_t{panel_of<Bf16Line>(matrix, row / kPanel)[k][row % kPanel]} << 16);
+    return Line::value(panel_of<Line>(matrix, row / kPanel)[k][row % kPanel]);
   }
 
   static Rows<const float> prepare(const float* x, int64_t tokens, int64_t inputs) {
@@ -72,7 +71,7 @@ struct Bf16 {
   }
 
   static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, Errand errand, float* sums) {
-    multiply_lines<Bf16Line>(matrix, panel, x, tokens, 0, matrix.inputs, errand, sums);
+    multiply_lines<Line>(matrix, panel, x, tokens, 0, matrix.inputs, errand, sums);
   }
 
   static void decode(Matrix matrix, int64_t panel, int64_t k, int64_t count, float* square) {

@@ -15,8 +15,8 @@ constexpr int64_t kPanel = 32;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// In the order of `_FORMATS` in ops.py.
-enum class Format { bf16, fp8, fp8_block, int8, nvfp4, mxfp4 };
+// In the order of `_FORMATS` in ops.py. A new format goes last, since a stored package's kernels know these numbers.
+enum class Format { bf16, fp8, fp8_block, int8, nvfp4, mxfp4, f16 };
 
 struct Geometry {
   int64_t code_bits;
@@ -29,6 +29,7 @@ struct Geometry {
 constexpr Geometry kGeometries[] = {
     {16, 4, 0, 0, false},  {8, 8, 0, 0, true},  {8, 8, 128, 4, false},
     {8, 32, 32, 2, false}, {4, 16, 16, 1, true}, {4, 16, 32, 1, false},
+    {16, 4, 0, 0, false},
 };
 
 // A packed [outputs, inputs] weight: its codes as [plane][panel][line], a 32-bit word for each output, and its scales.

@@ -12,7 +12,8 @@ namespace {
 template <class Call>
 void with_format(Format format, const Call& call) {
   switch (format) {
-    case Format::bf16: return call(Bf16{});
+    case Format::bf16: return call(SixteenBit<Bf16Line>{});
+    case Format::f16: return call(SixteenBit<F16WeightLine>{});
     case Format::fp8: return call(Fp8{});
     case Format::fp8_block: return call(Fp8Block{});
     case Format::int8: return call(Int8{});

@@ -1,6 +1,8 @@
 // One step of a panel's depth, kPanel columns wide, in each floating-point format.
 #pragma once
 
+#include <bit>
+
 #include "kernels.h"
 #include "vec.h"
 
@@ -24,11 +26,19 @@ struct Bf16Pair {
   }
 };
 
+// A pair that is decoded already.
+struct VecPair {
+  Vec halves[2];
+
+  LT_INLINE void decode(Vec& low, Vec& high) const { low = halves[0], high = halves[1]; }
+};
+
 // A weight's line can also `stage` a pair: give it in the form that is cheapest to read many times.
 struct Bf16Line : FloatLine {
   uint16_t words[kHalf][2];
 
   uint16_t& operator[](int64_t column) { return words[column % kHalf][column / kHalf]; }
+  static float value(uint16_t code) { return std::bit_cast<float>(uint32_t{code} << 16); }
   LT_INLINE Bf16Pair stage(int pair) const { return {load<Bits>(words[pair * kLanes])}; }
   LT_INLINE void decode(int pair, Vec& low, Vec& high) const { stage(pair).decode(low, high); }
 };
@@ -43,6 +53,49 @@ struct F16Line : FloatLine {
     high = widen(load<Halves>(columns + kHalf + pair * kLanes));
   }
 };
+
+#if defined(LT_AVX2) || defined(LT_AVX512) || defined(LT_NEON)
+
+// One instruction widens a vector, so pairs are staged as they are. Staged as float32 they take twice the cache, which
+// costs AVX2 a sixth of its speed.
+struct F16WeightLine : F16Line {
+  struct Pair {
+    Halves halves[2];
+
+    LT_INLINE void decode(Vec& low, Vec& high) const { low = widen(halves[0]), high = widen(halves[1]); }
+  };
+
+  static float value(uint16_t code) { return c10::Half(code, c10::Half::from_bits()); }
+  LT_INLINE Pair stage(int pair) const {
+    return {{load<Halves>(columns + pair * kLanes), load<Halves>(columns + kHalf + pair * kLanes)}};
+  }
+};
+
+#else
+
+// With no instruction to widen f16, weights share words as bf16's do. Being finite, they need half of `widen`'s work.
+struct F16WeightLine : Bf16Line {
+  static float value(uint16_t code) { return c10::Half(code, c10::Half::from_bits()); }
+  LT_INLINE void decode(int pair, Vec& low, Vec& high) const {
+    const Bits both = load<Bits>(words[pair * kLanes]);
+    low = widen_upper(both << 16);
+    high = widen_upper(both);
+  }
+  LT_INLINE VecPair stage(int pair) const {
+    VecPair decoded;
+    decode(pair, decoded.halves[0], decoded.halves[1]);
+    return decoded;
+  }
+
+ private:
+  // `normal` assumes a leading one, and `subnormal` takes it away again. The right reading is always the smaller.
+  static LT_INLINE Vec widen_upper(Bits words) {
+    const Vec normal = (Vec)((words >> 3 & 0x0fffe000) + (112 << 23)), subnormal = normal + normal - 0x1p-14f;
+    return (Vec)((Bits)(subnormal < normal ? subnormal : normal) | (words & 0x80000000));
+  }
+};
+
+#endif
 
 // E4M3 is decoded by moving its bits into an f16, which is exact for subnormals too, but 256 times too small. The two
 // NaN codes would read as 480, so they are refused when a model is compiled.
@@ -109,13 +162,7 @@ struct Fp8PairLine {
     low = to_bf16(codes[0]);
     high = to_bf16(codes[kHalf]);
   }
-
-  struct Decoded {
-    Vec halves[2];
-
-    LT_INLINE void decode(Vec& low, Vec& high) const { low = halves[0], high = halves[1]; }
-  };
-  LT_INLINE Decoded stage(int) const { return {{to_bf16(codes[0]), to_bf16(codes[kHalf])}}; }
+  LT_INLINE VecPair stage(int) const { return {{to_bf16(codes[0]), to_bf16(codes[kHalf])}}; }
 
  private:
   // As short by 256 as Fp8Line's. The instruction flushes subnormals, so E4M3's come from a table, normalized.

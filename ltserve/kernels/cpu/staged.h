@@ -10,15 +10,18 @@
 namespace lt {
 namespace {
 
-// From here on there are passes enough to repay the staging, and one to prefetch each plane of the next panel. bf16 has
-// little decoding to save, so it needs more; less so on Skylake, where experts of 64 rows gain 8%.
+// From here on there are passes enough to repay the staging, and one to prefetch each plane of the next panel.
+// 16-bit weights have little decoding to save, so they need more; less so on Skylake, where experts of 64 rows
+// gain 8%.
 #if defined(LT_AVX512) && !defined(LT_VNNI)
-constexpr int64_t kManyBf16Tokens = 32;
+constexpr int64_t kManySixteenBitTokens = 32;
 #else
-constexpr int64_t kManyBf16Tokens = 96;
+constexpr int64_t kManySixteenBitTokens = 96;
 #endif
 template <class Line>
-constexpr int64_t kManyTokens = std::is_same_v<Line, Bf16Line> ? kManyBf16Tokens : 4 * kTileRows / kPairs;
+constexpr bool kCheapToDecode = std::is_same_v<Line, Bf16Line> || std::is_base_of_v<F16Line, Line>;
+template <class Line>
+constexpr int64_t kManyTokens = kCheapToDecode<Line> ? kManySixteenBitTokens : 4 * kTileRows / kPairs;
 
 template <int Height>
 void interleave_strip(Rows<const float> x, int64_t height, int64_t depth, float* __restrict out) {

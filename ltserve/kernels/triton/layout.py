@@ -14,6 +14,7 @@ from torch.nn import functional
 # FP8's tile is the block of its weights' scales, and of its activations'.
 _GEOMETRIES = {
     "bf16": (64, 16, 64, 0, False),
+    "f16": (64, 16, 64, 0, False),
     "fp8": (128, 8, 128, 0, True),
     "fp8-block": (128, 8, 128, 4, False),
     "int8": (64, 8, 32, 2, False),

@@ -19,19 +19,27 @@ FEW_TILE, MANY_TILE = (16, 64), (128, 128)  # tokens and outputs. The second's t
 _PROGRAMS = 384  # that one token should give work to: about three for each multiprocessor of an H100
 _LEAST_SPAN = 4  # tiles
 _ROUND_TOKENS, _FINISH_COLUMNS = 32, 128
+_SCALED_OPERANDS = {"fp8": torch.float8_e4m3fn, "scaled_f16": torch.float16}
 
 
 @triton.jit
 def rounded(
     x: tl.tensor, rows: tl.tensor, tile: tl.tensor, INPUTS: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile of activations as an operand, and each token's scale. Only FP8 has one."""
+    """A tile of activations as an operand, and each token's scale. Only FP8 and scaled f16 have one."""
     k = tile * TILE + tl.arange(0, TILE)[None, :]
     values = tl.load(x + rows[:, None] * INPUTS + k, k < INPUTS, 0.0)
-    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) * (1 / 448)
+    peak = tl.maximum(tl.max(tl.abs(values), 1), 1e-30)
+    scale = peak * (1 / 448)
     if HALF == "fp8":
         # The cast would hide an infinity, so the scale carries it, and a NaN too.
         operand, scale = (values * (1 / scale)[:, None]).to(tl.float8e4nv), scale + tl.sum(values * 0.0, 1)
+    elif HALF == "scaled_f16":
+        # A power of two, built from its bits so that it is exact, brings the peak to between 2^14 and 2^15.
+        exponent = (peak.to(tl.int32, bitcast=True) >> 23) - 14
+        scale = (exponent << 23).to(tl.float32, bitcast=True)
+        inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+        operand = (values * inverse[:, None]).to(tl.float16)
     else:
         operand = halved(values, HALF)
     return operand, scale
@@ -46,7 +54,7 @@ def round_kernel(
     operand, scale = rounded(x, tl.minimum(t, tokens - 1).to(tl.int64), tile, INPUTS, TILE, HALF)
     lines = tile * tokens + t
     tl.store(out + lines[:, None] * TILE + tl.arange(0, TILE)[None, :], operand, t[:, None] < tokens)
-    if HALF == "fp8":
+    if scales is not None:
         tl.store(scales + lines, scale, t < tokens)
 
 
@@ -68,12 +76,15 @@ def with_tile(
         operand, scale = rounded(x, rows, tile, INPUTS, TILE, HALF)
     else:
         operand = tl.load(x + (tile * tokens + rows)[:, None] * TILE + tl.arange(0, TILE)[None, :])
-        scale = tl.load(x_scales + tile * tokens + rows) if HALF == "fp8" else 1.0
+        scale = tl.load(x_scales + tile * tokens + rows) if x_scales is not None else 1.0
     lines = tile * OUTPUTS + outputs.to(tl.int64)
     if HALF == "fp8":
         # Each tile is summed apart: it has its own scales, and FP8 tensor cores keep few bits of a long sum.
         both = scale[None, :] * section(packed, SCALES, tl.float32, lines, 1) if SCALES else scale[None, :]
         summed = tl.fma(tl.dot(section(packed, 0, tl.float8e4nv, lines, TILE), tl.trans(operand)), both, summed)
+    elif HALF == "scaled_f16":
+        terms = tl.dot(decoded(packed, lines, FORMAT, TILE, SCALES), tl.trans(operand))
+        summed = tl.fma(terms, scale[None, :], summed)
     else:
         summed = tl.dot(halved(decoded(packed, lines, FORMAT, TILE, SCALES), HALF), tl.trans(operand), summed)
     return summed
@@ -178,14 +189,21 @@ def linear(
 
 
 def operand_kind(format: str) -> str:
+    """What a forward matmul's activations are rounded to.
+
+    f16 weights are multiplied in f16, since bf16 would drop their last three bits. Activations may exceed f16's range,
+    so each tile of them is scaled into it.
+    """
+    if format == "f16":
+        return "scaled_f16"
     return "fp8" if format.startswith("fp8") else half()
 
 
 def round_once(x: Tensor, weight: layout.Matrix, kind: str) -> tuple[Tensor, Tensor | None]:
     """Each of many programs would otherwise round the same tile."""
-    tokens, dtype = x.shape[0], torch.float8_e4m3fn if kind == "fp8" else getattr(torch, kind)
+    tokens, dtype = x.shape[0], _SCALED_OPERANDS.get(kind) or getattr(torch, kind)
     out = x.new_empty(weight.tiles, tokens, weight.TILE, dtype=dtype)
-    scales = x.new_empty(weight.tiles, tokens) if kind == "fp8" else None
+    scales = x.new_empty(weight.tiles, tokens) if kind in _SCALED_OPERANDS else None
     launch(
         round_kernel, (tiles(tokens, _ROUND_TOKENS), weight.tiles), x, out, scales, tokens,
         INPUTS=weight.INPUTS, TILE=weight.TILE, HALF=kind, TOKENS=_ROUND_TOKENS,

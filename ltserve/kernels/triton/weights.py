@@ -40,6 +40,8 @@ def decoded(
     """The values, but for their outputs' factors."""
     if FORMAT == "bf16":
         values = section(packed, 0, tl.bfloat16, lines, TILE)
+    elif FORMAT == "f16":
+        values = section(packed, 0, tl.float16, lines, TILE)
     elif FORMAT == "int8":
         scales = section(packed, SCALES, tl.float16, lines, TILE // 32).to(tl.float32)
         values = by_block(section(packed, 0, tl.int8, lines, TILE).to(tl.float32), scales)
