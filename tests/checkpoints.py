@@ -54,7 +54,7 @@ VARIETIES = {
 }
 
 
-def make_checkpoint(folder, model_type="llama", *, seed=0, shard="1GB", std=0.15, **settings):
+def make_checkpoint(folder, model_type="llama", *, seed=0, shard="1GB", std=0.15, dtype=torch.bfloat16, **settings):
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(model_type, **TINY | settings)
@@ -62,7 +62,7 @@ def make_checkpoint(folder, model_type="llama", *, seed=0, shard="1GB", std=0.15
     # transformers starts norms at one and biases at zero, where ignoring them would go unnoticed.
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, mean=1 if "norm" in name or ".ln_" in name else 0, std=std)
-    model.bfloat16().save_pretrained(folder, max_shard_size=shard)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(SMOL, name), folder / name)
     return folder

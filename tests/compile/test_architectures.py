@@ -75,8 +75,6 @@ def test_a_real_model_on_real_text(source, tmp_path, kernels, monkeypatch):
         return logits, logits.gather(1, chosen).softmax(1), chosen
 
     model = oracle(source)
-    for matrix in (each for each in model.parameters() if each.ndim > 1):
-        matrix.data = matrix.data.bfloat16().float()
     for router in routers_of(model):
         router.register_forward_hook(as_we_chose)
     agree(served, oracle_logprobs(model, ids))

@@ -144,7 +144,7 @@ def test_harmless_extras_and_wider_types_are_accepted(folder, tiny_folder, store
     config = folder / "config.json"
     config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
     torch.testing.assert_close(stored(folder), stored(tiny_folder), rtol=0, atol=0)
-    assert "1 matrices were not bfloat16" in capsys.readouterr().err
+    assert "1 matrices had more bits than bf16 holds" in capsys.readouterr().err
 
 
 def test_damaged_or_missing_weight_files_are_named(folder, stored):

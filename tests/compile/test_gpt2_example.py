@@ -24,7 +24,7 @@ def package(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model():
-    return oracle("distilbert/distilgpt2").bfloat16().float()  # its weights, as we round them
+    return oracle("distilbert/distilgpt2")
 
 
 def scores(server, **options):
@@ -47,7 +47,7 @@ def test_it_is_short():
 def test_without_its_source_it_is_served_and_tuned(package, model):
     with serving(package) as server:
         ids, ours = scores(server)
-        assert (ours - oracle_logprobs(model, ids)).abs().max() < 0.05  # its vectors are not rounded, and its KV is
+        assert (ours - oracle_logprobs(model, ids)).abs().max() < 0.05  # its matrices and its KV are rounded to f16
         assert learns(server)
 
 

@@ -18,6 +18,7 @@ from tests.conftest import ROOT
 from tests.harness import SMOL, compile_package, refusal, run, serving
 
 TEXT = ROOT / "LICENSE"
+CALIBRATION = ROOT / "tests/compile/calibration.txt"  # never edited, since the limits below depend on it
 
 
 def checked(*args, cwd=None):
@@ -80,9 +81,8 @@ def test_the_report_is_what_transformers_would_compute(nvfp4, tiny_folder):
 
 @pytest.mark.slow
 def test_calibration_lowers_the_divergence(nvfp4, tiny_folder, tmp_path):
-    (other := tmp_path / "other.txt").write_text("".join(p.read_text() for p in sorted(ROOT.glob("docs/*.md"))))
     report = checked(
-        tiny_folder, "-o", tmp_path / "c.pt2", "--quant", "nvfp4", "--kv-dtype", "fp8", "--calibrate", other
+        tiny_folder, "-o", tmp_path / "c.pt2", "--quant", "nvfp4", "--kv-dtype", "fp8", "--calibrate", CALIBRATION
     )
     assert 0 < figure(report, "KL divergence") < figure(nvfp4[1], "KL divergence")
     assert Package.open(tmp_path / "c.pt2").manifest.calibration
@@ -121,7 +121,7 @@ def test_what_cannot_be_done_is_named(nvfp4, tiny_package, tmp_path):
         (["--quant", "fp8"], 0.02),
         (["--quant", "fp8-block"], 0.02),
         (["--quant", "nvfp4"], 0.16),
-        (["--quant", "nvfp4", "--calibrate", ROOT / "docs/api.md"], 0.12),
+        (["--quant", "nvfp4", "--calibrate", CALIBRATION], 0.12),
     ],
 )
 def test_the_divergence_of_smollm2(options, limit, tmp_path):

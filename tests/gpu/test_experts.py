@@ -1,5 +1,7 @@
 """The experts' Triton kernels = their references, and a token's bits never depend on its company."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
@@ -47,7 +49,7 @@ def test_combine(gpu):
     close(ops.combine(*on(gpu, y, weights)), reference.combine(y.double(), weights.double()))
 
 
-@pytest.mark.parametrize(("name", "each"), list(zip(FORMATS, [1, K] * 3, strict=True)))
+@pytest.mark.parametrize(("name", "each"), list(zip(FORMATS, cycle([1, K]))))
 def test_each_pair_gets_its_experts_product_in_any_company(gpu, name, each):
     (stack, values), chosen = random_stack(name), choices(MANY)
     x = exact_activations(MANY * each, INPUTS).view(MANY, -1)
@@ -70,7 +72,7 @@ def test_all_tokens_on_the_same_experts(gpu, tokens, experts):
     close(ops.expert_linear(*on(gpu, x, chosen), stack), reference.expert_linear(x.double(), chosen, values), 2e-5)
 
 
-@pytest.mark.parametrize(("name", "precision"), list(zip(FORMATS, [*ROUNDING] * 2, strict=True)))
+@pytest.mark.parametrize(("name", "precision"), list(zip(FORMATS, cycle(ROUNDING))))
 def test_expert_linear_backward(gpu, name, precision):
     (stack, values), chosen, d_out = random_stack(name), choices(9), torch.randn(9, K * OUTPUTS) * 1e-9
     with with_precision(precision):

@@ -141,11 +141,21 @@ def test_any_activations_are_within_their_rounding_and_independent_of_company(gp
     together = ops.linear(x.to(gpu), matrix, bias.to(gpu), name, 70).cpu()
     assert not together[8:10].isfinite().any()
     # Each term is off by at most half a step of its operands, and evenly so: six deviations.
-    deviation = (2**-4 if name.startswith("fp8") else 2**-7) * (x**2 @ values.T**2 / 3).sqrt()
+    deviation = (2**-4 if name.startswith("fp8") else 2**-11 if name == "f16" else 2**-7) * (
+        x**2 @ values.T**2 / 3
+    ).sqrt()
     sound = x.isfinite().all(1)
     assert ((together - reference.linear(x, values, bias)).abs() <= 6 * deviation)[sound].all()
     for some in slice(0, 1), slice(10, 30):
         assert torch.equal(ops.linear(x[some].to(gpu), matrix, bias.to(gpu), name, 70).cpu(), together[some])
+
+
+@pytest.mark.parametrize("tokens", [3, MANY])
+def test_f16_weights_take_activations_outside_the_range_of_f16(gpu, tokens):
+    matrix, values = random_matrix("f16", (33,), 150)
+    x, sizes = exact_activations(tokens, 150), 2.0 ** torch.tensor([-60, 0, 60]).repeat(tokens)[:tokens, None]
+    actual = ops.linear((x * sizes).to(gpu), matrix, None, "f16", 33).cpu() / sizes
+    close(actual, reference.linear(x.double(), values, None), 2e-5)
 
 
 @pytest.mark.parametrize("name", FORMATS)

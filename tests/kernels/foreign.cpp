@@ -52,6 +52,7 @@ void check_format(Format format, int64_t outputs, int64_t inputs) {
   for (size_t i = 0; i < codes.size(); ++i) {
     codes[i] = rng();
     if (format == Format::bf16 && i % 2) codes[i] = (codes[i] & 0x81) | 0x3c;
+    if (format == Format::f16 && i % 2) codes[i] &= 0xbf;  // below 2, and subnormals too
     if (fp8 && (codes[i] & 0x7f) == 0x7f) codes[i] = 1;
     if (fp8 && i < 32 * size_t(inputs)) codes[i] &= 0x87;  // some rows of subnormals, scaled up below
   }

@@ -24,7 +24,7 @@ def random_matrix(name, rows, inputs):
     format, parts, values = FORMATS[name], [], []
     for i, count in enumerate(rows):
         weight = torch.randn(count, inputs) * torch.rand(inputs) * 3**i
-        parts.append(quantize(weight, format) if isinstance(format, Scaled) else {CODES: weight.bfloat16()})
+        parts.append(quantize(weight, format) if isinstance(format, Scaled) else format.encode(weight))
         values.append(format.decode(parts[-1], weight.shape))
     return packed(name, parts, rows, inputs), torch.cat(values)
 
@@ -85,6 +85,9 @@ def every_code(name):
     """A matrix that has each code under each scale, or under a spread of them."""
     codes = torch.arange(256, dtype=torch.uint8)
     finite = codes[codes & 0x7F != 0x7F]
+    if name == "f16":
+        halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+        return {CODES: halves[halves.isfinite()].view(-1, 128)}
     if name == "int8":
         return {CODES: codes.view(torch.int8).view(8, 32), SCALES: torch.logspace(-24, 4, 8, 2).half()[:, None]}
     if name.startswith("fp8"):
@@ -120,6 +123,20 @@ def test_fp8_is_exact_at_any_size_and_where_subnormals_are_flushed(kernels, vari
     assert torch.equal(out, -(2.0**power) * values.T)
 
 
+@pytest.mark.parametrize("tokens", [1, 128])  # multiplied directly, and staged
+def test_f16_subnormals_survive_where_float32_subnormals_are_flushed(kernels, variant, tokens):
+    kernels.configure(variant, 1)  # flushing is set for this thread alone
+    part = every_code("f16")
+    values = part[CODES].float()
+    matrix = packed("f16", [part], [len(values)], 128)
+    torch.set_flush_denormal(True)
+    try:
+        out = ops.linear(torch.eye(tokens, 128), matrix, None, "f16", len(values))
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.equal(out, values.T[:tokens])
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_packing_adds_next_to_nothing(name):
     implied = sum(
@@ -131,7 +148,7 @@ def test_packing_adds_next_to_nothing(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_ranks_that_cut_through_blocks_add_up_to_the_whole(name):
     format, weight = FORMATS[name], torch.randn(150, 300) * torch.rand(150, 1)
-    stored = quantize(weight, format) if isinstance(format, Scaled) else {CODES: weight.bfloat16()}
+    stored = quantize(weight, format) if isinstance(format, Scaled) else format.encode(weight)
     values, x, total = format.decode(stored, weight.shape), exact_activations(3, 300), 0
     x[:, 0::8], x[:, 1::8] = x[:, 0::16].repeat_interleave(2, 1)[:, :38], 0  # each piece of a group keeps its peak
     for span in range(40), range(40, 200), range(200, 300):

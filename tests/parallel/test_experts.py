@@ -81,7 +81,7 @@ def test_merging_calibrating_and_refusing(folder, tiny_folder, tmp_path):
     adapted = with_adapter(folder, folder.parent / "adapter")
     with serving(compile_package(folder, tmp_path / "merged.pt2", "--merge", folder.parent / "adapter")) as merged:
         for matrix in (model := adapted.merge_and_unload()).parameters():
-            matrix.data = matrix.data.bfloat16().float()
+            matrix.data = matrix.data.half().float()
         agree_but_for_ties(exact := served_logprobs(merged, IDS), model, IDS)
     options = "--quant", "nvfp4", "--calibrate", __file__, "--tp", 2
     with serving(compile_package(tmp_path / "merged.pt2", tmp_path / "small.pt2", *options)) as small:

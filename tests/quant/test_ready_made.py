@@ -23,7 +23,7 @@ from ltserve.layers.weight import weights_of
 from ltserve.models.checkpoint import store_of
 from ltserve.quant.formats import CODES, E4M3, FACTOR, FORMATS, SCALES
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.options import BuildSpec
+from ltserve.spec.options import SIXTEEN_BIT, BuildSpec
 from ltserve.spec.target import CPU
 from tests.checkpoints import TINY, oracle_logprobs, random_ids, served_logprobs
 from tests.harness import SMOL, compile_package, serving
@@ -100,7 +100,7 @@ def load(folder):
     tensors.check_names(store, exported.weights)
     held, found = dict(tensors.stored(store, exported)), {}
     for spec in exported.weights:
-        for part in spec.parts if spec.format != "bf16" else ():
+        for part in spec.parts if spec.format not in SIXTEEN_BIT else ():
             stored = {suffix: held[part.name + suffix] for suffix in FORMATS[spec.format].suffixes}
             values = FORMATS[spec.format].decode(stored, part.shape)
             found[part.name] = SimpleNamespace(format=spec.format, stored=stored, values=values)
@@ -202,6 +202,10 @@ def every_code(format):
         codes = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
         codes = codes[codes.isfinite()][None]
         return {CODES: codes}, (codes.view(torch.int16).int() << 16).view(torch.float32)
+    if format == "f16":
+        codes = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+        codes = codes[codes.isfinite()][None]
+        return {CODES: codes}, torch.from_numpy(codes.numpy().astype("float32"))
     if format == "int8":
         codes, scales = BYTES.view(torch.int8).repeat(2, 1), torch.linspace(1e-3, 3, 16).half().view(2, 8)
         return {CODES: codes, SCALES: scales}, dequantize_affine(codes, (1, 32), scales.float(), None, torch.int8)

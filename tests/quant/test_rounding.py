@@ -5,8 +5,9 @@ from torchao.prototype.mx_formats import kernels as torchao
 from ltserve.quant import rounding
 from ltserve.quant.formats import CODES, E4M3, FORMATS, SCALES
 from ltserve.quant.rounding import quantize
+from ltserve.spec.options import SIXTEEN_BIT
 
-SCALED = [name for name in FORMATS if name != "bf16"]
+SCALED = [name for name in FORMATS if name not in SIXTEEN_BIT]
 
 
 @pytest.fixture(autouse=True)

@@ -90,17 +90,22 @@ def test_one_rank_has_the_bits_of_a_worker(trained):
     torch.testing.assert_close(rank, worker, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", [name if name == "llama" else slow(name) for name in VARIETIES])
-def test_every_weights_gradient_is_transformers(trained, kind):
-    start, out = trained(kind, "full", "")
-    model, tokenizer = with_half_cache(oracle(start)), transformers.AutoTokenizer.from_pretrained(start)
-    losses = []
+def mean_loss(model, checkpoint):
+    """The loss of `CHATS` in transformers, averaged over the answers' tokens."""
+    tokenizer, losses = transformers.AutoTokenizer.from_pretrained(checkpoint), []
     for row in CHATS:
         prompt = tokenizer.apply_chat_template(row["messages"][:1], add_generation_prompt=True)["input_ids"]
         ids = torch.tensor(tokenizer.apply_chat_template(row["messages"])["input_ids"][:-1])
         logits = model(ids[None]).logits[0, len(prompt) - 1 : -1]
         losses.append(torch.nn.functional.cross_entropy(logits, ids[len(prompt) :], reduction="none"))
-    (loss := torch.cat(losses).mean()).backward()
+    return torch.cat(losses).mean()
+
+
+@pytest.mark.parametrize("kind", [name if name == "llama" else slow(name) for name in VARIETIES])
+def test_every_weights_gradient_is_transformers(trained, kind):
+    start, out = trained(kind, "full", "")
+    model = with_half_cache(oracle(start))
+    (loss := mean_loss(model, start)).backward()
     assert column(out, "train_loss")[0] == pytest.approx(loss.item(), rel=1e-4)
     after, report = transformers.AutoModelForCausalLM.from_pretrained(
         out / "checkpoints/step-1", output_loading_info=True
@@ -108,6 +113,17 @@ def test_every_weights_gradient_is_transformers(trained, kind):
     assert not any(report.values())
     for (name, before), moved in zip(model.named_parameters(), after.parameters(), strict=True):
         assert ((before - moved) / SGD[3] - before.grad).norm() <= 5e-3 * before.grad.norm() + 1e-4, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("subject", [["--full"], ["--quant", "f16"]])
+def test_ranks_compute_with_every_bit_of_a_float16_checkpoint(tmp_path, subject):
+    """The first loss is of the checkpoint as it is. With its weights rounded to bf16, that is off by 1e-4."""
+    start, data = make_checkpoint(tmp_path / "half", dtype=torch.float16), write(CHATS, tmp_path / "train.jsonl")
+    options = "--epochs", 1, "--batch-size", 5, "--dp", 2, "--shard", "weights"
+    tune(start, data, tmp_path / "out", *subject, *options)
+    expected = mean_loss(with_half_cache(oracle(start)), start).item()
+    assert column(tmp_path / "out", "train_loss")[0] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.slow
@@ -123,7 +139,7 @@ def test_adamw_is_torchs_and_lt_compile_reads_the_result(base, trained, tmp_path
         torch.testing.assert_close(found[name][sure], expected[sure], rtol=0, atol=1e-5)
     rounded, ids = oracle(tmp_path / "out"), list(range(100, 160))
     for matrix in (each for each in rounded.parameters() if each.ndim > 1):
-        matrix.data = matrix.data.bfloat16().float()
+        matrix.data = matrix.data.half().float()
     with serving(tmp_path / "out") as server:
         torch.testing.assert_close(served_logprobs(server, ids), oracle_logprobs(rounded, ids), rtol=0, atol=0.01)
 

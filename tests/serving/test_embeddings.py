@@ -160,7 +160,7 @@ def test_another_family_with_every_pooling_and_a_prompt(folder, tmp_path):
     model = transformers.RobertaModel(transformers.RobertaConfig(vocab_size=30522, pad_token_id=0, **sizes))
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, mean=1 if "LayerNorm.weight" in name else 0, std=0.15)
-    model.bfloat16().float().save_pretrained(source)
+    model.half().float().save_pretrained(source)
     modes = "cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"
     for name, content in {
         "1_Pooling/config.json": {"word_embedding_dimension": 48} | {f"pooling_mode_{mode}": True for mode in modes},

@@ -41,7 +41,7 @@ def test_whole_experts_need_a_mixture(tiny_folder, tmp_path):
 
 def follows(case, ours, theirs):
     """Rounding leaves the log-probabilities correlated with the exact ones, and a misplaced weight does not."""
-    least = 0.7 if case.quant.endswith("fp4") else 0.99 if case[1:3] == ("bf16", "auto") else 0.9
+    least = 0.7 if case.quant.endswith("fp4") else 0.99 if case[1:3] in (("bf16", "auto"), ("f16", "auto")) else 0.9
     assert torch.corrcoef(torch.stack([ours, theirs]))[0, 1] > least
 
 

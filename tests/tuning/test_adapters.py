@@ -74,8 +74,6 @@ def test_an_adapter_gives_what_peft_gives(server, root, tiny_folder, settings):
 def test_a_merged_package_gives_what_peft_merges(tiny_folder, root, tmp_path):
     package = compile_package(tiny_folder, tmp_path / "merged.pt2", "--merge", root / "a")
     merged = with_adapter(tiny_folder, root / "a").merge_and_unload()
-    for parameter in merged.parameters():
-        parameter.data = parameter.data.bfloat16().float()
     with serving(package) as server:
         agree(served_logprobs(server, IDS), oracle_logprobs(merged, IDS))
 
