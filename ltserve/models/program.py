@@ -6,6 +6,9 @@ import types
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from ltserve.layers.weight import weights_of
 from ltserve.models.checkpoint import PackageStore, standing_in
 from ltserve.models.language_model import LanguageModel
 from ltserve.models.pretrained import from_pretrained
@@ -37,12 +40,18 @@ def load(spec: BuildSpec) -> Program | TensorModel:
 
 
 def of_package(package: Package) -> Program:
-    with standing_in(PackageStore(package)):
+    """The model that a package holds, with each matrix in the format that it is stored in."""
+    with standing_in(store := PackageStore(package)):
         if PROGRAM in package.manifest.checksums:
             program = _execute(package.read(PROGRAM), Path(package.name).absolute() / "model.py")
             assert isinstance(program, Program)
-            return program
-        return Program(from_pretrained(package.name))
+        else:
+            program = Program(from_pretrained(package.name))
+    for weight in weights_of(program.model):
+        if weight.spec.layout == "packed":
+            format = store.formats().get(weight.spec.parts[0].name, store.sixteen_bit_format)
+            weight.spec = replace(weight.spec, format=format)
+    return program
 
 
 def own_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:

@@ -20,8 +20,8 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
 from ltserve.spec.target import CPU
 from ltserve.worker.weights import prepare
+from tests.adapters import chats, download, finish, make_adapter, start_job, with_adapter
 from tests.adapters import edit_tensors as edit_adapter
-from tests.adapters import make_adapter, with_adapter
 from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, served_logprobs, with_half_cache
 from tests.compile.test_checkpoints import UP, edit_tensors
 from tests.compile.test_quantize import checked, figure
@@ -207,6 +207,16 @@ def test_a_float16_checkpoint_is_stored_and_served_exactly(half):
     assert (figure(report, "KL divergence"), figure(report, "top-1 agreement")) == (0, 100)
     with serving(package, "--quant", "f16") as server:
         assert gap(served_logprobs(server, IDS), oracle(folder)) < LIMITS[torch.float16]
+
+
+@pytest.mark.slow
+def test_a_server_trains_an_adapter_on_f16_weights(half, tmp_path):
+    folder, package, _ = half
+    with serving(package) as server:
+        job = finish(server, start_job(server, chats(8), n_epochs=1, batch_size=4, learning_rate=0.02))
+        tuned = served_logprobs(server, IDS, model=job.fine_tuned_model)
+        assert gap(tuned, with_adapter(folder, download(server, job, tmp_path / "tuned"))) < LIMITS[torch.float16]
+    assert gap(tuned, oracle(folder)) > 0.05
 
 
 @pytest.mark.slow

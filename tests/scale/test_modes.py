@@ -118,7 +118,7 @@ def test_every_weights_gradient_is_transformers(trained, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("subject", [["--full"], ["--quant", "f16"]])
 def test_ranks_compute_with_every_bit_of_a_float16_checkpoint(tmp_path, subject):
-    """The first loss is of the checkpoint as it is. With its weights rounded to bf16, that is off by 1e-4."""
+    """The first loss is of the checkpoint as it is. With its weights rounded to bf16, that is off by 6e-5."""
     start, data = make_checkpoint(tmp_path / "half", dtype=torch.float16), write(CHATS, tmp_path / "train.jsonl")
     options = "--epochs", 1, "--batch-size", 5, "--dp", 2, "--shard", "weights"
     tune(start, data, tmp_path / "out", *subject, *options)
