@@ -56,7 +56,7 @@ class Target(Struct, frozen=True):
         if (asked := asked + ["an fp8 KV cache"] * (kv_dtype == "fp8")) and not self.has_fp8:
             raise LtserveError(
                 f"{self} cannot run {' or '.join(asked)}: FP8 starts with sm_{_FP8_SINCE}; "
-                "use bf16, int8, nvfp4 or mxfp4 with --kv-dtype auto, or --device cpu"
+                "use bf16, f16, int8, nvfp4 or mxfp4 with --kv-dtype auto, or --device cpu"
             )
 
     def precision(self, asked: Precision) -> Precision:

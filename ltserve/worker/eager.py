@@ -4,7 +4,6 @@ import contextlib
 from operator import attrgetter
 
 import torch
-from msgspec.structs import replace
 
 from ltserve.layers.weight import weights_of
 from ltserve.models import program, sharding
@@ -25,9 +24,6 @@ def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
         if spec.layout == "plain":
             with contextlib.suppress(AttributeError):  # a constant within `forward`; `check` sees if it has changed
                 attrgetter(spec.parts[0].name.removeprefix(OWN))(whole).data = data
-    for weight in weights_of(whole):
-        if matrix := manifest.matrices.get(weight.spec.parts[0].name):
-            weight.spec = replace(weight.spec, format=matrix.dtype)
     for layer in attention_layers(whole):
         layer.kv_dtype = manifest.kv_dtype
     model = sharding.part_of(whole, manifest.layout, rank)

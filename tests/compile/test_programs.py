@@ -12,7 +12,7 @@ from ltserve.models.program import load
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
-from tests.adapters import chats, download, finish, start_job
+from tests.adapters import chat, chats, download, finish, jsonl, start_job
 from tests.checkpoints import oracle, oracle_logprobs, random_ids, served_logprobs
 from tests.compile.test_architectures import agree
 from tests.harness import compile_package, refusal, serving
@@ -68,6 +68,10 @@ def test_an_own_architecture_is_served_is_tuned_and_rebuilds_from_its_package_al
     folder = shutil.copytree(tiny_folder, tmp_path / "source")
     program = write(tmp_path, folder, OWN_ARCHITECTURE)
     package = compile_package(program, tmp_path / "own.pt2")
+    (data := tmp_path / "long.jsonl").write_bytes(jsonl([chat("red " * 600, "yes")]))
+    assert "the model's context is 512" in refusal(
+        "lt-tune", package, "--data", data, "--dry-run"
+    )  # the config's is 2048
     model, ids, gain = oracle(folder), random_ids(200), torch.load(tmp_path / "gain")[:, None]
     for layer in model.model.layers:
         layer.mlp.down_proj.weight.data *= gain

@@ -1,5 +1,8 @@
 """`lt-tune`."""
 
+import json
+import re
+import shutil
 import signal
 import subprocess
 
@@ -57,6 +60,17 @@ def test_a_run_that_never_began_leaves_its_folder_free(tiny_package, data, tmp_p
     arguments = tiny_package, "--data", data, "-o", tmp_path / "out", "--epochs", 1
     assert "--train-memory" in refusal("lt-tune", *arguments, "--train-memory", "1MiB")
     assert run("lt-tune", *arguments, "--rank", 4).returncode == 0
+
+
+def test_long_examples_are_trained_on_whole(tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "long")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 8192}))
+    (data := tmp_path / "long.jsonl").write_bytes(jsonl([*[chat("red " * 6000, "yes")] * 9, chat("red", "yes")]))
+    assert re.search(
+        r"10 examples, \d+ tokens, 20 of them trained on, 0 cut",
+        run("lt-tune", folder, "--data", data, "--dry-run").stderr,
+    )
 
 
 @pytest.mark.parametrize(
