@@ -2,14 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ltserve.host.files import digest
-from ltserve.spec.errors import LtserveError
+from ltserve.spec.errors import LtserveError, some
 from ltserve.spec.options import BuildSpec
 
 Kind = Literal["package", "program", "folder", "hub"]
@@ -32,7 +32,6 @@ TEXT_FILES = (
 )
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-HUB_SECONDS = 10
 
 
 def kind_of(spec: BuildSpec) -> Kind:
@@ -52,20 +51,32 @@ def kind_of(spec: BuildSpec) -> Kind:
 
 
 def hub_commit(repository: str, revision: str | None) -> str:
-    """Asks the hub, or its cache when the hub is out of reach or turned off."""
+    """The commit that a revision names. The hub's cache answers when the hub is out of reach or turned off."""
     from huggingface_hub import hf_hub_download
 
     with _hub_errors(repository, revision):
-        config = hf_hub_download(repository, "config.json", revision=revision, etag_timeout=HUB_SECONDS)
-    return Path(config).parent.name
+        return _download(hf_hub_download, repository, filename="config.json", revision=revision).parent.name
 
 
 def hub_folder(repository: str, commit: str, names: list[str]) -> Path:
-    """The commit's folder in the hub's cache, with those of `names` that the repository has."""
-    from huggingface_hub import snapshot_download
+    """The commit's folder in the hub's cache. A file in `names` is absent from it only if the commit has none."""
+    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
     with _hub_errors(repository, commit):
-        return Path(snapshot_download(repository, revision=commit, allow_patterns=names, etag_timeout=HUB_SECONDS))
+        folder = _download(snapshot_download, repository, revision=commit, allow_patterns=names)
+        if unknown := _unknown_to_cache(repository, commit, names):
+            try:
+                with _request_timeouts():
+                    listed = list_repo_files(repository, revision=commit)
+            except Exception as error:
+                raise LtserveError(
+                    f"the hub's cache may hold only a part of {repository}: it does not know whether the model has "
+                    f"{some(unknown, len(unknown))}, and {_why_unavailable(error)}; run this once where the hub can be "
+                    f"reached, or give {folder} as the model if you know that it is complete"
+                ) from None
+            for name in set(unknown).intersection(listed):
+                _download(hf_hub_download, repository, filename=name, revision=commit)
+        return folder
 
 
 def file_digest(path: Path) -> str:
@@ -80,12 +91,59 @@ def folder_digest(folder: Path) -> str:
         return digest(*pool.map(file_digest, filter(Path.is_file, paths)))
 
 
+def _unknown_to_cache(repository: str, commit: str, names: list[str]) -> list[str]:
+    """The files that the hub's cache neither holds nor knows to be absent from the commit."""
+    from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
+
+    # A cache that was filled file by file has no list of the commit's files, and the client then takes it for whole.
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        listed = {file.path for file in get_cached_repo_tree(repository, revision=commit)}
+        names = [name for name in names if name in listed]
+    return [name for name in names if try_to_load_from_cache(repository, name, revision=commit) is None]
+
+
+def _download(function: Callable[..., Any], repository: str, **options: Any) -> Path:
+    """Call one of the client's download functions, and fall back on its cache if the network fails."""
+    from huggingface_hub import errors
+
+    try:
+        with _request_timeouts():
+            return Path(function(repository, **options))
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError):
+        raise
+    except Exception:
+        # The client falls back by itself after some failures, but not after a proxy's error or a cut reply.
+        with suppress(errors.LocalEntryNotFoundError):
+            return Path(function(repository, **options, local_files_only=True))
+        raise
+
+
+@contextmanager
+def _request_timeouts() -> Iterator[None]:
+    """Give HF_HUB_ETAG_TIMEOUT to the requests that the client sends with no timeout, as it does to list files."""
+    from huggingface_hub import constants, get_session
+
+    def set_timeout(request: Any) -> None:
+        phases = request.extensions["timeout"].items()
+        request.extensions["timeout"] = {phase: seconds or constants.HF_HUB_ETAG_TIMEOUT for phase, seconds in phases}
+
+    hooks = get_session().event_hooks["request"]
+    hooks.append(set_timeout)
+    try:
+        yield
+    finally:
+        hooks.remove(set_timeout)
+
+
 @contextmanager
 def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
-    from huggingface_hub import constants, errors
+    """Turn whatever the hub's client raises into a message for the user."""
+    from huggingface_hub import errors
 
     try:
         yield
+    except LtserveError:
+        raise
     except errors.GatedRepoError:
         raise LtserveError(
             f"{repository} is gated: accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
@@ -97,7 +155,19 @@ def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
             f"{repository} is not a local path and was not found on the hub; if it is private, set HF_TOKEN"
         ) from None
     except errors.LocalEntryNotFoundError as error:
-        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else f"the hub did not give it: {error.__cause__}"
+        cause = _why_unavailable(error.__cause__ or error)
         raise LtserveError(f"{repository} is not a local path, it is not all in the hub's cache, and {cause}") from None
-    except (OSError, ValueError, errors.EntryNotFoundError) as error:
+    except (OSError, errors.EntryNotFoundError) as error:
         raise LtserveError(f"cannot fetch {repository} from the hub: {error}") from None
+    except Exception as error:  # the client's releases use different HTTP libraries, whose errors share no other base
+        raise LtserveError(
+            f"cannot fetch {repository}, as {_why_unavailable(error)}; check the network, HF_ENDPOINT and HTTPS_PROXY"
+        ) from None
+
+
+def _why_unavailable(error: BaseException) -> str:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set"
+    return f"the request to the hub failed ({type(error).__name__}: {error})"
