@@ -151,13 +151,13 @@ def text_files(spec: BuildSpec) -> tuple[dict[str, bytes], int]:
 
 
 def _release_digest() -> str:
-    """Of our own code, as a version number does not change between two commits."""
+    """A digest of all our source files, since the version number does not change between two commits.
+
+    A list of the folders that a compile uses would go stale with the next import.
+    """
     root = Path(ltserve.__file__).parent
-    folders = ("compile", "kernels", "layers", "models", "package", "parallel", "quant")
-    files = sorted(
-        path for folder in folders for path in (root / folder).rglob("*") if path.suffix in (".py", ".h", ".cpp")
-    )
-    return digest(ltserve.__version__, *(path.read_bytes() for path in files))
+    files = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".h", ".cpp") and path.is_file())
+    return digest(*(part for path in files for part in (str(path.relative_to(root)), path.read_bytes())))
 
 
 def _run(job: BuildJob | CheckJob | OutlineJob) -> str:
