@@ -116,7 +116,7 @@ def lt_profile(
             package = language_model(builds.obtain(spec), "--measure")
             recorder = asyncio.run(rehearsal.rehearse(package, options, plan.workload))
 
-    report = Report(plan, recorder.recording if recorder else None)
+    report = Report.of(plan, recorder.recording if recorder else None)
     if html:
         with atomic_write(html) as file:
             file.write(pages.report(report).encode(errors="replace"))
@@ -127,7 +127,7 @@ def lt_profile(
         print(msgspec.json.format(msgspec.json.encode(report).decode()))
     else:
         _show(report)
-    if plan and plan.fault:
+    if plan and not report.fits:
         sys.exit(1)
 
 
@@ -158,7 +158,9 @@ def _job(spec: BuildSpec, options: EngineOptions, work: Workload, measure: bool)
         return plan, None
     answer = launch.run(RankJob(spec, Rehearsal(tokens, work.train_rank), work.spread, work.full, options))
     readings = msgspec.json.decode(answer, type=list[Reading])
-    (recorder := Recorder()).note({f"rank {i}": Ledger.of(str(i), each) for i, each in enumerate(readings)}, plan.limit)
+    (recorder := Recorder()).note(
+        {f"rank {i}": Ledger.of(str(i), each) for i, each in enumerate(readings)}, plan.memory
+    )
     return plan, recorder
 
 

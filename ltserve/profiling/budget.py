@@ -136,7 +136,7 @@ class Budget:
                 return count
         state, full = sum(size for purpose, size in self.state.items() if purpose != "offloaded"), self.job.full
         raise Shortfall(
-            f"the job needs {mib(self.least)} on a rank, and training has {mib(limit)}: {mib(state)} for the "
+            f"the job needs {mib(self.least)} on a rank, and training has {limit >> 20}MiB: {mib(state)} for the "
             f"{'model' if full else 'adapter'}, its gradient and the optimizer, "
             f"and {mib(self.least - state)} for a pass over {self.job.tokens} tokens; "
             f"{'turn gradient_checkpointing on, ' * (self.job.recompute is False)}"

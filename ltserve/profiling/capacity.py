@@ -19,9 +19,10 @@ GPU_TRAINING_SHARE = 0.4  # of what is left beside one context, without --train-
 class TooLittle(LtserveError):
     """Memory. Any other mistake in the options is a plain error."""
 
-    def __init__(self, cause: str, remedy: str) -> None:
+    def __init__(self, cause: str, remedy: str, shortfall: int) -> None:
         super().__init__(f"{cause}; {remedy}")
         self.cause = cause
+        self.shortfall = shortfall  # bytes that the KV pool lacks for one context
 
 
 @dataclass(frozen=True)
@@ -112,9 +113,11 @@ def plan(options: EngineOptions, shape: Shape, *, gpus: int | None = None) -> Ca
         raise TooLittle(
             f"{mib(limit)} of memory is too little for {breakdown(fixed, reserved)}, headroom {mib(headroom)}, "
             + (f"--train-memory {mib(training)}, " if training else "")
-            + f"and {mib(kv)} for the KV of {wanted} tokens",
+            + f"and {mib(kv)} for the KV of {wanted} tokens"
+            + ("" if ours else ", as without --memory a server takes only half of what remains"),
             f"give --memory {mib(taken + training + kv)} or more"
             + (", or lower --max-model-len" if options.max_model_len else ", or less for a shorter context"),
+            least - spare,
         )
     warnings = []
     if not options.max_model_len and length < context:

@@ -38,10 +38,12 @@ class Forecast(Struct, frozen=True):
     layout: Layout
     device: Device
     workload: Workload
-    limit: int  # of the host, or of each GPU
-    peak: int  # there
+    memory: int  # of the host, or of each GPU
+    limit: int  # the part of it that this workload may take; it fits if and only if the peak is no larger
+    peak: int
     processes: dict[str, Bytes]  # at that peak
     kv_tokens: int  # that there is room for, at any concurrency
+    kv_tokens_needed: int  # by the workload, in whole blocks
     recomputed: int | None  # blocks, by the job on a rank
     fault: str | None  # why it does not fit
     advice: list[str] = []  # changes that would make it fit, cheapest first
@@ -55,14 +57,22 @@ def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
     if work.train_tokens:
         job = Job(adapter_floats(shape.projections, work.train_rank), work.train_tokens + shape.max_tokens)
         least, most = budget.needs(job, shape)
+    # On a CPU the ranks draw on one memory, and on GPUs each has its own.
+    together, sharers = (sum, shape.layout.size) if device == "cpu" else (max, 1)
+    block_bytes = together(share.block_bytes for share in shape.ranks)
     try:
         sizes = capacity.plan(options, shape)
         granted = capacity.grant(sizes, shape, least, most) if job else 0
         pool = sizes.blocks - (sizes.blocks_for(granted) if sizes.train_bytes is None else 0)
         fault = _fault(shape, work, sizes, pool, least, granted)
         room = capacity.plan(replace(options, max_num_seqs=sys.maxsize), shape).blocks - sizes.blocks + pool
+        kv_shortfall, slots = (blocks - room) * block_bytes, sizes.adapter_slots
     except TooLittle as error:
-        pool, room, fault = 0, 0, error.cause
+        pool, room, fault, slots = 0, 0, error.cause, 1
+        granted = (options.train_memory or 0) // sharers
+        kv_shortfall = error.shortfall + (blocks - shape.blocks(work.tokens)) * block_bytes
+    slot_bytes = 4 * sharers * max(adapter_floats(each.projections, _lora_rank(shape, options)) for each in shape.ranks)
+    shortfalls = kv_shortfall, (least - granted) * sharers, (work.adapters - slots) * slot_bytes
 
     processes: dict[str, Bytes] = {}
     recomputed = None
@@ -80,15 +90,22 @@ def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
             held["slack"] = planned.total(count) - planned.activations(count) - sum(planned.state.values())
             recomputed = max(count, recomputed or 0)
         processes[f"rank {rank}"] = dict(+held)
-    totals = [sum(held.values()) for held in processes.values()]
+    peak = together(sum(held.values()) for held in processes.values())
     if device == "cpu":
         processes[FRONT] = overheads.front(shape)
-    peak = sum(totals) + sum(processes[FRONT].values()) if device == "cpu" else max(totals)
+        peak += sum(processes[FRONT].values())
+    # Room in one pool cannot make up for a shortfall in another.
+    touched = sum(held.get("kv_free", 0) for held in processes.values())
+    margin = -sum(size for size in shortfalls if size > 0) if fault else -kv_shortfall - touched
+    memory = options.memory or capacity.default_limit(shape)
     described = shape.name, shape.quant, shape.kv_dtype, shape.layout, device, work
-    room *= shape.block_size
-    return Forecast(
-        *described, options.memory or capacity.default_limit(shape), peak, processes, room, recomputed, fault
-    )
+    kv_tokens = room * shape.block_size, blocks * shape.block_size
+    return Forecast(*described, memory, usable(memory, peak, margin), peak, processes, *kv_tokens, recomputed, fault)
+
+
+def usable(memory: int, peak: int, margin: int) -> int:
+    """The memory that a workload may take, given the `margin` by which its pools exceed or miss its needs."""
+    return max(0, min(memory, peak + margin))
 
 
 def _lora_rank(shape: Shape, options: EngineOptions) -> int:
@@ -97,7 +114,7 @@ def _lora_rank(shape: Shape, options: EngineOptions) -> int:
 
 def _fault(shape: Shape, work: Workload, sizes: Capacity, pool: int, least: int, granted: int) -> str | None:
     if granted < least:
-        return f"the job needs {mib(least)} on a rank, and training would have {mib(granted)}"
+        return f"the job needs {mib(least)} on a rank, and training would have {granted >> 20}MiB"
     if sizes.adapter_slots < work.adapters:
         return f"there is room for {sizes.adapter_slots} adapters at once, of {work.adapters}"
     if (held := pool // shape.blocks(work.tokens)) < work.sequences:

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Self
 
 from msgspec import Struct
 
 from ltserve.profiling.forecast import Forecast
-from ltserve.profiling.ledger import PURPOSES
+from ltserve.profiling.ledger import FRONT, PURPOSES
+from ltserve.profiling.overheads import MIB
 from ltserve.profiling.recording import Process, Recording
 from ltserve.spec.memory import Bytes
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Table(Struct, frozen=True):
@@ -23,7 +25,14 @@ class Table(Struct, frozen=True):
 class Report(Struct, frozen=True):
     plan: Forecast | None
     measured: Recording | None
+    fits: bool | None  # by the plan and by any measurement of it; None without a plan
     format: int = FORMAT
+
+    @classmethod
+    def of(cls, plan: Forecast | None, measured: Recording | None) -> Self:
+        if not plan:
+            return cls(None, measured, None)
+        return cls(plan, measured, not plan.fault and not (measured and _measured_peak(plan, measured) > plan.memory))
 
     def verdict(self) -> Iterator[str]:
         plan, measured = self.plan, self.measured
@@ -42,23 +51,29 @@ class Report(Struct, frozen=True):
                 + (f", {work.adapters} adapters" if work.adapters else "")
                 + (f", a job at rank {work.train_rank} on {work.train_tokens:,} tokens" if work.train_tokens else "")
             )
-            yield f"There is room for the KV of {plan.kv_tokens:,} tokens" + (
-                f", and the job recomputes {plan.recomputed} blocks" if plan.recomputed else ""
+            yield (
+                f"There is room for the KV of {plan.kv_tokens:,} tokens, "
+                f"and the requests take {plan.kv_tokens_needed:,}"
+                + (f"; the job recomputes {plan.recomputed} blocks" if plan.recomputed else "")
             )
         if plan:
             where = "each GPU" if plan.device == "cuda" else "the host"
-            yield f"Planned peak: {_mib(plan.peak)} of {_mib(plan.limit)} MiB on {where}"
-            yield f"It does not fit: {plan.fault}" if plan.fault else "It fits"
-            if plan.advice:
-                yield f"Any one of these would make it fit, cheapest first: {'; '.join(plan.advice)}"
+            yield f"Planned peak: {_mib_of(plan.peak, plan.limit)} on {where}"
+            if plan.memory - plan.limit >= MIB:
+                yield f"The rest of its {_mib(plan.memory)} MiB is headroom, or is set aside for other uses"
         if measured:
             lost = sum(abs(process.held["unaccounted"]) for process in measured.processes.values())
-            against = f", so the plan is off by {plan.peak / measured.peak - 1:+.1%}" if plan else ""
+            peak, memory = (_measured_peak(plan, measured), plan.memory) if plan else (measured.peak, measured.capacity)
+            against = f", so the plan is off by {plan.peak / peak - 1:+.1%}" if plan else ""
             lost_share = lost / sum(process.system for process in measured.processes.values())
             yield (
-                f"Peak since the start: {_mib(measured.peak)} of {_mib(measured.capacity)} MiB{against}; "
+                f"Peak since the start: {_mib_of(peak, memory)}{against}; "
                 f"{lost_share:.1%} of what was seen is unaccounted"
             )
+        if plan:
+            yield "It fits" if self.fits else f"It does not fit: {plan.fault or 'it took more than the plan foresaw'}"
+            if plan.advice:
+                yield f"Any one of these would make it fit, cheapest first: {'; '.join(plan.advice)}"
 
     def tables(self) -> Iterator[Table]:
         yield self._memory()
@@ -79,12 +94,22 @@ class Report(Struct, frozen=True):
                 held = measured[name].at_peak() if planned else measured[name].held
                 columns[f"{name} measured" if planned else name] = _rows(held, split_kv=not planned)
         labels = [label for label in next(iter(columns.values())) if any(each[label] for each in columns.values())]
+        # A GPU's total is set against its own memory, and what it has offloaded lies on the host.
+        apart = "offloaded" in labels and self.plan is not None and self.plan.device == "cuda"
+        totals = [column.total() - apart * column["offloaded"] for column in columns.values()]
         return Table(
             "Memory, MiB",
             ["Purpose", *columns],
             [[label, *(_mib(column[label]) for column in columns.values())] for label in labels],
-            ["total", *(_mib(column.total()) for column in columns.values())],
+            ["total on the GPU" if apart else "total", *map(_mib, totals)],
         )
+
+
+def _measured_peak(plan: Forecast, measured: Recording) -> int:
+    """The measured peak in the memory that the plan is about: the host's, or the fullest GPU's."""
+    if plan.device == "cpu":
+        return measured.peak
+    return max(process.system_peak for name, process in measured.processes.items() if name != FRONT)
 
 
 def _rows(held: Bytes, *, split_kv: bool) -> Counter[str]:
@@ -106,5 +131,11 @@ def _kernels(processes: dict[str, Process]) -> Table:
     return Table("Time by kernel", ["Kernel", "Calls", "Seconds", "µs a call", "Share"], rows)
 
 
+def _mib_of(peak: int, limit: int) -> str:
+    """A peak beside its limit. Rounding never hides that the peak is the larger."""
+    shown, most = round(peak / MIB), round(limit / MIB)
+    return f"{shown:,} of {min(most, shown - 1) if peak > limit else most:,} MiB"
+
+
 def _mib(size: int, digits: int = 0) -> str:
-    return f"{size / 2**20:z,.{digits}f}"
+    return f"{size / MIB:z,.{digits}f}"

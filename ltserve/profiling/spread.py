@@ -4,8 +4,9 @@ from collections import Counter
 
 from ltserve.profiling import budget, capacity, overheads
 from ltserve.profiling.budget import Budget, Job, Shortfall
-from ltserve.profiling.forecast import Forecast, Workload
+from ltserve.profiling.forecast import Forecast, Workload, usable
 from ltserve.profiling.shape import Shape, adapter_floats
+from ltserve.spec.errors import mib
 from ltserve.spec.memory import Bytes
 from ltserve.spec.options import EngineOptions
 
@@ -17,13 +18,14 @@ def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
     job = Job(adapter_floats(shape.projections, work.train_rank), tokens, full=work.full, spread=spread)
     granted = capacity.for_ranks_alone(shape, spread, spread.copies * size, options, full=work.full)
     processes: dict[str, Bytes] = {}
-    recomputed, fault = 0, None
+    recomputed, fault, margins = 0, None, []
     for rank in range(spread.copies * size):
         planned, share = Budget.planned(job, shape, rank % size), shape.ranks[rank % size]
         try:
             count = planned.recomputed(granted)
         except Shortfall as error:
             count, fault = planned.recomputed(error.needs), fault or str(error)
+        margins.append(granted - planned.total(count))
         held = Counter(planned.state)
         held["activations"] = planned.activations(count)
         held["slack"] = int(held["activations"] * budget.GAPS)
@@ -36,9 +38,16 @@ def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
         held["libraries"] = 0 if gpu else overheads.RANK_LIBRARIES // (spread.copies * size)
         processes[f"rank {rank}"], recomputed = dict(+held), max(recomputed, count)
     totals = [sum(size for purpose, size in held.items() if purpose != "offloaded") for held in processes.values()]
+    peak, memory = max(totals) if gpu else sum(totals), options.memory or capacity.default_limit(shape)
+    if fault:  # one rank cannot use what another has left
+        margins = [margin for margin in margins if margin < 0]
+    elif peak > memory:  # ranks take what --train-memory grants, whether or not it is there
+        fault = f"the job would take {mib(peak)}, and there is {memory >> 20}MiB of memory; " + (
+            "raise --memory" if options.train_memory is None else "lower --train-memory, or raise --memory"
+        )
+    limit = usable(memory, peak, min(margins) if gpu else sum(margins))
     described = shape.name, shape.quant, shape.kv_dtype, shape.layout, shape.target.device, work
-    limit = options.memory or capacity.default_limit(shape)
-    return Forecast(*described, limit, max(totals) if gpu else sum(totals), processes, 0, recomputed, fault)
+    return Forecast(*described, memory, limit, peak, processes, 0, 0, recomputed, fault)
 
 
 def _gathered(shape: Shape, rank: int) -> int:
