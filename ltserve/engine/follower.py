@@ -77,7 +77,7 @@ class Follower:
 
         async def pulse() -> None:
             while not writer.is_closing():
-                writer.write(frame(Pulse(pool.cpu_seconds(), pool.fault())))
+                writer.write(frame(Pulse(pool.activity(), pool.fault())))
                 await asyncio.sleep(hosts.PULSE_SECONDS)
 
         await race(obey(), pool.listen(lambda answer: writer.write(frame(answer))), pulse())

@@ -16,7 +16,7 @@ from ltserve.engine import frames
 from ltserve.engine.worker import Answer
 from ltserve.spec import hosts
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.hosts import Assignment, Challenge, Dismissal, Hello, Pulse
+from ltserve.spec.hosts import Activity, Assignment, Challenge, Dismissal, Hello, Pulse
 from ltserve.spec.layout import Cluster
 from ltserve.spec.step import WorkerSpec, frame
 
@@ -29,7 +29,7 @@ log = logging.getLogger("ltserve")
 class Host:
     def __init__(self, hello: Hello, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.hello, self._reader, self._writer = hello, reader, writer
-        self._pulse = Pulse([0], None)
+        self._pulse = Pulse([Activity()], None)
 
     async def listen(self, hear: Callable[[Answer], None]) -> None:
         while True:
@@ -49,8 +49,8 @@ class Host:
         if not self._writer.is_closing():
             self._writer.write(frame)
 
-    def cpu_seconds(self) -> list[float]:
-        return self._pulse.cpu_seconds
+    def activity(self) -> list[Activity]:
+        return self._pulse.activity
 
     def fault(self) -> str | None:
         return self._pulse.fault

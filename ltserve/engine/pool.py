@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ltserve.engine.worker import Answer, Worker
 from ltserve.host.tasks import race
+from ltserve.spec.hosts import Activity
 from ltserve.spec.memory import OutOfMemory, Readings
 from ltserve.spec.step import Ready, Refusal, StepResult, WorkerSpec
 from ltserve.spec.training import Outcome
@@ -26,7 +27,7 @@ class Member(Protocol):
 
     def send(self, frame: bytes) -> None: ...
 
-    def cpu_seconds(self) -> list[float]: ...
+    def activity(self) -> list[Activity]: ...
 
     def fault(self) -> str | None: ...
 
@@ -50,8 +51,8 @@ class Pool:
         for member in self.members:
             member.send(frame)
 
-    def cpu_seconds(self) -> list[float]:
-        return [seconds for member in self.members for seconds in member.cpu_seconds()]
+    def activity(self) -> list[Activity]:
+        return [worker for member in self.members for worker in member.activity()]
 
     def fault(self) -> str | None:
         """What some ranks have said of a training order that others never answered."""

@@ -19,11 +19,13 @@ from ltserve.host.tasks import race
 from ltserve.profiling import budget
 from ltserve.spec.call import Call, Returned
 from ltserve.spec.errors import LtserveError, Unavailable
+from ltserve.spec.hosts import Activity
 from ltserve.spec.memory import Measure, OutOfMemory, Reading, Readings
 from ltserve.spec.step import ANSWER_SECONDS, Masks, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
 from ltserve.spec.training import End, Order, Outcome
 
-# A worker that owes us an answer is stalled when it uses no CPU, so a long step on a large model is no stall.
+# A worker that owes us an answer is stalled when it neither uses the CPU nor waits for the disk. So a long step or a
+# slow fsync is no stall, and only ANSWER_SECONDS limits it.
 STALL_SECONDS = 3
 KILL_SECONDS = 30
 MEASURE_SECONDS = 0.5  # then the last readings will do
@@ -188,19 +190,22 @@ class Supervisor:
 
     async def _watch(self) -> None:
         """Counts its own ticks, not the clock, so that a pause of the whole server is not held against the worker."""
-        answers, cpu, unanswered, frozen = -1, [0.0], 0, 0
+        answers, activity, unanswered, stalled, frozen = -1, [Activity()], 0, 0, 0
         while True:
             if not self._owed:
                 self._owing.clear()
                 await self._owing.wait()  # an idle server has no timer running
             await asyncio.sleep(1)
             if not self._owed or self._answers != answers:
-                answers, unanswered, frozen = self._answers, 0, 0
+                answers, unanswered, stalled, frozen = self._answers, 0, 0, 0
                 continue
-            before, cpu = cpu, self._pool.cpu_seconds()
-            used = [now - then for now, then in zip(cpu, before, strict=False)]
-            unanswered, frozen = unanswered + 1, frozen + 1 if 0 in used and sum(used) < WAITING_CPU else 0
-            self._stalled = frozen >= STALL_SECONDS
+            before, activity = activity, self._pool.activity()
+            used = [now.cpu_seconds - then.cpu_seconds for now, then in zip(activity, before, strict=False)]
+            idle, states = 0 in used and sum(used) < WAITING_CPU, {worker.state for worker in activity}
+            # One rank's wait for the disk explains why its peers are idle, but not why one is stopped.
+            stalled = stalled + 1 if idle and ("stopped" in states or "disk" not in states) else 0
+            frozen = frozen + 1 if stalled and ("stopped" in states or "blocked" not in states) else 0
+            unanswered, self._stalled = unanswered + 1, stalled >= STALL_SECONDS
             if frozen >= KILL_SECONDS or unanswered >= ANSWER_SECONDS:
                 log.warning("A worker has not answered for %d s; ending it", unanswered)
                 raise Lost

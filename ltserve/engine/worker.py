@@ -2,15 +2,19 @@
 
 import asyncio
 import contextlib
+import logging
+import signal
 import socket
+import subprocess
 from collections.abc import Callable
 
 import msgspec
 import psutil
 
 from ltserve.engine import frames
-from ltserve.host import accelerators, allocator, children
+from ltserve.host import accelerators, allocator, children, usage
 from ltserve.spec.call import Returned
+from ltserve.spec.hosts import Activity, DiskWait
 from ltserve.spec.memory import OutOfMemory, Readings
 from ltserve.spec.step import Ready, Refusal, StepResult, WorkerSpec
 from ltserve.spec.training import Outcome
@@ -26,7 +30,9 @@ _ENVIRONMENT = {
 _REAP_SECONDS = 30
 
 Answer = Ready | Refusal | StepResult | Outcome | Returned | Readings | OutOfMemory
-_decoder = msgspec.msgpack.Decoder(Answer)
+_decoder = msgspec.msgpack.Decoder(Answer | DiskWait)
+
+log = logging.getLogger("ltserve")
 
 
 class Worker:
@@ -39,20 +45,31 @@ class Worker:
         with theirs:
             self._process = children.spawn("ltserve.worker", spec, stdout=theirs.fileno(), env=_ENVIRONMENT, fds=fds)
         self._writer: asyncio.StreamWriter | None = None
+        self._waits_for_disk = True  # it begins by reading torch and the package
 
     async def listen(self, hear: Callable[[Answer], None]) -> None:
         reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         while True:
-            hear(await frames.read(reader, _decoder))
+            message = await frames.read(reader, _decoder)
+            if isinstance(message, DiskWait):
+                self._waits_for_disk = message.waiting
+            else:
+                hear(message)
 
     def send(self, frame: bytes) -> None:
         if self._writer and not self._writer.is_closing():  # if it is, `listen` is about to say so
             self._writer.write(frame)
 
-    def cpu_seconds(self) -> list[float]:
+    def activity(self) -> list[Activity]:
         with contextlib.suppress(psutil.Error):
-            return [sum(psutil.Process(self._process.pid).cpu_times()[:2])]
-        return [0]
+            process = psutil.Process(self._process.pid)
+            seconds = sum(process.cpu_times()[:2])
+            if process.status() == psutil.STATUS_STOPPED:
+                return [Activity(seconds, "stopped")]
+            if self._waits_for_disk:
+                return [Activity(seconds, "disk")]
+            return [Activity(seconds, "blocked" if usage.in_disk_sleep(process.pid) else "running")]
+        return [Activity()]
 
     def fault(self) -> None:
         """Its own come as answers."""
@@ -64,5 +81,10 @@ class Worker:
         """Returns its exit status."""
         self.kill()
         (self._writer or self._socket).close()
-        with self._process:
+        assert self._process.stdin
+        self._process.stdin.close()
+        try:
             return self._process.wait(_REAP_SECONDS)
+        except subprocess.TimeoutExpired:  # not even SIGKILL interrupts a wait for the disk
+            log.warning("Worker process %d was killed, but is still blocked in the kernel", self._process.pid)
+            return -signal.SIGKILL

@@ -1,8 +1,9 @@
-"""The system's own count of this process's memory."""
+"""The system's own account of a process: its memory, and whether it waits for the disk."""
 
 import ctypes
 import mmap
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -44,6 +45,14 @@ def resident(address: int, size: int) -> int:
     if ctypes.CDLL(None, use_errno=True).mincore(ctypes.c_void_p(address), ctypes.c_size_t(size), out):
         raise OSError(ctypes.get_errno(), "mincore failed")
     return (len(pages) - pages.count(0)) * mmap.PAGESIZE
+
+
+def in_disk_sleep(pid: int) -> bool:
+    """Whether any thread of a process is in an uninterruptible wait, as for a page fault. Only Linux tells."""
+    with suppress(OSError):  # a thread can end while we look
+        stats = (path.read_bytes() for path in Path(f"/proc/{pid}/task").glob("*/stat"))
+        return any(stat.rpartition(b")")[2].startswith(b" D") for stat in stats)
+    return False
 
 
 @cache

@@ -4,6 +4,7 @@ Each proves that it knows the secret, on a nonce of the other's. The secret itse
 """
 
 import hmac
+from typing import Literal
 
 from msgspec import Struct
 
@@ -31,10 +32,24 @@ class Assignment(Struct, frozen=True, array_like=True, tag=True):
     proof: bytes
 
 
+class DiskWait(Struct, frozen=True, array_like=True, tag=True):
+    """A worker tells its host that it begins, or has ended, work that may block on the disk."""
+
+    waiting: bool
+
+
+class Activity(Struct, frozen=True, array_like=True):
+    """What a host sees of one worker, from which the supervisor tells a slow worker from a frozen one."""
+
+    cpu_seconds: float = 0
+    # "stopped": by a signal. "disk": it has announced a `DiskWait`. "blocked": the kernel has it wait for I/O.
+    state: Literal["running", "stopped", "disk", "blocked"] = "running"
+
+
 class Pulse(Struct, frozen=True, array_like=True, tag=True):
     """The front process answers each, so that either side notices a cut link."""
 
-    cpu_seconds: list[float]
+    activity: list[Activity]
     fault: str | None  # of a training order that only some of its ranks have answered
 
 

@@ -3,7 +3,7 @@
 import gc
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import msgspec
 import torch
@@ -21,10 +21,11 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import Measure, OutOfMemory, Readings
 from ltserve.spec.request import Sampling
 from ltserve.spec.step import Chunk, Draw, Masks, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
-from ltserve.spec.training import Outcome
+from ltserve.spec.training import Begin, Outcome, SaveResult, SaveState
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
 from ltserve.worker.channel import Channel, ServingFault, read_frame
+from ltserve.worker.disk import DiskWaits
 from ltserve.worker.feeds import Feed, GpuFeed
 from ltserve.worker.gpu_memory import GpuAccount, GpuArena
 from ltserve.worker.graphs import Graphs, load_kernels
@@ -83,12 +84,14 @@ def _load(
 
 
 def _steps(package: Package, spec: WorkerSpec, account: Account, connection: socket.socket) -> Answers:
-    graphs, mesh = Graphs(package, spec.place.rank), connect(package.manifest.layout, spec.place)
+    graphs, disk = Graphs(package, spec.place.rank), DiskWaits(connection)
+    disk.loaded()  # the wait for the other ranks is not the disk's doing
+    mesh = connect(package.manifest.layout, spec.place)
     adapters = AdapterCache(graphs.native, mesh.rank, spec.adapter_slots, spec.host_slots, spec.slot_floats)
     pages, host = Pages(graphs.rank, spec.blocks + graphs.device.gpu), Pages(graphs.rank, spec.host_blocks, device.HOST)
     fed, sizes = (graphs, pages.tensors, adapters.slots), (spec.max_sequences, spec.table_width)
     feed = GpuFeed(*fed, *sizes, capturable=mesh.stage.capturable) if graphs.device.gpu else Feed(*fed)
-    stepper = Stepper(graphs, feed, adapters, pages, host, package.manifest.vocab_size, mesh)
+    stepper = Stepper(graphs, feed, adapters, pages, host, package.manifest.vocab_size, mesh, disk)
     stepper.run(StepPlan(-1, [Chunk(-1, 0, [0], [0], Draw(Sampling()))]), lambda: Masks({}))
     arena = (
         GpuArena(graphs.rank.weight_bytes + pages.resident() + adapters.own.region.resident(), account)
@@ -107,7 +110,9 @@ def _steps(package: Package, spec: WorkerSpec, account: Account, connection: soc
 
     def answer() -> Outcome:
         try:
-            return job.obey(channel.next_order())
+            order = channel.next_order()
+            with disk.waiting() if isinstance(order, Begin | SaveState | SaveResult) else nullcontext():
+                return job.obey(order)
         except (ServingFault, Exception) as error:
             if not arena.ran_out(error):
                 raise
@@ -119,6 +124,7 @@ def _steps(package: Package, spec: WorkerSpec, account: Account, connection: soc
 
 def _calls(run: Callable[[Items], Items], account: Account, connection: socket.socket) -> Answers:
     """Such a model's tensors are torch's own business, so its weights are told by what loading them took."""
+    DiskWaits(connection).loaded()
     allocator.trim()
     weights = max(0, usage().private - account.runtime)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from ltserve.parallel.mesh import Mesh
 from ltserve.spec.step import PENDING, Chunk, ChunkResult, Masks, Scoring, StepPlan, StepResult
 from ltserve.worker import sampling
 from ltserve.worker.adapters import AdapterCache
+from ltserve.worker.disk import DiskWaits
 from ltserve.worker.feeds import Feed
 from ltserve.worker.graphs import Graphs
 from ltserve.worker.pages import Pages
@@ -23,11 +25,19 @@ Pair = tuple[Chunk, ChunkResult]
 
 class Stepper:
     def __init__(
-        self, graphs: Graphs, feed: Feed, adapters: AdapterCache, pages: Pages, host: Pages, vocab_size: int, mesh: Mesh
+        self,
+        graphs: Graphs,
+        feed: Feed,
+        adapters: AdapterCache,
+        pages: Pages,
+        host: Pages,
+        vocab_size: int,
+        mesh: Mesh,
+        disk: DiskWaits,
     ) -> None:
         self._graphs, self._feed, self._adapters, self._mesh = graphs, feed, adapters, mesh
         self._shares = [len(shares.of_width(vocab_size, i, mesh.stage.size)) for i in range(mesh.stage.size)]
-        self._pages, self._host = pages, host
+        self._pages, self._host, self._disk = pages, host, disk
         self._head_rows = graphs.device.target.head_rows(vocab_size)
         self._sampled: dict[int, int] = {}
         self._kernel_seconds = 0.0
@@ -74,7 +84,10 @@ class Stepper:
     def _choose_adapters(self, chunks: list[Chunk]) -> tuple[list[int] | None, dict[int, str]]:
         if not (named := dict.fromkeys(chunk.adapter for chunk in chunks if chunk.adapter)):
             return None, {}
-        admitted, slots, faults = self._adapters.admit(named), [], {}
+        absent = any(adapter.folder and adapter.digest not in self._adapters.own.held for adapter in named)
+        with self._disk.waiting() if absent else nullcontext():
+            admitted = self._adapters.admit(named)
+        slots, faults = [], {}
         for i, chunk in enumerate(chunks):
             slot = admitted[chunk.adapter] if chunk.adapter else -1
             if isinstance(slot, str):
