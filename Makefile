@@ -56,7 +56,7 @@ gpu-check: compiler $(CHECK_VENV)/dev.stamp
 wheels: .venv/dev.stamp  ## run where there is a network, for a machine with PyTorch's usual company and none
 	$(BIN)/pip download -q -c constraints.txt --python-version 3.12 --only-binary :all: -d wheels editables fastapi \
 		grpcio-health-checking grpcio-reflection hatchling httptools huggingface-hub llguidance msgspec openai \
-		python-multipart uvicorn
+		platformdirs python-multipart uvicorn
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check
@@ -89,9 +89,10 @@ $(BIN)/pip:
 	.venv-clients/bin/pip install -q -r $<
 	touch $@
 
+# That torch needs an older setuptools than the one that we pin.
 .venv-cuda/stamp: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-cuda
-	sed 's/^torch==.*/torch==2.11.0/' constraints.txt > .venv-cuda/constraints.txt
+	sed -e 's/^torch==.*/torch==2.11.0/' -e '/^setuptools==/d' constraints.txt > .venv-cuda/constraints.txt
 	.venv-cuda/bin/pip install -q -c .venv-cuda/constraints.txt -e '.[dev]'
 	touch $@
 
