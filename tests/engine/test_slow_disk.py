@@ -1,5 +1,6 @@
 """A worker that waits for the disk is left to finish, while one that is frozen is still replaced."""
 
+import asyncio
 import contextlib
 import os
 import time
@@ -8,6 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from ltserve.engine import supervisor
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.hosts import Activity
+from ltserve.spec.step import ANSWER_SECONDS
 from tests.adapters import chats, finish, make_adapter, start_job
 from tests.harness import serving, wait_until
 from tests.parallel.ranks import free_port, host_environment
@@ -70,6 +75,44 @@ def gates(tmp_path):
     return Gates(tmp_path / "gates")
 
 
+@pytest.mark.parametrize(
+    ("states", "seconds"),
+    [
+        (["running", "running"], supervisor.KILL_SECONDS),
+        (["disk", "running"], ANSWER_SECONDS),
+        (["running", "blocked"], ANSWER_SECONDS),
+        (["disk", "stopped"], supervisor.KILL_SECONDS),
+        (["stopped", "blocked"], supervisor.KILL_SECONDS),
+    ],
+)
+def test_how_long_ranks_that_use_no_cpu_are_waited_for(states, seconds, monkeypatch):
+    polls, sleep = [], asyncio.sleep
+
+    class SilentPool:
+        def __init__(self, spec):
+            polls.append(0)
+
+        async def listen(self, hear):
+            await asyncio.Event().wait()
+
+        def activity(self):
+            polls[-1] += 1  # the supervisor asks once a second
+            return [Activity(0, state) for state in states]
+
+        def fault(self):
+            return None
+
+        def close(self):
+            return -9
+
+    monkeypatch.setattr(supervisor, "Pool", SilentPool)
+    monkeypatch.setattr(asyncio, "sleep", lambda _: sleep(0))
+    with pytest.raises(LtserveError, match="died 3 times in a row"):
+        asyncio.run(supervisor.Supervisor(None).run(print, print, lambda: False, print))
+    assert polls == [seconds] * supervisor.CRASH_LOOP
+
+
+@pytest.mark.slow
 def test_a_slow_fsync_is_waited_for_unless_the_worker_is_stopped(tiny_package, gates):
     with serving(tiny_package, env=gates.env) as server:
         with gates.closed("fsync") as held:
