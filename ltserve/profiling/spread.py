@@ -6,7 +6,6 @@ from ltserve.profiling import budget, capacity, overheads
 from ltserve.profiling.budget import Budget, Job, Shortfall
 from ltserve.profiling.forecast import Forecast, Workload, usable
 from ltserve.profiling.shape import Shape, adapter_floats
-from ltserve.spec.errors import mib
 from ltserve.spec.memory import Bytes
 from ltserve.spec.options import EngineOptions
 
@@ -42,7 +41,7 @@ def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
     if fault:  # one rank cannot use what another has left
         margins = [margin for margin in margins if margin < 0]
     elif peak > memory:  # ranks take what --train-memory grants, whether or not it is there
-        fault = f"the job would take {mib(peak)}, and there is {memory >> 20}MiB of memory; " + (
+        fault = "the job would take more memory than there is; " + (
             "raise --memory" if options.train_memory is None else "lower --train-memory, or raise --memory"
         )
     limit = usable(memory, peak, min(margins) if gpu else sum(margins))

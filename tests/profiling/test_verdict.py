@@ -50,7 +50,7 @@ def says_it_fits(text):
     peaks = figures(r"([\d,]+) of ([\d,]+) MiB", text)
     assert peaks, text
     assert all(peak <= limit for peak, limit in peaks) == ("It fits" in text), text
-    for needed, given in figures(r"(?:needs|would take) (\d+)MiB.*?(?:has|have|there is) (\d+)MiB", text):
+    for needed, given in figures(r"needs (\d+)MiB.*?(?:has|have) (\d+)MiB", text):
         assert needed > given, text
     for room, taken in figures(r"KV of ([\d,]+) tokens, and the requests take ([\d,]+)", text):
         assert room < taken if "the KV pool holds" in text else room >= taken or "It does not fit" in text, text
