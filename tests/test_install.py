@@ -76,6 +76,7 @@ def compiles_and_answers(bin_folder, model, tmp_path):
         answer = server.openai.chat.completions.create(**options).choices[0].message.content
         chunks = server.openai.chat.completions.create(**options, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer
+        assert server.http.post("/v1/chat/completions", json=options | {"top_p": "high"}).status_code == 400
         assert server.metric("generation_tokens_total") > 0
         with grpc.insecure_channel(server.grpc_address) as channel:
             health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
