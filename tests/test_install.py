@@ -127,9 +127,9 @@ def passes_the_hub_tests(bin_folder, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_with_the_newest_dependencies(source, environment, tmp_path):
-    target = wheel(tmp_path).as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    target = f"{wheel(tmp_path)}[otel]" if source == "wheel" else f"git+{ROOT.as_uri()}"
     torch = importlib.metadata.version("torch").partition("+")[0]
-    call(environment / "pip", "install", f"torch=={torch}", f"ltserve[otel] @ {target}", cwd=tmp_path)
+    call(environment / "pip", "install", f"torch=={torch}", target, cwd=tmp_path)
     compiles_answers_and_tunes(environment, tmp_path)
     passes_the_hub_tests(environment, tmp_path)
 
