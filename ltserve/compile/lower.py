@@ -12,8 +12,11 @@ import torch
 
 from ltserve.host.files import cache_folder, digest, locked, scratch_folder
 from ltserve.kernels import aoti, build, device, ops
+from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.models.program import blame
 from ltserve.package import platforms
+from ltserve.spec.target import FEW_TOKENS
+from ltserve.spec.training import MAX_RANK
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ def lower(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Cpu) -
     settings = [repr(cpu), build.toolchain(cxx), Path(aoti.__file__).read_text(), *map(aoti.declaration, called)]
     if ours.gpu:  # whose kernels are part of the graph
         sources = sorted(Path(ours.ops.__file__).parent.glob("*.py"))
+        settings.append(repr((BLOCK_SIZE, FEW_TOKENS, MAX_RANK)))  # which those sources import
         settings += str(ours.target), ours.ops.TRITON_VERSION, *(path.read_text() for path in sources)
     folder = cache_folder("graphs") / digest(key, *settings)
     with locked(folder):
