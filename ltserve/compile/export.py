@@ -61,7 +61,7 @@ def export(model: LanguageModel, carried: int = 0, whole: Export | None = None) 
     specs = {id(weight.data): weight.spec for weight in declared}
     own: dict[str, Tensor] = {}
 
-    def trace(module: nn.Module, prefix: str, inputs: tuple[Tensor, ...], shapes: tuple[object, ...]) -> Traced:
+    def trace(module: nn.Module, prefix: str, inputs: tuple[object, ...], shapes: tuple[object, ...]) -> Traced:
         program = tracing.export(module, inputs, shapes)
         signature = program.graph_signature
         targets = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
@@ -91,8 +91,9 @@ def export(model: LanguageModel, carried: int = 0, whole: Export | None = None) 
         count = Dim("slots", min=1)
         adapter_shapes = {0: tokens}, {0: count, 1: Dim("floats", min=1)}, {0: count}
         first = ids if model.first else zeros(7, carried)
-        inputs = (first, positions, rows, zeros(3, 5, dtype=torch.int32), *adapters, *pages)
-        return trace(model, "", inputs, (*[{0: tokens}] * 3, tables, *adapter_shapes, ({0: blocks},) * len(pages)))
+        inputs = (first, positions, rows, [zeros(3, 5, dtype=torch.int32) for _ in model.windows], *adapters, *pages)
+        shapes = *[{0: tokens}] * 3, [tables] * len(model.windows), *adapter_shapes, ({0: blocks},) * len(pages)
+        return trace(model, "", inputs, shapes)
 
     def head(tokens: Dim) -> Traced:
         return trace(model.head, "head.", (zeros(7, width),), ({0: tokens},))

@@ -78,6 +78,7 @@ class Pass:
 
     def advance(self, block: nn.Module) -> None:
         table = torch.arange(WINDOW // BLOCK_SIZE, dtype=torch.int32)[None]
+        tables = [table] * len(self._model.windows)
         pages = {}
         for layer in attention_layers(block):
             dtype, shape = ops.page(layer.kv_heads, layer.head_dim, "auto")
@@ -85,7 +86,7 @@ class Pass:
         with loaded(self._model, block):
             for i, (x, residual) in enumerate(self._states):
                 positions = torch.arange(len(x), dtype=torch.int32)
-                self._states[i] = block(x, residual, PagedBatch(positions, positions * 0, table, dict(pages)))
+                self._states[i] = block(x, residual, PagedBatch(positions, positions * 0, tables, dict(pages)))
 
     def hidden(self) -> list[Tensor]:
         with loaded(self._model, self._model.norm):

@@ -1,6 +1,5 @@
 """A model's shape from its config. No weight is read, no graph traced and no kernel built."""
 
-import math
 from pathlib import Path
 
 import msgspec
@@ -15,7 +14,7 @@ from ltserve.layers.experts import Router
 from ltserve.layers.weight import weights_of
 from ltserve.models import program, sharding
 from ltserve.models.checkpoint import FolderStore, Store, store_of
-from ltserve.models.language_model import Encoder, LanguageModel, attention_layers, linear_layers
+from ltserve.models.language_model import Encoder, LanguageModel, linear_layers
 from ltserve.package import sources
 from ltserve.package.manifest import main_format
 from ltserve.package.reader import Package
@@ -73,6 +72,7 @@ def describe(
         BLOCK_SIZE,
         target.step_tokens,
         target=target,
+        windows=model.windows,
     )
 
 
@@ -96,6 +96,5 @@ def _given(model: LanguageModel, store: Store) -> dict[str, str]:
 def _share(part: LanguageModel) -> Share:
     declared = sum(map(held_bytes, {weight.spec for weight in weights_of(part)}))
     own = sum(tensor.nbytes for tensor in (*part.parameters(), *part.buffers()))
-    pages = [layer.page for layer in attention_layers(part)]
-    block_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in pages)
-    return Share(declared + own, block_bytes, len(pages), part.projections)
+    cache = part.cache_layout
+    return Share(declared + own, cache.block_bytes, len(cache.states), part.projections)

@@ -93,10 +93,11 @@ def _predicting(hidden: list[Tensor]) -> Iterator[Tensor]:
 def _served(graphs: Graphs, sequences: list[Tensor]) -> Iterator[Tensor]:
     count = partial(torch.arange, dtype=torch.int32, device=graphs.device.place)
     table = count(layerwise.WINDOW // graphs.native.block_size)[None]
-    pages = Pages(graphs.rank, table.numel()).tensors
+    groups = len(graphs.native.windows)
+    pages, tables = Pages(graphs.rank, groups * table.numel()).tensors, [table * groups + i for i in range(groups)]
     for ids in sequences:
         ids, chunks = ids.to(table.device), count(len(ids)).split(graphs.native.max_tokens)
-        yield torch.cat([graphs.stage(ids[at], at.clone(), at * 0, table, pages) for at in chunks])
+        yield torch.cat([graphs.stage(ids[at], at.clone(), at * 0, tables, pages) for at in chunks])
 
 
 def _exact(model: LanguageModel, sequences: list[Tensor]) -> Iterator[Tensor]:

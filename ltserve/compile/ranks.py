@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from ltserve.compile import archive, lower
+from ltserve.compile import lower
 from ltserve.compile.export import Export, export, max_tokens
 from ltserve.host import limits
 from ltserve.kernels import device, library
 from ltserve.layers.weight import weights_of
 from ltserve.models import sharding
-from ltserve.models.language_model import LanguageModel, attention_layers
+from ltserve.models.language_model import LanguageModel
 from ltserve.package import manifest, platforms
 from ltserve.package.manifest import Graph, Native, Rank
 from ltserve.spec.layout import Layout
@@ -37,6 +37,7 @@ def native_part(
         width=whole.width,
         max_tokens=max_tokens(model),
         block_size=library.BLOCK_SIZE,
+        windows=model.windows,
         projections=model.projections,
     )
 
@@ -91,6 +92,6 @@ def _describe(part: LanguageModel, exported: Export, libraries: dict[int, str]) 
         carried=exported.carried,
         weights=weights,
         weight_bytes=sum(map(held_bytes, weights)),
-        pages=[archive.describe(*layer.page) for layer in attention_layers(part)],
+        cache=part.cache_layout,
         projections=part.projections,
     )

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.export import ExportedProgram
 
 from ltserve.models.program import blame, own_frames
 from ltserve.spec.errors import LtserveError
 
 
-def export(module: nn.Module, inputs: tuple[Tensor, ...], shapes: tuple[object, ...]) -> ExportedProgram:
+def export(module: nn.Module, inputs: tuple[object, ...], shapes: tuple[object, ...]) -> ExportedProgram:
     logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it prints the traceback of what it then raises
     attempt = partial(torch.export.export, module, inputs, dynamic_shapes=shapes, strict=False)
     try:

@@ -42,13 +42,14 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
     sizes = (1, 1, 1), (2, 1, 2), (1, longest, table_width(model)), (native.max_tokens, 1, 1)
     for sequences, length, width in sizes:
         each = -(-length // native.block_size)
-        tables = torch.zeros(sequences, width, dtype=torch.int32)
-        tables[:, :each] = torch.arange(sequences * each).view(sequences, each)
+        table = torch.zeros(sequences, width, dtype=torch.int32)
+        table[:, :each] = torch.arange(sequences * each).view(sequences, each)
         ids = torch.randint(package.manifest.vocab_size, (sequences * length,), generator=random, dtype=torch.int32)
         ids = ids if model.first else torch.randn(len(ids), ours.carried, generator=random)
         positions = torch.arange(length, dtype=torch.int32).repeat(sequences)
         rows = torch.arange(sequences, dtype=torch.int32).repeat_interleave(length)
-        ids, positions, rows, tables = (each.to(place) for each in (ids, positions, rows, tables))
+        ids, positions, rows = (each.to(place) for each in (ids, positions, rows))
+        tables = graphs.same_tables(table.to(place))
         pages = shared_pages(ours, sequences * each)
         slots = rows % 3 - 1
         hidden = graphs.stage(ids, positions, rows, tables, pages, adapters.choose(slots))

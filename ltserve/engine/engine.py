@@ -60,7 +60,7 @@ class Engine:
                 step_bytes=overheads.step(self._shape) if self._promised else None,
                 train_share=options.train_share,
                 max_sequences=sequences,
-                table_width=self._shape.blocks(sizes.max_model_len),
+                table_width=self._shape.table_width(sizes.max_model_len),
                 gpu_bytes=options.memory and options.memory // sizes.ranks - overheads.CUDA_RUNTIME,
                 precision=manifest.target.precision(options.train_precision),
                 place=Place((0, neighbours)),
@@ -75,6 +75,7 @@ class Engine:
             block_size=native.block_size,
             max_tokens=native.max_tokens,
             max_sequences=sequences,
+            windows=native.windows,
             host_blocks=sizes.host_blocks,
             max_adapters=sizes.adapter_slots,
             stages=manifest.layout.pp,
@@ -98,12 +99,12 @@ class Engine:
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            kv_tokens=pool.limit * size,
+            kv_tokens=self._shape.tokens_in(pool.limit, self.max_model_len),
             kv_usage=1 - pool.free / pool.limit,
             step_tokens=scheduler.max_tokens,
             borrowed_bytes=self.lender.blocks * self.capacity.block_bytes,
             preemptions=scheduler.preemptions,
-            restored_tokens=pool.restored * size,
+            restored_tokens=pool.restored * size // len(self.native.windows),
             recalls=self.lender.recalls,
         )
 

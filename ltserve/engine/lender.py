@@ -28,7 +28,7 @@ class Lender:
             raise LtserveError(
                 f"this build of torch takes {mib(size)} more than planned; "
                 f"give --memory {mib(sizes.limit + lacking * sizes.block_bytes)} with --max-model-len {length}"
-                + (f", or only --max-model-len {left * self._shape.block_size}" if left > 0 else "")
+                + (f", or only --max-model-len {longest}" if (longest := self._shape.longest_in(left)) else "")
             )
         self._sizes = replace(sizes, blocks=left)
         self._scheduler.pool.resize(left)

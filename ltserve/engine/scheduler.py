@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterator
+from collections.abc import Sequence as Items
 
 from ltserve.engine.blocks import BlockPool
+from ltserve.engine.cache import CacheManager
 from ltserve.engine.fairness import Portions, Standing
 from ltserve.engine.sequence import Sequence
 from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError
@@ -30,22 +32,27 @@ class Scheduler:
         block_size: int,
         max_tokens: int,
         max_sequences: int,
+        windows: Items[int] = (0,),
         host_blocks: int = 0,
         max_adapters: int = 0,
         stages: int = 1,
         speculate: bool = False,
     ) -> None:
-        self.pool = BlockPool(blocks, host_blocks)
+        self._cache = CacheManager(BlockPool(blocks, host_blocks), block_size, windows)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
         self.preemptions = 0
-        self._block_size, self.max_tokens, self._max_sequences = block_size, max_tokens, max_sequences
+        self.max_tokens, self._max_sequences = max_tokens, max_sequences
         self._max_adapters, self._speculate = max_adapters, speculate
         self._stages, self._steps = stages, 0
         self._suspects: list[Sequence] = []  # were in flight when a worker died. Each runs alone, up to its next token
         self._guessing = False  # the step in flight has guesses, so where its sequences stand is not known
         self._portions = Portions()
+
+    @property
+    def pool(self) -> BlockPool:
+        return self._cache.pool
 
     def plan(self) -> StepPlan | None:
         """The next step, if one can be sent now."""
@@ -60,8 +67,11 @@ class Scheduler:
         portions = self._portions.of(self._ready(bool(drafts)), self.max_tokens, queued=bool(self.in_flight))
         members, chunks, spare = list(portions), [], self.max_tokens - sum(portions.values())
         for sequence, count in portions.items():
-            chunks.append(sequence.next_chunk(count, self._fit(sequence, drafts.get(sequence, [])[:spare])))
-            spare -= len(chunks[-1].tokens) - count
+            # A chunk is cut to the blocks that are free. Nobody is preempted for a longer one, or for a draft.
+            draft, start = drafts.get(sequence, [])[:spare], sequence.scheduled
+            covered = self._cache.cover(sequence, start + count + len(draft)) - start
+            chunks.append(sequence.next_chunk(min(count, covered), draft[: max(0, covered - count)]))
+            spare -= max(0, len(chunks[-1].tokens) - count)
         self._guessing = bool(drafts)
         if not (paging := self.pool.paging()) and not chunks:
             return None
@@ -91,8 +101,7 @@ class Scheduler:
                 self.finish(sequence)
             else:
                 output = sequence.accept(chunk, result)
-                for block in range(chunk.start // self._block_size, sequence.confirmed // self._block_size):
-                    self.pool.publish(sequence.blocks[block], sequence.block_key(block, self._block_size))
+                self._cache.confirm(sequence, chunk.start)
                 if output:
                     self._acquit(sequence)
                     guide = None if output.finish_reason else sequence.request.guide
@@ -116,7 +125,7 @@ class Scheduler:
         if not sequence.done:
             sequence.done = True
             self._acquit(sequence)
-            (self.running if sequence.blocks else self.waiting).remove(sequence)
+            (self.running if sequence.tables else self.waiting).remove(sequence)
             self._release(sequence)
 
     @property
@@ -136,12 +145,12 @@ class Scheduler:
             present[0].losses += 1
         self._suspects += (sequence for sequence in present if not sequence.done and sequence not in self._suspects)
         for sequence in *self.running, *present:
-            sequence.blocks, sequence.in_flight, sequence.draws_in_flight = [], 0, 0
+            sequence.tables, sequence.in_flight, sequence.draws_in_flight = [], 0, 0
             sequence.rewind(0)
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
         self.in_flight.clear()
-        self.pool = self.pool.emptied()
+        self._cache.pool = self.pool.emptied()
         fatal = [sequence for sequence in self.waiting if sequence.losses == MAX_LOSSES]
         for sequence in fatal:
             self.finish(sequence)
@@ -149,13 +158,14 @@ class Scheduler:
 
     def _make_room(self) -> bool:
         """Gives every running sequence the blocks that it lacks, at the expense of the youngest if need be."""
-        while sum(map(self._lacking, self.running)) > self.pool.free:
+        lacking = {sequence: counts for sequence in self.running if any(counts := self._cache.lacking(sequence))}
+        while sum(map(sum, lacking.values())) > self.pool.free:
             if self.in_flight:
                 return False  # those steps name the blocks that we would take, and may free others
-            self._preempt(max(reversed(self.running), key=lambda sequence: sequence.request.background))
-        for sequence in self.running:
-            if lacking := self._lacking(sequence):
-                sequence.blocks += self.pool.acquire([], lacking)
+            self._preempt(victim := max(reversed(self.running), key=lambda sequence: sequence.request.background))
+            lacking.pop(victim, None)
+        for sequence, counts in lacking.items():
+            self._cache.grow(sequence, counts)
         return True
 
     def _preempt(self, victim: Sequence) -> None:
@@ -168,12 +178,6 @@ class Scheduler:
     def _drafts(self) -> dict[Sequence, list[int]]:
         most = SPECULATIVE_TOKENS // len(self.running) - 1 if self._speculate and self.running else 0
         return {sequence: draft for sequence in self.running if most > 0 and (draft := sequence.propose(most))}
-
-    def _fit(self, sequence: Sequence, draft: list[int]) -> list[int]:
-        """As much of `draft` as has blocks. Nobody is preempted for a guess."""
-        if draft:
-            sequence.blocks += self.pool.acquire([], min(self._lacking(sequence, len(draft)), self.pool.free))
-        return draft[: len(sequence.blocks) * self._block_size - sequence.length]
 
     def _ready(self, guessing: bool) -> list[Sequence]:
         """Those that the next step may take, oldest first."""
@@ -190,9 +194,9 @@ class Scheduler:
         passed: set[int] = set()
         while self.waiting and (sequence := self._next(standing := Standing(self.running), passed)):
             holder = self._slot_holder(sequence)
-            if (shared := self._cached(sequence)) is None:
+            if (cached := self._cached(sequence)) is None:
                 passed.add(id(sequence.request.prompt))
-            elif not holder and len(self.running) < self._max_sequences and self._admit(sequence, shared):
+            elif not holder and len(self.running) < self._max_sequences and self._admit(sequence, cached):
                 self._portions.admitted(sequence)
             elif not (rival := holder or standing.rival(sequence)):
                 break
@@ -204,7 +208,7 @@ class Scheduler:
 
     def _on_trial(self) -> Iterator[Sequence]:
         suspect = self._suspects[0]
-        if not suspect.blocks and ((shared := self._cached(suspect)) is None or not self._admit(suspect, shared)):
+        if not suspect.tables and ((cached := self._cached(suspect)) is None or not self._admit(suspect, cached)):
             yield from self.running  # until they have made room
         elif all(members == [suspect] for _, members in self.in_flight):
             yield suspect
@@ -236,41 +240,22 @@ class Scheduler:
         spare = self._adapters(background=True) - self._adapters(background=False) - {adapter}
         return next(each for each in reversed(self.running) if each.request.adapter in spare)
 
-    def _cached(self, sequence: Sequence) -> list[bytes] | None:
-        """The keys of its blocks that the cache has. None if the next is on its way, as for another choice."""
-        shared: list[bytes] = []
-        for i in range(sequence.reusable // self._block_size):
-            if not self.pool.has(key := sequence.block_key(i, self._block_size)):
-                peers = (other for other in self.running if other.request.background <= sequence.request.background)
-                return None if any(self._is_computing(other, i, key) for other in peers) else shared
-            shared.append(key)
-        return shared
+    def _cached(self, sequence: Sequence) -> int | None:
+        """How many of its blocks the prefix cache has. None if the next is on its way, as for another choice."""
+        cached = self._cache.cached_blocks(sequence)
+        peers = (other for other in self.running if other.request.background <= sequence.request.background)
+        return None if any(self._cache.is_computing_next(other, sequence, cached) for other in peers) else cached
 
-    def _admit(self, sequence: Sequence, shared: list[bytes]) -> bool:
-        # Blocks for the whole prompt at once, or a long one might be preempted again and again near its end.
-        new = self._lacking(sequence) - len(shared)
-        if self.pool.cost(shared, new) > self.pool.free:
+    def _admit(self, sequence: Sequence, cached: int) -> bool:
+        if not self._cache.admit(sequence, cached):
             return False
-        sequence.blocks = self.pool.acquire(shared, new)
-        sequence.rewind(len(shared) * self._block_size)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.confirmed
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
 
-    def _is_computing(self, sequence: Sequence, block: int, key: bytes) -> bool:
-        end = (block + 1) * self._block_size
-        return (
-            sequence.confirmed < end <= len(sequence.request.prompt)
-            and sequence.block_key(block, self._block_size) == key
-        )
-
     def _release(self, sequence: Sequence) -> None:
         """The one way that blocks go back, and only once no step names them."""
         if not sequence.in_flight:
-            self.pool.release(sequence.blocks)
-            sequence.blocks = []
-
-    def _lacking(self, sequence: Sequence, extra: int = 0) -> int:
-        return max(0, -(-(sequence.length + extra) // self._block_size) - len(sequence.blocks))
+            self._cache.release(sequence)

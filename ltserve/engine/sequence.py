@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ltserve.engine.drafts import Drafter
 from ltserve.spec.request import FinishReason, Output, Request, Score
-from ltserve.spec.step import PENDING, Chunk, ChunkResult, Draw, Scoring
+from ltserve.spec.step import PENDING, BlockTable, Chunk, ChunkResult, Draw, Scoring
 
 _ids = itertools.count()
 
@@ -21,7 +21,7 @@ class Sequence:
     call: int = 0  # the same for those submitted together
     id: int = field(default_factory=lambda: next(_ids))
     tokens: list[int] = field(init=False)  # the prompt, then each sample that has come back
-    blocks: list[int] = field(default_factory=list)
+    tables: list[BlockTable] = field(default_factory=list)  # one for each cache group; none unless it is admitted
     scheduled: int = 0  # tokens sent to the worker
     confirmed: int = 0  # tokens whose KV the worker has written
     in_flight: int = 0  # steps that name its blocks
@@ -87,7 +87,8 @@ class Sequence:
         unsure = [PENDING] * self.draws_in_flight + draft
         draw = self._draw(unsure, len(draft), allowed) if drawing else None
         tokens, scoring = self.tokens[start:end] + unsure, self._scoring(start, end)
-        chunk = Chunk(self.id, start, tokens, self.blocks[:], draw, scoring, self.request.adapter)
+        tables = [BlockTable(table.first, table.blocks[:]) for table in self.tables]
+        chunk = Chunk(self.id, start, tokens, tables, draw, scoring, self.request.adapter)
         self.scheduled = end
         self.in_flight += 1
         self.draws_in_flight += draw is not None

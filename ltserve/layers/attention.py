@@ -9,6 +9,7 @@ from ltserve.layers.dense import Linear
 from ltserve.layers.weight import Weight, data
 from ltserve.parallel import shares
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.state import StateSpec
 
 
 def rotary_frequencies(head_dim: int, theta: float) -> Tensor:
@@ -52,6 +53,7 @@ class Attention(nn.Module):
         dim = width // heads if frequencies is None else 2 * len(frequencies)
         self.heads, self.kv_heads, self.eps = heads, kv_heads, qk_norm_eps or 0.0
         self.head_dim, self.kv_dtype, self.causal = dim, "auto", True
+        self.cache_group = 0  # the model assigns it
         self.work = heads * dim  # for a query and a key; as in `Linear`
         self.register_buffer("frequencies", None if frequencies is None else frequencies.float().contiguous())
         sizes = {f"{name}.q_proj": heads * dim, f"{name}.k_proj": kv_heads * dim, f"{name}.v_proj": kv_heads * dim}
@@ -67,6 +69,11 @@ class Attention(nn.Module):
     @property
     def page(self) -> tuple[torch.dtype, tuple[int, ...]]:
         return ops.page(self.kv_heads, self.head_dim, self.kv_dtype)
+
+    @property
+    def state(self) -> StateSpec:
+        dtype, shape = self.page
+        return StateSpec(str(dtype).removeprefix("torch."), shape, self.window)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         qkv, norms = self.qkv(x), (data(self.query_norm), data(self.key_norm))

@@ -1,6 +1,7 @@
 """How one step's tokens go through the layers that treat serving and training differently."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -50,7 +51,7 @@ class Batch(ABC):
 class PagedBatch(Batch):
     positions: Tensor
     rows: Tensor  # [tokens]: each token's row of `tables`
-    tables: Tensor  # [sequences, blocks]
+    tables: Sequence[Tensor]  # for each cache group, [sequences, blocks]
     pages: dict["Attention", Tensor]  # of the layers that have yet to run
     adapters: ops.Adapters | None = None
 
@@ -63,4 +64,5 @@ class PagedBatch(Batch):
     def attend(self, layer: "Attention", qkv: Tensor) -> Tensor:
         if (pages := self.pages.pop(layer, None)) is None:
             raise LtserveError("an Attention layer runs twice and would overwrite its own cache; make one for each use")
-        return ops.attention(qkv, pages, self.positions, self.rows, self.tables, *layer.form, causal=layer.causal)
+        table = self.tables[layer.cache_group]
+        return ops.attention(qkv, pages, self.positions, self.rows, table, *layer.form, causal=layer.causal)

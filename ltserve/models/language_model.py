@@ -11,6 +11,7 @@ from ltserve.layers.experts import ExpertLinear, Experts
 from ltserve.models.checkpoint import Checkpoint
 from ltserve.package.manifest import Projection
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.state import CacheLayout, assign_groups
 
 State = tuple[Tensor | None, ...]  # between two blocks
 
@@ -38,6 +39,11 @@ class LanguageModel(nn.Module):
         self.first = self.last = True  # of a pipeline's stages
         for number, layer in enumerate(expert_layers(self)):
             layer.number = number
+        layers = attention_layers(self)
+        # A window that no sequence can outgrow frees nothing.
+        groups, self.windows = assign_groups([each.window * (each.window < context_length) for each in layers])
+        for attention, group in zip(layers, groups, strict=True):
+            attention.cache_group = group
         self._list_projections()
 
     def forward(
@@ -45,7 +51,7 @@ class LanguageModel(nn.Module):
         inputs: Tensor,
         positions: Tensor,
         rows: Tensor,
-        tables: Tensor,
+        tables: list[Tensor],
         slots: Tensor,
         factors: Tensor,
         entries: Tensor,
@@ -59,6 +65,11 @@ class LanguageModel(nn.Module):
             for block in self.blocks:
                 state = block(*state, batch)
             return self.leave(state)
+
+    @property
+    def cache_layout(self) -> CacheLayout:
+        layers = attention_layers(self)
+        return CacheLayout([layer.state for layer in layers], [layer.cache_group for layer in layers])
 
     def enter(self, inputs: Tensor) -> State:
         """From token ids, or from what the stage before left."""

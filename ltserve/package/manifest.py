@@ -1,6 +1,5 @@
 """What a package says about itself."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
@@ -9,12 +8,13 @@ from msgspec import Raw, Struct
 
 from ltserve.spec.layout import Layout
 from ltserve.spec.options import SIXTEEN_BIT
+from ltserve.spec.state import CacheLayout
 from ltserve.spec.target import CPU, Target
 
 FORMAT = 1
 """Of the manifest, the text files and the weights, which every later release must read."""
 
-NATIVE_VERSION = 8
+NATIVE_VERSION = 9
 """Of `Native` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
 
 MANIFEST = "extra/manifest.json"
@@ -174,12 +174,12 @@ class Rank(Struct, frozen=True):
     carried: int  # the width of what the stage before sends
     weights: list[WeightSpec]
     weight_bytes: int  # in memory
-    pages: list[Stored]  # one block of each of the stage's page tensors
+    cache: CacheLayout
     projections: list[Projection]
 
     @property
     def block_bytes(self) -> int:
-        return sum({"float16": 2, "uint8": 1}[page.dtype] * math.prod(page.shape) for page in self.pages)
+        return self.cache.block_bytes
 
 
 class Native(Struct, frozen=True):
@@ -188,6 +188,7 @@ class Native(Struct, frozen=True):
     width: int  # of a hidden state
     max_tokens: int  # in one call of a graph
     block_size: int
+    windows: list[int]  # of each cache group; 0 if its layers see the whole sequence
     projections: list[Projection]  # of the whole model
 
     @property

@@ -68,7 +68,8 @@ def _native_rows(package: Package) -> dict[str, str]:
         return {"runs here": f"no: {error}"}
     needs, kv_dtype = native.platform, package.manifest.kv_dtype.replace("auto", "f16")
     graphs = {graph.library for rank in native.ranks for graph in rank.graphs.values()}
-    layout, per_token = package.manifest.layout, [rank.block_bytes // native.block_size for rank in native.ranks]
+    layout, windows = package.manifest.layout, sorted(set(native.windows) - {0})
+    per_token = [len(native.windows) * rank.block_bytes // native.block_size for rank in native.ranks]
     return {
         "native code": f"{len(graphs)} graphs, {sum(map(package.size, graphs)) / 1e6:.1f} MB; "
         f"kernels, {package.size(KERNELS) / 1e6:.1f} MB",
@@ -77,7 +78,8 @@ def _native_rows(package: Package) -> dict[str, str]:
             f"rank {i}": f"{rank.weight_bytes / 1e6:.1f} MB of weights, {per_token[i]} bytes of KV a token"
             for i, rank in enumerate(native.ranks)
         },
-        "KV cache": f"{kv_dtype}, {sum(per_token)} bytes a token",
+        "KV cache": f"{kv_dtype}, {sum(per_token)} bytes a token"
+        + "".join(f"; some layers keep only the last {window} tokens" for window in windows),
         "built for": f"torch {needs.torch}, {needs.gpu_arch or needs.device}, {needs.os} {needs.machine}",
         "CPU features": " ".join(needs.cpu_features) or "none",
         "libraries": ", ".join(f"{family} {version}" for family, version in needs.libraries.items()) or "any",

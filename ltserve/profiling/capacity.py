@@ -106,7 +106,7 @@ def plan(options: EngineOptions, shape: Shape, *, gpus: int | None = None) -> Ca
     # Left to ourselves, we take half of what remains, as our neighbours need memory too. A GPU is ours alone.
     ours = options.memory or (device == "cuda" and options.language_models == 1)
     spare = (limit - taken - training) // (1 if ours else 2 * options.language_models)
-    length = options.max_model_len or max(2, min(context, spare // block_bytes * shape.block_size))
+    length = options.max_model_len or max(2, shape.longest_in(spare // block_bytes))
     if (least := shape.blocks(length) * block_bytes) > spare:
         wanted = options.max_model_len or context
         kv = shape.blocks(wanted) * block_bytes
@@ -134,14 +134,14 @@ def plan(options: EngineOptions, shape: Shape, *, gpus: int | None = None) -> Ca
         spare -= training
     elif options.train_memory is None and not borrows:
         training = spare // 2
-    blocks = spare // block_bytes
+    blocks, most = spare // block_bytes, options.max_num_seqs * shape.blocks(length) + shape.spare_blocks(length)
     host_slots = options.host_memory // 4 // slot_bytes if asked else 0
     return Capacity(
         limit=limit,
         ranks=count,
         block_bytes=block_bytes,
         spare=limit - sum(fixed.values()),
-        blocks=blocks if options.memory else min(blocks, options.max_num_seqs * shape.blocks(length)),
+        blocks=blocks if options.memory else min(blocks, most),
         max_model_len=length,
         adapter_slots=slots,
         max_lora_rank=lora_rank,

@@ -74,13 +74,17 @@ def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
     slot_bytes = 4 * sharers * max(adapter_floats(each.projections, _lora_rank(shape, options)) for each in shape.ranks)
     shortfalls = kv_shortfall, (least - granted) * sharers, (work.adapters - slots) * slot_bytes
 
+    # Blocks that have left a sliding window stay in the prefix cache, as far as the pool has room to spare.
+    cached = max(0, min(pool, work.sequences * len(shape.windows) * shape.table_width(work.tokens)) - blocks)
     processes: dict[str, Bytes] = {}
     recomputed = None
     for rank, share in enumerate(shape.ranks):
         held = Counter(overheads.worker(shape, rank, shape.layout.size))
         held["kv_in_use"] = blocks * share.block_bytes
-        if device == "cpu":  # each layer's blocks end somewhere in a page
-            held["kv_free"] = min(max(0, pool - blocks) * share.block_bytes, share.layers * usage.page_size())
+        held["kv_cached"] = cached * share.block_bytes
+        if device == "cpu":  # each tensor's blocks end somewhere in a page
+            unused = max(0, pool - blocks - cached) * share.block_bytes
+            held["kv_free"] = min(unused, share.layers * usage.page_size())
         held["adapters"] = 4 * work.adapters * adapter_floats(share.projections, _lora_rank(shape, options))
         if job:
             planned = Budget.planned(job, shape, rank)
@@ -95,11 +99,11 @@ def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
         processes[FRONT] = overheads.front(shape)
         peak += sum(processes[FRONT].values())
     # Room in one pool cannot make up for a shortfall in another.
-    touched = sum(held.get("kv_free", 0) for held in processes.values())
+    touched = sum(held.get("kv_free", 0) + held.get("kv_cached", 0) for held in processes.values())
     margin = -sum(size for size in shortfalls if size > 0) if fault else -kv_shortfall - touched
     memory = options.memory or capacity.default_limit(shape)
     described = shape.name, shape.quant, shape.kv_dtype, shape.layout, device, work
-    kv_tokens = room * shape.block_size, blocks * shape.block_size
+    kv_tokens = shape.tokens_in(room, work.tokens), shape.tokens_in(blocks, work.tokens)
     return Forecast(*described, memory, usable(memory, peak, margin), peak, processes, *kv_tokens, recomputed, fault)
 
 

@@ -1,12 +1,14 @@
 """All that a model's memory depends on. It comes from a package, or from a config alone."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from typing import Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK, Manifest, Native, Projection
 from ltserve.spec.layout import Layout
+from ltserve.spec.state import blocks_held
 from ltserve.spec.target import CPU, Target
 
 
@@ -15,7 +17,7 @@ class Share(Struct, frozen=True):
 
     weight_bytes: int
     block_bytes: int
-    layers: int  # that attend, each with pages of its own
+    layers: int  # that attend
     projections: list[Projection]
 
 
@@ -34,6 +36,7 @@ class Shape(Struct, frozen=True):
     max_adapters: int = MAX_ADAPTERS
     max_lora_rank: int = MAX_LORA_RANK
     target: Target = CPU
+    windows: list[int] = field(default_factory=lambda: [0])  # of each cache group
 
     @classmethod
     def of(cls, manifest: Manifest, native: Native) -> Self:
@@ -42,7 +45,10 @@ class Shape(Struct, frozen=True):
             manifest.quant,
             manifest.kv_dtype,
             manifest.layout,
-            [Share(rank.weight_bytes, rank.block_bytes, len(rank.pages), rank.projections) for rank in native.ranks],
+            [
+                Share(rank.weight_bytes, rank.block_bytes, len(rank.cache.states), rank.projections)
+                for rank in native.ranks
+            ],
             native.projections,
             native.width,
             manifest.vocab_size,
@@ -52,10 +58,28 @@ class Shape(Struct, frozen=True):
             manifest.max_adapters,
             manifest.max_lora_rank,
             native.platform.target,
+            native.windows,
         )
 
-    def blocks(self, tokens: int) -> int:
+    def table_width(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
+
+    def blocks(self, tokens: int) -> int:
+        """How many of the pool's blocks a sequence of so many tokens needs."""
+        return sum(blocks_held(tokens, window, self.block_size) for window in self.windows)
+
+    def spare_blocks(self, tokens: int) -> int:
+        """How many more let such a sequence's sliding windows take two whole steps of its prompt at a time."""
+        wide = (window and window + 2 * self.max_tokens for window in self.windows)
+        return sum(blocks_held(tokens, window, self.block_size) for window in wide) - self.blocks(tokens)
+
+    def longest_in(self, blocks: int) -> int:
+        """The length of the longest sequence that fits in so many blocks."""
+        return bisect_right(range(1, self.context_length + 1), blocks, key=self.blocks)
+
+    def tokens_in(self, blocks: int, length: int) -> int:
+        """How many tokens so many blocks hold, in sequences of that length."""
+        return blocks * self.table_width(length) * self.block_size // self.blocks(length)
 
 
 def adapter_floats(projections: Iterable[Projection], rank: int) -> int:

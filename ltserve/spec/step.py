@@ -46,13 +46,24 @@ class Scoring(Struct, frozen=True, array_like=True):
     logprobs: int
 
 
+class BlockTable(Struct, array_like=True):
+    """The blocks that hold a sequence's positions in one cache group."""
+
+    first: int  # how many earlier ones have left the group's sliding window
+    blocks: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.blocks)
+
+
 class Chunk(Struct, frozen=True, array_like=True):
     """Consecutive tokens of one sequence: a piece of its prompt, or its newest token."""
 
     sequence: int
     start: int  # position of the first token
     tokens: list[int]  # the last may be PENDING
-    blocks: list[int]  # hold every position up to the last token's
+    tables: list[BlockTable]  # one for each cache group, with every position that these tokens read or write
     draw: Draw | None = None
     scoring: Scoring | None = None
     adapter: Adapter | None = None

@@ -35,7 +35,10 @@ def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
 def check(model: LanguageModel, graphs: Graphs) -> None:
     ids = torch.arange(2, dtype=torch.int32, device=graphs.device.place)
     first = ids if model.first else torch.randn(2, graphs.rank.carried, generator=torch.Generator().manual_seed(0))
-    inputs, pages = (first.to(ids.device), ids, ids * 0, ids[None] * 0), Pages(graphs.rank, 1).tensors
+    inputs, pages = (
+        (first.to(ids.device), ids, ids * 0, graphs.same_tables(ids[None] * 0)),
+        Pages(graphs.rank, 1).tensors,
+    )
     served = graphs.stage(*inputs, pages)
     served = graphs.head(served) if model.last else served
     eager = model.head(model(*inputs, *graphs.no_adapters(len(ids)), *pages))

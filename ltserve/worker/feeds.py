@@ -1,5 +1,6 @@
 """Getting a step's tokens to its stage."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -39,8 +40,10 @@ class Feed:
     def run(self, chunks: list[Chunk], slots: list[int] | None, carried: Tensor | None) -> Tensor:
         """`slots` has each token's adapter, and `carried` what the stage before sent."""
         ids, positions, rows = map(_indices, Tokens.of(chunks))
-        width = max(len(chunk.blocks) for chunk in chunks)
-        tables = _indices([chunk.blocks + [0] * (width - len(chunk.blocks)) for chunk in chunks])
+        width = max(table.end for chunk in chunks for table in chunk.tables)
+        filled = np.zeros((len(chunks[0].tables), len(chunks), width), np.int32)
+        _fill_tables(filled, chunks)
+        tables = list(map(torch.from_numpy, filled))
         adapters = self._slots.choose(_indices(slots)) if slots else None
         return self._graphs.stage(ids if carried is None else carried, positions, rows, tables, self._pages, adapters)
 
@@ -56,10 +59,11 @@ class GpuFeed(Feed):
     ) -> None:
         super().__init__(graphs, pages, slots)
         device, most = graphs.device, graphs.native.max_tokens
-        self._host = torch.zeros(4 * most + (1 + sequences) * width, dtype=torch.int32, pin_memory=device.cuda)
+        shape = len(graphs.native.windows), 1 + sequences, -(-width // 4) * 4  # each table starts on 16 bytes
+        self._host = torch.zeros(4 * most + math.prod(shape), dtype=torch.int32, pin_memory=device.cuda)
         self._columns = self._host.numpy()[: 4 * most].reshape(4, most)
-        self._tables = self._host.numpy()[4 * most :].reshape(-1, width)
-        self._tables[0] = len(pages[0]) - 1 if pages else 0
+        self._tables = self._host.numpy()[4 * most :].reshape(shape)
+        self._tables[:, 0] = len(pages[0]) - 1 if pages else 0
         self._columns[3] = -1
         self._buffer = self._host.to(device.place, copy=True)
         self._carried = torch.zeros(most, graphs.rank.carried, device=device.place)
@@ -74,9 +78,8 @@ class GpuFeed(Feed):
         size = next((size for size in RECORDED if size >= count), count)
         self._columns[:3, :size], self._columns[3, :size] = 0, -1
         self._columns[:3, :count], self._columns[3, :count] = tokens, slots or -1
-        for row, chunk in enumerate(chunks, 1):
-            self._tables[row, : len(chunk.blocks)] = chunk.blocks
-        used = self._columns.size + self._tables[: 1 + len(chunks)].size
+        _fill_tables(self._tables[:, 1:], chunks)
+        used = len(self._host) - self._tables[-1, 1 + len(chunks) :].size
         self._buffer[:used].copy_(self._host[:used], non_blocking=True)
         if carried is not None:
             self._carried[:count] = carried
@@ -84,9 +87,16 @@ class GpuFeed(Feed):
 
     def _stage(self, size: int) -> Tensor:
         ids, positions, rows, slots = self._buffer[: self._columns.size].view(4, -1)[:, :size]
-        tables = self._buffer[self._columns.size :].view(self._tables.shape)
+        tables = list(self._buffer[self._columns.size :].view(self._tables.shape))
         first = self._carried[:size] if self._graphs.rank.carried else ids
         return self._graphs.stage(first, positions, rows, tables, self._pages, self._slots.choose(slots))
+
+
+def _fill_tables(tables: np.ndarray, chunks: list[Chunk]) -> None:
+    """`tables` is [groups, sequences, blocks]. Entries before a sliding window stay as they are, and are not read."""
+    for row, chunk in enumerate(chunks):
+        for group, table in enumerate(chunk.tables):
+            tables[group, row, table.first : table.end] = table.blocks
 
 
 def _recorded(run: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
@@ -102,5 +112,5 @@ def _recorded(run: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
     return replay
 
 
-def _indices(values: list[int] | list[list[int]]) -> Tensor:
+def _indices(values: list[int]) -> Tensor:
     return torch.from_numpy(np.array(values, np.int32))  # several times faster than torch.tensor

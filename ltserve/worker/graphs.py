@@ -52,7 +52,7 @@ class Graphs:
         inputs: Tensor,
         positions: Tensor,
         rows: Tensor,
-        tables: Tensor,
+        tables: list[Tensor],
         pages: list[Tensor],
         adapters: ops.Adapters | None = None,
     ) -> Tensor:
@@ -65,8 +65,13 @@ class Graphs:
             _check("ids", inputs, torch.int32, (tokens,))
         for name, tensor in (("positions", positions), ("rows", rows), ("slots", adapters.slots)):
             _check(name, tensor, torch.int32, (tokens,))
-        _check("tables", tables, torch.int32, (self._count(tables, spare=1), tables.shape[-1]))
-        return self._runner("stage", "few_stage", tokens).run([inputs, positions, rows, tables, *adapters, *pages])
+        for table, _ in zip(tables, self.native.windows, strict=True):
+            _check("tables", table, torch.int32, (self._count(tables[0], spare=1), tables[0].shape[-1]))
+        return self._runner("stage", "few_stage", tokens).run([inputs, positions, rows, *tables, *adapters, *pages])
+
+    def same_tables(self, table: Tensor) -> list[Tensor]:
+        """One table for all cache groups. It suits a step of whole sequences, whose pages no later step reads."""
+        return [table] * len(self.native.windows)
 
     def no_adapters(self, tokens: int) -> ops.Adapters:
         return self._empty.choose(torch.from_numpy(np.full(tokens, -1, np.int32)).to(self.device.place))

@@ -20,7 +20,7 @@ from ltserve.spec.call import Array, Call, Returned
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import Measure, OutOfMemory, Readings
 from ltserve.spec.request import Sampling
-from ltserve.spec.step import Chunk, Draw, Masks, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
+from ltserve.spec.step import BlockTable, Chunk, Draw, Masks, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
 from ltserve.spec.training import Begin, Outcome, SaveResult, SaveState
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
@@ -92,7 +92,8 @@ def _steps(package: Package, spec: WorkerSpec, account: Account, connection: soc
     fed, sizes = (graphs, pages.tensors, adapters.slots), (spec.max_sequences, spec.table_width)
     feed = GpuFeed(*fed, *sizes, capturable=mesh.stage.capturable) if graphs.device.gpu else Feed(*fed)
     stepper = Stepper(graphs, feed, adapters, pages, host, package.manifest.vocab_size, mesh, disk)
-    stepper.run(StepPlan(-1, [Chunk(-1, 0, [0], [0], Draw(Sampling()))]), lambda: Masks({}))
+    tables = [BlockTable(0, [0]) for _ in graphs.native.windows]
+    stepper.run(StepPlan(-1, [Chunk(-1, 0, [0], tables, Draw(Sampling()))]), lambda: Masks({}))
     arena = (
         GpuArena(graphs.rank.weight_bytes + pages.resident() + adapters.own.region.resident(), account)
         if graphs.device.cuda

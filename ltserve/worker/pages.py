@@ -1,7 +1,5 @@
 """A rank's KV blocks, and the host's pool that evicted ones move to."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -13,15 +11,16 @@ from ltserve.worker.memory import Region, region
 
 class Pages:
     def __init__(self, rank: Rank, blocks: int, place: torch.device | None = None) -> None:
-        dtypes = [getattr(torch, page.dtype) for page in rank.pages]
-        self._sizes = [math.prod(page.shape) * dtype.itemsize for page, dtype in zip(rank.pages, dtypes, strict=True)]
+        specs = rank.cache.tensors
+        self._sizes = [spec.page_bytes for spec in specs]
         self._region = region([blocks * size for size in self._sizes], place or device.current().place)
         self._kept = blocks
         self._reach = 0  # no block from here on has been written
-        self.tensors = [
-            space.view(dtype).view(blocks, *page.shape)
-            for space, dtype, page in zip(self._region.tensors, dtypes, rank.pages, strict=True)
+        self._distinct = [
+            space.view(getattr(torch, spec.dtype)).view(blocks, *spec.shape)
+            for space, spec in zip(self._region.tensors, specs, strict=True)
         ]
+        self.tensors = [self._distinct[i] for i in rank.cache.tensor_of_layer]  # one for each layer
 
     def use(self, block: int) -> None:
         self._reach = max(self._reach, block + 1)
@@ -39,7 +38,7 @@ class Pages:
     def _copy(self, move: Move, host: "Pages") -> None:
         self.use(move.block)
         host.use(move.place)
-        for ours, theirs in zip(self.tensors, host.tensors, strict=True):
+        for ours, theirs in zip(self._distinct, host._distinct, strict=True):
             if move.to_host:
                 theirs[move.place] = ours[move.block]
             else:
@@ -48,5 +47,5 @@ class Pages:
 
 def shared_pages(rank: Rank, blocks: int) -> list[Tensor]:
     """For whole sequences in one step. Each layer then reads only what it has just written, so all can share."""
-    shared = dict(zip(rank.pages, Pages(rank, blocks).tensors, strict=True))
-    return [shared[page] for page in rank.pages]
+    shared = dict(zip(rank.cache.states, Pages(rank, blocks).tensors, strict=True))
+    return [shared[state] for state in rank.cache.states]

@@ -50,7 +50,7 @@ class Stepper:
             return StepResult(plan.number, [], 0)
         for chunk in chunks:
             self._fill_pending(chunk)
-        self._pages.use(max(max(chunk.blocks) for chunk in chunks))
+        self._pages.use(max(max(table.blocks) for chunk in chunks for table in chunk.tables))
         (slots, faults), carried = self._choose_adapters(chunks), None
         if earlier := mesh.incoming.get("serving"):
             carried = earlier.receive(sum(len(chunk.tokens) for chunk in chunks), self._graphs.rank.carried)

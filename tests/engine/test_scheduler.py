@@ -11,6 +11,7 @@ from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
 from ltserve.spec.errors import GenerationFailed
 from ltserve.spec.request import Adapter, Request, Sampling, Score
+from ltserve.spec.state import blocks_held
 from ltserve.spec.step import PENDING, ChunkResult, StepPlan, StepResult
 
 SIZE, VOCAB, POISON, SLOTS = 4, 12, 99, 2
@@ -52,8 +53,18 @@ def undisturbed(request):
     return tokens[len(request.prompt) :], [score(tokens[:end]) for end in scored]
 
 
+def slot_of(table, position):
+    assert position // SIZE >= table.first
+    return table.blocks[position // SIZE - table.first], position % SIZE
+
+
+def positions_read(chunk, window):
+    return range(max(0, chunk.start + 1 - window) if window else 0, chunk.start + len(chunk.tokens))
+
+
 class Worker:
-    def __init__(self):
+    def __init__(self, windows):
+        self.windows = windows
         self.slots, self.sampled, self.plans, self.computed = {}, {}, deque(), 0
         self.writers, self.host, self.late = {}, {}, None
 
@@ -66,11 +77,14 @@ class Worker:
             self.rearrange(plan.paging)
         assert len({chunk.adapter for chunk in plan.chunks} - {None}) <= SLOTS
         for chunk in plan.chunks:
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                slot = chunk.blocks[position // SIZE], position % SIZE
-                self.slots[slot] = self.sampled.get(chunk.sequence, 0) if token == PENDING else token
-                self.writers[slot] = chunk.adapter
-                self.computed += 1
+            self.computed += len(chunk.tokens)
+            for group, table in enumerate(chunk.tables):
+                # Like keys and values, what is written at a position stands for all the tokens up to it.
+                context = self.slots[slot_of(table, chunk.start - 1)] if chunk.start else ()
+                for position, token in enumerate(chunk.tokens, chunk.start):
+                    context += (self.sampled.get(chunk.sequence, 0) if token == PENDING else token,)
+                    self.slots[slot_of(table, position)] = context
+                    self.writers[slot_of(table, position)] = chunk.adapter, group
         results = [self.answer(chunk) for chunk in plan.chunks]
         self.late = None
         self.sampled = {c.sequence: r.tokens[-1] for c, r in zip(plan.chunks, results, strict=True) if r.tokens}
@@ -87,9 +101,13 @@ class Worker:
         self.slots = {slot: token for slot, token in self.slots.items() if slot[0] < paging.blocks}
 
     def answer(self, chunk):
-        slots = [(chunk.blocks[i // SIZE], i % SIZE) for i in range(chunk.start + len(chunk.tokens))]
-        assert {self.writers[slot] for slot in slots} == {chunk.adapter}, "KV made under one adapter serves another"
-        context = [self.slots[slot] for slot in slots]
+        end = chunk.start + len(chunk.tokens)
+        context = self.slots[slot_of(chunk.tables[0], end - 1)]
+        for group, (table, window) in enumerate(zip(chunk.tables, self.windows, strict=True)):
+            for position in positions_read(chunk, window):
+                assert self.writers[slot_of(table, position)] == (chunk.adapter, group), "another's KV is read"
+                assert self.slots[slot_of(table, position)] == context[: position + 1], "stale KV is read"
+        context = list(context)
         if POISON in context or (
             chunk.draw and chunk.draw.draft and hash(tuple(context)) % 50 == 0
         ):  # a guess overflows
@@ -112,18 +130,21 @@ class Worker:
 
 
 class Bench:
-    def __init__(self, blocks=16, max_tokens=10, max_sequences=6, speculate=False, stages=1, host_blocks=0):
+    def __init__(
+        self, blocks=16, max_tokens=10, max_sequences=6, speculate=False, stages=1, host_blocks=0, windows=(0,)
+    ):
         self.scheduler = Scheduler(
             blocks=blocks,
             block_size=SIZE,
             max_tokens=max_tokens,
             max_sequences=max_sequences,
+            windows=windows,
             host_blocks=host_blocks,
             max_adapters=SLOTS,
             speculate=speculate,
             stages=stages,
         )
-        self.worker, self.events, self.budget, self.stages = Worker(), {}, max_tokens, stages
+        self.worker, self.events, self.budget, self.stages = Worker(windows), {}, max_tokens, stages
 
     def submit(self, request, call=None):
         self.scheduler.waiting.append(sequence := Sequence(request, 0, len(self.events) if call is None else call))
@@ -135,7 +156,13 @@ class Bench:
             assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.budget
             assert self.stages == 1 or all(PENDING not in chunk.tokens for chunk in plan.chunks)
             self.worker.send(plan)
-        named = {block for plan in self.worker.plans for chunk in plan.chunks for block in chunk.blocks}
+        named = {
+            slot_of(table, position)[0]
+            for plan in self.worker.plans
+            for chunk in plan.chunks
+            for table, window in zip(chunk.tables, self.worker.windows, strict=True)
+            for position in positions_read(chunk, window)
+        }
         assert not named & self.scheduler.pool._free.keys(), "a step in flight names a free block"
         if self.worker.plans:
             for sequence, event in self.scheduler.apply(self.worker.step()):
@@ -151,14 +178,15 @@ class Bench:
         raise AssertionError("the scheduler is stuck")
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(30))
 @pytest.mark.parametrize("speculate", [False, True])
 @pytest.mark.parametrize("stages", [1, 3])
 def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, stages):
-    host_blocks = [0, 3, 40][seed % 3]
+    host_blocks, windows = [0, 3, 40][seed % 3], [(0,), (0, 6, 6), (0,), (9,), (0, 2, 17)][seed % 5]
+    blocks = sum(blocks_held(16 * SIZE, window, SIZE) for window in windows)  # for one sequence of the longest
     rng, bench, cancelled = (
         random.Random(seed),
-        Bench(speculate=speculate, stages=stages, host_blocks=host_blocks),
+        Bench(blocks, speculate=speculate, stages=stages, host_blocks=host_blocks, windows=windows),
         set(),
     )
     prefixes = [rng.choices(range(VOCAB), k=24) for _ in range(3)]
@@ -185,10 +213,10 @@ def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, 
             bench.scheduler.finish(victim)
         if rng.random() < 0.02:
             cancelled.update(bench.scheduler.forget_worker())
-            bench.worker = Worker()
+            bench.worker = Worker(bench.worker.windows)
         if seed % 2 and rng.random() < 0.2:  # a job borrows, or gives back
-            bench.scheduler.pool.resize(rng.choice([16, 16, rng.randint(1, 15)]))
-    bench.scheduler.pool.resize(16)
+            bench.scheduler.pool.resize(rng.choice([blocks, blocks, rng.randint(1, blocks - 1)]))
+    bench.scheduler.pool.resize(blocks)
     bench.drain()
 
     for sequence, events in bench.events.items():
@@ -213,6 +241,19 @@ def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, 
         len(getattr(event, "tokens", ())) > 1 for events in bench.events.values() for event in events
     )
     assert any(sequence.cached_tokens for sequence in bench.events)
+
+
+def test_a_sliding_window_frees_its_blocks_and_the_prefix_cache_still_hits():
+    window, windows = 8 * SIZE, (0, *[8 * SIZE] * 5)
+    prompt = random.Random(0).choices(range(VOCAB), k=16 * window - 4)
+    bench = Bench(blocks=4000, windows=windows)
+    requests = [Request(prompt, 4), Request(prompt, 4), Request([*prompt[: 5 * window], 1, 2], 4)]
+    for request, cached in zip(requests, (0, len(prompt) - SIZE, 5 * window), strict=True):
+        sequence = bench.submit(request)
+        bench.drain()
+        assert ([token for each in bench.events[sequence] for token in each.tokens], []) == undisturbed(request)
+        assert sequence.cached_tokens == cached
+    assert bench.scheduler.pool.most_used < len(windows) * 16 * window / SIZE / 3
 
 
 def test_blocks_are_lent_only_once_nobody_uses_them():
@@ -357,7 +398,7 @@ def test_a_request_that_kills_workers_is_failed_alone(stages, place):
         while plan := bench.scheduler.plan():
             bench.worker.send(plan)
         if any(c.sequence == deadly.id and c.start + len(c.tokens) > 9 for c in bench.worker.plans[0].chunks):
-            given_up, deaths, bench.worker = given_up + bench.scheduler.forget_worker(), deaths + 1, Worker()
+            given_up, deaths, bench.worker = given_up + bench.scheduler.forget_worker(), deaths + 1, Worker((0,))
         else:
             bench.advance()
     assert (given_up, deaths) == ([deadly], 3)  # once in company, and twice alone

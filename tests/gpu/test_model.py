@@ -52,7 +52,7 @@ def generate(model, prompt, count):
     tokens, rows, done = list(prompt), [], 0
     for _ in range(count):
         ids, positions = (torch.tensor(each).int().to(place) for each in (tokens[done:], range(done, len(tokens))))
-        hidden = model(ids, positions, ids * 0, table, *slots.choose(ids * 0 - 1), *pages)
+        hidden = model(ids, positions, ids * 0, [table] * len(model.windows), *slots.choose(ids * 0 - 1), *pages)
         rows.append(model.head(hidden[-1:])[0].log_softmax(0).cpu())
         tokens, done = [*tokens, int(rows[-1].argmax())], len(tokens)
     return tokens[len(prompt) :], torch.stack(rows)

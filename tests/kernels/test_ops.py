@@ -83,6 +83,8 @@ def attend(sequences, steps, heads, kv_heads, dim, kv_dtype="auto", **options):
         places = [(row, done[row] + i) for row, count in step for i in range(count)]
         rows, positions = torch.tensor(places, dtype=torch.int32).T.contiguous()
         qkv = torch.stack([sequences[row][position] for row, position in places])
+        for row, _ in step if options.get("window") else ():  # another request has had the blocks that the window left
+            pages.view(torch.uint8)[tables[row, : max(0, done[row] + 1 - options["window"]) // 32]] = 0xFF
         out = ops.attention(qkv, pages, positions, rows, tables, heads, kv_heads, **options)
         for (row, count), piece in zip(step, out.split([count for _, count in step]), strict=True):
             outputs[row].append(piece)

@@ -135,28 +135,30 @@ class Attention {
     const auto keys = [&](int64_t page) { return pages_.keys(blocks[page], bundle.head); };
     const auto values = [&](int64_t page, int64_t d) { return pages_.values(blocks[page], bundle.head, d); };
 
-    for (int64_t page = 0; page < count; ++page) {
-      const Line* next = (page + 1 < count ? keys(page + 1) : values(0, 0)).lines;
+    // Pages that have left the window may hold another sequence's values by now. Their weights would all be zero.
+    const int64_t first = std::max<int64_t>(0, first_seen(bundle.first_token) - span * kSpan) / kPanel;
+    for (int64_t page = first; page < count; ++page) {
+      const Line* next = (page + 1 < count ? keys(page + 1) : values(first, 0)).lines;
       multiply<Line>({{queries.data, dim}, keys(page), dim, {}, {scores.data + page * kPanel, kSpan}, next}, rows);
     }
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t seen = visible(row);
-      for (int64_t i = 0; i < seen; i += kPanel)
+      for (int64_t i = first * kPanel; i < seen; i += kPanel)
         pages_.apply_scales(keys(i / kPanel), scores[row] + i, std::min(kPanel, seen - i));
       const int64_t hidden = first_seen(bundle.first_token + row / group) - span * kSpan;
       std::fill_n(scores[row], std::clamp<int64_t>(hidden, 0, seen), -kInfinity);
       soften(scores[row], seen, length, result[row] + pages_.padded_dim);
-      for (int64_t i = 0; i < seen; i += kPanel)
+      for (int64_t i = first * kPanel; i < seen; i += kPanel)
         pages_.apply_scales(values(i / kPanel, 0), scores[row] + i, std::min(kPanel, seen - i));
     }
-    const int64_t following = nth + 1 < bundle.spans ? count : 0;  // the page that this thread is likely to want next
+    const int64_t following = nth + 1 < bundle.spans ? count : first;  // the page that this thread likely wants next
     // The depth stops at the last position written: what lies beyond is stale, and zero times a NaN is not zero.
-    for (int64_t page = 0; page < count; ++page) {
+    for (int64_t page = first; page < count; ++page) {
       for (int64_t d = 0; d < dim; d += kPanel) {
         const auto next = page + 1 < count ? values(page + 1, d) : Panel<Line>{keys(following).lines + d};
         multiply<Line>({{scores.data + page * kPanel, kSpan}, values(page, d),
-                           std::min(kPanel, length - page * kPanel), {page ? result.data + d : nullptr, partial_},
-                           {result.data + d, partial_}, next.lines}, rows);
+                           std::min(kPanel, length - page * kPanel),
+                           {page > first ? result.data + d : nullptr, partial_}, {result.data + d, partial_}, next.lines}, rows);
       }
     }
   }

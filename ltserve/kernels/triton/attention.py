@@ -113,6 +113,8 @@ def attention_kernel(
         for start in range((lane + passed * LANES) * KEYS, last + 1, LANES * KEYS):
             seen = start + tl.arange(0, KEYS)
             written = seen <= last
+            if WINDOW:  # the blocks that have left it may hold another sequence's values by now
+                written &= seen > position - WINDOW
             blocks = tl.load(tables + row * table_width + seen // BLOCK, written, 0)
             keys = cached(pages, blocks, seen, written, kv_head, 0, KV_HEADS, DIM, LINES, COLUMNS)
             scores = tl.where(seen[None, :] <= own[:, None], tl.dot(queries, tl.trans(keys)) * SHARPNESS, -float("inf"))

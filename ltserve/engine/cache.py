@@ -1,0 +1,109 @@
+"""The cache manager: which blocks each sequence holds, for every kind of layer state. See `spec/state.py`."""
+
+from collections.abc import Sequence as Items
+
+from ltserve.engine.blocks import BlockPool
+from ltserve.engine.sequence import Sequence
+from ltserve.spec.state import blocks_held, first_block
+from ltserve.spec.step import BlockTable
+
+
+class CacheManager:
+    """A paged group holds blocks for all of a sequence. A window group holds them for one window, and for a longer
+    chunk if they are free. What it leaves behind stays in the prefix cache until it is evicted.
+    """
+
+    def __init__(self, pool: BlockPool, block_size: int, windows: Items[int]) -> None:
+        """`windows` has each cache group's window, or 0 for a paged group."""
+        self.pool, self._block_size, self._windows = pool, block_size, windows
+
+    def cached_blocks(self, sequence: Sequence) -> int:
+        """The length, in blocks, of the longest prefix after which the sequence can go on from the prefix cache."""
+        longest, missing = 0, [-1] * len(self._windows)  # each group's latest block that is not cached
+        for block in range(sequence.reusable // self._block_size):
+            for group, window in enumerate(self._windows):
+                if not self.pool.has(self._key(sequence, group, block)):
+                    if not window:
+                        return longest
+                    missing[group] = block
+            if all(latest < first for latest, first in zip(missing, self._firsts(block + 1), strict=True)):
+                longest = block + 1
+        return longest
+
+    def is_computing_next(self, other: Sequence, sequence: Sequence, cached: int) -> bool:
+        """Whether `other` is about to put into the cache the block that `sequence` needs after its `cached` ones."""
+        size, end = self._block_size, (cached + 1) * self._block_size
+        return (
+            end <= sequence.reusable
+            and other.confirmed < end <= len(other.request.prompt)
+            and other.block_key(cached, size) == sequence.block_key(cached, size)
+        )
+
+    def admit(self, sequence: Sequence, cached: int) -> bool:
+        """Gives it its `cached` prefix and all the blocks that its prompt needs, or else nothing.
+
+        Taking them one by one could get a long prompt preempted again and again near its end.
+        """
+        firsts, tokens = self._firsts(cached), cached * self._block_size
+        keys = [[self._key(sequence, group, i) for i in range(first, cached)] for group, first in enumerate(firsts)]
+        groups = zip(firsts, self._windows, strict=True)
+        new = [self._needed_end(sequence.length, tokens, first, window) - cached for first, window in groups]
+        all_keys = [key for some in keys for key in some]
+        if self.pool.cost(all_keys, sum(new)) > self.pool.free:
+            return False
+        blocks = self.pool.acquire(all_keys, sum(new))
+        shared, empty = iter(blocks), iter(blocks[len(all_keys) :])
+        sequence.tables = [
+            BlockTable(first, [*(next(shared) for _ in some), *(next(empty) for _ in range(count))])
+            for first, some, count in zip(firsts, keys, new, strict=True)
+        ]
+        sequence.rewind(tokens)
+        return True
+
+    def lacking(self, sequence: Sequence) -> list[int]:
+        """For each group, how many more blocks a running sequence must have before it can go on."""
+        length, scheduled = sequence.length, sequence.scheduled
+        return [
+            max(0, self._needed_end(length, scheduled, table.first, window) - table.end)
+            for table, window in zip(sequence.tables, self._windows, strict=True)
+        ]
+
+    def grow(self, sequence: Sequence, counts: list[int]) -> None:
+        for table, count in zip(sequence.tables, counts, strict=True):
+            if count:
+                table.blocks += self.pool.acquire([], count)
+
+    def cover(self, sequence: Sequence, tokens: int) -> int:
+        """Takes blocks for its first `tokens` while any are free. Returns how many of those tokens have blocks."""
+        while (end := min(table.end for table in sequence.tables)) * self._block_size < tokens:
+            if sum(counts := [int(table.end == end) for table in sequence.tables]) > self.pool.free:
+                return end * self._block_size
+            self.grow(sequence, counts)
+        return tokens
+
+    def confirm(self, sequence: Sequence, start: int) -> None:
+        """After a step that began at `start`: publishes the blocks that are now full, and frees those left behind."""
+        for group, (table, window) in enumerate(zip(sequence.tables, self._windows, strict=True)):
+            for block in range(start // self._block_size, sequence.confirmed // self._block_size):
+                self.pool.publish(table.blocks[block - table.first], self._key(sequence, group, block))
+            # A step in flight may still list them, but it begins later and so does not read them.
+            if passed := first_block(sequence.confirmed, window, self._block_size) - table.first:
+                self.pool.release(table.blocks[:passed])
+                table.first, table.blocks = table.first + passed, table.blocks[passed:]
+
+    def release(self, sequence: Sequence) -> None:
+        for table in sequence.tables:
+            self.pool.release(table.blocks)
+        sequence.tables = []
+
+    def _needed_end(self, length: int, scheduled: int, first: int, window: int) -> int:
+        """The end of the blocks that a group must hold: a whole window's, and the one for the next token."""
+        size = self._block_size
+        return min(-(-length // size), max(first + blocks_held(length, window, size), scheduled // size + 1))
+
+    def _firsts(self, blocks: int) -> list[int]:
+        """Each group's earliest block that is read by the token that follows so many blocks."""
+        return [first_block(blocks * self._block_size, window, self._block_size) for window in self._windows]
+
+    def _key(self, sequence: Sequence, group: int, block: int) -> bytes:
+        return sequence.block_key(block, self._block_size) + group.to_bytes(2)
