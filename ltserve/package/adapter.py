@@ -163,6 +163,10 @@ class AdapterFiles:
         return digest(self.config, self.weights, *chain.from_iterable(sorted(self.templates.items())))
 
     @property
+    def digest_without_templates(self) -> str:
+        return digest(self.config, self.weights)
+
+    @property
     def contents(self) -> dict[str, bytes]:
         """What is stored, by file name. The config comes last, so a new folder is an adapter only once it is whole."""
         templates = {name: text.encode() for name, text in self.templates.items()}

@@ -5,7 +5,7 @@ Only our own adapters record their base's digest. Others show their base by its 
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from ltserve.package.adapter import AdapterFiles
 from ltserve.package.sources import ADAPTER
@@ -20,7 +20,6 @@ _PROBE = "The QUICK brown fox's café jumped over 1234567 lazy dogs (naïvely): 
 _PACKAGING = re.compile(
     r"meta|hf|unsloth|bnb|gptq|awq|mlx|gguf|quantized|dynamic|block|bits?|\d+bits?|(int|fp|bf|f|nf|nvfp|mxfp)\d+|w\d+a\d+"
 )
-_SIZE = re.compile(r"(\d+x)?\d+[mb]")
 _VARIANTS = {"instruct", "chat", "it", "base", "pt", "coder", "math", "thinking", "reasoning"}
 
 
@@ -35,22 +34,43 @@ def check_adapter(adapter: AdapterFiles, base_name: str, base_files: Mapping[str
 
 def name_different_models(first: str, second: str) -> bool:
     """Each is a hub id or a path. A name that could be any model's, such as `./checkpoint`, differs from none."""
-    names = [re.sub(r".*/models--(.+?)--([^/]+)/snapshots/.*", r"\1/\2", name) for name in (first, second)]
-    ours, theirs = words = list(map(_words, names))
-    if not (ours and theirs) or "".join(ours) == "".join(theirs):
+    one, other = _ModelName.parse(first), _ModelName.parse(second)
+    on_hub, sized = one.on_hub and other.on_hub, bool(one.sizes and other.sizes)
+    if one.family != other.family:
+        return on_hub and sized
+    if not sized and (one.sizes or other.sizes or not on_hub):  # one of them says too little
         return False
-    if all(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) for name in names):
-        return ours[0] == theirs[0] or all(any(map(_SIZE.fullmatch, each)) for each in words)
-    # A folder is named freely, so only its version, size and variant count, and only if it gives its family and size.
-    marks = [
-        [word for word in each[1:] if word.isdigit() or _SIZE.fullmatch(word) or word in _VARIANTS] for each in words
-    ]
-    return ours[0] == theirs[0] and all(any(map(_SIZE.fullmatch, each)) for each in marks) and marks[0] != marks[1]
+    releases = one.releases and other.releases and one.releases != other.releases  # mirrors may leave it out
+    return bool(releases) or (one.generation, one.sizes, one.variants) != (
+        other.generation,
+        other.sizes,
+        other.variants,
+    )
 
 
-def _words(name: str) -> list[str]:
-    last = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
-    return [word for word in re.findall(r"[a-z0-9]+", last.lower()) if not _PACKAGING.fullmatch(word)]
+class _ModelName(NamedTuple):
+    """The parts of a name such as `mistralai/Mistral-7B-Instruct-v0.3` that tell models apart."""
+
+    on_hub: bool
+    family: str
+    generation: list[str]
+    sizes: list[str]
+    variants: set[str]
+    releases: list[str]
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        name = re.sub(r".*/models--(.+?)--([^/]+)/snapshots/.*", r"\1/\2", name).lower()
+        last = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
+        words = [word for word in re.findall(r"[a-z0-9.]+", last) if not _PACKAGING.fullmatch(word)]
+        family, number = re.findall(r"([a-z]*)(.*)", words[0] if words else "")[0]
+
+        def matching(pattern: str) -> list[str]:
+            return [word for word in [number, *words[1:]] if re.fullmatch(pattern, word)]
+
+        generation, sizes = matching(r"\d\d?(\.\d)?")[:1], matching(r"(\d+x)?[\d.]+[mb]")
+        on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
+        return cls(on_hub, family, generation, sizes, _VARIANTS.intersection(words), matching(r"v[\d.]+|\d{4}"))
 
 
 def _tokenizer_difference(own: Mapping[str, bytes], base: Mapping[str, bytes]) -> str | None:

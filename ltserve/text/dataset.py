@@ -12,7 +12,7 @@ import msgspec
 
 from ltserve.spec.errors import LtserveError, some
 from ltserve.spec.training import Method
-from ltserve.text.examples import Chat, Labelled, Labeller, Pair, Preference, Question, has_empty_answer
+from ltserve.text.examples import Chat, Labelled, Labeller, Pair, Preference, Question
 
 MAX_FILE_BYTES = 512 << 20
 MAX_LINE_CHARACTERS = 2 << 20
@@ -81,9 +81,11 @@ class Dataset:
             yield f"these keys were ignored: {some([ascii(key) for key in self.ignored_keys])}"
 
     def add(self, number: int, sequences: list[Labelled]) -> None:
-        ends = [end for sequence in sequences for end in sequence.answer_ends]
-        self.answers += len(ends)
-        self.unfinished_answers += sum(end >= self.max_length for end in ends)
+        # A chat's later answers teach nothing wrong if they are cut away whole.
+        answers = [answer for sequence in sequences for answer in sequence.answers]
+        begun = [answer for answer in answers if answer.start < self.max_length] or answers[:1]
+        self.answers += len(begun)
+        self.unfinished_answers += sum(answer.stop > self.max_length for answer in begun)
         kept = [sequence.cut(self.max_length) for sequence in sequences]
         if lost := sum(len(whole.tokens) - len(part.tokens) for whole, part in zip(sequences, kept, strict=True)):
             self.cut_lines.append(number)
@@ -116,7 +118,7 @@ def read(
         if len(dataset.ignored_keys) < SHOWN_FAULTS:
             dataset.ignored_keys |= line.fields.keys() - set(line.parsed.__struct_fields__)
         sequences = labeller.label(line.parsed)
-        if not rules.allow_empty_answers and has_empty_answer(line.parsed):
+        if not rules.allow_empty_answers and labeller.has_empty_answer(line.parsed):
             raise LtserveError(
                 "an answer is empty, which would teach the model to say nothing; "
                 "remove it, or set allow_empty_answers (--allow-empty-answers) if it is meant"

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -56,27 +56,16 @@ class Labelled:
     sampled: Sequence[float] = ()
 
     @property
-    def answer_ends(self) -> list[int]:
-        """The position of each answer's end marker. An answer is a run of labels."""
-        return [label for label, following in zip_longest(self.labels, self.labels[1:]) if following != label + 1]
+    def answers(self) -> list[range]:
+        """The positions of each answer, which is a run of labels that ends with its end marker."""
+        runs = (list(run) for _, run in groupby(enumerate(self.labels), lambda pair: pair[1] - pair[0]))
+        return [range(run[0][1], run[-1][1] + 1) for run in runs]
 
     def cut(self, length: int) -> "Labelled":
         if len(self.tokens) <= length:
             return self
         labels = array("i", (label for label in self.labels if label < length))
         return Labelled(self.tokens[: labels[-1] + 1 if labels else 0], labels)
-
-
-def has_empty_answer(line: Chat | Pair | Preference) -> bool:
-    """Whether the line would teach the model to say nothing. A rejected answer may be empty."""
-    if isinstance(line, Pair):
-        return not line.completion.strip()
-    answers: Sequence[Message] = (
-        line.preferred_output
-        if isinstance(line, Preference)
-        else [turn for turn in line.messages if turn.role == "assistant" and turn.weight != 0]
-    )
-    return any(not (answer.tool_calls or answer.for_template()["content"].strip()) for answer in answers)
 
 
 class Labeller:
@@ -100,6 +89,18 @@ class Labeller:
                 if any(answer.role != "assistant" for answer in answers):
                     raise LtserveError("each output must be one assistant message")
                 return [self._answer(line.input, line.input.messages, answer) for answer in answers]
+
+    def has_empty_answer(self, line: Chat | Pair | Preference) -> bool:
+        """Whether the line would teach the model to say nothing. A rejected answer may be empty."""
+        if isinstance(line, Pair):  # whose completion may spell its own end marker
+            ends = (self._tokenizer.piece(token) for token in self._eos_ids)
+            return line.completion.strip() == "" or not all(line.completion.replace(end, "").strip() for end in ends)
+        answers: Sequence[Message] = (
+            line.preferred_output
+            if isinstance(line, Preference)
+            else [turn for turn in line.messages if turn.role == "assistant" and turn.weight != 0]
+        )
+        return any(not (answer.tool_calls or answer.for_template()["content"].strip()) for answer in answers)
 
     def ask(self, line: Chat | Question) -> Labelled:
         """The prompt alone. A chat's last answer, if it has one, is there for the reward to compare with."""

@@ -146,6 +146,8 @@ def test_of_two_histories_the_later_decides_and_no_version_is_lost():
     earlier = at(2, shared).merged(at(1, own))
     assert (trail(earlier), earlier.canary, earlier.digests) == ("ab", None, set("abcd"))
     assert later.merged(at(2, own)) == later
+    assert trail(replace(at(1, shared), written_at=9).merged(at(2, own))) == "abc"  # as after a merge, or a `forget`
+    assert at(1, shared).merged(at(2, own.without(1, ME))).digests == set("acd")
 
 
 def test_an_old_backup_brings_back_nothing_that_was_forgotten_or_deleted():

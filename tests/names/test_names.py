@@ -195,6 +195,7 @@ def test_a_promotion_outlasts_the_absence_of_the_shared_folder(tiny_package, ada
         model = finish(server, start_job(server, chats(8), n_epochs=1)).fine_tuned_model
         change(server, "n", "promote", model=model)
         tuned = answer(server, model)
+        assert "would come back" in wire.refusal(server.http.delete("/v1/names/n"))["message"]
 
     shared.rename(tmp_path / "unmounted")
     shared.mkdir()
@@ -216,6 +217,14 @@ def test_a_promotion_outlasts_the_absence_of_the_shared_folder(tiny_package, ada
         assert "is older than" in server.http.get("/v1/names/n").json()["fault"]
         assert answer(server, "n") == answer(first, "a")
         assert not change(server, "n", "promote", model=model)["fault"] and answer(server, "n") == tuned
+
+    with serving(*alone, "--adapter-dir", shutil.copytree(adapters, tmp_path / "staging")) as server:
+        assert not answer(server, "n")
+        assert change(server, "n", "promote", model="c")["live"] == 1
+    with serving(*alone, "--adapter-dir", shared) as server:
+        assert answer(server, "n") == tuned
+    with serving(*alone, f"--adapter=n={adapters / 'b'}") as server:
+        assert answer(server, "n") == answer(first, "b")
 
 
 def test_mistakes_are_refused_and_change_nothing(first):

@@ -52,6 +52,8 @@ def test_on_other_addresses_any_name_passes_until_some_are_listed_but_no_page_do
     named = {"host": "ltserve.default.svc"}
     assert allows(named, address="0.0.0.0")
     assert not allows(named | {"origin": "http://ltserve.default.svc"}, address="0.0.0.0")
+    assert not allows(named | {"accept-language": "en"}, address="0.0.0.0")  # a rebinding page's GET has no Origin
+    assert allows(named | {"accept-language": "*", "sec-fetch-mode": "cors"}, address="0.0.0.0")
     assert not allows(named, address="0.0.0.0", allowed_hosts=["localhost"])
     assert allows(named | {"origin": "https://page.example"}, keyless=False)
     assert allows(named | {"origin": "https://page.example"}, allowed_hosts=["*"], allowed_origins=["*"])

@@ -131,6 +131,7 @@ def test_a_cut_that_takes_most_end_markers_is_refused(read, smol):
         read(smol, [long, short, long], max_length=60, cut=True)
     assert read(smol, [long, short], max_length=60, cut=True).cut_lines == [1]
     assert read(smol, [conversation("a", "b", "cat " * 100)], max_length=90, cut=True).cut_lines == [1]
+    assert read(smol, [conversation(*"abcdefghij", weights=[1] * 10)], max_length=60, cut=True).cut_lines == [1]
 
 
 def test_empty_answers_are_refused_by_line_unless_they_are_meant(read, smol):
@@ -147,5 +148,7 @@ def test_empty_answers_are_refused_by_line_unless_they_are_meant(read, smol):
     assert re.findall(r"line (\d): an answer is empty", str(caught.value)) == list("12345")
     assert len(read(smol, rows + fine, allow_empty_answers=True).examples) == 8
     assert read(smol, [preference("Hi", "Hello", "")]).examples
+    with pytest.raises(LtserveError, match="an answer is empty"):
+        read(smol, [{"prompt": "Hi", "completion": " <|im_end|>"}])
     with pytest.raises(LtserveError, match="an answer is empty"):
         read(smol, [preference("Hi", "", "Hello")])

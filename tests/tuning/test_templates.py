@@ -87,6 +87,11 @@ def test_transformers_gives_a_tuned_adapter_the_prompts_that_we_give(server, roo
             assert ids == prompt(server, model, messages, tools=tools)
             assert ("You can call these functions" in theirs.decode(ids)) == bool(tools)
 
+    (shutil.copytree(tmp_path / "x", root / "bare") / "chat_template.jinja").unlink()
+    assert load(server, "bare").is_success
+    assert server.http.delete(f"/v1/files/{further.training_file}?cascade=true").is_success
+    assert server.status("/v1/models/bare") == 404
+
 
 @pytest.mark.slow
 def test_a_merged_model_keeps_the_adapters_template(tiny_package, root, tmp_path):
@@ -130,6 +135,11 @@ def test_an_adapter_that_declares_another_base_is_refused(root):
         ("unsloth/Meta-Llama-3.1-8B-bnb-4bit", "RedHatAI/Llama-3.1-8B-FP8-dynamic", False),
         ("Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4", "Qwen/Qwen2.5-7B-Instruct", False),
         ("C:\\models\\SmolLM2-135M-Instruct-copy\\", SMOL, False),
+        ("unsloth/mistral-7b-bnb-4bit", "mistralai/Mistral-7B-v0.1", False),
+        ("unsloth/mistral-7b-v0.3-bnb-4bit", "mistralai/Mistral-7B-v0.1", True),
+        ("unsloth/tinyllama-chat-bnb-4bit", "TinyLlama/TinyLlama-1.1B-Chat-v1.0", False),
+        ("HuggingFaceTB/SmolLM-135M-Instruct", "SmolLM2-135M-Instruct", True),
+        ("models/smollm2", SMOL, False),
         ("models/base", SMOL, False),
         ("./checkpoint", SMOL, False),
         (SMOL, "smollm2", False),

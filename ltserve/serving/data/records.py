@@ -38,6 +38,7 @@ class Model(Struct, frozen=True):
     canary: "Model | None" = None
     share: float = 0  # the canary's
     changed_at: int = 0  # of the name's history, when this server last followed it
+    adapter_dir: str | None = None  # the URI of the shared folder that has that history
 
     @property
     def digests(self) -> set[str]:

@@ -25,13 +25,15 @@ class OriginPolicy:
         hosts = {_parse_host(each) for each in _split(options.allowed_hosts)}
         self._hosts = hosts | _LOCAL_NAMES | {options.host.lower()}
         self._keyless = keyless
-        # On other addresses, clients use names that we cannot know unless we are told.
+        # On other addresses, programs use names that we cannot know unless we are told.
         self._checks_host = bool(hosts) or (keyless and ipaddress.ip_address(address).is_loopback)
 
     def check(self, headers: Headers, path: str) -> None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         known = not host or self._knows(host)
-        if self._checks_host and not known:
+        # A browser always sends the first header. Over plain HTTP it never sends the second, as Node's `fetch` does.
+        browser = "accept-language" in headers and "sec-fetch-mode" not in headers
+        if not known and (self._checks_host or (self._keyless and browser)):
             raise Forbidden(f"The Host {host!r:.200} is not a name of this server; see --allowed-hosts")
         if not self._keyless or ANY in self.origins:
             return

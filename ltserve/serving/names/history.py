@@ -70,6 +70,11 @@ class History(Struct, frozen=True):
         return max(self.written_at, self.deleted_at, *(change.created_at for change in self.changes[-1:]))
 
     @property
+    def decided_at(self) -> int:
+        """When it was last chosen which versions are served."""
+        return max([self.deleted_at, *(change.created_at for change in self.changes if change.action != "forget")])
+
+    @property
     def live(self) -> int | None:
         return self.trail[-1] if self.trail else None
 
@@ -122,30 +127,32 @@ class History(Struct, frozen=True):
     def merged(self, other: "History") -> Self:
         """With a history of the same name that was kept apart from this one.
 
-        It has the versions of both, and whichever was changed last decides which are served.
+        It has the versions of both, and the later promotion or rollback decides which are served.
         """
-        if not other.trail or other.changed_at < self.deleted_at + (not self.trail):
+        if not other.trail or other.decided_at < self.deleted_at + (not self.trail):
             return self
-        decides, versions, numbers = other.changed_at > self.changed_at or not self.trail, list(self.versions), {}
+        decides, versions, numbers = other.decided_at > self.decided_at or not self.trail, list(self.versions), {}
         for version in other.versions:
             same = [each for each in versions if each.digest == version.digest]
             if kept := next((each for each in same if not each.forgotten), None):
                 numbers[version.number] = kept.number
-                if decides and version.digest not in other.digests:
-                    versions[kept.number - 1] = replace(kept, forgotten=True)
             elif not same or (decides and not version.forgotten):
                 numbers[version.number] = len(versions) + 1
                 versions.append(replace(version, number=len(versions) + 1))
         theirs = (replace(each, version=numbers[each.version]) for each in other.changes if each.version in numbers)
         changes = [*self.changes, *(change for change in theirs if change not in self.changes)]
-        both = replace(
-            self, versions=versions, changes=sorted(changes, key=lambda each: each.created_at)[-KEPT_CHANGES:]
-        )
-        if not decides:
-            return both
-        trail = [numbers[each] for each in other.trail]
-        earlier = [each for each in self.trail if each not in trail and not versions[each - 1].forgotten]
-        return replace(both, trail=earlier + trail, canary=numbers.get(other.canary or 0), share=other.share)
+        changes = sorted(changes, key=lambda each: each.created_at)[-KEPT_CHANGES:]
+        trail, canary, share = self.trail, self.canary, self.share
+        if decides:
+            latest = [numbers[each] for each in other.trail]
+            trail = [each for each in trail if each not in latest] + latest
+            canary, share = numbers.get(other.canary or 0), other.share
+        # A version whose last change was to forget it stays forgotten, unless it is served.
+        actions = {change.version: change.action for change in changes}
+        gone = {number for number, action in actions.items() if action == "forget"} - {trail[-1], canary}
+        versions = [replace(each, forgotten=True) if each.number in gone else each for each in versions]
+        trail = [each for each in trail if each not in gone]
+        return replace(self, versions=versions, changes=changes, trail=trail, canary=canary, share=share)
 
     def deleted(self) -> "History":
         return History(self.name, deleted_at=max(int(time.time()), self.changed_at))

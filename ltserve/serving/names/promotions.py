@@ -73,7 +73,12 @@ class Promotions:
         return await self._change(name, lambda history: _existing(name, history).without(number, signature))
 
     async def delete(self, name: str) -> None:
-        served = self._library.promoted.get(name)
+        if (served := self._library.promoted.get(name)) and self._library.history_elsewhere(served):
+            raise InvalidRequest(
+                f"{name!r} would come back with {served.adapter_dir}, which has its history; start with that "
+                "--adapter-dir to delete it, or with another to let go of it",
+                param="name",
+            )
         if served and not await self._replica.on_folder(lambda registry: registry.read(key_of(name))):
             await self._library.retire(served)  # its history is lost, and not merely unreadable
             await self._latest(name)  # which ends the fault

@@ -99,7 +99,7 @@ class Replica:
                 history = await self.on_folder(lambda registry: registry.read(key))
                 if history is None:
                     lost = [name for name in self._library.promoted if key_of(name) == key]
-                    remedy = "start with the --adapter-dir that has it, or delete the name"
+                    remedy = "restore it, or delete the name" if self._shared else "start with its --adapter-dir"
                     where = f"is missing from the folder {self.registry.folder}; {remedy}"
                     self._report(key, f"the history of {lost[0]!r} {where}" if lost else None)
                 else:
@@ -181,7 +181,8 @@ class Replica:
             live = live or await loaded(earlier)
         if live and history.canary and (canary := await loaded(history.canary)):
             live = replace(live, canary=canary, share=history.share)
-        if live and await self._library.put(replace(live, changed_at=history.changed_at)):
+        followed = self._shared.as_uri() if self._shared else now.adapter_dir if now else None
+        if live and await self._library.put(replace(live, changed_at=history.changed_at, adapter_dir=followed)):
             trial = f", and {live.share:.1%} of its requests go to version {history.canary}" if live.canary else ""
             log.info("%r is version %s%s", history.name, live.version, trial)
         return faults[0] if faults else None

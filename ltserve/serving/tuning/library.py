@@ -61,6 +61,10 @@ class Library:
         self.integrity = Integrity(store, self.names_mount, Registry(self.names_mount.folder).versions)
 
     async def add_flagged(self) -> None:
+        """Loads each --adapter, and lets go of the names that were followed in another --adapter-dir."""
+        for model in self.promoted.values():
+            if self._options.adapter_dir and self.history_elsewhere(model):
+                await self.retire(model)
         for name, folder in self._options.adapters.items():
             try:
                 self.check_name(name, "lora_name")
@@ -69,11 +73,18 @@ class Library:
             except LtserveError as error:
                 raise LtserveError(f"--adapter {name}: {error}") from None
             self.integrity.sources[taken.model.digest] = mount
-            unchanged = taken.model.digest, AdapterFiles(files.config, files.weights).digest  # format 1 has the latter
-            if name in self.promoted:
+            unchanged = taken.model.digest, files.digest_without_templates  # format 1 has the latter
+            # A name whose history is out of reach gives way to a new --adapter, but not to the one that it replaced.
+            if name in self.promoted and not self.history_elsewhere(self.promoted[name]):
                 log.warning("--adapter %s is not served: that name has a history, which decides", name)
             elif (stored := self._store.models.get(name)) and stored.replaces not in unchanged:
                 await self._store.run(partial(self._store.commit, delete=[stored]))
+                self._note(name)
+
+    def history_elsewhere(self, model: Model) -> bool:
+        """Whether a name was followed in a shared folder that this server has not been given."""
+        shared = self._options.adapter_dir
+        return model.adapter_dir not in (None, shared and shared.as_uri())
 
     def served(self) -> list[Model]:
         models = {name: taken.model for name, taken in self._flagged.items()} | self._store.models

@@ -46,7 +46,7 @@ class Reporter:
         earlier = self._jobs.get(self._job.id).checkpoints
         if any(checkpoint.step == progress.step for checkpoint in earlier):
             return
-        model, files, _held = await self._publish(f"{self._job.name}:ckpt-step-{progress.step}", folder)
+        model, files, digests, _held = await self._publish(f"{self._job.name}:ckpt-step-{progress.step}", folder)
         metrics = self._training(progress.steps[-1])
         if validation := progress.validation(progress.step):
             metrics |= self._validation(validation)
@@ -54,13 +54,13 @@ class Reporter:
             new_id("ftckpt"), model.created_at, progress.step, model.id, metrics, [file.id for file in files]
         )
         news = event(f"Checkpoint created at step {progress.step}: {model.id}")
-        made = {"checkpoints": [*earlier, checkpoint], "digests": self._digests(model)}
+        made = {"checkpoints": [*earlier, checkpoint], "digests": digests}
         await self._jobs.update(self._job.id, (*ACTIVE, "paused"), [news], [model, *files], **made)
 
     async def succeed(self, table: File, tokenizer: Callable[[], Awaitable[list[File]]]) -> None:
         """`tokenizer` stores the tokenizer's files, with which transformers opens the result as it is."""
         run = self._run
-        model, files, _held = await self._publish(self._job.name, run.checkpoint(run.result))
+        model, files, digests, _held = await self._publish(self._job.name, run.checkpoint(run.result))
         files += await tokenizer()
         events = [
             event(f"New fine-tuned model created from step {run.result}: {model.id}"),
@@ -71,10 +71,10 @@ class Reporter:
                 0, event(f"Stopped early after step {run.progress.step}: the validation loss no longer falls")
             )
         result = {"result_files": [file.id for file in (table, *files)], "trained_tokens": run.progress.tokens}
-        result["digests"] = self._digests(model)
+        result["digests"] = digests
         await self._jobs.update(self._job.id, ["running"], events, [model, *files], status="succeeded", **result)
 
-    async def _publish(self, name: str, folder: Path) -> tuple[Model, list[File], Adapter]:
+    async def _publish(self, name: str, folder: Path) -> tuple[Model, list[File], list[str], Adapter]:
         saved = await asyncio.to_thread(AdapterFiles.read, folder)
         model, adapter, _ = await self._library.take(name, saved)
         files = [
@@ -89,10 +89,9 @@ class Reporter:
             )
             for part, data in reversed(saved.contents.items())
         ]
-        return replace(model, job=self._job.id), files, adapter
-
-    def _digests(self, latest: Model) -> list[str]:
-        return [*self._jobs.get(self._job.id).digests, latest.digest]
+        # A cascading delete must also find a copy that was made without the template.
+        digests = [*self._jobs.get(self._job.id).digests, model.digest, saved.digest_without_templates]
+        return replace(model, job=self._job.id), files, digests, adapter
 
     async def _report(self, news: Event) -> None:
         await self._jobs.update(self._job.id, (*ACTIVE, "paused"), [news])
