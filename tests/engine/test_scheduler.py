@@ -182,7 +182,7 @@ class Bench:
 @pytest.mark.parametrize("speculate", [False, True])
 @pytest.mark.parametrize("stages", [1, 3])
 def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, stages):
-    host_blocks, windows = [0, 3, 40][seed % 3], [(0,), (0, 6, 6), (0,), (9,), (0, 2, 17)][seed % 5]
+    host_blocks, windows = [0, 3, 40][seed % 3], [(0,), (0, 6, 6), (0,), (21,), (0, 2, 17)][seed % 5]
     blocks = sum(blocks_held(16 * SIZE, window, SIZE) for window in windows)  # for one sequence of the longest
     rng, bench, cancelled = (
         random.Random(seed),
