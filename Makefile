@@ -24,7 +24,7 @@ test-slow: compiler .venv/dev.stamp
 	$(BIN)/pytest -m slow --timeout 1800
 
 test-clients: compiler .venv/dev.stamp .venv-clients/stamp
-	$(BIN)/pytest tests/clients --timeout 1800
+	$(BIN)/pytest tests/third_party --timeout 1800
 
 test-triton: compiler .venv/dev.stamp
 	$(INTERPRETED) -m '' --timeout 1800
@@ -84,7 +84,7 @@ $(BIN)/pip:
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
 	touch $@
 
-.venv-clients/stamp: tests/clients/requirements.txt
+.venv-clients/stamp: tests/third_party/requirements.txt
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install -q -r $<
 	touch $@

@@ -16,7 +16,7 @@ import torch
 from ltserve.kernels import aoti, build, library, ops
 from ltserve.parallel import mesh
 from ltserve.spec.layout import Layout
-from ltserve.spec.step import Place
+from ltserve.spec.step import RankPlacement
 
 WIDTH, CALLS = 960, 100
 
@@ -42,9 +42,9 @@ def main(folder: Path) -> None:
     library.load(build.library(), 1)
     x, called = torch.zeros(1, WIDTH), ops.register_shape_rules()
     files = aoti.compile_graph(torch.export.export(Chain(), (x,)), called, folder, cxx=build.compiler(), march=None)
-    graph, shared = aoti.Runner(next(file for file in files if file.suffix == ".so"), {}), os.memfd_create("bench")
+    graph, shared = aoti.GraphRunner(next(file for file in files if file.suffix == ".so"), {}), os.memfd_create("bench")
     rank = 0 if (child := os.fork()) else 1
-    _connected = mesh.connect(Layout(tp=2), Place((0, 2), rank, shared))
+    _connected = mesh.connect(Layout(tp=2), RankPlacement((0, 2), rank, shared))
     ours = microseconds(lambda: graph.run([x]), 2000) / CALLS
     store = torch.distributed.FileStore(str(folder / "store"), 2)
     gloo = aoti.gloo(store, "bench", rank, 2, "127.0.0.1", timedelta(seconds=60))

@@ -18,7 +18,7 @@ from torch.distributed.nn import functional as plain
 from torch.nn import functional
 
 from ltserve import parallel
-from ltserve.scale.world import interface_of
+from ltserve.training.distributed.world import interface_of
 
 TOKENS, WIDTH, INNER, HEADS, KV_HEADS, HEAD_DIM = 4096, 1024, 2048, 16, 4, 64
 Work = Callable[[], Tensor]

@@ -16,16 +16,17 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ltserve.engine import builds, runtimes
+from ltserve.compile import builds
+from ltserve.engine import runtimes
 from ltserve.host.tasks import race
 from ltserve.package.reader import Package
-from ltserve.serving.bodies import parse
 from ltserve.serving.catalog import Catalog
-from ltserve.serving.completion import Completion
-from ltserve.serving.embedder import MAX_INPUTS, Embedder
+from ltserve.serving.generation.bodies import parse
+from ltserve.serving.generation.completion import Completion
+from ltserve.serving.generation.embedder import MAX_INPUTS, Embedder
+from ltserve.serving.generation.language import LanguageService
+from ltserve.serving.generation.params import ChatParams, CompletionParams, EmbeddingParams, Params
 from ltserve.serving.hosting import Hosting
-from ltserve.serving.params import ChatParams, CompletionParams, EmbeddingParams, Params
-from ltserve.serving.service import Service
 from ltserve.spec.errors import InvalidRequest, LtserveError, Unavailable
 from ltserve.spec.options import BuildSpec, EngineOptions, ServerOptions
 
@@ -138,7 +139,7 @@ class Model:
     async def _completion(self, prompt: Prompt, adapter: str | None, options: dict[str, Any]) -> Completion:
         if unanswerable := options.keys() & {"n", "logprobs", "top_logprobs", "model", "prompt", "messages", "stream"}:
             raise InvalidRequest(f"`{min(unanswerable)}` is not for the Python API; leave it out")
-        service, options = self._loop.catalog.find(adapter, Service), options | {"model": adapter}
+        service, options = self._loop.catalog.find(adapter, LanguageService), options | {"model": adapter}
         if not isinstance(prompt, list | tuple) or not any(isinstance(each, Mapping) for each in prompt):
             return await service.complete(_params(options | {"prompt": prompt}, CompletionParams))
         return await service.chat(_params(options | {"messages": prompt}, ChatParams))

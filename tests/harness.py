@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ltserve.package.reader import Package
 from ltserve.profiling import capacity
-from ltserve.profiling.shape import Shape
+from ltserve.profiling.shape import ModelShape
 from ltserve.spec.options import EngineOptions
 
 BIN = Path(sys.executable).parent
@@ -58,10 +58,10 @@ def compile_package(model, output, *args, env=None):
 def memory_for(path, blocks, **options):
     """The `--memory` that gives a KV pool of so many blocks."""
     package = Package.open(path)
-    shape = Shape.of(package.manifest, package.native())
+    shape = ModelShape.of(package.manifest, package.native())
 
     def pool(memory):
-        with contextlib.suppress(capacity.TooLittle):
+        with contextlib.suppress(capacity.InsufficientMemory):
             return capacity.plan(EngineOptions(memory=memory, **options), shape).blocks
         return 0
 

@@ -75,7 +75,7 @@ def backup(
     admin_key: Key = None,
 ) -> None:
     """Copy a running server's data folder and names."""
-    from ltserve.serving.backup import check
+    from ltserve.serving.workspace.backup import check
 
     os.umask(0o077)  # as private as the data folder
     with _request(url, admin_key, "GET", "/v1/backup") as reply, atomic_write(output) as file:
@@ -90,7 +90,7 @@ def restore(
     data_dir: Annotated[Path, typer.Option(file_okay=False, help="A new or empty folder.")],
 ) -> None:
     """Make a data folder from a backup."""
-    from ltserve.serving import backup
+    from ltserve.serving.workspace import backup
 
     backup.restore(file, data_dir)
     print(f"Restored; serve it with --data-dir {data_dir}")

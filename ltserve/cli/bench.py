@@ -12,10 +12,10 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from ltserve.bench import report
-from ltserve.bench.client import Client, Target, Timing
-from ltserve.bench.workload import MAX_REQUESTS, MAX_TOKENS, Call, read_trace
 from ltserve.cli import command
+from ltserve.clients.bench import report
+from ltserve.clients.bench.client import BenchClient, BenchTarget, Timing
+from ltserve.clients.bench.workload import MAX_REQUESTS, MAX_TOKENS, BenchRequest, read_trace
 from ltserve.spec.errors import LtserveError
 
 Tokens = Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="In each request, without a trace.")]
@@ -52,13 +52,16 @@ def lt_bench(
         raise LtserveError(
             f"--requests {requests} cannot keep {max(concurrency or [1])} users busy; give at least as many"
         )
-    loads: dict[int | None, list[Call]]
+    loads: dict[int | None, list[BenchRequest]]
     if trace:
         loads = {None: read_trace(trace, limit=requests, time_scale=time_scale, length_scale=length_scale)}
     else:
-        loads = {users: [Call(prompt_tokens, output_tokens)] * (requests or 4 * users) for users in concurrency or [1]}
+        loads = {
+            users: [BenchRequest(prompt_tokens, output_tokens)] * (requests or 4 * users)
+            for users in concurrency or [1]
+        }
     try:
-        runs = asyncio.run(_measure(Target(url, model, api_key, chat, ignore_eos, timeout), loads))
+        runs = asyncio.run(_measure(BenchTarget(url, model, api_key, chat, ignore_eos, timeout), loads))
     except (httpx.InvalidURL, UnicodeEncodeError) as error:
         raise LtserveError(f"the URL or the API key cannot be sent: {error}") from None
 
@@ -73,8 +76,8 @@ def lt_bench(
         sys.exit("error: " + "\n".join(failures[:10]))
 
 
-async def _measure(target: Target, loads: dict[int | None, list[Call]]) -> dict[str, list[Timing]]:
-    client, runs = Client(target), {}
+async def _measure(target: BenchTarget, loads: dict[int | None, list[BenchRequest]]) -> dict[str, list[Timing]]:
+    client, runs = BenchClient(target), {}
     try:
         await client.warm_up()
         # Redrawn rarely, since the server may share our cores.

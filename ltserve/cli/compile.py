@@ -7,7 +7,7 @@ import typer
 from msgspec.structs import replace
 
 from ltserve.cli import command
-from ltserve.engine import builds
+from ltserve.compile import builds
 from ltserve.package import sources
 from ltserve.package.reader import open_any
 from ltserve.package.summary import summary

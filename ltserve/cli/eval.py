@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ltserve.cli import command
-from ltserve.evaluation import cases, report, views
-from ltserve.evaluation.measures import Measure
-from ltserve.evaluation.run import Target, run
+from ltserve.clients.evaluation import cases, report, views
+from ltserve.clients.evaluation.measures import Metric
+from ltserve.clients.evaluation.run import EvalTarget, run
 from ltserve.host.files import atomic_write
 from ltserve.spec.errors import LtserveError
 from ltserve.text.scorer import Scorer
@@ -31,7 +31,7 @@ def lt_eval(
     baseline: Annotated[str | None, typer.Option(help="The model that it must not be worse than.")] = None,
     margin: Annotated[float, typer.Option(min=0, help="How much worse it may be, in each measure's units.")] = 0.02,
     metric: Annotated[
-        list[Measure] | None, typer.Option(help="A measure that gates; repeat it for several. By default all but loss.")
+        list[Metric] | None, typer.Option(help="A measure that gates; repeat it for several. By default all but loss.")
     ] = None,
     scorer: Annotated[
         str | None,
@@ -58,11 +58,11 @@ def lt_eval(
             raise LtserveError(f"--margin and --timeout must be finite, not {margin} and {timeout}")
         if metric and not baseline:
             raise LtserveError("--metric chooses what gates, and there is no gate without --baseline")
-        if metric and Measure.SCORER in metric and not scorer:
+        if metric and Metric.SCORER in metric and not scorer:
             raise LtserveError("--metric scorer needs --scorer FILE.py")
         if html and not (html.parent.is_dir() and os.access(html.parent, os.W_OK)):
             raise LtserveError(f"--html {html} must be in a folder that exists and can be written")
-        asked, target = cases.read(data), Target(url, api_key, max_tokens, concurrency, timeout)
+        asked, target = cases.read(data), EvalTarget(url, api_key, max_tokens, concurrency, timeout)
         function = None if scorer is None else Scorer(scorer, timeout)
 
         columns = *Progress.get_default_columns(), MofNCompleteColumn()

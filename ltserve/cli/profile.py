@@ -14,25 +14,26 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from ltserve.bench import rehearsal, watch
 from ltserve.cli import command
-from ltserve.engine import builds, launch
+from ltserve.clients.bench import memory_probe, watch
+from ltserve.compile import builds
+from ltserve.executor import launch
+from ltserve.finetuning.recipes import RANK
 from ltserve.host import accelerators
 from ltserve.host.files import atomic_write
-from ltserve.jobs.recipes import RANK
+from ltserve.monitoring import pages
 from ltserve.package.reader import language_model
-from ltserve.profiling import pages
-from ltserve.profiling import spread as ranks
+from ltserve.profiling import distributed as ranks
 from ltserve.profiling.advice import advise
 from ltserve.profiling.forecast import Forecast, Workload, forecast
 from ltserve.profiling.ledger import Ledger
 from ltserve.profiling.recording import Recorder
 from ltserve.profiling.report import Report
+from ltserve.spec.distributed import MemoryProbe, RankJob
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.layout import Spread
-from ltserve.spec.memory import Reading
+from ltserve.spec.layout import DataParallelism
+from ltserve.spec.memory import MemoryReading
 from ltserve.spec.options import SIXTEEN_BIT, BuildSpec, EngineOptions
-from ltserve.spec.scale import RankJob, Rehearsal
 from ltserve.spec.training import MAX_RANK
 
 
@@ -84,8 +85,8 @@ def lt_profile(
         raise LtserveError("a plan has nothing to trace; add --measure, or give a server's URL")
     if measure and live:
         raise LtserveError("--measure starts a server of its own, so it takes no URL")
-    spread = Spread(dp or 1, cp or 1, shard) if full or dp or cp or shard else None
-    if spread and (live or trace or not train_tokens):
+    parallelism = DataParallelism(dp or 1, cp or 1, shard) if full or dp or cp or shard else None
+    if parallelism and (live or trace or not train_tokens):
         raise LtserveError(
             "--full, --dp, --cp and --shard plan a job: they need MODEL and --train-tokens, and no --trace"
         )
@@ -109,12 +110,12 @@ def lt_profile(
         if measure:
             accelerators.choose(device, cuda_arch)  # a plan needs no GPU, and this does
         work = Workload(max_num_seqs, max_model_len or 0, max_adapters or 0, train_tokens, rank)
-        if spread:
-            plan, recorder = _job(spec, options, Workload(0, 0, 0, train_tokens, rank, spread, full), measure)
+        if parallelism:
+            plan, recorder = _job(spec, options, Workload(0, 0, 0, train_tokens, rank, parallelism, full), measure)
         elif not (plan := _plan(spec, options, work)).fault and measure:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # by an exception, which ends the server too
             package = language_model(builds.obtain(spec), "--measure")
-            recorder = asyncio.run(rehearsal.rehearse(package, options, plan.workload))
+            recorder = asyncio.run(memory_probe.measure_workload(package, options, plan.workload))
 
     report = Report.of(plan, recorder.recording if recorder else None)
     if html:
@@ -151,13 +152,13 @@ def _job(spec: BuildSpec, options: EngineOptions, work: Workload, measure: bool)
         raise LtserveError(f"--train-tokens is {tokens}, and the context is {shape.context_length}")
     if work.full and shape.quant not in SIXTEEN_BIT:
         raise LtserveError(f"--full needs 16-bit weights, and these would be {shape.quant}")
-    assert work.spread
-    launch.check_size(shape.layout, work.spread)
+    assert work.parallelism
+    launch.check_size(shape.layout, work.parallelism)
     plan = ranks.forecast(shape, options, work)
     if plan.fault or not measure:
         return plan, None
-    answer = launch.run(RankJob(spec, Rehearsal(tokens, work.train_rank), work.spread, work.full, options))
-    readings = msgspec.json.decode(answer, type=list[Reading])
+    answer = launch.run(RankJob(spec, MemoryProbe(tokens, work.train_rank), work.parallelism, work.full, options))
+    readings = msgspec.json.decode(answer, type=list[MemoryReading])
     (recorder := Recorder()).note(
         {f"rank {i}": Ledger.of(str(i), each) for i, each in enumerate(readings)}, plan.memory
     )
@@ -166,7 +167,7 @@ def _job(spec: BuildSpec, options: EngineOptions, work: Workload, measure: bool)
 
 async def _watch(url: str, key: str | None, seconds: float) -> Recorder:
     try:
-        async with watch.Server(url, key) as server:
+        async with watch.ProfileClient(url, key) as server:
             if not 0 <= (server.base_url.port or 0) <= 65535:
                 raise httpx.InvalidURL("its port is not between 0 and 65535")
             return await watch.record(server, asyncio.sleep(seconds))

@@ -13,7 +13,8 @@ import msgspec
 import typer
 
 from ltserve.cli import command
-from ltserve.engine import builds, runtimes
+from ltserve.compile import builds
+from ltserve.engine import runtimes
 from ltserve.package.reader import AnyPackage, language_model
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import Cluster
@@ -170,7 +171,7 @@ def lt_serve(
     if cluster and len(specs) > 1:
         raise LtserveError("several hosts serve one MODEL")
     if cluster and cluster.host:
-        from ltserve.engine.follower import Follower
+        from ltserve.executor.follower import Follower
 
         package = language_model(builds.obtain(spec), "serving on several hosts")
         asyncio.run(Follower(package, cluster, threads).run(drain_timeout))

@@ -12,21 +12,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ltserve.cli import command
-from ltserve.engine import builds, launch
+from ltserve.compile import builds
 from ltserve.engine.engine import Engine
-from ltserve.jobs import local, recipes
-from ltserve.jobs.plan import Basis, Brief, Plan
-from ltserve.jobs.rewarded import RewardRun
-from ltserve.jobs.run import Run
+from ltserve.executor import launch
+from ltserve.finetuning import local, recipes
+from ltserve.finetuning.driver import JobDriver
+from ltserve.finetuning.grpo import GrpoDriver
+from ltserve.finetuning.plan import BaseModelInfo, JobPlan, JobRequest
 from ltserve.package.adapter import AdapterFiles
 from ltserve.package.reader import language_model
 from ltserve.profiling import capacity
-from ltserve.profiling.shape import Shape
+from ltserve.profiling.shape import ModelShape
+from ltserve.spec.distributed import RankJob, Replication, TuningTask
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import SIXTEEN_BIT, EngineOptions
 from ltserve.spec.request import Adapter
-from ltserve.spec.scale import RankJob, Replication, Tuning
-from ltserve.spec.training import MAX_RANK, Method, Optimizer, Rewards, Schedule, Settings
+from ltserve.spec.training import MAX_RANK, GrpoSettings, Method, Optimizer, Schedule, Settings
 from ltserve.text.compatibility import check_adapter
 from ltserve.text.files import read_json
 from ltserve.text.model import TemplateChoice, TextModel
@@ -128,8 +129,8 @@ def lt_tune(
         given["target_modules"] = [name.strip() for name in target_modules.split(",")]
     settings = _settings({name: given[name] for name in Settings.__struct_fields__})
     method = method or ("grpo" if reward else None)
-    spreads = bool(dp or cp or shard or full or lighthouse or launch.under_torchrun())
-    _check_together(given | msgspec.structs.asdict(settings) | {"method": method}, spreads)
+    is_distributed = bool(dp or cp or shard or full or lighthouse or launch.under_torchrun())
+    _check_together(given | msgspec.structs.asdict(settings) | {"method": method}, is_distributed)
     spec = command.build_spec(
         model, revision, quant, kv_dtype, calibrate, tp=tp, pp=pp, ep=ep, device=device, cuda_arch=cuda_arch
     )
@@ -140,28 +141,28 @@ def lt_tune(
     if output and source and source.exists() and source.resolve().is_relative_to(output.resolve()):
         raise LtserveError(f"the result could replace {source}, which it starts from; choose another folder for -o")
 
-    if spreads and output and not dry_run:
+    if is_distributed and output and not dry_run:
         paths = str(data), str(validation) if validation else None
         template = str(chat_template) if chat_template else None, template_date
-        task = Tuning(
+        task = TuningTask(
             *paths, method, settings, seed, began, start, allow_base_mismatch, *template, str(output), overwrite
         )
         replication = Replication(lighthouse.removeprefix("http://"), replica_timeout) if lighthouse else None
-        spread = launch.spread_of(launch.layout_of(spec), dp, cp, shard)
+        parallelism = launch.data_parallelism(launch.layout_of(spec), dp, cp, shard)
         options = EngineOptions(threads, train_memory=train_memory, train_precision=train_precision)
-        if summary := launch.run(RankJob(spec, task, spread, full, options, replication)):
+        if summary := launch.run(RankJob(spec, task, parallelism, full, options, replication)):
             print(summary)
         return
 
     scorer = Scorer(reward, REWARD_SECONDS, "reward") if reward else None
     sampling = samples or SAMPLES, max_tokens or MAX_TOKENS, updates or 1, CLIP
-    rewards = Rewards(scorer.digest, *sampling) if scorer else None
+    rewards = GrpoSettings(scorer.digest, *sampling) if scorer else None
     own = start_files.templates if start_files and not chat_template else {}
-    brief = Brief(data, validation, method, settings, seed, began, start, rewards=rewards, templates=own)
+    job_request = JobRequest(data, validation, method, settings, seed, began, start, rewards=rewards, templates=own)
     files, context = builds.text_files(spec)
     sizes = read_json(files, "config.json", _Sizes)
     text = TextModel(files, sizes.vocab_size, TemplateChoice.read(chat_template, template_date))
-    examples = local.read(brief, text, context)
+    examples = local.read(job_request, text, context)
     if dry_run or not output:
         local.show_masks(examples, text)
         return
@@ -174,23 +175,25 @@ def lt_tune(
         lora.check_base(package.manifest.weights_digest)
         check_adapter(start_files, package.manifest.name, files)
     if package.manifest.context_length != context:  # a config.json may leave it to the architecture's default
-        examples = local.read(brief, text, package.manifest.context_length)
-    memory = capacity.for_training_alone(Shape.of(package.manifest, native)) if train_memory is None else train_memory
+        examples = local.read(job_request, text, package.manifest.context_length)
+    memory = (
+        capacity.for_training_alone(ModelShape.of(package.manifest, native)) if train_memory is None else train_memory
+    )
     options = EngineOptions(threads, train_memory=memory, train_precision=train_precision)
     if rewards:
         slot = {"max_adapters": 1, "max_lora_rank": lora.rank if lora else settings.rank or recipes.RANK}
         engine = Engine(package, replace(options, max_model_len=examples.longest(rewards), **slot))
     else:
         engine = Engine(package, replace(options, max_model_len=2, max_num_seqs=1, max_adapters=0))
-    plan = Plan(brief, examples, Basis.of(engine), MAX_RANK)
+    plan = JobPlan(job_request, examples, BaseModelInfo.of(engine), MAX_RANK)
 
-    def begin(folder: Path) -> Run:
-        return RewardRun(engine, plan, folder, text, scorer) if scorer else Run(engine.trainers, plan, folder)
+    def begin(folder: Path) -> JobDriver:
+        return GrpoDriver(engine, plan, folder, text, scorer) if scorer else JobDriver(engine.trainers, plan, folder)
 
     print(local.tune(plan, begin, output.absolute(), overwrite=overwrite, engine=engine))
 
 
-def _check_together(given: dict[str, Any], spreads: bool) -> None:
+def _check_together(given: dict[str, Any], is_distributed: bool) -> None:
     def refuse(names: Iterable[str], reason: str) -> None:
         if name := next((name for name in names if given[name]), None):
             raise LtserveError(f"--{name.replace('_', '-')} {reason}")
@@ -199,7 +202,7 @@ def _check_together(given: dict[str, Any], spreads: bool) -> None:
         refuse(("reward", "samples", "max_tokens", "updates"), "is for --method grpo")
     elif not given["reward"]:
         raise LtserveError("--method grpo needs --reward FILE.py")
-    elif spreads:
+    elif is_distributed:
         raise LtserveError("GRPO trains an adapter in the engine that samples, so it scales by --tp and --pp alone")
     else:
         refuse(["dropout"], "would make GRPO's trainer differ from its sampler")

@@ -8,7 +8,7 @@ import msgspec
 from ltserve.host import children, files
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildJob, CheckJob, OutlineJob
-from ltserve.spec.step import Refusal
+from ltserve.spec.step import FatalError
 
 MAX_MESSAGE = 8000  # fits a pipe, which is read only after we have ended
 
@@ -17,11 +17,11 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _abandon)
     answers = children.begin(on_orphaned=lambda: os.killpg(0, signal.SIGTERM))  # the C++ compilers too
     warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own calls
-    answer: str | Refusal
+    answer: str | FatalError
     try:
         answer = _do(msgspec.json.decode(sys.argv[1], type=BuildJob | CheckJob | OutlineJob))
     except (LtserveError, OSError) as error:
-        answer = Refusal(str(error)[:MAX_MESSAGE])
+        answer = FatalError(str(error)[:MAX_MESSAGE])
     with os.fdopen(answers, "wb") as file:
         file.write(msgspec.json.encode(answer))
 

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 from torch.export.pt2_archive import PT2ArchiveWriter
 
-from ltserve.package.manifest import Stored, tensor_member
+from ltserve.package.manifest import TensorInfo, tensor_member
 
 
-def describe(dtype: torch.dtype, shape: tuple[int, ...]) -> Stored:
-    return Stored(str(dtype).removeprefix("torch."), tuple(shape))
+def describe(dtype: torch.dtype, shape: tuple[int, ...]) -> TensorInfo:
+    return TensorInfo(str(dtype).removeprefix("torch."), tuple(shape))
 
 
-class Archive:
+class PackageWriter:
     def __init__(self, writer: PT2ArchiveWriter) -> None:
         self._writer = writer
         self.checksums: dict[str, str] = {}
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, TensorInfo] = {}
 
     def add(self, member: str, data: bytes) -> None:
         self._writer.write_bytes(member, data)
@@ -37,7 +37,7 @@ class Archive:
 
 
 @contextmanager
-def writing(file: BinaryIO) -> Iterator[Archive]:
+def writing(file: BinaryIO) -> Iterator[PackageWriter]:
     with PT2ArchiveWriter(file) as writer:
-        yield Archive(writer)
+        yield PackageWriter(writer)
     file.flush()

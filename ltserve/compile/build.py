@@ -22,7 +22,7 @@ from ltserve.models.checkpoint import store_of
 from ltserve.models.language_model import Encoder, LanguageModel
 from ltserve.models.tensor_model import TensorModel
 from ltserve.package import manifest, sources
-from ltserve.package.manifest import Manifest, Stored, WeightSpec
+from ltserve.package.manifest import Manifest, TensorInfo, WeightSpec
 from ltserve.package.reader import Package, open_any
 from ltserve.package.stock import StockPackage
 from ltserve.package.tensor_package import TensorPackage
@@ -142,7 +142,7 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
                     native_version=manifest.NATIVE_VERSION,
                     native=msgspec.Raw(msgspec.json.encode(native)),
                     matrices={
-                        part.name: Stored(spec.format, part.shape)
+                        part.name: TensorInfo(spec.format, part.shape)
                         for spec in exported.weights
                         for part in spec.parts
                         if spec.format not in SIXTEEN_BIT

@@ -15,7 +15,7 @@ from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.layers.weight import weights_of
 from ltserve.models import sharding
 from ltserve.models.language_model import Encoder, LanguageModel, attention_layers
-from ltserve.package.manifest import OWN, Part, Role, WeightSpec
+from ltserve.package.manifest import OWN, Role, WeightPart, WeightSpec
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.target import FEW_TOKENS
 from ltserve.worker.weights import packed_bytes
@@ -78,7 +78,7 @@ def export(model: LanguageModel, carried: int = 0, whole: Export | None = None) 
             assert isinstance(tensor, Tensor)
             if id(tensor) not in specs:
                 name = f"{OWN}{prefix}{target}" if whole is None else _name_in(whole.own, sharding.origin(tensor))
-                specs[id(tensor)] = WeightSpec("plain", (Part(name, tuple(tensor.shape)),))
+                specs[id(tensor)] = WeightSpec("plain", (WeightPart(name, tuple(tensor.shape)),))
                 own[name] = tensor.detach() if whole is None else whole.own[name]
         return Traced(program, {target: specs[id(tensors[target])] for target in used})
 

@@ -68,7 +68,7 @@ def loaded(model: LanguageModel, layer: nn.Module) -> Iterator[None]:
             weight.spec, weight.data = spec, data
 
 
-class Pass:
+class LayerwisePass:
     """The sequences' way through the model."""
 
     def __init__(self, model: LanguageModel, sequences: list[Tensor]) -> None:
@@ -112,7 +112,7 @@ def moments(model: LanguageModel, sequences: list[Tensor], *, whole: bool) -> It
         new = second(inputs[0]) if isinstance(layer, Linear) else of_experts(inputs[0], inputs[1], layer)
         sums[layer] = sums.get(layer, 0) + new
 
-    run, tokens = Pass(model, sequences), sum(map(len, sequences))
+    run, tokens = LayerwisePass(model, sequences), sum(map(len, sequences))
     for block in model.blocks:
         hooks = [layer.register_forward_pre_hook(record) for layer in linear_layers(block)]
         run.advance(block)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ltserve.host.files import digest
-from ltserve.models.checkpoint import Store, set_store, store_of
+from ltserve.models.checkpoint import TensorStore, set_store, store_of
 from ltserve.models.language_model import LanguageModel, linear_layers
 from ltserve.package.adapter import AdapterFiles, Factors
 from ltserve.package.sources import TOOL_TEMPLATE
@@ -22,7 +22,7 @@ def apply(model: LanguageModel, spec: BuildSpec) -> None:
 
 class MergedStore:
     def __init__(self, model: LanguageModel, folder: Path, any_base: bool) -> None:
-        self._store: Store = store_of(model.checkpoint)
+        self._store: TensorStore = store_of(model.checkpoint)
         store, files = self._store, AdapterFiles.read(folder)
         if store.formats():
             raise LtserveError(

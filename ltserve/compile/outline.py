@@ -13,12 +13,12 @@ from ltserve.layers import Embedding
 from ltserve.layers.experts import Router
 from ltserve.layers.weight import weights_of
 from ltserve.models import program, sharding
-from ltserve.models.checkpoint import FolderStore, Store, store_of
+from ltserve.models.checkpoint import FolderStore, TensorStore, store_of
 from ltserve.models.language_model import Encoder, LanguageModel, linear_layers
 from ltserve.package import sources
 from ltserve.package.manifest import main_format
 from ltserve.package.reader import Package
-from ltserve.profiling.shape import Shape, Share
+from ltserve.profiling.shape import ModelShape, RankShape
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec, OutlineJob
 from ltserve.spec.target import Target
@@ -31,14 +31,14 @@ def run(job: OutlineJob) -> str:
     return job.output
 
 
-def _shape_or_fault(spec: BuildSpec) -> Shape | str:
+def _shape_or_fault(spec: BuildSpec) -> ModelShape | str:
     try:
         return shape_of(spec)
     except LtserveError as error:
         return str(error)
 
 
-def shape_of(spec: BuildSpec) -> Shape:
+def shape_of(spec: BuildSpec) -> ModelShape:
     loaded = program.load(spec)
     if not isinstance(loaded, program.Program) or isinstance(model := loaded.model, Encoder):
         raise LtserveError(f"a plan needs a language model, and {spec.model} is not one; serve it, and profile its URL")
@@ -47,7 +47,7 @@ def shape_of(spec: BuildSpec) -> Shape:
 
 def describe(
     model: LanguageModel, spec: BuildSpec, given: dict[str, str], target: Target, *, read_weights: bool
-) -> Shape:
+) -> ModelShape:
     """The model's shape. Its matrices are given their formats too, as by `precision.assign`."""
     old = Package.open(Path(spec.model)).manifest.layout if sources.kind_of(spec) == "package" else None
     store, layout = store_of(model.checkpoint), spec.layout(old)
@@ -59,7 +59,7 @@ def describe(
         raise LtserveError(f"{spec.model} has no layers.Embedding to tell its sizes by; compile it, and profile that")
     with device.using(Device(target)):
         shares = [_share(sharding.part_of(model, layout, rank)) for rank in range(layout.size)]
-    return Shape(
+    return ModelShape(
         store.name,
         main_format(weight.spec.format for weight in matrices),
         kv_dtype,
@@ -83,7 +83,7 @@ def _target(spec: BuildSpec) -> Target:
     return accelerators.choose(spec.device, spec.cuda_arch)[0]
 
 
-def _given(model: LanguageModel, store: Store) -> dict[str, str]:
+def _given(model: LanguageModel, store: TensorStore) -> dict[str, str]:
     """Only its tensors tell which layers of a ready-made checkpoint are quantized. Tools do the blocks' projections."""
     if not isinstance(store, FolderStore):
         return store.formats()
@@ -93,8 +93,8 @@ def _given(model: LanguageModel, store: Store) -> dict[str, str]:
     return {name: schemes[0].format for name, schemes in found.items() if schemes}
 
 
-def _share(part: LanguageModel) -> Share:
+def _share(part: LanguageModel) -> RankShape:
     declared = sum(map(held_bytes, {weight.spec for weight in weights_of(part)}))
     own = sum(tensor.nbytes for tensor in (*part.parameters(), *part.buffers()))
     cache = part.cache_layout
-    return Share(declared + own, cache.block_bytes, len(cache.states), part.projections)
+    return RankShape(declared + own, cache.block_bytes, len(cache.states), part.projections)

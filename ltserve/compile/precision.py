@@ -8,7 +8,7 @@ from ltserve.compile import sixteen_bit
 from ltserve.compile.progress import console
 from ltserve.layers import Embedding
 from ltserve.layers.weight import Weight, weights_of
-from ltserve.models.checkpoint import PackageStore, Store
+from ltserve.models.checkpoint import PackageStore, TensorStore
 from ltserve.models.language_model import LanguageModel, attention_layers, expert_layers
 from ltserve.package.manifest import main_format, satisfies
 from ltserve.spec.errors import LtserveError
@@ -21,7 +21,7 @@ VOCABULARY_FORMAT = "int8"
 
 def assign(
     model: LanguageModel,
-    store: Store,
+    store: TensorStore,
     spec: BuildSpec,
     given: dict[str, str],
     target: Target,
@@ -66,7 +66,7 @@ def _to_quantize(model: LanguageModel, matrices: list[Weight], quant: str | None
     }
 
 
-def _from_values(store: Store, names: list[str], quant: str | None) -> str:
+def _from_values(store: TensorStore, names: list[str], quant: str | None) -> str:
     """The 16-bit format of the tensors `names`, which are not quantized."""
     if quant == "f16" and (misfit := sixteen_bit.f16_misfit(store, names)):
         raise LtserveError(f"--quant f16 cannot hold {store.name}: {misfit}; use --quant bf16")
@@ -78,7 +78,7 @@ def _from_values(store: Store, names: list[str], quant: str | None) -> str:
     return format
 
 
-def _predicted(store: Store, config: dict[str, Any], spec: BuildSpec) -> str:
+def _predicted(store: TensorStore, config: dict[str, Any], spec: BuildSpec) -> str:
     if spec.quant in SIXTEEN_BIT:
         return spec.quant
     if spec.merge:

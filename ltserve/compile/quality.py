@@ -101,7 +101,7 @@ def _served(graphs: Graphs, sequences: list[Tensor]) -> Iterator[Tensor]:
 
 
 def _exact(model: LanguageModel, sequences: list[Tensor]) -> Iterator[Tensor]:
-    run = layerwise.Pass(model, sequences)
+    run = layerwise.LayerwisePass(model, sequences)
     for block in model.blocks:
         run.advance(block)
     with layerwise.loaded(model, model.head):

@@ -12,7 +12,7 @@ from ltserve.layers.weight import weights_of
 from ltserve.models import sharding
 from ltserve.models.language_model import LanguageModel
 from ltserve.package import manifest, platforms
-from ltserve.package.manifest import Graph, Native, Rank
+from ltserve.package.manifest import Graph, NativeCode, Rank
 from ltserve.spec.layout import Layout
 from ltserve.worker.weights import held_bytes
 
@@ -23,7 +23,7 @@ Trace = tuple[LanguageModel, Export]
 
 def native_part(
     model: LanguageModel, whole: Export, layout: Layout, kernels: Path, cxx: str
-) -> tuple[dict[str, bytes], Native]:
+) -> tuple[dict[str, bytes], NativeCode]:
     """A GPU's package has the CPU's kernels too, for what ranks exchange through the host."""
     compiled, traces = _Libraries(cxx), _traces(model, whole, layout)
     if device.current().gpu:  # one rank at a time, since its placeholders take the GPU's memory
@@ -31,7 +31,7 @@ def native_part(
     else:
         ranks = compiled.add(list(traces))
     members = {manifest.KERNELS: kernels.read_bytes(), **compiled.members}
-    return members, Native(
+    return members, NativeCode(
         platform=platforms.describe(compiled.cpu.features, members.values(), device.current().target),
         ranks=ranks,
         width=whole.width,

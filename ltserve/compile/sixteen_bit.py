@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ltserve.models.checkpoint import PackageStore, Store
+from ltserve.models.checkpoint import PackageStore, TensorStore
 from ltserve.quant.formats import FLOATS
 
 _F16_MAX = torch.finfo(torch.float16).max
@@ -18,7 +18,7 @@ _BF16_ERROR = 2**-9  # about what rounding to bf16 costs a matrix, as a share of
 _CHUNK = 1 << 18  # values that are examined at once, so that no matrix is copied whole
 
 
-def choose(store: Store, names: Sequence[str]) -> tuple[str, str | None]:
+def choose(store: TensorStore, names: Sequence[str]) -> tuple[str, str | None]:
     """Returns the format that best keeps these matrices, and the reason if f16 was wanted but cannot hold them."""
     if isinstance(store, PackageStore):
         return store.sixteen_bit_format, None
@@ -28,7 +28,7 @@ def choose(store: Store, names: Sequence[str]) -> tuple[str, str | None]:
     return "bf16" if misfit else "f16", misfit
 
 
-def f16_misfit(store: Store, names: Sequence[str]) -> str | None:
+def f16_misfit(store: TensorStore, names: Sequence[str]) -> str | None:
     """Describes the first of these matrices that f16 cannot hold, if there is one.
 
     Every real model has a few values among f16's subnormals, where the error is at most 2^-25 and does no harm. A
@@ -47,7 +47,7 @@ def f16_misfit(store: Store, names: Sequence[str]) -> str | None:
     return None
 
 
-def _matrices(store: Store, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+def _matrices(store: TensorStore, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
     """Skips a tensor that is missing, empty or of an unsupported type. `tensors` refuses those by name."""
     present = set(store.names())
     for name in dict.fromkeys(names):

@@ -34,7 +34,7 @@ TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2
 
 
 @dataclass(frozen=True)
-class Source:
+class ExportedModel:
     program: ExportedProgram
     signature: Signature
     examples: tuple[Tensor, ...]
@@ -62,7 +62,7 @@ class _Named(nn.Module):
         return results[0] if len(results) == 1 else results
 
 
-def trace(model: TensorModel) -> Source:
+def trace(model: TensorModel) -> ExportedModel:
     if any(map(nn.parameter.is_lazy, (*model.module.parameters(), *model.module.buffers()))):
         raise LtserveError("the module has lazy parameters with no values yet; run it once in build()")
     torch.backends.mha.set_fastpath_enabled(False)  # eager alone takes it, and it zeroes what is padded
@@ -84,10 +84,12 @@ def trace(model: TensorModel) -> Source:
     stored = {
         name: torch.as_tensor(x).detach().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()
     }
-    return Source(program, signature, examples, module, {EXPORTED: graph, TENSORS: safetensors.torch.save(stored)})
+    return ExportedModel(
+        program, signature, examples, module, {EXPORTED: graph, TENSORS: safetensors.torch.save(stored)}
+    )
 
 
-def restore(package: TensorPackage) -> Source:
+def restore(package: TensorPackage) -> ExportedModel:
     members, signature = {name: package.read(name) for name in (EXPORTED, TENSORS)}, package.manifest.signature
     tensors = safetensors.torch.load(members[TENSORS])
     examples = tuple(tensors.pop(f"{EXAMPLE}{i}") for i in range(len(signature.inputs)))
@@ -95,10 +97,10 @@ def restore(package: TensorPackage) -> Source:
         program = aoti.from_graph_json(members[EXPORTED], tensors, _rows(examples))
     except Exception as error:
         raise blame(error, f"reading the graph in {package.name}") from None
-    return Source(program, signature, examples, program.module(check_guards=False), members)
+    return ExportedModel(program, signature, examples, program.module(check_guards=False), members)
 
 
-def identity(source: Source) -> str:
+def identity(source: ExportedModel) -> str:
     """The examples are left out: they are often random, and the graph does not depend on their values."""
     program = source.program
     tensors = {**program.state_dict, **program.constants}
@@ -108,7 +110,7 @@ def identity(source: Source) -> str:
     return digest(repr((source.signature, shapes)), *code, *(digest(value.numpy().tobytes()) for value in values))
 
 
-def write(source: Source, output: Path, cxx: str) -> None:
+def write(source: ExportedModel, output: Path, cxx: str) -> None:
     cpu = lower.cpu()
     with stage("Compiling the graph"), scratch_folder(cache_folder("graphs")) as scratch:
         try:
@@ -184,7 +186,7 @@ def _rows(examples: Sequence[Tensor], count: int | None = None) -> tuple[Tensor,
 
 
 @torch.no_grad()
-def _verify(graph: TensorGraph, source: Source) -> None:
+def _verify(graph: TensorGraph, source: ExportedModel) -> None:
     def eager(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         result = source.eager(*_rows(inputs))
         return (result,) if isinstance(result, Tensor) else result

@@ -9,14 +9,14 @@ from torch import Tensor
 from ltserve.compile.export import Export
 from ltserve.compile.progress import console
 from ltserve.kernels.device import HOST
-from ltserve.models.checkpoint import Store
-from ltserve.package.manifest import OWN, Part, WeightSpec
-from ltserve.quant.formats import CODES, FLOATS, FORMATS, Scaled, SixteenBit
+from ltserve.models.checkpoint import TensorStore
+from ltserve.package.manifest import OWN, WeightPart, WeightSpec
+from ltserve.quant.formats import CODES, FLOATS, FORMATS, ScaledFormat, SixteenBit
 from ltserve.quant.rounding import quantize
 from ltserve.spec.errors import LtserveError, some
 
 
-def check_names(store: Store, weights: Iterable[WeightSpec]) -> None:
+def check_names(store: TensorStore, weights: Iterable[WeightSpec]) -> None:
     present, given = set(store.names()), store.formats()
     names = {part.name for spec in weights if spec.layout != "plain" for part in spec.parts}
     needed = {
@@ -40,14 +40,14 @@ def check_names(store: Store, weights: Iterable[WeightSpec]) -> None:
         raise LtserveError(f"the checkpoint has tensors that the model would ignore: {some(unused)}")
 
 
-def restore_own(store: Store, own: Mapping[str, Tensor]) -> None:
+def restore_own(store: TensorStore, own: Mapping[str, Tensor]) -> None:
     """A rebuild keeps the values that the first build made, however its `model.py` came by them."""
     for name in own.keys() & store.names():
-        own[name].copy_(_shaped(store, Part(name, tuple(own[name].shape))))
+        own[name].copy_(_shaped(store, WeightPart(name, tuple(own[name].shape))))
 
 
 def stored(
-    store: Store, exported: Export, moments: Iterable[tuple[WeightSpec, Tensor]] = (), place: torch.device = HOST
+    store: TensorStore, exported: Export, moments: Iterable[tuple[WeightSpec, Tensor]] = (), place: torch.device = HOST
 ) -> Iterator[tuple[str, Tensor]]:
     """Each tensor as the package keeps it, one at a time. Matrices are quantized at `place`."""
     left = {part: spec for spec in exported.weights for part in spec.parts}
@@ -67,9 +67,9 @@ def stored(
 
 
 def read(
-    store: Store,
+    store: TensorStore,
     spec: WeightSpec,
-    part: Part,
+    part: WeightPart,
     sums: Tensor | None = None,
     rounded: list[str] | None = None,
     place: torch.device = HOST,
@@ -94,13 +94,13 @@ def read(
             if rounded is not None and not torch.equal(tensor, matrix[CODES].to(tensor.dtype)):
                 rounded.append(spec.format)
         else:
-            assert isinstance(format, Scaled)
+            assert isinstance(format, ScaledFormat)
             matrix = quantize(tensor.to(place), format, sums)
     format.check(part.name, matrix, part.shape)
     return matrix
 
 
-def _shaped(store: Store, part: Part) -> Tensor:
+def _shaped(store: TensorStore, part: WeightPart) -> Tensor:
     tensor = store.tensor(part.name)
     if tensor.shape != part.shape:
         raise LtserveError(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ltserve.compile.export import table_width
-from ltserve.layers.slots import Slots
+from ltserve.layers.slots import LoraSlots
 from ltserve.layers.weight import weights_of
 from ltserve.models.language_model import Encoder, LanguageModel
 from ltserve.package.adapter import Lora
@@ -64,10 +64,10 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
         compare(alone, hidden[first], "a token's result depends on the other tokens in its step")
 
 
-def _two_slots(projections: list[Projection], held: list[Projection], place: torch.device) -> Slots:
+def _two_slots(projections: list[Projection], held: list[Projection], place: torch.device) -> LoraSlots:
     names = [projection.name for projection in projections]
     loras = [Lora.fresh(LoraConfig.of(names, projections, rank, 8), projections, seed=0) for rank in (1, 2)]
-    slots = Slots(held, torch.empty(2, 1 + loras[1].size, device=place))
+    slots = LoraSlots(held, torch.empty(2, 1 + loras[1].size, device=place))
     for slot, lora in enumerate(loras):
         for pair in lora.factors.values():
             pair.b.fill(0.01)

@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ltserve.engine.supervisor import Supervisor
+from ltserve.executor.supervisor import Supervisor
+from ltserve.monitoring.metrics import BatchMetrics
 from ltserve.package.reader import AnyPackage, Package
 from ltserve.profiling import capacity
 from ltserve.profiling.ledger import Ledger
-from ltserve.profiling.metrics import BatchMetrics
 from ltserve.spec.call import Array, Call, Returned, Signature
 from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError, Overloaded, TimedOut, Unavailable, mib
 from ltserve.spec.options import EngineOptions
@@ -24,7 +24,7 @@ log = logging.getLogger("ltserve")
 
 
 @dataclass(eq=False)
-class _Request:
+class _PendingCall:
     waiting: deque["_Item"]
     results: list[list[Array]]
     left: int
@@ -33,7 +33,7 @@ class _Request:
 
 @dataclass(eq=False)
 class _Item:
-    request: _Request
+    request: _PendingCall
     index: int
     inputs: list[Array]
     size: int  # in tokens or rows
@@ -52,9 +52,9 @@ class Batcher:
         self._threads, self._max_waiting = capacity.threads_each(options.threads, 1), options.max_waiting
         self._supervisor = Supervisor(WorkerSpec(package.fd, package.name, package.digest, self._threads))
         self.ready = self._supervisor.ready
-        self._turns: deque[_Request] = deque()  # those with items waiting
+        self._turns: deque[_PendingCall] = deque()  # those with items waiting
         self._running: list[_Item] = []
-        self._requests: set[_Request] = set()
+        self._requests: set[_PendingCall] = set()
         self._bytes, self._timeout = 0, options.request_timeout
         self.metrics = BatchMetrics(self._load)
 
@@ -75,7 +75,7 @@ class Batcher:
         self._supervisor.check_running()
         if len(self._turns) >= self._max_waiting or self._bytes + size > MAX_WAITING_BYTES:
             raise Overloaded(f"{len(self._turns)} requests of {mib(self._bytes)} are waiting; try again later")
-        request = _Request(deque(), [[] for _ in items], len(items), asyncio.get_running_loop().create_future())
+        request = _PendingCall(deque(), [[] for _ in items], len(items), asyncio.get_running_loop().create_future())
         request.waiting += (
             _Item(request, i, item, item[0].shape[0] if self.signature.batched else 1) for i, item in enumerate(items)
         )
@@ -161,12 +161,12 @@ class Batcher:
                 item.suspect = True
                 request.waiting.appendleft(item)
 
-    def _fail(self, request: _Request, error: LtserveError) -> None:
+    def _fail(self, request: _PendingCall, error: LtserveError) -> None:
         self._withdraw(request)
         if not request.done.done():
             request.done.set_exception(error)
 
-    def _withdraw(self, request: _Request) -> None:
+    def _withdraw(self, request: _PendingCall) -> None:
         if request.waiting:
             request.waiting.clear()
             self._turns.remove(request)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from ltserve.spec.step import Move, Paging
+from ltserve.spec.step import BlockCopy, PagingPlan
 
 
 class BlockPool:
@@ -18,7 +18,7 @@ class BlockPool:
         self.cached = 0  # of the free ones
         # Places by key, least recently used first. An empty place goes by its number.
         self._host: OrderedDict[bytes | int, int] = OrderedDict((place, place) for place in range(host_size))
-        self._moves: list[Move] = []
+        self._moves: list[BlockCopy] = []
         self._overdue = 0  # in use beyond the limit
         self.kept = size  # as the worker was last told
 
@@ -50,7 +50,7 @@ class BlockPool:
                 self.cached -= 1
         for key, place in away.items():
             self.publish(block := self._take(), key)
-            self._moves.append(Move(block, place, to_host=False))
+            self._moves.append(BlockCopy(block, place, to_host=False))
             self._host[key] = place
         blocks = [self._blocks[key] for key in keys] + [self._take() for _ in range(new)]
         for block in blocks:
@@ -94,13 +94,13 @@ class BlockPool:
                 self._free.move_to_end(block, last=False)
         self.limit = limit
 
-    def paging(self) -> Paging | None:
+    def paging(self) -> PagingPlan | None:
         """What the worker must do before its next step. Each call's result must reach it."""
         kept = max(self.limit, self.kept) if self._overdue else self.limit
         if not self._moves and kept == self.kept:
             return None
         moves, self._moves, self.kept = self._moves, [], kept
-        return Paging(moves, kept)
+        return PagingPlan(moves, kept)
 
     def _take(self) -> int:
         block, _ = self._free.popitem(last=False)
@@ -116,4 +116,4 @@ class BlockPool:
             self._host.move_to_end(key)
         elif self._host:
             self._host[key] = self._host.popitem(last=False)[1]
-            self._moves.append(Move(block, self._host[key], to_host=True))
+            self._moves.append(BlockCopy(block, self._host[key], to_host=True))

@@ -3,7 +3,7 @@
 GRAM = 3  # shorter matches are mostly chance
 
 
-class Drafter:
+class NgramDrafter:
     def __init__(self) -> None:
         self._ends: dict[tuple[int, ...], int] = {}  # where each n-gram last ended
         self._indexed = GRAM

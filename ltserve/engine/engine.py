@@ -6,23 +6,23 @@ import logging
 from collections.abc import Iterable
 
 from ltserve.engine.generation import Generation
-from ltserve.engine.hosts import Rendezvous
-from ltserve.engine.lender import Lender
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
-from ltserve.engine.supervisor import Supervisor
 from ltserve.engine.trainers import WorkerTrainers
+from ltserve.engine.training_memory import TrainingMemory
+from ltserve.executor.hosts import Rendezvous
+from ltserve.executor.supervisor import Supervisor
 from ltserve.host import accelerators
+from ltserve.monitoring.metrics import Load, Metrics, Timeline
 from ltserve.package.reader import Package
 from ltserve.profiling import capacity, overheads
 from ltserve.profiling.ledger import Ledger, breakdown
-from ltserve.profiling.metrics import Load, Metrics, Timeline
-from ltserve.profiling.shape import Shape
+from ltserve.profiling.shape import ModelShape
 from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, Unavailable, mib
-from ltserve.spec.memory import Reading
+from ltserve.spec.memory import MemoryReading
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.request import Adapter, Output, Request
-from ltserve.spec.step import Place, Ready, StepResult, WorkerSpec
+from ltserve.spec.step import RankPlacement, Ready, StepResult, WorkerSpec
 
 log = logging.getLogger("ltserve")
 
@@ -31,7 +31,7 @@ class Engine:
     def __init__(self, package: Package, options: EngineOptions) -> None:
         manifest, native = package.manifest, package.native()
         self.package, self.manifest, self.native, self.digest = package, manifest, native, package.digest
-        self._shape, gpu = Shape.of(manifest, native), bool(manifest.target.arch)
+        self._shape, gpu = ModelShape.of(manifest, native), bool(manifest.target.arch)
         if (options.memory or 0) > (present := capacity.present(self._shape)):
             holder = "the GPU" if gpu else "this container"
             raise LtserveError(f"--memory is {mib(options.memory or 0)}, and {holder} has {mib(present)}")
@@ -63,7 +63,7 @@ class Engine:
                 table_width=self._shape.table_width(sizes.max_model_len),
                 gpu_bytes=options.memory and options.memory // sizes.ranks - overheads.CUDA_RUNTIME,
                 precision=manifest.target.precision(options.train_precision),
-                place=Place((0, neighbours)),
+                place=RankPlacement((0, neighbours)),
             ),
             Rendezvous(options.cluster, package.model_digest) if options.cluster else None,
         )
@@ -81,7 +81,7 @@ class Engine:
             stages=manifest.layout.pp,
             speculate=options.speculate is not None,
         )
-        self.lender = Lender(self._scheduler, sizes, self._shape, self._dispatch)
+        self.lender = TrainingMemory(self._scheduler, sizes, self._shape, self._dispatch)
         self.metrics = Metrics(self.load, block_size=native.block_size, blocks=sizes.blocks)
         self.trainers = WorkerTrainers(self._supervisor, self.lender, self.metrics)
         self._live: dict[Sequence, tuple[Generation, Timeline]] = {}
@@ -215,7 +215,7 @@ class Engine:
             self._record_end(sequence, "error")
         return charged or shed
 
-    def _ledger(self, rank: int, reading: Reading) -> Ledger:
+    def _ledger(self, rank: int, reading: MemoryReading) -> Ledger:
         pool, size = self._scheduler.pool, self._shape.ranks[rank].block_bytes
         most = pool.most_used * size, pool.most_cached * size
         return Ledger.of(str(rank), reading, in_use=pool.used * size, cached=pool.cached * size, most=most)

@@ -10,7 +10,7 @@ CALM_STEPS = 1000
 """Of background work alone, some seconds' worth. It then stops holding back for live requests."""
 
 
-class Standing:
+class AdmissionOrder:
     """Of sequences, given those that are running."""
 
     def __init__(self, running: list[Sequence]) -> None:
@@ -36,7 +36,7 @@ class Standing:
         return sequence.request.background, self._clients[sequence.request.client], self._calls[sequence.call]
 
 
-class Portions:
+class TokenBudget:
     """Shares out each step's tokens.
 
     A live request waits for the steps in flight as it arrives. So background work puts into a step only half of what

@@ -6,7 +6,7 @@ from collections.abc import Sequence as Items
 
 from ltserve.engine.blocks import BlockPool
 from ltserve.engine.cache import CacheManager
-from ltserve.engine.fairness import Portions, Standing
+from ltserve.engine.fairness import AdmissionOrder, TokenBudget
 from ltserve.engine.sequence import Sequence
 from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError
 from ltserve.spec.request import Adapter, Output
@@ -48,7 +48,7 @@ class Scheduler:
         self._stages, self._steps = stages, 0
         self._suspects: list[Sequence] = []  # were in flight when a worker died. Each runs alone, up to its next token
         self._guessing = False  # the step in flight has guesses, so where its sequences stand is not known
-        self._portions = Portions()
+        self._portions = TokenBudget()
 
     @property
     def pool(self) -> BlockPool:
@@ -192,7 +192,7 @@ class Scheduler:
     def _admit_waiting(self) -> bool:
         """False if one must make room for another, and cannot while it is in flight."""
         passed: set[int] = set()
-        while self.waiting and (sequence := self._next(standing := Standing(self.running), passed)):
+        while self.waiting and (sequence := self._next(standing := AdmissionOrder(self.running), passed)):
             holder = self._slot_holder(sequence)
             if (cached := self._cached(sequence)) is None:
                 passed.add(id(sequence.request.prompt))
@@ -217,7 +217,7 @@ class Scheduler:
         if sequence in self._suspects:
             self._suspects.remove(sequence)
 
-    def _next(self, standing: Standing, passed: set[int]) -> Sequence | None:
+    def _next(self, standing: AdmissionOrder, passed: set[int]) -> Sequence | None:
         """While the first in line waits for an adapter slot, only the base's requests pass it: they keep none busy."""
         line = [sequence for sequence in self.waiting if id(sequence.request.prompt) not in passed]
         if (first := standing.first(line)) and first.request.adapter:

@@ -5,9 +5,9 @@ import itertools
 from array import array
 from dataclasses import dataclass, field
 
-from ltserve.engine.drafts import Drafter
+from ltserve.engine.drafts import NgramDrafter
 from ltserve.spec.request import FinishReason, Output, Request, Score
-from ltserve.spec.step import PENDING, BlockTable, Chunk, ChunkResult, Draw, Scoring
+from ltserve.spec.step import PENDING, BlockTable, Chunk, ChunkResult, SampleRequest, Scoring
 
 _ids = itertools.count()
 
@@ -29,7 +29,7 @@ class Sequence:
     done: bool = False
     losses: int = 0  # workers that died on steps of its own, since its last token
     cached_tokens: int | None = None  # at its first admission
-    drafter: Drafter | None = field(default_factory=Drafter)
+    drafter: NgramDrafter | None = field(default_factory=NgramDrafter)
     _keys: list[bytes] = field(default_factory=list)
     _prompt_scores: list[Score] = field(default_factory=list)
     _unscored: int = 0  # the first prompt position whose score no step has been asked for
@@ -117,12 +117,12 @@ class Sequence:
         prompt_scores, self._prompt_scores = self._prompt_scores, []
         return Output(self.index, tokens, result.scores[: len(tokens)], prompt_scores, self.cached_tokens or 0, reason)
 
-    def _draw(self, unsure: list[int], draft: int, allowed: list[bytes] | None) -> Draw:
+    def _draw(self, unsure: list[int], draft: int, allowed: list[bytes] | None) -> SampleRequest:
         request, prompt = self.request, len(self.request.prompt)
         history = self.tokens + unsure if request.sampling.reads_history else []
         banned = list(request.stop_ids) if self.generated < request.min_tokens else []
         until = prompt + request.min_tokens
-        return Draw(request.sampling, request.logprobs, history, prompt, banned, until, draft, allowed)
+        return SampleRequest(request.sampling, request.logprobs, history, prompt, banned, until, draft, allowed)
 
     def _scoring(self, start: int, end: int) -> Scoring | None:
         first = max(start, self._unscored)

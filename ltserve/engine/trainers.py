@@ -4,15 +4,15 @@ import asyncio
 
 from msgspec.structs import replace
 
-from ltserve.engine.lender import Lender
-from ltserve.engine.supervisor import Supervisor
-from ltserve.profiling.budget import Job
-from ltserve.profiling.metrics import Metrics
-from ltserve.spec.training import Begin, Outcome
+from ltserve.engine.training_memory import TrainingMemory
+from ltserve.executor.supervisor import Supervisor
+from ltserve.monitoring.metrics import Metrics
+from ltserve.profiling.budget import JobSize
+from ltserve.spec.training import BeginJob, TrainResult
 
 
 class WorkerTrainers:
-    def __init__(self, supervisor: Supervisor, lender: Lender, metrics: Metrics) -> None:
+    def __init__(self, supervisor: Supervisor, lender: TrainingMemory, metrics: Metrics) -> None:
         self._supervisor, self._lender = supervisor, lender
         self.train, self.trained = supervisor.order, metrics.trained
         self._repaid = asyncio.Event()  # the last job's memory
@@ -26,10 +26,10 @@ class WorkerTrainers:
     def keeps_waiting(self) -> bool:
         return self._lender.keeps_waiting
 
-    async def begin_training(self, order: Begin, job: Job) -> Outcome:
+    async def begin_training(self, order: BeginJob, job: JobSize) -> TrainResult:
         """With as much memory as the plan gives it, or as the worker then says that it needs."""
         await self._repaid.wait()
-        outcome, given = Outcome(), -1
+        outcome, given = TrainResult(), -1
         while outcome.needs or given < 0:
             if (size := self._lender.grant(job, outcome.needs)) <= given:
                 break

@@ -15,7 +15,7 @@ _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
 @dataclass(frozen=True)
-class Usage:
+class MemoryUsage:
     """Proportional set sizes: a page that several processes share is divided among them."""
 
     private: int
@@ -28,14 +28,14 @@ class Usage:
         return self.private + self.files + self.shared
 
 
-def usage() -> Usage:
+def usage() -> MemoryUsage:
     lines = re.findall(r"(\w+):\s+(\d+) kB", "".join(path.read_text() for path in (_ROLLUP, _STATUS) if path.exists()))
     sizes = {name: int(kib) << 10 for name, kib in lines}
     if "Pss_Anon" not in sizes:  # before Linux 5.3, and elsewhere
-        return Usage(size := psutil.Process().memory_info().rss, 0, 0, size)
+        return MemoryUsage(size := psutil.Process().memory_info().rss, 0, 0, size)
     # The kernel keeps a peak only of the undivided size.
     peak = sizes["Pss"] + max(0, sizes["VmHWM"] - sizes["Rss"])
-    return Usage(sizes["Pss_Anon"], sizes["Pss_File"], sizes["Pss_Shmem"], peak)
+    return MemoryUsage(sizes["Pss_Anon"], sizes["Pss_File"], sizes["Pss_Shmem"], peak)
 
 
 def resident(address: int, size: int) -> int:

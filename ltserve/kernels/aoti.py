@@ -16,7 +16,7 @@ from ltserve.spec.errors import LtserveError
 _C_TYPES = {"Tensor": "AtenTensorHandle", "Optional[Tensor]": "AtenTensorHandle*", "int": "int64_t", "float": "double"}
 
 
-class Runner:
+class GraphRunner:
     """A compiled graph with one output, on weights that stay ours.
 
     The public loader unpacks a copy of the graph for each process, and runs the C++ compiler to word a warning.

@@ -270,11 +270,11 @@ def log_softmax(logits: Tensor) -> Tensor:
     return out
 
 
-def label_slopes(logprobs: Tensor, places: Tensor, held: Tensor) -> Tensor:
+def label_gradients(logprobs: Tensor, places: Tensor, held: Tensor) -> Tensor:
     """Turns `logprobs` into the gradient of each row's label's, by the logits. `held` is 0 if another rank has it."""
     if not device.current().gpu:
         return logprobs.exp_().neg_().scatter_add_(1, places, held)
-    device.ops().label_slopes(logprobs, places.contiguous(), held.contiguous())
+    device.ops().label_gradients(logprobs, places.contiguous(), held.contiguous())
     return logprobs
 
 

@@ -26,7 +26,7 @@ class Batch(ABC):
     def multiply(self, layer: "Linear", x: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def multiply_chosen(self, layer: "ExpertLinear", x: Tensor, chosen: Tensor) -> Tensor: ...
+    def expert_matmul(self, layer: "ExpertLinear", x: Tensor, chosen: Tensor) -> Tensor: ...
 
     @abstractmethod
     def attend(self, layer: "Attention", qkv: Tensor) -> Tensor: ...
@@ -58,7 +58,7 @@ class PagedBatch(Batch):
     def multiply(self, layer: "Linear", x: Tensor) -> Tensor:
         return layer.product(x, self.adapters)
 
-    def multiply_chosen(self, layer: "ExpertLinear", x: Tensor, chosen: Tensor) -> Tensor:
+    def expert_matmul(self, layer: "ExpertLinear", x: Tensor, chosen: Tensor) -> Tensor:
         return layer.product(x, chosen, self.adapters)
 
     def attend(self, layer: "Attention", qkv: Tensor) -> Tensor:

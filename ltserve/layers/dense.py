@@ -11,7 +11,7 @@ from torch.nn import functional
 from ltserve.kernels import ops
 from ltserve.layers.batch import Batch
 from ltserve.layers.weight import Weight, data, projection_of
-from ltserve.package.manifest import Part, Projection
+from ltserve.package.manifest import Projection, WeightPart
 from ltserve.parallel import shares
 from ltserve.quant.formats import FORMATS
 
@@ -76,8 +76,8 @@ class Linear(nn.Module):
         """Adapters then see one projection of that name, where transformers has one module for these equal parts."""
         self._known_as = name
 
-    def adaptable(self) -> dict[Projection, Sequence[Part]]:
-        found: dict[Projection, Sequence[Part]] = {}
+    def adaptable(self) -> dict[Projection, Sequence[WeightPart]]:
+        found: dict[Projection, Sequence[WeightPart]] = {}
         parts, column = self.weight.spec.parts, 0
         for some in [parts] if self._known_as else [(part,) for part in parts]:
             name = self._known_as or some[0].name.removesuffix(".weight")

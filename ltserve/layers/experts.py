@@ -10,7 +10,7 @@ from ltserve.kernels import ops
 from ltserve.layers.batch import Batch
 from ltserve.layers.dense import GatedMLP, Linear
 from ltserve.layers.weight import Weight, projection_of
-from ltserve.package.manifest import Part, Projection
+from ltserve.package.manifest import Projection, WeightPart
 from ltserve.parallel import shares
 from ltserve.quant.formats import FORMATS
 from ltserve.spec.errors import LtserveError
@@ -19,7 +19,7 @@ from ltserve.spec.errors import LtserveError
 class Router(Linear):
     """It stays in 16 bits: it is small, and its errors change which experts run."""
 
-    def adaptable(self) -> dict[Projection, Sequence[Part]]:
+    def adaptable(self) -> dict[Projection, Sequence[WeightPart]]:
         ((own, parts),) = super().adaptable().items()
         return {replace(own, name=f"{own.name}.weight", kind="router"): parts}
 
@@ -44,12 +44,12 @@ class ExpertLinear(nn.Module):
     def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
         if self._padding:
             x = functional.pad(x.unflatten(1, (self.top_k, -1)), (self._padding, 0)).flatten(1)
-        return self.product(x, chosen) if self.batch is None else self.batch.multiply_chosen(self, x, chosen)
+        return self.product(x, chosen) if self.batch is None else self.batch.expert_matmul(self, x, chosen)
 
     def product(self, x: Tensor, chosen: Tensor, adapters: ops.Adapters | None = None) -> Tensor:
         return ops.expert_linear(x, chosen, self.stack, adapters if self.projections else None, self.projections.start)
 
-    def adaptable(self) -> dict[Projection, Sequence[Part]]:
+    def adaptable(self) -> dict[Projection, Sequence[WeightPart]]:
         one = projection_of(self.name, self.weight.spec.matrices[0].parts, 0, self.split)
         stack = replace(one, kind="experts", experts=len(self.held), first_expert=self.held.start, uses=self.top_k)
         return {stack: self.weight.spec.parts}

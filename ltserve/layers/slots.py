@@ -29,7 +29,7 @@ def size_of(factors: Mapping[str, Factors]) -> int:
     return sum(pair.a.size + pair.b.size for pair in factors.values())
 
 
-class Slots:
+class LoraSlots:
     def __init__(self, projections: Sequence[Projection], factors: Tensor) -> None:
         """`factors` is float32, with a row for each slot."""
         self.factors = factors
@@ -46,7 +46,7 @@ class Slots:
         if (size := size_of(part_for(self._projections, factors))) > self.factors.shape[1]:
             raise LtserveError(f"the adapter has {size} values, and a slot holds {self.factors.shape[1]}")
 
-    def swap(self, slot: int, other: "Slots", place: int) -> None:
+    def swap(self, slot: int, other: "LoraSlots", place: int) -> None:
         for mine, theirs in (self.factors[slot], other.factors[place]), (self.listed[slot], other.listed[place]):
             for a, b in zip(mine.split(1 << 16), theirs.split(1 << 16), strict=True):  # so no third slot is needed
                 a[:], b[:] = b.clone(), a.clone()

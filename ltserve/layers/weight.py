@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from ltserve.package.manifest import Part, Projection, WeightSpec
+from ltserve.package.manifest import Projection, WeightPart, WeightSpec
 
 
 class Weight(nn.Module):
@@ -20,12 +20,12 @@ class Weight(nn.Module):
 
     @classmethod
     def matrix(cls, rows: Mapping[str, int], columns: int, stacked: int = 1) -> Self:
-        parts = tuple(Part(f"{name}.weight", (n, columns)) for name, n in rows.items())
+        parts = tuple(WeightPart(f"{name}.weight", (n, columns)) for name, n in rows.items())
         return cls(WeightSpec("packed", parts, stacked=stacked))
 
     @classmethod
     def vector(cls, sizes: Mapping[str, int], suffix: str) -> Self:
-        return cls(WeightSpec("float", tuple(Part(f"{name}.{suffix}", (n,)) for name, n in sizes.items())))
+        return cls(WeightSpec("float", tuple(WeightPart(f"{name}.{suffix}", (n,)) for name, n in sizes.items())))
 
     def keep(self, axis: Literal["rows", "columns"], spans: Sequence[range]) -> None:
         """A span for each part."""
@@ -33,7 +33,7 @@ class Weight(nn.Module):
         self.spec = replace(self.spec, parts=tuple(replace(part, **{axis: (at.start, at.stop)}) for part, at in cut))
 
 
-def projection_of(name: str, parts: Sequence[Part], column: int, split: bool) -> Projection:
+def projection_of(name: str, parts: Sequence[WeightPart], column: int, split: bool) -> Projection:
     """Of parts that are equal, and cut alike."""
     outputs, inputs = parts[0].held
     first_input, first_output = (span[0] if span else 0 for span in (parts[0].columns, parts[0].rows))

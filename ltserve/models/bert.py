@@ -25,7 +25,7 @@ _NAMES = {
 _UNREAD = ("pooler.", "embeddings.position_ids")  # sentence-transformers pools on its own, and these only count
 
 
-class Config(msgspec.Struct):
+class BertConfig(msgspec.Struct):
     model_type: str
     vocab_size: Size
     hidden_size: Size
@@ -42,10 +42,10 @@ class Config(msgspec.Struct):
         return 0 if self.model_type == "bert" else (self.pad_token_id or 0) + 1
 
 
-class Places(nn.Module):
+class BertEmbeddings(nn.Module):
     """Starts the residual stream with each token's position, and its type, of which one text has only the first."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.first = config.first_position
         self.positions = Embedding("embeddings.position_embeddings", config.max_position_embeddings, config.hidden_size)
@@ -55,10 +55,10 @@ class Places(nn.Module):
         return x, self.positions(batch.positions + self.first) + self.types(torch.zeros(1, dtype=torch.int32))
 
 
-class Block(nn.Module):
+class BertBlock(nn.Module):
     """BERT normalizes after each sum. To fit a decoder's shape, a block begins with the last one's closing norm."""
 
-    def __init__(self, name: str, earlier_norm: str, config: Config) -> None:
+    def __init__(self, name: str, earlier_norm: str, config: BertConfig) -> None:
         super().__init__()
         width, heads, eps = config.hidden_size, config.num_attention_heads, config.layer_norm_eps
         self.earlier_norm = LayerNorm(earlier_norm, width, eps)
@@ -75,7 +75,7 @@ class Block(nn.Module):
 
 
 def build(checkpoint: Checkpoint) -> Encoder:
-    config = read_config(checkpoint.config, Config, _NEUTRAL)
+    config = read_config(checkpoint.config, BertConfig, _NEUTRAL)
     limit = SentenceSettings.load(store_of(checkpoint).files).max_tokens
     convert_tensors(checkpoint, _rename)
     layers = [f"encoder.layer.{i}" for i in range(config.num_hidden_layers)]
@@ -83,7 +83,10 @@ def build(checkpoint: Checkpoint) -> Encoder:
     return Encoder(
         checkpoint,
         embed=Embedding("embeddings.word_embeddings", config.vocab_size, config.hidden_size),
-        blocks=[Places(config), *(Block(layer, norm, config) for layer, norm in zip(layers, norms, strict=False))],
+        blocks=[
+            BertEmbeddings(config),
+            *(BertBlock(layer, norm, config) for layer, norm in zip(layers, norms, strict=False)),
+        ],
         norm=LayerNorm(norms[-1], config.hidden_size, config.layer_norm_eps),
         context_length=int(min(limit, config.max_position_embeddings - config.first_position)),
     )

@@ -30,7 +30,7 @@ MAX_TEXT_BYTES = 256 << 20  # the largest tokenizers are some 35 MB
 _MODELOPT = "hf_quant_config.json"
 
 
-class Store(Protocol):
+class TensorStore(Protocol):
     name: str
     files: dict[str, bytes]
     kv_dtype: str
@@ -67,7 +67,7 @@ class Checkpoint:
     def __init__(
         self, source: str | os.PathLike[str], *, revision: str | None = None, convert: Convert | None = None
     ) -> None:
-        self._store: Store = _standing_in.get() or FolderStore(BuildSpec(os.fspath(source), revision))
+        self._store: TensorStore = _standing_in.get() or FolderStore(BuildSpec(os.fspath(source), revision))
         self.config = _json_object("config.json", self._store.files["config.json"])
         self._converts = False
         if convert:
@@ -80,19 +80,19 @@ def convert_tensors(checkpoint: Checkpoint, convert: Convert) -> None:
         checkpoint._store = ConvertedStore(checkpoint._store, convert)
 
 
-def store_of(checkpoint: Checkpoint) -> Store:
+def store_of(checkpoint: Checkpoint) -> TensorStore:
     return checkpoint._store
 
 
-def set_store(checkpoint: Checkpoint, store: Store) -> None:
+def set_store(checkpoint: Checkpoint, store: TensorStore) -> None:
     checkpoint._store = store
 
 
-_standing_in: ContextVar[Store | None] = ContextVar("standing_in", default=None)
+_standing_in: ContextVar[TensorStore | None] = ContextVar("standing_in", default=None)
 
 
 @contextmanager
-def standing_in(store: Store) -> Iterator[None]:
+def standing_in(store: TensorStore) -> Iterator[None]:
     """Makes every `Checkpoint` read `store`: a package's `model.py` names a source that may be long gone."""
     token = _standing_in.set(store)
     try:

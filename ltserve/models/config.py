@@ -41,7 +41,7 @@ def read_config(config: Mapping[str, Any], shape: type[T], neutral: Mapping[str,
         raise LtserveError(f"config.json is invalid: {error}") from None
 
 
-class Rope(msgspec.Struct, forbid_unknown_fields=True):
+class RopeConfig(msgspec.Struct, forbid_unknown_fields=True):
     rope_type: str
     rope_theta: Positive
     factor: Positive | None = None
@@ -93,7 +93,7 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
             return (1 - kept) * base / rope.factor + kept * base
         raise LtserveError(f"config.json lacks a factor that {rope.rope_type} rope scaling needs")
 
-    def _rope(self) -> Rope:
+    def _rope(self) -> RopeConfig:
         given = {"rope_theta": self.rope_theta, **(self.rope_scaling or self.rope_parameters or {})}
         kind = given.setdefault("rope_type", given.pop("type", "default"))
         if kind not in ("default", "linear", "llama3"):
@@ -101,6 +101,6 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         if given.get("partial_rotary_factor") == 1:
             del given["partial_rotary_factor"]
         try:
-            return msgspec.convert(given, Rope)
+            return msgspec.convert(given, RopeConfig)
         except msgspec.ValidationError as error:
             raise LtserveError(f"config.json has rope settings that are not supported: {error}") from None

@@ -10,7 +10,7 @@ from torch import Tensor
 from ltserve.spec.errors import LtserveError
 
 if TYPE_CHECKING:
-    from ltserve.models.checkpoint import Store
+    from ltserve.models.checkpoint import TensorStore
 
 Convert = Callable[[str, Tensor], Mapping[str, Tensor]]
 
@@ -18,7 +18,7 @@ Convert = Callable[[str, Tensor], Mapping[str, Tensor]]
 class ConvertedStore:
     """Converts again at each read, so the model never has to fit in memory."""
 
-    def __init__(self, store: "Store", convert: Convert) -> None:
+    def __init__(self, store: "TensorStore", convert: Convert) -> None:
         if store.formats():
             raise LtserveError(f"{store.name} is quantized, and its tensors cannot be converted; start from 16 bits")
         self.original, self._convert = store, convert

@@ -29,7 +29,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 Kind = Literal["full_attention", "sliding_attention"]
 
 
-class Config(DecoderConfig, kw_only=True):
+class Gemma3Config(DecoderConfig, kw_only=True):
     query_pre_attn_scalar: Positive = 256
     sliding_window: Size = 4096
     sliding_window_pattern: Size = 6
@@ -55,8 +55,8 @@ class Config(DecoderConfig, kw_only=True):
         return replace(self, rope_scaling=rope, rope_parameters=None, rope_theta=self.rope_local_base_freq)
 
 
-class Block(llama.Block):
-    def __init__(self, name: str, config: Config, kind: Kind) -> None:
+class Gemma3Block(llama.LlamaBlock):
+    def __init__(self, name: str, config: Gemma3Config, kind: Kind) -> None:
         width, eps, scale = config.hidden_size, config.rms_norm_eps, config.query_pre_attn_scalar**-0.5
         window = config.sliding_window if kind == "sliding_attention" else None
         attention = llama.attention(name, config.of_kind(kind), qk_norm_eps=eps, window=window, scale=scale)
@@ -74,11 +74,13 @@ class Block(llama.Block):
 
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
-    config = read_config(DEFAULTS | checkpoint.config, Config, _NEUTRAL)
+    config = read_config(DEFAULTS | checkpoint.config, Gemma3Config, _NEUTRAL)
     convert_tensors(checkpoint, _with_whole_gains)
-    blocks = (Block(name, config, kind) for name, kind in zip(llama.block_names(config), config.kinds(), strict=True))
+    blocks = (
+        Gemma3Block(name, config, kind) for name, kind in zip(llama.block_names(config), config.kinds(), strict=True)
+    )
     model = llama.around(checkpoint, config, blocks)
-    model.embed = llama.Scaled(model.embed, config.hidden_size**0.5)
+    model.embed = llama.ScaledOutput(model.embed, config.hidden_size**0.5)
     return model
 
 

@@ -29,7 +29,7 @@ _NAMES = {
 }
 
 
-class Config(msgspec.Struct):
+class Gpt2Config(msgspec.Struct):
     vocab_size: Size = 50257
     n_positions: Size = 1024
     n_embd: Size = 768
@@ -42,8 +42,8 @@ class Config(msgspec.Struct):
     tie_word_embeddings: bool = True
 
 
-class Block(nn.Module):
-    def __init__(self, number: int, config: Config) -> None:
+class Gpt2Block(nn.Module):
+    def __init__(self, number: int, config: Gpt2Config) -> None:
         super().__init__()
         name, width, heads, eps = f"h.{number}", config.n_embd, config.n_head, config.layer_norm_epsilon
         scale = (width / heads) ** -0.5 if config.scale_attn_weights else 1
@@ -67,13 +67,13 @@ class Block(nn.Module):
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
     aliased = {name: checkpoint.config[alias] for alias, name in _ALIASES.items() if alias in checkpoint.config}
-    config = read_config(checkpoint.config | aliased, Config, _NEUTRAL)
+    config = read_config(checkpoint.config | aliased, Gpt2Config, _NEUTRAL)
     convert_tensors(checkpoint, _convert)
     vocab, width = config.vocab_size, config.n_embd
     return LanguageModel(
         checkpoint,
         embed=Embedding("model.embed_tokens", vocab, width),
-        blocks=[Block(number, config) for number in range(config.n_layer)],
+        blocks=[Gpt2Block(number, config) for number in range(config.n_layer)],
         norm=LayerNorm("ln_f", width, config.layer_norm_epsilon),
         head=Linear(width, {"model.embed_tokens" if config.tie_word_embeddings else "lm_head": vocab}),
         context_length=config.n_positions,

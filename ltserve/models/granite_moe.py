@@ -11,7 +11,7 @@ from ltserve.models.language_model import LanguageModel
 _PARTS = {"input_linear.weight": ["gate_proj", "up_proj"], "output_linear.weight": ["down_proj"]}
 
 
-class Config(DecoderConfig, kw_only=True):
+class GraniteMoeConfig(DecoderConfig, kw_only=True):
     model_type: str
     num_local_experts: ExpertCount = 8
     num_experts_per_tok: ExpertCount = 2
@@ -23,7 +23,7 @@ class Config(DecoderConfig, kw_only=True):
 
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
-    config = Config.read(checkpoint.config)
+    config = GraniteMoeConfig.read(checkpoint.config)
     convert_tensors(checkpoint, _split)
 
     def shared(name: str) -> GatedMLP | None:
@@ -34,7 +34,7 @@ def build(checkpoint: Checkpoint) -> LanguageModel:
         mlp.down.known_as(f"{name}.output_linear")
         return mlp
 
-    def block(name: str) -> llama.Block:
+    def block(name: str) -> llama.LlamaBlock:
         experts = Experts(
             f"{name}.block_sparse_moe",
             config.hidden_size,
@@ -45,11 +45,13 @@ def build(checkpoint: Checkpoint) -> LanguageModel:
             shared=shared(f"{name}.shared_mlp"),
         )
         layers = llama.attention(name, config, scale=config.attention_multiplier), experts
-        return llama.Block(name, config, *(llama.Scaled(layer, config.residual_multiplier) for layer in layers))
+        return llama.LlamaBlock(
+            name, config, *(llama.ScaledOutput(layer, config.residual_multiplier) for layer in layers)
+        )
 
     model = llama.around(checkpoint, config, map(block, llama.block_names(config)))
-    model.embed = llama.Scaled(model.embed, config.embedding_multiplier)
-    model.norm = llama.Scaled(model.norm, 1 / config.logits_scaling)
+    model.embed = llama.ScaledOutput(model.embed, config.embedding_multiplier)
+    model.norm = llama.ScaledOutput(model.norm, 1 / config.logits_scaling)
     return model
 
 

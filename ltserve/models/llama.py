@@ -11,7 +11,7 @@ from ltserve.models.config import DecoderConfig
 from ltserve.models.language_model import LanguageModel
 
 
-class Block(nn.Module):
+class LlamaBlock(nn.Module):
     def __init__(self, name: str, config: DecoderConfig, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
         width, eps = config.hidden_size, config.rms_norm_eps
@@ -27,7 +27,7 @@ class Block(nn.Module):
         return self.mlp(x), stream
 
 
-class Scaled(nn.Module):
+class ScaledOutput(nn.Module):
     """A layer's output, or the first of two, times a constant."""
 
     def __init__(self, layer: nn.Module, factor: float) -> None:
@@ -75,9 +75,9 @@ def decoder(
     """`mlp` makes a block's, given that block's name."""
     attention_options["frequencies"] = config.frequencies()  # one tensor for all
 
-    def block(name: str) -> Block:
+    def block(name: str) -> LlamaBlock:
         own = mlp(name) if mlp else gated_mlp(name, config)
-        return Block(name, config, attention(name, config, **attention_options), own)
+        return LlamaBlock(name, config, attention(name, config, **attention_options), own)
 
     return around(checkpoint, config, map(block, block_names(config)))
 

@@ -8,11 +8,11 @@ from ltserve.models.language_model import LanguageModel
 DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 
 
-class Config(DecoderConfig, kw_only=True):
+class MistralConfig(DecoderConfig, kw_only=True):
     sliding_window: Size | None = None
 
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
-    config = Config.read(DEFAULTS | checkpoint.config | {"attention_bias": False})
+    config = MistralConfig.read(DEFAULTS | checkpoint.config | {"attention_bias": False})
     # Any layer_types say that all blocks see everything, or have been refused.
     return llama.decoder(checkpoint, config, window=None if config.layer_types else config.sliding_window)

@@ -9,13 +9,13 @@ from ltserve.models.language_model import LanguageModel
 DEFAULTS = mistral.DEFAULTS | {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
 
 
-class Config(mistral.Config, kw_only=True):
+class MixtralConfig(mistral.MistralConfig, kw_only=True):
     num_local_experts: ExpertCount = 8
     num_experts_per_tok: ExpertCount = 2
 
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
-    config = Config.read(DEFAULTS | checkpoint.config | {"attention_bias": False})
+    config = MixtralConfig.read(DEFAULTS | checkpoint.config | {"attention_bias": False})
 
     def experts(name: str) -> Experts:
         layer = Experts(

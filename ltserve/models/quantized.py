@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from ltserve.quant.formats import FORMATS
-from ltserve.quant.schemes import Recipe, Scheme
+from ltserve.quant.schemes import QuantizationConfig, Scheme
 from ltserve.spec.errors import LtserveError
 
 _PLAIN = ("BF16", "F16", "F32", "F64")  # as safetensors names them
@@ -17,7 +17,7 @@ class QuantizedView:
     `names`, where the compiler refuses it as unused.
     """
 
-    def __init__(self, recipe: Recipe, dtypes: Mapping[str, str], read: Callable[[str], Tensor]) -> None:
+    def __init__(self, recipe: QuantizationConfig, dtypes: Mapping[str, str], read: Callable[[str], Tensor]) -> None:
         self._read = read
         self._schemes: dict[str, Scheme] = {}
         names = {name for name in dtypes if not (recipe.scales_kv and name.endswith(_KV_SCALES))}

@@ -11,7 +11,7 @@ from ltserve.models.language_model import LanguageModel
 DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 4}
 
 
-class Config(DecoderConfig, kw_only=True):
+class Qwen3MoeConfig(DecoderConfig, kw_only=True):
     moe_intermediate_size: Size = 768
     num_experts: ExpertCount = 128
     num_local_experts: ExpertCount | None = None  # the same, as transformers 5 may save it
@@ -22,7 +22,7 @@ class Config(DecoderConfig, kw_only=True):
 
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
-    config = Config.read(DEFAULTS | checkpoint.config)
+    config = Qwen3MoeConfig.read(DEFAULTS | checkpoint.config)
 
     def mlp(name: str) -> nn.Module:
         number = int(name.rpartition(".")[2])

@@ -14,7 +14,7 @@ from ltserve.package import sources
 from ltserve.spec.errors import LtserveError
 
 
-class Result:
+class CheckpointWriter:
     """It leaves out what the model does not read, such as masks and the second copy of a tied head."""
 
     def __init__(self, checkpoint: Checkpoint, trained: Collection[str]) -> None:

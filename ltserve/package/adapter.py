@@ -37,7 +37,7 @@ FILE_LIMITS = {ADAPTER: 1 << 20, ADAPTER_WEIGHTS: 4 << 30}
 FILE_LIMITS |= dict.fromkeys(TEMPLATE_SOURCES, 1 << 20) | dict.fromkeys(TOKENIZER_FILES, 256 << 20)
 
 
-class Record(msgspec.Struct, frozen=True):
+class TrainingRecord(msgspec.Struct, frozen=True):
     """Where an adapter of ours came from. It is kept in the weights' file, so that it travels with them."""
 
     base_name: str
@@ -68,7 +68,7 @@ class Factors:
 class Lora:
     config: LoraConfig
     factors: dict[str, Factors]  # by projection
-    record: Record | None = None
+    record: TrainingRecord | None = None
 
     @classmethod
     def fresh(cls, config: LoraConfig, projections: Sequence[Projection], seed: int) -> Self:
@@ -209,7 +209,7 @@ class AdapterFiles:
         return Lora(config, factors, record)
 
     @cached_property
-    def record(self) -> Record | None:
+    def record(self) -> TrainingRecord | None:
         header = msgspec.json.decode(self.weights[8 : 8 + int.from_bytes(self.weights[:8], "little")])
         if (text := (header.get("__metadata__") or {}).get(_RECORD_KEY)) is None:
             return None
@@ -219,7 +219,7 @@ class AdapterFiles:
                 raise LtserveError(
                     f"the adapter's record has format {version!r:.20}, not {RECORD_FORMAT}; upgrade ltserve"
                 )
-            return msgspec.convert(fields, Record)
+            return msgspec.convert(fields, TrainingRecord)
         except (ValueError, RecursionError) as error:
             raise LtserveError(f"the record in {ADAPTER_WEIGHTS} is damaged: {error}") from None
 

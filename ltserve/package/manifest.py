@@ -15,7 +15,7 @@ FORMAT = 1
 """Of the manifest, the text files and the weights, which every later release must read."""
 
 NATIVE_VERSION = 9
-"""Of `Native` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
+"""Of `NativeCode` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
 
 MANIFEST = "extra/manifest.json"
 PROGRAM = "extra/model.py"
@@ -32,7 +32,7 @@ def tensor_member(name: str) -> str:
     return f"extra/weights/{name}.safetensors"
 
 
-class Stored(Struct, frozen=True):
+class TensorInfo(Struct, frozen=True):
     dtype: str
     shape: tuple[int, ...]
 
@@ -46,11 +46,11 @@ class Manifest(Struct, frozen=True):
     architecture: str
     vocab_size: int
     context_length: int
-    tensors: dict[str, Stored]
+    tensors: dict[str, TensorInfo]
     checksums: dict[str, str]  # SHA-256 of every other member that we read
     native_version: int
-    native: Raw  # a `Native`, decoded only if its version is ours
-    matrices: dict[str, Stored] = {}  # those that are quantized, each with its format and its shape in values
+    native: Raw  # a `NativeCode`, decoded only if its version is ours
+    matrices: dict[str, TensorInfo] = {}  # those that are quantized, each with its format and its shape in values
     kv_dtype: str = "auto"
     calibration: str | None = None  # a digest of the text
     max_adapters: int = MAX_ADAPTERS
@@ -64,7 +64,7 @@ class Manifest(Struct, frozen=True):
         return main_format([self.sixteen_bit_format, *(matrix.dtype for matrix in self.matrices.values())])
 
     @property
-    def unquantized(self) -> dict[str, Stored]:
+    def unquantized(self) -> dict[str, TensorInfo]:
         """The stored tensors that are neither the codes nor the scales of a quantized matrix."""
         return {
             name: stored
@@ -89,7 +89,7 @@ def satisfies(format: str, asked: str | None) -> bool:
     return asked in (None, format) or (asked, format) == ("fp8", "fp8-block")
 
 
-class Part(Struct, frozen=True, omit_defaults=True):
+class WeightPart(Struct, frozen=True, omit_defaults=True):
     name: str
     shape: tuple[int, ...]  # as stored
     rows: tuple[int, int] | None = None  # the first and the end of those that a rank holds, if not all
@@ -106,7 +106,7 @@ class WeightSpec(Struct, frozen=True):
     """How stored tensors become one that a graph reads. Equal specs are one tensor in memory: that is weight tying."""
 
     layout: Literal["packed", "float", "plain"]  # a matrix in the kernels' own order, float32, or as stored
-    parts: tuple[Part, ...]  # joined along the first dimension
+    parts: tuple[WeightPart, ...]  # joined along the first dimension
     format: str = "bf16"  # of a packed matrix
     stacked: int = 1  # experts, which share out the parts, and are each packed on their own
 
@@ -182,7 +182,7 @@ class Rank(Struct, frozen=True):
         return self.cache.block_bytes
 
 
-class Native(Struct, frozen=True):
+class NativeCode(Struct, frozen=True):
     platform: Platform
     ranks: list[Rank]
     width: int  # of a hidden state

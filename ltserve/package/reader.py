@@ -7,7 +7,7 @@ from typing import Self
 import msgspec
 
 from ltserve.package import platforms
-from ltserve.package.manifest import FORMAT, KERNELS, MANIFEST, NATIVE_VERSION, TEXT_FOLDER, Manifest, Native
+from ltserve.package.manifest import FORMAT, KERNELS, MANIFEST, NATIVE_VERSION, TEXT_FOLDER, Manifest, NativeCode
 from ltserve.package.pt2 import Pt2
 from ltserve.package.stock import StockPackage
 from ltserve.package.tensor_package import TENSOR_MANIFEST, TensorPackage
@@ -51,11 +51,11 @@ class Package:
         """The checkpoint's config, tokenizer and template."""
         return {member.removeprefix(TEXT_FOLDER): self.read(member) for member in self.members(TEXT_FOLDER)}
 
-    def native(self) -> Native:
+    def native(self) -> NativeCode:
         """The compiled part, if this machine and this release can run it."""
         if self.manifest.native_version != NATIVE_VERSION:
             raise self._pt2.unfit(f"it was compiled by ltserve {self.manifest.release}, whose kernels differ from ours")
-        native = self._pt2.decode(bytes(self.manifest.native), Native)
+        native = self._pt2.decode(bytes(self.manifest.native), NativeCode)
         if fault := platforms.misfit(native.platform):
             raise self._pt2.unfit(fault)
         return native

@@ -9,9 +9,9 @@ from torch.distributed import ProcessGroup
 
 from ltserve.kernels import device
 from ltserve.kernels.triton import collective
-from ltserve.parallel.groups import Alone, Gloo, Group, Link, Nccl, Staged
+from ltserve.parallel.groups import Gloo, Group, HostStaged, Link, Nccl, SingleRank
 from ltserve.parallel.mesh import Lane, Mesh
-from ltserve.spec.layout import Layout, Spread
+from ltserve.spec.layout import DataParallelism, Layout
 from ltserve.spec.step import ANSWER_SECONDS
 
 TIMEOUT = timedelta(seconds=ANSWER_SECONDS)
@@ -19,11 +19,11 @@ _BUCKET = 1 << 22  # values: enough to repay a collective's latency
 
 
 class Grid:
-    def __init__(self, layout: Layout, spread: Spread) -> None:
-        self.layout, self.spread, self.rank = layout, spread, distributed.get_rank()
+    def __init__(self, layout: Layout, parallelism: DataParallelism) -> None:
+        self.layout, self.parallelism, self.rank = layout, parallelism, distributed.get_rank()
         self.copy, part = divmod(self.rank, layout.size)
-        self.lane = self.copy // spread.cp
-        ranks = torch.arange(spread.copies * layout.size).view(spread.dp, spread.cp, layout.size)
+        self.dp_rank = self.copy // parallelism.cp
+        ranks = torch.arange(parallelism.copies * layout.size).view(parallelism.dp, parallelism.cp, layout.size)
         self.data = self._group(ranks.flatten(0, 1).T.tolist())  # those with the same part of the model
         self.ring = self._group(ranks.mT.flatten(0, 1).tolist())  # and the same examples
         self.stage = self._group(ranks.view(-1, layout.tp).tolist())
@@ -31,14 +31,16 @@ class Grid:
         self.mesh = self._mesh(part) if layout.size > 1 else Mesh()
 
     @property
-    def speaks(self) -> bool:
+    def reports_loss(self) -> bool:
         """For its lane."""
-        return self.mesh.speaks and self.copy % self.spread.cp == 0
+        return self.mesh.reports_loss and self.copy % self.parallelism.cp == 0
 
     def within_copy(self, parts: Sequence[int]) -> ProcessGroup | None:
         """Every rank must ask for the same groups in the same order, whether it is in them or not."""
         size = self.layout.size
-        return self._ours([[first + part for part in parts] for first in range(0, self.spread.copies * size, size)])
+        return self._ours(
+            [[first + part for part in parts] for first in range(0, self.parallelism.copies * size, size)]
+        )
 
     def _group(self, members: Iterable[list[int]]) -> ProcessGroup:
         ours = self._ours(members)
@@ -53,9 +55,9 @@ class Grid:
         layout, ours = self.layout, device.current()
 
         def link(group: ProcessGroup | None) -> Link:
-            return Staged(Gloo(group), ours.place) if ours.gpu else Gloo(group)
+            return HostStaged(Gloo(group), ours.place) if ours.gpu else Gloo(group)
 
-        stage: Group = Alone()
+        stage: Group = SingleRank()
         if layout.tp > 1 and ours.gpu:
             stage = Nccl(Gloo(self.stage), ours.place, self.stage) if ours.cuda else link(self.stage)
             collective.summing = stage.sum

@@ -59,14 +59,14 @@ class Link(Group):
         return ThreadPoolExecutor(1)
 
 
-class Alone(Group):
+class SingleRank(Group):
     size, capturable = 1, True
 
     def gather(self, x: Tensor) -> Tensor:
         return x[None]
 
 
-class Shared(Link):
+class SharedMemory(Link):
     def __init__(self, memory: Tensor, offset: int, member: int, size: int) -> None:
         self._place, self._member, self.size = (memory, offset), member, size
 
@@ -117,7 +117,7 @@ class Gloo(Link):
         return parts[:, :-1].contiguous()
 
 
-class Staged(Link):
+class HostStaged(Link):
     """For tensors on a GPU, which make the journey through the host's group."""
 
     def __init__(self, host: Link, place: torch.device) -> None:
@@ -133,7 +133,7 @@ class Staged(Link):
         return self._host.receive(rows, columns).to(self._place)
 
 
-class Nccl(Staged):
+class Nccl(HostStaged):
     """It gathers where an all-reduce would move less, as that sums in an order which depends on the tensor's size."""
 
     capturable = True

@@ -12,9 +12,9 @@ import torch
 from ltserve.kernels import aoti, device
 from ltserve.kernels.device import Device
 from ltserve.kernels.triton import collective
-from ltserve.parallel.groups import Alone, Gloo, Group, Link, Nccl, Shared, Staged
+from ltserve.parallel.groups import Gloo, Group, HostStaged, Link, Nccl, SharedMemory, SingleRank
 from ltserve.spec.layout import Layout
-from ltserve.spec.step import ANSWER_SECONDS, Place
+from ltserve.spec.step import ANSWER_SECONDS, RankPlacement
 
 Lane = Literal["serving", "forward", "backward"]
 """Serving steps run in the middle of training passes, so each kind of traffic has links of its own."""
@@ -28,17 +28,17 @@ _HEADER_BYTES = 128  # for the abort flag
 class Mesh:
     layout: Layout = field(default_factory=Layout)
     rank: int = 0
-    stage: Group = field(default_factory=Alone)  # the ranks that split this one's layers
-    world: Group = field(default_factory=Alone)
+    stage: Group = field(default_factory=SingleRank)  # the ranks that split this one's layers
+    world: Group = field(default_factory=SingleRank)
     incoming: dict[Lane, Link] = field(default_factory=dict)
     outgoing: dict[Lane, Link] = field(default_factory=dict)
 
     @property
-    def speaks(self) -> bool:
+    def reports_loss(self) -> bool:
         return self.rank == self.layout.speaker
 
 
-def connect(layout: Layout, place: Place) -> Mesh:
+def connect(layout: Layout, place: RankPlacement) -> Mesh:
     """Waits for the ranks on other hosts. All make their groups in one order, so none waits in a circle."""
     if layout.size == 1:
         return Mesh()
@@ -63,33 +63,33 @@ def connect(layout: Layout, place: Place) -> Mesh:
         if place.rank in members:
             member = members.index(place.rank)
             made[name, member if name in _LANES else 0] = (
-                Shared(memory, offsets[name, members], member, len(members))
+                SharedMemory(memory, offsets[name, members], member, len(members))
                 if (name, members) in offsets
                 else Gloo(aoti.gloo(store, f"{name} {members}", member, len(members), place.address, _TIMEOUT))
             )
     links = _for_gpus(made, ours, layout, place, store) if (ours := device.current()).gpu else made
-    stage = links.get(("stage", 0), Alone())
-    if isinstance(stage, Shared | Gloo):
+    stage = links.get(("stage", 0), SingleRank())
+    if isinstance(stage, SharedMemory | Gloo):
         stage.serve_graphs()
-    elif isinstance(stage, Staged):
+    elif isinstance(stage, HostStaged):
         collective.summing = stage.sum
     outgoing, incoming = ({lane: links[lane, end] for lane in _LANES if (lane, end) in links} for end in (0, 1))
     return Mesh(layout, place.rank, stage, links["world", 0], incoming, outgoing)
 
 
 def _for_gpus(
-    hosts: dict[tuple[str, int], Link], ours: Device, layout: Layout, place: Place, store: Any
+    hosts: dict[tuple[str, int], Link], ours: Device, layout: Layout, place: RankPlacement, store: Any
 ) -> dict[tuple[str, int], Link]:
     """NCCL needs a GPU for each rank. It gets the groups of the compute thread alone, since two threads could start
     their calls in different orders on two ranks, which would wait for ever.
     """
-    links: dict[tuple[str, int], Link] = {key: Staged(link, ours.place) for key, link in hosts.items()}
+    links: dict[tuple[str, int], Link] = {key: HostStaged(link, ours.place) for key, link in hosts.items()}
     enough = ours.cuda and len(device.indices(ours.target)) >= len(range(*place.neighbours))
     if not hosts["world", 0].gather(torch.tensor([float(enough)])).all():
         return links
     if not store:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        store = torch.distributed.FileStore(f"/proc/self/fd/{place.meeting_fd}", -1)  # type: ignore[attr-defined]
+        store = torch.distributed.FileStore(f"/proc/self/fd/{place.rendezvous_fd}", -1)  # type: ignore[attr-defined]
     for name, members in _groups(layout):
         if name in ("stage", "serving") and place.rank in members:
             member = members.index(place.rank)

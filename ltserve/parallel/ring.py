@@ -46,13 +46,13 @@ def ring_attention(
         raise ValueError(f"q, k and v must be [tokens, heads, dim], and are {[list(x.shape) for x in (q, k, v)]}")
     if positions.shape != (count,) or ends.shape != (count,) or bool((ends <= torch.arange(count)).any()):
         raise ValueError(f"positions and ends need a value for each of the {count} tokens, and each must see itself")
-    sight = _Sight(group, positions, ends, window, q.device)
+    sight = _CausalMask(group, positions, ends, window, q.device)
     out: Tensor = _Ring.apply(q, k, v, sight, scale or q.shape[2] ** -0.5)  # type: ignore[no-untyped-call]
     return out
 
 
 @dataclass(frozen=True)
-class _Sight:
+class _CausalMask:
     group: ProcessGroup | None
     positions: Tensor
     ends: Tensor
@@ -93,7 +93,7 @@ class _Sight:
 
 class _Ring(Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sight: _Sight, scale: float) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sight: _CausalMask, scale: float) -> Tensor:
         out, totals, own = q.new_zeros(q.shape), q.new_full((*q.shape[:2], 1), -torch.inf), torch.stack([k, v])
         for step, kv in enumerate(_circulating(own, sight.group)):
             for queries, keys, mask in sight.tiles(step):

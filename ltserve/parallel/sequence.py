@@ -47,11 +47,11 @@ def reduce_scatter(x: Tensor, group: ProcessGroup | None = None, *, product: Pro
 def _send_on(x: Tensor, group: ProcessGroup | None) -> Callable[[], Tensor]:
     """Returns what waits for the tensor of the rank before."""
     trip: list[Transfer] = []
-    ticket = _Leave.apply(x, trip, group)  # type: ignore[no-untyped-call]
-    return lambda: _Arrive.apply(ticket, trip, group)  # type: ignore[no-untyped-call]
+    ticket = _AllGather.apply(x, trip, group)  # type: ignore[no-untyped-call]
+    return lambda: _ReduceScatter.apply(ticket, trip, group)  # type: ignore[no-untyped-call]
 
 
-class _Leave(Function):
+class _AllGather(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, trip: list[Transfer], group: ProcessGroup | None) -> Tensor:
         ctx.trip = trip
@@ -63,7 +63,7 @@ class _Leave(Function):
         return ctx.trip.pop().wait(), None, None
 
 
-class _Arrive(Function):
+class _ReduceScatter(Function):
     @staticmethod
     def forward(ctx: Any, ticket: Tensor, trip: list[Transfer], group: ProcessGroup | None) -> Tensor:
         ctx.trip, ctx.group = trip, group

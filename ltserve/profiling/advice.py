@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from ltserve.profiling.forecast import Workload, forecast
 from ltserve.profiling.overheads import MIB
-from ltserve.profiling.shape import Shape
+from ltserve.profiling.shape import ModelShape
 from ltserve.spec.options import BuildSpec, EngineOptions
 
-Outline = Callable[[list[BuildSpec]], list[Shape | str]]
+Outline = Callable[[list[BuildSpec]], list[ModelShape | str]]
 
 _MOST_MIB = 1 << 30
 _LESS = (  # an option, its field of the workload, and the least that is of any use
@@ -22,10 +22,12 @@ _LESS = (  # an option, its field of the workload, and the least that is of any 
 )
 
 
-def advise(spec: BuildSpec, shape: Shape, options: EngineOptions, work: Workload, outline: Outline) -> Iterator[str]:
+def advise(
+    spec: BuildSpec, shape: ModelShape, options: EngineOptions, work: Workload, outline: Outline
+) -> Iterator[str]:
     """Formats that barely change answers come first, then less work, then 4 bits, and last more hardware."""
 
-    def fits(shape: Shape = shape, options: EngineOptions = options, **changes: int) -> bool:
+    def fits(shape: ModelShape = shape, options: EngineOptions = options, **changes: int) -> bool:
         options = replace(options, max_adapters=changes.get("adapters", options.max_adapters))
         return not forecast(shape, options, replace(work, **changes)).fault
 
@@ -37,7 +39,7 @@ def advise(spec: BuildSpec, shape: Shape, options: EngineOptions, work: Workload
 
     builds = _builds(spec, shape)
     shapes = zip(builds, outline(list(builds.values())) if builds else [], strict=True)
-    fitting = [flags for flags, other in shapes if isinstance(other, Shape) and fits(other)]
+    fitting = [flags for flags, other in shapes if isinstance(other, ModelShape) and fits(other)]
 
     def first(*candidates: str) -> list[str]:
         return [flags for flags in candidates if flags in fitting][:1]
@@ -56,7 +58,7 @@ def advise(spec: BuildSpec, shape: Shape, options: EngineOptions, work: Workload
         yield "more --train-memory"
 
 
-def _builds(spec: BuildSpec, shape: Shape) -> dict[str, BuildSpec]:
+def _builds(spec: BuildSpec, shape: ModelShape) -> dict[str, BuildSpec]:
     builds = {}
     for quant in (None, "int8", "nvfp4"):
         for kv_dtype in (None, "fp8"):

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from ltserve.profiling.ledger import breakdown
-from ltserve.profiling.shape import Shape, token_bytes
+from ltserve.profiling.shape import ModelShape, token_bytes
 from ltserve.spec.errors import LtserveError, mib
-from ltserve.spec.layout import Layout, Spread
+from ltserve.spec.layout import DataParallelism, Layout
 from ltserve.spec.memory import Bytes
 from ltserve.spec.target import Target
-from ltserve.spec.training import Begin
+from ltserve.spec.training import BeginJob
 
 LEAST_HEAD_ROWS, LEAST_TRAINED_HEAD_ROWS = 32, 256  # in training
 
@@ -28,9 +28,9 @@ def head_rows(vocab_size: int, target: Target, trains: bool = False) -> int:
     return max(LEAST_TRAINED_HEAD_ROWS if trains else LEAST_HEAD_ROWS, target.head_rows(vocab_size))
 
 
-def pack_company(shape: Shape, spread: Spread, full: bool) -> int:
+def pack_extra_tokens(shape: ModelShape, parallelism: DataParallelism, full: bool) -> int:
     """Tokens in a pass beside its largest example. One that converts or gathers every weight must repay that."""
-    return shape.max_tokens * (4 if full or spread.shard == "weights" else 1)
+    return shape.max_tokens * (4 if full or parallelism.shard == "weights" else 1)
 
 
 class Shortfall(LtserveError):
@@ -40,25 +40,27 @@ class Shortfall(LtserveError):
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSize:
     floats: int  # that train
     tokens: int  # in its largest pass
     recompute: bool | None = None  # None: as few blocks as fit
     moments: int = 2  # that the optimizer keeps
     slots: int = 1  # DPO from an adapter keeps that too
     full: bool = False
-    spread: Spread = field(default_factory=Spread)
+    parallelism: DataParallelism = field(default_factory=DataParallelism)
 
     @classmethod
-    def of(cls, order: Begin, floats: int, spread: Spread) -> Self:
+    def of(cls, order: BeginJob, floats: int, parallelism: DataParallelism) -> Self:
         recipe = order.recipe
         slots = 2 if order.start and recipe.method == "dpo" else 1
-        return cls(floats, order.tokens, order.recompute, 2 * (recipe.optimizer == "adamw"), slots, recipe.full, spread)
+        return cls(
+            floats, order.tokens, order.recompute, 2 * (recipe.optimizer == "adamw"), slots, recipe.full, parallelism
+        )
 
 
 @dataclass(frozen=True)
-class Budget:
-    job: Job
+class TrainingBudget:
+    job: JobSize
     layout: Layout
     rank: int
     own_floats: int  # that train, in this rank's layers
@@ -69,7 +71,7 @@ class Budget:
     target: Target
 
     @classmethod
-    def planned(cls, job: Job, shape: Shape, rank: int) -> Self:
+    def planned(cls, job: JobSize, shape: ModelShape, rank: int) -> Self:
         """The trainer measures what a token keeps. For our own architectures that is close to this."""
         share = shape.ranks[rank]
         ours, whole = (sum(p.size for p in each.projections) for each in (share, shape))
@@ -85,10 +87,10 @@ class Budget:
     @property
     def state(self) -> Bytes:
         """One of several ranks has the whole adapter and its gradient, its own part of each, and that part's places."""
-        whole, own, spread = 4 * self.job.floats, 4 * self.own_floats, self.job.spread
-        shards = spread.copies if spread.shard else 1
+        whole, own, parallelism = 4 * self.job.floats, 4 * self.own_floats, self.job.parallelism
+        shards = parallelism.copies if parallelism.shard else 1
         if self.job.full:
-            return full_state(own, own // shards, self.job.moments, spread, offloaded=bool(self.target.arch))
+            return full_state(own, own // shards, self.job.moments, parallelism, offloaded=bool(self.target.arch))
         apart = self.layout.size > 1
         return {
             "adapters": self.job.slots * own + apart * (whole + 2 * own),
@@ -100,14 +102,14 @@ class Budget:
         """With what a pass gathers or converts of the weights."""
         each, passes = self.kept // self.blocks, self.layout.pp - self.layout.stage(self.rank)
         held = each * (self.blocks - recomputed) + 2 * 4 * self.width * recomputed
-        tokens = -(-self.job.tokens // self.job.spread.cp)
+        tokens = -(-self.job.tokens // self.job.parallelism.cp)
         rows = min(tokens, head_rows(self.vocab_size, self.target, self.job.full))
         copies = 4 if self.target.arch else 2  # a GPU also scales and rounds their gradient
         logits = copies * 4 * rows * self.vocab_size // self.layout.tp if passes == 1 else 0
         working = tokens * each * (WORKING_BLOCKS + bool(recomputed))
         if not self.job.full:
             return tokens * passes * held + max(working, logits + tokens * 4 * 4 * self.width)
-        head, shard = 4 * self.vocab_size * self.width // self.layout.tp, self.job.spread.shard
+        head, shard = 4 * self.vocab_size * self.width // self.layout.tp, self.job.parallelism.shard
         gathered = (shard == "weights") * head // 2 + (shard in ("gradients", "weights")) * head
         widened = 0 if self.target.arch else head
         working += REDUCING_COPIES * 4 * self.own_floats // self.blocks * bool(shard)
@@ -149,10 +151,10 @@ class Budget:
         )
 
 
-def full_state(own: int, shard: int, moments: int, spread: Spread, *, offloaded: bool) -> Bytes:
+def full_state(own: int, shard: int, moments: int, parallelism: DataParallelism, *, offloaded: bool) -> Bytes:
     """From the float32 bytes of a rank's layers, and of its shard of them. Passes read a copy in 16 bits."""
-    rounded = 0 if spread.shard == "weights" else own // 2
-    summing = 0 if spread.shard in ("gradients", "weights") else own
+    rounded = 0 if parallelism.shard == "weights" else own // 2
+    summing = 0 if parallelism.shard in ("gradients", "weights") else own
     if offloaded:
         return {"weights": rounded, "gradients": summing, "offloaded": (2 + moments) * shard}
     return {"weights": shard + rounded, "gradients": summing or shard, "optimizer": moments * shard}
@@ -162,7 +164,7 @@ def out_of_memory(held: Bytes) -> str:
     return f"the job ran out of memory, with {breakdown(held)}; lower max_length or rank, or raise --memory"
 
 
-def needs(job: Job, shape: Shape) -> tuple[int, int]:
+def needs(job: JobSize, shape: ModelShape) -> tuple[int, int]:
     """For each rank: the least that will do, and what it takes at full speed."""
-    budgets = [Budget.planned(job, shape, rank) for rank in range(shape.layout.size)]
+    budgets = [TrainingBudget.planned(job, shape, rank) for rank in range(shape.layout.size)]
     return max(each.least for each in budgets), max(each.total(each.choices[0]) for each in budgets)

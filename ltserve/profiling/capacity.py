@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ltserve.host import accelerators, limits
 from ltserve.profiling import overheads
 from ltserve.profiling.ledger import breakdown
-from ltserve.profiling.shape import Shape, adapter_floats
+from ltserve.profiling.shape import ModelShape, adapter_floats
 from ltserve.spec.errors import LtserveError, mib
-from ltserve.spec.layout import Cluster, Layout, Spread
+from ltserve.spec.layout import Cluster, DataParallelism, Layout
 from ltserve.spec.memory import Bytes
 from ltserve.spec.options import EngineOptions
 
@@ -16,7 +16,7 @@ GPU_SHARE = 0.9  # of its memory, without --memory. The rest is for the driver, 
 GPU_TRAINING_SHARE = 0.4  # of what is left beside one context, without --train-memory
 
 
-class TooLittle(LtserveError):
+class InsufficientMemory(LtserveError):
     """Memory. Any other mistake in the options is a plain error."""
 
     def __init__(self, cause: str, remedy: str, shortfall: int) -> None:
@@ -59,21 +59,25 @@ def threads_each(threads: int | None, ranks: int) -> int:
     return max(1, (threads or limits.cores()) // ranks)
 
 
-def for_training_alone(shape: Shape) -> int:
+def for_training_alone(shape: ModelShape) -> int:
     groups = _groups(shape, None, len(accelerators.usable(shape.target)))
     return max(0, default_limit(shape) - sum(_fullest(shape, groups).values())) * 3 // 4
 
 
-def for_ranks_alone(shape: Shape, spread: Spread, neighbours: int, options: EngineOptions, *, full: bool) -> int:
+def for_ranks_alone(
+    shape: ModelShape, parallelism: DataParallelism, neighbours: int, options: EngineOptions, *, full: bool
+) -> int:
     """For the job of each of a host's ranks. Weights that train are part of it."""
-    frozen = max(share.weight_bytes for share in shape.ranks) // (spread.copies if spread.shard == "weights" else 1)
+    frozen = max(share.weight_bytes for share in shape.ranks) // (
+        parallelism.copies if parallelism.shard == "weights" else 1
+    )
     runtime, sharers = (overheads.CUDA_RUNTIME, 1) if shape.target.arch else (overheads.RANK_RUNTIME, neighbours)
     if options.train_memory is not None:
         return options.train_memory // sharers
     return max(0, (options.memory or default_limit(shape)) // sharers - runtime - frozen * (not full)) * 7 // 8
 
 
-def present(shape: Shape) -> int:
+def present(shape: ModelShape) -> int:
     """The memory of the container, or of a GPU."""
     if not shape.target.arch:
         return limits.memory()
@@ -82,11 +86,11 @@ def present(shape: Shape) -> int:
     return min(each.memory for each in found)
 
 
-def default_limit(shape: Shape) -> int:
+def default_limit(shape: ModelShape) -> int:
     return int(present(shape) * GPU_SHARE) if shape.target.arch else present(shape)
 
 
-def plan(options: EngineOptions, shape: Shape, *, gpus: int | None = None) -> Capacity:
+def plan(options: EngineOptions, shape: ModelShape, *, gpus: int | None = None) -> Capacity:
     """If a host has fewer `gpus` than ranks, they share."""
     context, limit, device = shape.context_length, options.memory or default_limit(shape), shape.target.device
     if (options.max_model_len or 0) > context:
@@ -110,7 +114,7 @@ def plan(options: EngineOptions, shape: Shape, *, gpus: int | None = None) -> Ca
     if (least := shape.blocks(length) * block_bytes) > spare:
         wanted = options.max_model_len or context
         kv = shape.blocks(wanted) * block_bytes
-        raise TooLittle(
+        raise InsufficientMemory(
             f"{mib(limit)} of memory is too little for {breakdown(fixed, reserved)}, headroom {mib(headroom)}, "
             + (f"--train-memory {mib(training)}, " if training else "")
             + f"and {mib(kv)} for the KV of {wanted} tokens"
@@ -153,7 +157,7 @@ def plan(options: EngineOptions, shape: Shape, *, gpus: int | None = None) -> Ca
     )
 
 
-def grant(capacity: Capacity, shape: Shape, least: int, most: int) -> int:
+def grant(capacity: Capacity, shape: ModelShape, least: int, most: int) -> int:
     """For each rank of a job that needs `least`, and is fastest with `most`. If it is less, the job cannot run."""
     if capacity.train_bytes is not None:
         return capacity.train_bytes
@@ -162,7 +166,7 @@ def grant(capacity: Capacity, shape: Shape, least: int, most: int) -> int:
     return min(wanted, (capacity.blocks - 1) * capacity.block_bytes // capacity.ranks)
 
 
-def _groups(shape: Shape, cluster: Cluster | None, gpus: int | None = None) -> list[range]:
+def _groups(shape: ModelShape, cluster: Cluster | None, gpus: int | None = None) -> list[range]:
     """Of ranks that share their memory."""
     size, each = shape.layout.size, ranks_each(shape.layout, cluster)
     if not shape.target.arch:
@@ -171,12 +175,12 @@ def _groups(shape: Shape, cluster: Cluster | None, gpus: int | None = None) -> l
     return [range(first + i, first + each, step) for first in range(0, size, each) for i in range(step)]
 
 
-def _fullest(shape: Shape, groups: list[range]) -> Bytes:
+def _fullest(shape: ModelShape, groups: list[range]) -> Bytes:
     """Hosts and GPUs are taken to be alike, so the one with the most to hold decides."""
     return max((_fixed(shape, group) for group in groups), key=lambda each: sum(each.values()))
 
 
-def _fixed(shape: Shape, group: range) -> Bytes:
+def _fixed(shape: ModelShape, group: range) -> Bytes:
     total = Counter({} if shape.target.arch else overheads.front(shape))
     for rank in group:
         total.update(overheads.worker(shape, rank, len(group)))

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from ltserve.host import usage
 from ltserve.profiling import budget, capacity, overheads
-from ltserve.profiling.budget import Budget, Job
-from ltserve.profiling.capacity import Capacity, TooLittle
+from ltserve.profiling.budget import JobSize, TrainingBudget
+from ltserve.profiling.capacity import Capacity, InsufficientMemory
 from ltserve.profiling.ledger import FRONT
-from ltserve.profiling.shape import Shape, adapter_floats
+from ltserve.profiling.shape import ModelShape, adapter_floats
 from ltserve.spec.errors import mib
-from ltserve.spec.layout import Layout, Spread
+from ltserve.spec.layout import DataParallelism, Layout
 from ltserve.spec.memory import Bytes
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.target import Device
@@ -27,7 +27,7 @@ class Workload(Struct, frozen=True):
     adapters: int
     train_tokens: int | None  # in a job's longest example
     train_rank: int
-    spread: Spread | None = None  # then it is a job of `lt-tune`'s alone
+    parallelism: DataParallelism | None = None  # then it is a job of `lt-tune`'s alone
     full: bool = False
 
 
@@ -49,13 +49,13 @@ class Forecast(Struct, frozen=True):
     advice: list[str] = []  # changes that would make it fit, cheapest first
 
 
-def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
+def forecast(shape: ModelShape, options: EngineOptions, work: Workload) -> Forecast:
     device = shape.target.device
     options = replace(options, max_model_len=work.tokens, max_num_seqs=work.sequences)
     blocks, job = work.sequences * shape.blocks(work.tokens), None
     least = most = granted = 0
     if work.train_tokens:
-        job = Job(adapter_floats(shape.projections, work.train_rank), work.train_tokens + shape.max_tokens)
+        job = JobSize(adapter_floats(shape.projections, work.train_rank), work.train_tokens + shape.max_tokens)
         least, most = budget.needs(job, shape)
     # On a CPU the ranks draw on one memory, and on GPUs each has its own.
     together, sharers = (sum, shape.layout.size) if device == "cpu" else (max, 1)
@@ -67,7 +67,7 @@ def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
         fault = _fault(shape, work, sizes, pool, least, granted)
         room = capacity.plan(replace(options, max_num_seqs=sys.maxsize), shape).blocks - sizes.blocks + pool
         kv_shortfall, slots = (blocks - room) * block_bytes, sizes.adapter_slots
-    except TooLittle as error:
+    except InsufficientMemory as error:
         pool, room, fault, slots = 0, 0, error.cause, 1
         granted = (options.train_memory or 0) // sharers
         kv_shortfall = error.shortfall + (blocks - shape.blocks(work.tokens)) * block_bytes
@@ -87,7 +87,7 @@ def forecast(shape: Shape, options: EngineOptions, work: Workload) -> Forecast:
             held["kv_free"] = min(unused, share.layers * usage.page_size())
         held["adapters"] = 4 * work.adapters * adapter_floats(share.projections, _lora_rank(shape, options))
         if job:
-            planned = Budget.planned(job, shape, rank)
+            planned = TrainingBudget.planned(job, shape, rank)
             count = planned.recomputed(max(granted, least))
             held.update(planned.state)
             held["activations"] += planned.activations(count)
@@ -112,11 +112,11 @@ def usable(memory: int, peak: int, margin: int) -> int:
     return max(0, min(memory, peak + margin))
 
 
-def _lora_rank(shape: Shape, options: EngineOptions) -> int:
+def _lora_rank(shape: ModelShape, options: EngineOptions) -> int:
     return options.max_lora_rank or shape.max_lora_rank
 
 
-def _fault(shape: Shape, work: Workload, sizes: Capacity, pool: int, least: int, granted: int) -> str | None:
+def _fault(shape: ModelShape, work: Workload, sizes: Capacity, pool: int, least: int, granted: int) -> str | None:
     if granted < least:
         return f"the job needs {mib(least)} on a rank, and training would have {granted >> 20}MiB"
     if sizes.adapter_slots < work.adapters:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ltserve.host.usage import usage
 from ltserve.spec.errors import mib
-from ltserve.spec.memory import Bytes, KernelLog, Purpose, Reading
+from ltserve.spec.memory import Bytes, KernelLog, MemoryReading, Purpose
 
 PURPOSES: tuple[Purpose, ...] = get_args(Purpose)
 FRONT = "front"
@@ -24,7 +24,7 @@ class Ledger(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(
-        cls, rank: str, reading: Reading, *, in_use: int = 0, cached: int = 0, most: tuple[int, int] = (0, 0)
+        cls, rank: str, reading: MemoryReading, *, in_use: int = 0, cached: int = 0, most: tuple[int, int] = (0, 0)
     ) -> Self:
         """`most` has the peaks of the two before it. A block takes no memory until it is written."""
         held: Bytes = dict.fromkeys(PURPOSES, 0) | reading.held
@@ -47,11 +47,11 @@ class Account:
     def note(self, held: Bytes) -> None:
         self._peaks |= {purpose: max(size, self._peaks.get(purpose, 0)) for purpose, size in held.items()}
 
-    def read(self, held: Bytes) -> Reading:
+    def read(self, held: Bytes) -> MemoryReading:
         now = usage()
         held = held | {"runtime": self.runtime, "libraries": now.files, "communication": now.shared}
         self.note(held)
-        return Reading(held, dict(self._peaks), now.total, now.peak)
+        return MemoryReading(held, dict(self._peaks), now.total, now.peak)
 
 
 def breakdown(*parts: Bytes) -> str:

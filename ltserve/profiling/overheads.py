@@ -2,7 +2,7 @@
 
 from ltserve.host import accelerators
 from ltserve.profiling.budget import GAPS
-from ltserve.profiling.shape import Shape, token_bytes
+from ltserve.profiling.shape import ModelShape, token_bytes
 from ltserve.spec.memory import Bytes
 from ltserve.spec.training import MAX_RANK
 
@@ -17,11 +17,11 @@ MARGIN = 24 * MIB  # for each process
 SEAT_BYTES = 2 * MIB  # for a rank in a group
 
 
-def front(shape: Shape) -> Bytes:
+def front(shape: ModelShape) -> Bytes:
     return {"runtime": FRONT_RUNTIME + TOKENIZER_BYTES * shape.vocab_size, "libraries": FRONT_LIBRARIES}
 
 
-def worker(shape: Shape, rank: int, neighbours: int) -> Bytes:
+def worker(shape: ModelShape, rank: int, neighbours: int) -> Bytes:
     layout, device = shape.layout, shape.target.device
     groups = (layout.size > 1) + (layout.tp > 1) + 3 * (layout.pp > 1)
     return {
@@ -33,7 +33,7 @@ def worker(shape: Shape, rank: int, neighbours: int) -> Bytes:
     }
 
 
-def step(shape: Shape) -> int:
+def step(shape: ModelShape) -> int:
     """The tensors of the largest step: a block's at work, or logits with their log-probabilities and gathered parts."""
     block = max(token_bytes(share.projections) // max(1, share.layers) for share in shape.ranks)
     states = 4 * shape.width * (3 + shape.layout.tp)

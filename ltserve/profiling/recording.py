@@ -12,7 +12,7 @@ MOST_MOMENTS = 1000  # then every other one is dropped
 MOST_CALLS = 100_000
 
 
-class Moment(Struct, frozen=True):
+class TimelinePoint(Struct, frozen=True):
     time: float
     held: dict[str, Bytes]  # by process
 
@@ -49,7 +49,7 @@ class Recording(Struct):
     capacity: int = 0
     peak: int = 0  # the sum of the processes' own
     processes: dict[str, Process] = {}
-    timeline: list[Moment] = []
+    timeline: list[TimelinePoint] = []
 
 
 class Recorder:
@@ -71,7 +71,7 @@ class Recorder:
         recording.peak = sum(process.system_peak for process in recording.processes.values())
         if self._seen % self._stride == 0:
             held = {name: {p: size for p, size in ledger.held.items() if size} for name, ledger in ledgers.items()}
-            recording.timeline.append(Moment(time, held))
+            recording.timeline.append(TimelinePoint(time, held))
         self._seen += 1
         if len(recording.timeline) > MOST_MOMENTS:
             recording.timeline, self._stride = recording.timeline[::2], 2 * self._stride

@@ -36,12 +36,15 @@ class Report(Struct, frozen=True):
 
     def verdict(self) -> Iterator[str]:
         plan, measured = self.plan, self.measured
-        if plan and (spread := plan.workload.spread):
-            work, subject = plan.workload, "every weight" if plan.workload.full else f"rank {plan.workload.train_rank}"
+        if plan and (parallelism := plan.workload.parallelism):
+            work, trainable = (
+                plan.workload,
+                "every weight" if plan.workload.full else f"rank {plan.workload.train_rank}",
+            )
             yield (
-                f"{plan.model} in {plan.quant}, dp {spread.dp}, cp {spread.cp}, "
-                f"tp {plan.layout.tp}, pp {plan.layout.pp}, sharding {spread.shard or 'nothing'}: "
-                f"training {subject} on {work.train_tokens:,} tokens, recomputing {plan.recomputed} blocks"
+                f"{plan.model} in {plan.quant}, dp {parallelism.dp}, cp {parallelism.cp}, "
+                f"tp {plan.layout.tp}, pp {plan.layout.pp}, sharding {parallelism.shard or 'nothing'}: "
+                f"training {trainable} on {work.train_tokens:,} tokens, recomputing {plan.recomputed} blocks"
             )
         elif plan:
             work = plan.workload

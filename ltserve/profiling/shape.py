@@ -6,13 +6,13 @@ from typing import Self
 
 from msgspec import Struct, field
 
-from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK, Manifest, Native, Projection
+from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK, Manifest, NativeCode, Projection
 from ltserve.spec.layout import Layout
 from ltserve.spec.state import blocks_held
 from ltserve.spec.target import CPU, Target
 
 
-class Share(Struct, frozen=True):
+class RankShape(Struct, frozen=True):
     """One rank's."""
 
     weight_bytes: int
@@ -21,12 +21,12 @@ class Share(Struct, frozen=True):
     projections: list[Projection]
 
 
-class Shape(Struct, frozen=True):
+class ModelShape(Struct, frozen=True):
     name: str
     quant: str
     kv_dtype: str
     layout: Layout
-    ranks: list[Share]
+    ranks: list[RankShape]
     projections: list[Projection]  # of the whole
     width: int
     vocab_size: int
@@ -39,14 +39,14 @@ class Shape(Struct, frozen=True):
     windows: list[int] = field(default_factory=lambda: [0])  # of each cache group
 
     @classmethod
-    def of(cls, manifest: Manifest, native: Native) -> Self:
+    def of(cls, manifest: Manifest, native: NativeCode) -> Self:
         return cls(
             manifest.name,
             manifest.quant,
             manifest.kv_dtype,
             manifest.layout,
             [
-                Share(rank.weight_bytes, rank.block_bytes, len(rank.cache.states), rank.projections)
+                RankShape(rank.weight_bytes, rank.block_bytes, len(rank.cache.states), rank.projections)
                 for rank in native.ranks
             ],
             native.projections,

@@ -28,7 +28,7 @@ E4M3_MAX, FP4_MAX = 448.0, 6.0
 _FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
-class Format(ABC):
+class WeightFormat(ABC):
     block_columns: ClassVar[int | None] = None  # that share a scale; None is the whole row
     codes_in_element: ClassVar[int] = 1
 
@@ -77,7 +77,7 @@ class Format(ABC):
         return all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
-class SixteenBit(Format):
+class SixteenBit(WeightFormat):
     """A matrix that is not quantized: each value is a 16-bit float, and there are no scales."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -97,7 +97,7 @@ class SixteenBit(Format):
         return None, None
 
 
-class Scaled(Format):
+class ScaledFormat(WeightFormat):
     """A format that values can be rounded to."""
 
     block_rows: ClassVar[int] = 1
@@ -132,7 +132,7 @@ class Scaled(Format):
         return stored[SCALES], stored[FACTOR].expand(len(stored[CODES])) if FACTOR in stored else None
 
 
-class Int8(Scaled):
+class Int8(ScaledFormat):
     block_columns = 32
 
     def layout(self, shape: Shape) -> Layout:
@@ -148,7 +148,7 @@ class Int8(Scaled):
         return {CODES: elements.to(torch.int8), SCALES: scales.half()}
 
 
-class Fp8(Scaled):
+class Fp8(ScaledFormat):
     def layout(self, shape: Shape) -> Layout:
         return {CODES: (E4M3, shape), SCALES: (torch.float32, self.grid(shape))}
 
@@ -173,7 +173,7 @@ class Fp8Block(Fp8):
         return stored[SCALES].repeat_interleave(self.block_rows, 0)[: len(stored[CODES])], None
 
 
-class Fp4(Scaled):
+class Fp4(ScaledFormat):
     """E2M1, two to a byte, the first in its low half."""
 
     codes_in_element = 2
@@ -240,7 +240,7 @@ class Mxfp4(Fp4):
         return suffix != SCALES or bool(tensor.max() < 255)
 
 
-FORMATS: dict[str, Format] = {
+FORMATS: dict[str, WeightFormat] = {
     "bf16": SixteenBit(torch.bfloat16),
     "f16": SixteenBit(torch.float16),
     "fp8": Fp8(),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ltserve.quant.formats import FACTOR, Scaled
+from ltserve.quant.formats import FACTOR, ScaledFormat
 
 _SLAB_VALUES = 1 << 18  # rounded at a time, so that the float32 copies stay in cache and small beside the matrix
 _GPU_SLAB_VALUES = 1 << 26  # enough to repay a launch
@@ -14,7 +14,7 @@ _DAMPING = 0.01
 _BATCH_COLUMNS = 64
 
 
-def quantize(weight: Tensor, format: Scaled, moments: Tensor | None = None) -> dict[str, Tensor]:
+def quantize(weight: Tensor, format: ScaledFormat, moments: Tensor | None = None) -> dict[str, Tensor]:
     """`moments` are the inputs' second moments. Given each input's own, the scales suit the large inputs. Given the
     whole matrix of them, the rounding does too. The work is done where `weight` lies.
     """
@@ -37,7 +37,7 @@ def quantize(weight: Tensor, format: Scaled, moments: Tensor | None = None) -> d
     return stored if factor is None else stored | {FACTOR: factor}
 
 
-def _search(values: Tensor, format: Scaled, importance: Tensor | None) -> Tensor:
+def _search(values: Tensor, format: ScaledFormat, importance: Tensor | None) -> Tensor:
     """Each block's scale: the candidate with the least squared error, weighted by each column's `importance`."""
     down, across = format.grid(values.shape)
     height, width = format.block_rows, format.block_columns or values.shape[1]
@@ -56,7 +56,7 @@ def _search(values: Tensor, format: Scaled, importance: Tensor | None) -> Tensor
     return best.view(down, across)
 
 
-def _compensate(values: Tensor, scales: Tensor, format: Scaled, hessian: Tensor) -> Tensor:
+def _compensate(values: Tensor, scales: Tensor, format: ScaledFormat, hessian: Tensor) -> Tensor:
     """GPTQ (Frantar et al., 2022): each column's rounding error is pushed onto the columns not yet rounded.
 
     The scales are fixed beforehand, which leaves the order free: the columns with the largest inputs go first.

@@ -56,7 +56,7 @@ class Scheme:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class QuantizationConfig:
     """A checkpoint's `quantization_config`."""
 
     rules: dict[str, list[Scheme]]  # by target; several where tools write one config and name their tensors differently
@@ -68,7 +68,7 @@ class Recipe:
         return next((self.rules[target] for target in ranked if _matches(target, module)), [])
 
 
-def read_recipe(config: Mapping[str, Any] | None, modelopt_file: Mapping[str, Any] | None) -> Recipe | None:
+def read_recipe(config: Mapping[str, Any] | None, modelopt_file: Mapping[str, Any] | None) -> QuantizationConfig | None:
     """From `quantization_config`, and from ModelOpt's `hf_quant_config.json`, which older exports have alone."""
     if config is None and modelopt_file is None:
         return None
@@ -93,7 +93,7 @@ class _Fp8(msgspec.Struct):
     kv_cache_scheme: Any = None
     transform_config: Any = None
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> QuantizationConfig:
         if self.fmt != "e4m3":
             raise _unsupported(f"fmt {self.fmt!r}")
         if self.transform_config:
@@ -110,7 +110,7 @@ class _Fp8(msgspec.Struct):
                 schemes = [block, autofp8]
             case other:
                 raise _unsupported(f"weight_block_size {other}")
-        return Recipe({"Linear": schemes}, bool(self.kv_cache_scheme))
+        return QuantizationConfig({"Linear": schemes}, bool(self.kv_cache_scheme))
 
 
 class _ModelOptFile(msgspec.Struct):
@@ -124,7 +124,7 @@ class _ModelOpt(msgspec.Struct):
     kv_cache_quant_algo: str | None = None
     kv_cache_scheme: Any = None
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> QuantizationConfig:
         if self.quant_algo == "FP8":
             scheme = Scheme("fp8", per_tensor=True, unneeded=("input_scale",))
         elif self.quant_algo in ("NVFP4", "W4A16_NVFP4"):
@@ -134,7 +134,7 @@ class _ModelOpt(msgspec.Struct):
             scheme = Scheme("nvfp4", factor="weight_scale_2", unneeded=("input_scale",))
         else:
             raise _unsupported(f"quant_algo {self.quant_algo!r}")
-        return Recipe({"Linear": [scheme]}, bool(self.kv_cache_quant_algo or self.kv_cache_scheme))
+        return QuantizationConfig({"Linear": [scheme]}, bool(self.kv_cache_quant_algo or self.kv_cache_scheme))
 
 
 class _Rounding(msgspec.Struct):
@@ -176,14 +176,14 @@ class _CompressedTensors(msgspec.Struct):
     sparsity_config: dict[str, Any] | None = None
     moe_sparsity_config: Any = None
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> QuantizationConfig:
         if self.transform_config:
             raise _unsupported("a transform_config")
         if (self.sparsity_config or {}).get("format", "dense") != "dense" or self.moe_sparsity_config:
             raise _unsupported("a sparsity_config")
         groups = (group for group in self.config_groups.values() if group.weights)
         rules = {target: [group.scheme()] for group in groups for target in group.targets}
-        return Recipe(rules, self.kv_cache_scheme is not None)
+        return QuantizationConfig(rules, self.kv_cache_scheme is not None)
 
 
 _CLASSES = ("Linear", "Embedding")

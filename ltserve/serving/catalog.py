@@ -10,23 +10,23 @@ from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
 from ltserve.engine.runtimes import Runtime
+from ltserve.monitoring import request_context
 from ltserve.package.reader import Package
-from ltserve.serving import caller
-from ltserve.serving.data.records import Model
-from ltserve.serving.data.store import Store
-from ltserve.serving.embedder import Embedder
+from ltserve.serving.adapters.catalog import AdapterCatalog
+from ltserve.serving.generation.embedder import Embedder
+from ltserve.serving.generation.language import LanguageService, fingerprint
+from ltserve.serving.generation.offload import Offload
+from ltserve.serving.generation.params import TokenizeParams
+from ltserve.serving.generation.predictor import VERSION, Predictor
 from ltserve.serving.monitor import Monitor
-from ltserve.serving.offload import Offload
-from ltserve.serving.params import TokenizeParams
-from ltserve.serving.predictor import VERSION, Predictor
-from ltserve.serving.service import Service, fingerprint
-from ltserve.serving.tuning.library import Library
-from ltserve.serving.workspace import Workspace
+from ltserve.serving.storage.records import AdapterRecord
+from ltserve.serving.storage.store import DataStore
+from ltserve.serving.workspace.workspace import Workspace
 from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, some
 from ltserve.spec.options import ServerOptions
 from ltserve.text.model import TemplateChoice
 
-Served = Service | Embedder | Predictor
+Served = LanguageService | Embedder | Predictor
 S = TypeVar("S", bound=Served)
 Card = dict[str, Any]
 
@@ -48,7 +48,7 @@ class Catalog:
         self,
         runtimes: Sequence[Runtime],
         sources: Sequence[str],
-        open_store: Callable[[str], Store],
+        open_store: Callable[[str], DataStore],
         template: TemplateChoice,
         options: ServerOptions,
     ) -> None:
@@ -69,10 +69,10 @@ class Catalog:
                     else Predictor(name, runtime, offload)
                 )
             elif self.workspace:
-                self.models[name] = Service(name, runtime, offload, None, TemplateChoice())
+                self.models[name] = LanguageService(name, runtime, offload, None, TemplateChoice())
             else:
-                library = Library(store := open_store(runtime.manifest.weights_digest), runtime, name, options)
-                service = Service(name, runtime, offload, library, template)
+                library = AdapterCatalog(store := open_store(runtime.manifest.weights_digest), runtime, name, options)
+                service = LanguageService(name, runtime, offload, library, template)
                 self.models[name], self.workspace = service, Workspace(service, store, library, options)
         self._tuned = self.workspace.service if self.workspace else None
         if not self._tuned and (options.adapters or options.adapter_dir or options.chat_template):
@@ -99,7 +99,7 @@ class Catalog:
         """Without a name, the first model of those kinds."""
         for model in [self.named(name)] if name else self.models.values():
             if isinstance(model, kinds):
-                caller.current().model = name or model.name
+                request_context.current().model = name or model.name
                 return model
         if name:
             raise InvalidRequest(f"The model {name!r} is {_USES[model.kind]}", param="model")
@@ -114,7 +114,7 @@ class Catalog:
     async def tokenize(self, params: TokenizeParams) -> dict[str, Any]:
         """Without a name, a language model comes before an encoder."""
         name = params.model or (self._tuned.name if self._tuned else None)
-        kinds: tuple[type[Service | Embedder], ...] = Service, Embedder
+        kinds: tuple[type[LanguageService | Embedder], ...] = LanguageService, Embedder
         ids = await (model := self.find(name, *kinds)).tokenize(params)
         pieces = list(map(model.piece, ids)) if params.return_token_strs else None
         return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": pieces}
@@ -138,7 +138,7 @@ class Catalog:
             "system_fingerprint": fingerprint(model.engine.package.digest),
         }
 
-    def adapter_card(self, adapter: Model) -> Card:
+    def adapter_card(self, adapter: AdapterRecord) -> Card:
         assert self._tuned
         own = {"id": adapter.id, "created": adapter.created_at, "system_fingerprint": self._tuned.fingerprint(adapter)}
         if adapter.canary:

@@ -9,8 +9,8 @@ from ltserve.engine.runtimes import Runtime
 from ltserve.host.mounts import Mount
 from ltserve.host.tasks import race
 from ltserve.serving.catalog import Catalog
-from ltserve.serving.data import folders
-from ltserve.serving.data.store import Store
+from ltserve.serving.storage import folders
+from ltserve.serving.storage.store import DataStore
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import ServerOptions
 from ltserve.text.model import TemplateChoice
@@ -28,14 +28,14 @@ class Hosting:
         self._template = TemplateChoice.read(options.chat_template, options.template_date)
         if (shared := options.adapter_dir) and not Mount(shared).call(shared.is_dir):
             raise LtserveError(f"--adapter-dir {shared} is not a folder")
-        self._store = Store(options.data_dir, options.max_disk) if options.data_dir else None
+        self._store = DataStore(options.data_dir, options.max_disk) if options.data_dir else None
 
     async def run(
         self, runtimes: Sequence[Runtime], on_open: Callable[[Catalog], None], on_ready: Callable[[Catalog], None]
     ) -> None:
         """Until cancelled, or until a model cannot be served. Once it is open, requests queue for the workers."""
 
-        def open_store(base_digest: str) -> Store:
+        def open_store(base_digest: str) -> DataStore:
             if self._temporary:
                 return clean_up.enter_context(folders.temporary_store())
             store = self._store or folders.default_store(base_digest, self._options.max_disk)

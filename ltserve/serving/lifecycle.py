@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ltserve.serving.catalog import Catalog, no_model
-from ltserve.serving.service import Service
-from ltserve.serving.workspace import Workspace
+from ltserve.serving.generation.language import LanguageService
+from ltserve.serving.workspace.workspace import Workspace
 from ltserve.spec.errors import Unavailable
 
 
@@ -27,7 +27,7 @@ class Lifecycle:
     @property
     def workspace(self) -> Workspace:
         if not self.catalog.workspace:
-            raise no_model(Service.kind)
+            raise no_model(LanguageService.kind)
         return self.catalog.workspace
 
     def open(self, catalog: Catalog) -> None:

@@ -8,11 +8,12 @@ from typing import get_args
 
 from ltserve.engine.runtimes import Runtime
 from ltserve.host import allocator, limits
-from ltserve.profiling import exposition, gpus, snapshot
+from ltserve.monitoring import exposition
+from ltserve.profiling import gpus, snapshot
 from ltserve.profiling.ledger import FRONT, Account, Ledger
 from ltserve.profiling.snapshot import ModelSnapshot, Snapshot
-from ltserve.serving.data.records import Status
-from ltserve.serving.workspace import Workspace
+from ltserve.serving.storage.records import Status
+from ltserve.serving.workspace.workspace import Workspace
 
 FRESH_SECONDS = 0.25  # `/metrics` needs no key, and a reading takes a worker's time
 

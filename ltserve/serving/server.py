@@ -14,16 +14,16 @@ import uvloop
 
 from ltserve.engine.runtimes import Runtime
 from ltserve.host.tasks import race
+from ltserve.monitoring.request_log import RequestLog
 from ltserve.serving.access import Keys
 from ltserve.serving.batches.runner import BatchRunner
 from ltserve.serving.catalog import Catalog
 from ltserve.serving.grpc import transport as grpc
 from ltserve.serving.hosting import Hosting
-from ltserve.serving.http import answers
+from ltserve.serving.http import generation
 from ltserve.serving.http import transport as http
 from ltserve.serving.http.app import create_app
 from ltserve.serving.http.origins import OriginPolicy
-from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.tls import Certificate
 from ltserve.spec.errors import LtserveError
@@ -47,7 +47,7 @@ class _Server:
         self._certificate = Certificate(options.ssl_certfile, options.ssl_keyfile) if options.ssl_certfile else None
         self._keys = Keys(options.api_key, options.admin_key)
         self._origins = OriginPolicy(options, keyless=not self._keys.required, address=listener.getsockname()[0])
-        self._journal = Journal(logged=options.log_requests, otlp_endpoint=options.otlp_traces_endpoint)
+        self._request_log = RequestLog(logged=options.log_requests, otlp_endpoint=options.otlp_traces_endpoint)
         self._hosting = Hosting(sources, options)
         self._listener, self._grpc_port = listener, options.grpc_port
         self._lifecycle, self._drain_seconds = Lifecycle(), options.drain_timeout
@@ -58,7 +58,7 @@ class _Server:
             asyncio.get_running_loop().add_signal_handler(number, signals.release)
         host, port = self._listener.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host
-        shared = self._lifecycle, self._keys, self._journal
+        shared = self._lifecycle, self._keys, self._request_log
         # The engines stop first, so that the requests they fail can still tell their clients.
         async with (
             http.listening(create_app(*shared, self._origins), self._listener, self._certificate),
@@ -73,7 +73,7 @@ class _Server:
         async def once_ready() -> None:
             log.info("Serving %s at %s", ", ".join((catalog := await ready).models), address)
             if kept := catalog.workspace:
-                answer = partial(answers.answer_line, self._lifecycle)
+                answer = partial(generation.answer_line, self._lifecycle)
                 await BatchRunner(kept.batches, kept.files, answer, kept.service.engine.max_sequences).run()
             await asyncio.Event().wait()
 

@@ -12,7 +12,7 @@ from ltserve.spec.step import WorkerSpec
 
 GREETING_BYTES = 4096  # the most that is read from a peer before it has proved itself
 GREETING_SECONDS = 5
-PULSE_SECONDS, SILENCE_SECONDS = 1, 6
+HEARTBEAT_SECONDS, SILENCE_SECONDS = 1, 6
 
 
 class Challenge(Struct, frozen=True, array_like=True, tag=True):
@@ -46,14 +46,14 @@ class Activity(Struct, frozen=True, array_like=True):
     state: Literal["running", "stopped", "disk", "blocked"] = "running"
 
 
-class Pulse(Struct, frozen=True, array_like=True, tag=True):
+class Heartbeat(Struct, frozen=True, array_like=True, tag=True):
     """The front process answers each, so that either side notices a cut link."""
 
     activity: list[Activity]
     fault: str | None  # of a training order that only some of its ranks have answered
 
 
-class Dismissal(Struct, frozen=True, array_like=True, tag=True):
+class Shutdown(Struct, frozen=True, array_like=True, tag=True):
     fault: str | None = None
 
 

@@ -32,7 +32,7 @@ class Layout(Struct, frozen=True):
         return self.size - self.tp
 
 
-class Spread(Struct, frozen=True):
+class DataParallelism(Struct, frozen=True):
     """How a job shares its work among copies of a layout."""
 
     dp: int = 1  # lanes, each with examples of its own

@@ -23,7 +23,7 @@ Purpose = Literal[
 Bytes = dict[Purpose, int]
 
 
-class Measure(Struct, frozen=True, array_like=True, tag=True):
+class MeasureMemory(Struct, frozen=True, array_like=True, tag=True):
     kernels: bool  # report the calls since the last such question, and record until the next
 
 
@@ -41,7 +41,7 @@ class KernelLog(Struct, frozen=True):
     latest: list[KernelCall]
 
 
-class Reading(Struct, frozen=True):
+class MemoryReading(Struct, frozen=True):
     """Of one process. A worker cannot tell what its KV blocks hold, so it calls them all free."""
 
     held: Bytes
@@ -54,13 +54,13 @@ class Reading(Struct, frozen=True):
     expert_load: dict[int, list[int]] = {}  # by layer, the tokens that each expert has served
 
 
-class Readings(Struct, frozen=True, array_like=True, tag=True):
-    ranks: list[Reading]
+class MemoryReadings(Struct, frozen=True, array_like=True, tag=True):
+    ranks: list[MemoryReading]
 
 
 class OutOfMemory(Struct, frozen=True, array_like=True, tag=True):
     """A worker's last words: its peers may be in the middle of an exchange, so all start anew."""
 
     rank: int
-    reading: Reading
+    reading: MemoryReading
     in_step: bool  # or else in a job

@@ -20,7 +20,7 @@ PENDING = -1
 """Stands for the token that the previous step sampled for the same sequence, so that steps can be sent ahead."""
 
 
-class Draw(Struct, frozen=True, array_like=True):
+class SampleRequest(Struct, frozen=True, array_like=True):
     """Sample the token that follows a chunk.
 
     If its last `draft` tokens are guesses, sample before each of them too, and keep the samples up to the first that
@@ -64,12 +64,12 @@ class Chunk(Struct, frozen=True, array_like=True):
     start: int  # position of the first token
     tokens: list[int]  # the last may be PENDING
     tables: list[BlockTable]  # one for each cache group, with every position that these tokens read or write
-    draw: Draw | None = None
+    draw: SampleRequest | None = None
     scoring: Scoring | None = None
     adapter: Adapter | None = None
 
 
-class Move(Struct, frozen=True, array_like=True):
+class BlockCopy(Struct, frozen=True, array_like=True):
     """Copy a KV block to a place in the host's pool, or back."""
 
     block: int
@@ -77,15 +77,15 @@ class Move(Struct, frozen=True, array_like=True):
     to_host: bool
 
 
-class Paging(Struct, frozen=True, array_like=True):
-    moves: list[Move]  # in order
+class PagingPlan(Struct, frozen=True, array_like=True):
+    moves: list[BlockCopy]  # in order
     blocks: int  # those from here on are then unused, and their memory goes back to the system
 
 
 class StepPlan(Struct, frozen=True, array_like=True, tag=True):
     number: int
     chunks: list[Chunk]  # there may be none beside `paging`, which comes first
-    paging: Paging | None = None
+    paging: PagingPlan | None = None
 
 
 class Masks(Struct, frozen=True, array_like=True, tag=True):
@@ -108,13 +108,13 @@ class StepResult(Struct, frozen=True, array_like=True, tag=True):
     faults: dict[int, str] = {}  # the chunks whose adapters could not be loaded; their results and KV mean nothing
 
 
-class Place(Struct, frozen=True):
+class RankPlacement(Struct, frozen=True):
     """Where a worker stands among the ranks."""
 
     neighbours: tuple[int, int] = (0, 1)  # the first and the end of those on its host
     rank: int = 0
     shared_fd: int = -1  # their memory
-    meeting_fd: int = -1  # a file for them to find each other through, if there is no `store`
+    rendezvous_fd: int = -1  # a file for them to find each other through, if there is no `store`
     address: str = ""  # these three are for several hosts: its own, and that of the store that rank 0 keeps
     store: tuple[str, int] | None = None
     store_fd: int | None = None
@@ -141,7 +141,7 @@ class WorkerSpec(Struct, frozen=True):
     table_width: int = 1
     gpu_bytes: int | None = None  # that torch may take, if there is a promise to keep
     precision: Precision = "auto"
-    place: Place = Place()
+    place: RankPlacement = RankPlacement()
 
 
 class Ready(Struct, frozen=True, array_like=True, tag=True):
@@ -150,7 +150,7 @@ class Ready(Struct, frozen=True, array_like=True, tag=True):
     runtime: int = 0  # bytes, of the rank with the most
 
 
-class Refusal(Struct, frozen=True, array_like=True, tag=True):
+class FatalError(Struct, frozen=True, array_like=True, tag=True):
     """The child cannot do its job, and starting it again would not help."""
 
     message: str

@@ -44,7 +44,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     allow_empty_answers: bool | None = None
 
 
-class Rewards(Struct, frozen=True):
+class GrpoSettings(Struct, frozen=True):
     """GRPO's settings."""
 
     function: str  # a digest of its file, and its name
@@ -78,7 +78,7 @@ class Recipe(Struct, frozen=True):
     early_stopping_patience: int  # 0 never stops early
     router_aux_loss_coef: float = 0
     full: bool = False  # every weight trains, and there is no adapter
-    rewards: Rewards | None = None
+    rewards: GrpoSettings | None = None
 
 
 class Row(Struct, frozen=True, array_like=True):
@@ -96,7 +96,7 @@ class Row(Struct, frozen=True, array_like=True):
         return len(self.tokens) - 1 - self.shared
 
 
-class Begin(Struct, frozen=True, array_like=True, tag=True):
+class BeginJob(Struct, frozen=True, array_like=True, tag=True):
     recipe: Recipe
     start: Adapter | None  # also DPO's reference
     state: str | None  # a file that SaveState wrote
@@ -105,7 +105,7 @@ class Begin(Struct, frozen=True, array_like=True, tag=True):
     memory: int = 0  # for each rank
 
 
-class Feed(Struct, frozen=True, array_like=True, tag=True):
+class ForwardBackward(Struct, frozen=True, array_like=True, tag=True):
     """Add `weight` times the gradient of the rows' summed loss. In DPO, rows come in pairs, the preferred first."""
 
     packs: list[list[Row]]  # several keep a pipeline's stages busy
@@ -115,7 +115,7 @@ class Feed(Struct, frozen=True, array_like=True, tag=True):
     tokens: int = 0  # in the largest pack of any rank that must recompute the same blocks as this one
 
 
-class Update(Struct, frozen=True, array_like=True, tag=True):
+class OptimizerStep(Struct, frozen=True, array_like=True, tag=True):
     step: int  # from 1
     learning_rate: float
 
@@ -131,19 +131,19 @@ class SaveResult(Struct, frozen=True, array_like=True, tag=True):
     record: str  # JSON
 
 
-class End(Struct, frozen=True, array_like=True, tag=True):
+class EndJob(Struct, frozen=True, array_like=True, tag=True):
     pass
 
 
-Order = Begin | Feed | Update | SaveState | SaveResult | End
+TrainCommand = BeginJob | ForwardBackward | OptimizerStep | SaveState | SaveResult | EndJob
 
 
-class Outcome(Struct, frozen=True, array_like=True, tag=True):
+class TrainResult(Struct, frozen=True, array_like=True, tag=True):
     fault: str | None = None  # the job cannot go on
     orphaned: bool = False  # this worker never began the job: it has replaced the one that did
     loss: float = 0  # summed
     right: int = 0  # labels that were the likeliest token, or pairs whose preferred answer was the likelier
     gradient_norm: float = 0  # before clipping
     note: str = ""  # for the user
-    needs: int = 0  # bytes for each rank, if the fault is that `Begin` gave too few
+    needs: int = 0  # bytes for each rank, if the fault is that `BeginJob` gave too few
     drift: float = 0  # in GRPO, how far any label's importance ratio is from one

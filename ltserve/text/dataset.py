@@ -12,13 +12,13 @@ import msgspec
 
 from ltserve.spec.errors import LtserveError, some
 from ltserve.spec.training import Method
-from ltserve.text.examples import Chat, Labelled, Labeller, Pair, Preference, Question
+from ltserve.text.examples import Chat, LabelledSequence, Labeller, Pair, Preference, Question
 
 MAX_FILE_BYTES = 512 << 20
 MAX_LINE_CHARACTERS = 2 << 20
 SHOWN_FAULTS = 20
 
-Example = list[Labelled]
+Example = list[LabelledSequence]
 """One line: a chat's sequences, or a preference's two, the preferred first."""
 
 _SHAPES: dict[type[Chat | Pair | Preference], set[str]] = {
@@ -34,14 +34,14 @@ _LACKS = {
 
 
 @dataclass(frozen=True)
-class Line:
+class DataLine:
     number: int
     fields: dict[str, Any]  # as written, unknown keys included
     parsed: Chat | Pair | Preference
 
 
 @dataclass(frozen=True)
-class Rules:
+class DataRules:
     """What a file may hold."""
 
     max_length: int
@@ -80,7 +80,7 @@ class Dataset:
         if self.ignored_keys:
             yield f"these keys were ignored: {some([ascii(key) for key in self.ignored_keys])}"
 
-    def add(self, number: int, sequences: list[Labelled]) -> None:
+    def add(self, number: int, sequences: list[LabelledSequence]) -> None:
         # A chat's later answers teach nothing wrong if they are cut away whole.
         answers = [answer for sequence in sequences for answer in sequence.answers]
         begun = [answer for answer in answers if answer.start < self.max_length] or answers[:1]
@@ -98,7 +98,7 @@ class Dataset:
 
 
 def read(
-    path: Path, title: str, labeller: Labeller, method: Method | None, rules: Rules, stop: threading.Event
+    path: Path, title: str, labeller: Labeller, method: Method | None, rules: DataRules, stop: threading.Event
 ) -> Dataset:
     """`title` is what messages call the file."""
     dataset, max_length = Dataset(method, rules.max_length), rules.max_length
@@ -110,7 +110,7 @@ def read(
                 "shorten it, or set max_length to have such examples cut"
             )
 
-    def take(line: Line) -> None:
+    def take(line: DataLine) -> None:
         needed: Method = "dpo" if isinstance(line.parsed, Preference) else "supervised"
         dataset.method = dataset.method or needed
         if needed != dataset.method:
@@ -151,7 +151,7 @@ def read(
     return dataset
 
 
-def scan(path: Path, title: str, take: Callable[[Line], None], stop: threading.Event | None = None) -> str:
+def scan(path: Path, title: str, take: Callable[[DataLine], None], stop: threading.Event | None = None) -> str:
     """Hands each line to `take`, whose errors count as that line's faults, and gives the hash of the contents."""
     return _scan(path, title, lambda number, fields: take(_parse(number, fields)), stop)
 
@@ -178,14 +178,14 @@ def _scan(path: Path, title: str, take: Callable[[int, dict[str, Any]], None], s
     return contents.hexdigest()
 
 
-def _parse(number: int, fields: dict[str, Any]) -> Line:
+def _parse(number: int, fields: dict[str, Any]) -> DataLine:
     shapes = [shape for shape, keys in _SHAPES.items() if keys & fields.keys()]
     if len(shapes) != 1:
         raise LtserveError(
             "it needs exactly one of: `messages`; `prompt` and `completion`; "
             "or `input`, `preferred_output` and `non_preferred_output`"
         )
-    return Line(number, fields, msgspec.convert(fields, shapes[0]))
+    return DataLine(number, fields, msgspec.convert(fields, shapes[0]))
 
 
 def _decode(line: str, take: Callable[[dict[str, Any]], None]) -> None:

@@ -47,7 +47,7 @@ class Preference(Struct, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Labelled:
+class LabelledSequence:
     """It ends with a label, unless it has none."""
 
     tokens: "array[int]"
@@ -61,11 +61,11 @@ class Labelled:
         runs = (list(run) for _, run in groupby(enumerate(self.labels), lambda pair: pair[1] - pair[0]))
         return [range(run[0][1], run[-1][1] + 1) for run in runs]
 
-    def cut(self, length: int) -> "Labelled":
+    def cut(self, length: int) -> "LabelledSequence":
         if len(self.tokens) <= length:
             return self
         labels = array("i", (label for label in self.labels if label < length))
-        return Labelled(self.tokens[: labels[-1] + 1 if labels else 0], labels)
+        return LabelledSequence(self.tokens[: labels[-1] + 1 if labels else 0], labels)
 
 
 class Labeller:
@@ -77,7 +77,7 @@ class Labeller:
         named = tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))
         self._eos = named if named in eos_ids else min(eos_ids, default=None)
 
-    def label(self, line: Chat | Pair | Preference) -> list[Labelled]:
+    def label(self, line: Chat | Pair | Preference) -> list[LabelledSequence]:
         match line:
             case Pair():
                 return [self._continuation(line.prompt, line.completion, raw=True)]
@@ -102,7 +102,7 @@ class Labeller:
         )
         return any(not (answer.tool_calls or answer.for_template()["content"].strip()) for answer in answers)
 
-    def ask(self, line: Chat | Question) -> Labelled:
+    def ask(self, line: Chat | Question) -> LabelledSequence:
         """The prompt alone. A chat's last answer, if it has one, is there for the reward to compare with."""
         ids = []
         if isinstance(line, Question):
@@ -112,25 +112,25 @@ class Labeller:
             ids = self._encode(self._render(line, history, prompting=True), add_special_tokens=False)
         if not ids:
             raise LtserveError("the prompt is empty; it needs at least one token")
-        return Labelled(array("i", ids), array("i"))
+        return LabelledSequence(array("i", ids), array("i"))
 
-    def _chat(self, chat: Chat) -> list[Labelled]:
+    def _chat(self, chat: Chat) -> list[LabelledSequence]:
         """Each answer follows its own prompt. They are one sequence unless the template rewrites history."""
         if misplaced := [turn.role for turn in chat.messages if turn.weight is not None and turn.role != "assistant"]:
             raise LtserveError(f"`weight` belongs on assistant messages, not on a {misplaced[0]} message")
         if all(turn.role != "assistant" for turn in chat.messages):
             raise LtserveError("it has no assistant message, so there is nothing to learn")
         declarations(chat.tools or [])
-        sequences: list[Labelled] = []
+        sequences: list[LabelledSequence] = []
         for i, turn in enumerate(chat.messages):
             if turn.role == "assistant" and turn.weight != 0:
                 latest = self._answer(chat, chat.messages[:i], turn)
                 if sequences and latest.tokens[: len(sequences[-1].tokens)] == sequences[-1].tokens:
-                    latest = Labelled(latest.tokens, sequences.pop().labels + latest.labels)
+                    latest = LabelledSequence(latest.tokens, sequences.pop().labels + latest.labels)
                 sequences.append(latest)
         return sequences
 
-    def _answer(self, chat: Chat, history: Sequence[Message], answer: Message) -> Labelled:
+    def _answer(self, chat: Chat, history: Sequence[Message], answer: Message) -> LabelledSequence:
         if answer.content is None and not answer.tool_calls:
             raise LtserveError("an assistant message needs `content` or `tool_calls`")
         prompt, whole = self._render(chat, history, prompting=True), self._render(chat, [*history, answer])
@@ -155,7 +155,7 @@ class Labeller:
             messages, add_generation_prompt=prompting, variables=chat.chat_template_kwargs, tools=chat.tools or None
         )
 
-    def _continuation(self, prompt: str, text: str, *, raw: bool) -> Labelled:
+    def _continuation(self, prompt: str, text: str, *, raw: bool) -> LabelledSequence:
         """`text` up to its end marker, which is added if it has none. A `raw` prompt has had no template."""
         if not (ids := self._encode(prompt, add_special_tokens=raw)):
             raise LtserveError("the prompt is empty; it needs at least one token")
@@ -172,7 +172,7 @@ class Labeller:
             answer = answer[: ends[0] + 1]
         elif self._eos is not None:
             answer.append(self._eos)
-        return Labelled(array("i", ids + answer), array("i", range(len(ids), len(ids) + len(answer))))
+        return LabelledSequence(array("i", ids + answer), array("i", range(len(ids), len(ids) + len(answer))))
 
     def _spelling(self, ids: list[int]) -> bytes:
         return b"".join(map(self._tokenizer.token_bytes, ids))

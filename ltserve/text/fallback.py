@@ -8,7 +8,7 @@ Adapters are tuned on the text that these preludes produce, so that text must ne
 
 import json
 
-from ltserve.text.tools import HERMES, Convention
+from ltserve.text.tools import HERMES, ToolFormat
 
 USES_TOOLS = (
     "(tools or messages | selectattr('role', 'eq', 'tool') | list"
@@ -70,13 +70,13 @@ _TOOLS_AS_TEXT = """\
 """
 
 
-def calls_as_text(convention: Convention) -> str:
+def calls_as_text(tool_format: ToolFormat) -> str:
     """A prelude that writes each assistant turn's calls into its content."""
     pieces = {
-        "OPENING": convention.marker + convention.opening,
-        "MIDDLE": convention.middle,
-        "BETWEEN": convention.between or "",
-        "CLOSING": convention.closing,
+        "OPENING": tool_format.marker + tool_format.opening,
+        "MIDDLE": tool_format.middle,
+        "BETWEEN": tool_format.between or "",
+        "CLOSING": tool_format.closing,
     }
     prelude = _CALLS_AS_TEXT
     for name, text in pieces.items():

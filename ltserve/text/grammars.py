@@ -8,30 +8,30 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ltserve.spec.errors import InvalidRequest
-from ltserve.text.messages import Declaration
-from ltserve.text.reading import Manner
+from ltserve.text.messages import FunctionDeclaration
+from ltserve.text.reply_parser import ReplyFormat
 from ltserve.text.schemas import schema_text
-from ltserve.text.tools import AFTER_THOUGHT, END_THINK, MARKS, MISTRAL, PYTHON_TAG, THINK, Convention
+from ltserve.text.tools import AFTER_THOUGHT, END_THINK, MARKS, MISTRAL, PYTHON_TAG, THINK, ToolFormat
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 
 
-class Format(Struct, frozen=True):
+class OutputFormat(Struct, frozen=True):
     kind: Kind
     text: str
     param: str  # that asked for it
 
 
-class Calls(Struct, frozen=True):
-    functions: list[Declaration]
+class CallConstraint(Struct, frozen=True):
+    functions: list[FunctionDeclaration]
     forced: bool
     several: bool
 
 
-class Source(Struct, frozen=True):
+class GrammarSource(Struct, frozen=True):
     """`lark` may name the format as `@answer`. Without it, the format is the whole reply."""
 
-    format: Format | None
+    format: OutputFormat | None
     lark: str | None
 
     @property
@@ -39,10 +39,12 @@ class Source(Struct, frozen=True):
         return self.format.param if self.format else "tools"
 
 
-def source(format: Format | None, calls: Calls | None, manner: Manner, special: Mapping[str, int]) -> Source:
+def source(
+    format: OutputFormat | None, calls: CallConstraint | None, reply_format: ReplyFormat, special: Mapping[str, int]
+) -> GrammarSource:
     """`special` has the marks that a grammar can name only by their token ids."""
-    if not calls and not (manner.thinking or manner.may_think):
-        return Source(format, None)
+    if not calls and not (reply_format.thinking or reply_format.may_think):
+        return GrammarSource(format, None)
 
     def literal(text: str) -> str:
         pieces = filter(None, re.split(f"({'|'.join(map(re.escape, MARKS))})", text))
@@ -58,37 +60,37 @@ def source(format: Format | None, calls: Calls | None, manner: Manner, special: 
         return name
 
     if calls:
-        convention = manner.convention
-        assert convention
-        rules += _call_rules(calls, convention, literal)
-        answers.append(f"{marked('preamble', convention.marker, leading=manner.leading or not free)} calls")
-        if convention.leading and PYTHON_TAG in special:
-            answers.append(f"{literal(PYTHON_TAG)} {literal(convention.marker)} calls")
+        tool_format = reply_format.tool_format
+        assert tool_format
+        rules += _call_rules(calls, tool_format, literal)
+        answers.append(f"{marked('preamble', tool_format.marker, leading=reply_format.leading or not free)} calls")
+        if tool_format.leading and PYTHON_TAG in special:
+            answers.append(f"{literal(PYTHON_TAG)} {literal(tool_format.marker)} calls")
     rules.append(f"reply: {' | '.join(answers)}")
-    starts = [] if manner.thinking else ["reply"]
-    if manner.thinking or manner.may_think:
-        opening = "" if manner.thinking else marked("opening", THINK, leading=True)
+    starts = [] if reply_format.thinking else ["reply"]
+    if reply_format.thinking or reply_format.may_think:
+        opening = "" if reply_format.thinking else marked("opening", THINK, leading=True)
         starts.append(
             f"{opening} {marked('thought', END_THINK, leading=False)} {'' if free else literal(AFTER_THOUGHT)} reply"
         )
     rules.append(f"start: {' | '.join(starts)}")
-    return Source(format if "@answer" in answers else None, "\n".join(rules))
+    return GrammarSource(format if "@answer" in answers else None, "\n".join(rules))
 
 
-def _call_rules(calls: Calls, convention: Convention, literal: Callable[[str], str]) -> list[str]:
+def _call_rules(calls: CallConstraint, tool_format: ToolFormat, literal: Callable[[str], str]) -> list[str]:
     schemas = {each.name: schema_text(_arguments(each, calls.forced), "tools") for each in calls.functions}
     numbers = {schema: i for i, schema in enumerate(dict.fromkeys(schemas.values()))}
-    choices = (f"{literal(name + convention.middle)} arguments_{numbers[schema]}" for name, schema in schemas.items())
-    more = f"({literal(convention.between)} call)*" if calls.several and convention.between else ""
-    space = '" "? ' * (convention == MISTRAL)  # its older tokenizers begin each text with one
+    choices = (f"{literal(name + tool_format.middle)} arguments_{numbers[schema]}" for name, schema in schemas.items())
+    more = f"({literal(tool_format.between)} call)*" if calls.several and tool_format.between else ""
+    space = '" "? ' * (tool_format == MISTRAL)  # its older tokenizers begin each text with one
     return [
-        f"calls: {space}{literal(convention.opening)} call {more} {literal(convention.closing)}",
+        f"calls: {space}{literal(tool_format.opening)} call {more} {literal(tool_format.closing)}",
         f"call: {' | '.join(choices)}",
         *(f"arguments_{i}: %json {schema}" for schema, i in numbers.items()),
     ]
 
 
-def _arguments(function: Declaration, forced: bool) -> dict[str, Any]:
+def _arguments(function: FunctionDeclaration, forced: bool) -> dict[str, Any]:
     if not (forced or function.strict):
         return {"type": "object"}
     schema = function.parameters or {}

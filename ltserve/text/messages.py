@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from ltserve.spec.errors import InvalidRequest
 
 
-class Part(Struct, frozen=True):
+class ContentPart(Struct, frozen=True):
     type: str
     text: str | None = None
 
@@ -24,7 +24,7 @@ class ToolCall(Struct, frozen=True):
     type: Literal["function"] = "function"
 
 
-class Declaration(Struct, frozen=True, forbid_unknown_fields=True):
+class FunctionDeclaration(Struct, frozen=True, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]{1,128}$(?!\n)")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -33,10 +33,10 @@ class Declaration(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Tool(Struct, frozen=True, forbid_unknown_fields=True):
     type: Literal["function"]
-    function: Declaration
+    function: FunctionDeclaration
 
 
-def declarations(tools: list[dict[str, Any]]) -> list[Declaration]:
+def declarations(tools: list[dict[str, Any]]) -> list[FunctionDeclaration]:
     """A template gets the tools themselves, since the order of their keys is part of the prompt."""
     try:
         found = [tool.function for tool in msgspec.convert(tools, list[Tool])]
@@ -49,7 +49,7 @@ def declarations(tools: list[dict[str, Any]]) -> list[Declaration]:
 
 class Message(Struct, frozen=True, forbid_unknown_fields=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -81,7 +81,7 @@ class Message(Struct, frozen=True, forbid_unknown_fields=True):
         return self.content or ""
 
 
-def _part_text(part: Part) -> str:
+def _part_text(part: ContentPart) -> str:
     if part.type != "text":
         raise InvalidRequest(f"Content of type {part.type!r:.60} is not supported; send 'text'", param="messages")
     if part.text is None:

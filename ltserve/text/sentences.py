@@ -59,14 +59,14 @@ class _Pooling(Struct, forbid_unknown_fields=True):
         return named or [mode for mode, on in flags.items() if on] or ["mean"]
 
 
-class _Whole(Struct):
+class _ModelSettings(Struct):
     model_type: Literal["SentenceTransformer"] = "SentenceTransformer"
     prompts: dict[str, str] = {}
     default_prompt_name: str | None = None
     truncate_dim: None = None
 
 
-class _TokenizerConfig(Struct):
+class _TruncationConfig(Struct):
     model_max_length: Annotated[float, Meta(ge=1)] = math.inf  # transformers writes 1e30 for no limit
     truncation_side: Literal["left", "right"] = "right"
 
@@ -94,13 +94,13 @@ class SentenceSettings(Struct, frozen=True):
         encoder, pooling = read_json(files, _ENCODER, _Encoder), read_json(files, _POOLING, _Pooling)
         if encoder.modality_config not in (None, _TEXT_ONLY):
             raise LtserveError(f"{_ENCODER} has a modality_config that is not supported")
-        whole = read_json(files, "config_sentence_transformers.json", _Whole)
+        whole = read_json(files, "config_sentence_transformers.json", _ModelSettings)
         prompt = whole.prompts.get(whole.default_prompt_name) if whole.default_prompt_name else ""
         if prompt is None:
             raise LtserveError(f"the default_prompt_name {whole.default_prompt_name!r} is not among the prompts")
         if prompt and not pooling.include_prompt:
             raise LtserveError(f"{_POOLING} turns include_prompt off, which is not supported with a default prompt")
-        tokenizer = read_json(files, "tokenizer_config.json", _TokenizerConfig)
+        tokenizer = read_json(files, "tokenizer_config.json", _TruncationConfig)
         limit = encoder.max_seq_length or tokenizer.model_max_length
         return cls(limit, tokenizer.truncation_side, encoder.do_lower_case, prompt, pooling.modes(), len(found) == 3)
 

@@ -30,7 +30,7 @@ _RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template", "con
 
 
 class ToolSupport(Struct, frozen=True):
-    convention: calls.Convention | None  # None if it writes calls in a way that we cannot read
+    tool_format: calls.ToolFormat | None  # None if it writes calls in a way that we cannot read
     lists_tools: bool
     writes_calls: bool
     has_system: bool = True
@@ -162,8 +162,8 @@ def _with_tool_support(source: str, for_tools: str | None, support: ToolSupport)
     if not support.lists_tools:
         condition = "tools" if support.writes_calls else fallback.USES_TOOLS
         prelude = fallback.only_if(condition, fallback.tools_as_text(has_system=support.has_system))
-    elif not support.writes_calls and support.convention:
-        prelude = fallback.only_if(fallback.USES_TOOLS, fallback.calls_as_text(support.convention))
+    elif not support.writes_calls and support.tool_format:
+        prelude = fallback.only_if(fallback.USES_TOOLS, fallback.calls_as_text(support.tool_format))
     if not for_tools:
         return prelude + source
     # A template that is only for tools takes a list of them for granted.

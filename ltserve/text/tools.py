@@ -11,7 +11,7 @@ Turn = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Convention:
+class ToolFormat:
     """Calls are `marker` `opening` name `middle` arguments, then `between` and another name, or else `closing`."""
 
     name: str
@@ -25,13 +25,13 @@ class Convention:
 
 
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
-HERMES = Convention(
+HERMES = ToolFormat(
     "Hermes", "<tool_call>", f"\n{_NAME}", _ARGUMENTS, f"}}\n</tool_call>\n<tool_call>\n{_NAME}", "}\n</tool_call>"
 )
-LLAMA = Convention("Llama 3", _NAME, "", '", "parameters": ', None, "}", leading=True)
-MISTRAL = Convention("Mistral", "[TOOL_CALLS]", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
-MISTRAL_ARGS = Convention("Mistral", "[TOOL_CALLS]", "", "[ARGS]", "[TOOL_CALLS]", "", before_name="[TOOL_CALLS]")
-GRANITE = Convention("Granite", "<|tool_call|>", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
+LLAMA = ToolFormat("Llama 3", _NAME, "", '", "parameters": ', None, "}", leading=True)
+MISTRAL = ToolFormat("Mistral", "[TOOL_CALLS]", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
+MISTRAL_ARGS = ToolFormat("Mistral", "[TOOL_CALLS]", "", "[ARGS]", "[TOOL_CALLS]", "", before_name="[TOOL_CALLS]")
+GRANITE = ToolFormat("Granite", "<|tool_call|>", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
 CONVENTIONS = HERMES, MISTRAL, MISTRAL_ARGS, GRANITE, LLAMA
 
 THINK, END_THINK, AFTER_THOUGHT = "<think>", "</think>", "\n\n"
@@ -45,7 +45,7 @@ def control_marks(tokenizer: Tokenizer) -> dict[str, int]:
     return {mark: token for mark, token in ids.items() if token is not None and token in tokenizer.control_ids}
 
 
-def writer_of(rendered: str, name: str, arguments: str) -> Convention | None:
+def writer_of(rendered: str, name: str, arguments: str) -> ToolFormat | None:
     """The convention in which a template has written that call."""
     for each in CONVENTIONS:
         if re.search(f"{re.escape(each.marker)} ?{re.escape(each.opening + name + each.middle + arguments)}", rendered):

@@ -14,7 +14,7 @@ from ltserve.kernels import device, ops
 from ltserve.layers import Linear
 from ltserve.layers.experts import ExpertLinear
 from ltserve.spec.training import Row
-from ltserve.training.base import Base
+from ltserve.training.base import LoadedModel
 from ltserve.training.batch import SLICE_FLOPS, PackedBatch, joined
 from ltserve.training.factors import TrainedFactors
 
@@ -25,7 +25,7 @@ LEAST_ROWS, MOST_ROWS = 64, 384
 class AdaptedBatch(PackedBatch):
     def __init__(
         self,
-        base: Base,
+        base: LoadedModel,
         rows: list[Row],
         pause: Callable[[], None],
         balance: float,
@@ -41,11 +41,11 @@ class AdaptedBatch(PackedBatch):
         self._adapted: list[int] = self.slots.listed[0, :, 1].tolist()
 
     def multiply(self, layer: Linear, x: Tensor) -> Tensor:
-        out: Tensor = _Product.apply(x.contiguous(), self._asking_for(layer), self, layer, self._share(layer))  # type: ignore[no-untyped-call]
+        out: Tensor = _LoraMatmul.apply(x.contiguous(), self._asking_for(layer), self, layer, self._share(layer))  # type: ignore[no-untyped-call]
         return out
 
-    def multiply_chosen(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
-        out: Tensor = _ExpertProduct.apply(x.contiguous(), self._asking_for(layer), self, layer, chosen)  # type: ignore[no-untyped-call]
+    def expert_matmul(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
+        out: Tensor = _ExpertMatmul.apply(x.contiguous(), self._asking_for(layer), self, layer, chosen)  # type: ignore[no-untyped-call]
         return out
 
     def balancing(self, router: Linear) -> float:
@@ -67,7 +67,7 @@ class AdaptedBatch(PackedBatch):
         return drawn.contiguous().ge_(self.dropout).div_(1 - self.dropout)
 
 
-class _Product(Function):
+class _LoraMatmul(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, asking: Tensor | None, batch: AdaptedBatch, layer: Linear, share: int) -> Tensor:
         adapted = asking is not None
@@ -100,7 +100,7 @@ class _Product(Function):
         return d_x, None, None, None, None
 
 
-class _ExpertProduct(Function):
+class _ExpertMatmul(Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, asking: Tensor | None, batch: AdaptedBatch, layer: ExpertLinear, chosen: Tensor

@@ -9,29 +9,29 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ltserve.host.files import atomic_write
-from ltserve.layers.slots import Slots, part_for, size_of
-from ltserve.package.adapter import AdapterFiles, Factors, Lora, Record
+from ltserve.layers.slots import LoraSlots, part_for, size_of
+from ltserve.package.adapter import AdapterFiles, Factors, Lora, TrainingRecord
 from ltserve.package.lora_config import LoraConfig
 from ltserve.parallel import shares
 from ltserve.parallel.grid import add_up
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import Bytes
-from ltserve.spec.training import Begin, Row, SaveResult, Update
+from ltserve.spec.training import BeginJob, OptimizerStep, Row, SaveResult
 from ltserve.training.adapted import AdaptedBatch
-from ltserve.training.base import Base
+from ltserve.training.base import LoadedModel
 from ltserve.training.factors import BASE, REFERENCE, TRAINED, TrainedFactors
 from ltserve.training.optimizer import Optimizer
-from ltserve.training.pipeline import Turns
+from ltserve.training.pipeline import ThreadSharing
 
 
 class TrainedAdapter:
-    def __init__(self, base: Base, order: Begin, turns: Turns, lent: Slots | None = None) -> None:
+    def __init__(self, base: LoadedModel, order: BeginJob, turns: ThreadSharing, lent: LoraSlots | None = None) -> None:
         self._base, self._recipe, self._turns = base, order.recipe, turns
         self._start = turns.aside(lambda: self._starting_point(order))
         self.size, self.own = self._start.size, size_of(part_for(base.model.projections, self._start.factors))
         self._reference = REFERENCE if order.start and order.recipe.method == "dpo" else BASE
-        self._sharded = base.grid if base.spread.shard else None
-        own = shares.of_units(self.size, *(self._sharded.copy, base.spread.copies) if self._sharded else (0, 1))
+        self._sharded = base.grid if base.parallelism.shard else None
+        own = shares.of_units(self.size, *(self._sharded.copy, base.parallelism.copies) if self._sharded else (0, 1))
         self._ours = slice(own.start, own.stop)
         self.factors, self._optimizer = turns.aside(lambda: self._restore(order.state, lent))
         self._start = Lora(self._start.config, self._trained())  # which on a CPU frees the first copy
@@ -48,7 +48,7 @@ class TrainedAdapter:
             add_up(self.factors.gradient, grid.data)
         return [self.factors.gradient]
 
-    def step(self, order: Update) -> float:
+    def step(self, order: OptimizerStep) -> float:
         norm = self._optimizer.step(order.step, order.learning_rate)
         self.publish()
         return norm
@@ -72,10 +72,10 @@ class TrainedAdapter:
 
     def save(self, order: SaveResult) -> None:
         config = replace(self._start.config, lora_dropout=self._recipe.dropout)
-        record = msgspec.json.decode(order.record, type=Record)
+        record = msgspec.json.decode(order.record, type=TrainingRecord)
         self._write(lambda: AdapterFiles.encode(Lora(config, self._trained(), record)).write(Path(order.folder)))
 
-    def _starting_point(self, order: Begin) -> Lora:
+    def _starting_point(self, order: BeginJob) -> Lora:
         recipe, projections = order.recipe, self._base.projections
         if order.start:
             return AdapterFiles.of(order.start).decode(projections)
@@ -83,7 +83,7 @@ class TrainedAdapter:
         config = LoraConfig.of(recipe.target_modules, projections, recipe.rank, alpha)
         return Lora.fresh(config, projections, recipe.seed)
 
-    def _restore(self, path: str | None, lent: Slots | None) -> tuple[TrainedFactors, Optimizer]:
+    def _restore(self, path: str | None, lent: LoraSlots | None) -> tuple[TrainedFactors, Optimizer]:
         factors = TrainedFactors(self._base, self._start.factors, lent, with_reference=self._reference == REFERENCE)
         optimizer = Optimizer(factors.parameters, factors.gradient, self._recipe, self._turns.pause, self._ours)
         if path:
@@ -98,7 +98,7 @@ class TrainedAdapter:
         return factors, optimizer
 
     def _trained(self) -> dict[str, Factors]:
-        return Slots.view(self.factors.parameters, self._start.factors)
+        return LoraSlots.view(self.factors.parameters, self._start.factors)
 
     def _whole(self, ours: Tensor) -> Tensor:
         if not self._sharded:

@@ -5,11 +5,11 @@ from ltserve.models.language_model import LanguageModel
 from ltserve.package.manifest import Projection
 from ltserve.parallel.grid import Grid
 from ltserve.parallel.mesh import Mesh
-from ltserve.spec.layout import Spread
+from ltserve.spec.layout import DataParallelism
 
 
 @dataclass(frozen=True)
-class Base:
+class LoadedModel:
     """What is being tuned."""
 
     model: LanguageModel  # this rank's part
@@ -22,5 +22,5 @@ class Base:
     sequence_parallel: bool = False  # between their split layers, a stage's ranks each have a share of the tokens
 
     @property
-    def spread(self) -> Spread:
-        return self.grid.spread if self.grid else Spread()
+    def parallelism(self) -> DataParallelism:
+        return self.grid.parallelism if self.grid else DataParallelism()

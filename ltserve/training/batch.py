@@ -16,16 +16,16 @@ from ltserve import parallel
 from ltserve.kernels import device, ops, reference
 from ltserve.layers import Attention, Batch, Linear
 from ltserve.spec.training import Row
-from ltserve.training.base import Base
+from ltserve.training.base import LoadedModel
 from ltserve.training.pack import Pack
 
 SLICE_FLOPS = 1.25e9  # some 10 ms on two cores
 
 
 class PackedBatch(Batch):
-    def __init__(self, base: Base, rows: list[Row], pause: Callable[[], None], balance: float) -> None:
+    def __init__(self, base: LoadedModel, rows: list[Row], pause: Callable[[], None], balance: float) -> None:
         """`balance` is the weight of each layer's load-balancing loss."""
-        grid, cp = base.grid, base.spread.cp
+        grid, cp = base.grid, base.parallelism.cp
         self.ring = grid.ring if grid and cp > 1 else None
         self._stage = grid.stage if grid and base.sequence_parallel else None
         shares = self._stage.size() if self._stage else 1
@@ -80,10 +80,10 @@ class _Attention(Function):
         paging, (dtype, shape) = batch.pack.paging, layer.page
         pages = qkv.new_empty(paging.blocks, *shape, dtype=dtype)
         repeats, longest = len(paging.tokens) > len(qkv), max(len(path) for path, _ in batch.pack.paths)
-        spread = qkv.index_select(0, paging.tokens) if repeats else qkv
+        repeated = qkv.index_select(0, paging.tokens) if repeats else qkv
         pieces = [
-            ops.attention(spread[at], pages, paging.positions[at], paging.rows[at], paging.tables, *layer.form)
-            for at in batch.slices(len(spread), _query_rows(layer, longest, products=2))
+            ops.attention(repeated[at], pages, paging.positions[at], paging.rows[at], paging.tables, *layer.form)
+            for at in batch.slices(len(repeated), _query_rows(layer, longest, products=2))
         ]
         out = joined(pieces).index_select(0, paging.firsts) if repeats else joined(pieces)
         ctx.save_for_backward(qkv, out if device.current().gpu else None)

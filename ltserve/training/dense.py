@@ -36,7 +36,7 @@ class DenseBatch(PackedBatch):
         out = self._product(x, layer.weight, range(len(layer.weight.spec.parts)))
         return out if layer.bias is None else out + layer.bias.data
 
-    def multiply_chosen(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
+    def expert_matmul(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
         experts, order = chosen.flatten().sort(stable=True)
         bounds = torch.searchsorted(experts, torch.arange(layer.held.start, layer.held.stop + 1).to(experts)).cpu()
         ours, each = order[bounds[0] : bounds[-1]], len(layer.weight.spec.parts) // len(layer.held)
@@ -53,11 +53,11 @@ class DenseBatch(PackedBatch):
         return self._balance
 
     def _product(self, x: Tensor, weight: Weight, parts: range) -> Tensor:
-        out: Tensor = _Product.apply(x, self._asking, weight, parts)  # type: ignore[no-untyped-call]
+        out: Tensor = _DenseMatmul.apply(x, self._asking, weight, parts)  # type: ignore[no-untyped-call]
         return out
 
 
-class _Product(Function):
+class _DenseMatmul(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, asking: Tensor, weight: Weight, parts: Sequence[int]) -> Tensor:
         ctx.save_for_backward(x)

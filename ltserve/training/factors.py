@@ -11,20 +11,22 @@ import torch
 from torch import Tensor
 
 from ltserve.kernels import device
-from ltserve.layers.slots import Slots, part_for, size_of
+from ltserve.layers.slots import LoraSlots, part_for, size_of
 from ltserve.package.adapter import Factors
 from ltserve.spec.memory import Bytes
-from ltserve.training.base import Base
+from ltserve.training.base import LoadedModel
 
 TRAINED, REFERENCE, BASE = 0, 1, -1  # slots
 
 
 class TrainedFactors:
-    def __init__(self, base: Base, start: Mapping[str, Factors], lent: Slots | None, *, with_reference: bool) -> None:
+    def __init__(
+        self, base: LoadedModel, start: Mapping[str, Factors], lent: LoraSlots | None, *, with_reference: bool
+    ) -> None:
         """In slots that serving has `lent`, requests read the very factors that are being trained."""
         self._mesh, projections = base.mesh, base.model.projections
         part, zeros = part_for(projections, start), partial(torch.zeros, device=device.current().place)
-        self.slots = lent or Slots(projections, zeros(1 + with_reference, max(1, size_of(part))))
+        self.slots = lent or LoraSlots(projections, zeros(1 + with_reference, max(1, size_of(part))))
         self.slots.check(start)
         self._own_bytes = 0 if lent else self.slots.factors.nbytes
         for slot in range(1 + with_reference):
@@ -37,9 +39,9 @@ class TrainedFactors:
         if self._mesh.world.size == 1:
             return
         self.parameters, self.gradient = zeros(size_of(start)), zeros(size_of(start))
-        Slots.fill(self.parameters, start)
+        LoraSlots.fill(self.parameters, start)
         self._places = zeros(size_of(part), dtype=torch.int64)  # of the slot's values, among the parameters
-        Slots.fill(self._places, part_for(projections, Slots.view(torch.arange(size_of(start)), start)))
+        LoraSlots.fill(self._places, part_for(projections, LoraSlots.view(torch.arange(size_of(start)), start)))
         # Of a layer that all the ranks of a stage compute whole, one gradient counts.
         copies = {each.name for each in projections if not each.split and self._mesh.layout.share(self._mesh.rank)}
         pieces = self._filled(self.slot_gradient).split([pair.a.size + pair.b.size for pair in part.values()])

@@ -13,23 +13,25 @@ from torch.optim.adamw import adamw
 
 from ltserve.kernels import device
 from ltserve.models import saving
-from ltserve.package.manifest import Part
+from ltserve.package.manifest import WeightPart
 from ltserve.parallel.grid import add_up, in_buckets
 from ltserve.profiling.budget import full_state
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.training import Begin, Row, SaveResult, Update
-from ltserve.training.base import Base
+from ltserve.spec.training import BeginJob, OptimizerStep, Row, SaveResult
+from ltserve.training.base import LoadedModel
 from ltserve.training.dense import DenseBatch
+from ltserve.training.distributed.fsdp import FsdpModel
+from ltserve.training.distributed.shards import ParameterShard, shards_of
 from ltserve.training.optimizer import BETAS, EPSILON, clipping_for, moments_of
-from ltserve.training.pieces import Piece, pieces_of
-from ltserve.training.units import Units
 
 
 class TrainedWeights:
-    def __init__(self, base: Base, order: Begin, units: Units, holders: dict[Part, list[int]]) -> None:
+    def __init__(
+        self, base: LoadedModel, order: BeginJob, units: FsdpModel, holders: dict[WeightPart, list[int]]
+    ) -> None:
         assert base.grid
         self._base, self._grid, self._recipe, self._units = base, base.grid, order.recipe, units
-        self._pieces = pieces_of(base, base.grid, holders)
+        self._pieces = shards_of(base, base.grid, holders)
         self._shapes = {part.name: part.shape for part in sorted(holders, key=lambda part: part.name)}
         self._kinds = "parameters", *moments_of(order.recipe)
         for piece in self._pieces:
@@ -37,7 +39,9 @@ class TrainedWeights:
         self.size = sum(map(math.prod, self._shapes.values()))
         self.own = sum(math.prod(piece.part.held) for piece in self._pieces)
         shard = sum(piece.values.nbytes for piece in self._pieces)
-        self.held = full_state(4 * self.own, shard, len(self._kinds) - 1, base.spread, offloaded=device.current().cuda)
+        self.held = full_state(
+            4 * self.own, shard, len(self._kinds) - 1, base.parallelism, offloaded=device.current().cuda
+        )
         if order.state:
             self._restore(order.state)
 
@@ -52,7 +56,7 @@ class TrainedWeights:
             in_buckets((piece.gradient.div_(piece.repeats) for piece in some), partial(add_up, group=twins))
         return [piece.gradient for piece in self._pieces]
 
-    def step(self, order: Update) -> float:
+    def step(self, order: OptimizerStep) -> float:
         squares = sum(float(piece.gradient.norm(dim=-1).double().square().sum()) for piece in self._counted())
         norm = math.sqrt(add_up(torch.tensor(squares, dtype=torch.float64)))
         clipping = clipping_for(norm, self._recipe, order.step)
@@ -79,14 +83,14 @@ class TrainedWeights:
             pass
 
     def save(self, order: SaveResult) -> None:
-        result, whole = saving.Result(self._base.model.checkpoint, self._shapes.keys()), self._joining(0)
+        result, whole = saving.CheckpointWriter(self._base.model.checkpoint, self._shapes.keys()), self._joining(0)
         if self._grid.rank == 0:
             result.write(Path(order.folder), whole, order.record)
         else:
             for name in result.order:
                 whole(name)
 
-    def _move(self, piece: Piece, order: Update, clipping: float) -> None:
+    def _move(self, piece: ParameterShard, order: OptimizerStep, clipping: float) -> None:
         """As usual, norms and biases do not decay."""
         values, rate = piece.values, order.learning_rate
         decay = self._recipe.weight_decay if values.ndim > 1 else 0
@@ -106,7 +110,7 @@ class TrainedWeights:
         scale = None if clipping == 1 else values.new_full((), 1 / clipping)
         adamw(*tensors, fused=True, grad_scale=scale, amsgrad=False, maximize=False, **settings)  # type: ignore[arg-type]
 
-    def _counted(self) -> Iterator[Piece]:
+    def _counted(self) -> Iterator[ParameterShard]:
         return (piece for piece in self._pieces if piece.counts)
 
     def _joining(self, kind: int) -> Callable[[str], Tensor]:

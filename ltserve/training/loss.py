@@ -9,8 +9,8 @@ from ltserve.kernels import device, ops
 from ltserve.parallel import shares
 from ltserve.parallel.grid import add_up
 from ltserve.profiling.budget import head_rows
-from ltserve.training.base import Base
-from ltserve.training.passes import Pass, backward
+from ltserve.training.base import LoadedModel
+from ltserve.training.passes import TrainingPass, backward
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Scores:
     right: int  # labels that were the likeliest token
 
 
-def score(base: Base, forward: Pass, weight: float | None = None) -> tuple[Scores, Tensor]:
+def score(base: LoadedModel, forward: TrainingPass, weight: float | None = None) -> tuple[Scores, Tensor]:
     """Also gives each log-probability's gradient with respect to its own hidden state, if those ask for one. So a
     slice's logits are done with before the loss is known, even a loss that depends on all of them.
 
@@ -42,7 +42,7 @@ def score(base: Base, forward: Pass, weight: float | None = None) -> tuple[Score
         logprobs[rows] = picked.sum(0)
         right += int((logprobs[rows] >= tops.amax(0)).sum())
         if leaf.requires_grad:
-            every = ops.label_slopes(every, places, held)
+            every = ops.label_gradients(every, places, held)
             backward((logits,), (every if weight is None else every.mul_(weight),))
             assert leaf.grad is not None
             slopes[rows] = leaf.grad

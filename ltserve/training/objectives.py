@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ltserve.spec.training import Outcome, Row
+from ltserve.spec.training import Row, TrainResult
 from ltserve.training.loss import Scores
 
 
@@ -15,15 +15,15 @@ class Objective(Protocol):
     def slopes(self, logprobs: Tensor) -> Tensor:
         """The gradient of the summed loss with respect to each."""
 
-    def outcome(self, scores: Scores) -> Outcome: ...
+    def outcome(self, scores: Scores) -> TrainResult: ...
 
 
 class Supervised:
     def slopes(self, logprobs: Tensor) -> Tensor:
         return -torch.ones_like(logprobs)
 
-    def outcome(self, scores: Scores) -> Outcome:
-        return Outcome(loss=-float(scores.logprobs.double().sum()), right=scores.right)
+    def outcome(self, scores: Scores) -> TrainResult:
+        return TrainResult(loss=-float(scores.logprobs.double().sum()), right=scores.right)
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Preferences:
         pull = self.beta * torch.sigmoid(-self.beta * (gaps(logprobs, self.rows) - self.reference))
         return _for_labels(torch.stack([-pull, pull], 1).flatten().float(), self.rows)
 
-    def outcome(self, scores: Scores) -> Outcome:
+    def outcome(self, scores: Scores) -> TrainResult:
         found = gaps(scores.logprobs, self.rows)
         loss = functional.softplus(-self.beta * (found - self.reference)).sum()
-        return Outcome(loss=float(loss), right=int((found > 0).sum()))
+        return TrainResult(loss=float(loss), right=int((found > 0).sum()))
 
 
 class Advantages:
@@ -55,9 +55,9 @@ class Advantages:
         _, gains, clipped = self._terms(logprobs)
         return torch.where(gains <= clipped, -gains, 0)
 
-    def outcome(self, scores: Scores) -> Outcome:
+    def outcome(self, scores: Scores) -> TrainResult:
         ratios, gains, clipped = self._terms(scores.logprobs)
-        return Outcome(loss=-float(torch.minimum(gains, clipped).sum()), drift=float((ratios - 1).abs().max()))
+        return TrainResult(loss=-float(torch.minimum(gains, clipped).sum()), drift=float((ratios - 1).abs().max()))
 
     def _terms(self, logprobs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         ratios = (logprobs - self._sampled).exp()

@@ -47,8 +47,8 @@ class Optimizer:
                 mean, mean_square = moments
                 mean.lerp_(gradient, 1 - BETAS[0])
                 mean_square.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
-                spread = mean_square.sqrt().div_(math.sqrt(1 - BETAS[1] ** number)).add_(EPSILON)
-                parameters.addcdiv_(mean, spread, value=-learning_rate / (1 - BETAS[0] ** number))
+                denominator = mean_square.sqrt().div_(math.sqrt(1 - BETAS[1] ** number)).add_(EPSILON)
+                parameters.addcdiv_(mean, denominator, value=-learning_rate / (1 - BETAS[0] ** number))
             else:
                 parameters.sub_(gradient, alpha=learning_rate)
         self.gradient.zero_()

@@ -13,7 +13,7 @@ from ltserve.spec.training import Row
 
 
 @dataclass(frozen=True)
-class Paging:
+class PackPages:
     """The pack as the serving kernel attends to it. Rows share whole blocks, and repeat the part of a block."""
 
     tokens: Tensor  # indices into the pack
@@ -29,7 +29,7 @@ class Pack:
     ids: Tensor
     positions: Tensor
     paths: list[tuple[Tensor, int]]  # each row's tokens in the pack, and the first position that is its own
-    paging: Paging
+    paging: PackPages
     predicting: Tensor  # the tokens that labels follow, row after row
     targets: Tensor
     roots: Tensor  # the first token that each sees
@@ -73,7 +73,7 @@ class Pack:
         )
 
 
-def _paging(paths: list[tuple[Tensor, int]]) -> Paging:
+def _paging(paths: list[tuple[Tensor, int]]) -> PackPages:
     tables = np.zeros((len(paths), max(-(-len(path) // BLOCK_SIZE) for path, _ in paths)), np.int32)
     places: list[tuple[int, int, int]] = []
     firsts: list[int] = []
@@ -86,7 +86,7 @@ def _paging(paths: list[tuple[Tensor, int]]) -> Paging:
         )
         firsts += range(len(places) - (len(path) - shared), len(places))
     tokens, positions, rows = (_indices(list(column)) for column in zip(*places, strict=True))
-    return Paging(tokens, positions, rows, torch.from_numpy(tables).to(rows.device), blocks, _indices(firsts))
+    return PackPages(tokens, positions, rows, torch.from_numpy(tables).to(rows.device), blocks, _indices(firsts))
 
 
 def _indices(values: list[int], place: torch.device | None = None) -> Tensor:

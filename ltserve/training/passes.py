@@ -9,7 +9,7 @@ from ltserve.models.language_model import LanguageModel, State
 from ltserve.training.batch import PackedBatch
 
 
-class Pass:
+class TrainingPass:
     """The first `recomputed` blocks keep only their inputs, and run again when their turn comes, to the same bits.
     torch's own checkpointing would import its compiler, and stall serving for seconds. With None, nothing is kept.
     """
@@ -58,7 +58,7 @@ def kept_bytes(model: LanguageModel, batch: PackedBatch, inputs: Tensor) -> int:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        Pass(model, batch, inputs, 0)
+        TrainingPass(model, batch, inputs, 0)
     return sum(kept.values()) // len(batch.positions)
 
 

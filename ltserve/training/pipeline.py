@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ltserve.parallel.mesh import Lane
 from ltserve.training import loss
-from ltserve.training.base import Base
+from ltserve.training.base import LoadedModel
 from ltserve.training.batch import PackedBatch
-from ltserve.training.passes import Pass
+from ltserve.training.passes import TrainingPass
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ Weigh = Callable[[Tensor], Tensor] | float
 """From the labels' log-probabilities to the loss's gradient with respect to each; or that, if the head trains."""
 
 
-class Turns(Protocol):
+class ThreadSharing(Protocol):
     """How the trainer shares its thread with serving. The ranks of a stage call these at the same points."""
 
     def pause(self) -> None:
@@ -29,7 +29,7 @@ class Turns(Protocol):
 
 
 class Pipeline:
-    def __init__(self, base: Base, turns: Turns) -> None:
+    def __init__(self, base: LoadedModel, turns: ThreadSharing) -> None:
         self._base, self._mesh, self._turns = base, base.mesh, turns
         layout = base.mesh.layout
         self._depth = layout.pp - layout.stage(base.mesh.rank)  # passes whose activations this stage holds at once
@@ -41,7 +41,7 @@ class Pipeline:
 
     def learn(self, batches: Sequence[PackedBatch], weighs: Sequence[Weigh], recomputed: int) -> list[loss.Scores]:
         """Adds to the batches' gradient."""
-        waiting: deque[Pass] = deque()
+        waiting: deque[TrainingPass] = deque()
         scores = []
         for batch, weigh in zip(batches, weighs, strict=True):
             waiting.append(self._forward(batch, recomputed))
@@ -58,19 +58,19 @@ class Pipeline:
             self._backward(waiting.popleft())
         return scores
 
-    def _forward(self, batch: PackedBatch, recomputed: int | None) -> Pass:
+    def _forward(self, batch: PackedBatch, recomputed: int | None) -> TrainingPass:
         model, ids = self._base.model, batch.pack.ids
         inputs = ids if model.first else self._receive("forward", batch.carried, self._base.carried)
-        forward = Pass(model, batch, inputs, recomputed)
+        forward = TrainingPass(model, batch, inputs, recomputed)
         if not model.last:
             self._mesh.outgoing["forward"].post(forward.out.detach())
         return forward
 
-    def _backward(self, forward: Pass, gradient: Tensor | None = None) -> None:
+    def _backward(self, forward: TrainingPass, gradient: Tensor | None = None) -> None:
         earlier = forward.backward(self._receive("backward", *forward.out.shape) if gradient is None else gradient)
         if earlier is not None:
             self._mesh.outgoing["backward"].post(earlier)
 
-    def _receive(self, lane: Lane, rows: int, columns: int) -> Tensor:
+    def _receive(self, dp_rank: Lane, rows: int, columns: int) -> Tensor:
         """The other stage may be waiting for our part of a serving step."""
-        return self._turns.aside(lambda: self._mesh.incoming[lane].receive(rows, columns))
+        return self._turns.aside(lambda: self._mesh.incoming[dp_rank].receive(rows, columns))

@@ -7,19 +7,19 @@ import torch
 
 from ltserve.host import allocator
 from ltserve.kernels import device
-from ltserve.layers.slots import Slots
+from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import AdapterFiles
-from ltserve.package.manifest import Native, Projection
+from ltserve.package.manifest import NativeCode, Projection
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.request import Adapter
 from ltserve.worker.memory import region
 
 
-class Shelf:
+class AdapterSlots:
     def __init__(self, projections: Sequence[Projection], slots: int, slot_floats: int, place: torch.device) -> None:
         shape = (slots, slot_floats) if slots else (1, 1)
         self.region = region([4 * shape[0] * shape[1]], place)
-        self.slots = Slots(projections, self.region.tensors[0].view(torch.float32).view(shape))
+        self.slots = LoraSlots(projections, self.region.tensors[0].view(torch.float32).view(shape))
         # By digest, least recently used first. An empty slot goes by its number.
         self.held: OrderedDict[str | int, int] = OrderedDict((slot, slot) for slot in range(slots))
 
@@ -29,14 +29,14 @@ class Shelf:
 
 
 class AdapterCache:
-    def __init__(self, native: Native, rank: int, slots: int, host_slots: int, slot_floats: int) -> None:
-        self.own = Shelf(native.ranks[rank].projections, slots, slot_floats, device.current().place)
-        self.host = Shelf(native.ranks[rank].projections, host_slots, slot_floats, device.HOST)
+    def __init__(self, native: NativeCode, rank: int, slots: int, host_slots: int, slot_floats: int) -> None:
+        self.own = AdapterSlots(native.ranks[rank].projections, slots, slot_floats, device.current().place)
+        self.host = AdapterSlots(native.ranks[rank].projections, host_slots, slot_floats, device.HOST)
         self.slots, self._projections = self.own.slots, native.projections
         self.loads = Counter(disk=0, host=0)
         self.lent = False
 
-    def lend(self) -> Slots:
+    def lend(self) -> LoraSlots:
         """To a job that samples from its own adapter, which is in slot 0. No other can be served meanwhile."""
         self.own.held = OrderedDict((slot, slot) for slot in self.own.held.values())
         self.lent = True

@@ -13,16 +13,16 @@ import torch
 
 from ltserve.kernels import device
 from ltserve.parallel.mesh import Mesh
-from ltserve.spec.memory import Measure
+from ltserve.spec.memory import MeasureMemory
 from ltserve.spec.step import FRAME_HEADER, Masks, StepPlan, frame
-from ltserve.spec.training import Order
+from ltserve.spec.training import TrainCommand
 
 T = TypeVar("T")
 
 FOLLOW_SECONDS = 0.002  # to wait for a step that the front process can plan only from the last one's result
 PAUSES_AHEAD = 8  # of its GPU that a trainer may run: enough to keep it busy, and few for a step to wait behind
 
-_decoder = msgspec.msgpack.Decoder(StepPlan | Masks | Measure | Order)
+_decoder = msgspec.msgpack.Decoder(StepPlan | Masks | MeasureMemory | TrainCommand)
 
 
 class ServingFault(BaseException):
@@ -35,14 +35,14 @@ class Channel:
     def __init__(
         self,
         connection: socket.socket,
-        run: Callable[[StepPlan | Measure], msgspec.Struct],
+        run: Callable[[StepPlan | MeasureMemory], msgspec.Struct],
         train_share: float,
         mesh: Mesh,
     ) -> None:
         self._connection, self._run = connection, run
         self._stage, self._decides = mesh.stage, mesh.layout.share(mesh.rank) == 0
-        self._orders: deque[Order] = deque()
-        self._passed: deque[StepPlan | Measure | Order] = deque()
+        self._orders: deque[TrainCommand] = deque()
+        self._passed: deque[StepPlan | MeasureMemory | TrainCommand] = deque()
         self._owed_per_second = (1 - train_share) / train_share
         self._owed = 0.0  # seconds that serving has earned
         self._since = time.perf_counter()
@@ -50,7 +50,7 @@ class Channel:
         self._thread = ThreadPoolExecutor(1)
         self._rung, self._bell = socket.socketpair()
 
-    def next_order(self) -> Order:
+    def next_order(self) -> TrainCommand:
         """Serves until there is one."""
         while not self._orders:
             self._take()
@@ -95,7 +95,7 @@ class Channel:
         try:
             self._passed.append(_decoder.decode(read_frame(self._connection)))
             while self._passed:
-                if isinstance(message := self._passed.popleft(), StepPlan | Measure):
+                if isinstance(message := self._passed.popleft(), StepPlan | MeasureMemory):
                     self._connection.sendall(frame(self._run(message)))
                 else:
                     self._orders.append(message)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ltserve.layers.slots import Slots
+from ltserve.layers.slots import LoraSlots
 from ltserve.spec.step import Chunk
 from ltserve.spec.target import FEW_TOKENS
 from ltserve.worker.graphs import Graphs
@@ -33,8 +33,8 @@ class Tokens(NamedTuple):
         return tokens
 
 
-class Feed:
-    def __init__(self, graphs: Graphs, pages: list[Tensor], slots: Slots) -> None:
+class InputBuilder:
+    def __init__(self, graphs: Graphs, pages: list[Tensor], slots: LoraSlots) -> None:
         self._graphs, self._pages, self._slots = graphs, pages, slots
 
     def run(self, chunks: list[Chunk], slots: list[int] | None, carried: Tensor | None) -> Tensor:
@@ -48,14 +48,14 @@ class Feed:
         return self._graphs.stage(ids if carried is None else carried, positions, rows, tables, self._pages, adapters)
 
 
-class GpuFeed(Feed):
+class GpuInputBuilder(InputBuilder):
     """Every step goes through one pinned buffer, in one copy. The GPU must have finished the step before.
 
     Padding has the first row of the tables, which names the last block of `pages`. Nothing else uses that block.
     """
 
     def __init__(
-        self, graphs: Graphs, pages: list[Tensor], slots: Slots, sequences: int, width: int, *, capturable: bool
+        self, graphs: Graphs, pages: list[Tensor], slots: LoraSlots, sequences: int, width: int, *, capturable: bool
     ) -> None:
         super().__init__(graphs, pages, slots)
         device, most = graphs.device, graphs.native.max_tokens

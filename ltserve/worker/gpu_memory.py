@@ -6,7 +6,7 @@ import torch
 
 from ltserve.profiling import gpus
 from ltserve.profiling.ledger import Account
-from ltserve.spec.memory import Bytes, Reading
+from ltserve.spec.memory import Bytes, MemoryReading
 from ltserve.spec.step import StepPlan, StepResult
 
 
@@ -22,11 +22,11 @@ class GpuAccount(Account):
         if limit:
             torch.cuda.set_per_process_memory_fraction(min(1, limit / card.total_memory), place)
 
-    def read(self, held: Bytes) -> Reading:
+    def read(self, held: Bytes) -> MemoryReading:
         held = held | {"runtime": self.runtime, "offloaded": 0}  # that is on the host
         self.note(held)
         self._peak = max(self._peak, system := self._system())
-        return Reading(held, dict(self._peaks), system, self._peak, device=str(self._place))
+        return MemoryReading(held, dict(self._peaks), system, self._peak, device=str(self._place))
 
     def _system(self) -> int:
         """If the driver will not say what this process has, other processes' memory is counted too."""

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ltserve.host.files import atomic_write, cache_folder, digest
 from ltserve.kernels import device, library, ops
-from ltserve.kernels.aoti import Runner
-from ltserve.layers.slots import Slots
+from ltserve.kernels.aoti import GraphRunner
+from ltserve.layers.slots import LoraSlots
 from ltserve.package.manifest import KERNELS, Graph, Role
 from ltserve.package.reader import Package
 from ltserve.spec.target import FEW_TOKENS
@@ -45,7 +45,7 @@ class Graphs:
         if self.device.gpu and not self.device.cuda:
             _ = self.device.ops  # an interpreted graph calls each op in Python, and looks for them as it loads
         self._runners = {role: self._load(package, graph) for role, graph in ours.graphs.items()}
-        self._empty = Slots(ours.projections, torch.empty(1, 1, device=self.device.place))
+        self._empty = LoraSlots(ours.projections, torch.empty(1, 1, device=self.device.place))
 
     def stage(
         self,
@@ -93,7 +93,7 @@ class Graphs:
         tokens: list[int] = torch.ops.ltserve.sample.default(logits, settings)
         return tokens
 
-    def _runner(self, role: Role, for_few: Role, tokens: int) -> Runner:
+    def _runner(self, role: Role, for_few: Role, tokens: int) -> GraphRunner:
         return self._runners[for_few if tokens <= FEW_TOKENS and for_few in self._runners else role]
 
     def _count(self, tensor: Tensor, spare: int = 0) -> int:
@@ -101,11 +101,11 @@ class Graphs:
             raise ValueError(f"the graphs take 1 to {self.native.max_tokens} rows, not {rows}")
         return rows
 
-    def _load(self, package: Package, graph: Graph) -> Runner:
+    def _load(self, package: Package, graph: Graph) -> GraphRunner:
         member = PurePosixPath(graph.library)
         folder = unpack(package, package.members(f"{member.parent}/"))
         constants = {name: self.weights[i] for name, i in graph.constants.items()}
-        return Runner(folder / member.name, constants, self.device.place)
+        return GraphRunner(folder / member.name, constants, self.device.place)
 
 
 def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:

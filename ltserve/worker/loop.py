@@ -18,27 +18,38 @@ from ltserve.parallel.mesh import connect
 from ltserve.profiling.ledger import Account
 from ltserve.spec.call import Array, Call, Returned
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.memory import Measure, OutOfMemory, Readings
+from ltserve.spec.memory import MeasureMemory, MemoryReadings, OutOfMemory
 from ltserve.spec.request import Sampling
-from ltserve.spec.step import BlockTable, Chunk, Draw, Masks, Ready, Refusal, StepPlan, StepResult, WorkerSpec, frame
-from ltserve.spec.training import Begin, Outcome, SaveResult, SaveState
+from ltserve.spec.step import (
+    BlockTable,
+    Chunk,
+    FatalError,
+    Masks,
+    Ready,
+    SampleRequest,
+    StepPlan,
+    StepResult,
+    WorkerSpec,
+    frame,
+)
+from ltserve.spec.training import BeginJob, SaveResult, SaveState, TrainResult
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
 from ltserve.worker.channel import Channel, ServingFault, read_frame
 from ltserve.worker.disk import DiskWaits
-from ltserve.worker.feeds import Feed, GpuFeed
+from ltserve.worker.feeds import GpuInputBuilder, InputBuilder
 from ltserve.worker.gpu_memory import GpuAccount, GpuArena
 from ltserve.worker.graphs import Graphs, load_kernels
 from ltserve.worker.jobs import JobSlot
 from ltserve.worker.meter import Meter
 from ltserve.worker.pages import Pages
-from ltserve.worker.steps import Stepper
+from ltserve.worker.steps import ModelRunner
 from ltserve.worker.tensor_graph import TensorGraph
 
 Items = list[list[Array]]
 Answers = Callable[[], msgspec.Struct]  # waits for the next message that needs one
 
-_decoder = msgspec.msgpack.Decoder(Call | Measure)
+_decoder = msgspec.msgpack.Decoder(Call | MeasureMemory)
 
 
 def serve(spec: WorkerSpec, connection: socket.socket) -> None:
@@ -46,11 +57,11 @@ def serve(spec: WorkerSpec, connection: socket.socket) -> None:
         try:
             ready, answer = _load(package_in(Pt2(spec.package_fd, spec.package_name)), spec, connection, lasting)
         except (LtserveError, OSError) as error:
-            connection.sendall(frame(Refusal(str(error))))
+            connection.sendall(frame(FatalError(str(error))))
             return
         except torch.OutOfMemoryError as error:
             cause = f"the GPU has too little free memory; lower --memory, or end what else uses it. {error!s:.300}"
-            connection.sendall(frame(Refusal(cause)))
+            connection.sendall(frame(FatalError(cause)))
             return
         gc.freeze()  # torch's objects are many, and a collection that walks them stalls a step
         gc.enable()
@@ -90,10 +101,10 @@ def _steps(package: Package, spec: WorkerSpec, account: Account, connection: soc
     adapters = AdapterCache(graphs.native, mesh.rank, spec.adapter_slots, spec.host_slots, spec.slot_floats)
     pages, host = Pages(graphs.rank, spec.blocks + graphs.device.gpu), Pages(graphs.rank, spec.host_blocks, device.HOST)
     fed, sizes = (graphs, pages.tensors, adapters.slots), (spec.max_sequences, spec.table_width)
-    feed = GpuFeed(*fed, *sizes, capturable=mesh.stage.capturable) if graphs.device.gpu else Feed(*fed)
-    stepper = Stepper(graphs, feed, adapters, pages, host, package.manifest.vocab_size, mesh, disk)
+    feed = GpuInputBuilder(*fed, *sizes, capturable=mesh.stage.capturable) if graphs.device.gpu else InputBuilder(*fed)
+    runner = ModelRunner(graphs, feed, adapters, pages, host, package.manifest.vocab_size, mesh, disk)
     tables = [BlockTable(0, [0]) for _ in graphs.native.windows]
-    stepper.run(StepPlan(-1, [Chunk(-1, 0, [0], tables, Draw(Sampling()))]), lambda: Masks({}))
+    runner.run(StepPlan(-1, [Chunk(-1, 0, [0], tables, SampleRequest(Sampling()))]), lambda: Masks({}))
     arena = (
         GpuArena(graphs.rank.weight_bytes + pages.resident() + adapters.own.region.resident(), account)
         if graphs.device.cuda
@@ -101,19 +112,19 @@ def _steps(package: Package, spec: WorkerSpec, account: Account, connection: soc
     )
     meter = Meter(account, arena, graphs, adapters, pages, host)
 
-    def run(message: StepPlan | Measure) -> StepResult | Readings:
-        if isinstance(message, Measure):
-            return Readings([meter.read(message.kernels)])
-        return arena.step(lambda plan: stepper.run(plan, channel.masks), message)
+    def run(message: StepPlan | MeasureMemory) -> StepResult | MemoryReadings:
+        if isinstance(message, MeasureMemory):
+            return MemoryReadings([meter.read(message.kernels)])
+        return arena.step(lambda plan: runner.run(plan, channel.masks), message)
 
     channel: Channel = Channel(connection, run, spec.train_share, mesh)
     job = JobSlot(package, graphs, mesh, arena, channel, adapters)
 
-    def answer() -> Outcome:
+    def answer() -> TrainResult:
         try:
             order = channel.next_order()
-            with disk.waiting() if isinstance(order, Begin | SaveState | SaveResult) else nullcontext():
-                return job.obey(order)
+            with disk.waiting() if isinstance(order, BeginJob | SaveState | SaveResult) else nullcontext():
+                return job.execute(order)
         except (ServingFault, Exception) as error:
             if not arena.ran_out(error):
                 raise
@@ -129,10 +140,10 @@ def _calls(run: Callable[[Items], Items], account: Account, connection: socket.s
     allocator.trim()
     weights = max(0, usage().private - account.runtime)
 
-    def answer() -> Returned | Readings:
+    def answer() -> Returned | MemoryReadings:
         message = _decoder.decode(read_frame(connection))
-        if isinstance(message, Measure):
-            return Readings([account.read({"weights": weights})])
+        if isinstance(message, MeasureMemory):
+            return MemoryReadings([account.read({"weights": weights})])
         try:
             return Returned(run(message.items))
         except RuntimeError as error:  # how a graph refuses a value, such as an index out of range

@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from ltserve.profiling.ledger import Account
-from ltserve.spec.memory import KernelCall, KernelLog, Reading
+from ltserve.spec.memory import KernelCall, KernelLog, MemoryReading
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
 from ltserve.worker.gpu_memory import GpuArena
@@ -39,7 +39,7 @@ class Meter:
         self._timed = not graphs.device.gpu
         self._head = [graphs.weights[i].data_ptr() for i in head]
 
-    def read(self, kernels: bool = False) -> Reading:
+    def read(self, kernels: bool = False) -> MemoryReading:
         held = self._arena.held()
         held["weights"], held["kv_free"] = self._weight_bytes, self._pages.resident()
         held["adapters"] = held.get("adapters", 0) + self._adapters.own.region.resident()

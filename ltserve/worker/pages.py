@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ltserve.kernels import device
 from ltserve.package.manifest import Rank
-from ltserve.spec.step import Move, Paging
+from ltserve.spec.step import BlockCopy, PagingPlan
 from ltserve.worker.memory import Region, region
 
 
@@ -28,14 +28,14 @@ class Pages:
     def resident(self) -> int:
         return self._region.resident([self._reach * size for size in self._sizes])
 
-    def rearrange(self, paging: Paging, host: "Pages") -> None:
+    def rearrange(self, paging: PagingPlan, host: "Pages") -> None:
         for move in paging.moves:
             self._copy(move, host)
         if paging.blocks != self._kept and isinstance(self._region, Region):
             self._kept = paging.blocks
             self._region.keep([paging.blocks * size for size in self._sizes])
 
-    def _copy(self, move: Move, host: "Pages") -> None:
+    def _copy(self, move: BlockCopy, host: "Pages") -> None:
         self.use(move.block)
         host.use(move.place)
         for ours, theirs in zip(self._distinct, host._distinct, strict=True):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ltserve.spec.request import Sampling, Score
-from ltserve.spec.step import Draw
+from ltserve.spec.step import SampleRequest
 from ltserve.worker.graphs import Graphs
 
 Drawn = tuple[int, Score | None]
@@ -20,7 +20,7 @@ Drawn = tuple[int, Score | None]
 _BIASES = np.array([[0 if octet >> bit & 1 else -np.inf for bit in range(8)] for octet in range(256)], np.float32)
 
 
-def draw(graphs: Graphs, logits: Tensor, rows: list[tuple[Draw, int, int]]) -> list[Drawn]:
+def draw(graphs: Graphs, logits: Tensor, rows: list[tuple[SampleRequest, int, int]]) -> list[Drawn]:
     """Each row comes with the position that its token will take, and its turn among its chunk's.
 
     Overwrites `logits`."""
@@ -48,7 +48,7 @@ def uniform(sampling: Sampling, position: int) -> float:
     return (int.from_bytes(hashlib.sha256(key).digest()[:8]) >> 11) / 2**53
 
 
-def adjust(logits: np.ndarray, draw: Draw, position: int) -> None:
+def adjust(logits: np.ndarray, draw: SampleRequest, position: int) -> None:
     sampling, history = draw.sampling, draw.history[:position]
     logits[list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
     if sampling.repetition_penalty != 1:
@@ -78,7 +78,7 @@ def _biases_at(place: torch.device) -> Tensor:
     return torch.from_numpy(_BIASES).to(place)
 
 
-def _adjust_where_they_lie(logits: Tensor, draw: Draw, position: int) -> None:
+def _adjust_where_they_lie(logits: Tensor, draw: SampleRequest, position: int) -> None:
     if logits.is_cpu:
         adjust(logits.numpy(), draw, position)
         return

@@ -16,18 +16,18 @@ from ltserve.spec.step import PENDING, Chunk, ChunkResult, Masks, Scoring, StepP
 from ltserve.worker import sampling
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.disk import DiskWaits
-from ltserve.worker.feeds import Feed
+from ltserve.worker.feeds import InputBuilder
 from ltserve.worker.graphs import Graphs
 from ltserve.worker.pages import Pages
 
 Pair = tuple[Chunk, ChunkResult]
 
 
-class Stepper:
+class ModelRunner:
     def __init__(
         self,
         graphs: Graphs,
-        feed: Feed,
+        feed: InputBuilder,
         adapters: AdapterCache,
         pages: Pages,
         host: Pages,
@@ -60,7 +60,7 @@ class Stepper:
             onward.send(hidden)
         else:
             results = self._finish(_masked(chunks, masks), hidden)
-        return StepResult(plan.number, results if mesh.speaks else [], self._seconds_since(began), faults)
+        return StepResult(plan.number, results if mesh.reports_loss else [], self._seconds_since(began), faults)
 
     def _seconds_since(self, began: float) -> float:
         """In kernels. A GPU's are not timed one by one."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ltserve.host import limits
 from ltserve.kernels import device, ops
-from ltserve.package.manifest import Part, WeightSpec, tensor_member
+from ltserve.package.manifest import WeightPart, WeightSpec, tensor_member
 from ltserve.package.reader import Package
 from ltserve.quant.formats import CODES, FORMATS, Stored
 from ltserve.worker.memory import region
@@ -33,7 +33,7 @@ def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
     sizes = {spec: packed_bytes(spec) for spec in specs if spec.layout == "packed"}
     spaces = dict(zip(sizes, region(list(sizes.values()), device.current().place).tensors, strict=True))
 
-    def read(part: Part, format: str) -> Stored:
+    def read(part: WeightPart, format: str) -> Stored:
         names = {suffix: part.name + suffix for suffix in FORMATS[format].suffixes}
         return {
             suffix: safetensors.torch.load(package.read(tensor_member(name)))[name] for suffix, name in names.items()

@@ -65,7 +65,7 @@ def test_a_real_model_on_real_text(source, tmp_path, kernels, monkeypatch):
     routes, route = [], ops.route
     monkeypatch.setattr(ops, "route", lambda *arguments: routes.append(route(*arguments)) or routes[-1])
     ours = from_pretrained(source)
-    walk = layerwise.Pass(ours, [torch.tensor(ids).int()])
+    walk = layerwise.LayerwisePass(ours, [torch.tensor(ids).int()])
     for block in ours.blocks:
         walk.advance(block)
 

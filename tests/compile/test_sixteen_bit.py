@@ -11,7 +11,7 @@ import torch
 import ltserve
 from ltserve.compile import merge, outline, precision, tensors
 from ltserve.host.files import digest
-from ltserve.layers.slots import Slots
+from ltserve.layers.slots import LoraSlots
 from ltserve.layers.weight import weights_of
 from ltserve.models.checkpoint import PackageStore, store_of
 from ltserve.models.language_model import attention_layers
@@ -70,7 +70,7 @@ def eager_logprobs(folder, **options):
         stored = [tensors.read(store_of(model.checkpoint), weight.spec, part) for part in weight.spec.parts]
         weight.data = prepare(weight.spec, stored)
     pages = [torch.empty(8, *layer.page[1], dtype=layer.page[0]) for layer in attention_layers(model)]
-    no_adapters = Slots(model.projections, torch.empty(1, 1)).choose(ids * 0 - 1)
+    no_adapters = LoraSlots(model.projections, torch.empty(1, 1)).choose(ids * 0 - 1)
     hidden = model(ids, torch.arange(len(ids)).int(), ids * 0, torch.arange(8).int()[None], *no_adapters, *pages)
     return model.head(hidden)[:-1].log_softmax(-1).gather(1, ids[1:, None].long())[:, 0]
 

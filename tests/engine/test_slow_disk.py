@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from ltserve.engine import supervisor
+from ltserve.executor import supervisor
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.hosts import Activity
 from ltserve.spec.step import ANSWER_SECONDS

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from ltserve.engine.drafts import Drafter
+from ltserve.engine.drafts import NgramDrafter
 from tests.harness import serving
 
 PARAGRAPH = (
@@ -37,7 +37,7 @@ def test_the_same_bits_with_and_without(smol_package, smol_server):
 
 def test_a_longer_match_risks_a_longer_draft():
     text = list(range(20))
-    assert [Drafter().propose([*text, 99, *text[8 - matched : 8]], 4) for matched in (2, 3, 5, 8)] == [
+    assert [NgramDrafter().propose([*text, 99, *text[8 - matched : 8]], 4) for matched in (2, 3, 5, 8)] == [
         [],
         [8],
         [8, 9, 10],

@@ -10,7 +10,7 @@ from datetime import datetime
 import numpy as np
 import pytest
 
-from ltserve.package.adapter import AdapterFiles, Lora, Record
+from ltserve.package.adapter import AdapterFiles, Lora, TrainingRecord
 from ltserve.package.lora_config import LoraConfig
 from ltserve.package.manifest import MANIFEST
 from ltserve.package.reader import Package, open_any
@@ -18,7 +18,7 @@ from ltserve.package.summary import summary
 from ltserve.spec.errors import LtserveError
 from ltserve.text import dataset, tools
 from ltserve.text.model import TemplateChoice, TextModel
-from ltserve.text.reading import Manner, Reader
+from ltserve.text.reply_parser import ReplyFormat, ReplyParser
 from tests.adapters import chat, preference
 from tests.fuzz.mutations import bytes_changed, cases, value_changed
 from tests.text.test_dataset import TOOL_USE
@@ -33,7 +33,9 @@ def package(tiny_package):
 def adapter(package):
     config = LoraConfig(["q_proj", "up_proj"], 2, rank_pattern={"up_proj": 1}, layers_to_transform=[0])
     lora = Lora.fresh(config, package.native().projections, 0)
-    return AdapterFiles.encode(Lora(config, lora.factors, Record("tiny", "0" * 64, "1" * 64, None, None, {}, 1)))
+    return AdapterFiles.encode(
+        Lora(config, lora.factors, TrainingRecord("tiny", "0" * 64, "1" * 64, None, None, {}, 1))
+    )
 
 
 def test_a_package_with_a_damaged_index_is_refused_or_whole(tiny_package, package, tmp_path):
@@ -101,7 +103,7 @@ def test_a_training_line_gives_labels_or_is_refused_by_its_number(package, tmp_p
         path.write_bytes(b"\n" + line)
         try:
             read = dataset.read(
-                path, "the file", labeller, rng.choice([None, "grpo"]), dataset.Rules(500), threading.Event()
+                path, "the file", labeller, rng.choice([None, "grpo"]), dataset.DataRules(500), threading.Event()
             )
         except LtserveError as error:
             assert re.search(r"line \d: |no token to train on", str(error))
@@ -113,8 +115,8 @@ def test_a_training_line_gives_labels_or_is_refused_by_its_number(package, tmp_p
             assert sequence.labels or read.method == "grpo"
 
 
-def read_reply(manner, pieces):
-    reader = Reader(manner)
+def read_reply(reply_format, pieces):
+    reader = ReplyParser(reply_format)
     parts = [*map(reader.add, pieces), reader.finish()]
     calls = [["", ""] for _ in range(reader.calls)]
     for delta in (delta for part in parts for delta in part.calls):
@@ -123,13 +125,13 @@ def read_reply(manner, pieces):
     return "".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls
 
 
-@pytest.mark.parametrize("convention", tools.CONVENTIONS, ids=lambda each: each.name)
-def test_a_jumble_of_marks_reads_the_same_in_any_pieces(convention):
-    call = convention.write([{"name": "f", "arguments": {"a": '}"\\'}}])
-    words = [*tools.MARKS, convention.marker, convention.opening, convention.middle, call, call[:-4], *'{}"\\ \n<[é']
+@pytest.mark.parametrize("tool_format", tools.CONVENTIONS, ids=lambda each: each.name)
+def test_a_jumble_of_marks_reads_the_same_in_any_pieces(tool_format):
+    call = tool_format.write([{"name": "f", "arguments": {"a": '}"\\'}}])
+    words = [*tools.MARKS, tool_format.marker, tool_format.opening, tool_format.middle, call, call[:-4], *'{}"\\ \n<[é']
     for rng in cases(300):
-        manner = Manner(rng.random() < 0.5, rng.random() < 0.2, convention, rng.random() < 0.2)
+        reply_format = ReplyFormat(rng.random() < 0.5, rng.random() < 0.2, tool_format, rng.random() < 0.2)
         text = "".join(rng.choices(words, k=rng.randint(1, 10)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 20)))
         pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert read_reply(manner, pieces) == read_reply(manner, [text]), text
+        assert read_reply(reply_format, pieces) == read_reply(reply_format, [text]), text

@@ -69,7 +69,7 @@ def the_rest():
     ours.rope_backward(qkv, ops.rope(qkv, *turning), *turning)
     for window in 0, 100:
         ops.tree_attention_backward(qkv, x, x, ints(7), ints(7), ints(7), ops.Heads(HEADS, KV_HEADS, window), "auto")
-    ops.label_slopes(ops.log_softmax(logits), ints(7, 1).long(), floats(7, 1))
+    ops.label_gradients(ops.log_softmax(logits), ints(7, 1).long(), floats(7, 1))
     ours.sample(logits, floats(7, 5).double())
     weights, chosen = ours.lt_route(floats(7, EXPERTS), 2, 1, 0)
     ours.lt_combine(floats(7, 2 * WIDTH), weights)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ltserve.kernels import ops, reference
-from ltserve.layers.slots import Slots
+from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
 from ltserve.quant.formats import FORMATS
@@ -83,7 +83,7 @@ def test_expert_linear_backward(gpu, name, precision):
 def adapters(place):
     """Two of unlike ranks, on experts that follow another layer. With each one's A and B for all the experts."""
     ours = Projection("e", INPUTS, OUTPUTS, 0, True, kind="experts", experts=len(HELD), first_expert=HELD.start)
-    slots = Slots([Projection("before", 3, 5, 0), ours], torch.full((2, 20 * ours.size), torch.nan, device=place))
+    slots = LoraSlots([Projection("before", 3, 5, 0), ours], torch.full((2, 20 * ours.size), torch.nan, device=place))
     before, held = Factors(np.ones((1, 3), "f4"), np.ones((5, 1), "f4"), 1), torch.zeros(EXPERTS, 1, 1)
     held[HELD.start : HELD.stop] = 1
     pairs = [
@@ -123,7 +123,7 @@ def test_expert_lora_backward(gpu, each):
     lora = ops.Adapters(torch.zeros(70).int(), slots.factors, slots.listed)
     ops.expert_lora_backward(*on(gpu, d_out, x, chosen), stack, lora, 1, d_factors, d_x)
     held = slice(HELD.start, HELD.stop)
-    found = Slots.view(
+    found = LoraSlots.view(
         d_factors.cpu() - 1, {"before": before, "e": Factors(*(np.empty(f[held].shape) for f in pair), 0)}
     )
     assert not found["before"].a.any() and not found["before"].b.any()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ltserve.kernels import device, ops, reference
-from ltserve.layers.slots import Slots
+from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
 from ltserve.quant.formats import FORMATS
@@ -178,7 +178,7 @@ def adapters(place, inputs):
         return Factors(a, b, scale)
 
     loras = [{"before": pair("before", 2, 1), "q": pair("q", 19, 0.5), "v": pair("v", 3, 2)}, {"v": pair("v", 1, 4)}]
-    slots = Slots(projections, torch.full((2, 30 * (inputs + 150)), torch.nan, device=place))
+    slots = LoraSlots(projections, torch.full((2, 30 * (inputs + 150)), torch.nan, device=place))
     for slot, lora in enumerate(loras):
         slots.load(slot, lora)
     return slots, loras
@@ -218,7 +218,7 @@ def test_lora_backward(gpu):
         return low_rank(x, {"q": Factors(q_a, q_b, 0.5), "v": Factors(v_a, v_b, 2)})
 
     leaves = [x.double(), *(torch.tensor(m).double() for name in "qv" for m in (lora[name].a, lora[name].b))]
-    found = Slots.view(d_factors - 1, lora)
+    found = LoraSlots.view(d_factors - 1, lora)
     actual = [d_x - 1, *(torch.tensor(m) for name in "qv" for m in (found[name].a, found[name].b))]
     for got, wanted in zip(actual, gradients(terms, leaves, [d_out])[1:], strict=True):
         close(got, wanted, 4 * ROUNDING["tf32"])
@@ -308,7 +308,7 @@ def test_cross_entropy(gpu, vocab):
     logits, labels, held = torch.randn(3, vocab) * 8, torch.randint(vocab, (3, 1)), torch.tensor([[1.0], [0], [1]])
     expected, actual = logits.double().log_softmax(-1), ops.log_softmax(logits.to(gpu))
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=2e-7, atol=4e-6)
-    slopes = ops.label_slopes(actual, *on(gpu, labels, held)).cpu().double()
+    slopes = ops.label_gradients(actual, *on(gpu, labels, held)).cpu().double()
     torch.testing.assert_close(slopes, (-expected.exp()).scatter_add(1, labels, held.double()), rtol=0, atol=4e-6)
 
 

@@ -7,20 +7,20 @@ import torch
 from msgspec.structs import replace
 
 from ltserve.compile import precision, tensors
-from ltserve.jobs import packing
+from ltserve.finetuning import packing
 from ltserve.kernels import device
 from ltserve.kernels.device import Device
-from ltserve.layers.slots import Slots
+from ltserve.layers.slots import LoraSlots
 from ltserve.layers.weight import weights_of
 from ltserve.models import program, sharding
 from ltserve.models.checkpoint import store_of
 from ltserve.models.language_model import attention_layers
 from ltserve.spec.layout import Layout
 from ltserve.spec.options import BuildSpec
-from ltserve.spec.training import Begin, Feed, Update
-from ltserve.text.examples import Labelled
+from ltserve.spec.training import BeginJob, ForwardBackward, OptimizerStep
+from ltserve.text.examples import LabelledSequence
 from ltserve.training.adapter import TrainedAdapter
-from ltserve.training.base import Base
+from ltserve.training.base import LoadedModel
 from ltserve.training.trainer import Trainer
 from ltserve.worker.weights import prepare
 from tests.gpu.journey import PROMPTS
@@ -48,7 +48,7 @@ def generate(model, prompt, count):
     """The tokens, and all the log-probabilities that they were chosen by."""
     place = device.current().place
     pages = [torch.empty(2, *layer.page[1], dtype=layer.page[0], device=place) for layer in attention_layers(model)]
-    slots, table = Slots(model.projections, torch.empty(1, 1, device=place)), torch.tensor([[1, 0]]).int().to(place)
+    slots, table = LoraSlots(model.projections, torch.empty(1, 1, device=place)), torch.tensor([[1, 0]]).int().to(place)
     tokens, rows, done = list(prompt), [], 0
     for _ in range(count):
         ids, positions = (torch.tensor(each).int().to(place) for each in (tokens[done:], range(done, len(tokens))))
@@ -88,17 +88,17 @@ def train(folder):
     """Each step's loss, and what the steps did to the adapter. The examples share a prefix."""
     model, examples = (
         load(folder),
-        [[Labelled(array("i", [9] * 5 + PROMPTS[2][:n]), array("i", [6, n + 4]))] for n in (4, 9)],
+        [[LabelledSequence(array("i", [9] * 5 + PROMPTS[2][:n]), array("i", [6, n + 4]))] for n in (4, 9)],
     )
     examples[1][0].tokens[6] = 77
     every = tuple(projection.name for projection in model.projections)
-    order = Begin(replace(recipe(optimizer="sgd"), target_modules=every), None, None, 64, None, 1 << 30)
-    base = Base(model, model.projections, TINY["vocab_size"], TINY["hidden_size"])
+    order = BeginJob(replace(recipe(optimizer="sgd"), target_modules=every), None, None, 64, None, 1 << 30)
+    base = LoadedModel(model, model.projections, TINY["vocab_size"], TINY["hidden_size"])
     trainer = Trainer(base, order, Alone(), adapter := TrainedAdapter(base, order, Alone()))
     before, losses = adapter.factors.parameters.clone(), []
     for step in 1, 2:
-        losses.append(trainer.obey(Feed(list(packing.packs(examples, 64)), 1 / 4)).loss)
-        trainer.obey(Update(step, 0.5))
+        losses.append(trainer.execute(ForwardBackward(list(packing.packs(examples, 64)), 1 / 4)).loss)
+        trainer.execute(OptimizerStep(step, 0.5))
     return losses, (adapter.factors.parameters - before).cpu()
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.sparse_products import PRODUCTS, TRANSPOSES, check_product, ragged_mask
+from tests.kernels.sparse_matmuls import PRODUCTS, TRANSPOSES, check_product, ragged_mask
 
 
 @pytest.mark.parametrize("name", PRODUCTS)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ltserve.kernels import ops, reference
-from ltserve.layers.slots import Slots
+from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
 from ltserve.quant.formats import FORMATS
@@ -76,7 +76,7 @@ def test_each_pair_gets_its_experts_product_in_any_company(kernels, variant, nam
 def test_adapters_forward_and_backward(each):
     (stack, _, values), chosen = random_stack("bf16", held := range(2, 10)), choices(25)
     projection = Projection("e", INPUTS, OUTPUTS, 0, True, kind="experts", experts=len(held), first_expert=held.start)
-    slots, slot_of = Slots([projection], torch.zeros(2, 5 * projection.size)), torch.arange(25).int() % 3 - 1
+    slots, slot_of = LoraSlots([projection], torch.zeros(2, 5 * projection.size)), torch.arange(25).int() % 3 - 1
     pairs = [(torch.randn(EXPERTS, rank, INPUTS), torch.randn(EXPERTS, OUTPUTS, rank)) for rank in (5, 2)]
     for slot, (a, b) in enumerate(pairs):
         slots.load(slot, {"e": Factors(a.numpy(), b.numpy(), 0.5)})
@@ -92,6 +92,6 @@ def test_adapters_forward_and_backward(each):
     reference.expert_linear(rows, chosen, 0.5 * b @ a * mask).backward(d_out.double())
     d_factors, d_x = torch.zeros(slots.factors.shape[1]), torch.ones(25, K * INPUTS)
     ops.expert_lora_backward(d_out, x, chosen, stack, slots.choose(slot_of), 0, d_factors, d_x)
-    found = Slots.view(d_factors, {"e": Factors(*(np.empty(each[2:].shape) for each in pairs[0]), 0)})["e"]
+    found = LoraSlots.view(d_factors, {"e": Factors(*(np.empty(each[2:].shape) for each in pairs[0]), 0)})["e"]
     for actual, expected in (d_x - 1, rows.grad), (found.a, a.grad[2:]), (found.b, b.grad[2:]):
         close(torch.as_tensor(actual), expected)

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from ltserve.kernels import ops, reference
 from ltserve.layers import Linear
-from ltserve.package.manifest import Part, WeightSpec
-from ltserve.quant.formats import CODES, E4M3, FACTOR, FORMATS, SCALES, Scaled
+from ltserve.package.manifest import WeightPart, WeightSpec
+from ltserve.quant.formats import CODES, E4M3, FACTOR, FORMATS, SCALES, ScaledFormat
 from ltserve.quant.rounding import quantize
 from ltserve.worker.weights import prepare
 from tests.kernels.test_ops import close
@@ -16,7 +16,9 @@ SHAPES = [((1,), 1), ((31,), 7), ((33,), 48), ((200, 200), 136), ((130, 6, 6), 3
 
 
 def packed(name, parts, rows, inputs):
-    return prepare(WeightSpec("packed", tuple(Part(str(i), (n, inputs)) for i, n in enumerate(rows)), name), parts)
+    return prepare(
+        WeightSpec("packed", tuple(WeightPart(str(i), (n, inputs)) for i, n in enumerate(rows)), name), parts
+    )
 
 
 def random_matrix(name, rows, inputs):
@@ -24,7 +26,7 @@ def random_matrix(name, rows, inputs):
     format, parts, values = FORMATS[name], [], []
     for i, count in enumerate(rows):
         weight = torch.randn(count, inputs) * torch.rand(inputs) * 3**i
-        parts.append(quantize(weight, format) if isinstance(format, Scaled) else format.encode(weight))
+        parts.append(quantize(weight, format) if isinstance(format, ScaledFormat) else format.encode(weight))
         values.append(format.decode(parts[-1], weight.shape))
     return packed(name, parts, rows, inputs), torch.cat(values)
 
@@ -148,7 +150,7 @@ def test_packing_adds_next_to_nothing(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_ranks_that_cut_through_blocks_add_up_to_the_whole(name):
     format, weight = FORMATS[name], torch.randn(150, 300) * torch.rand(150, 1)
-    stored = quantize(weight, format) if isinstance(format, Scaled) else format.encode(weight)
+    stored = quantize(weight, format) if isinstance(format, ScaledFormat) else format.encode(weight)
     values, x, total = format.decode(stored, weight.shape), exact_activations(3, 300), 0
     x[:, 0::8], x[:, 1::8] = x[:, 0::16].repeat_interleave(2, 1)[:, :38], 0  # each piece of a group keeps its peak
     for span in range(40), range(40, 200), range(200, 300):

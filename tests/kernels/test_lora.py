@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ltserve.kernels import ops, reference
-from ltserve.layers.slots import Slots
+from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
 from ltserve.quant.formats import FORMATS
@@ -24,7 +24,7 @@ def adapters():
         return Factors(torch.randn(rank, projection.inputs).numpy(), torch.randn(projection.outputs, rank).numpy(), 0.7)
 
     loras = [{p.name: factors(p, ranks[p.name]) for p in PROJECTIONS if p.name in ranks} for ranks in RANKS]
-    slots = Slots(PROJECTIONS, torch.full((len(loras), 5000), torch.nan))
+    slots = LoraSlots(PROJECTIONS, torch.full((len(loras), 5000), torch.nan))
     for slot, lora in enumerate(loras):
         slots.load(slot, lora)
     return slots, [
@@ -69,7 +69,7 @@ def test_the_factors_gradients_are_added(tokens):
     term(leaf := x.double().requires_grad_(), lora).backward(d_out.double())
     close(d_x, leaf.grad + 1)
     like = {name: Factors(a.detach().numpy(), b.detach().numpy(), 0.7) for name, (a, b) in lora.items()}
-    for name, pair in Slots.view(d_factors, like).items():
+    for name, pair in LoraSlots.view(d_factors, like).items():
         for ours, theirs in zip((pair.a, pair.b), lora[name], strict=True):
             close(torch.tensor(ours), torch.ones_like(theirs) if name == "earlier" else theirs.grad + 1)
 

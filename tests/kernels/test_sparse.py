@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ltserve.kernels import sparse
-from tests.sparse_products import PRODUCTS, TRANSPOSES, check_product, ragged_mask
+from tests.kernels.sparse_matmuls import PRODUCTS, TRANSPOSES, check_product, ragged_mask
 
 # Blocks down and across, their side, and the dense size. The first is over a task's depth and width both ways.
 SHAPES = [(3, 35, 16, 531), (11, 3, 16, 1), (3, 6, 32, 77), (4, 3, 64, 130), (1, 2, 128, 40)]

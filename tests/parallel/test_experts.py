@@ -10,7 +10,7 @@ from tests.adapters import chats, download, everything, finish, make_adapter, st
 from tests.checkpoints import VARIETIES, make_checkpoint, oracle, random_ids, served_logprobs
 from tests.compile.test_architectures import agree_but_for_ties
 from tests.harness import compile_package, refusal, serving
-from tests.profiling.test_monitoring import samples
+from tests.monitoring.test_monitoring import samples
 
 KIND = "granitemoeshared"
 IDS = random_ids(300)

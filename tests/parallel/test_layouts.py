@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ltserve.engine.supervisor import KILL_SECONDS
+from ltserve.executor.supervisor import KILL_SECONDS
 from ltserve.package.reader import Package
 from tests.adapters import chats, download, finish, latest_step, make_adapter, start_job
 from tests.checkpoints import make_checkpoint, random_ids, served_logprobs

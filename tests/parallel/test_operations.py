@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ltserve import parallel
-from ltserve.scale.world import interface_of
+from ltserve.training.distributed.world import interface_of
 from tests.parallel import operations
 
 

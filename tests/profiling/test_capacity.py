@@ -7,15 +7,15 @@ from ltserve.host import limits
 from ltserve.package.manifest import Projection
 from ltserve.profiling import capacity, overheads
 from ltserve.profiling.overheads import MIB
-from ltserve.profiling.shape import Shape, Share
+from ltserve.profiling.shape import ModelShape, RankShape
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import Layout
 from ltserve.spec.options import EngineOptions
 
 PROJECTIONS = [Projection(f"layers.{i}.up", 512, 1536, 0) for i in range(8)]
 SLOT = 4 * 16 * 8 * 2048
-SHAPE = Shape(
-    "m", "bf16", "auto", Layout(), [Share(100 * MIB, MIB, 8, PROJECTIONS)], PROJECTIONS, 512, 1000, 2048, 32, 256
+SHAPE = ModelShape(
+    "m", "bf16", "auto", Layout(), [RankShape(100 * MIB, MIB, 8, PROJECTIONS)], PROJECTIONS, 512, 1000, 2048, 32, 256
 )
 FIXED = sum(overheads.front(SHAPE).values()) + sum(overheads.worker(SHAPE, 0, 1).values())
 
@@ -54,10 +54,10 @@ def test_the_parts_add_up_to_the_given_memory_and_a_refusal_names_what_would_do(
         )
         try:
             sizes = capacity.plan(options, SHAPE)
-        except capacity.TooLittle as error:
+        except capacity.InsufficientMemory as error:
             assert "weights 100MiB" in str(error)
             enough, refused = int(str(error).split("give --memory ")[1].split("MiB")[0]), refused + 1
-            with pytest.raises(capacity.TooLittle):
+            with pytest.raises(capacity.InsufficientMemory):
                 capacity.plan(
                     replace(options, memory=(enough - 1) * MIB, max_model_len=options.max_model_len or 2048), SHAPE
                 )

@@ -11,8 +11,8 @@ from ltserve.package.reader import Package
 from ltserve.profiling import capacity
 from ltserve.profiling.advice import advise
 from ltserve.profiling.forecast import Workload, forecast
-from ltserve.profiling.shape import Shape
-from ltserve.spec.layout import Spread
+from ltserve.profiling.shape import ModelShape
+from ltserve.spec.layout import DataParallelism
 from ltserve.spec.options import BuildSpec, EngineOptions
 from tests.checkpoints import TINY, VARIETIES
 from tests.harness import SMOL, compile_package, refusal, run
@@ -66,7 +66,7 @@ def test_train_memory_is_shared_alike_by_a_servers_workers_and_by_ranks(tmp_path
     shape = outline.shape_of(BuildSpec(str(config_only(tmp_path, num_hidden_layers=2)), tp=2, device=device))
     options = EngineOptions(memory=80 * GIB, train_memory=2 * GIB)
     assert capacity.plan(options, shape).train_bytes == each
-    assert capacity.for_ranks_alone(shape, Spread(), 2, options, full=False) == each
+    assert capacity.for_ranks_alone(shape, DataParallelism(), 2, options, full=False) == each
 
 
 def test_what_does_not_fit_gets_advice_that_does(tmp_path):
@@ -107,7 +107,7 @@ def test_a_config_gives_the_shape_of_its_package(tiny_folder, grid_package):
     package = Package.open(grid_package)
     planned, built = (
         outline.shape_of(BuildSpec(str(tiny_folder), tp=2, pp=2)),
-        Shape.of(package.manifest, package.native()),
+        ModelShape.of(package.manifest, package.native()),
     )
     assert planned == built
 

@@ -9,14 +9,13 @@ import pytest
 from msgspec.structs import replace
 
 from ltserve.cli.profile import lt_profile
-from ltserve.compile import outline
-from ltserve.engine import builds
+from ltserve.compile import builds, outline
 from ltserve.host import limits
-from ltserve.profiling import forecast, spread
+from ltserve.profiling import distributed, forecast
 from ltserve.profiling.forecast import Workload
 from ltserve.profiling.recording import Process, Recording
 from ltserve.profiling.report import Report
-from ltserve.spec.layout import Spread
+from ltserve.spec.layout import DataParallelism
 from ltserve.spec.options import BuildSpec, EngineOptions
 from tests.profiling.test_plan import config_only
 
@@ -24,7 +23,7 @@ MIB, GIB = 1 << 20, 1 << 30
 SMALL = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4, "num_attention_heads": 16}
 SERVING = [Workload(*each, 8) for each in itertools.product((1, 64), (33, 8192), (0, 200), (None, 2048))]
 JOBS = [
-    Workload(0, 0, 0, 512, 8, Spread(dp, cp, shard), full)
+    Workload(0, 0, 0, 512, 8, DataParallelism(dp, cp, shard), full)
     for dp, cp, shard in ((1, 1, None), (2, 1, "weights"), (1, 2, "optimizer"))
     for full in (False, True)
 ]
@@ -37,7 +36,7 @@ def folder(tmp_path_factory):
 
 def plan_of(shape, options, work):
     options = replace(options, max_adapters=work.adapters or None)
-    return (spread if work.spread else forecast).forecast(shape, options, work)
+    return (distributed if work.parallelism else forecast).forecast(shape, options, work)
 
 
 def figures(pattern, text):
@@ -74,7 +73,7 @@ def test_the_figures_agree_with_the_verdict_over_a_grid(folder, device, layout, 
     memories = [400 * MIB, GIB, 2 * GIB, 40 * GIB] + [None] * (device == "cpu")
     for memory, training, host, work in itertools.product(memories, (None, MIB, 3 * GIB), (0, GIB), SERVING + JOBS):
         options = EngineOptions(memory=memory, train_memory=training, host_memory=host)
-        verdicts[bool(work.spread), checked_verdict(shape, options, work)] += 1
+        verdicts[bool(work.parallelism), checked_verdict(shape, options, work)] += 1
     assert len(verdicts) == 4  # both verdicts were seen, for servers and for jobs
 
     # The bisection ends one byte to either side of fitting, where rounding could hide the difference.

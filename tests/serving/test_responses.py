@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.serving.test_structured import GetTime, Pet
+from tests.serving.generation.test_structured import GetTime, Pet
 from tests.serving.wire import CHAT, post, refusal
 
 PATH = "/v1/responses"

@@ -30,7 +30,7 @@ def read(tmp_path):
     def read(checkpoint, rows, template=None, max_length=500, **rules):
         (path := tmp_path / "data.jsonl").write_bytes(rows if isinstance(rows, bytes) else jsonl(rows))
         labeller = TextModel(checkpoint.files, 50_000, TemplateChoice(template)).labeller(datetime(2025, 1, 1), 500)
-        return dataset.read(path, "the file", labeller, None, dataset.Rules(max_length, **rules), threading.Event())
+        return dataset.read(path, "the file", labeller, None, dataset.DataRules(max_length, **rules), threading.Event())
 
     return read
 

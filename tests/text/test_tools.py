@@ -9,18 +9,18 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
-from ltserve.engine import builds
-from ltserve.serving import constraints
-from ltserve.serving.bodies import parse
-from ltserve.serving.choice import Choice, Delta, Prompt
-from ltserve.serving.grammars.compiler import Compiler
-from ltserve.serving.params import ChatParams
+from ltserve.compile import builds
+from ltserve.serving.generation import constraints
+from ltserve.serving.generation.bodies import parse
+from ltserve.serving.generation.choice import Choice, Delta, Prompt
+from ltserve.serving.generation.grammars.compiler import GrammarCompiler
+from ltserve.serving.generation.params import ChatParams
 from ltserve.spec.errors import InvalidRequest
 from ltserve.spec.options import BuildSpec
 from ltserve.spec.request import Output
 from ltserve.text import tools
 from ltserve.text.messages import Function, Message, ToolCall
-from ltserve.text.reading import Manner, Reader
+from ltserve.text.reply_parser import ReplyFormat, ReplyParser
 from ltserve.text.template import ChatTemplate
 from ltserve.text.tokenizer import Tokenizer
 from tests.text.conftest import edited
@@ -57,7 +57,7 @@ class Model:
         self.tokenizer = Tokenizer(files)
         self.template = ChatTemplate(source, self.tokenizer) if source else ChatTemplate.load(files, self.tokenizer)
         self.eos = self.tokenizer.token_id(self.tokenizer.named_tokens["eos_token"])
-        self.compiler = Compiler(self.tokenizer, 49200, frozenset([self.eos]))
+        self.compiler = GrammarCompiler(self.tokenizer, 49200, frozenset([self.eos]))
 
     def written(self, reply, **request):
         """The reply's text as the template has it, up to its end marker."""
@@ -72,14 +72,14 @@ class Model:
         params = parse(json.dumps({"messages": QUESTION, **request}).encode(), ChatParams)
         format, calls = constraints.format_of(params), constraints.calls_of(params)
         prompt = self.template.render(params.messages, add_generation_prompt=True, tools=params.tools or None)
-        manner = constraints.manner_of(self.template, prompt, format, calls)
+        reply_format = constraints.manner_of(self.template, prompt, format, calls)
         tokens = [*self.tokenizer.encode(text, add_special_tokens=False), self.eos]
         if format or calls:
-            (guide,) = asyncio.run(self.compiler.guides(format, calls, manner, 1))
+            (guide,) = asyncio.run(self.compiler.guides(format, calls, reply_format, 1))
             guide.allowed(tokens)  # guesses must leave no trace
             if any(guide.advance([token]) for token in tokens[:-1]) or not allowed(guide) >> self.eos & 1:
                 return None
-        choice = Choice(self.tokenizer, Prompt([], False, manner=manner), params, scored=False)
+        choice = Choice(self.tokenizer, Prompt([], False, reply_format=reply_format), params, scored=False)
         reply = Delta(0, "", [], [])
         for token in tokens:
             reply.extend(choice.advance(Output(0, [token], [], [], 0, "stop" if token == self.eos else None)))
@@ -95,9 +95,9 @@ def calling(calls, content=None, **more):
     return Message("assistant", content, tool_calls=[ToolCall(Function(*call), "call_1") for call in calls], **more)
 
 
-def write_calls(convention, calls):
-    written = (name + convention.middle + json.dumps(given, ensure_ascii=False) for name, given in calls)
-    return convention.marker + convention.opening + (convention.between or "").join(written) + convention.closing
+def write_calls(tool_format, calls):
+    written = (name + tool_format.middle + json.dumps(given, ensure_ascii=False) for name, given in calls)
+    return tool_format.marker + tool_format.opening + (tool_format.between or "").join(written) + tool_format.closing
 
 
 def with_marks(files, special):
@@ -105,19 +105,19 @@ def with_marks(files, special):
     return edited(files, "tokenizer_config.json", added_tokens_decoder=added)
 
 
-@pytest.mark.parametrize("convention", TEMPLATES, ids=lambda each: each.name)
+@pytest.mark.parametrize("tool_format", TEMPLATES, ids=lambda each: each.name)
 @pytest.mark.parametrize("marks", ["text", "tokens"])
-def test_a_conventions_calls_go_round(smol, convention, marks):
-    model = Model(smol.files if marks == "text" else with_marks(smol.files, True), TEMPLATES[convention])
-    assert model.template.tools.convention == convention
-    calls = CALLS if convention.between else CALLS[:1]
+def test_a_conventions_calls_go_round(smol, tool_format, marks):
+    model = Model(smol.files if marks == "text" else with_marks(smol.files, True), TEMPLATES[tool_format])
+    assert model.template.tools.tool_format == tool_format
+    calls = CALLS if tool_format.between else CALLS[:1]
     text = model.written(calling(calls), tools=TOOLS)
     for choice in "auto", "required":
         assert model.say(text, tools=TOOLS, tool_choice=choice) == ("", "", calls, "tool_calls")
     assert model.say("It is < noon {", tools=TOOLS) == ("", "It is < noon {", [], "stop")
     assert model.say(text.replace("time_zone", "date"), tools=TOOLS) is None
     assert model.say(text[:-2], tools=TOOLS) is None
-    if convention.between:
+    if tool_format.between:
         assert model.say(f"I will look.\n{text}", tools=TOOLS) == ("", "I will look.", calls, "tool_calls")
     elif marks == "tokens":
         assert model.say(tools.PYTHON_TAG + text, tools=TOOLS) == ("", "", calls, "tool_calls")
@@ -237,7 +237,7 @@ def test_the_saved_template_gives_transformers_and_ourselves_the_prompt_that_was
         ChatTemplate(default, smol.ours, for_tools=for_tools) if default else ChatTemplate.load(smol.files, smol.ours)
     )
     again = ChatTemplate(ours.source, smol.ours)
-    assert (again.source, again.tools.convention) == (ours.source, ours.tools.convention)
+    assert (again.source, again.tools.tool_format) == (ours.source, ours.tools.tool_format)
     history = [Message("system", "Be kind"), Message("user", "Hi"), calling(CALLS), Message("tool", "noon")]
     for messages, offered in (history[:2], None), (history[1:2], TOOLS), (history, TOOLS), (history, None):
         turns = [message.for_template() for message in messages]
@@ -304,14 +304,14 @@ def test_reasoning_is_split_off_and_not_constrained(smol, marks, begun):
     assert begun or model.say("12", guided_regex=r"\d+") == ("", "12", [], "stop")
 
 
-@pytest.mark.parametrize("convention", tools.CONVENTIONS, ids=lambda each: each.name)
-def test_the_pieces_do_not_matter(convention):
-    rng, manner = random.Random(0), Manner(may_think=True, convention=convention)
-    calls = write_calls(convention, CALLS[: 1 + bool(convention.between)])
-    words = ["<think>", "</think>", "<", " ", "\n", "a", convention.marker[:-1] + "!", "</thi"]
+@pytest.mark.parametrize("tool_format", tools.CONVENTIONS, ids=lambda each: each.name)
+def test_the_pieces_do_not_matter(tool_format):
+    rng, reply_format = random.Random(0), ReplyFormat(may_think=True, tool_format=tool_format)
+    calls = write_calls(tool_format, CALLS[: 1 + bool(tool_format.between)])
+    words = ["<think>", "</think>", "<", " ", "\n", "a", tool_format.marker[:-1] + "!", "</thi"]
 
     def read(pieces):
-        reader, whole = Reader(manner), Delta(0, "", [], [])
+        reader, whole = ReplyParser(reply_format), Delta(0, "", [], [])
         for parts in [*map(reader.add, pieces), reader.finish()]:
             whole.extend(Delta(0, parts.text, [], [], None, parts.reasoning, parts.calls))
         return whole.reasoning, whole.text, [(call.index, call.name, call.arguments) for call in whole.calls]
@@ -328,10 +328,10 @@ def test_a_grammar_and_the_text_agree_on_every_byte(checkpoint, wanted):
     """SentencePiece's spaces and byte tokens included."""
     tokenizer, eos = checkpoint.ours, checkpoint.theirs.eos_token_id
     params = parse(json.dumps({"messages": QUESTION, "guided_choice": [wanted]}).encode(), ChatParams)
-    compiler = Compiler(tokenizer, len(checkpoint.theirs), frozenset([eos]))
-    (guide,) = asyncio.run(compiler.guides(constraints.format_of(params), None, Manner(), 1))
+    compiler = GrammarCompiler(tokenizer, len(checkpoint.theirs), frozenset([eos]))
+    (guide,) = asyncio.run(compiler.guides(constraints.format_of(params), None, ReplyFormat(), 1))
     choice, text, token = (
-        Choice(tokenizer, Prompt([], False, manner=Manner(formatted=True)), params, scored=False),
+        Choice(tokenizer, Prompt([], False, reply_format=ReplyFormat(formatted=True)), params, scored=False),
         "",
         None,
     )

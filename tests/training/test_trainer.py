@@ -10,26 +10,26 @@ import torch
 from torch.nn import functional
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from ltserve.jobs import packing, recipes
+from ltserve.finetuning import packing, recipes
 from ltserve.layers.weight import weights_of
 from ltserve.models import program
 from ltserve.models.checkpoint import store_of
-from ltserve.package.adapter import AdapterFiles, Record
+from ltserve.package.adapter import AdapterFiles, TrainingRecord
 from ltserve.package.lora_config import LoraConfig
 from ltserve.quant.formats import CODES
 from ltserve.spec.options import BuildSpec
 from ltserve.spec.request import Adapter
-from ltserve.spec.training import Begin, Feed, SaveResult, Settings, Update
-from ltserve.text.examples import Labelled
+from ltserve.spec.training import BeginJob, ForwardBackward, OptimizerStep, SaveResult, Settings
+from ltserve.text.examples import LabelledSequence
 from ltserve.training.adapter import TrainedAdapter
-from ltserve.training.base import Base
+from ltserve.training.base import LoadedModel
 from ltserve.training.optimizer import Optimizer
 from ltserve.training.trainer import Trainer
 from ltserve.worker.weights import prepare
 from tests.adapters import everything, make_adapter, tensors, with_adapter
 from tests.checkpoints import VARIETIES, make_checkpoint, random_ids, with_half_cache
 
-RECORD = msgspec.json.encode(Record("base", "", "", None, None, {}, 1)).decode()
+RECORD = msgspec.json.encode(TrainingRecord("base", "", "", None, None, {}, 1)).decode()
 PREFIX = random_ids(45)
 
 
@@ -49,7 +49,7 @@ def recipe(method="supervised", balance=0, **settings):
 
 def sequence(prompt, labels, seed):
     tokens = prompt + random_ids(labels, seed)
-    return Labelled(array("i", tokens), array("i", range(len(prompt), len(tokens))))
+    return LabelledSequence(array("i", tokens), array("i", range(len(prompt), len(tokens))))
 
 
 # Answers of very different lengths, after prompts that share more than a block, less, and nothing.
@@ -79,20 +79,24 @@ class Setup:
     def trainer(self, method="supervised", *, start=None, recompute=False, memory=1 << 30, **settings):
         start = start or self.start
         plain = recipe(method, optimizer="sgd", max_grad_norm=0, **settings)
-        order = Begin(plain, Adapter(AdapterFiles.read(start).digest, str(start)), None, 2048, recompute, memory)
-        base = Base(self.model, self.model.projections, self.model.head.outputs, self.model.head.inputs)
+        order = BeginJob(plain, Adapter(AdapterFiles.read(start).digest, str(start)), None, 2048, recompute, memory)
+        base = LoadedModel(self.model, self.model.projections, self.model.head.outputs, self.model.head.inputs)
         return Trainer(base, order, Alone(), TrainedAdapter(base, order, Alone()))
 
     def saved(self, trainer):
         self.count += 1
-        trainer.obey(SaveResult(str(folder := self.folder / str(self.count)), RECORD))
+        trainer.execute(SaveResult(str(folder := self.folder / str(self.count)), RECORD))
         return folder
 
     def gradient(self, trainer, batches, weight):
         """A step of SGD at a rate of one subtracts it. Returns the loss too."""
         before = tensors(self.saved(trainer))
-        loss = sum(trainer.obey(Feed([rows], weight)).loss for batch in batches for rows in packing.packs(batch, 256))
-        trainer.obey(Update(1, 1))
+        loss = sum(
+            trainer.execute(ForwardBackward([rows], weight)).loss
+            for batch in batches
+            for rows in packing.packs(batch, 256)
+        )
+        trainer.execute(OptimizerStep(1, 1))
         return loss * weight, {name: before[name] - after for name, after in tensors(self.saved(trainer)).items()}
 
 
@@ -158,10 +162,14 @@ def test_recomputing_changes_no_bit(setup, dropout):
 
 def test_with_dropout_the_gradient_is_still_the_losss_slope(setup):
     trainer, (rows,) = setup.trainer(dropout=0.3), packing.packs(EXAMPLES, 256)
-    before = trainer.obey(Feed([rows], 1)).loss
-    assert before != trainer.obey(Feed([rows], None)).loss == setup.trainer().obey(Feed([rows], None)).loss
-    norm = trainer.obey(Update(1, 2e-6)).gradient_norm
-    assert before - trainer.obey(Feed([rows], 1)).loss == pytest.approx(2e-6 * norm**2, rel=0.05)
+    before = trainer.execute(ForwardBackward([rows], 1)).loss
+    assert (
+        before
+        != trainer.execute(ForwardBackward([rows], None)).loss
+        == setup.trainer().execute(ForwardBackward([rows], None)).loss
+    )
+    norm = trainer.execute(OptimizerStep(1, 2e-6)).gradient_norm
+    assert before - trainer.execute(ForwardBackward([rows], 1)).loss == pytest.approx(2e-6 * norm**2, rel=0.05)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -171,7 +179,7 @@ def test_an_examples_loss_is_the_same_in_any_pack(setup, seed):
     examples = [[sequence(prompt, rng.randint(1, 40), rng.randrange(2))] for prompt in prompts]
 
     def loss(examples):
-        return sum(trainer.obey(Feed([rows], None)).loss for rows in packing.packs(examples, 256))
+        return sum(trainer.execute(ForwardBackward([rows], None)).loss for rows in packing.packs(examples, 256))
 
     assert loss(examples) == pytest.approx(sum(loss([example]) for example in examples), rel=1e-12)
     assert max(map(packing.tokens, packing.packs(examples, 256))) <= packing.most_tokens(examples, 256)

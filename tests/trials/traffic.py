@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from ltserve.bench.workload import Call, read_trace
+from ltserve.clients.bench.workload import BenchRequest, read_trace
 from tests.checkpoints import random_ids
 
 LENGTH_SCALE, LONGEST = 0.1, 900
@@ -24,7 +24,10 @@ def calls_of(trace):
         return read_trace(Path(trace), limit=None, time_scale=1, length_scale=LENGTH_SCALE)
     rng = random.Random(0)
     times = itertools.accumulate(rng.expovariate(1) for _ in range(20_000))
-    return [Call(math.ceil(rng.lognormvariate(4.4, 0.9)), math.ceil(rng.lognormvariate(2.7, 0.8)), at) for at in times]
+    return [
+        BenchRequest(math.ceil(rng.lognormvariate(4.4, 0.9)), math.ceil(rng.lognormvariate(2.7, 0.8)), at)
+        for at in times
+    ]
 
 
 def body_of(length, variety, output, model):
@@ -54,16 +57,16 @@ class Traffic:
         async with asyncio.TaskGroup() as group:
             for call in itertools.takewhile(lambda call: call.at * time_scale < seconds, calls):
                 await asyncio.sleep(began + call.at * time_scale - now())
-                (manner,) = self.rng.choices(["plain", "hangs up", "slow"], [8, 1, 1])
-                group.create_task(self.send(call, manner))
+                (reply_format,) = self.rng.choices(["plain", "hangs up", "slow"], [8, 1, 1])
+                group.create_task(self.send(call, reply_format))
 
-    async def send(self, call, manner="plain"):
+    async def send(self, call, reply_format="plain"):
         length = min(LONGEST, round(2 ** (round(2 * math.log2(call.prompt_tokens)) / 2)))
         variety, output, tokens = self.rng.randrange(2), min(call.output_tokens, 100), []
         body = body_of(length, variety, output, self.rng.choice(self.models)) | {"stream": True}
         try:
             async with (
-                asyncio.timeout(self.rng.uniform(0, 2) if manner == "hangs up" else PATIENCE),
+                asyncio.timeout(self.rng.uniform(0, 2) if reply_format == "hangs up" else PATIENCE),
                 self.client.stream("POST", "/v1/completions", json=body) as reply,
             ):
                 async for line in reply.raise_for_status().aiter_lines():
@@ -72,11 +75,11 @@ class Traffic:
                         assert "error" not in chunk, chunk
                         tokens += scored(chunk["choices"][0])
                         self._keep((chunk["system_fingerprint"], length, variety), tokens)
-                        await asyncio.sleep(0.5 * (manner == "slow"))
+                        await asyncio.sleep(0.5 * (reply_format == "slow"))
             assert len(tokens) == output
         except TimeoutError:
-            assert manner == "hangs up", f"no answer within {PATIENCE} s"
-        self.manners[manner] += 1
+            assert reply_format == "hangs up", f"no answer within {PATIENCE} s"
+        self.manners[reply_format] += 1
 
     def _keep(self, key, tokens):
         shorter, longer = sorted([self.answers.get(key, []), tokens], key=len)

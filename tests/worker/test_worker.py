@@ -10,7 +10,7 @@ import torch
 
 from ltserve.package.reader import Package
 from ltserve.spec.request import Sampling
-from ltserve.spec.step import Draw
+from ltserve.spec.step import SampleRequest
 from ltserve.worker import sampling
 from ltserve.worker.graphs import Graphs
 from ltserve.worker.pages import Pages
@@ -39,7 +39,7 @@ def test_inputs_that_a_graph_would_misread_never_reach_it(kernels, tiny_package)
 def test_bias_penalties_and_bans_apply_in_order():
     logits = np.array([2, -2, 2, 2, 2, 2], np.float32)
     settings = Sampling({0: 4, 4: -1}, repetition_penalty=2, frequency_penalty=0.25, presence_penalty=0.5)
-    sampling.adjust(logits, Draw(settings, None, [0, 1, 2, 2, 3, 2, 4], 3, banned=[5], banned_until=7), 6)
+    sampling.adjust(logits, SampleRequest(settings, None, [0, 1, 2, 2, 3, 2, 4], 3, banned=[5], banned_until=7), 6)
     assert logits.tolist() == [(2 + 4) / 2, -2 * 2, 2 / 2 - 2 * 0.25 - 0.5, 2 / 2 - 0.25 - 0.5, 2 - 1, -np.inf]
 
 

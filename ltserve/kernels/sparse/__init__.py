@@ -1,7 +1,7 @@
 """Block-sparse matrices and their products, under the names that the Sparse Toolkit gave them. See docs/sparse.md."""
 
+from ltserve.kernels.sparse.matmul import dds, dsd, sdd
 from ltserve.kernels.sparse.matrix import Matrix, mul, ones_like, row_indices, sum, to_dense, to_sparse
-from ltserve.kernels.sparse.products import dds, dsd, sdd
 from ltserve.kernels.sparse.random import dense_mask, mask, randn
 
 __all__ = [

@@ -24,7 +24,7 @@ _GEOMETRIES = {
 _ALIGNMENT = 256
 
 
-class Matrix(NamedTuple):
+class PackedMatrix(NamedTuple):
     """The constants of a kernel that reads one."""
 
     FORMAT: str
@@ -39,9 +39,9 @@ class Matrix(NamedTuple):
         return -(-self.INPUTS // self.TILE)
 
 
-def matrix(format: str, outputs: int, inputs: int) -> Matrix:
+def matrix(format: str, outputs: int, inputs: int) -> PackedMatrix:
     scales, factors, end = _ends(format, outputs, inputs)
-    return Matrix(
+    return PackedMatrix(
         format, outputs, inputs, _GEOMETRIES[format][0], scales * (factors > scales), factors * (end > factors)
     )
 

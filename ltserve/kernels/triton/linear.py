@@ -199,7 +199,7 @@ def operand_kind(format: str) -> str:
     return "fp8" if format.startswith("fp8") else half()
 
 
-def round_once(x: Tensor, weight: layout.Matrix, kind: str) -> tuple[Tensor, Tensor | None]:
+def round_once(x: Tensor, weight: layout.PackedMatrix, kind: str) -> tuple[Tensor, Tensor | None]:
     """Each of many programs would otherwise round the same tile."""
     tokens, dtype = x.shape[0], _SCALED_OPERANDS.get(kind) or getattr(torch, kind)
     out = x.new_empty(weight.tiles, tokens, weight.TILE, dtype=dtype)
@@ -243,7 +243,7 @@ def product_backward_kernel(
     tl.store(d_x + rows * INPUTS + k, total, (t[:, None] < tokens) & (k < INPUTS))
 
 
-def backward_height(weight: layout.Matrix) -> int:
+def backward_height(weight: layout.PackedMatrix) -> int:
     """A tile of inputs is narrow, so it takes many tokens to repay its decoding."""
     return 256 * 64 // weight.TILE
 

@@ -122,6 +122,6 @@ def slope_kernel(logprobs: tl.tensor, places: tl.tensor, held: tl.tensor, VOCAB:
     tl.store(row + i, label - tl.exp(chunk_of(row, first, VOCAB)), i < VOCAB)
 
 
-def label_slopes(logprobs: Tensor, places: Tensor, held: Tensor) -> None:
+def label_gradients(logprobs: Tensor, places: Tensor, held: Tensor) -> None:
     rows, vocab = logprobs.shape
     launch(slope_kernel, (rows, tiles(vocab, CHUNK.value)), logprobs, places, held, VOCAB=vocab, num_warps=_WARPS)

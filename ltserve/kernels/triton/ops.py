@@ -19,7 +19,7 @@ from ltserve.kernels.triton.expert_lora import expert_lora_backward
 from ltserve.kernels.triton.experts import expert_linear_backward
 from ltserve.kernels.triton.launch import INTERPRETED
 from ltserve.kernels.triton.linear import linear_backward
-from ltserve.kernels.triton.logits import label_slopes
+from ltserve.kernels.triton.logits import label_gradients
 from ltserve.kernels.triton.lora import lora_backward
 from ltserve.kernels.triton.rowwise import add_norm_backward, gated_act_backward, rope_backward
 from ltserve.spec.errors import LtserveError
@@ -30,7 +30,7 @@ __all__ = [
     "expert_linear_backward",
     "expert_lora_backward",
     "gated_act_backward",
-    "label_slopes",
+    "label_gradients",
     "linear_backward",
     "lora_backward",
     "rope_backward",

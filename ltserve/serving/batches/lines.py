@@ -9,51 +9,51 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from ltserve.serving.bodies import MAX_BODY_BYTES
-from ltserve.serving.data.records import LineFault
+from ltserve.serving.generation.bodies import MAX_BODY_BYTES
+from ltserve.serving.storage.records import LineError
 
 MAX_LINES = 50_000  # as in OpenAI's API
 SHOWN_FAULTS = 100
 
 
-class Line(Struct, frozen=True, forbid_unknown_fields=True):
+class BatchLine(Struct, frozen=True, forbid_unknown_fields=True):
     custom_id: Annotated[str, Meta(min_length=1, max_length=512)]
     method: Literal["POST"]
     url: str
     body: Raw
 
 
-def read(path: Path) -> Iterator[tuple[int, Line | LineFault]]:
+def read(path: Path) -> Iterator[tuple[int, BatchLine | LineError]]:
     """Each with its number, from 1. Blank ones are passed over."""
     with path.open("rb") as file:
         for number, text in enumerate(iter(partial(file.readline, MAX_BODY_BYTES + 1), b""), 1):
             if len(text) > MAX_BODY_BYTES:
-                yield number, LineFault("line_too_long", f"A line may have {MAX_BODY_BYTES} bytes", number)
+                yield number, LineError("line_too_long", f"A line may have {MAX_BODY_BYTES} bytes", number)
                 return
             if text := text.removeprefix(codecs.BOM_UTF8).strip():
                 yield number, _parse(text, number)
 
 
-def _parse(text: bytes, number: int) -> Line | LineFault:
+def _parse(text: bytes, number: int) -> BatchLine | LineError:
     try:
-        return msgspec.json.decode(text, type=Line)
+        return msgspec.json.decode(text, type=BatchLine)
     except (ValueError, RecursionError) as error:
-        return LineFault("invalid_json_line", f"{error!s:.300}", number)
+        return LineError("invalid_json_line", f"{error!s:.300}", number)
 
 
-def check(path: Path, endpoint: str) -> tuple[int, list[LineFault]]:
+def check(path: Path, endpoint: str) -> tuple[int, list[LineError]]:
     """How many requests it has, and the faults that keep it from running. A request's own are found as it runs."""
     seen: dict[str, int] = {}
     faults = []
     for number, line in read(path):
-        if isinstance(line, LineFault):
+        if isinstance(line, LineError):
             faults.append(line)
         elif line.url != endpoint:
-            faults.append(LineFault("mismatched_endpoint", f"`url` is {line.url!r:.100}, not {endpoint!r}", number))
+            faults.append(LineError("mismatched_endpoint", f"`url` is {line.url!r:.100}, not {endpoint!r}", number))
         elif (first := seen.setdefault(line.custom_id, number)) != number:
-            faults.append(LineFault("duplicate_custom_id", f"Line {first} has the same `custom_id`", number))
+            faults.append(LineError("duplicate_custom_id", f"Line {first} has the same `custom_id`", number))
         if len(seen) > MAX_LINES:
-            return 0, [LineFault("too_many_lines", f"A batch may have {MAX_LINES} requests", number)]
+            return 0, [LineError("too_many_lines", f"A batch may have {MAX_LINES} requests", number)]
         if len(faults) == SHOWN_FAULTS:
             break
-    return len(seen), faults if faults or seen else [LineFault("empty_file", "The file has no requests")]
+    return len(seen), faults if faults or seen else [LineError("empty_file", "The file has no requests")]

@@ -18,13 +18,13 @@ import msgspec
 from msgspec import Raw
 
 from ltserve.host.tasks import race
+from ltserve.monitoring.request_context import REQUEST_CONTEXT, RequestContext
 from ltserve.serving.batches import lines
-from ltserve.serving.batches.book import WINDOW_SECONDS, Batches, moved
-from ltserve.serving.batches.lines import Line
-from ltserve.serving.caller import CALLER, Caller
-from ltserve.serving.data.files import BATCH_RESULT_PURPOSE, Files
-from ltserve.serving.data.records import BATCH_ENDED, Batch, BatchStatus, LineFault
-from ltserve.serving.data.store import erasable
+from ltserve.serving.batches.lines import BatchLine
+from ltserve.serving.batches.service import WINDOW_SECONDS, BatchService, moved
+from ltserve.serving.storage.files import BATCH_RESULT_PURPOSE, FileService
+from ltserve.serving.storage.records import BATCH_ENDED, BatchRecord, BatchStatus, LineError
+from ltserve.serving.storage.store import erasable
 from ltserve.spec.errors import StorageFailed
 
 Answer = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]
@@ -39,7 +39,7 @@ log = logging.getLogger("ltserve")
 
 
 class BatchRunner:
-    def __init__(self, batches: Batches, files: Files, answer: Answer, max_sequences: int) -> None:
+    def __init__(self, batches: BatchService, files: FileService, answer: Answer, max_sequences: int) -> None:
         self._batches, self._store, self._files, self._answer = batches, batches.store, files, answer
         self._places = asyncio.Semaphore(max(1, min(MOST_AT_ONCE, max_sequences * 3 // 4)))  # that all batches share
 
@@ -47,7 +47,7 @@ class BatchRunner:
         """Until cancelled."""
         taken: set[str] = set()
 
-        def new() -> list[Batch]:
+        def new() -> list[BatchRecord]:
             return [each for each in self._batches.all() if each.status not in BATCH_ENDED and each.id not in taken]
 
         async with asyncio.TaskGroup() as running:
@@ -72,12 +72,12 @@ class BatchRunner:
                 await asyncio.sleep(10 * RETRY_SECONDS)
             except Exception as error:
                 log.error("The batch %s failed unexpectedly", batch_id, exc_info=error)
-                fault = LineFault("server_error", "Internal error; the server's log has the details")
+                fault = LineError("server_error", "Internal error; the server's log has the details")
         self._batches.progress.pop(batch_id, None)
         with contextlib.suppress(StorageFailed):
             await self._store.run(self._store.sweep)
 
-    async def _advance(self, batch: Batch) -> None:
+    async def _advance(self, batch: BatchRecord) -> None:
         """By one state."""
         if batch.status == "validating":
             total, faults = await asyncio.to_thread(self._validate, batch)
@@ -91,33 +91,33 @@ class BatchRunner:
         else:
             await self._finish(batch)
 
-    def _validate(self, batch: Batch) -> tuple[int, list[LineFault]]:
+    def _validate(self, batch: BatchRecord) -> tuple[int, list[LineError]]:
         try:
             return lines.check(self._files.checked_path(batch.input_file), batch.endpoint)
         except StorageFailed as error:
-            return 0, [LineFault("damaged_file", str(error))]
+            return 0, [LineError("damaged_file", str(error))]
 
-    async def _until_left(self, batch: Batch) -> None:
+    async def _until_left(self, batch: BatchRecord) -> None:
         async with self._batches.changed:
             await self._batches.changed.wait_for(lambda: self._batches.get(batch.id).status != batch.status)
 
-    async def _answered(self, batch: Batch) -> dict[int, bool]:
+    async def _answered(self, batch: BatchRecord) -> dict[int, bool]:
         rows = await self._sql("SELECT line, ok FROM answers WHERE batch = ?", batch.id)
         return {line: bool(ok) for line, ok in rows}
 
-    async def _answer_rest(self, batch: Batch) -> None:
+    async def _answer_rest(self, batch: BatchRecord) -> None:
         done = await self._answered(batch)
         self._batches.progress[batch.id] = Counter(done.values())
         rest = (each for each in lines.read(self._files.path(batch.input_file)) if each[0] not in done)
         async with asyncio.TaskGroup() as running:
             while found := await asyncio.to_thread(next, rest, None):
                 number, line = found
-                assert isinstance(line, Line)
+                assert isinstance(line, BatchLine)
                 await self._places.acquire()
                 running.create_task(self._one(batch, number, line)).add_done_callback(lambda _: self._places.release())
 
-    async def _one(self, batch: Batch, number: int, line: Line) -> None:
-        CALLER.set(caller := Caller(f"req_{secrets.token_hex(16)}", file=batch.input_file))
+    async def _one(self, batch: BatchRecord, number: int, line: BatchLine) -> None:
+        REQUEST_CONTEXT.set(caller := RequestContext(f"req_{secrets.token_hex(16)}", file=batch.input_file))
         while (answer := await self._answer(line.url, bytes(line.body)))[0] in _PASSING:  # noqa: ASYNC110
             await asyncio.sleep(RETRY_SECONDS)
         status, body = answer
@@ -134,7 +134,7 @@ class BatchRunner:
             await asyncio.sleep(RETRY_SECONDS)
         self._batches.progress[batch.id][status == 200] += 1
 
-    async def _finish(self, batch: Batch) -> None:
+    async def _finish(self, batch: BatchRecord) -> None:
         done, cancelled = await self._answered(batch), batch.status == "cancelling"
         status: BatchStatus = "cancelled" if cancelled else "completed" if len(done) == batch.total else "expired"
         good = sum(done.values())
@@ -142,7 +142,7 @@ class BatchRunner:
         def unanswered() -> bytes:
             error = {"code": f"batch_{status}", "message": f"The batch was {status} before this request was answered"}
             rest = (line for number, line in lines.read(self._files.path(batch.input_file)) if number not in done)
-            return b"".join(_row(line, None, error) for line in rest if isinstance(line, Line))
+            return b"".join(_row(line, None, error) for line in rest if isinstance(line, BatchLine))
 
         def commit() -> None:
             drafts = ("output", output, good), ("error", errors, batch.total - good)
@@ -164,7 +164,7 @@ class BatchRunner:
             self._batches.progress.pop(batch.id, None)
             await self._store.run(commit)
 
-    async def _write(self, path: Path, batch: Batch, good: bool, ending: bytes) -> None:
+    async def _write(self, path: Path, batch: BatchRecord, good: bool, ending: bytes) -> None:
         """In the order of the lines."""
         query, after = "SELECT line, json FROM answers WHERE batch = ? AND ok = ? AND line > ? ORDER BY line LIMIT ?", 0
         with await asyncio.to_thread(path.open, "xb") as file:
@@ -179,7 +179,7 @@ class BatchRunner:
         return await self._store.run(lambda: self._store.execute(statement, *values).fetchall())
 
 
-def _row(line: Line, response: dict[str, Any] | None, error: dict[str, str] | None) -> bytes:
+def _row(line: BatchLine, response: dict[str, Any] | None, error: dict[str, str] | None) -> bytes:
     fields = {
         "id": f"batch_req_{secrets.token_hex(16)}",
         "custom_id": line.custom_id,

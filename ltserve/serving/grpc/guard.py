@@ -12,11 +12,11 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
+from ltserve.monitoring.request_context import REQUEST_CONTEXT, RequestContext, current
+from ltserve.monitoring.request_log import RequestLog
 from ltserve.serving.access import Keys
-from ltserve.serving.bodies import BODY_SECONDS, MAX_BODY_BYTES
-from ltserve.serving.caller import CALLER, Caller, current
+from ltserve.serving.generation.bodies import BODY_SECONDS, MAX_BODY_BYTES
 from ltserve.serving.grpc.messages import POOL, message_class
-from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec import errors
 
@@ -41,7 +41,7 @@ _CODES: dict[type[Exception], StatusCode] = {
 _MAX_DETAILS = 2000  # bytes; they travel escaped in a header, and clients refuse over 8 KiB of those
 
 
-class Call:
+class RpcCall:
     def __init__(self, context: Context, request_class: Any, most: int) -> None:
         self._context, self._request_class, self._most = context, request_class, most
 
@@ -64,10 +64,10 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Method:
+class RpcMethod:
     """By default it needs the admin key, and is refused while the server starts and drains."""
 
-    run: Callable[[Any, Call], Awaitable[Message | None]]  # gets the first request; returns the last reply, if any
+    run: Callable[[Any, RpcCall], Awaitable[Message | None]]  # gets the first request; returns the last reply, if any
     inference: bool = False  # the API key opens it too
     keyless: bool = False
     probe: bool = False  # it answers at any time, and a drain does not wait for it
@@ -75,20 +75,20 @@ class Method:
 
 
 def handlers(
-    service: str, methods: dict[str, Method], lifecycle: Lifecycle, keys: Keys, journal: Journal
+    service: str, methods: dict[str, RpcMethod], lifecycle: Lifecycle, keys: Keys, request_log: RequestLog
 ) -> dict[str, Any]:
     """All are streams to grpc, which the wire does not show. So no message is taken in before its key is checked."""
 
-    def guarded(name: str, method: Method, request_class: Any) -> Any:
+    def guarded(name: str, method: RpcMethod, request_class: Any) -> Any:
         async def handle(_: object, context: Context) -> None:
             given, code = {key: str(value) for key, value in context.invocation_metadata() or ()}, StatusCode.CANCELLED
-            CALLER.set(caller := Caller.of(given.get("x-request-id"), _address(context.peer())))
+            REQUEST_CONTEXT.set(caller := RequestContext.of(given.get("x-request-id"), _address(context.peer())))
             try:
                 context.set_trailing_metadata((("x-request-id", caller.id),))
                 if not method.keyless:
                     keys.check(given.get("authorization", "").encode(errors="replace"), inference=method.inference)
                 with nullcontext() if method.probe else lifecycle.admit():
-                    call = Call(context, request_class, method.most_bytes)
+                    call = RpcCall(context, request_class, method.most_bytes)
                     if (request := await call.read()) is None:
                         raise errors.InvalidRequest("The call has no message")
                     if (reply := await method.run(request, call)) is not None:
@@ -102,7 +102,7 @@ def handlers(
                     caller.error = code.name
             finally:
                 if not method.probe:
-                    journal.record(caller, "grpc", f"{service}/{name}", code.name, given.get("traceparent"))
+                    request_log.record(caller, "grpc", f"{service}/{name}", code.name, given.get("traceparent"))
 
         return grpc.stream_stream_rpc_method_handler(handle)
 

@@ -6,11 +6,11 @@ from typing import Any
 from google.protobuf.message import Message
 
 from ltserve import __version__
-from ltserve.serving.bodies import MAX_TENSOR_BYTES
-from ltserve.serving.grpc.guard import Call, Method
+from ltserve.serving.generation.bodies import MAX_TENSOR_BYTES
+from ltserve.serving.generation.predictor import MAX_LISTED_VALUES, VERSION, Input, Predictor, check_parameters
+from ltserve.serving.grpc.guard import RpcCall, RpcMethod
 from ltserve.serving.grpc.messages import message_class
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.predictor import MAX_LISTED_VALUES, VERSION, Input, Predictor, check_parameters
 from ltserve.spec.errors import InvalidRequest, LtserveError
 
 MAX_PORTS = 4096
@@ -21,30 +21,30 @@ def _new(method: str, **values: Any) -> Message:
     return message
 
 
-def services(lifecycle: Lifecycle) -> dict[str, dict[str, Method]]:
-    async def live(_: Any, __: Call) -> Message:
+def services(lifecycle: Lifecycle) -> dict[str, dict[str, RpcMethod]]:
+    async def live(_: Any, __: RpcCall) -> Message:
         return _new("ServerLive", live=True)
 
-    async def ready(_: Any, __: Call) -> Message:
+    async def ready(_: Any, __: RpcCall) -> Message:
         return _new("ServerReady", ready=lifecycle.is_healthy())
 
-    async def model_ready(request: Any, _: Call) -> Message:
+    async def model_ready(request: Any, _: RpcCall) -> Message:
         try:
             name = lifecycle.catalog.predictor(request.name, request.version).name
         except LtserveError:
             return _new("ModelReady", ready=False)
         return _new("ModelReady", ready=lifecycle.is_healthy(name))
 
-    async def server(_: Any, __: Call) -> Message:
+    async def server(_: Any, __: RpcCall) -> Message:
         return _new("ServerMetadata", name="ltserve", version=__version__, extensions=["classification"])
 
-    async def metadata(request: Any, _: Call) -> Message:
+    async def metadata(request: Any, _: RpcCall) -> Message:
         return _new("ModelMetadata", **await lifecycle.catalog.predictor(request.name, request.version).metadata())
 
-    async def infer(request: Any, _: Call) -> Message:
+    async def infer(request: Any, _: RpcCall) -> Message:
         return await _infer(lifecycle.catalog.predictor(request.model_name, request.model_version), request)
 
-    method = partial(Method, inference=True)
+    method = partial(RpcMethod, inference=True)
     return {
         "inference.GRPCInferenceService": {
             "ServerLive": method(live, probe=True),

@@ -14,8 +14,8 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from ltserve.serving.bodies import parse
-from ltserve.serving.params import Params
+from ltserve.serving.generation.bodies import parse
+from ltserve.serving.generation.params import Params
 from ltserve.spec.errors import InvalidRequest
 
 P = TypeVar("P", bound=Params)

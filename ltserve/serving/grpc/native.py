@@ -7,13 +7,11 @@ from typing import Any, cast
 import msgspec
 from google.protobuf.message import Message
 
-from ltserve.serving.choice import Delta, ScoredToken
-from ltserve.serving.completion import INLINE_SCORED_TOKENS, Completion
-from ltserve.serving.embedder import Embedder
-from ltserve.serving.grpc.guard import Call, Method
-from ltserve.serving.grpc.messages import chat_fields, fields, message_class, params
-from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.params import (
+from ltserve.serving.generation.choice import Delta, ScoredToken
+from ltserve.serving.generation.completion import INLINE_SCORED_TOKENS, Completion
+from ltserve.serving.generation.embedder import Embedder
+from ltserve.serving.generation.language import LanguageService
+from ltserve.serving.generation.params import (
     ChatParams,
     CompletionParams,
     DetokenizeParams,
@@ -22,7 +20,9 @@ from ltserve.serving.params import (
     TokenizeParams,
     UnloadParams,
 )
-from ltserve.serving.service import Service
+from ltserve.serving.grpc.guard import RpcCall, RpcMethod
+from ltserve.serving.grpc.messages import chat_fields, fields, message_class, params
+from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec.errors import InvalidRequest
 
 # A message costs grpcio several times what an event costs HTTP, on the kernels' cores. So streams share one message in
@@ -35,57 +35,59 @@ def _new(name: str, **values: Any) -> Message:
     return message
 
 
-def services(lifecycle: Lifecycle) -> dict[str, dict[str, Method]]:
+def services(lifecycle: Lifecycle) -> dict[str, dict[str, RpcMethod]]:
     streams: set[object] = set()
 
-    async def complete(request: Any, call: Call, *, stream: bool) -> Message:
+    async def complete(request: Any, call: RpcCall, *, stream: bool) -> Message:
         values = fields(request)
         if "prompt_token_ids" in values:
             if "prompt" in values:
                 raise InvalidRequest("Give one of `prompt` and `prompt_token_ids`")
             values["prompt"] = values.pop("prompt_token_ids")
         asked = params(values, CompletionParams)
-        service = lifecycle.catalog.find(asked.model, Service)
+        service = lifecycle.catalog.find(asked.model, LanguageService)
         return await _Reply(service, await service.complete(asked)).answer(call, streams if stream else None)
 
-    async def chat(request: Any, call: Call, *, stream: bool) -> Message:
+    async def chat(request: Any, call: RpcCall, *, stream: bool) -> Message:
         asked = params(chat_fields(request), ChatParams)
-        service = lifecycle.catalog.find(asked.model, Service)
+        service = lifecycle.catalog.find(asked.model, LanguageService)
         return await _Reply(service, await service.chat(asked)).answer(call, streams if stream else None)
 
-    async def embed(request: Any, _: Call) -> Message:
+    async def embed(request: Any, _: RpcCall) -> Message:
         asked = params(fields(request), EmbeddingParams)
         result = await (embedder := lifecycle.catalog.find(asked.model, Embedder)).embed(asked)
         data = [{"embedding": vector.tolist()} for vector in result.vectors]
         return _new("EmbedResponse", model=embedder.name, data=data, usage={"prompt_tokens": result.prompt_tokens})
 
-    async def tokenize(request: Any, _: Call) -> Message:
+    async def tokenize(request: Any, _: RpcCall) -> Message:
         return _new(
             "TokenizeResponse", **await lifecycle.catalog.tokenize(params(chat_fields(request), TokenizeParams))
         )
 
-    async def detokenize(request: Any, _: Call) -> Message:
+    async def detokenize(request: Any, _: RpcCall) -> Message:
         asked = params({"tokens": []} | fields(request), DetokenizeParams)
-        return _new("DetokenizeResponse", prompt=await lifecycle.catalog.find(asked.model, Service).detokenize(asked))
+        return _new(
+            "DetokenizeResponse", prompt=await lifecycle.catalog.find(asked.model, LanguageService).detokenize(asked)
+        )
 
-    async def list_models(_: Any, __: Call) -> Message:
+    async def list_models(_: Any, __: RpcCall) -> Message:
         return _new("ListModelsResponse", data=lifecycle.catalog.cards())
 
-    async def get_model(request: Any, _: Call) -> Message:
+    async def get_model(request: Any, _: RpcCall) -> Message:
         return _new("Model", **lifecycle.catalog.card(request.model))
 
-    async def load(request: Any, _: Call) -> Message:
+    async def load(request: Any, _: RpcCall) -> Message:
         asked = params(fields(request), LoadParams)
         model = await lifecycle.workspace.names.load(
             asked.lora_name, asked.lora_path, any_base=asked.allow_base_mismatch
         )
         return _new("Model", **lifecycle.catalog.adapter_card(model))
 
-    async def unload(request: Any, _: Call) -> Message:
+    async def unload(request: Any, _: RpcCall) -> Message:
         await lifecycle.workspace.library.unload(params(fields(request), UnloadParams).lora_name)
         return _new("UnloadAdapterResponse")
 
-    inference = partial(Method, inference=True)
+    inference = partial(RpcMethod, inference=True)
     return {
         "ltserve.v1.Inference": {
             "Complete": inference(partial(complete, stream=False)),
@@ -98,7 +100,7 @@ def services(lifecycle: Lifecycle) -> dict[str, dict[str, Method]]:
             "ListModels": inference(list_models),
             "GetModel": inference(get_model),
         },
-        "ltserve.v1.Adapters": {"LoadAdapter": Method(load), "UnloadAdapter": Method(unload)},
+        "ltserve.v1.Adapters": {"LoadAdapter": RpcMethod(load), "UnloadAdapter": RpcMethod(unload)},
     }
 
 
@@ -106,7 +108,7 @@ _Response = message_class("ltserve.v1.CompletionResponse")
 
 
 class _Reply:
-    def __init__(self, service: Service, completion: Completion) -> None:
+    def __init__(self, service: LanguageService, completion: Completion) -> None:
         self._tokenizer, self._completion = service.tokenizer, completion
         self._head: dict[str, Any] = {
             "model": completion.params.model or service.name,
@@ -114,7 +116,7 @@ class _Reply:
             "prompt_token_ids": completion.prompt_ids(0) if completion.params.return_token_ids else None,
         }
 
-    async def answer(self, call: Call, streams: set[object] | None) -> Message:
+    async def answer(self, call: RpcCall, streams: set[object] | None) -> Message:
         """Returns the last message. A stream joins `streams`, those that are running."""
         if streams is None:
             choices = await self._completion.collect()

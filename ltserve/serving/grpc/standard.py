@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from grpc_health.v1.health_pb2 import HealthCheckResponse as Health
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from ltserve.serving.grpc.guard import Call, Method
+from ltserve.serving.grpc.guard import RpcCall, RpcMethod
 from ltserve.serving.grpc.messages import POOL
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec.errors import NotFound
@@ -19,18 +19,18 @@ WATCH_SECONDS = 1
 REFLECTION_SECONDS = 3600  # between two questions: a tool keeps this stream open while it makes its calls
 
 
-def services(lifecycle: Lifecycle, others: Collection[str]) -> dict[str, dict[str, Method]]:
+def services(lifecycle: Lifecycle, others: Collection[str]) -> dict[str, dict[str, RpcMethod]]:
     def health(service: str) -> Health:
         if service not in ("", LIVENESS, *others):
             return Health(status=Health.SERVICE_UNKNOWN)
         return Health(status=Health.SERVING if service == LIVENESS or lifecycle.is_healthy() else Health.NOT_SERVING)
 
-    async def check(request: Any, _: Call) -> Message:
+    async def check(request: Any, _: RpcCall) -> Message:
         if (reply := health(request.service)).status == Health.SERVICE_UNKNOWN:
             raise NotFound(f"There is no service {request.service!r:.200}")
         return reply
 
-    async def watch(request: Any, call: Call) -> None:
+    async def watch(request: Any, call: RpcCall) -> None:
         sent = None
         while True:
             if (now := health(request.service)) != sent:
@@ -39,7 +39,7 @@ def services(lifecycle: Lifecycle, others: Collection[str]) -> dict[str, dict[st
 
     servicer: Any = reflection.aio.ReflectionServicer([*others, HEALTH, REFLECTION], POOL)
 
-    async def reflect(first: Any, call: Call) -> None:
+    async def reflect(first: Any, call: RpcCall) -> None:
         async def requests() -> AsyncIterator[Any]:
             request = first
             while request is not None:
@@ -50,6 +50,9 @@ def services(lifecycle: Lifecycle, others: Collection[str]) -> dict[str, dict[st
             await call.send(reply)
 
     return {
-        HEALTH: {"Check": Method(check, keyless=True, probe=True), "Watch": Method(watch, keyless=True, probe=True)},
-        REFLECTION: {"ServerReflectionInfo": Method(reflect, inference=True, probe=True)},
+        HEALTH: {
+            "Check": RpcMethod(check, keyless=True, probe=True),
+            "Watch": RpcMethod(watch, keyless=True, probe=True),
+        },
+        REFLECTION: {"ServerReflectionInfo": RpcMethod(reflect, inference=True, probe=True)},
     }

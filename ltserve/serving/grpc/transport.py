@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 
 import grpc
 
+from ltserve.monitoring.request_log import RequestLog
 from ltserve.serving.access import Keys
-from ltserve.serving.bodies import MAX_TENSOR_BYTES
+from ltserve.serving.generation.bodies import MAX_TENSOR_BYTES
 from ltserve.serving.grpc import guard, inference, native, standard
-from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.tls import Certificate
 from ltserve.spec.errors import LtserveError
@@ -29,13 +29,18 @@ log = logging.getLogger("ltserve")
 
 @asynccontextmanager
 async def listening(
-    lifecycle: Lifecycle, keys: Keys, journal: Journal, host: str, port: int | None, certificate: Certificate | None
+    lifecycle: Lifecycle,
+    keys: Keys,
+    request_log: RequestLog,
+    host: str,
+    port: int | None,
+    certificate: Certificate | None,
 ) -> AsyncIterator[int]:
     """Serve within the block, which gets the port."""
     server = grpc.aio.server(options=list(_OPTIONS.items()))
     services = native.services(lifecycle) | inference.services(lifecycle)
     for name, methods in (services | standard.services(lifecycle, services)).items():
-        handlers = guard.handlers(name, methods, lifecycle, keys, journal)
+        handlers = guard.handlers(name, methods, lifecycle, keys, request_log)
         # Reflection's v1 is v1alpha under a new name.
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(each, handlers) for each in {name, name.replace("v1alpha", "v1")}]

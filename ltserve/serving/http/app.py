@@ -5,38 +5,38 @@ from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from ltserve.profiling import pages
+from ltserve.monitoring import pages
+from ltserve.monitoring.request_log import RequestLog
 from ltserve.serving.access import Keys
-from ltserve.serving.bodies import parse
+from ltserve.serving.generation.bodies import parse
+from ltserve.serving.generation.language import LanguageService
+from ltserve.serving.generation.params import DetokenizeParams, TokenizeParams
 from ltserve.serving.http import (
-    answers,
     backup,
     batches,
     files,
+    finetuning,
+    generation,
     inference,
     names,
     openapi,
     resources,
     responses,
-    tuning,
 )
 from ltserve.serving.http.errors import error_response
 from ltserve.serving.http.guard import PROBES, Guard
 from ltserve.serving.http.origins import OriginPolicy
 from ltserve.serving.http.replies import json_response
-from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.params import DetokenizeParams, TokenizeParams
-from ltserve.serving.service import Service
 
 
-def create_app(lifecycle: Lifecycle, keys: Keys, journal: Journal, origins: OriginPolicy) -> FastAPI:
+def create_app(lifecycle: Lifecycle, keys: Keys, request_log: RequestLog, origins: OriginPolicy) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
-    app.add_middleware(Guard, lifecycle=lifecycle, keys=keys, journal=journal, origins=origins)
+    app.add_middleware(Guard, lifecycle=lifecycle, keys=keys, request_log=request_log, origins=origins)
     if origins.origins:  # outermost, since a browser's preflight request has no key
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins.origins, **everything)  # type: ignore[arg-type]
-    for routes in answers, responses, batches, files, tuning, names, backup, inference:
+    for routes in generation, responses, batches, files, finetuning, names, backup, inference:
         routes.add_routes(app, lifecycle)
 
     @app.get("/v1/models")
@@ -54,7 +54,7 @@ def create_app(lifecycle: Lifecycle, keys: Keys, journal: Journal, origins: Orig
     @app.post("/detokenize", **openapi.takes(DetokenizeParams))
     async def detokenize(request: Request) -> Response:
         params = parse(request.state.body, DetokenizeParams)
-        return json_response({"prompt": await lifecycle.catalog.find(params.model, Service).detokenize(params)})
+        return json_response({"prompt": await lifecycle.catalog.find(params.model, LanguageService).detokenize(params)})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -5,9 +5,9 @@ from functools import partial
 from fastapi import FastAPI, Response
 from starlette.types import Receive, Scope, Send
 
-from ltserve.serving import backup
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.workspace import Workspace
+from ltserve.serving.workspace import backup
+from ltserve.serving.workspace.workspace import Workspace
 
 _HEADERS = [
     (b"content-type", b"application/zip"),

@@ -4,12 +4,12 @@ from typing import Literal
 
 from fastapi import FastAPI, Request, Response
 
-from ltserve.serving.bodies import parse
+from ltserve.serving.generation.bodies import parse
+from ltserve.serving.generation.params import Metadata, Params
 from ltserve.serving.http import listings, resources
 from ltserve.serving.http.openapi import takes
 from ltserve.serving.http.replies import json_response
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.params import Metadata, Params
 
 
 class NewBatch(Params, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from ltserve.serving import caller
+from ltserve.monitoring import request_context
 from ltserve.spec.errors import (
     Forbidden,
     InvalidRequest,
@@ -52,10 +52,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case LtserveError():
             status = 500
         case _:
-            log.error("The request %s failed unexpectedly", caller.current().id, exc_info=error)
+            log.error("The request %s failed unexpectedly", request_context.current().id, exc_info=error)
             status, message = 500, "Internal error; the server's log has the details"
     kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
-    caller.current().error = code or kind
+    request_context.current().error = code or kind
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

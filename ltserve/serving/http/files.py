@@ -6,12 +6,12 @@ from fastapi import FastAPI, Request, Response
 from starlette.datastructures import UploadFile
 from starlette.responses import FileResponse
 
-from ltserve.serving.data.files import BATCH_PURPOSE, UPLOAD_PURPOSE
-from ltserve.serving.data.records import File
 from ltserve.serving.http import listings, resources
 from ltserve.serving.http.openapi import takes
 from ltserve.serving.http.replies import Json, json_response
 from ltserve.serving.lifecycle import Lifecycle
+from ltserve.serving.storage.files import BATCH_PURPOSE, UPLOAD_PURPOSE
+from ltserve.serving.storage.records import FileRecord
 from ltserve.spec.errors import InvalidRequest, StorageFailed
 
 _PURPOSES = [UPLOAD_PURPOSE, BATCH_PURPOSE]
@@ -19,7 +19,7 @@ _FORM = {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": _PU
 
 
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
-    def described(file: File) -> Json:
+    def described(file: FileRecord) -> Json:
         return resources.file(file, lifecycle.workspace.housekeeping.expiry(file))
 
     @app.post("/v1/files", **takes(form=_FORM))

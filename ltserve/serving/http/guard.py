@@ -10,12 +10,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ltserve.host.tasks import race
+from ltserve.monitoring.request_context import REQUEST_CONTEXT, RequestContext
+from ltserve.monitoring.request_log import RequestLog
 from ltserve.serving.access import Keys
-from ltserve.serving.bodies import BODY_SECONDS, MAX_BODY_BYTES, MAX_TENSOR_BYTES
-from ltserve.serving.caller import CALLER, Caller
+from ltserve.serving.generation.bodies import BODY_SECONDS, MAX_BODY_BYTES, MAX_TENSOR_BYTES
 from ltserve.serving.http.errors import error_response
 from ltserve.serving.http.origins import OriginPolicy
-from ltserve.serving.journal import Journal
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec.errors import TooLarge
 from ltserve.text.dataset import MAX_FILE_BYTES
@@ -39,13 +39,15 @@ class Guard:
     An upload is not held in memory: its route reads it as it comes.
     """
 
-    def __init__(self, app: ASGIApp, lifecycle: Lifecycle, keys: Keys, journal: Journal, origins: OriginPolicy) -> None:
-        self._app, self._lifecycle, self._keys, self._journal = app, lifecycle, keys, journal
+    def __init__(
+        self, app: ASGIApp, lifecycle: Lifecycle, keys: Keys, request_log: RequestLog, origins: OriginPolicy
+    ) -> None:
+        self._app, self._lifecycle, self._keys, self._request_log = app, lifecycle, keys, request_log
         self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call, headers, status = f"{scope['method']} {scope['path']}", Headers(scope=scope), LEFT
-        CALLER.set(caller := Caller.of(headers.get("x-request-id"), (scope.get("client") or [""])[0]))
+        REQUEST_CONTEXT.set(caller := RequestContext.of(headers.get("x-request-id"), (scope.get("client") or [""])[0]))
 
         async def marking(message: Message) -> None:
             nonlocal status
@@ -59,7 +61,7 @@ class Guard:
         finally:
             if scope["path"] not in PROBES and not KEYED_PROBES.fullmatch(call):
                 route = f"{scope['method']} {scope['route'].path_format}" if "route" in scope else None
-                self._journal.record(caller, "http", route, status, headers.get("traceparent"))
+                self._request_log.record(caller, "http", route, status, headers.get("traceparent"))
 
     async def _serve(self, call: str, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -9,11 +9,11 @@ from fastapi import FastAPI, Request, Response
 from msgspec import Meta, Struct
 
 from ltserve import __version__
-from ltserve.serving.bodies import check_value_count
+from ltserve.serving.generation.bodies import check_value_count
+from ltserve.serving.generation.predictor import MAX_LISTED_VALUES, VERSION, Input, Predictor, check_parameters, numbers
 from ltserve.serving.http.openapi import takes
 from ltserve.serving.http.replies import Json, json_response
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.predictor import MAX_LISTED_VALUES, VERSION, Input, Predictor, check_parameters, numbers
 from ltserve.spec.call import Array
 from ltserve.spec.errors import InvalidRequest
 

@@ -6,40 +6,40 @@ from fastapi import FastAPI, Request, Response
 from msgspec import Meta
 from msgspec.structs import asdict
 
-from ltserve.serving import caller
-from ltserve.serving.bodies import parse
+from ltserve.monitoring import request_context
+from ltserve.serving.adapters.history import Attribution, History, Version
+from ltserve.serving.adapters.registry import key_of
+from ltserve.serving.generation.bodies import parse
+from ltserve.serving.generation.params import Count, Params
 from ltserve.serving.http.openapi import takes
 from ltserve.serving.http.replies import Json, json_response
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.names.history import History, Signature, Version
-from ltserve.serving.names.registry import key_of
-from ltserve.serving.params import Count, Params
-from ltserve.serving.workspace import Workspace
+from ltserve.serving.workspace.workspace import Workspace
 
 NAME = "/v1/names/{name:path}"
 
 
-class _Signed(Params, frozen=True, kw_only=True):
+class _Attributed(Params, frozen=True, kw_only=True):
     author: Annotated[str, Meta(max_length=256)] = ""
     note: Annotated[str, Meta(max_length=2048)] = ""
 
     @property
-    def signature(self) -> Signature:
-        return Signature(self.author or caller.current().address, self.note)
+    def signature(self) -> Attribution:
+        return Attribution(self.author or request_context.current().address, self.note)
 
 
-class Promotion(_Signed, frozen=True, kw_only=True):
+class PromoteRequest(_Attributed, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1, max_length=4096)] | None = None
     canary: Annotated[float, Meta(gt=0, le=1)] | None = None
     allow_base_mismatch: bool = False
 
 
-class Rollback(_Signed, frozen=True, kw_only=True):
+class RollbackRequest(_Attributed, frozen=True, kw_only=True):
     model: None = None
     version: Count | None = None
 
 
-class Forgetting(_Signed, frozen=True, kw_only=True):
+class ForgetRequest(_Attributed, frozen=True, kw_only=True):
     model: None = None
     version: Count
 
@@ -61,20 +61,20 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     async def history(request: Request) -> Response:
         return reply(await lifecycle.workspace.names.get(request.path_params["name"]))
 
-    @app.post(NAME + "/promote", **takes(Promotion))
+    @app.post(NAME + "/promote", **takes(PromoteRequest))
     async def promote(request: Request) -> Response:
-        name, params = request.path_params["name"], parse(request.state.body, Promotion)
+        name, params = request.path_params["name"], parse(request.state.body, PromoteRequest)
         arguments = name, params.model, params.canary, params.signature
         return reply(await lifecycle.workspace.names.promote(*arguments, any_base=params.allow_base_mismatch))
 
-    @app.post(NAME + "/rollback", **takes(Rollback))
+    @app.post(NAME + "/rollback", **takes(RollbackRequest))
     async def roll_back(request: Request) -> Response:
-        name, params = request.path_params["name"], parse(request.state.body or b"{}", Rollback)
+        name, params = request.path_params["name"], parse(request.state.body or b"{}", RollbackRequest)
         return reply(await lifecycle.workspace.names.roll_back(name, params.version, params.signature))
 
-    @app.post(NAME + "/forget", **takes(Forgetting))
+    @app.post(NAME + "/forget", **takes(ForgetRequest))
     async def forget(request: Request) -> Response:
-        name, params = request.path_params["name"], parse(request.state.body, Forgetting)
+        name, params = request.path_params["name"], parse(request.state.body, ForgetRequest)
         return reply(await lifecycle.workspace.names.forget(name, params.version, params.signature))
 
     @app.delete(NAME)

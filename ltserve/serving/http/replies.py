@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import msgspec
 from starlette.responses import Response
 
-from ltserve.serving.choice import Delta, ScoredToken
-from ltserve.serving.completion import INLINE_SCORED_TOKENS, Completion
+from ltserve.serving.generation.choice import Delta, ScoredToken
+from ltserve.serving.generation.completion import INLINE_SCORED_TOKENS, Completion
+from ltserve.serving.generation.language import LanguageService
 from ltserve.serving.http.errors import describe
 from ltserve.serving.http.events import Events, EventStream, event
-from ltserve.serving.service import Service
-from ltserve.text.reading import CallDelta
+from ltserve.text.reply_parser import CallDelta
 
 Json = dict[str, Any]
 
@@ -30,7 +30,7 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, completion: Completion) -> None:
+    def __init__(self, service: LanguageService, completion: Completion) -> None:
         self._tokenizer = service.tokenizer
         self._completion = completion
         self._params = completion.params

@@ -5,11 +5,18 @@ from typing import get_args
 
 import msgspec
 
-from ltserve.serving.batches.book import WINDOW_SECONDS
+from ltserve.serving.batches.service import WINDOW_SECONDS
 from ltserve.serving.catalog import Card
-from ltserve.serving.data.records import Batch, BatchStatus, Checkpoint, Event, File, Job
-from ltserve.serving.embedder import Embeddings
+from ltserve.serving.generation.embedder import Embeddings
 from ltserve.serving.http.replies import Json
+from ltserve.serving.storage.records import (
+    BatchRecord,
+    BatchStatus,
+    CheckpointRecord,
+    EventRecord,
+    FileRecord,
+    JobRecord,
+)
 
 _OPENAI_HYPERPARAMETERS = ("n_epochs", "batch_size", "learning_rate_multiplier")
 _JOB_FIELDS = ("id", "created_at", "model", "status", "seed", "metadata", "training_file", "validation_file")
@@ -35,12 +42,12 @@ def embeddings(name: str, result: Embeddings, encoding_format: str) -> Json:
     return {"object": "list", "model": name, "data": data, "usage": usage}
 
 
-def file(row: File, expires_at: int | None) -> Json:
+def file(row: FileRecord, expires_at: int | None) -> Json:
     fields = {name: getattr(row, name) for name in ("id", "bytes", "created_at", "filename", "purpose")}
     return fields | {"object": "file", "status": "processed", "expires_at": expires_at}
 
 
-def job(row: Job, estimated_finish: int | None) -> Json:
+def job(row: JobRecord, estimated_finish: int | None) -> Json:
     given = {name: "auto" if value is None else value for name, value in msgspec.structs.asdict(row.settings).items()}
     settings = {
         name: getattr(row.recipe, name, value) for name, value in given.items() if name != "beta" or row.method == "dpo"
@@ -56,7 +63,7 @@ def job(row: Job, estimated_finish: int | None) -> Json:
     }
 
 
-def batch(row: Batch) -> Json:
+def batch(row: BatchRecord) -> Json:
     times = {f"{status}_at": row.reached.get(status) for status in get_args(BatchStatus) if status != "validating"}
     faults = [msgspec.structs.asdict(fault) | {"param": None} for fault in row.faults]
     return times | {
@@ -70,12 +77,12 @@ def batch(row: Batch) -> Json:
     }
 
 
-def event(row: Event) -> Json:
+def event(row: EventRecord) -> Json:
     kind = "metrics" if row.data else "message"
     return msgspec.structs.asdict(row) | {"object": "fine_tuning.job.event", "type": kind, "data": row.data or {}}
 
 
-def checkpoint(parent: Job, row: Checkpoint) -> Json:
+def checkpoint(parent: JobRecord, row: CheckpointRecord) -> Json:
     return {
         "id": row.id,
         "object": "fine_tuning.job.checkpoint",

@@ -5,36 +5,36 @@ from collections import deque
 from fastapi import FastAPI, Request, Response
 from msgspec.structs import replace
 
-from ltserve.serving import caller
+from ltserve.monitoring import request_context
+from ltserve.serving.generation.language import LanguageService
 from ltserve.serving.http import listings
 from ltserve.serving.http.errors import describe
 from ltserve.serving.http.events import Events, EventStream, event
 from ltserve.serving.http.openapi import takes
 from ltserve.serving.http.replies import Json, json_response
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.responses.archive import Kept
-from ltserve.serving.responses.output import Output, listed, new_id
+from ltserve.serving.responses.output import ResponseBuilder, listed, new_id
 from ltserve.serving.responses.params import CHAT_NAMES, ResponseParams
-from ltserve.serving.service import Service
+from ltserve.serving.responses.store import StoredResponse
 from ltserve.spec.errors import InvalidRequest
 
 
 async def create(lifecycle: Lifecycle, params: ResponseParams) -> Response:
-    archive, service = lifecycle.workspace.responses, lifecycle.catalog.find(params.model, Service)
-    context = await archive.resolve(params.previous_response_id, params.items, caller.current().file)
+    archive, service = lifecycle.workspace.responses, lifecycle.catalog.find(params.model, LanguageService)
+    context = await archive.resolve(params.previous_response_id, params.items, request_context.current().file)
     try:
         completion = await service.chat(params.as_chat(context.earlier + context.items))
     except InvalidRequest as error:
         error.param = CHAT_NAMES.get(error.param or "", error.param)
         raise
-    output = Output(params, params.model or service.name, service.fingerprint(completion.adapter))
+    output = ResponseBuilder(params, params.model or service.name, service.fingerprint(completion.adapter))
 
     async def end() -> None:
         """It is stored before its client hears that it is done, and may ask for it."""
         output.end(completion.usage())
         if params.store:
             inputs = [replace(each, id=new_id(each.type, output.response["id"])) for each in context.items]
-            kept = Kept(output.response, context.earlier + inputs, context.sources)
+            kept = StoredResponse(output.response, context.earlier + inputs, context.sources)
             output.response["store"] = await archive.put(kept, context)
 
     async def stream(events: Events) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from ltserve.serving.choice import Delta
-from ltserve.serving.completion import Usage
-from ltserve.serving.responses.params import Item, Part, ResponseParams
+from ltserve.serving.generation.choice import Delta
+from ltserve.serving.generation.completion import Usage
+from ltserve.serving.responses.params import Item, ItemPart, ResponseParams
 
 Json = dict[str, Any]
 
@@ -37,12 +37,12 @@ def listed(item: Item) -> Json:
     fields: Json = msgspec.to_builtins(item) | {"type": item.type, "status": "completed"}
     if item.type == "message":
         kind = "output_text" if item.role == "assistant" else "input_text"
-        parts: list[Part] | list[str] = item.content if isinstance(item.content, list) else [item.content or ""]
+        parts: list[ItemPart] | list[str] = item.content if isinstance(item.content, list) else [item.content or ""]
         fields["content"] = [_part(kind, part if isinstance(part, str) else part.text) for part in parts]
     return fields | ({"summary": []} if item.type == "reasoning" else {})
 
 
-class Output:
+class ResponseBuilder:
     """Events are to be encoded as they come, since they share the response's own objects."""
 
     def __init__(self, params: ResponseParams, model: str, fingerprint: str) -> None:

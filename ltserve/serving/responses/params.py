@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from ltserve.serving import params as chat
+from ltserve.serving.generation import params as chat
 from ltserve.spec.errors import InvalidRequest
 from ltserve.text.messages import Function, Message, ToolCall
 
 MAX_ITEMS = 8192
 
 
-class Part(Struct, frozen=True):
+class ItemPart(Struct, frozen=True):
     type: Literal["input_text", "output_text", "reasoning_text"]
     text: str
 
@@ -23,11 +23,11 @@ class Item(Struct, frozen=True, omit_defaults=True):
     type: Literal["message", "function_call", "function_call_output", "reasoning", "item_reference"] = "message"
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
+    content: str | list[ItemPart] | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: str | None = None
-    output: str | list[Part] | None = None
+    output: str | list[ItemPart] | None = None
 
 
 class FunctionTool(Struct, frozen=True, forbid_unknown_fields=True):
@@ -148,5 +148,5 @@ def _messages(items: list[Item]) -> list[Message]:
     return messages
 
 
-def _text(content: str | list[Part] | None) -> str:
+def _text(content: str | list[ItemPart] | None) -> str:
     return "\n".join(part.text for part in content) if isinstance(content, list) else content or ""

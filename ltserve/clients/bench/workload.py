@@ -1,0 +1,72 @@
+"""The requests to send: a fixed size, or those of a trace."""
+
+import csv
+import itertools
+import random
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ltserve.spec.errors import LtserveError
+
+COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+MAX_TOKENS = 1 << 21
+MAX_REQUESTS = 1_000_000
+
+# Each is one token in every common vocabulary, so a prompt's length is known without the server's tokenizer.
+_WORDS = (
+    "the of and to in is it that for on with as at by from this be or an are was not but all can has one new time "
+    "day year way man world life hand part place work week case point home water room book eye job word side house"
+)
+
+
+@dataclass(frozen=True)
+class BenchRequest:
+    prompt_tokens: int
+    output_tokens: int
+    at: float = 0  # seconds from the start
+
+    def prompt(self) -> str:
+        """New each time, so that no prefix cache helps."""
+        return " ".join(random.choices(_WORDS.split(), k=self.prompt_tokens))
+
+
+def read_trace(path: Path, *, limit: int | None, time_scale: float, length_scale: float) -> list[BenchRequest]:
+    """The first `limit` rows of a CSV file with `COLUMNS`, as in Azure's LLM inference traces."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            reader = csv.reader(file, skipinitialspace=True, strict=True)
+            rows = ([cell.strip() for cell in row] for row in reader if any(map(str.strip, row)))
+            header = [name.lower() for name in next(rows, [])]
+            if any(header.count(name.lower()) != 1 for name in COLUMNS):
+                raise LtserveError(f"{path} must start with a comma-separated header that has {', '.join(COLUMNS)}")
+            parsed = [
+                _parse(row, header, f"line {reader.line_num} of {path}")
+                for row in itertools.islice(rows, limit or MAX_REQUESTS + 1)
+            ]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise LtserveError(f"{path} is not a UTF-8 CSV file: {error}") from None
+    if not 0 < len(parsed) <= MAX_REQUESTS:
+        raise LtserveError(f"{path} must have 1 to {MAX_REQUESTS} requests; --requests takes the first few")
+    start = min(at for at, _, _ in parsed)
+
+    def scaled(tokens: int) -> int:
+        return max(1, round(tokens * length_scale))
+
+    return [
+        BenchRequest(scaled(prompt), scaled(output), (at - start) * time_scale) for at, prompt, output in sorted(parsed)
+    ]
+
+
+def _parse(row: list[str], header: list[str], place: str) -> tuple[float, int, int]:
+    if len(row) < len(header) or any(row[len(header) :]):
+        raise LtserveError(f"{place} has {len(row)} values, and the header {len(header)}")
+    stamp, *counts = (row[header.index(name.lower())] for name in COLUMNS)
+    try:
+        moment = datetime.fromisoformat(stamp)
+    except ValueError:
+        raise LtserveError(f"{place} has the time {stamp!r}; write it like 2023-11-16 18:15:46.68") from None
+    for count in counts:
+        if not (count.isascii() and count.isdigit() and len(count) < 10 and int(count) <= MAX_TOKENS):
+            raise LtserveError(f"{place} has the token count {count!r}; it must be a whole number up to {MAX_TOKENS}")
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), int(counts[0]), int(counts[1])

@@ -1,0 +1,108 @@
+"""A training file as questions with their expected answers."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ltserve.spec.errors import LtserveError
+from ltserve.text import dataset
+from ltserve.text.examples import Chat, Pair, Preference
+from ltserve.text.messages import Message, declarations
+
+Json = dict[str, Any]
+
+SPARE_TOKENS = 64  # for the end marker, and for the marks around reasoning or a call
+MAX_DEFAULT_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class AssistantTurn:
+    text: str
+    calls: list[tuple[str, str]]  # each function's name, and its arguments as text
+
+    def __str__(self) -> str:
+        return "\n".join([self.text] * bool(self.text) + [f"{name}({arguments})" for name, arguments in self.calls])
+
+
+@dataclass(frozen=True)
+class Case:
+    line: int
+    source: Json  # the line, of which a chat's messages end with this answer
+    request: Json  # what asks for the answer: `prompt`, or `messages` and their options
+    message: Json  # the answer, as a server takes it
+    expected: AssistantTurn
+
+    @property
+    def is_chat(self) -> bool:
+        return "messages" in self.request
+
+    @property
+    def question(self) -> str:
+        return str(self.request["messages"][-1]["content"] if self.is_chat else self.request["prompt"])
+
+    @property
+    def max_tokens(self) -> int:
+        """No token is shorter than a byte, so a right answer fits whatever the tokenizer."""
+        written = str(self.expected) + (self.message.get("reasoning_content") or "")
+        return min(len(written.encode()) + SPARE_TOKENS * (1 + len(self.expected.calls)), MAX_DEFAULT_TOKENS)
+
+
+def read(path: Path) -> list[Case]:
+    cases: list[Case] = []
+    dataset.scan(path, str(path), lambda line: cases.extend(_cases(line)))
+    if not cases:
+        raise LtserveError(f"{path} has no answer to score")
+    return cases
+
+
+def as_text(arguments: str | Json) -> str:
+    """Files and some servers give a call's arguments as an object, and the API as its text."""
+    return (arguments or "{}") if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _cases(line: dataset.DataLine) -> list[Case]:
+    number, fields, parsed = line.number, line.fields, line.parsed
+    if isinstance(parsed, Pair):
+        if not parsed.prompt:
+            raise LtserveError("the prompt is empty; it needs at least one token")
+        text = parsed.completion
+        return [Case(number, fields, {"prompt": parsed.prompt}, {"content": text}, AssistantTurn(text, []))]
+    if isinstance(parsed, Preference):
+        if parsed.preferred_output[0].role != "assistant":
+            raise LtserveError("each output must be one assistant message")
+        messages = [*map(_sendable, [*parsed.input.messages, *parsed.preferred_output])]
+        return [_chat_case(number, fields, parsed.input, messages)]
+    if all(turn.role != "assistant" for turn in parsed.messages):
+        raise LtserveError("it has no assistant message, so there is nothing to score")
+    messages = [*map(_sendable, parsed.messages)]
+    return [
+        _chat_case(number, fields | {"messages": fields["messages"][:end]}, parsed, messages[:end])
+        for end, turn in enumerate(parsed.messages, 1)
+        if turn.role == "assistant" and turn.weight != 0
+    ]
+
+
+def _chat_case(number: int, source: Json, chat: Chat, messages: list[Json]) -> Case:
+    *history, answer = messages
+    if not history:
+        raise LtserveError("its first answer has no message before it, so no server can be asked for it")
+    request: Json = {"messages": history}
+    if declarations(chat.tools or []):
+        request["tools"] = chat.tools
+        if chat.parallel_tool_calls is not None:  # OpenAI refuses it without tools
+            request["parallel_tool_calls"] = chat.parallel_tool_calls
+    if chat.chat_template_kwargs:
+        request["chat_template_kwargs"] = chat.chat_template_kwargs
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in answer.get("tool_calls", ())]
+    return Case(number, source, request, answer, AssistantTurn(answer["content"], calls))
+
+
+def _sendable(message: Message) -> Json:
+    """Without `weight`, and checked as a template would have it."""
+    if message.role == "assistant" and message.content is None and not message.tool_calls:
+        raise LtserveError("an assistant message needs `content` or `tool_calls`")
+    fields = message.for_template()
+    for call in fields.get("tool_calls", ()):
+        call["function"]["arguments"] = as_text(call["function"]["arguments"])
+    return fields

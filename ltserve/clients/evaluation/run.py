@@ -1,0 +1,111 @@
+"""Putting every case to every model."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ltserve.clients.evaluation import measures
+from ltserve.clients.evaluation.cases import Case
+from ltserve.clients.evaluation.client import EvalClient, ModelReply, Unsupported, connect
+from ltserve.clients.evaluation.loss import LossScorer
+from ltserve.clients.evaluation.measures import Metric
+from ltserve.spec.errors import LtserveError
+from ltserve.text.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class EvalTarget:
+    url: str
+    api_key: str | None
+    max_tokens: int | None
+    concurrency: int
+    timeout: float  # for one request
+
+
+@dataclass
+class CaseResult:
+    reply: ModelReply
+    scores: dict[Metric, float]
+    tokens: int = 0  # that the loss is the mean of
+    no_loss: str | None = None  # why
+
+
+@dataclass
+class ModelResults:
+    client: EvalClient
+    loss: LossScorer
+    outcomes: dict[int, CaseResult] = field(default_factory=dict)  # by the case's index
+
+
+def run(
+    target: EvalTarget, models: list[str], cases: list[Case], scorer: Scorer | None, done: Callable[[], None]
+) -> list[ModelResults]:
+    http = connect(target.url, target.api_key)
+    clients = [EvalClient(http, model, target.timeout) for model in models]
+    runs = [ModelResults(client, LossScorer(client)) for client in clients]
+    with asyncio.Runner() as loop:
+        try:
+            loop.run(_probe(runs, cases))
+            # The first case goes alone, so that a broken scorer is found before the long wait. The scorer runs between
+            # rounds, where a slow one cannot make a request miss its deadline.
+            for indices in range(1), range(1, len(cases)):
+                loop.run(_ask_all(target, runs, cases, indices, done))
+                if scorer:
+                    _score(scorer, runs, cases, indices)
+        finally:
+            loop.run(http.aclose())
+    return runs
+
+
+async def _probe(runs: list[ModelResults], cases: list[Case]) -> None:
+    firsts = {case.is_chat: case for case in reversed(cases)}
+    for each in runs:
+        for case in firsts.values():
+            with _naming(case, each):
+                await each.loss.probe(chat=case.is_chat)
+
+
+async def _ask_all(
+    target: EvalTarget, runs: list[ModelResults], cases: list[Case], indices: range, done: Callable[[], None]
+) -> None:
+    queue = ((index, each) for index in indices for each in runs)
+
+    async def user() -> None:
+        for index, each in queue:
+            with _naming(cases[index], each):
+                each.outcomes[index] = await _ask(each, cases[index], target.max_tokens)
+            done()
+
+    try:
+        async with asyncio.TaskGroup() as users:
+            for _ in range(target.concurrency):
+                users.create_task(user())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def _ask(run: ModelResults, case: Case, max_tokens: int | None) -> CaseResult:
+    reply = await run.client.ask(case, max_tokens)
+    scores = measures.rates(case, reply.answer)
+    try:
+        logprobs = await run.loss.logprobs(case)
+    except Unsupported as error:
+        return CaseResult(reply, scores, no_loss=str(error))
+    return CaseResult(reply, scores | {Metric.LOSS: -sum(logprobs) / len(logprobs)}, tokens=len(logprobs))
+
+
+def _score(scorer: Scorer, runs: list[ModelResults], cases: list[Case], indices: range) -> None:
+    for index in indices:
+        for each in runs:
+            outcome = each.outcomes[index]
+            with _naming(cases[index], each):
+                outcome.scores[Metric.SCORER] = scorer(cases[index].source, outcome.reply.message)
+
+
+@contextmanager
+def _naming(case: Case, run: ModelResults) -> Iterator[None]:
+    try:
+        yield
+    except LtserveError as error:
+        raise LtserveError(f"line {case.line}, model {run.client.model}: {error}") from None

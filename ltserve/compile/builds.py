@@ -1,0 +1,179 @@
+"""Getting a package for a `MODEL`: from the cache, or from a compiler process."""
+
+import logging
+import subprocess
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+import ltserve
+from ltserve.host import accelerators, children
+from ltserve.host.files import LOCK_SECONDS, cache_folder, digest, locked
+from ltserve.package import platforms, sources
+from ltserve.package.manifest import satisfies
+from ltserve.package.reader import AnyPackage, Package, language_model, open_any
+from ltserve.profiling.shape import ModelShape
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.options import BuildJob, BuildSpec, CheckJob, OutlineJob
+from ltserve.spec.step import FatalError
+from ltserve.spec.target import CPU
+from ltserve.text.files import read_json
+
+_CLEAN_UP_SECONDS = 30
+_ENVIRONMENT = {
+    "AOT_INDUCTOR_ENABLE_LINE_TABLES": "0",  # they take a fifth of a graph's compile time
+    **children.BRIEF_SPINS,
+    **accelerators.ENVIRONMENT,
+}
+
+log = logging.getLogger("ltserve")
+
+
+class _Context(msgspec.Struct):
+    """The keys under which a config.json gives its context length."""
+
+    max_position_embeddings: int = 2**31
+    n_positions: int = 2**31  # GPT-2's
+
+
+def compile_to(spec: BuildSpec, output: Path) -> None:
+    if output.suffix != ".pt2":
+        raise LtserveError(f"the output's name must end in .pt2, and {output} does not")
+    if not output.parent.is_dir() or output.is_dir():
+        raise LtserveError(f"cannot write {output}: it must be a file in a folder that exists")
+    sources.kind_of(spec)  # refuses a mistyped path before torch is imported
+    _run(BuildJob(spec, str(output)))
+
+
+def check(package: Path, source: BuildSpec, text: Path) -> str:
+    """A report of the package's size and quality."""
+    return _run(CheckJob(str(package), source, str(text)))
+
+
+def as_it_is(spec: BuildSpec) -> AnyPackage | None:
+    """The package that `spec` names, if it names one and asks for no change to it."""
+    if sources.kind_of(spec) != "package" or spec.calibrate or spec.merge:
+        return None
+    package = open_any(Path(spec.model))
+    if not isinstance(package, Package):
+        changes = spec.quant or spec.kv_dtype or spec.device == "cuda" or spec.cuda_arch or spec.ep
+        return None if changes or (spec.tp or 1) * (spec.pp or 1) > 1 else package
+    same = satisfies(package.manifest.quant, spec.quant) and spec.kv_dtype in (None, package.manifest.kv_dtype)
+    same = same and package.manifest.layout == spec.layout(package.manifest.layout)
+    built, gpus = package.manifest.target, accelerators.survey()[0] if spec.device == "cuda" else []
+    same = same and spec.device in ("auto", built.device) and (not gpus or bool(accelerators.usable(built)))
+    return package if same and (not spec.cuda_arch or accelerators.named(spec.cuda_arch) == built) else None
+
+
+def announce(spec: BuildSpec, package: AnyPackage) -> None:
+    """Which device the package is for, and why."""
+    if not isinstance(package, Package) or package.manifest.kind != "language":
+        built, reason = CPU, "only language models run on a GPU"
+    else:
+        chosen, reason = accelerators.choose(spec.device, spec.cuda_arch)
+        if (built := package.manifest.target) != chosen:
+            reason = f"the package was built for it; give --device {chosen.device} for {chosen}"
+    log.info("Device: %s, as %s", built, reason)
+
+
+def obtain(spec: BuildSpec) -> AnyPackage:
+    """The package that `spec` is, or one compiled from its present contents."""
+    if package := as_it_is(spec):
+        return package
+    kind = sources.kind_of(spec)
+    # A source keeps only its latest package for each set of options, so retraining every week does not fill the disk.
+    source = spec.model if kind == "hub" else str(Path(spec.model).resolve())
+    options = spec.revision, spec.quant, spec.kv_dtype, spec.calibrate, spec.merge, spec.allow_base_mismatch
+    target = accelerators.choose(spec.device, spec.cuda_arch)[0]
+    shelf = cache_folder("packages") / digest(
+        source, repr((options, spec.tp, spec.pp, spec.ep, spec.device == "cuda", target))
+    )
+    if kind == "hub":
+        contents = sources.hub_commit(spec.model, spec.revision)
+        spec = msgspec.structs.replace(spec, revision=contents)
+    elif kind == "folder":
+        contents = sources.folder_digest(Path(spec.model))
+    elif kind == "package":
+        contents = open_any(Path(spec.model)).digest
+    else:
+        contents = _run(BuildJob(spec, None))  # only running a model.py shows what it reads
+    text = sources.file_digest(Path(spec.calibrate)) if spec.calibrate else ""
+    adapter = sources.folder_digest(Path(spec.merge)) if spec.merge else ""
+    path = shelf / f"{digest(contents, text, adapter, platforms.torch_version(target), _release_digest())}.pt2"
+    with locked(shelf):
+        try:
+            package = open_any(path)
+            package.native()
+        except LtserveError:  # absent, damaged, or left by another kind of machine that shares the cache
+            shelf.mkdir(exist_ok=True)
+            built = _run(BuildJob(spec, str(path)))
+            package = open_any(path)
+            for older in set(shelf.iterdir()) - {path}:
+                older.unlink()
+            origin = package.manifest.origin if isinstance(package, Package) else ""
+            seen = {"package": contents, "program": built}.get(kind, origin.rpartition("@")[2])
+            if seen != contents or (spec.merge and adapter != sources.folder_digest(Path(spec.merge))):
+                path.unlink()  # the source changed meanwhile, so this is not what the key stands for
+        return package
+
+
+def shape(spec: BuildSpec) -> ModelShape:
+    """Of the package that `spec` is, or would be compiled into."""
+    if found := as_it_is(spec):
+        package = language_model(found, "a plan")
+        return ModelShape.of(package.manifest, package.native())
+    (outlined,) = outline([spec])
+    if isinstance(outlined, str):
+        raise LtserveError(outlined)
+    return outlined
+
+
+def outline(specs: list[BuildSpec]) -> list[ModelShape | str]:
+    """Each one's shape, or why it has none."""
+    with tempfile.NamedTemporaryFile() as file:
+        _run(OutlineJob(specs, file.name))
+        return msgspec.msgpack.decode(file.read(), type=list[ModelShape | str])
+
+
+def text_files(spec: BuildSpec) -> tuple[dict[str, bytes], int]:
+    """The config, tokenizer and template, with the context length. Only a `model.py` is compiled to find them."""
+    kind = sources.kind_of(spec)
+    if kind in ("package", "program"):
+        package = language_model(open_any(Path(spec.model)) if kind == "package" else obtain(spec), "fine-tuning")
+        return package.text_files(), package.manifest.context_length
+    folder = Path(spec.model)
+    if kind == "hub":
+        folder = sources.hub_folder(spec.model, sources.hub_commit(spec.model, spec.revision), [*sources.TEXT_FILES])
+    files = {name: (folder / name).read_bytes() for name in sources.TEXT_FILES if (folder / name).is_file()}
+    config = read_json(files, "config.json", _Context)
+    return files, min(config.max_position_embeddings, config.n_positions)
+
+
+def _release_digest() -> str:
+    """A digest of all our source files, since the version number does not change between two commits.
+
+    A list of the folders that a compile uses would go stale with the next import.
+    """
+    root = Path(ltserve.__file__).parent
+    files = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".h", ".cpp") and path.is_file())
+    return digest(*(part for path in files for part in (str(path.relative_to(root)), path.read_bytes())))
+
+
+def _run(job: BuildJob | CheckJob | OutlineJob) -> str:
+    process = children.spawn("ltserve.compile", job, stdout=subprocess.PIPE, env=_ENVIRONMENT)
+    assert process.stdin and process.stdout
+    try:
+        status = process.wait(LOCK_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise LtserveError(f"the compiler process took over {LOCK_SECONDS} s") from None
+    finally:
+        process.stdin.close()  # on Ctrl-C too: it then ends itself and its compilers, and removes its drafts
+        process.wait(_CLEAN_UP_SECONDS)
+    with process.stdout:
+        if status or not (said := process.stdout.read()):
+            raise LtserveError(f"the compiler process ended early, with status {status}")
+        answer: str | FatalError = msgspec.json.decode(said, type=str | FatalError)
+    if isinstance(answer, FatalError):
+        raise LtserveError(answer.message)
+    return answer

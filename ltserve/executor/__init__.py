@@ -1,0 +1,1 @@
+"""The processes that run a model: starting them, watching them and replacing them."""

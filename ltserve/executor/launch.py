@@ -1,0 +1,127 @@
+"""Starting the ranks of a spread job, and ending them all when one fails. Under torchrun, this process has one."""
+
+import os
+import select
+import signal
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from ltserve.compile import builds
+from ltserve.host import accelerators, allocator, children
+from ltserve.package import sources
+from ltserve.package.reader import Package, language_model
+from ltserve.spec.distributed import FileRendezvous, RankJob
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.layout import MAX_RANKS, DataParallelism, Layout, Shard
+from ltserve.spec.options import SIXTEEN_BIT, BuildSpec
+from ltserve.spec.step import FatalError
+
+_ENVIRONMENT = {
+    "OMP_WAIT_POLICY": "PASSIVE",  # torch's threads take turns with the kernels'
+    "OMP_NUM_THREADS": "1",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "RUST_LOG": "error",  # torchft's, which has no "off"
+    **allocator.ENVIRONMENT,
+    **accelerators.ENVIRONMENT,
+}
+_REAP_SECONDS = 30
+
+
+def under_torchrun() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def data_parallelism(layout: Layout, dp: int | None, cp: int | None, shard: Shard | None) -> DataParallelism:
+    """Under torchrun, the ranks that the other options leave become lanes."""
+    lane = layout.size * (cp or 1)
+    if under_torchrun():
+        given = {name: os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")}
+        if not (all(given.values()) and given["RANK"].isdecimal() and given["WORLD_SIZE"].isdecimal()):
+            raise LtserveError(f"WORLD_SIZE is set, so the rest of torchrun's variables must be too; they are {given}")
+        ranks = int(given["WORLD_SIZE"])
+        if (dp := dp or max(1, ranks // lane)) * lane != ranks:
+            sizes = f"--dp {dp} x --cp {cp or 1} x --pp {layout.pp} x --tp {layout.tp}"
+            raise LtserveError(f"torchrun started {ranks} ranks, and {sizes} needs {dp * lane}")
+    check_size(layout, parallelism := DataParallelism(dp or 1, cp or 1, shard))
+    return parallelism
+
+
+def check_size(layout: Layout, parallelism: DataParallelism) -> None:
+    if (ranks := layout.size * parallelism.copies) > MAX_RANKS:
+        raise LtserveError(f"--dp, --cp, --pp and --tp make {ranks} ranks, and the limit is {MAX_RANKS}")
+
+
+def layout_of(spec: BuildSpec) -> Layout:
+    return spec.layout(Package.open(Path(spec.model)).manifest.layout if sources.kind_of(spec) == "package" else None)
+
+
+def run(job: RankJob) -> str:
+    """Returns rank 0's answer. A first signal makes it leave a resume point, and a second ends all at once."""
+    ranks = 1 if under_torchrun() else layout_of(job.spec).size * job.parallelism.copies
+    job = replace(job, spec=_readable(job.spec))
+    with ExitStack() as stack:
+        file = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "rendezvous"))
+        processes: list[subprocess.Popen[bytes]] = []
+        stack.callback(_end, processes)
+        for rank in range(ranks):
+            own = job if under_torchrun() else replace(job, rendezvous=FileRendezvous(file, rank, ranks))
+            processes.append(children.spawn("ltserve.finetuning.ranks", own, stdout=subprocess.PIPE, env=_ENVIRONMENT))
+
+        def stop(number: int, _: object) -> None:
+            for each in signal.SIGINT, signal.SIGTERM:
+                signal.signal(each, abandon)
+            processes[0].send_signal(signal.SIGTERM)
+
+        def abandon(*_: object) -> None:
+            raise LtserveError("ended at once; the same command resumes")
+
+        for number in signal.SIGINT, signal.SIGTERM:
+            stack.callback(signal.signal, number, signal.signal(number, stop))
+        return _answers(processes)[0]
+
+
+def _readable(spec: BuildSpec) -> BuildSpec:
+    """Ranks read a checkpoint themselves. What must be quantized, or built by a user's code, is compiled first."""
+    kind = sources.kind_of(spec)
+    if kind == "hub" and spec.quant in (None, *SIXTEEN_BIT):
+        return replace(spec, revision=sources.hub_commit(spec.model, spec.revision))
+    if kind == "folder" and spec.quant in (None, *SIXTEEN_BIT):
+        return spec
+    path = builds.as_it_is(replace(spec, tp=None, pp=None, ep=None, kv_dtype=None)) or builds.obtain(spec)
+    language_model(path, "fine-tuning").native()
+    return replace(spec, model=path.name, revision=None, quant=None, calibrate=None)
+
+
+def _answers(processes: list[subprocess.Popen[bytes]]) -> dict[int, str]:
+    """The ranks' own deadlines bound the wait."""
+    waiting = {process.stdout: rank for rank, process in enumerate(processes) if process.stdout}
+    answers: dict[int, str] = {}
+    while waiting:
+        pipe = select.select(list(waiting), [], [])[0][0]
+        rank = waiting.pop(pipe)
+        if not (said := pipe.read()):
+            if (status := processes[rank].wait(_REAP_SECONDS)) == -signal.SIGTERM:
+                raise LtserveError("stopped before the next step; the same command resumes")
+            raise LtserveError(
+                f"a rank ended with status {status}; if it printed no error above, it was killed, perhaps for lack "
+                "of memory. The same command resumes"
+            )
+        if isinstance(answer := msgspec.json.decode(said, type=str | FatalError), FatalError):
+            raise LtserveError(answer.message)
+        answers[rank] = answer
+    return answers
+
+
+def _end(processes: list[subprocess.Popen[bytes]]) -> None:
+    """All are stopped first, so that none lives to see another go."""
+    for number in signal.SIGSTOP, signal.SIGKILL:
+        for process in processes:
+            process.send_signal(number)
+    for process in processes:
+        with process:
+            process.wait(_REAP_SECONDS)

@@ -1,0 +1,214 @@
+"""Keeping the workers alive: starting them, noticing that one is dead or stuck, and starting them all anew."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from ltserve.executor.frames import WorkerLost
+from ltserve.executor.hosts import Rendezvous
+from ltserve.executor.pool import WorkerPool
+from ltserve.executor.worker import Answer
+from ltserve.host.tasks import race
+from ltserve.profiling import budget
+from ltserve.spec.call import Call, Returned
+from ltserve.spec.errors import LtserveError, Unavailable
+from ltserve.spec.hosts import Activity
+from ltserve.spec.memory import MeasureMemory, MemoryReading, MemoryReadings, OutOfMemory
+from ltserve.spec.step import ANSWER_SECONDS, FatalError, Masks, Ready, StepPlan, StepResult, WorkerSpec, frame
+from ltserve.spec.training import EndJob, TrainCommand, TrainResult
+
+# A worker that owes us an answer is stalled when it neither uses the CPU nor waits for the disk. So a long step or a
+# slow fsync is no stall, and only ANSWER_SECONDS limits it.
+STALL_SECONDS = 3
+KILL_SECONDS = 30
+MEASURE_SECONDS = 0.5  # then the last readings will do
+WAITING_CPU = 0.05  # of a core: the most that a frozen worker's peers use as they wait for it
+CRASH_LOOP = 3  # generations in a row that die young, without finishing a step
+YOUNG_SECONDS = 60
+
+log = logging.getLogger("ltserve")
+
+
+class Supervisor:
+    def __init__(self, spec: WorkerSpec, rendezvous: Rendezvous | None = None) -> None:
+        self._spec, self._rendezvous = spec, rendezvous
+        self._start()
+        self.up = self._stalled = self._ended = False
+        self._owed = 1  # answers; the first is Ready
+        self._owing = asyncio.Event()
+        self._answers = 0
+        self._ready = asyncio.Event()
+        self._outcomes: deque[asyncio.Future[TrainResult]] = deque()
+        self._readings: list[MemoryReading] = []
+        self._measuring: asyncio.Future[None] | None = None
+        self._asked = 0.0
+        self.ran_out: OutOfMemory | None = None  # if that is how the last generation ended
+
+    async def ready(self) -> None:
+        while not self.up:
+            await self._ready.wait()
+
+    def send(self, message: StepPlan | Masks | Call | TrainCommand) -> None:
+        self._pool.send(frame(message))
+        self._owed += not isinstance(message, Masks)
+        self._owing.set()
+
+    async def order(self, order: TrainCommand) -> TrainResult:
+        """For the trainer. A worker that dies meanwhile leaves its job orphaned."""
+        await self.ready()
+        return await asyncio.shield(self._post(order))
+
+    def end_training(self, then: Callable[[], None]) -> None:
+        """Calls `then` once the job's memory is free."""
+        if self.up:
+            self._post(EndJob()).add_done_callback(lambda _: then())
+        else:
+            then()
+
+    async def measure(self, *, kernels: bool = False) -> list[MemoryReading]:
+        """By rank, or none while there are no workers. They answer between two steps."""
+        if self.up and not self._measuring:
+            self._measuring, self._asked = asyncio.get_running_loop().create_future(), time.monotonic()
+            self._pool.send(frame(MeasureMemory(kernels)))
+        # A log that came late is handed over before the next can replace it.
+        if self._measuring and not (kernels and any(reading.kernels for reading in self._readings)):
+            await asyncio.wait([self._measuring], timeout=max(0, self._asked + MEASURE_SECONDS - time.monotonic()))
+        readings = self._readings
+        if kernels:  # each call is reported once
+            self._readings = [replace(reading, kernels=None) for reading in readings]
+        return readings
+
+    def _measured(self, readings: list[MemoryReading]) -> None:
+        if self._measuring:
+            self._measuring.set_result(None)
+        self._readings, self._measuring = readings, None
+
+    def _post(self, order: TrainCommand) -> asyncio.Future[TrainResult]:
+        self._outcomes.append(outcome := asyncio.get_running_loop().create_future())
+        self.send(order)
+        return outcome
+
+    @property
+    def healthy(self) -> bool:
+        return self.up and not self._stalled
+
+    async def run(
+        self,
+        on_ready: Callable[[Ready], None],
+        on_result: Callable[[Any], None],
+        on_lost: Callable[[], bool],
+        on_end: Callable[[str], None],
+    ) -> None:
+        """Ends only by cancellation, or with an LtserveError if no worker can serve.
+
+        `on_result` gets the answer to each step or call. `on_lost` says whether one request is charged with a death.
+        `on_end` gets the cause to give those that are left.
+        """
+        cause, fault = "the server is shutting down", None
+        try:
+            await self._run(partial(self._hear, on_ready, on_result), on_lost)
+        except LtserveError as error:
+            cause, fault = str(error), f"host 0 gave up: {error}"
+            raise
+        finally:
+            self._ended = True
+            on_end(cause)
+            if self._rendezvous:
+                self._rendezvous.dismiss(fault)
+
+    def check_running(self) -> None:
+        if self._ended:
+            raise Unavailable("the engine has stopped")
+
+    async def _run(self, hear: Callable[[Answer], None], on_lost: Callable[[], bool]) -> None:
+        crashes = 0
+        while True:
+            self._owed, self._answers, self.ran_out = 1, 0, None
+            status = await self._run_generation(hear)
+            # A request or a job that kills workers is failed by its own count, and must not end the server.
+            charged = on_lost() or bool(self._outcomes)
+            useful = self._answers > 1 or (self._answers and not self._owed and self._is_old())
+            fault = self._pool.fault()
+            if self.ran_out and not self.ran_out.in_step:
+                fault = budget.out_of_memory(self.ran_out.reading.held)
+            while self._outcomes:
+                self._outcomes.popleft().set_result(TrainResult(fault, orphaned=not fault))
+            crashes = 0 if useful or charged else crashes + 1
+            if crashes == CRASH_LOOP:
+                raise LtserveError(
+                    f"a worker died {crashes} times in a row, last with status {status}; "
+                    "if it printed no error above, it may have been killed for lack of memory: see --memory"
+                )
+            log.warning("A worker ended with status %d; starting anew", status)
+            self._start()
+
+    def _start(self) -> None:
+        self._spec = self._rendezvous.place(self._spec) if self._rendezvous else self._spec
+        self._pool, self._started = WorkerPool(self._spec), time.monotonic()
+
+    async def _run_generation(self, hear: Callable[[Answer], None]) -> int:
+        try:
+            if self._rendezvous:
+                self._pool.members += await self._rendezvous.gather(self._spec)
+            with contextlib.suppress(WorkerLost):
+                await race(self._pool.listen(hear), self._watch())
+        finally:
+            self.up = self._stalled = False
+            self._ready.clear()
+            self._measured([])
+            status = self._pool.close()
+        return status
+
+    def _hear(self, on_ready: Callable[[Ready], None], on_result: Callable[[Any], None], answer: Answer) -> None:
+        if isinstance(answer, MemoryReadings):  # nobody is owed these, and they are no sign of progress
+            self._measured(answer.ranks)
+            return
+        if isinstance(answer, OutOfMemory):
+            self.ran_out = answer
+            raise WorkerLost
+        self._owed -= 1
+        self._answers += 1
+        self._stalled = False
+        match answer:
+            case StepResult() | Returned():
+                on_result(answer)
+            case TrainResult():
+                self._outcomes.popleft().set_result(answer)
+            case Ready():
+                self.up = True
+                self._ready.set()
+                on_ready(answer)
+            case FatalError():
+                raise LtserveError(answer.message)
+
+    async def _watch(self) -> None:
+        """Counts its own ticks, not the clock, so that a pause of the whole server is not held against the worker."""
+        answers, activity, unanswered, stalled, frozen = -1, [Activity()], 0, 0, 0
+        while True:
+            if not self._owed:
+                self._owing.clear()
+                await self._owing.wait()  # an idle server has no timer running
+            await asyncio.sleep(1)
+            if not self._owed or self._answers != answers:
+                answers, unanswered, stalled, frozen = self._answers, 0, 0, 0
+                continue
+            before, activity = activity, self._pool.activity()
+            used = [now.cpu_seconds - then.cpu_seconds for now, then in zip(activity, before, strict=False)]
+            idle, states = 0 in used and sum(used) < WAITING_CPU, {worker.state for worker in activity}
+            # One rank's wait for the disk explains why its peers are idle, but not why one is stopped.
+            stalled = stalled + 1 if idle and ("stopped" in states or "disk" not in states) else 0
+            frozen = frozen + 1 if stalled and ("stopped" in states or "blocked" not in states) else 0
+            unanswered, self._stalled = unanswered + 1, stalled >= STALL_SECONDS
+            if frozen >= KILL_SECONDS or unanswered >= ANSWER_SECONDS:
+                log.warning("A worker has not answered for %d s; ending it", unanswered)
+                raise WorkerLost
+
+    def _is_old(self) -> bool:
+        return time.monotonic() - self._started > YOUNG_SECONDS

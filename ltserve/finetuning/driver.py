@@ -1,0 +1,280 @@
+"""Driving a trainer through a plan.
+
+A resume point is a state file and then `progress.json`, which names it by its step. Each is written atomically, and
+every step after it is a function of the plan alone. So a job that is killed at any moment ends with the same adapter.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+from msgspec.structs import replace
+
+from ltserve.finetuning import recipes
+from ltserve.finetuning.plan import JobPlan
+from ltserve.finetuning.progress import Progress, Step, Validation
+from ltserve.host.files import write_files
+from ltserve.host.tasks import race
+from ltserve.package.sources import TEMPLATE
+from ltserve.profiling.budget import JobSize
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.training import (
+    BeginJob,
+    ForwardBackward,
+    OptimizerStep,
+    Row,
+    SaveResult,
+    SaveState,
+    TrainCommand,
+    TrainResult,
+)
+from ltserve.text.dataset import Example
+
+SAVE_SECONDS = 30  # of work that a kill may cost
+SAVING_SHARE = 1 / 20  # of the time at most, where a save takes long
+PACKS_FOR_EACH_LANE = 8  # in an order, after which the lanes wait for each other
+PACKS_FOR_EACH_STAGE = 7  # in an order, for each stage past the first: a pipeline then idles an eighth of its time
+PATIENCE_SECONDS = 2
+MAX_LOSSES = 3  # of workers, with no new step in between
+
+
+class Trainers(Protocol):
+    """A server's workers, or the ranks of a spread job."""
+
+    @property
+    def train(self) -> Callable[[Any], Awaitable[Any]]:
+        """Gives them an order."""
+
+    @property
+    def recalled(self) -> bool:
+        """A request needs the job's memory."""
+
+    @property
+    def keeps_waiting(self) -> bool: ...
+
+    async def begin_training(self, order: BeginJob, job: JobSize) -> TrainResult: ...
+
+    def end_training(self) -> None: ...
+
+    def trained(self, tokens: int, loss: float) -> None: ...
+
+
+class Listener(Protocol):
+    """After a kill, it hears again of whatever followed the resume point."""
+
+    async def note(self, message: str) -> None: ...
+
+    async def stepped(self, step: Step) -> None: ...
+
+    async def validated(self, validation: Validation) -> None: ...
+
+    async def checkpointed(self, progress: Progress, folder: Path) -> None: ...
+
+
+class JobMismatch(LtserveError):
+    pass
+
+
+class _WorkerReplaced(Exception):
+    pass
+
+
+class _Stopped(Exception):
+    pass
+
+
+class JobDriver:
+    def __init__(self, trainers: Trainers, plan: JobPlan, folder: Path) -> None:
+        self._trainers, self.plan, self._folder = trainers, plan, folder
+        self.progress = self._load()
+        self._stopping = asyncio.Event()
+        self._save_at = time.monotonic() + SAVE_SECONDS
+
+    @property
+    def stopped_early(self) -> bool:
+        patience, checkpoints = self.plan.recipe.early_stopping_patience, self.progress.checkpoints
+        return bool(patience and checkpoints) and checkpoints[::-1].index(self.progress.best()) >= patience
+
+    @property
+    def finished(self) -> bool:
+        return self.plan.steps in self.progress.checkpoints or self.stopped_early
+
+    @property
+    def result(self) -> int:
+        """The checkpoint that a finished job yields."""
+        return self.progress.best() if self.plan.recipe.early_stopping_patience else self.plan.steps
+
+    def checkpoint(self, step: int) -> Path:
+        return self._folder / "checkpoints" / f"step-{step}"
+
+    def stop(self) -> None:
+        """Makes `train` leave a resume point and return, once the pack in hand is done."""
+        self._stopping.set()
+
+    async def train(self, listener: Listener) -> None:
+        """Until finished or stopped."""
+        furthest, losses = 0, 0
+        try:
+            while not self.finished:
+                try:
+                    await self._attempt(listener)
+                    if self.finished or self._stopping.is_set():
+                        return
+                    self._trainers.end_training()
+                    await listener.note("A request needs the memory that this job has borrowed; waiting for it")
+                except _WorkerReplaced:
+                    furthest, losses = max(furthest, self.progress.step), 1 + losses * (self.progress.step <= furthest)
+                    if losses == MAX_LOSSES:
+                        raise LtserveError(
+                            f"the worker died {losses} times in this job without getting further; "
+                            "if it was killed for lack of memory, lower --train-memory"
+                        ) from None
+                    self.progress = self._load()
+                    await listener.note("The worker was lost, and another takes over")
+        finally:
+            self._trainers.end_training()
+
+    async def _attempt(self, listener: Listener) -> None:
+        plan, progress = self.plan, self.progress
+        state = str(self._state(progress.step)) if progress.step else None
+        beginning = asyncio.ensure_future(self._trainers.begin_training(replace(plan.begin, state=state), plan.job))
+        await race(beginning, self._stopping.wait(), self._explain_waiting(listener))
+        if beginning.cancelled():
+            return
+        note = _checked(beginning.result()).note
+        if progress.step:
+            await listener.note(f"Resuming after step {progress.step}")
+        await listener.note(note)
+        try:
+            while True:
+                await self._join_quorum(listener)
+                # The validation and checkpoint that follow a step may be what a stop interrupted.
+                step = progress.step
+                due = step % plan.recipe.checkpoint_steps == 0 or step == plan.steps
+                if due and plan.data.validation and not progress.validation(step):
+                    progress.validations.append(await self._validate())
+                    await listener.validated(progress.validations[-1])
+                if due and step and step not in progress.checkpoints:
+                    await self._checkpoint(listener)
+                elif time.monotonic() > self._save_at:
+                    await self._save()
+                if self.finished:
+                    return
+                if done := await self._step():
+                    progress.steps.append(done)
+                    self._trainers.trained(done.tokens, done.loss)
+                    await listener.stepped(done)
+        except _Stopped:
+            await self._save()
+
+    async def _explain_waiting(self, listener: Listener) -> None:
+        await asyncio.sleep(PATIENCE_SECONDS)
+        if self._trainers.keeps_waiting:
+            await listener.note("Waiting for memory that requests are using; see --memory and --train-memory")
+        await asyncio.Event().wait()
+
+    async def _join_quorum(self, listener: Listener) -> None:
+        """Before each step, and after the last."""
+
+    async def _step(self) -> Step | None:
+        """None if it must be done again."""
+        plan, number, began = self.plan, self.progress.step + 1, time.monotonic()
+        examples = await asyncio.to_thread(plan.batch, number)  # which may shuffle a new epoch
+        units, rate = plan.units(examples), recipes.learning_rate(plan.recipe, number, plan.steps)
+        if not (done := await self._learn(examples, 1 / units, OptimizerStep(number, rate))):
+            return None
+        tokens = sum(len(sequence.tokens) for example in examples for sequence in example)
+        return Step(number, done.loss / units, done.right / units, rate, done.gradient_norm, tokens, _since(began))
+
+    async def _learn(self, examples: list[Example], weight: float, update: OptimizerStep) -> TrainResult | None:
+        fed = await self._feed(self.plan.packs(examples), weight, update.step)
+        return replace(fed, gradient_norm=(await self._order(update)).gradient_norm)
+
+    async def _validate(self) -> Validation:
+        assert self.plan.data.validation
+        examples = self.plan.data.validation.examples
+        units, found = self.plan.units(examples), await self._feed(self.plan.packs(examples), None, 0)
+        return Validation(self.progress.step, found.loss / units, found.right / units)
+
+    async def _feed(self, packs: Iterable[list[Row]], weight: float | None, step: int, first: int = 0) -> TrainResult:
+        total, turn, left, base_model = TrainResult(), first, iter(packs), self.plan.base_model
+        size = 1 + PACKS_FOR_EACH_STAGE * (base_model.shape.layout.pp - 1)
+        size = base_model.parallelism.dp * max(size, PACKS_FOR_EACH_LANE) if base_model.parallelism.dp > 1 else size
+        while some := list(islice(left, size)):
+            self._heed_stop()
+            more, turn = await self._order(ForwardBackward(some, weight, (step, turn))), turn + len(some)
+            total = TrainResult(
+                loss=total.loss + more.loss, right=total.right + more.right, drift=max(total.drift, more.drift)
+            )
+        return total
+
+    def _heed_stop(self) -> None:
+        if self._stopping.is_set() or self._trainers.recalled:
+            raise _Stopped
+
+    async def _try_out(self) -> None:
+        await self._feed(self.plan.packs(self.plan.batch(self.progress.step)[:1]), None, 0)
+
+    async def _checkpoint(self, listener: Listener) -> None:
+        step = self.progress.step
+        if not self.plan.data.validation:  # nothing has run since the update, which may have wrecked the model
+            await self._try_out()
+        record = msgspec.json.encode(replace(self.plan.record, steps=step)).decode()
+        if template := self.plan.data.template:  # first, since the result's config marks its folder as whole
+            await asyncio.to_thread(write_files, self.checkpoint(step), {TEMPLATE: template.encode()})
+        await self._order(SaveResult(str(self.checkpoint(step)), record))
+        self.progress.checkpoints.append(step)
+        await listener.checkpointed(self.progress, self.checkpoint(step))
+        await self._save()
+
+    async def _save(self) -> None:
+        began = time.monotonic()
+        state = None if self.finished or not self.progress.step else self._state(self.progress.step)
+        if state:
+            await self._order(SaveState(str(state)))
+        await asyncio.to_thread(self._commit, state)
+        self._save_at = time.monotonic() + max(SAVE_SECONDS, _since(began) / SAVING_SHARE)
+
+    def _commit(self, state: Path | None) -> None:
+        self.progress.save(self._folder)
+        # The drafts are what kills in the middle of a write have left.
+        for pattern in (
+            "state-[0-9]*.safetensors",
+            ".state-*.tmp",
+            ".progress.json.*.tmp",
+            "checkpoints/*/.*.tmp",
+        ):
+            for path in set(self._folder.glob(pattern)) - {state}:
+                path.unlink()
+
+    def _state(self, step: int) -> Path:
+        return self._folder / f"state-{step}.safetensors"
+
+    def _load(self) -> Progress:
+        if not (progress := Progress.load(self._folder)) or not progress.step:
+            return Progress(self.plan.identity, self.plan.began)
+        if progress.identity != self.plan.identity:
+            inputs = "reward function, data" if self.plan.recipe.rewards else "data"
+            raise JobMismatch(
+                f"{self._folder} holds a job with another model, number format, template, {inputs} or settings"
+            )
+        return progress
+
+    async def _order(self, order: TrainCommand) -> TrainResult:
+        return _checked(await self._trainers.train(order))
+
+
+def _since(began: float) -> float:
+    return time.monotonic() - began
+
+
+def _checked(outcome: TrainResult) -> TrainResult:
+    if outcome.orphaned:
+        raise _WorkerReplaced
+    if outcome.fault:
+        raise LtserveError(outcome.fault)
+    return outcome

@@ -1,0 +1,129 @@
+"""GRPO: the engine samples with the adapter in training, and replies that beat their group's mean grow likelier."""
+
+import asyncio
+import hashlib
+import statistics
+import time
+from array import array
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ltserve.engine.engine import Engine
+from ltserve.finetuning import recipes
+from ltserve.finetuning.driver import JobDriver
+from ltserve.finetuning.plan import JobPlan
+from ltserve.finetuning.progress import Step, Validation
+from ltserve.spec.errors import GenerationFailed
+from ltserve.spec.request import Adapter, Request, Sampling
+from ltserve.spec.training import ForwardBackward, OptimizerStep, TrainResult
+from ltserve.text.dataset import Dataset, Example
+from ltserve.text.examples import LabelledSequence
+from ltserve.text.model import TextModel
+from ltserve.text.scorer import Scorer
+
+AT_ONCE = 256  # requests in the engine's queue
+
+
+@dataclass
+class _Rollout:
+    example: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    reward: float = 0
+
+
+class GrpoDriver(JobDriver):
+    def __init__(self, engine: Engine, plan: JobPlan, folder: Path, text: TextModel, reward: Scorer) -> None:
+        super().__init__(engine.trainers, plan, folder)
+        assert plan.recipe.rewards
+        self._sampler, self._text, self._reward, self._settings = engine, text, reward, plan.recipe.rewards
+        self._midway = False
+
+    async def _step(self) -> Step:
+        plan, number, began, settings = self.plan, self.progress.step + 1, time.monotonic(), self._settings
+        chosen, rate = (
+            await asyncio.to_thread(plan.chosen, number),
+            recipes.learning_rate(plan.recipe, number, plan.steps),
+        )
+        seeds = {
+            i: int.from_bytes(hashlib.sha256(b"%d %d %d" % (plan.recipe.seed, number, i)).digest()[:7]) for i in chosen
+        }
+        draws = [(i, Sampling(seed=seeds[i], choice=choice)) for i in chosen for choice in range(settings.samples)]
+        replies = await self._sample(plan.data.training, draws)
+        groups = [replies[first : first + settings.samples] for first in range(0, len(replies), settings.samples)]
+        labels, outcomes = sum(len(reply.tokens) for reply in replies), list[TrainResult]()
+        turns = min(settings.updates, len(groups))  # an epoch's last step may have fewer prompts
+        try:
+            for turn in range(turns):
+                examples = [each for group in groups[turn::turns] for each in self._examples(group)]
+                update = OptimizerStep((number - 1) * settings.updates + turn + 1, rate)
+                outcomes.append(await self._learn(examples, turns / labels, update) or TrainResult())
+                self._midway = True
+        finally:
+            self._midway = False
+        loss, reward = sum(each.loss for each in outcomes) / labels, statistics.fmean(each.reward for each in replies)
+        norm, seconds = max(each.gradient_norm for each in outcomes), time.monotonic() - began
+        return Step(number, loss, reward, rate, norm, labels, seconds, drift=outcomes[0].drift)
+
+    def _heed_stop(self) -> None:
+        """Between a step's updates there is no state to resume from."""
+        if not self._midway:
+            super()._heed_stop()
+
+    async def _validate(self) -> Validation:
+        data = self.plan.data.validation
+        assert data
+        replies = await self._sample(data, [(i, Sampling(temperature=0)) for i in range(len(data.examples))])
+        reward = statistics.fmean(reply.reward for reply in replies)
+        return Validation(self.progress.step, -reward, reward)
+
+    async def _try_out(self) -> None:
+        await self._sample(self.plan.data.training, [(0, Sampling(temperature=0))])
+
+    def _examples(self, group: list[_Rollout]) -> list[Example]:
+        """A group whose rewards are all equal teaches nothing, and is spared its passes."""
+        rewards, prompt = (
+            [reply.reward for reply in group],
+            self.plan.data.training.examples[group[0].example][0].tokens,
+        )
+        mean, parallelism = statistics.fmean(rewards), statistics.pstdev(rewards)
+        return [
+            [
+                LabelledSequence(
+                    prompt + array("i", reply.tokens),
+                    array("i", range(len(prompt), len(prompt) + len(reply.tokens))),
+                    (reply.reward - mean) / parallelism,
+                    reply.logprobs,
+                )
+            ]
+            for reply in group
+            if parallelism > 1e-9 * abs(mean)
+        ]
+
+    async def _sample(self, data: Dataset, draws: list[tuple[int, Sampling]]) -> list[_Rollout]:
+        """Cached prefixes are keyed by the adapter's digest, so each step's weights have their own."""
+        adapter, ends = Adapter(f"{self.plan.identity} {self.progress.step}", ""), self._text.defaults.eos_ids
+        replies = [_Rollout(example) for example, _ in draws]
+
+        def request(example: int, sampling: Sampling) -> Request:
+            prompt = data.examples[example][0].tokens.tolist()
+            length = min(self._settings.max_tokens, data.max_length - len(prompt))
+            return Request(prompt, length, sampling, ends, logprobs=0, adapter=adapter)
+
+        for first in range(0, len(draws), AT_ONCE):
+            self._heed_stop()
+            try:
+                with self._sampler.submit(request(*draw) for draw in draws[first : first + AT_ONCE]) as generation:
+                    async for output in generation:
+                        replies[first + output.index].tokens += output.tokens
+                        replies[first + output.index].logprobs += (score.logprob for score in output.scores)
+            except GenerationFailed:
+                await self._order(
+                    ForwardBackward([], None)
+                )  # which tells whether a lost worker took the adapter with it
+                raise
+        for reply in replies:
+            spelling = b"".join(self._text.tokenizer.token_bytes(token) for token in reply.tokens if token not in ends)
+            message = {"role": "assistant", "content": spelling.decode(errors="replace")}
+            reply.reward = self._reward(data.lines[reply.example], message)
+        return replies

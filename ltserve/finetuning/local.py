@@ -1,0 +1,184 @@
+"""A job without a server: what `lt-tune` does between its options and its exit."""
+
+import asyncio
+import re
+import shutil
+import signal
+import threading
+from collections.abc import Callable
+from datetime import datetime
+from itertools import groupby
+from pathlib import Path
+
+from rich import progress as bars
+from rich.console import Console
+
+from ltserve.engine.engine import Engine
+from ltserve.finetuning.driver import JobDriver, JobMismatch
+from ltserve.finetuning.plan import JobData, JobPlan, JobRequest
+from ltserve.finetuning.progress import NAME, Progress, Step, Validation
+from ltserve.host.files import atomic_write, own_folder, write_files
+from ltserve.host.tasks import race
+from ltserve.package.adapter import TOKENIZER_FILES, AdapterFiles
+from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS, TEMPLATE, TEXT_FILES, WEIGHTS
+from ltserve.package.templates import TEMPLATE_SOURCES
+from ltserve.spec.errors import LtserveError
+from ltserve.text.model import TextModel
+from ltserve.text.tokenizer import tokenizer_for_export
+
+SHOWN_EXAMPLES = 3
+CONFIG = "config.json"
+_LOG_LINES = 20  # for the steps, where there is no terminal to draw a bar on
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def began(folder: Path | None) -> datetime:
+    """Of the job that `folder` holds, or else now."""
+    progress = Progress.load(folder) if folder else None
+    return progress.began if progress else datetime.now()
+
+
+def read(job_request: JobRequest, text: TextModel, context: int) -> JobData:
+    data = JobData.read(job_request, text, context, threading.Event())
+    for warning, note in data.notes():
+        console.print(f"Warning: {note}" if warning else note)
+    return data
+
+
+def show_masks(data: JobData, text: TextModel) -> None:
+    for number, example in enumerate(data.training.examples[:SHOWN_EXAMPLES], 1):
+        for sequence in example:
+            print(f"Example {number}")
+            for trained, span in groupby(range(len(sequence.tokens)), set(sequence.labels).__contains__):
+                spelling = b"".join(text.tokenizer.token_bytes(sequence.tokens[i]) for i in span)
+                print(f"  {'trained' if trained else 'masked '} {spelling.decode(errors='replace')!r}")
+
+
+class Interrupted(LtserveError):
+    pass
+
+
+def tune(
+    plan: JobPlan, start: Callable[[Path], JobDriver], folder: Path, *, overwrite: bool, engine: Engine | None = None
+) -> str:
+    """Returns a summary. An `engine` runs beside the job."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (lock := own_folder(folder)):
+        raise LtserveError(f"another process is training into {folder}")
+    with lock:
+        run = _open(start, folder, overwrite)
+        recipe = ", ".join(f"{name} {value}" for name, value in plan.record.settings.items())
+        console.print(f"{plan.steps} steps: {recipe}")
+        if (batch := plan.recipe.batch_size) < (lanes := plan.base_model.parallelism.dp):
+            console.print(f"Warning: a batch of {batch} leaves some of the {lanes} lanes idle; raise --batch-size")
+        asyncio.run(race(engine.run(), _train(run)) if engine else _train(run))
+        if not run.finished:
+            command = "the same command without --overwrite" if overwrite and run.progress.step else "the same command"
+            raise Interrupted(f"stopped after step {run.progress.step}; {command} resumes")
+        return _finish(run, folder)
+
+
+def _open(start: Callable[[Path], JobDriver], folder: Path, overwrite: bool) -> JobDriver:
+    if overwrite:
+        (folder / NAME).unlink(missing_ok=True)
+        for old in folder.glob("checkpoints/step-*"):
+            if re.fullmatch(r"step-\d+", old.name):
+                shutil.rmtree(old)
+    elif (folder / ADAPTER_WEIGHTS).exists() and not (folder / NAME).exists():
+        raise LtserveError(f"{folder} already holds an adapter; choose another folder, or pass --overwrite")
+    try:
+        run = start(folder)
+    except JobMismatch as error:
+        raise LtserveError(f"{error}; choose another folder, or pass --overwrite") from None
+    replaced = (WEIGHTS, *TEXT_FILES) if run.plan.recipe.full else (*TEMPLATE_SOURCES, *TOKENIZER_FILES)
+    there = [name for name in replaced if (folder / name).exists()]
+    if there and not (overwrite or run.progress.step):
+        raise LtserveError(f"{folder} already holds a model's {there[0]}; choose another folder, or pass --overwrite")
+    run.progress.save(folder)
+    return run
+
+
+async def _train(run: JobDriver) -> None:
+    loop = asyncio.get_running_loop()
+
+    def stop() -> None:
+        console.print("Stopping at the end of this pass; a second signal ends it now")
+        run.stop()
+        for number in signal.SIGINT, signal.SIGTERM:
+            loop.remove_signal_handler(number)
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        loop.add_signal_handler(number, stop)
+    columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(), "{task.description}"
+    with bars.Progress(*columns, console=console, refresh_per_second=1, disable=not console.is_terminal) as bar:
+        await run.train(_Display(run, bar))
+
+
+class _Display:
+    def __init__(self, run: JobDriver, bar: bars.Progress) -> None:
+        self._bar, self._steps, self._rewarded = bar, run.plan.steps, run.plan.recipe.rewards
+        self._task = bar.add_task("", total=self._steps, completed=run.progress.step)
+
+    async def note(self, message: str) -> None:
+        console.print(message)
+
+    async def stepped(self, step: Step) -> None:
+        measure = f"reward {step.accuracy:.3f}" if self._rewarded else f"loss {step.loss:.4f}"
+        figures = f"{measure}, {step.tokens / step.seconds:.0f} tokens/s"
+        self._bar.update(self._task, completed=step.number, description=figures)
+        if not console.is_terminal and step.number % max(1, self._steps // _LOG_LINES) == 0:
+            console.print(f"Step {step.number}/{self._steps}: {figures}")
+
+    async def validated(self, validation: Validation) -> None:
+        usual = f"loss {validation.loss:.4f}, accuracy {validation.accuracy:.1%}"
+        figures = f"reward {validation.accuracy:.3f}" if self._rewarded else usual
+        console.print(f"Validation after step {validation.step}: {figures}")
+
+    async def checkpointed(self, progress: Progress, folder: Path) -> None:
+        console.print(f"Checkpoint {folder}")
+
+
+def _finish(run: JobDriver, folder: Path) -> str:
+    from ltserve.finetuning.plot import plot  # matplotlib waits until the worker's memory is free
+
+    progress, recipe, rewarded = run.progress, run.plan.recipe, bool(run.plan.recipe.rewards)
+    if recipe.full:
+        _copy_model(run.checkpoint(run.result), folder)
+    else:
+        _copy_adapter(run, folder)
+    with atomic_write(folder / "metrics.csv") as file:
+        file.write(progress.table(rewarded=rewarded))
+    plot(progress, folder / ("reward.png" if rewarded else "loss.png"), rewarded=rewarded)
+    if rewarded and not any(step.gradient_norm for step in progress.steps):
+        console.print("Warning: no prompt's replies ever differed in reward, so the adapter has learnt nothing")
+    if run.stopped_early:
+        console.print(f"Stopped early, after step {progress.step}")
+    seconds = sum(step.seconds for step in progress.steps)
+    return (
+        f"Wrote the {'model' if recipe.full else 'adapter'} of step {run.result} to {folder}: "
+        f"{progress.tokens} tokens in {seconds:.1f} s, {progress.tokens / seconds:.0f} tokens/s"
+    )
+
+
+def _copy_adapter(run: JobDriver, folder: Path) -> None:
+    """In place of any earlier result, and with the tokenizer, so that transformers opens the folder as it is."""
+    files = tokenizer_for_export(run.plan.base_model.files)
+    if template := run.plan.data.template:
+        files[TEMPLATE] = template.encode()
+    files |= AdapterFiles.read(run.checkpoint(run.result)).contents
+    for name in {*TEMPLATE_SOURCES, *TOKENIZER_FILES} - files.keys():
+        (folder / name).unlink(missing_ok=True)
+    write_files(folder, files)
+
+
+def _copy_model(checkpoint: Path, folder: Path) -> None:
+    """In place of any earlier result. The config goes first and comes last, so a folder that has one is whole."""
+    if not ((checkpoint / CONFIG).exists() and (checkpoint / WEIGHTS).exists()):
+        raise LtserveError(f"the job is finished, and {checkpoint} is gone; the model in {folder} is left as it is")
+    for name in *TEXT_FILES, ADAPTER, ADAPTER_WEIGHTS:
+        (folder / name).unlink(missing_ok=True)
+    for name in WEIGHTS, *reversed(TEXT_FILES):
+        if (checkpoint / name).exists():
+            with (checkpoint / name).open("rb") as source, atomic_write(folder / name) as file:
+                shutil.copyfileobj(source, file)

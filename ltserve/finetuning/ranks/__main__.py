@@ -1,0 +1,47 @@
+import os
+import signal
+import sys
+import threading
+import traceback
+
+import msgspec
+
+from ltserve.host import children
+from ltserve.host.files import abandon_drafts
+from ltserve.spec.distributed import RankJob
+from ltserve.spec.errors import LtserveError
+from ltserve.spec.step import FatalError
+
+
+def _end() -> None:
+    """An orderly exit would join threads that may be waiting for a peer."""
+    abandon_drafts()
+    os._exit(0)
+
+
+def main() -> None:
+    job = msgspec.json.decode(sys.argv[1], type=RankJob)
+    if job.rendezvous.rank if job.rendezvous else int(os.environ["RANK"]):  # rank 0 stops the others, at a resume point
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    answers = children.begin(on_orphaned=_end)
+    from ltserve.finetuning.ranks.lead import run
+
+    answer: str | FatalError
+    try:
+        answer = run(job)
+    except (LtserveError, OSError) as error:
+        answer = FatalError(str(error))
+    except Exception as error:
+        if not _is_lost_peer(error):
+            traceback.print_exc()
+        answer = FatalError(f"a rank failed: {type(error).__name__}: {error!s:.500}")
+    with os.fdopen(answers, "wb") as file:
+        file.write(msgspec.json.encode(answer))
+    threading.Event().wait()  # for the launcher to end all at once, or the peers would report this rank's going
+
+
+def _is_lost_peer(error: Exception) -> bool:
+    return "gloo/transport" in str(error) or type(error).__name__.startswith("Dist")
+
+
+main()

@@ -1,0 +1,58 @@
+"""What a training rank holds, and the most that its passes have taken beside that."""
+
+import functools
+
+import torch
+
+from ltserve.host import allocator, limits
+from ltserve.kernels import device
+from ltserve.profiling.ledger import Account
+from ltserve.spec.memory import Bytes, MemoryReading
+from ltserve.worker.memory import Region
+
+
+@functools.cache
+def _arena() -> Region:
+    """It stays mapped for good, since tensors from it outlive any meter."""
+    region = Region([limits.memory()])
+    torch.ops.ltserve.open_arena(region.tensors[0])
+    return region
+
+
+class RankMeter:
+    """On a CPU, tensors come from the arena from now on."""
+
+    def __init__(self) -> None:
+        self._account, self._place = Account(), device.current().place
+        self._state: Bytes = {}
+        self._peak = 0
+        if self._place.type == "cpu":
+            self._region = _arena()
+
+    def begin(self, state: Bytes) -> None:
+        """What loading took is forgotten."""
+        if self._place.type == "cpu":
+            torch.ops.ltserve.trim_arena()
+        allocator.trim()
+        self._state, self._peak = state, 0
+        self._most()
+
+    def read(self) -> MemoryReading:
+        self._peak = max(self._peak, self._most())
+        here = sum(size for purpose, size in self._state.items() if purpose != "offloaded")
+        held = dict(self._state)
+        held["activations"] = max(0, self._peak - here)
+        if self._place.type == "cpu":
+            held["slack"] = max(0, self._region.resident() - max(here, self._peak))
+            return self._account.read(held)
+        reserved = torch.cuda.max_memory_reserved(self._place)
+        held["slack"] = reserved - self._peak
+        return MemoryReading(held, held, reserved, reserved, device="cuda")
+
+    def _most(self) -> int:
+        """Since the last call."""
+        if self._place.type == "cpu":
+            return int(torch.ops.ltserve.arena_counts()[1])
+        peak = torch.cuda.max_memory_allocated(self._place)
+        torch.cuda.reset_peak_memory_stats(self._place)
+        return peak

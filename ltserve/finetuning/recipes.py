@@ -1,0 +1,151 @@
+"""Turning "auto" into numbers, from the sizes of the model and the data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, TypeVar
+
+from msgspec import Meta, Struct
+
+from ltserve.package.lora_config import LoraConfig, is_named
+from ltserve.package.manifest import Projection
+from ltserve.spec.errors import LtserveError, some
+from ltserve.spec.training import GrpoSettings, Method, Recipe, Settings
+from ltserve.text.files import read_json
+
+T = TypeVar("T")
+
+RANK = 8
+ENOUGH_STEPS = 128  # below this, a job gets smaller batches and then more epochs
+MAX_CHECKPOINTS = 1000
+MAX_STEPS = 1_000_000
+
+# Peaks at a batch of 8, for a model 1,024 wide. DPO's loss has no floor to stop it from wrecking the model's language.
+_LEARNING_RATES = {
+    ("adamw", "supervised"): 8e-4,
+    ("adamw", "dpo"): 1.5e-4,
+    ("adamw", "grpo"): 2e-4,
+    ("sgd", "supervised"): 0.3,
+    ("sgd", "dpo"): 0.05,
+    ("sgd", "grpo"): 0.05,
+}
+_FULL_SHARE = 1 / 16  # of an adapter's rate, when every weight moves
+ADAPTER_SETTINGS = "rank", "alpha", "dropout", "target_modules"
+
+
+def max_length(settings: Settings, context: int) -> int:
+    if (settings.max_length or 0) > context:
+        raise LtserveError(f"max_length is {settings.max_length}, and the model's context is {context}")
+    return settings.max_length or context
+
+
+def shape(
+    settings: Settings, projections: Sequence[Projection], start: LoraConfig | None, most: int, *, full: bool = False
+) -> LoraConfig:
+    """The adapter's rank, alpha and targets. `most` is the highest rank that can be served."""
+    if full:
+        return LoraConfig([])
+    if start:
+        for name, theirs in ("rank", start.r), ("alpha", start.lora_alpha):
+            if (ours := getattr(settings, name)) not in (None, theirs):
+                raise LtserveError(f"{name} is {ours}, and the adapter to start from has {theirs}; leave it out")
+        if (ours := settings.target_modules) and any(is_named(p, ours) != start.targets(p) for p in projections):
+            raise LtserveError(f"target_modules is {ours}, and the adapter to start from has others; leave it out")
+        return start
+    if (rank := settings.rank or min(RANK, most)) > most:
+        raise LtserveError(f"rank is {rank}, and this server's adapters have at most {most}; see --max-lora-rank")
+    kinds = {each.name.removesuffix(".weight").rpartition(".")[2]: each.kind for each in projections}
+    usual = [name for name, kind in kinds.items() if kind != "router"]
+    if not (targets := usual if settings.target_modules in (None, ["all-linear"]) else settings.target_modules):
+        raise LtserveError("this model's blocks have no Linear layer to adapt")
+    for target in targets:
+        if not any(is_named(projection, [target]) for projection in projections):
+            raise LtserveError(f"target_modules names {target!r}, which this model lacks; it has {some(kinds, 20)}")
+    return LoraConfig(targets, rank, settings.alpha or 2 * rank)
+
+
+class _Mixture(Struct):
+    router_aux_loss_coef: Annotated[float, Meta(ge=0)] = 0.001
+
+
+def balance(settings: Settings, adapted: Sequence[Projection], files: Mapping[str, bytes]) -> float:
+    """The weight of the load-balancing loss. Also refuses what the `adapted` projections cannot do."""
+    kinds = {each.kind for each in adapted}
+    if settings.dropout and kinds - {"linear"}:
+        raise LtserveError("experts and routers take no dropout, as in PEFT; leave it out, or name target_modules")
+    if "router" in kinds:
+        return _given(settings.router_aux_loss_coef, read_json(files, "config.json", _Mixture).router_aux_loss_coef)
+    if settings.router_aux_loss_coef:
+        raise LtserveError("router_aux_loss_coef needs a router among the target_modules")
+    return 0
+
+
+def resolve(
+    settings: Settings,
+    method: Method,
+    seed: int,
+    adapter: LoraConfig,
+    *,
+    examples: int,
+    width: int,
+    length: int,
+    balance: float,
+    full: bool = False,
+    rewards: GrpoSettings | None = None,
+) -> Recipe:
+    if settings.beta is not None and method != "dpo":
+        raise LtserveError(f"beta is a setting of DPO, and this job's method is {method}")
+    if full and method != "supervised":
+        raise LtserveError(f"--full is for supervised jobs, and this one's method is {method}; train an adapter")
+    # Small sets need steps more than they need steady gradients. Past 8, a batch grows with the set's square root.
+    batch = max(1, min(examples // 64, max(8, math.isqrt(examples) // 8), 64))
+    batch = settings.batch_size or (min(examples, 8) if rewards else batch)
+    if rewards and rewards.updates > batch:
+        raise LtserveError(f"--updates {rewards.updates} cannot share out a batch of {batch} prompts")
+    per_epoch = math.ceil(examples / batch)
+    epochs = settings.n_epochs or min(10, math.ceil(ENOUGH_STEPS / per_epoch))
+    if (steps := epochs * per_epoch) > MAX_STEPS:
+        raise LtserveError(f"the job would take {steps} steps, and the limit is {MAX_STEPS}; raise batch_size")
+    optimizer, patience = settings.optimizer or "adamw", settings.early_stopping_patience or 0
+    # A wider layer sums more of an update, and a larger batch has less noise in it.
+    rate = _LEARNING_RATES[optimizer, method] * math.sqrt(1024 / max(width, 256)) * (batch / 8) ** 0.25
+    rate *= _FULL_SHARE if full else 1
+    every = settings.checkpoint_steps or (math.ceil(per_epoch / 4) if patience else per_epoch)
+    if steps > every * MAX_CHECKPOINTS:
+        raise LtserveError(f"checkpoint_steps {every} makes over {MAX_CHECKPOINTS} checkpoints in {steps} steps")
+    return Recipe(
+        method=method,
+        seed=seed,
+        n_epochs=epochs,
+        batch_size=batch,
+        learning_rate=settings.learning_rate or float(f"{rate:.2g}"),
+        learning_rate_multiplier=settings.learning_rate_multiplier or 1.0,
+        beta=settings.beta or 0.1,
+        rank=adapter.r,
+        alpha=float(adapter.lora_alpha),
+        dropout=settings.dropout or 0.0,
+        target_modules=adapter.target_modules or adapter.target_parameters or [],
+        max_length=length,
+        warmup_steps=_given(settings.warmup_steps, min(100, steps // 20)),
+        schedule=settings.schedule or "linear",
+        optimizer=optimizer,
+        weight_decay=settings.weight_decay or 0.0,
+        max_grad_norm=_given(settings.max_grad_norm, 1.0),
+        checkpoint_steps=every,
+        early_stopping_patience=patience,
+        router_aux_loss_coef=balance,
+        full=full,
+        rewards=rewards,
+    )
+
+
+def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
+    """For `step` from 1 to `steps`. Neither the first nor the last is wasted on a rate of zero."""
+    peak, warmup = recipe.learning_rate * recipe.learning_rate_multiplier, recipe.warmup_steps
+    if step <= warmup:
+        return peak * step / (warmup + 1)
+    done = (step - 1 - warmup) / (steps - warmup)
+    return peak * {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}[recipe.schedule]
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value

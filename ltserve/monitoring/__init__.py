@@ -1,0 +1,1 @@
+"""What the server is doing: metrics, request logs, traces and the dashboard."""

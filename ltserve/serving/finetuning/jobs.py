@@ -1,0 +1,165 @@
+"""Fine-tuning jobs as clients see them: creating one, and moving it between states."""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, Literal, TypeVar
+
+from msgspec.structs import replace
+
+from ltserve.engine.engine import Engine
+from ltserve.finetuning import recipes
+from ltserve.host.files import digest
+from ltserve.serving.adapters.catalog import JOB_PREFIX, AdapterCatalog
+from ltserve.serving.storage.files import UPLOAD_PURPOSE
+from ltserve.serving.storage.records import ENDED, EventRecord, JobRecord, Status
+from ltserve.serving.storage.store import DataStore, Record, new_id
+from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, Overloaded
+from ltserve.spec.training import Method, Settings
+
+T = TypeVar("T")
+
+MAX_UNFINISHED = 100
+ACTIVE: tuple[Status, ...] = ("validating_files", "queued", "running")
+
+
+def event(
+    message: str, level: Literal["info", "warn", "error"] = "info", data: dict[str, Any] | None = None, key: str = ""
+) -> EventRecord:
+    """One that a resumed job may repeat has a `key`, and replaces its earlier self."""
+    return EventRecord(f"ftevent-{digest(key)}" if key else new_id("ftevent"), int(time.time()), level, message, data)
+
+
+class JobService:
+    def __init__(self, store: DataStore, engine: Engine, library: AdapterCatalog, base_name: str) -> None:
+        self._store, self._engine, self._library, self._base_name = store, engine, library, base_name
+        self.changed = asyncio.Condition()
+        self.estimates: dict[str, int] = {}  # of when each running job will finish
+
+    def all(self) -> list[JobRecord]:
+        """Oldest first."""
+        return list(self._store.jobs.values())
+
+    def get(self, job_id: str) -> JobRecord:
+        if job := self._store.jobs.get(job_id):
+            return job
+        raise NotFound(f"There is no fine-tuning job {job_id!r:.200}", param="job_id", code="fine_tune_not_found")
+
+    def with_what_is_left(self, job: JobRecord) -> JobRecord:
+        """Without the checkpoints and files that have been deleted since."""
+        checkpoints = [each for each in job.checkpoints if each.model in self._store.models]
+        files = [each for each in job.result_files if each in self._store.files]
+        return replace(job, checkpoints=checkpoints, result_files=files)
+
+    async def events(self, job_id: str, after: str | None, count: int) -> list[EventRecord]:
+        job = self.get(job_id)
+        if (events := await self._store.run(lambda: self._store.events(job.id, after, count))) is None:
+            raise InvalidRequest(f"This job has no event {after!r:.200}", param="after")
+        return events
+
+    async def create(
+        self,
+        *,
+        model: str,
+        training_file: str,
+        validation_file: str | None,
+        method: Method,
+        settings: Settings,
+        seed: int | None,
+        suffix: str,
+        metadata: dict[str, str] | None,
+    ) -> JobRecord:
+        start, store, job_id = self._library.resolve(model), self._store, new_id("ftjob")
+        self._check(settings, suffix, fresh=not start, validated=bool(validation_file))
+        job = JobRecord(
+            id=job_id,
+            created_at=int(time.time()),
+            model=model,
+            base_digest=self._engine.manifest.weights_digest,
+            start=start.digest if start else None,
+            training_file=training_file,
+            validation_file=validation_file,
+            method=method,
+            settings=settings,
+            seed=secrets.randbits(31) if seed is None else seed,
+            name=f"{JOB_PREFIX}{self._base_name}:ltserve:{suffix}:{job_id[-12:]}",
+            metadata=metadata,
+        )
+
+        def commit() -> None:
+            for param, file_id in ("training_file", training_file), ("validation_file", validation_file):
+                if file_id is not None and (
+                    file_id not in store.files or store.files[file_id].purpose != UPLOAD_PURPOSE
+                ):
+                    raise InvalidRequest(f"{file_id!r:.200} is no file uploaded for {UPLOAD_PURPOSE!r}", param=param)
+            if sum(other.status not in ENDED for other in store.jobs.values()) >= MAX_UNFINISHED:
+                raise Overloaded(f"{MAX_UNFINISHED} jobs are unfinished; wait for one, or cancel one")
+            store.claim(0)
+            self._library.resolve(model)  # a deletion may have come first
+            store.commit([job], events=[(job_id, event("Created the job"))])
+
+        await asyncio.shield(self._announcing(commit))
+        return job
+
+    async def cancel(self, job_id: str) -> JobRecord:
+        return await self._request(job_id, (*ACTIVE, "paused"), "cancelled", "Cancelled")
+
+    async def pause(self, job_id: str) -> JobRecord:
+        return await self._request(job_id, ACTIVE, "paused", "Paused")
+
+    async def resume(self, job_id: str) -> JobRecord:
+        job, base = self.get(job_id), self._engine.manifest.weights_digest
+        if job.base_digest != base:
+            raise InvalidRequest(f"This job belongs to another base model, whose digest is {job.base_digest}")
+        return await self._request(job_id, ["paused"], "queued" if job.recipe else "validating_files", "Resumed")
+
+    async def update(
+        self,
+        job_id: str,
+        when: Collection[Status],
+        events: Iterable[EventRecord],
+        rows: Iterable[Record] = (),
+        **changes: Any,
+    ) -> bool:
+        """All at once, if the job's status is one of `when`. Returns whether it was."""
+
+        def commit() -> bool:
+            if (job := self._store.jobs[job_id]).status not in when:
+                return False
+            ending = {"finished_at": int(time.time())} if changes.get("status") in ENDED else {}
+            jobs = [replace(job, **changes, **ending)] if changes else []
+            self._store.commit([*jobs, *rows], events=[(job_id, each) for each in events])
+            return True
+
+        return await asyncio.shield(self._announcing(commit))
+
+    async def _announcing(self, commit: Callable[[], T]) -> T:
+        """Shielded by its callers, so that a client who hangs up cannot leave a change unannounced."""
+        result = await self._store.run(commit)
+        async with self.changed:
+            self.changed.notify_all()
+        return result
+
+    async def _request(self, job_id: str, when: Collection[Status], status: Status, message: str) -> JobRecord:
+        job = self.get(job_id)
+        if job.status != status and not await self.update(job_id, when, [event(message)], status=status):
+            raise InvalidRequest(f"The job is {self.get(job_id).status}, so it cannot be {message.lower()}")
+        return self.get(job_id)
+
+    def _check(self, settings: Settings, suffix: str, *, fresh: bool, validated: bool) -> None:
+        """What can be refused without reading a file."""
+        capacity = self._engine.capacity
+        if not re.fullmatch(r"[\w .-]{0,64}", suffix) or ".." in suffix:
+            raise InvalidRequest("`suffix` may have up to 64 letters, digits, spaces, dots and dashes", param="suffix")
+        try:
+            if not capacity.adapter_slots:
+                raise LtserveError("this server has no adapter slots; see --max-adapters")
+            if settings.early_stopping_patience and not validated:
+                raise LtserveError("early stopping needs a validation file")
+            recipes.max_length(settings, self._engine.manifest.context_length)
+            if fresh:
+                recipes.shape(settings, self._engine.native.projections, None, capacity.max_lora_rank)
+        except LtserveError as error:
+            raise InvalidRequest(f"The job cannot run: {error}", param="hyperparameters") from None

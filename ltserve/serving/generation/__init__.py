@@ -1,0 +1,1 @@
+"""What a request to a model means, whichever protocol brought it."""

@@ -1,0 +1,122 @@
+"""JSON bodies to parameters. Nothing that could change the answer is ignored."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from ltserve.serving.generation.params import Params
+from ltserve.spec.errors import InvalidRequest
+
+P = TypeVar("P", bound=Params)
+
+# Bookkeeping and hints: the answer is the same with or without them.
+_HARMLESS = {
+    "metadata",
+    "parallel_tool_calls",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+
+# Features that are not implemented, each with the values that ask for nothing.
+_NEUTRAL: dict[str, list[Any]] = {
+    "background": [False],
+    "bad_words": [[]],
+    "best_of": [1],
+    "continue_final_message": [False],
+    "echo": [False],  # in a chat
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "include": [[], ["reasoning.encrypted_content"]],  # reasoning comes as text, and is taken back as text
+    "integrations": [[]],
+    "length_penalty": [1],
+    "modalities": [["text"]],
+    "priority": [0],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],  # this and the next, in a completion
+    "tools": [[]],
+    "top_logprobs": [0],
+    "truncation": ["disabled"],
+    "use_beam_search": [False],
+}
+
+MAX_BODY_BYTES = 8 << 20
+MAX_TENSOR_BYTES = 64 << 20  # of a request to a tensor model
+BODY_SECONDS = 60
+MAX_VALUES = 1 << 20  # decoding holds the GIL, so no thread could keep more from stalling the streams
+_SHOWN_BYTES = 80
+
+# Values stay unparsed until their field is known, so a huge one that nothing reads costs only a scan.
+_OBJECT = msgspec.json.Decoder(dict[str, Raw])
+_NULL = Raw(b"null")
+
+
+def parse(body: bytes, shape: type[P]) -> P:
+    """A null is the same as leaving the parameter out."""
+    check_value_count(body, MAX_VALUES)
+    try:
+        given = _OBJECT.decode(body)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The body must be a JSON object, with no lone surrogate: {_reason(error)}") from None
+
+    decoders, required = _fields(shape)
+    values = {}
+    for name, raw in given.items():
+        if raw == _NULL or (name in _HARMLESS and name not in decoders):
+            continue
+        if name not in decoders:
+            _check_neutral(name, raw)
+            continue
+        try:
+            values[name] = decoders[name].decode(raw)
+        except (ValueError, RecursionError) as error:
+            reason = _reason(error).replace("`$", f"`{name}")
+            raise InvalidRequest(f"`{name}` cannot be {_show(raw)}: {reason}", param=name) from None
+    if missing := required - values.keys():
+        raise InvalidRequest(f"`{min(missing)}` is required", param=min(missing), code="missing_required_parameter")
+    return shape(**values)
+
+
+def check_value_count(body: bytes, most: int) -> None:
+    if (count := sum(map(body.count, b",[{"))) > most:  # at least one for each value, and far quicker to count
+        raise InvalidRequest(f"The body has {count} commas and opening brackets; the limit is {most}")
+
+
+@cache
+def _fields(shape: type[Params]) -> tuple[dict[str, msgspec.json.Decoder[Any]], set[str]]:
+    fields = msgspec.structs.fields(shape)
+    decoders = {field.name: msgspec.json.Decoder(field.type) for field in fields}
+    return decoders, {field.name for field in fields if field.required}
+
+
+def _check_neutral(name: str, raw: Raw) -> None:
+    name = name[:_SHOWN_BYTES]
+    if name not in _NEUTRAL:
+        raise InvalidRequest(f"`{name}` is not supported; leave it out", param=name, code="unsupported_parameter")
+    try:
+        neutral = len(raw) <= _SHOWN_BYTES and msgspec.json.decode(raw) in _NEUTRAL[name]
+    except ValueError:
+        neutral = False
+    if not neutral:
+        allowed = msgspec.json.encode(_NEUTRAL[name][0]).decode()
+        raise InvalidRequest(
+            f"`{name}` is not supported as {_show(raw)}; leave it out, or send {allowed}",
+            param=name,
+            code="unsupported_parameter",
+        )
+
+
+def _show(raw: Raw) -> str:
+    return bytes(raw)[:_SHOWN_BYTES].decode(errors="replace") + ("..." if len(raw) > _SHOWN_BYTES else "")
+
+
+def _reason(error: Exception) -> str:
+    return "it is nested too deeply" if isinstance(error, RecursionError) else f"{error!s:.300}"

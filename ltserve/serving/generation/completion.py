@@ -1,0 +1,151 @@
+"""A validated request, from its submission to its last token."""
+
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ltserve.engine.engine import Engine
+from ltserve.engine.generation import Generation
+from ltserve.monitoring import request_context
+from ltserve.serving.generation.choice import Choice, Delta, Prompt
+from ltserve.serving.generation.params import GenerationParams
+from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, TimedOut
+from ltserve.spec.request import Output, Request, Score
+from ltserve.text.tokenizer import Tokenizer
+
+INLINE_SCORED_TOKENS = 512  # writing out more on the event loop would stall the streams
+
+
+class Usage(Struct, frozen=True):
+    """A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+
+
+class Completion:
+    """Choice `i` answers prompt `i // n`. The engine holds nothing for it outside `start`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        params: GenerationParams,
+        prompts: list[Prompt],
+        requests: list[Request],
+        labels: tuple[str, str],
+        on_failure: Callable[[], None],
+    ) -> None:
+        self.params = params
+        self.scored = requests[0].logprobs is not None
+        self._shares_scores = params.n > 1 and requests[0].prompt_logprobs is not None
+        self.adapter = requests[0].adapter
+        self._engine, self._labels, self._on_failure = engine, labels, on_failure
+        self._first_output: float | None = None
+        self._outcome = "abort"
+        self._prompts = prompts
+        self._requests = requests
+        self._choices = [
+            Choice(tokenizer, prompt, params, scored=self.scored) for prompt in prompts for _ in range(params.n)
+        ]
+        self._cached_tokens = [0] * len(requests)
+        self._caller = request_context.current()
+        self._caller.input_tokens = sum(len(prompt.ids) for prompt in prompts)
+
+    @contextmanager
+    def start(self) -> Iterator[AsyncIterator[Delta]]:
+        """Submit, and give the choices' deltas as they come. Leaving aborts whatever has not finished."""
+        with self._submit() as generation:
+            yield self._deltas(generation, self.scored or self.params.return_token_ids)
+
+    @contextmanager
+    def start_joined(self) -> Iterator[AsyncIterator[list[Delta]]]:
+        """The same, with every token, and with all that has come since the last read as one delta a choice."""
+
+        async def joined() -> AsyncIterator[list[Delta]]:
+            choices: dict[int, Delta] = {}
+            async for delta in self._deltas(generation, True):
+                choices.setdefault(delta.index, Delta(delta.index, "", [], [])).extend(delta)
+                if not generation.has_more:
+                    yield list(choices.values())
+                    choices = {}
+
+        with self._submit() as generation:
+            yield joined()
+
+    async def collect(self) -> list[Delta]:
+        """Each choice, whole. It is the stream joined up, so the two cannot differ."""
+        choices = [Delta(index, "", [], []) for index in range(len(self._choices))]
+        with self._submit() as generation:
+            async for delta in self._deltas(generation, True):
+                choices[delta.index].extend(delta)
+        return choices
+
+    def prompt_ids(self, index: int) -> list[int]:
+        return self._requests[index].prompt
+
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=sum(len(prompt.ids) for prompt in self._prompts),
+            # Later choices find what the first one computed, which saved the client nothing.
+            cached_tokens=sum(self._cached_tokens[:: self.params.n]),
+            completion_tokens=sum(choice.generated_tokens for choice in self._choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self._choices),
+        )
+
+    @contextmanager
+    def _submit(self) -> Iterator[Generation]:
+        began = time.monotonic()
+        try:
+            with self._engine.submit(self._requests) as generation:
+                yield generation
+        except Overloaded:
+            self._outcome = "overloaded"
+            raise
+        finally:
+            first = self._first_output
+            waits = (first - began, time.monotonic() - began) if first and not self._caller.file else None
+            tokens = (self._caller.input_tokens, self._caller.output_tokens) if first else (0, 0)
+            self._engine.metrics.versions.record(self._labels, self._outcome, tokens, waits)
+
+    async def _deltas(self, generation: Generation, wants_tokens: bool) -> AsyncIterator[Delta]:
+        left = len(self._choices)
+        try:
+            async for output in self._with_prompt_scores(generation) if self._shares_scores else generation:
+                if (choice := self._choices[output.index]).finished:
+                    continue
+                if not choice.generated_tokens:
+                    self._cached_tokens[output.index] = output.cached_tokens
+                    self._first_output = self._first_output or time.monotonic()
+                delta = choice.advance(output)
+                self._caller.output_tokens += len(delta.token_ids)
+                if delta.finish_reason and not output.finish_reason:
+                    generation.stop(output.index)
+                if not (left := left - bool(delta.finish_reason)):
+                    self._outcome = "ok"
+                if delta.text or delta.reasoning or delta.calls or delta.finish_reason or wants_tokens:
+                    yield delta
+        except LtserveError as error:  # a stream sends it as an event, so it never reaches `_submit`
+            self._outcome = "timeout" if isinstance(error, TimedOut) else "error"
+            if isinstance(error, GenerationFailed):
+                self._on_failure()
+            raise
+
+    async def _with_prompt_scores(self, generation: Generation) -> AsyncIterator[Output]:
+        """Only a prompt's first choice scores it. The outputs of its other choices wait for those scores."""
+        scores: dict[int, list[Score]] = {}
+        waiting: dict[int, list[Output]] = defaultdict(list)
+        async for output in generation:
+            prompt, choice = divmod(output.index, self.params.n)
+            waiting[prompt].append(output)
+            if not choice:
+                scores.setdefault(prompt, output.prompt_scores)
+            if prompt in scores:
+                for ready in waiting.pop(prompt):
+                    yield replace(ready, prompt_scores=scores[prompt])

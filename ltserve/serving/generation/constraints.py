@@ -1,0 +1,102 @@
+"""What a request asks of its reply's form."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from ltserve.serving.generation.params import ChatParams, GenerationParams, NamedTool
+from ltserve.spec.errors import InvalidRequest
+from ltserve.text.grammars import CallConstraint, Kind, OutputFormat
+from ltserve.text.messages import declarations
+from ltserve.text.reply_parser import ReplyFormat
+from ltserve.text.schemas import schema_text
+from ltserve.text.template import ChatTemplate
+from ltserve.text.tools import END_THINK, THINK
+
+_ANY_OBJECT = {"type": "object"}
+
+
+def format_of(params: GenerationParams) -> OutputFormat | None:
+    structured, openai = params.structured_outputs, params.response_format
+    asked: list[tuple[Kind, Any, str]] = [
+        ("json", _ANY_OBJECT if structured.json_object else None, "structured_outputs")
+    ]
+    for kind in "json", "regex", "choice", "grammar":
+        asked.append((kind, getattr(structured, kind), "structured_outputs"))
+        asked.append((kind, getattr(params, f"guided_{kind}"), f"guided_{kind}"))
+    if openai and (openai.type == "json_schema") != bool(openai.json_schema):
+        raise InvalidRequest(
+            "`json_schema` goes with the type 'json_schema', and with no other", param="response_format"
+        )
+    if openai and openai.type != "text":
+        asked.append(("json", openai.json_schema.schema if openai.json_schema else _ANY_OBJECT, "response_format"))
+    if not (asked := [each for each in asked if each[1] is not None]):
+        return None
+    kind, value, param = asked[-1]
+    if len(asked) > 1:
+        raise InvalidRequest(f"A reply can have one constraint, and `{asked[0][2]}` gives another", param=param)
+    if kind == "json":
+        return OutputFormat(kind, schema_text(_schema(value, param), param), param)
+    return OutputFormat(kind, json.dumps(value) if kind == "choice" else value, param)
+
+
+def _schema(given: str | dict[str, Any], param: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(given, type=dict[str, Any]) if isinstance(given, str) else given
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidRequest(f"The schema must be a JSON object: {error!s:.200}", param=param) from None
+
+
+def calls_of(params: ChatParams) -> CallConstraint | None:
+    functions, choice = declarations(params.tools), params.tool_choice
+    if isinstance(choice, NamedTool):
+        if not (named := [each for each in functions if each.name == choice.function.name]):
+            raise InvalidRequest(f"`tools` has no function {choice.function.name!r:.200}", param="tool_choice")
+        return CallConstraint(named, forced=True, several=False)
+    if choice == "required" and not functions:
+        raise InvalidRequest("`tool_choice` is 'required', and there are no `tools`", param="tool_choice")
+    return (
+        CallConstraint(functions, choice == "required", params.parallel_tool_calls)
+        if functions and choice != "none"
+        else None
+    )
+
+
+def manner_of(
+    template: ChatTemplate, prompt: str, format: OutputFormat | None, calls: CallConstraint | None
+) -> ReplyFormat:
+    ending, tool_format = prompt[-64:].rstrip(), template.tools.tool_format if calls else None
+    if calls and not tool_format:
+        raise InvalidRequest(
+            "This model's chat template writes tool calls in a way that is not supported; "
+            "start the server with a --chat-template in the Hermes, Llama 3, Mistral or Granite convention",
+            param="tools",
+        )
+    if calls and format and tool_format and tool_format.leading and not calls.forced:
+        raise InvalidRequest(
+            f"A call of this model's is plain JSON, so it cannot be told from an answer under `{format.param}`; "
+            "set `tool_choice` to 'none' or 'required'",
+            param="tool_choice",
+        )
+    return ReplyFormat(
+        may_think=template.reasons and not ending.endswith((THINK, END_THINK)),
+        thinking=template.reasons and ending.endswith(THINK),
+        tool_format=tool_format,
+        formatted=format is not None,
+    )
+
+
+def check_stops(params: GenerationParams, format: OutputFormat | None, control_ids: frozenset[int]) -> None:
+    """Of a constrained reply. These would end it, or keep it from ending, against its grammar."""
+    clashes = {
+        "ignore_eos": params.ignore_eos,
+        "min_tokens": params.min_tokens,
+        "stop": format and params.stop_strings,
+        "stop_token_ids": not control_ids.issuperset(params.stop_token_ids),
+        "include_stop_str_in_output": format and params.include_stop_str_in_output,
+    }
+    if name := next((name for name, clashing in clashes.items() if clashing), None):
+        raise InvalidRequest(
+            f"`{name}` cannot go with `{format.param if format else 'tools'}`; leave it out", param=name
+        )

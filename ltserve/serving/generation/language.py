@@ -1,0 +1,272 @@
+"""Everything between a protocol and a language model's engine: validation, limits, defaults and text."""
+
+import secrets
+from collections.abc import Callable, Collection
+from functools import partial
+from itertools import accumulate
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from ltserve.engine.engine import Engine
+from ltserve.monitoring import request_context
+from ltserve.serving.adapters.catalog import BASE, JOB_PREFIX, AdapterCatalog, Selection
+from ltserve.serving.adapters.history import Version
+from ltserve.serving.generation import constraints
+from ltserve.serving.generation.choice import Echo, Prompt
+from ltserve.serving.generation.completion import Completion
+from ltserve.serving.generation.grammars.compiler import GrammarCompiler
+from ltserve.serving.generation.offload import Offload, size_of
+from ltserve.serving.generation.params import (
+    ChatParams,
+    CompletionParams,
+    DetokenizeParams,
+    GenerationParams,
+    Params,
+    TokenizeParams,
+    Tools,
+)
+from ltserve.serving.generation.prompts import check_ids, max_characters, split, too_long
+from ltserve.serving.storage.records import AdapterRecord
+from ltserve.spec.errors import InvalidRequest
+from ltserve.spec.request import Adapter, Guide, Request, Sampling
+from ltserve.text.detokenizer import Detokenizer
+from ltserve.text.grammars import CallConstraint, OutputFormat
+from ltserve.text.messages import Message, declarations
+from ltserve.text.model import TemplateChoice, TextModel
+from ltserve.text.template import ChatTemplate
+from ltserve.text.tokenizer import MAX_TEXT_TOKENS, TooManyTokens
+
+T = TypeVar("T")
+
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow the logits
+MAX_PROMPT_SCORES = 1 << 21  # a reply's log-probabilities take a few hundred bytes each while it is built
+
+_SAMPLING_FIELDS = [name for name in Sampling.__struct_fields__ if name in GenerationParams.__struct_fields__]
+
+
+class LanguageService:
+    """The engine trusts its input, so every fault of a request is found here, before anything is submitted."""
+
+    kind = "language"
+
+    def __init__(
+        self, name: str, engine: Engine, offload: Offload, library: AdapterCatalog | None, template: TemplateChoice
+    ) -> None:
+        """Only a server's first language model has a `library` of adapters."""
+        self.name, self.engine, self._library, self.max_model_len = name, engine, library, engine.max_model_len
+        self.text = text = TextModel(engine.files, engine.vocab_size, template)
+        self.tokenizer, self._defaults = text.tokenizer, text.defaults
+        self.piece = text.tokenizer.piece
+        self._grammars = GrammarCompiler(text.tokenizer, engine.vocab_size, text.defaults.eos_ids)
+        self._offload, self._max_characters = offload, max_characters(engine.max_model_len)
+
+    def fingerprint(self, adapter: Adapter | AdapterRecord | Version | None) -> str:
+        return fingerprint(self.engine.digest, adapter)
+
+    async def complete(self, params: CompletionParams) -> Completion:
+        if params.max_tokens == 0 and not params.echo:
+            raise InvalidRequest("`max_tokens` is 0, which needs `echo`; use 1 or more", param="max_tokens")
+        sources = split(params.prompt, "prompt")
+        self._check_count(len(sources), params.n)
+        chosen = await self._choose(params.model, params.user)
+        format, prompts = await self._run(
+            params, lambda: (constraints.format_of(params), [self._completion_prompt(each, params) for each in sources])
+        )
+        if params.echo and params.logprobs is not None:
+            _check_scores(sum(len(prompt.ids) for prompt in prompts) * params.n * (1 + params.logprobs))
+        return await self._completion(params, chosen, prompts, params.max_tokens, params.logprobs, format, None)
+
+    async def chat(self, params: ChatParams) -> Completion:
+        if params.top_logprobs and not params.logprobs:
+            raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", param="top_logprobs")
+        self._check_count(1, params.n)
+        chosen = await self._choose(params.model, params.user)
+
+        def prepare() -> tuple[Prompt, OutputFormat | None, CallConstraint | None]:
+            format, calls = constraints.format_of(params), constraints.calls_of(params)
+            template, text = self._render(chosen, params.messages, params, params.tools if calls else [])
+            ids = self._encode(text, params.add_special_tokens, "messages")
+            return Prompt(ids, False, reply_format=constraints.manner_of(template, text, format, calls)), format, calls
+
+        prompt, format, calls = await self._run(params, prepare)
+        self._check_length(prompt.ids, params, "messages")
+        max_tokens = params.max_completion_tokens or params.max_tokens
+        logprobs = params.top_logprobs if params.logprobs else None
+        return await self._completion(params, chosen, [prompt], max_tokens, logprobs, format, calls)
+
+    async def tokenize(self, params: TokenizeParams) -> list[int]:
+        chosen, most = await self._choose(params.model, None), max(MAX_TEXT_TOKENS, self.max_model_len)
+
+        def encode() -> list[int]:
+            if params.prompt is not None and params.messages is None:
+                return self._encode(params.prompt, params.add_special_tokens is not False, "prompt", most)
+            if params.prompt is None and params.messages is not None:
+                declarations(params.tools)
+                text = self._render(chosen, params.messages, params, params.tools)[1]
+                return self._encode(text, bool(params.add_special_tokens), "messages", most)
+            raise InvalidRequest("Give exactly one of `prompt` and `messages`", param="prompt")
+
+        return await self._run(params, encode)
+
+    async def detokenize(self, params: DetokenizeParams) -> str:
+        def decode() -> str:
+            self._check_ids(params.tokens, "tokens")
+            detokenizer = Detokenizer(self.tokenizer)
+            return detokenizer.extend(params.tokens) + detokenizer.finish()
+
+        return await self._run(params, decode)
+
+    async def _choose(self, model: str | None, user: str | None) -> Selection:
+        """Comes before the prompt is rendered, since each version of an adapter has its own template."""
+        return await self._library.choose(model, user) if self._library else BASE
+
+    async def _run(self, params: Params, work: Callable[[], T]) -> T:
+        return await self._offload.run(size_of(params), work)
+
+    def _completion_prompt(self, source: str | list[int], params: CompletionParams) -> Prompt:
+        if isinstance(source, str):
+            ids = self._encode(source, params.add_special_tokens, "prompt")
+        else:
+            self._check_ids(source, "prompt")
+            ids = source
+        self._check_length(ids, params, "prompt")
+        return Prompt(ids, continued=True, echo=self._echo(source, params) if params.echo else None)
+
+    def _echo(self, source: str | list[int], params: CompletionParams) -> Echo:
+        if isinstance(source, str):  # as it was sent: decoding would show BOS, and normalized characters
+            return Echo(source, self.tokenizer.offsets(source, add_special_tokens=params.add_special_tokens))
+        pieces = list(map(Detokenizer(self.tokenizer).add, source))
+        return Echo("".join(pieces), list(accumulate(map(len, pieces[:-1]), initial=0)))
+
+    def _render(
+        self, chosen: Selection, messages: list[Message], params: ChatParams | TokenizeParams, tools: Tools
+    ) -> tuple[ChatTemplate, str]:
+        if not (template := self.text.template(chosen.templates)):
+            raise InvalidRequest(
+                "This model has no chat template; send a plain prompt, or start the server with --chat-template",
+                param="messages",
+            )
+        prompting, variables = params.add_generation_prompt, params.chat_template_kwargs
+        text = template.render(messages, add_generation_prompt=prompting, variables=variables, tools=tools or None)
+        return template, text
+
+    def _encode(self, text: str, add_special_tokens: bool, param: str, most: int | None = None) -> list[int]:
+        if len(text) > self._max_characters:
+            raise self._too_long(f"{len(text)} characters, over the {self._max_characters} that are tokenized", param)
+        most = most or 2 * self.max_model_len  # a prompt that is only a little too long is told its length
+        try:
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, most=most)
+        except TooManyTokens:
+            raise self._too_long(f"over {most} tokens", param) from None
+
+    async def _completion(
+        self,
+        params: GenerationParams,
+        chosen: Selection,
+        prompts: list[Prompt],
+        max_tokens: int | None,
+        logprobs: int | None,
+        format: OutputFormat | None,
+        calls: CallConstraint | None,
+    ) -> Completion:
+        if max_tokens is None:
+            max_tokens = max(params.min_tokens, self._defaults.max_tokens or self.engine.max_model_len)
+        if params.min_tokens > max_tokens:
+            raise InvalidRequest(
+                f"`min_tokens` is {params.min_tokens}, more than `max_tokens`, {max_tokens}", param="min_tokens"
+            )
+        if logprobs is not None:
+            logprobs = min(logprobs, self.engine.vocab_size)
+        sampling, stop_ids = self._sampling(params), self._stop_ids(params)
+        guides: list[Guide] = []
+        if format or calls:
+            constraints.check_stops(params, format, self.tokenizer.control_ids)
+            guides = await self._grammars.guides(format, calls, prompts[0].reply_format, len(prompts) * params.n)
+            prompts = [
+                replace(prompt, reply_format=replace(prompt.reply_format, formatted=bool(format))) for prompt in prompts
+            ]
+        (model, adapter, _), asking, requests = chosen, request_context.current(), []
+        asking.version = model.version if model else None
+        for prompt in prompts:
+            seed = secrets.randbits(63) if params.seed is None else params.seed
+            requests += [
+                Request(
+                    prompt=prompt.ids,
+                    max_tokens=min(max_tokens, self.engine.max_model_len - len(prompt.ids)),
+                    sampling=replace(sampling, seed=seed, choice=choice),
+                    stop_ids=stop_ids,
+                    min_tokens=params.min_tokens,
+                    logprobs=logprobs,
+                    prompt_logprobs=logprobs if prompt.echo and not choice else None,  # the choices share them
+                    adapter=adapter,
+                    guide=guides.pop() if guides else None,
+                    client=f"{asking.address} {params.user:.256}",
+                    background=asking.file is not None,
+                )
+                for choice in range(params.n)
+            ]
+        labels, on_failure = self._labels(model), partial(self._suspect, adapter)
+        return Completion(self.engine, self.tokenizer, params, prompts, requests, labels, on_failure)
+
+    def _suspect(self, adapter: Adapter | None) -> None:
+        if self._library and adapter:
+            self._library.integrity.suspect(adapter)
+
+    def _labels(self, model: AdapterRecord | None) -> tuple[str, str]:
+        """For the metrics. Every job and checkpoint has a name of its own, so they count as one."""
+        if model is None:
+            return self.name, "base"
+        return (JOB_PREFIX, "") if model.job else (model.id, str(model.version or model.digest[:12]))
+
+    def _sampling(self, params: GenerationParams) -> Sampling:
+        self._check_ids(params.logit_bias, "logit_bias")
+        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(params, name)) is not None}
+        sampling = replace(self._defaults.sampling, **given)
+        return replace(
+            sampling,
+            temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0,
+            top_k=sampling.top_k if 0 < sampling.top_k < self.engine.vocab_size else 0,
+        )
+
+    def _stop_ids(self, params: GenerationParams) -> frozenset[int]:
+        self._check_ids(params.stop_token_ids, "stop_token_ids")
+        stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._defaults.eos_ids)
+        if params.min_tokens and len(stop_ids) == self.engine.vocab_size:
+            raise InvalidRequest("Every token is a stop token, so `min_tokens` cannot be met", param="stop_token_ids")
+        return stop_ids
+
+    def _check_count(self, prompts: int, n: int) -> None:
+        if prompts * n > self.engine.max_waiting:
+            raise InvalidRequest(
+                f"{prompts} prompts with `n` {n} make {prompts * n} choices; "
+                f"this server takes at most {self.engine.max_waiting} in one request",
+                param="n" if n > 1 else "prompt",
+            )
+
+    def _check_ids(self, ids: Collection[int], param: str) -> None:
+        check_ids(ids, self.engine.vocab_size, param)
+
+    def _check_length(self, ids: list[int], params: GenerationParams, param: str) -> None:
+        if not ids:
+            raise InvalidRequest("The prompt is empty; it needs at least one token", param=param)
+        needed = max(1, params.min_tokens)
+        if len(ids) + needed > self.engine.max_model_len:
+            raise self._too_long(f"{len(ids)} tokens, and the answer needs at least {needed} more", param)
+
+    def _too_long(self, size: str, param: str) -> InvalidRequest:
+        return too_long(self.engine.max_model_len, f"the prompt has {size}", param)
+
+
+def fingerprint(package_digest: str, adapter: Adapter | AdapterRecord | Version | None = None) -> str:
+    """Names the package and the adapter's contents: the version that answers."""
+    return f"fp_{package_digest[:12]}" + (f"_{adapter.digest[:12]}" if adapter else "")
+
+
+def _check_scores(count: int) -> None:
+    if count > MAX_PROMPT_SCORES:
+        raise InvalidRequest(
+            f"`echo` and `logprobs` ask for {count} log-probabilities of prompts; "
+            f"the limit is {MAX_PROMPT_SCORES}, so send fewer prompts at a time",
+            param="logprobs",
+        )

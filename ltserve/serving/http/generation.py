@@ -1,0 +1,61 @@
+"""The routes that a model answers, for a client or for a line of a batch."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+
+from ltserve.serving.generation.bodies import parse
+from ltserve.serving.generation.embedder import Embedder
+from ltserve.serving.generation.language import LanguageService
+from ltserve.serving.generation.params import ChatParams, CompletionParams, EmbeddingParams, Params
+from ltserve.serving.http import resources, responses
+from ltserve.serving.http.errors import error_response
+from ltserve.serving.http.openapi import takes
+from ltserve.serving.http.replies import ChatReply, TextReply, json_response
+from ltserve.serving.lifecycle import Lifecycle
+from ltserve.serving.responses.params import ResponseParams
+from ltserve.spec.errors import InvalidRequest
+
+
+async def _complete(lifecycle: Lifecycle, params: CompletionParams) -> Response:
+    service = lifecycle.catalog.find(params.model, LanguageService)
+    return await TextReply(service, await service.complete(params)).response()
+
+
+async def _chat(lifecycle: Lifecycle, params: ChatParams) -> Response:
+    service = lifecycle.catalog.find(params.model, LanguageService)
+    return await ChatReply(service, await service.chat(params)).response()
+
+
+async def _embed(lifecycle: Lifecycle, params: EmbeddingParams) -> Response:
+    embedder = lifecycle.catalog.find(params.model, Embedder)
+    return json_response(resources.embeddings(embedder.name, await embedder.embed(params), params.encoding_format))
+
+
+ROUTES: dict[str, tuple[type[Params], Callable[[Lifecycle, Any], Awaitable[Response]]]] = {
+    "/v1/completions": (CompletionParams, _complete),
+    "/v1/chat/completions": (ChatParams, _chat),
+    "/v1/responses": (ResponseParams, responses.create),
+    "/v1/embeddings": (EmbeddingParams, _embed),
+}
+
+
+def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
+    async def route(request: Request) -> Response:
+        shape, answer = ROUTES[request.scope["route"].path]
+        return await answer(lifecycle, parse(request.state.body, shape))
+
+    for path, (shape, _) in ROUTES.items():
+        app.post(path, **takes(shape))(route)
+
+
+async def answer_line(lifecycle: Lifecycle, path: str, body: bytes) -> tuple[int, bytes]:
+    shape, answer = ROUTES[path]
+    try:
+        if getattr(params := parse(body, shape), "stream", False):
+            raise InvalidRequest("A batch cannot stream; leave out `stream`", param="stream")
+        response = await answer(lifecycle, params)
+    except Exception as error:
+        response = error_response(error)
+    return response.status_code, bytes(response.body)

@@ -1,0 +1,90 @@
+"""Uploaded files, and the results of jobs and batches."""
+
+import asyncio
+import hashlib
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from ltserve.host.files import atomic_write, digest, write_files
+from ltserve.serving.storage.records import FileRecord
+from ltserve.serving.storage.store import DataStore, new_id
+from ltserve.spec.errors import InvalidRequest, NotFound, StorageFailed
+
+UPLOAD_PURPOSE, RESULT_PURPOSE = "fine-tune", "fine-tune-results"
+BATCH_PURPOSE, BATCH_RESULT_PURPOSE = "batch", "batch_output"
+MAX_FILENAME = 512
+
+
+class FileService:
+    def __init__(self, store: DataStore) -> None:
+        self._store = store
+
+    def all(self) -> list[FileRecord]:
+        """Oldest first."""
+        return list(self._store.files.values())
+
+    def get(self, file_id: str, param: str = "file_id") -> FileRecord:
+        if file := self._store.files.get(file_id):
+            return file
+        raise NotFound(f"There is no file {file_id!r:.200}", param=param, code="file_not_found")
+
+    def path(self, file_id: str) -> Path:
+        return self._store.folder / self.get(file_id).path
+
+    def checked_path(self, file_id: str) -> Path:
+        """Reads the whole file, so it is not for the event loop."""
+        if not is_intact(file := self.get(file_id), self._store.folder):
+            raise StorageFailed(f"The file {file.id} is damaged on this server's disk; delete it, and upload it again")
+        return self._store.folder / file.path
+
+    async def add(self, filename: str, purpose: str, content: BinaryIO) -> FileRecord:
+        if len(filename) > MAX_FILENAME:
+            raise InvalidRequest(f"The file's name has over {MAX_FILENAME} characters", param="file")
+        store, size = self._store, content.seek(0, os.SEEK_END)
+        content.seek(0)
+
+        def write() -> None:
+            with atomic_write(draft) as out:
+                shutil.copyfileobj(content, out)
+
+        def commit() -> FileRecord:
+            store.commit([file := self.place(draft, filename, purpose)])
+            return file
+
+        await store.run(lambda: store.claim(size))
+        async with store.draft() as draft:
+            await asyncio.to_thread(write)
+            return await store.run(commit)
+
+    def place(self, draft: Path, filename: str, purpose: str) -> FileRecord:
+        """On the store's thread. The row is yet to be committed."""
+        file_id = new_id("file")
+        file = FileRecord(
+            file_id, int(time.time()), filename, draft.stat().st_size, purpose, f"files/{file_id}", None, _sha256(draft)
+        )
+        self._store.place(draft, self._store.folder / file.path)
+        return file
+
+    def place_shared(self, data: bytes, filename: str, model: str) -> FileRecord:
+        """On the store's thread. A part of `model` that is stored once for all the models that have the same."""
+        path = f"files/file-{digest(data)}"
+        write_files(self._store.folder, {path: data})
+        checksum = hashlib.sha256(data).hexdigest()
+        return FileRecord(new_id("file"), int(time.time()), filename, len(data), RESULT_PURPOSE, path, model, checksum)
+
+
+def is_intact(file: FileRecord, folder: Path) -> bool:
+    """A file without a checksum is judged by its size."""
+    try:
+        path = folder / file.path
+        return path.stat().st_size == file.bytes and (not file.sha256 or file.sha256 == _sha256(path))
+    except OSError:
+        return False
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,126 @@
+"""The rows of the data folder's database. They are stored as JSON, so a new field needs only a default."""
+
+import random
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ltserve.host.files import digest
+from ltserve.spec.training import Method, Recipe, Settings
+
+Status = Literal["validating_files", "queued", "running", "paused", "succeeded", "failed", "cancelled"]
+ENDED = ("succeeded", "failed", "cancelled")
+
+
+class FileRecord(Struct, frozen=True):
+    id: str
+    created_at: int
+    filename: str  # only a label
+    bytes: int
+    purpose: str
+    path: str  # within the data folder
+    model: str | None = None  # that it is a part of
+    sha256: str | None = None  # an adapter's own files are checked by its digest instead
+
+
+class AdapterRecord(Struct, frozen=True):
+    """A name for one version of an adapter."""
+
+    id: str
+    created_at: int
+    digest: str
+    base_digest: str  # that it was trained on, or else first loaded on
+    rank: int
+    job: str | None = None
+    loaded: bool = True  # an unloaded one is kept only if a job made it
+    replaces: str | None = None  # the digest that --adapter gave this name, which a restart must not bring back
+    version: int | None = None  # in the name's history, if it has one
+    canary: "AdapterRecord | None" = None
+    share: float = 0  # the canary's
+    changed_at: int = 0  # of the name's history, when this server last followed it
+    adapter_dir: str | None = None  # the URI of the shared folder that has that history
+
+    @property
+    def digests(self) -> set[str]:
+        return {self.digest, self.canary.digest} if self.canary else {self.digest}
+
+    def for_user(self, user: str) -> "AdapterRecord":
+        """A user's lot is the same on every replica, and one who has the canary keeps it as its share grows."""
+        if not self.canary:
+            return self
+        lot = int(digest(self.canary.digest, user)[:12], 16) / 16**12 if user else random.random()
+        return self.canary if lot < self.share else self
+
+
+class CheckpointRecord(Struct, frozen=True):
+    id: str
+    created_at: int
+    step: int
+    model: str
+    metrics: dict[str, float]
+    files: list[str]
+
+
+class JobError(Struct, frozen=True):
+    code: str
+    message: str
+    param: str | None = None
+
+
+class JobRecord(Struct, frozen=True):
+    id: str
+    created_at: int
+    model: str
+    base_digest: str
+    start: str | None  # the digest that `model` stood for, if it is an adapter
+    training_file: str
+    validation_file: str | None
+    method: Method
+    settings: Settings
+    seed: int
+    name: str  # of its result
+    metadata: dict[str, str] | None
+    status: Status = "validating_files"
+    recipe: Recipe | None = None
+    checkpoints: list[CheckpointRecord] = []
+    digests: list[str] = []  # of every adapter that it has made
+    result_files: list[str] = []
+    trained_tokens: int | None = None
+    finished_at: int | None = None
+    error: JobError | None = None
+
+
+BatchStatus = Literal[
+    "validating", "failed", "in_progress", "finalizing", "completed", "expired", "cancelling", "cancelled"
+]
+BATCH_ENDED = ("failed", "completed", "expired", "cancelled")
+
+
+class LineError(Struct, frozen=True):
+    code: str
+    message: str
+    line: int | None = None
+
+
+class BatchRecord(Struct, frozen=True):
+    id: str
+    created_at: int
+    endpoint: str
+    input_file: str
+    metadata: dict[str, str] | None
+    status: BatchStatus = "validating"
+    reached: dict[BatchStatus, int] = {}  # when
+    total: int = 0
+    completed: int = 0  # these two are stored when it ends; until then the table of answers has them
+    failed: int = 0
+    faults: list[LineError] = []
+    output_file: str | None = None
+    error_file: str | None = None
+
+
+class EventRecord(Struct, frozen=True):
+    id: str
+    created_at: int
+    level: Literal["info", "warn", "error"]
+    message: str
+    data: dict[str, Any] | None = None

@@ -1,0 +1,292 @@
+"""The data folder: a SQLite database, and the files that its rows name.
+
+A file is written under `drafts/` and moved into place before its row is committed; a row is deleted before its file.
+So a kill leaves at worst a file without a row, which the next sweep removes. One thread makes every change, in order.
+Rows of batches, files, jobs and models are also held in memory, where the event loop reads them.
+"""
+
+import asyncio
+import contextlib
+import math
+import re
+import secrets
+import shutil
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from ltserve.host.files import own_folder, size_on_disk, sync_folder
+from ltserve.package.adapter import STORED_FILES
+from ltserve.serving.storage.records import (
+    BATCH_ENDED,
+    ENDED,
+    AdapterRecord,
+    BatchRecord,
+    EventRecord,
+    FileRecord,
+    JobRecord,
+)
+from ltserve.spec.errors import LtserveError, StorageFailed, mib
+from ltserve.spec.request import Adapter
+
+T = TypeVar("T")
+Record = BatchRecord | FileRecord | JobRecord | AdapterRecord
+
+FORMAT = 2  # adapters may have chat templates, and rows have a few more fields, all with defaults
+DATABASE = "ltserve.db"
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE files (id TEXT PRIMARY KEY, json BLOB NOT NULL);
+CREATE TABLE jobs (id TEXT PRIMARY KEY, json BLOB NOT NULL);
+CREATE TABLE models (id TEXT PRIMARY KEY, json BLOB NOT NULL);
+CREATE TABLE events (job TEXT NOT NULL, id TEXT NOT NULL UNIQUE, json BLOB NOT NULL);
+CREATE INDEX events_by_job ON events (job);
+CREATE TABLE batches (id TEXT PRIMARY KEY, json BLOB NOT NULL);
+CREATE TABLE answers (batch TEXT, line INTEGER, ok INTEGER NOT NULL, json BLOB NOT NULL, PRIMARY KEY (batch, line));
+CREATE TABLE responses (id TEXT PRIMARY KEY, created_at INTEGER NOT NULL, sources TEXT NOT NULL, json BLOB NOT NULL);
+CREATE INDEX responses_by_age ON responses (created_at);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_PAGE_BYTES = 1024
+_MEASURE_SECONDS = 5
+_TABLES: dict[type[Record], str] = {
+    BatchRecord: "batches",
+    FileRecord: "files",
+    JobRecord: "jobs",
+    AdapterRecord: "models",
+}
+_FOLDERS = ("files", "adapters", "jobs", "drafts")
+_OURS = re.compile(r"([a-z]+-)?[0-9a-f]{32}")  # a sweep leaves any other name alone
+
+
+def erasable(json: bytes) -> bytes:
+    """For a value that may hold a user's text.
+
+    SQLite zeroes what is deleted, but leaves stale copies of a row's first page as it moves rows about. Later pages
+    never move, so the first gets only white space.
+    """
+    return b" " * _PAGE_BYTES + json
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}-{secrets.token_hex(16)}"
+
+
+class FolderInUse(LtserveError):
+    """Another server owns the data folder."""
+
+
+class DataStore:
+    def __init__(self, folder: Path, limit: int | None = None) -> None:
+        self.folder, self.limit = folder.absolute(), limit
+        self.used = 0  # bytes, as last measured; only under a limit
+        self._in_folders, self._measured = 0, -math.inf
+        self._kept: dict[int, set[str]] = {}
+        self.files: dict[str, FileRecord] = {}
+        self.batches: dict[str, BatchRecord] = {}
+        self.jobs: dict[str, JobRecord] = {}
+        self.models: dict[str, AdapterRecord] = {}
+        self.busy: str | None = None  # the job that may still be writing to its folder, even if cancelled
+        self._held: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
+        try:
+            self._open()
+        except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
+            raise LtserveError(f"cannot open the data folder {folder}: {error}; see --data-dir") from None
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """On the store's thread, where rows cannot change between reading them and `commit`."""
+        with _storing():
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    @contextlib.asynccontextmanager
+    async def draft(self) -> AsyncIterator[Path]:
+        """A path to write a file or a folder at. Whatever has not been moved away from it is removed."""
+        path = self.folder / "drafts" / new_id("draft")
+        try:
+            with _storing():
+                yield path
+        finally:
+            _remove(path)
+
+    def adapter(self, digest: str) -> Adapter:
+        """Its folder is kept for as long as the result is held."""
+        return self._held.setdefault(digest, Adapter(digest, str(self.folder / "adapters" / digest)))
+
+    @contextlib.contextmanager
+    def keeping(self, names: set[str]) -> Iterator[None]:
+        """Sweeps pass over these, which may be added to on the store's thread. One follows, for what was deleted."""
+        self._kept[id(names)] = names
+        try:
+            yield
+        finally:
+            del self._kept[id(names)]
+            self._thread.submit(self.sweep)
+
+    def paths(self, name: str) -> list[Path]:
+        """Of a file's id or an adapter's digest."""
+        if name.startswith("file-"):
+            return [self.folder / "files" / name]
+        return [path for part in STORED_FILES if (path := self.folder / "adapters" / name / part).exists()]
+
+    def place(self, draft: Path, path: Path) -> None:
+        """On the store's thread."""
+        if draft.is_dir() and path.exists():  # the same adapter again; the new copy is the one known to be sound
+            for file in filter(Path.is_file, list(draft.rglob("*"))):
+                (target := path / file.relative_to(draft)).parent.mkdir(exist_ok=True)
+                file.replace(target)
+        else:
+            draft.rename(path)
+        sync_folder(path.parent)
+
+    def commit(
+        self, put: Iterable[Record] = (), delete: Iterable[Record] = (), events: Iterable[tuple[str, EventRecord]] = ()
+    ) -> None:
+        """On the store's thread. An event whose id is known replaces the earlier one."""
+        put, delete, encode = list(put), list(delete), msgspec.json.encode
+        with self._database as database:
+            for row in put:
+                upsert = f"INSERT INTO {_TABLES[type(row)]} VALUES (?1, ?2) ON CONFLICT DO UPDATE SET json = ?2"
+                database.execute(upsert, (row.id, erasable(encode(row))))
+            for row in delete:
+                database.execute(f"DELETE FROM {_TABLES[type(row)]} WHERE id = ?", (row.id,))
+            for job, event in events:
+                json = encode(event) if event.level == "info" else erasable(encode(event))
+                database.execute("INSERT OR REPLACE INTO events VALUES (?, ?, ?)", (job, event.id, json))
+        for row in put:
+            self._rows(type(row))[row.id] = row
+        for row in delete:
+            del self._rows(type(row))[row.id]
+
+    def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        """On the store's thread, for the tables that are not held in memory. A change is committed at once."""
+        with self._database as database:
+            return database.execute(statement, values)
+
+    def with_parts(self, models: Iterable[AdapterRecord]) -> list[Record]:
+        """Those, and their files for download."""
+        names = {model.id: model for model in models}
+        return [*names.values(), *(file for file in self.files.values() if file.model in names)]
+
+    def claim(self, size: int, *, in_database: bool = False) -> None:
+        """On the store's thread. Refuses if so many more bytes would pass the limit."""
+        if self.limit is not None:
+            if self.measure() + size > self.limit:
+                raise StorageFailed(
+                    f"The data folder holds {mib(self.used)}, and {size} more bytes would pass --max-disk, "
+                    f"{mib(self.limit)}; delete files or models"
+                )
+            self._in_folders += 0 if in_database else size  # until it is next measured
+
+    def measure(self) -> int:
+        """On the store's thread."""
+        if time.monotonic() > self._measured + _MEASURE_SECONDS:
+            kept = (path for path in self.folder.iterdir() if path.is_dir() and path.name != "drafts")
+            self._in_folders, self._measured = sum(map(size_on_disk, kept)), time.monotonic()
+        pages, free = (self.execute(f"PRAGMA {count}").fetchone()[0] for count in ("page_count", "freelist_count"))
+        self.used = self._in_folders + int(pages - free) * _PAGE_BYTES
+        return self.used
+
+    def scrub(self) -> None:
+        """On the store's thread. Empties the log, which still has the rows that were deleted."""
+        self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def copy_database(self, path: Path) -> None:
+        """On the store's thread."""
+        with contextlib.closing(sqlite3.connect(path)) as copy:
+            self._database.backup(copy)
+
+    def presume(self, job: JobRecord) -> None:
+        """On the store's thread. Changes memory alone, for when the disk refuses."""
+        self.jobs[job.id] = job
+
+    def events(self, job: str, after: str | None, count: int) -> list[EventRecord] | None:
+        """On the store's thread. Newest first; None if the job has no event `after`."""
+        end = 2**63 - 1
+        if after:
+            found = self._database.execute("SELECT rowid FROM events WHERE job = ? AND id = ?", (job, after)).fetchone()
+            if not found:
+                return None
+            (end,) = found
+        query = "SELECT json FROM events WHERE job = ? AND rowid < ? ORDER BY rowid DESC LIMIT ?"
+        return [
+            msgspec.json.decode(row, type=EventRecord) for (row,) in self._database.execute(query, (job, end, count))
+        ]
+
+    def sweep(self) -> None:
+        """On the store's thread."""
+        for (batch,) in self.execute("SELECT DISTINCT batch FROM answers").fetchall():
+            if self.batches[batch].status in BATCH_ENDED:
+                self.execute("DELETE FROM answers WHERE batch = ?", batch)
+        live = self.named() | {self.busy, *(job.id for job in self.jobs.values() if job.status not in ENDED)}
+        live = live.union(*self._kept.values())
+        for path in (path for name in _FOLDERS[:-1] for path in (self.folder / name).iterdir()):
+            if _OURS.fullmatch(path.name) and path.name not in live and path.name not in self._held:
+                _remove(path)
+                self._measured = -math.inf
+
+    def named(self) -> set[str]:
+        """On the store's thread. The ids of the files, and the digests of the adapters, that rows speak of."""
+        return {file.path.split("/")[1] for file in self.files.values()} | self.adapter_digests()
+
+    def adapter_digests(self) -> set[str]:
+        """The adapters that models and unfinished jobs need. Any thread may ask."""
+        starts = {job.start for job in list(self.jobs.values()) if job.start and job.status not in ENDED}
+        return starts.union(*(model.digests for model in list(self.models.values())))
+
+    def _rows(self, kind: type[Record]) -> dict[str, Any]:
+        rows: dict[str, Any] = getattr(self, _TABLES[kind])
+        return rows
+
+    def _open(self) -> None:
+        (folder := self.folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not (lock := own_folder(folder)):
+            raise FolderInUse(f"another server is using the data folder {folder}; each needs its own")
+        database = sqlite3.connect(folder / DATABASE, check_same_thread=False)
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")  # so that the log needs no shared memory
+        database.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
+        database.execute("PRAGMA secure_delete = ON")
+        database.execute("PRAGMA journal_mode = WAL")
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if not version:
+            if any(_OURS.fullmatch(path.name) for name in _FOLDERS[:-1] for path in folder.glob(f"{name}/*")):
+                raise LtserveError(f"{folder} has files of ours but its {DATABASE} is gone; restore it from a backup")
+            database.executescript(_SCHEMA)
+        elif version > FORMAT:
+            raise LtserveError(f"{folder} has data format {version}, and this release reads {FORMAT}; upgrade ltserve")
+        elif version < FORMAT:
+            database.execute(f"PRAGMA user_version = {FORMAT}")
+        for kind, table in _TABLES.items():
+            for key, row in database.execute(f"SELECT id, json FROM {table} ORDER BY rowid"):
+                self._rows(kind)[key] = msgspec.json.decode(row, type=kind)
+        for name in _FOLDERS:
+            (folder / name).mkdir(exist_ok=True)
+        self._database: sqlite3.Connection = database
+        self._lock = lock
+        for draft in filter(lambda path: _OURS.fullmatch(path.name), (folder / "drafts").iterdir()):
+            _remove(draft)
+        self.sweep()
+        with contextlib.suppress(sqlite3.OperationalError):  # a full disk must not keep a server from starting
+            self.scrub()
+
+
+@contextlib.contextmanager
+def _storing() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        raise StorageFailed(f"the data folder cannot be written: {error}") from None
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,44 @@
+"""What a server keeps around its first language model: files, jobs, names, batches and stored responses."""
+
+import asyncio
+from pathlib import Path
+
+from ltserve.serving.adapters.catalog import AdapterCatalog
+from ltserve.serving.adapters.follower import NameFollower
+from ltserve.serving.adapters.promotions import Promotions
+from ltserve.serving.batches.service import BatchService
+from ltserve.serving.finetuning.jobs import JobService
+from ltserve.serving.finetuning.runner import JobRunner
+from ltserve.serving.generation.language import LanguageService
+from ltserve.serving.responses.store import ResponseStore
+from ltserve.serving.storage.files import FileService
+from ltserve.serving.storage.store import DataStore
+from ltserve.serving.workspace.housekeeping import Housekeeping
+from ltserve.spec.options import ServerOptions
+
+
+class Workspace:
+    def __init__(
+        self, service: LanguageService, store: DataStore, library: AdapterCatalog, options: ServerOptions
+    ) -> None:
+        self.service, self.store, self.library = service, store, library
+        self.integrity = library.integrity
+        self.files, self.batches = FileService(store), BatchService(store)
+        self.responses = ResponseStore(store, options.keep_responses)
+        self.replica = NameFollower(store, self.library, options)
+        self.names = Promotions(store, self.library, self.replica)
+        self.housekeeping = Housekeeping(store, self.files, self.responses, self.replica, self.names, options)
+        self.jobs = JobService(store, service.engine, self.library, service.name)
+        self.runner = JobRunner(store, service.engine, service.text, self.files, self.library, self.jobs)
+
+    @property
+    def faults(self) -> list[str]:
+        """Why any name is not served as it was promoted, or any adapter not at all."""
+        return [*self.replica.faults.values(), *self.library.damage().values()]
+
+    async def checked_path(self, file_id: str) -> Path:
+        """Where a file is, once it is known to be intact."""
+        folder, name, *_ = self.files.get(file_id).path.split("/")
+        if folder == "adapters":
+            await self.integrity.check(self.store.adapter(name))
+        return await asyncio.to_thread(self.files.checked_path, file_id)

@@ -1,0 +1,157 @@
+"""Splitting a reply into reasoning, text and tool calls as it arrives. The result does not depend on its pieces."""
+
+import secrets
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct, field
+
+from ltserve.text.tools import AFTER_THOUGHT, END_THINK, HERMES, THINK, ToolFormat
+
+
+class CallDelta(Struct):
+    index: int
+    id: str | None  # this and the name come once, at the call's start
+    name: str | None
+    arguments: str
+
+
+class ParsedReply(Struct):
+    reasoning: str = ""
+    text: str = ""
+    calls: list[CallDelta] = field(default_factory=list)
+
+
+class ReplyFormat(Struct, frozen=True):
+    """What a reply may hold beside its text."""
+
+    may_think: bool = False
+    thinking: bool = False  # its prompt has begun the reasoning
+    tool_format: ToolFormat | None = None
+    formatted: bool = False  # a grammar has every byte of the text, so none may be added or dropped
+
+    @property
+    def leading(self) -> bool:
+        """Calls come first, or not at all."""
+        return bool(self.tool_format and (self.tool_format.leading or self.formatted))
+
+
+class ReplyParser:
+    """It trusts a call to be well formed, as a grammar holds the model to that from the marker on.
+
+    Space around the reasoning and before a call belongs to neither part.
+    """
+
+    def __init__(self, reply_format: ReplyFormat, stand_ins: Mapping[str, str] = {}) -> None:
+        """A mark that is a control token comes as its stand-in, since its spelling is only text."""
+        self.calls = 0
+        self._reply_format, self._held, self._parts = reply_format, "", ParsedReply()
+        tool_format = reply_format.tool_format or HERMES
+        marks = THINK, END_THINK, tool_format.marker, tool_format.before_name, tool_format.middle
+        self._think, self._end_think, self._marker, self._before_name, self._middle = (
+            stand_ins.get(each, each) for each in marks
+        )
+        self._state: Callable[[], bool] = self._thought_begins if reply_format.thinking else self._reply_begins
+        self._depth, self._quoted, self._escaped = 0, False, False
+
+    @property
+    def thinking(self) -> bool:
+        return self._state in (self._thought_begins, self._thought)
+
+    @property
+    def calling(self) -> bool:
+        """In the middle of a call."""
+        return self._state in (self._name, self._arguments) or (self._state == self._between and not self.calls)
+
+    def add(self, text: str) -> ParsedReply:
+        self._held, self._parts = self._held + text, ParsedReply()
+        while self._state():  # each returns whether it has passed on to another
+            pass
+        return self._parts
+
+    def finish(self) -> ParsedReply:
+        held, self._held = self._held, ""
+        if self.thinking:
+            return ParsedReply(reasoning=held.rstrip())
+        return ParsedReply(text="" if self.calls or self.calling or self._state == self._thought_ends else held)
+
+    def _go(self, state: Callable[[], bool], past: int = 0) -> bool:
+        self._state, self._held = state, self._held[past:]
+        return True
+
+    @property
+    def _start(self) -> str:
+        return self._held if self._reply_format.formatted else self._held.lstrip()
+
+    def _reply_begins(self) -> bool:
+        if self._reply_format.may_think and self._start.startswith(self._think):
+            return self._go(self._thought_begins, self._held.index(self._think) + len(self._think))
+        return not (self._reply_format.may_think and self._think.startswith(self._start)) and self._go(self._answer)
+
+    def _thought_begins(self) -> bool:
+        self._held = self._held.lstrip()
+        return bool(self._held) and self._go(self._thought)
+
+    def _thought(self) -> bool:
+        text, found = self._until(self._end_think)
+        self._parts.reasoning += text
+        return found and self._go(self._thought_ends, len(self._end_think))
+
+    def _thought_ends(self) -> bool:
+        if self._reply_format.formatted:
+            return len(self._held) >= len(AFTER_THOUGHT) and self._go(self._answer, len(AFTER_THOUGHT))
+        self._held = self._held.lstrip()
+        return bool(self._held) and self._go(self._answer)
+
+    def _answer(self) -> bool:
+        if not self._reply_format.tool_format:
+            return self._go(self._rest)
+        if self._reply_format.leading:
+            if self._start.startswith(self._marker):
+                return self._go(self._between)
+            return not self._marker.startswith(self._start) and self._go(self._rest)
+        text, found = self._until(self._marker)
+        self._parts.text += text
+        return found and self._go(self._between)
+
+    def _rest(self) -> bool:
+        self._parts.text, self._held = self._parts.text + self._held, ""
+        return False
+
+    def _between(self) -> bool:
+        return (at := self._held.find(self._before_name)) >= 0 and self._go(self._name, at + len(self._before_name))
+
+    def _name(self) -> bool:
+        name, found, _ = self._held.partition(self._middle)
+        if found:
+            self._parts.calls.append(CallDelta(self.calls, f"call_{secrets.token_hex(12)}", name, ""))
+            self.calls += 1
+        return bool(found) and self._go(self._arguments, len(name + found))
+
+    def _arguments(self) -> bool:
+        end = next((i for i, character in enumerate(self._held, 1) if self._closes(character)), None)
+        piece, self._held = self._held[:end], self._held[end:] if end else ""
+        if piece and self._parts.calls:
+            self._parts.calls[-1].arguments += piece
+        elif piece:
+            self._parts.calls.append(CallDelta(self.calls - 1, None, None, piece))
+        return end is not None and self._go(self._between)
+
+    def _closes(self, character: str) -> bool:
+        if self._quoted:
+            self._quoted, self._escaped = self._escaped or character != '"', not self._escaped and character == "\\"
+            return False
+        self._quoted, self._depth = character == '"', self._depth + (character == "{") - (character == "}")
+        return character == "}" and not self._depth
+
+    def _until(self, marker: str) -> tuple[str, bool]:
+        """Takes what is surely before `marker` and the space that leads to it. Says whether that is now next."""
+        held = self._held
+        if (at := held.find(marker)) >= 0:
+            self._held = held[at:]
+            return held[:at].rstrip(), True
+        doubt = next(
+            (i for i in range(max(0, len(held) - len(marker)), len(held)) if marker.startswith(held[i:])), None
+        )
+        sure = held[:doubt].rstrip()
+        self._held = held[len(sure) :]
+        return sure, False

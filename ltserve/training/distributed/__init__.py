@@ -1,0 +1,1 @@
+"""Training on several ranks: process groups, sharded weights and fault-tolerant replicas."""

@@ -1,0 +1,90 @@
+"""Which part of each of a checkpoint's tensors a rank trains, and who else has the same."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
+
+from ltserve.layers.weight import weights_of
+from ltserve.models.language_model import LanguageModel, attention_layers
+from ltserve.package.manifest import WeightPart
+from ltserve.parallel.grid import Grid
+from ltserve.spec.errors import LtserveError
+from ltserve.training.base import LoadedModel
+from ltserve.training.dense import parts_of
+
+
+@dataclass
+class ParameterShard:
+    part: WeightPart
+    holder: Tensor  # a matrix's shard, or a vector that may have other parts too
+    within: slice  # of the holder
+    first: int  # row, of those that the rank's layers have
+    twins: ProcessGroup | None  # the ranks of this copy whose layers have the same part
+    repeats: int  # of them, that all find the same gradient, where otherwise each finds a term of it
+    counts: bool  # no rank before this one has these values
+    moments: list[Tensor] = field(default_factory=list)
+
+    @property
+    def values(self) -> Tensor:
+        return _local(self.holder)[self.within]
+
+    @property
+    def gradient(self) -> Tensor:
+        if self.holder.grad is None:
+            self.holder.grad = torch.zeros_like(self.holder)
+        return _local(self.holder.grad)[self.within]
+
+    @property
+    def place(self) -> tuple[slice, ...]:
+        """In the checkpoint's tensor."""
+        first = self.first + (self.part.rows or (0,))[0]
+        rows = slice(first, first + len(self.values))
+        return (rows, slice(*self.part.columns)) if self.part.columns else (rows,)
+
+
+def shards_of(base: LoadedModel, grid: Grid, holders: dict[WeightPart, list[int]]) -> list[ParameterShard]:
+    """`holders` has the ranks of a copy that have each part. FSDP must be holding nothing gathered."""
+    groups = {ranks: grid.within_copy(ranks) for ranks in sorted(set(map(tuple, holders.values()))) if len(ranks) > 1}
+    by_head = {norm for layer in attention_layers(base.model) for norm in (layer.query_norm, layer.key_norm)}
+    layout, rank, pieces = grid.layout, base.mesh.rank, []
+    for weight in {weight.spec: weight for weight in weights_of(base.model)}.values():
+        parts, matrix = weight.spec.parts, weight.spec.layout == "packed"
+        for i, (part, end) in enumerate(zip(parts, accumulate(part.held[0] for part in parts), strict=True)):
+            ranks, sharded = holders[part], matrix and bool(grid.parallelism.shard)
+            partial = part.rows or part.columns or weight in by_head or base.sequence_parallel
+            rows = part.held[0]
+            pieces.append(
+                ParameterShard(
+                    part,
+                    holder=parts_of(weight)[i] if matrix else weight.data,
+                    within=slice(None) if matrix else slice(end - rows, end),
+                    first=min(rows, -(-rows // grid.parallelism.copies) * grid.copy) if sharded else 0,
+                    twins=groups.get(tuple(ranks)),
+                    repeats=1 if partial else sum(layout.stage(other) == layout.stage(rank) for other in ranks),
+                    counts=rank == ranks[0] and (sharded or grid.copy == 0),
+                )
+            )
+    return sorted(pieces, key=lambda piece: piece.part.name)  # so that twins meet in one order
+
+
+def holders_of(parts: list[LanguageModel]) -> dict[WeightPart, list[int]]:
+    """From each rank's part of the model."""
+    holders = defaultdict(list)
+    for rank, model in enumerate(parts):
+        names = set()
+        for part in (part for spec in dict.fromkeys(each.spec for each in weights_of(model)) for part in spec.parts):
+            if part.name in names:
+                raise LtserveError(f"--full cannot train {part.name}, which two layers hold in different ways")
+            names.add(part.name)
+            holders[part].append(rank)
+    return holders
+
+
+def _local(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()

@@ -1,0 +1,229 @@
+"""Spread = one rank = transformers."""
+
+import functools
+import shutil
+import signal
+import subprocess
+
+import psutil
+import pytest
+import torch
+import transformers
+
+from tests.adapters import everything, make_adapter
+from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, served_logprobs, with_half_cache
+from tests.harness import BIN, compile_package, refusal, run, serving, wait_until
+from tests.training.distributed.jobs import (
+    CHATS,
+    PAIRS,
+    SGD,
+    TEN_STEPS,
+    column,
+    distance,
+    first_gradient,
+    tune,
+    weights,
+    write,
+)
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("modes")
+
+
+@pytest.fixture(scope="module")
+def base(folder):
+    return functools.cache(lambda kind: make_checkpoint(folder / kind, kind, **VARIETIES[kind]))
+
+
+@pytest.fixture(scope="module")
+def trained(folder, base):
+    """Where a job started, and its folder."""
+    data = {"chats": write(CHATS, folder / "chats.jsonl"), "pairs": write(PAIRS, folder / "pairs.jsonl")}
+    adapter = functools.cache(lambda kind: make_adapter(base(kind), folder / f"{kind}-lora", **everything(kind)))
+
+    @functools.cache
+    def train(kind, trainable, options):
+        start, out = base(kind) if trainable == "full" else adapter(kind), folder / f"{kind} {trainable} {options}"
+        chosen = ["--full"] if trainable == "full" else ["--adapter", start]
+        balance = ["--router-aux-loss-coef", 0] if everything(kind) else []  # which depends on the packs
+        file = data["pairs" if trainable == "dpo" else "chats"]
+        tune(base(kind), file, out, *SGD, *TEN_STEPS, *chosen, *balance, *options.split())
+        return start, out
+
+    return train
+
+
+def agree(ours, theirs):
+    found, expected = first_gradient(*ours), first_gradient(*theirs)
+    print("Gradients differ by", distance(found, expected))
+    assert distance(found, expected) < 1e-3
+    for name, gradient in expected.items():  # a norm's would vanish in the whole
+        assert (found[name] - gradient).norm() <= 5e-3 * gradient.norm() + 1e-4, name
+    for name in "train_loss", "gradient_norm":
+        assert column(ours[1], name)[0] == pytest.approx(column(theirs[1], name)[0], rel=1e-3)
+    assert column(ours[1], "train_loss") == pytest.approx(column(theirs[1], "train_loss"), rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "trainable", "options"),
+    [
+        ("llama", "full", "--dp 2 --tp 2 --shard weights"),
+        slow("llama", "lora", "--cp 2 --shard optimizer"),
+        *(slow("llama", "lora", f"--dp 2 {more}") for more in ("", "--shard gradients", "--shard weights", "--tp 2")),
+        *(slow("llama", "full", f"--dp 2 {more}") for more in ("", "--shard optimizer", "--shard gradients")),
+        slow("llama", "full", "--dp 3 --shard weights --gradient-checkpointing"),
+        slow("llama", "full", "--dp 2 --pp 2 --shard weights"),
+        slow("llama", "full", "--cp 2 --tp 2 --shard gradients"),
+        slow("llama", "lora", "--dp 6"),  # more lanes than examples
+        slow("llama", "lora", "--dp 1 --tp 2 --pp 2 --gradient-checkpointing"),
+        slow("llama", "dpo", "--dp 2 --cp 2"),
+        slow("llama", "dpo", "--dp 2 --pp 2 --shard weights"),
+        slow("qwen2", "full", "--tp 2"),  # both ranks hold the one KV head
+        slow("qwen3", "full", "--tp 2 --pp 2"),
+        slow("gemma3_text", "lora", "--cp 3"),
+        slow("gpt2", "full", "--tp 2 --cp 2 --shard weights"),
+        slow("mixtral", "full", "--dp 2 --tp 2 --shard gradients"),
+        slow("granitemoeshared", "full", "--tp 2 --ep"),
+        slow("granitemoeshared", "lora", "--dp 2 --tp 2 --ep --shard weights"),
+    ],
+)
+def test_a_spread_job_is_one_ranks(trained, kind, trainable, options):
+    agree(trained(kind, trainable, options), trained(kind, trainable, "" if trainable == "full" else "--dp 1"))
+
+
+@pytest.mark.slow
+def test_one_rank_has_the_bits_of_a_worker(trained):
+    worker, rank = (weights(trained("llama", "lora", options)[1]) for options in ("", "--dp 1"))
+    torch.testing.assert_close(rank, worker, rtol=0, atol=0)
+
+
+def mean_loss(model, checkpoint):
+    """The loss of `CHATS` in transformers, averaged over the answers' tokens."""
+    tokenizer, losses = transformers.AutoTokenizer.from_pretrained(checkpoint), []
+    for row in CHATS:
+        prompt = tokenizer.apply_chat_template(row["messages"][:1], add_generation_prompt=True)["input_ids"]
+        ids = torch.tensor(tokenizer.apply_chat_template(row["messages"])["input_ids"][:-1])
+        logits = model(ids[None]).logits[0, len(prompt) - 1 : -1]
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[len(prompt) :], reduction="none"))
+    return torch.cat(losses).mean()
+
+
+@pytest.mark.parametrize("kind", [name if name == "llama" else slow(name) for name in VARIETIES])
+def test_every_weights_gradient_is_transformers(trained, kind):
+    start, out = trained(kind, "full", "")
+    model = with_half_cache(oracle(start))
+    (loss := mean_loss(model, start)).backward()
+    assert column(out, "train_loss")[0] == pytest.approx(loss.item(), rel=1e-4)
+    after, report = transformers.AutoModelForCausalLM.from_pretrained(
+        out / "checkpoints/step-1", output_loading_info=True
+    )
+    assert not any(report.values())
+    for (name, before), moved in zip(model.named_parameters(), after.parameters(), strict=True):
+        assert ((before - moved) / SGD[3] - before.grad).norm() <= 5e-3 * before.grad.norm() + 1e-4, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainable", [["--full"], ["--quant", "f16"]])
+def test_ranks_compute_with_every_bit_of_a_float16_checkpoint(tmp_path, trainable):
+    """The first loss is of the checkpoint as it is. With its weights rounded to bf16, that is off by 6e-5."""
+    start, data = make_checkpoint(tmp_path / "half", dtype=torch.float16), write(CHATS, tmp_path / "train.jsonl")
+    options = "--epochs", 1, "--batch-size", 5, "--dp", 2, "--shard", "weights"
+    tune(start, data, tmp_path / "out", *trainable, *options)
+    expected = mean_loss(with_half_cache(oracle(start)), start).item()
+    assert column(tmp_path / "out", "train_loss")[0] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_adamw_is_torchs_and_lt_compile_reads_the_result(base, trained, tmp_path):
+    start, data = base("gpt2"), write(CHATS, tmp_path / "train.jsonl")
+    gradient = first_gradient(*trained("gpt2", "full", ""))
+    options = "--epochs", 1, "--batch-size", 5, "--lr", 0.01, "--weight-decay", 0.5, "--validation", data
+    tune(start, data, tmp_path / "out", "--full", *options)
+    found = weights(tmp_path / "out")
+    for name, before in weights(start).items():
+        sure = gradient[name].abs() > 1e-3  # Adam's first step is the gradient's sign
+        expected = before * (1 - 0.005 * (before.ndim > 1)) - 0.01 * gradient[name].sign()
+        torch.testing.assert_close(found[name][sure], expected[sure], rtol=0, atol=1e-5)
+    rounded, ids = oracle(tmp_path / "out"), list(range(100, 160))
+    for matrix in (each for each in rounded.parameters() if each.ndim > 1):
+        matrix.data = matrix.data.half().float()
+    with serving(tmp_path / "out") as server:
+        torch.testing.assert_close(served_logprobs(server, ids), oracle_logprobs(rounded, ids), rtol=0, atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainable", [["--full"], []])
+def test_a_job_resumes_on_other_ranks_after_a_signal_and_a_lost_rank(base, tmp_path, trainable):
+    data, out = write(CHATS * 4, tmp_path / "train.jsonl"), tmp_path / "out"
+    options = *trainable, "--epochs", 4, "--batch-size", 2, "--lr", 1e-3, "--checkpoint-steps", 4
+    tune(base("llama"), data, tmp_path / "straight", *options, "--dp", 1)
+    for parallelism, step in ("--dp 3 --shard weights", 4), ("--dp 1 --tp 2", 16):
+        argv = [BIN / "lt-tune", base("llama"), "--data", data, "-o", out, *map(str, options), *parallelism.split()]
+        with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as process:
+            wait_until((out / f"state-{step}.safetensors").exists, 120)
+            ranks = psutil.Process(process.pid).children()
+            listeners = [each.laddr.ip for rank in ranks for each in rank.net_connections() if each.status == "LISTEN"]
+            assert set(listeners) == {"127.0.0.1"}
+            process.send_signal(signal.SIGINT) if step == 4 else ranks[-1].kill()
+            log = process.communicate(timeout=60)[1]
+        assert process.returncode == 1 and "Traceback" not in log and "same command resumes" in log
+        assert not any(rank.is_running() for rank in ranks)
+    torchrun = "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--no-python", BIN / "lt-tune"
+    done = tune(base("llama"), data, out, *options, "--shard", "optimizer", launcher=torchrun)
+    assert "Resuming after step" in done.stderr and done.stdout.count("Wrote the") == 1
+    assert column(out, "train_loss") == pytest.approx(column(tmp_path / "straight", "train_loss"), rel=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unlike", ["variant", "calibration"])
+def test_ranks_that_would_misread_each_others_weights_are_refused(base, tmp_path, unlike):
+    if unlike == "variant":
+        script, message = '[ $RANK = 1 ] && export LT_CPU_ISA=portable; exec "$@" ' + str(base("llama")), "LT_CPU_ISA"
+    else:
+        for rank, calibration in enumerate([(), ("--calibrate", __file__)]):
+            compile_package(base("llama"), tmp_path / f"{rank}.pt2", "--quant", "nvfp4", *calibration)
+        script, message = f'exec "$@" {tmp_path}/$RANK.pt2', "another model"
+    torchrun = "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--no-python", "sh", "-c", script, "sh"
+    data, out = write(CHATS, tmp_path / "train.jsonl"), tmp_path / "out"
+    done = run(*torchrun, BIN / "lt-tune", "--data", data, "-o", out, "--shard", "weights")
+    assert done.returncode and message in done.stderr
+    assert not list(out.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--full --rank 4", "--rank is for an adapter"),
+        ("--full --quant int8", "quantize the result"),
+        ("--dp 200 --cp 2", "400 ranks"),
+        ("--lighthouse nowhere", "HOST:PORT"),
+        slow("--dp 2 --max-length 9000", "context is 2048"),
+        slow("--dp 2 --full --train-memory 1MiB", "--shard weights"),
+    ],
+)
+def test_what_cannot_be_done_is_named(base, tmp_path, options, message):
+    data = write(CHATS, tmp_path / "train.jsonl")
+    assert message in refusal("lt-tune", base("llama"), "--data", data, "-o", tmp_path / "out", *options.split())
+
+
+@pytest.mark.slow
+def test_a_whole_model_has_its_template_and_outlives_its_checkpoints(base, tmp_path):
+    data, template, out = write(CHATS, tmp_path / "train.jsonl"), tmp_path / "own.jinja", tmp_path / "out"
+    template.write_text(transformers.AutoTokenizer.from_pretrained(base("llama")).chat_template + "{# ours #}")
+    options = "--full", "--epochs", 1, "--chat-template", template
+    tune(base("llama"), data, out, *options)
+    shutil.rmtree(out / "checkpoints")
+    assert "left as it is" in refusal("lt-tune", base("llama"), "--data", data, "-o", out, *options)
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == template.read_text()
+    assert weights(out).keys() == weights(base("llama")).keys() and (out / "config.json").exists()
+
+
+def test_a_full_job_never_writes_over_its_model(base, tmp_path):
+    data = write(CHATS, tmp_path / "train.jsonl")
+    assert "starts from" in refusal(
+        "lt-tune", base("llama"), "--data", data, "-o", base("llama"), "--full", "--overwrite"
+    )
