@@ -86,7 +86,7 @@ class GrpoDriver(JobDriver):
             [reply.reward for reply in group],
             self.plan.data.training.examples[group[0].example][0].tokens,
         )
-        mean, parallelism = statistics.fmean(rewards), statistics.pstdev(rewards)
+        mean, deviation = statistics.fmean(rewards), statistics.pstdev(rewards)
         return [
             [
                 LabelledSequence(

@@ -12,9 +12,9 @@ Interval = tuple[float, float]
 
 
 def wilson(rate: float, count: int) -> Interval:
-    parallelism = NormalDist().inv_cdf(0.975) ** 2 / count
-    centre, half = rate + parallelism / 2, math.sqrt(parallelism * rate * (1 - rate) + parallelism**2 / 4)
-    return max(0.0, (centre - half) / (1 + parallelism)), min(1.0, (centre + half) / (1 + parallelism))
+    spread = NormalDist().inv_cdf(0.975) ** 2 / count
+    centre, half = rate + spread / 2, math.sqrt(spread * rate * (1 - rate) + spread**2 / 4)
+    return max(0.0, (centre - half) / (1 + spread)), min(1.0, (centre + half) / (1 + spread))
 
 
 def bootstrap(values: Sequence[float], weights: Sequence[int], lines: Sequence[int]) -> Interval | None:
