@@ -92,12 +92,12 @@ class GrpoDriver(JobDriver):
                 LabelledSequence(
                     prompt + array("i", reply.tokens),
                     array("i", range(len(prompt), len(prompt) + len(reply.tokens))),
-                    (reply.reward - mean) / parallelism,
+                    (reply.reward - mean) / deviation,
                     reply.logprobs,
                 )
             ]
             for reply in group
-            if parallelism > 1e-9 * abs(mean)
+            if deviation > 1e-9 * abs(mean)
         ]
 
     async def _sample(self, data: Dataset, draws: list[tuple[int, Sampling]]) -> list[_Rollout]:
