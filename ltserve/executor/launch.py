@@ -1,4 +1,4 @@
-"""Starting the ranks of a spread job, and ending them all when one fails. Under torchrun, this process has one."""
+"""Starts the ranks of a distributed job, and ends them all when one fails. Under torchrun it starts just one."""
 
 import os
 import select
@@ -25,7 +25,7 @@ _ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",  # torch's threads take turns with the kernels'
     "OMP_NUM_THREADS": "1",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
-    "RUST_LOG": "error",  # torchft's, which has no "off"
+    "RUST_LOG": "error",  # torchft's log level, which has no "off"
     **allocator.ENVIRONMENT,
     **accelerators.ENVIRONMENT,
 }
@@ -36,17 +36,22 @@ def under_torchrun() -> bool:
     return os.environ.get("WORLD_SIZE", "1") != "1"
 
 
+def needs_ranks(dp: int | None, cp: int | None, shard: Shard | None, *, full: bool) -> bool:
+    """Whether a job needs torch.distributed. Any other job runs in an engine's workers."""
+    return (dp or 1) * (cp or 1) > 1 or bool(shard) or full
+
+
 def data_parallelism(layout: Layout, dp: int | None, cp: int | None, shard: Shard | None) -> DataParallelism:
-    """Under torchrun, the ranks that the other options leave become lanes."""
-    lane = layout.size * (cp or 1)
+    """Under torchrun, --dp defaults to as many copies of the model as the ranks make."""
+    per_copy = layout.size * (cp or 1)
     if under_torchrun():
         given = {name: os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")}
         if not (all(given.values()) and given["RANK"].isdecimal() and given["WORLD_SIZE"].isdecimal()):
             raise LtserveError(f"WORLD_SIZE is set, so the rest of torchrun's variables must be too; they are {given}")
         ranks = int(given["WORLD_SIZE"])
-        if (dp := dp or max(1, ranks // lane)) * lane != ranks:
+        if (dp := dp or max(1, ranks // per_copy)) * per_copy != ranks:
             sizes = f"--dp {dp} x --cp {cp or 1} x --pp {layout.pp} x --tp {layout.tp}"
-            raise LtserveError(f"torchrun started {ranks} ranks, and {sizes} needs {dp * lane}")
+            raise LtserveError(f"torchrun started {ranks} ranks, and {sizes} needs {dp * per_copy}")
     check_size(layout, parallelism := DataParallelism(dp or 1, cp or 1, shard))
     return parallelism
 
@@ -61,9 +66,9 @@ def layout_of(spec: BuildSpec) -> Layout:
 
 
 def run(job: RankJob) -> str:
-    """Returns rank 0's answer. A first signal makes it leave a resume point, and a second ends all at once."""
+    """Returns rank 0's result. A first signal makes it save a resume point, and a second kills every rank."""
     ranks = 1 if under_torchrun() else layout_of(job.spec).size * job.parallelism.copies
-    job = replace(job, spec=_readable(job.spec))
+    job = replace(job, spec=_loadable(job.spec))
     with ExitStack() as stack:
         file = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "rendezvous"))
         processes: list[subprocess.Popen[bytes]] = []
@@ -85,20 +90,22 @@ def run(job: RankJob) -> str:
         return _answers(processes)[0]
 
 
-def _readable(spec: BuildSpec) -> BuildSpec:
+def _loadable(spec: BuildSpec) -> BuildSpec:
     """Ranks read a checkpoint themselves. What must be quantized, or built by a user's code, is compiled first."""
     kind = sources.kind_of(spec)
     if kind == "hub" and spec.quant in (None, *SIXTEEN_BIT):
         return replace(spec, revision=sources.hub_commit(spec.model, spec.revision))
     if kind == "folder" and spec.quant in (None, *SIXTEEN_BIT):
         return spec
-    path = builds.as_it_is(replace(spec, tp=None, pp=None, ep=None, kv_dtype=None)) or builds.obtain(spec)
-    language_model(path, "fine-tuning").native()
-    return replace(spec, model=path.name, revision=None, quant=None, calibrate=None)
+    found = builds.as_it_is(replace(spec, tp=None, pp=None, ep=None, kv_dtype=None)) or builds.obtain(spec)
+    package = language_model(found, "fine-tuning")
+    package.native()  # refuses a package that this machine cannot run
+    built = package.manifest.target.device  # a package stays on its device, as in a worker
+    return replace(spec, model=package.name, revision=None, quant=None, calibrate=None, device=built)
 
 
 def _answers(processes: list[subprocess.Popen[bytes]]) -> dict[int, str]:
-    """The ranks' own deadlines bound the wait."""
+    """Waits for each rank's result. The ranks' own deadlines bound the wait."""
     waiting = {process.stdout: rank for rank, process in enumerate(processes) if process.stdout}
     answers: dict[int, str] = {}
     while waiting:
@@ -118,7 +125,7 @@ def _answers(processes: list[subprocess.Popen[bytes]]) -> dict[int, str]:
 
 
 def _end(processes: list[subprocess.Popen[bytes]]) -> None:
-    """All are stopped first, so that none lives to see another go."""
+    """Stops every rank before killing any, so that none reports a peer's death as an error."""
     for number in signal.SIGSTOP, signal.SIGKILL:
         for process in processes:
             process.send_signal(number)

@@ -1,1 +1,1 @@
-"""A fine-tuning job as the front process runs it, for a server and for `lt-tune` alike."""
+"""How a fine-tuning job proceeds, in a server and in `lt-tune` alike."""

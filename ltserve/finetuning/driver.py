@@ -1,4 +1,4 @@
-"""Driving a trainer through a plan.
+"""The job driver, which takes the trainers through a plan: steps, validations, checkpoints and resume points.
 
 A resume point is a state file and then `progress.json`, which names it by its step. Each is written atomically, and
 every step after it is a function of the plan alone. So a job that is killed at any moment ends with the same adapter.
@@ -34,29 +34,29 @@ from ltserve.spec.training import (
 )
 from ltserve.text.dataset import Example
 
-SAVE_SECONDS = 30  # of work that a kill may cost
-SAVING_SHARE = 1 / 20  # of the time at most, where a save takes long
-PACKS_FOR_EACH_LANE = 8  # in an order, after which the lanes wait for each other
-PACKS_FOR_EACH_STAGE = 7  # in an order, for each stage past the first: a pipeline then idles an eighth of its time
+SAVE_SECONDS = 30  # between resume points, which is the work that a kill may cost
+SAVING_SHARE = 1 / 20  # the largest share of the time that saving may take
+PACKS_FOR_EACH_RANK = 8  # in one command, after which the data-parallel ranks wait for each other
+PACKS_FOR_EACH_STAGE = 7  # in one command, for each stage past the first: the bubble is then an eighth
 PATIENCE_SECONDS = 2
-MAX_LOSSES = 3  # of workers, with no new step in between
+MAX_CRASHES = 3  # of the worker, with no new step in between
 
 
 class Trainers(Protocol):
-    """A server's workers, or the ranks of a spread job."""
+    """The transport to a job's trainers: an engine's workers, or the ranks of a distributed job."""
 
     @property
     def train(self) -> Callable[[Any], Awaitable[Any]]:
-        """Gives them an order."""
+        """Sends them a command, and returns the result."""
 
     @property
     def recalled(self) -> bool:
-        """A request needs the job's memory."""
+        """Whether a request needs the memory that the job has borrowed."""
 
     @property
     def keeps_waiting(self) -> bool: ...
 
-    async def begin_training(self, order: BeginJob, job: JobSize) -> TrainResult: ...
+    async def begin_training(self, command: BeginJob, job: JobSize) -> TrainResult: ...
 
     def end_training(self) -> None: ...
 
@@ -64,7 +64,7 @@ class Trainers(Protocol):
 
 
 class Listener(Protocol):
-    """After a kill, it hears again of whatever followed the resume point."""
+    """Receives a job's events. After a kill, those that followed the resume point come again."""
 
     async def note(self, message: str) -> None: ...
 
@@ -112,12 +112,12 @@ class JobDriver:
         return self._folder / "checkpoints" / f"step-{step}"
 
     def stop(self) -> None:
-        """Makes `train` leave a resume point and return, once the pack in hand is done."""
+        """Makes `train` save a resume point and return, once the current pack is done."""
         self._stopping.set()
 
     async def train(self, listener: Listener) -> None:
-        """Until finished or stopped."""
-        furthest, losses = 0, 0
+        """Trains until the job is finished or stopped. After a worker crash it goes on from the resume point."""
+        furthest, crashes = 0, 0
         try:
             while not self.finished:
                 try:
@@ -127,14 +127,17 @@ class JobDriver:
                     self._trainers.end_training()
                     await listener.note("A request needs the memory that this job has borrowed; waiting for it")
                 except _WorkerReplaced:
-                    furthest, losses = max(furthest, self.progress.step), 1 + losses * (self.progress.step <= furthest)
-                    if losses == MAX_LOSSES:
+                    furthest, crashes = (
+                        max(furthest, self.progress.step),
+                        1 + crashes * (self.progress.step <= furthest),
+                    )
+                    if crashes == MAX_CRASHES:
                         raise LtserveError(
-                            f"the worker died {losses} times in this job without getting further; "
+                            f"the worker died {crashes} times in this job without getting further; "
                             "if it was killed for lack of memory, lower --train-memory"
                         ) from None
                     self.progress = self._load()
-                    await listener.note("The worker was lost, and another takes over")
+                    await listener.note("The worker crashed, and a new one takes over")
         finally:
             self._trainers.end_training()
 
@@ -152,7 +155,7 @@ class JobDriver:
         try:
             while True:
                 await self._join_quorum(listener)
-                # The validation and checkpoint that follow a step may be what a stop interrupted.
+                # A stop may have interrupted the validation or the checkpoint that follows a step.
                 step = progress.step
                 due = step % plan.recipe.checkpoint_steps == 0 or step == plan.steps
                 if due and plan.data.validation and not progress.validation(step):
@@ -178,10 +181,10 @@ class JobDriver:
         await asyncio.Event().wait()
 
     async def _join_quorum(self, listener: Listener) -> None:
-        """Before each step, and after the last."""
+        """Called before each step and after the last. Only replicas have anything to do."""
 
     async def _step(self) -> Step | None:
-        """None if it must be done again."""
+        """Takes one optimizer step. Returns None if it must be redone."""
         plan, number, began = self.plan, self.progress.step + 1, time.monotonic()
         examples = await asyncio.to_thread(plan.batch, number)  # which may shuffle a new epoch
         units, rate = plan.units(examples), recipes.learning_rate(plan.recipe, number, plan.steps)
@@ -191,42 +194,44 @@ class JobDriver:
         return Step(number, done.loss / units, done.right / units, rate, done.gradient_norm, tokens, _since(began))
 
     async def _learn(self, examples: list[Example], weight: float, update: OptimizerStep) -> TrainResult | None:
-        fed = await self._feed(self.plan.packs(examples), weight, update.step)
-        return replace(fed, gradient_norm=(await self._order(update)).gradient_norm)
+        result = await self._forward_backward(self.plan.packs(examples), weight, update.step)
+        return replace(result, gradient_norm=(await self._execute(update)).gradient_norm)
 
     async def _validate(self) -> Validation:
         assert self.plan.data.validation
         examples = self.plan.data.validation.examples
-        units, found = self.plan.units(examples), await self._feed(self.plan.packs(examples), None, 0)
+        units, found = self.plan.units(examples), await self._forward_backward(self.plan.packs(examples), None, 0)
         return Validation(self.progress.step, found.loss / units, found.right / units)
 
-    async def _feed(self, packs: Iterable[list[Row]], weight: float | None, step: int, first: int = 0) -> TrainResult:
+    async def _forward_backward(
+        self, packs: Iterable[list[Row]], weight: float | None, step: int, first: int = 0
+    ) -> TrainResult:
         total, turn, left, base_model = TrainResult(), first, iter(packs), self.plan.base_model
         size = 1 + PACKS_FOR_EACH_STAGE * (base_model.shape.layout.pp - 1)
-        size = base_model.parallelism.dp * max(size, PACKS_FOR_EACH_LANE) if base_model.parallelism.dp > 1 else size
+        size = base_model.parallelism.dp * max(size, PACKS_FOR_EACH_RANK) if base_model.parallelism.dp > 1 else size
         while some := list(islice(left, size)):
-            self._heed_stop()
-            more, turn = await self._order(ForwardBackward(some, weight, (step, turn))), turn + len(some)
+            self._check_stop()
+            more, turn = await self._execute(ForwardBackward(some, weight, (step, turn))), turn + len(some)
             total = TrainResult(
                 loss=total.loss + more.loss, right=total.right + more.right, drift=max(total.drift, more.drift)
             )
         return total
 
-    def _heed_stop(self) -> None:
+    def _check_stop(self) -> None:
         if self._stopping.is_set() or self._trainers.recalled:
             raise _Stopped
 
-    async def _try_out(self) -> None:
-        await self._feed(self.plan.packs(self.plan.batch(self.progress.step)[:1]), None, 0)
+    async def _check_forward(self) -> None:
+        await self._forward_backward(self.plan.packs(self.plan.batch(self.progress.step)[:1]), None, 0)
 
     async def _checkpoint(self, listener: Listener) -> None:
         step = self.progress.step
         if not self.plan.data.validation:  # nothing has run since the update, which may have wrecked the model
-            await self._try_out()
+            await self._check_forward()
         record = msgspec.json.encode(replace(self.plan.record, steps=step)).decode()
         if template := self.plan.data.template:  # first, since the result's config marks its folder as whole
             await asyncio.to_thread(write_files, self.checkpoint(step), {TEMPLATE: template.encode()})
-        await self._order(SaveResult(str(self.checkpoint(step)), record))
+        await self._execute(SaveResult(str(self.checkpoint(step)), record))
         self.progress.checkpoints.append(step)
         await listener.checkpointed(self.progress, self.checkpoint(step))
         await self._save()
@@ -235,19 +240,14 @@ class JobDriver:
         began = time.monotonic()
         state = None if self.finished or not self.progress.step else self._state(self.progress.step)
         if state:
-            await self._order(SaveState(str(state)))
+            await self._execute(SaveState(str(state)))
         await asyncio.to_thread(self._commit, state)
         self._save_at = time.monotonic() + max(SAVE_SECONDS, _since(began) / SAVING_SHARE)
 
     def _commit(self, state: Path | None) -> None:
         self.progress.save(self._folder)
-        # The drafts are what kills in the middle of a write have left.
-        for pattern in (
-            "state-[0-9]*.safetensors",
-            ".state-*.tmp",
-            ".progress.json.*.tmp",
-            "checkpoints/*/.*.tmp",
-        ):
+        # The temporary files are left by kills in the middle of a write.
+        for pattern in ("state-[0-9]*.safetensors", ".state-*.tmp", ".progress.json.*.tmp", "checkpoints/*/.*.tmp"):
             for path in set(self._folder.glob(pattern)) - {state}:
                 path.unlink()
 
@@ -264,17 +264,17 @@ class JobDriver:
             )
         return progress
 
-    async def _order(self, order: TrainCommand) -> TrainResult:
-        return _checked(await self._trainers.train(order))
+    async def _execute(self, command: TrainCommand) -> TrainResult:
+        return _checked(await self._trainers.train(command))
 
 
 def _since(began: float) -> float:
     return time.monotonic() - began
 
 
-def _checked(outcome: TrainResult) -> TrainResult:
-    if outcome.orphaned:
+def _checked(result: TrainResult) -> TrainResult:
+    if result.orphaned:
         raise _WorkerReplaced
-    if outcome.fault:
-        raise LtserveError(outcome.fault)
-    return outcome
+    if result.fault:
+        raise LtserveError(result.fault)
+    return result

@@ -21,7 +21,7 @@ from ltserve.text.examples import LabelledSequence
 from ltserve.text.model import TextModel
 from ltserve.text.scorer import Scorer
 
-AT_ONCE = 256  # requests in the engine's queue
+MAX_QUEUED = 256  # requests in the engine's queue
 
 
 @dataclass
@@ -51,24 +51,24 @@ class GrpoDriver(JobDriver):
         draws = [(i, Sampling(seed=seeds[i], choice=choice)) for i in chosen for choice in range(settings.samples)]
         replies = await self._sample(plan.data.training, draws)
         groups = [replies[first : first + settings.samples] for first in range(0, len(replies), settings.samples)]
-        labels, outcomes = sum(len(reply.tokens) for reply in replies), list[TrainResult]()
-        turns = min(settings.updates, len(groups))  # an epoch's last step may have fewer prompts
+        labels, results = sum(len(reply.tokens) for reply in replies), list[TrainResult]()
+        updates = min(settings.updates, len(groups))  # an epoch's last step may have fewer prompts
         try:
-            for turn in range(turns):
-                examples = [each for group in groups[turn::turns] for each in self._examples(group)]
-                update = OptimizerStep((number - 1) * settings.updates + turn + 1, rate)
-                outcomes.append(await self._learn(examples, turns / labels, update) or TrainResult())
+            for index in range(updates):
+                examples = [each for group in groups[index::updates] for each in self._examples(group)]
+                update = OptimizerStep((number - 1) * settings.updates + index + 1, rate)
+                results.append(await self._learn(examples, updates / labels, update) or TrainResult())
                 self._midway = True
         finally:
             self._midway = False
-        loss, reward = sum(each.loss for each in outcomes) / labels, statistics.fmean(each.reward for each in replies)
-        norm, seconds = max(each.gradient_norm for each in outcomes), time.monotonic() - began
-        return Step(number, loss, reward, rate, norm, labels, seconds, drift=outcomes[0].drift)
+        loss, reward = sum(each.loss for each in results) / labels, statistics.fmean(each.reward for each in replies)
+        norm, seconds = max(each.gradient_norm for each in results), time.monotonic() - began
+        return Step(number, loss, reward, rate, norm, labels, seconds, drift=results[0].drift)
 
-    def _heed_stop(self) -> None:
-        """Between a step's updates there is no state to resume from."""
+    def _check_stop(self) -> None:
+        """Does not stop between the updates of one step, where there is no state to resume from."""
         if not self._midway:
-            super()._heed_stop()
+            super()._check_stop()
 
     async def _validate(self) -> Validation:
         data = self.plan.data.validation
@@ -77,11 +77,11 @@ class GrpoDriver(JobDriver):
         reward = statistics.fmean(reply.reward for reply in replies)
         return Validation(self.progress.step, -reward, reward)
 
-    async def _try_out(self) -> None:
+    async def _check_forward(self) -> None:
         await self._sample(self.plan.data.training, [(0, Sampling(temperature=0))])
 
     def _examples(self, group: list[_Rollout]) -> list[Example]:
-        """A group whose rewards are all equal teaches nothing, and is spared its passes."""
+        """Turns one prompt's samples into examples with advantages. Equal rewards teach nothing, and give none."""
         rewards, prompt = (
             [reply.reward for reply in group],
             self.plan.data.training.examples[group[0].example][0].tokens,
@@ -101,7 +101,7 @@ class GrpoDriver(JobDriver):
         ]
 
     async def _sample(self, data: Dataset, draws: list[tuple[int, Sampling]]) -> list[_Rollout]:
-        """Cached prefixes are keyed by the adapter's digest, so each step's weights have their own."""
+        """Samples and scores replies. The adapter's digest names the step, so no stale cached prefix is reused."""
         adapter, ends = Adapter(f"{self.plan.identity} {self.progress.step}", ""), self._text.defaults.eos_ids
         replies = [_Rollout(example) for example, _ in draws]
 
@@ -110,17 +110,15 @@ class GrpoDriver(JobDriver):
             length = min(self._settings.max_tokens, data.max_length - len(prompt))
             return Request(prompt, length, sampling, ends, logprobs=0, adapter=adapter)
 
-        for first in range(0, len(draws), AT_ONCE):
-            self._heed_stop()
+        for first in range(0, len(draws), MAX_QUEUED):
+            self._check_stop()
             try:
-                with self._sampler.submit(request(*draw) for draw in draws[first : first + AT_ONCE]) as generation:
+                with self._sampler.submit(request(*draw) for draw in draws[first : first + MAX_QUEUED]) as generation:
                     async for output in generation:
                         replies[first + output.index].tokens += output.tokens
                         replies[first + output.index].logprobs += (score.logprob for score in output.scores)
-            except GenerationFailed:
-                await self._order(
-                    ForwardBackward([], None)
-                )  # which tells whether a lost worker took the adapter with it
+            except GenerationFailed:  # an empty command tells whether a worker crash took the adapter with it
+                await self._execute(ForwardBackward([], None))
                 raise
         for reply in replies:
             spelling = b"".join(self._text.tokenizer.token_bytes(token) for token in reply.tokens if token not in ends)

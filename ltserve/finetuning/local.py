@@ -1,12 +1,13 @@
-"""A job without a server: what `lt-tune` does between its options and its exit."""
+"""Running a job from the command line: its data, its output folder, its progress bar and its result."""
 
 import asyncio
 import re
 import shutil
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -15,71 +16,89 @@ from rich.console import Console
 
 from ltserve.engine.engine import Engine
 from ltserve.finetuning.driver import JobDriver, JobMismatch
-from ltserve.finetuning.plan import JobData, JobPlan, JobRequest
+from ltserve.finetuning.plan import BaseModelInfo, JobData, JobPlan, JobRequest
 from ltserve.finetuning.progress import NAME, Progress, Step, Validation
 from ltserve.host.files import atomic_write, own_folder, write_files
 from ltserve.host.tasks import race
 from ltserve.package.adapter import TOKENIZER_FILES, AdapterFiles
 from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS, TEMPLATE, TEXT_FILES, WEIGHTS
 from ltserve.package.templates import TEMPLATE_SOURCES
+from ltserve.spec.distributed import TuningTask
 from ltserve.spec.errors import LtserveError
-from ltserve.text.model import TextModel
+from ltserve.spec.training import MAX_RANK
+from ltserve.text.compatibility import check_adapter
+from ltserve.text.model import TemplateChoice, TextModel
 from ltserve.text.tokenizer import tokenizer_for_export
 
 SHOWN_EXAMPLES = 3
 CONFIG = "config.json"
-_LOG_LINES = 20  # for the steps, where there is no terminal to draw a bar on
+_LOG_LINES = 20  # of progress, where there is no terminal to draw a bar on
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+class Interrupted(LtserveError):
+    """A signal stopped the job at a resume point."""
+
+
 def began(folder: Path | None) -> datetime:
-    """Of the job that `folder` holds, or else now."""
+    """When the job in `folder` began, or now if there is none."""
     progress = Progress.load(folder) if folder else None
     return progress.began if progress else datetime.now()
 
 
-def read(job_request: JobRequest, text: TextModel, context: int) -> JobData:
-    data = JobData.read(job_request, text, context, threading.Event())
-    for warning, note in data.notes():
-        console.print(f"Warning: {note}" if warning else note)
-    return data
+class LocalJob:
+    """One run of `lt-tune`, whichever processes train it. Creating it reads and checks the data."""
 
+    def __init__(self, task: TuningTask, files: Mapping[str, bytes], vocab_size: int, context: int) -> None:
+        self._task, self._folder = task, Path(task.output)
+        self.start = AdapterFiles.of(task.start) if task.start else None
+        paths = Path(task.training), Path(task.validation) if task.validation else None
+        templates = self.start.templates if self.start and not task.chat_template else {}
+        self._request = JobRequest(
+            *paths, task.method, task.settings, task.seed, task.began, task.start, task.full, task.rewards, templates
+        )
+        template = TemplateChoice.read(Path(task.chat_template) if task.chat_template else None, task.template_date)
+        self.text = TextModel(files, vocab_size, template)
+        self.data = JobData.read(self._request, self.text, context, threading.Event())
+        for warning, note in self.data.notes():
+            console.print(f"Warning: {note}" if warning else note)
 
-def show_masks(data: JobData, text: TextModel) -> None:
-    for number, example in enumerate(data.training.examples[:SHOWN_EXAMPLES], 1):
-        for sequence in example:
-            print(f"Example {number}")
-            for trained, span in groupby(range(len(sequence.tokens)), set(sequence.labels).__contains__):
-                spelling = b"".join(text.tokenizer.token_bytes(sequence.tokens[i]) for i in span)
-                print(f"  {'trained' if trained else 'masked '} {spelling.decode(errors='replace')!r}")
+    def show_masks(self) -> None:
+        """Prints which tokens of the first examples are trained on."""
+        for number, example in enumerate(self.data.training.examples[:SHOWN_EXAMPLES], 1):
+            for sequence in example:
+                print(f"Example {number}")
+                for trained, span in groupby(range(len(sequence.tokens)), set(sequence.labels).__contains__):
+                    spelling = b"".join(self.text.tokenizer.token_bytes(sequence.tokens[i]) for i in span)
+                    print(f"  {'trained' if trained else 'masked '} {spelling.decode(errors='replace')!r}")
 
-
-class Interrupted(LtserveError):
-    pass
-
-
-def tune(
-    plan: JobPlan, start: Callable[[Path], JobDriver], folder: Path, *, overwrite: bool, engine: Engine | None = None
-) -> str:
-    """Returns a summary. An `engine` runs beside the job."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (lock := own_folder(folder)):
-        raise LtserveError(f"another process is training into {folder}")
-    with lock:
-        run = _open(start, folder, overwrite)
-        recipe = ", ".join(f"{name} {value}" for name, value in plan.record.settings.items())
-        console.print(f"{plan.steps} steps: {recipe}")
-        if (batch := plan.recipe.batch_size) < (lanes := plan.base_model.parallelism.dp):
-            console.print(f"Warning: a batch of {batch} leaves some of the {lanes} lanes idle; raise --batch-size")
-        asyncio.run(race(engine.run(), _train(run)) if engine else _train(run))
-        if not run.finished:
-            command = "the same command without --overwrite" if overwrite and run.progress.step else "the same command"
-            raise Interrupted(f"stopped after step {run.progress.step}; {command} resumes")
-        return _finish(run, folder)
+    def run(
+        self, base: BaseModelInfo, driver: Callable[[JobPlan, Path], JobDriver], engine: Engine | None = None
+    ) -> str:
+        """Trains, writes the result and returns a summary. `engine` is given if its workers do the training."""
+        if self.start and not self._task.allow_base_mismatch:
+            self.start.decode(base.shape.projections).check_base(base.weights_digest)
+            check_adapter(self.start, base.shape.name, base.files)
+        plan, folder = JobPlan(self._request, self.data, base, MAX_RANK), self._folder
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (lock := own_folder(folder)):
+            raise LtserveError(f"another process is training into {folder}")
+        with lock:
+            run = _open(partial(driver, plan), folder, self._task.overwrite)
+            recipe = ", ".join(f"{name} {value}" for name, value in plan.record.settings.items())
+            console.print(f"{plan.steps} steps: {recipe}")
+            if (batch := plan.recipe.batch_size) < (dp := base.parallelism.dp):
+                console.print(f"Warning: a batch of {batch} leaves some ranks of --dp {dp} idle; raise --batch-size")
+            asyncio.run(race(engine.run(), _train(run)) if engine else _train(run))
+            if not run.finished:
+                change = " without --overwrite" if self._task.overwrite and run.progress.step else ""
+                raise Interrupted(f"stopped after step {run.progress.step}; the same command{change} resumes")
+            return _finish(run, folder)
 
 
 def _open(start: Callable[[Path], JobDriver], folder: Path, overwrite: bool) -> JobDriver:
+    """Starts or resumes the job in `folder`, unless that would replace something of the user's."""
     if overwrite:
         (folder / NAME).unlink(missing_ok=True)
         for old in folder.glob("checkpoints/step-*"):
@@ -140,7 +159,7 @@ class _Display:
 
 
 def _finish(run: JobDriver, folder: Path) -> str:
-    from ltserve.finetuning.plot import plot  # matplotlib waits until the worker's memory is free
+    from ltserve.finetuning.plot import plot  # imported late, when the worker's memory is free again
 
     progress, recipe, rewarded = run.progress, run.plan.recipe, bool(run.plan.recipe.rewards)
     if recipe.full:
@@ -162,7 +181,7 @@ def _finish(run: JobDriver, folder: Path) -> str:
 
 
 def _copy_adapter(run: JobDriver, folder: Path) -> None:
-    """In place of any earlier result, and with the tokenizer, so that transformers opens the folder as it is."""
+    """Replaces any earlier result, and adds the tokenizer so that transformers opens the folder as it is."""
     files = tokenizer_for_export(run.plan.base_model.files)
     if template := run.plan.data.template:
         files[TEMPLATE] = template.encode()
@@ -173,7 +192,7 @@ def _copy_adapter(run: JobDriver, folder: Path) -> None:
 
 
 def _copy_model(checkpoint: Path, folder: Path) -> None:
-    """In place of any earlier result. The config goes first and comes last, so a folder that has one is whole."""
+    """Replaces any earlier result. The config is deleted first and written last, so a folder that has one is whole."""
     if not ((checkpoint / CONFIG).exists() and (checkpoint / WEIGHTS).exists()):
         raise LtserveError(f"the job is finished, and {checkpoint} is gone; the model in {folder} is left as it is")
     for name in *TEXT_FILES, ADAPTER, ADAPTER_WEIGHTS:

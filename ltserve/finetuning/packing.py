@@ -10,17 +10,17 @@ from collections.abc import Iterable, Iterator
 from ltserve.spec.training import Row
 from ltserve.text.dataset import Example
 
-LABEL_COST = 0.25  # the head's work on a label, beside the blocks' on a token, in a small model
+LABEL_COST = 0.25  # the cost of the head for a label, relative to the blocks' for a token, in a small model
 
 
-def packs(examples: Iterable[Example], company: int) -> Iterator[list[Row]]:
-    """Each has at most `company` tokens beside its largest example."""
+def packs(examples: Iterable[Example], extra_tokens: int) -> Iterator[list[Row]]:
+    """Cuts the examples into packs, each with at most `extra_tokens` beyond its largest example."""
     pack: list[Row] = []
     size = largest = 0
     for example in sorted(examples, key=lambda example: example[0].tokens):
         alone, joining = _rows(example, []), _rows(example, pack[-1].tokens if pack else [])
         largest, size = max(largest, tokens(alone)), size + tokens(joining)
-        if size > largest + company:
+        if size > largest + extra_tokens:
             yield pack
             pack, joining = [], alone
             size = largest = tokens(alone)
@@ -30,12 +30,12 @@ def packs(examples: Iterable[Example], company: int) -> Iterator[list[Row]]:
 
 
 def tokens(pack: list[Row]) -> int:
-    """That the model reads."""
+    """The number of tokens that the model reads in this pack."""
     return sum(row.read for row in pack)
 
 
 def shares(examples: list[Example], count: int) -> list[list[Example]]:
-    """Of nearly equal work: the dearest example first, each to the share that has least."""
+    """Splits the examples into `count` shares of nearly equal work: costliest first, each to the lightest share."""
     if count == 1:
         return [examples]
     ordered = sorted(examples, key=lambda example: example[0].tokens)
@@ -52,10 +52,10 @@ def shares(examples: list[Example], count: int) -> list[list[Example]]:
     return found
 
 
-def most_tokens(examples: Iterable[Example], company: int) -> int:
-    """No pack of these is larger."""
+def most_tokens(examples: Iterable[Example], extra_tokens: int) -> int:
+    """An upper bound on the tokens in any pack of these examples."""
     sizes = [tokens(_rows(example, [])) for example in examples]
-    return min(sum(sizes), max(sizes) + company)
+    return min(sum(sizes), max(sizes) + extra_tokens)
 
 
 def _rows(example: Example, before: list[int]) -> list[Row]:

@@ -49,7 +49,7 @@ class JobRequest:
     start: Adapter | None = None
     full: bool = False
     rewards: GrpoSettings | None = None
-    templates: Mapping[str, str] = field(default_factory=dict)  # of the adapter to start from, in place of the base's
+    templates: Mapping[str, str] = field(default_factory=dict)  # the starting adapter's, used in place of the base's
 
 
 @dataclass(frozen=True)
@@ -76,21 +76,16 @@ class JobData:
 
     @classmethod
     def read(
-        cls,
-        job_request: JobRequest,
-        text: TextModel,
-        context: int,
-        stop: threading.Event,
-        accepted: Recipe | None = None,
+        cls, request: JobRequest, text: TextModel, context: int, stop: threading.Event, accepted: Recipe | None = None
     ) -> "JobData":
-        """A job that was `accepted` earlier goes on with the examples that it had then."""
-        settings = job_request.settings
-        if settings.early_stopping_patience and not job_request.validation:
+        """Reads and checks the files. A job whose recipe was `accepted` earlier gets the examples that it had then."""
+        settings = request.settings
+        if settings.early_stopping_patience and not request.validation:
             raise LtserveError("early stopping needs a validation file")
-        labeller = text.labeller(job_request.began, context, job_request.templates)
+        labeller = text.labeller(request.began, context, request.templates)
         length = accepted.max_length if accepted else recipes.max_length(settings, context)
         lenient = DataRules(length, bool(accepted or settings.max_length), True, True)  # validation teaches nothing
-        rules = lenient if accepted else DataRules(length, lenient.cut, bool(settings.allow_empty_answers))
+        rules = lenient if accepted else DataRules(length, lenient.truncate, bool(settings.allow_empty_answers))
 
         def read(path: Path, title: str, method: Method | None, rules: DataRules) -> Dataset:
             try:
@@ -98,19 +93,17 @@ class JobData:
             except LtserveError as error:
                 raise DataError(str(error), title) from None
 
-        training = read(job_request.training, TRAINING, job_request.method, rules)
-        validation = (
-            read(job_request.validation, VALIDATION, training.method, lenient) if job_request.validation else None
-        )
+        training = read(request.training, TRAINING, request.method, rules)
+        validation = read(request.validation, VALIDATION, training.method, lenient) if request.validation else None
         return cls(training, validation, labeller.template.source if labeller.template else None)
 
     def longest(self, rewards: GrpoSettings) -> int:
-        """Of the prompts, with its sample."""
+        """The length of the longest GRPO prompt together with its sample."""
         prompts = (each for data in (self.training, self.validation) if data for (each,) in data.examples)
         return min(self.training.max_length, max(len(prompt.tokens) for prompt in prompts) + rewards.max_tokens)
 
     def notes(self) -> Iterator[tuple[bool, str]]:
-        """Each with whether it is a warning."""
+        """Messages about the data, each with whether it is a warning."""
         for title, data in (TRAINING, self.training), (VALIDATION, self.validation):
             if data:
                 yield False, f"{title.capitalize()} has {data.summary()}"
@@ -119,46 +112,39 @@ class JobData:
 
 class JobPlan:
     def __init__(
-        self,
-        job_request: JobRequest,
-        data: JobData,
-        base_model: BaseModelInfo,
-        max_rank: int,
-        recipe: Recipe | None = None,
+        self, request: JobRequest, data: JobData, base_model: BaseModelInfo, max_rank: int, recipe: Recipe | None = None
     ) -> None:
-        """A `recipe` that was settled earlier stays, whatever "auto" means by now."""
-        self.data, self.began, self.base_model, model = data, job_request.began, base_model, base_model.shape
-        start = AdapterFiles.of(job_request.start).decode(model.projections) if job_request.start else None
+        """A resumed job passes its `recipe`, which stays as it was even if "auto" now means something else."""
+        self.data, self.began, self.base_model, model = data, request.began, base_model, base_model.shape
+        start = AdapterFiles.of(request.start).decode(model.projections) if request.start else None
         training, held_out = data.training.examples, data.validation.examples if data.validation else []
         assert data.training.method
         if (rank := start.rank if start else recipe.rank if recipe else 0) > max_rank:
             raise LtserveError(f"the adapter's rank is {rank}, over the {max_rank} of --max-lora-rank")
         shape = recipes.shape(
-            job_request.settings, model.projections, start.config if start else None, max_rank, full=job_request.full
+            request.settings, model.projections, start.config if start else None, max_rank, full=request.full
         )
         targets = list((recipe or shape).target_modules or [])
         adapted = [p for p in model.projections if (p.name in start.factors if start else is_named(p, targets))]
         self.recipe: Recipe = recipe or recipes.resolve(
-            job_request.settings,
+            request.settings,
             data.training.method,
-            job_request.seed,
+            request.seed,
             shape,
             examples=len(training),
             width=model.width,
             length=data.training.max_length,
-            balance=recipes.balance(
-                job_request.settings, model.projections if job_request.full else adapted, base_model.files
-            ),
-            full=job_request.full,
-            rewards=job_request.rewards,
+            balance=recipes.balance(request.settings, model.projections if request.full else adapted, base_model.files),
+            full=request.full,
+            rewards=request.rewards,
         )
         self._per_epoch = math.ceil(len(training) / self.recipe.batch_size)
         self.steps = self.recipe.n_epochs * self._per_epoch
-        self._company = pack_extra_tokens(model, base_model.parallelism, job_request.full)
-        most = max(packing.most_tokens(examples, self._company) for examples in (training, held_out) if examples)
-        if job_request.rewards:
-            most = self._company + data.longest(job_request.rewards)
-        self.begin = BeginJob(self.recipe, job_request.start, None, most, job_request.settings.gradient_checkpointing)
+        self._extra_tokens = pack_extra_tokens(model, base_model.parallelism, request.full)
+        most = max(packing.most_tokens(examples, self._extra_tokens) for examples in (training, held_out) if examples)
+        if request.rewards:
+            most = self._extra_tokens + data.longest(request.rewards)
+        self.begin = BeginJob(self.recipe, request.start, None, most, request.settings.gradient_checkpointing)
         self.job = JobSize.of(
             self.begin, start.size if start else adapter_floats(adapted, self.recipe.rank), base_model.parallelism
         )
@@ -167,23 +153,23 @@ class JobPlan:
             base_digest=base_model.weights_digest,
             data_sha256=data.training.sha256,
             validation_sha256=data.validation.sha256 if data.validation else None,
-            started_from=job_request.start.digest if job_request.start else None,
+            started_from=request.start.digest if request.start else None,
             settings=_described(self.recipe) | {"quant": model.quant, "kv_dtype": model.kv_dtype},
             steps=self.steps,
         )
-        # The tokens too, since another template or tokenizer makes other examples of the same file.
+        # The identity covers the tokens, since another template or tokenizer makes other examples of the same file.
         tokens = hashlib.sha256()
         for sequence in (sequence for example in training + held_out for sequence in example):
             tokens.update(b"%d %d " % (len(sequence.tokens), len(sequence.labels)))
             tokens.update(sequence.tokens + sequence.labels)
         # Stored progress knows an automatic max_length by this value. The tokens tell whether anything was cut.
-        length = job_request.settings.max_length or min(self.recipe.max_length, 4096)
+        length = request.settings.max_length or min(self.recipe.max_length, 4096)
         settings = self.record.settings | {"max_length": length}
         settled = msgspec.structs.replace(self.record, base_name="", settings=settings)
         self.identity = digest(msgspec.json.encode(settled), tokens.digest(), base_model.calibration or "")
 
     def chosen(self, step: int) -> list[int]:
-        """The examples of `step`, from 1."""
+        """The indices of the examples in `step`, which counts from 1."""
         (epoch, index), size = divmod(step - 1, self._per_epoch), self.recipe.batch_size
         return _shuffled(len(self.data.training.examples), self.recipe.seed, epoch)[index * size : (index + 1) * size]
 
@@ -191,21 +177,22 @@ class JobPlan:
         return [self.data.training.examples[i] for i in self.chosen(step)]
 
     def packs(self, examples: list[Example]) -> Iterator[list[Row]]:
-        """One for each lane in turn. A lane that has run out gets empty ones."""
-        lanes = (
-            packing.packs(share, self._company) for share in packing.shares(examples, self.base_model.parallelism.dp)
+        """Yields a pack for each data-parallel rank in turn. A rank that has run out gets empty ones."""
+        ranks = (
+            packing.packs(share, self._extra_tokens)
+            for share in packing.shares(examples, self.base_model.parallelism.dp)
         )
-        return chain.from_iterable(zip_longest(*lanes, fillvalue=list[Row]()))
+        return chain.from_iterable(zip_longest(*ranks, fillvalue=list[Row]()))
 
     def units(self, examples: list[Example]) -> int:
-        """What a loss is averaged over: all the labels, however they fall into examples and packs, or the pairs."""
+        """The count that a loss is averaged over: the labels, or in DPO the pairs."""
         if self.recipe.method == "dpo":
             return len(examples)
         return sum(len(sequence.labels) for example in examples for sequence in example)
 
 
 def _described(recipe: Recipe) -> dict[str, object]:
-    """Without what does not apply to it."""
+    """The recipe as an adapter's record shows it, without the settings that do not apply."""
     unused = recipes.ADAPTER_SETTINGS if recipe.full else ("full",)
     settings = msgspec.to_builtins(msgspec.convert(msgspec.to_builtins(recipe), Recipe))  # as if stored: 0 is 0.0
     rewards = settings.pop("rewards") or {}
@@ -214,5 +201,5 @@ def _described(recipe: Recipe) -> dict[str, object]:
 
 @lru_cache(1)
 def _shuffled(count: int, seed: int, epoch: int) -> list[int]:
-    """By a hash, which no library's next version can change under a job that is being resumed."""
+    """Shuffles by a hash, which no library upgrade can change under a job that is being resumed."""
     return sorted(range(count), key=lambda i: hashlib.sha256(b"%d %d %d" % (seed, epoch, i)).digest())

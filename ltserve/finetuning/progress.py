@@ -13,7 +13,7 @@ from ltserve.host.files import atomic_write
 from ltserve.spec.errors import LtserveError
 
 FORMAT = 1
-"""Of this file, and of the state file that goes with it."""
+"""The format version of this file, and of the state file that goes with it."""
 
 NAME = "progress.json"
 
@@ -36,7 +36,7 @@ class Validation(Struct, frozen=True):
 
 
 class Progress(Struct):
-    identity: str  # of the plan
+    identity: str  # the plan's digest
     began: datetime  # what the chat template sees as today
     steps: list[Step] = []
     validations: list[Validation] = []

@@ -19,7 +19,7 @@ ENOUGH_STEPS = 128  # below this, a job gets smaller batches and then more epoch
 MAX_CHECKPOINTS = 1000
 MAX_STEPS = 1_000_000
 
-# Peaks at a batch of 8, for a model 1,024 wide. DPO's loss has no floor to stop it from wrecking the model's language.
+# Peak rates for a batch of 8 and a hidden size of 1,024. DPO's are low, as its loss can wreck the model's language.
 _LEARNING_RATES = {
     ("adamw", "supervised"): 8e-4,
     ("adamw", "dpo"): 1.5e-4,
@@ -28,7 +28,7 @@ _LEARNING_RATES = {
     ("sgd", "dpo"): 0.05,
     ("sgd", "grpo"): 0.05,
 }
-_FULL_SHARE = 1 / 16  # of an adapter's rate, when every weight moves
+_FULL_SHARE = 1 / 16  # full fine-tuning's rate, relative to an adapter's
 ADAPTER_SETTINGS = "rank", "alpha", "dropout", "target_modules"
 
 
@@ -100,7 +100,7 @@ def resolve(
     batch = max(1, min(examples // 64, max(8, math.isqrt(examples) // 8), 64))
     batch = settings.batch_size or (min(examples, 8) if rewards else batch)
     if rewards and rewards.updates > batch:
-        raise LtserveError(f"--updates {rewards.updates} cannot share out a batch of {batch} prompts")
+        raise LtserveError(f"--updates {rewards.updates} is more than the {batch} prompts in a batch")
     per_epoch = math.ceil(examples / batch)
     epochs = settings.n_epochs or min(10, math.ceil(ENOUGH_STEPS / per_epoch))
     if (steps := epochs * per_epoch) > MAX_STEPS:
@@ -139,7 +139,7 @@ def resolve(
 
 
 def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
-    """For `step` from 1 to `steps`. Neither the first nor the last is wasted on a rate of zero."""
+    """The rate of `step`, from 1 to `steps`. Neither the first nor the last is wasted on a rate of zero."""
     peak, warmup = recipe.learning_rate * recipe.learning_rate_multiplier, recipe.warmup_steps
     if step <= warmup:
         return peak * step / (warmup + 1)

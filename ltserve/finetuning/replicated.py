@@ -1,4 +1,4 @@
-"""A job that several replicas run together. Those present share out each step's examples, so that the result is the
+"""The driver of a fault-tolerant replica. The replicas in the quorum split each step's examples, so the result is the
 same, but for rounding, however they come and go.
 """
 
@@ -20,18 +20,18 @@ class ReplicatedDriver(JobDriver):
         ours, base_model, before = self.progress, self.plan.base_model, self._quorum
         identity = digest(
             self.plan.identity, repr((base_model.shape.layout, base_model.parallelism))
-        )  # ranks sum with their like
+        )  # layouts must match too
         self._quorum = await self._trainers.train(JoinQuorum(identity, ours.step, msgspec.json.encode(ours)))
         if self._quorum.progress:
             theirs = msgspec.json.decode(self._quorum.progress, type=Progress)
-            ours.steps, ours.validations = theirs.steps, theirs.validations  # the checkpoints are in their folder
+            ours.steps, ours.validations = theirs.steps, theirs.validations  # the checkpoints stay in the peer's folder
             await listener.note(f"Healed from a peer, after step {ours.step}")
         if self._quorum.size != before.size:
             await listener.note(f"Replicas after step {ours.step}: {self._quorum.size}")
 
     async def _learn(self, examples: list[Example], weight: float, update: OptimizerStep) -> TrainResult | None:
-        share = packing.shares(examples, self._quorum.size)[self._quorum.place]
+        share = packing.shares(examples, self._quorum.size)[self._quorum.replica_rank]
         packs = list(self.plan.packs(share)) or [[] for _ in range(self.plan.base_model.parallelism.dp)]
-        fed = await self._feed(packs, weight, update.step, first=self._quorum.place << 32)
-        done: TrainResult | None = await self._trainers.train(Commit(update, fed.loss, fed.right))
+        result = await self._forward_backward(packs, weight, update.step, first=self._quorum.replica_rank << 32)
+        done: TrainResult | None = await self._trainers.train(Commit(update, result.loss, result.right))
         return done

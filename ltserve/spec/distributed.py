@@ -1,4 +1,4 @@
-"""A job that `lt-tune` spreads over ranks of torch.distributed. Rank 0 leads, and tells the others each order."""
+"""A job on ranks of torch.distributed. Rank 0 drives it, and broadcasts each command to the others."""
 
 from datetime import datetime
 
@@ -8,10 +8,12 @@ from ltserve.spec.layout import DataParallelism
 from ltserve.spec.memory import MeasureMemory
 from ltserve.spec.options import BuildSpec, EngineOptions
 from ltserve.spec.request import Adapter
-from ltserve.spec.training import Method, OptimizerStep, Settings, TrainCommand
+from ltserve.spec.training import GrpoSettings, Method, OptimizerStep, Settings, TrainCommand
 
 
 class TuningTask(Struct, frozen=True, tag=True):
+    """What `lt-tune` was asked to train."""
+
     training: str
     validation: str | None
     method: Method | None
@@ -24,10 +26,12 @@ class TuningTask(Struct, frozen=True, tag=True):
     template_date: str | None
     output: str
     overwrite: bool
+    full: bool
+    rewards: GrpoSettings | None
 
 
 class MemoryProbe(Struct, frozen=True, tag=True):
-    """A few steps on made-up examples, to measure the memory."""
+    """Run a few steps on synthetic examples, to measure their memory."""
 
     tokens: int  # in the longest example
     rank: int
@@ -47,17 +51,19 @@ class FileRendezvous(Struct, frozen=True):
 
 
 class RankJob(Struct, frozen=True):
+    """What a training rank is started with."""
+
     spec: BuildSpec
     task: TuningTask | MemoryProbe
     parallelism: DataParallelism
     full: bool
-    options: EngineOptions  # of which ranks use the threads, the memory and the precision
+    options: EngineOptions  # ranks read only the threads, the memory and the precision
     replication: Replication | None = None
     rendezvous: FileRendezvous | None = None
 
 
 class JoinQuorum(Struct, frozen=True, array_like=True, tag=True):
-    """Find the replicas that share the next step. Those that are behind take the state of one that is not."""
+    """Find the replicas that share the next step. One that is behind copies the state of one that is up to date."""
 
     identity: str
     step: int  # the last one done
@@ -65,17 +71,17 @@ class JoinQuorum(Struct, frozen=True, array_like=True, tag=True):
 
 
 class Commit(Struct, frozen=True, array_like=True, tag=True):
-    """Sum the gradient over those replicas, and apply it unless one was lost meanwhile."""
+    """Sum the gradient over the quorum, and apply it unless a replica has failed meanwhile."""
 
     update: OptimizerStep
     loss: float
     right: int
 
 
-RankOrder = TrainCommand | JoinQuorum | Commit | MeasureMemory
+RankCommand = TrainCommand | JoinQuorum | Commit | MeasureMemory
 
 
 class Quorum(Struct, frozen=True):
-    place: int  # ours
+    replica_rank: int
     size: int
-    progress: bytes | None  # a peer's, if this replica has just taken its state
+    progress: bytes | None  # a peer's progress, if this replica has just copied its state

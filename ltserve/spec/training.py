@@ -1,6 +1,6 @@
-"""What a fine-tuning job is asked, and what the front process and the worker's trainer say to each other.
+"""A fine-tuning job's settings, and the commands and results that pass between its driver and its trainers.
 
-The front process owns the data, its order and the schedule. The worker has one order at a time, and answers each.
+The driver owns the data, its order and the schedule. A trainer executes one command at a time, and answers each.
 """
 
 from typing import Annotated, Literal
@@ -18,7 +18,7 @@ MAX_RANK = 512
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
-    """As the user gave them. None is "auto"."""
+    """Hyperparameters as the user gave them. None means "auto"."""
 
     n_epochs: Annotated[int, Meta(ge=1, le=50)] | None = None
     batch_size: Annotated[int, Meta(ge=1, le=256)] | None = None
@@ -45,12 +45,10 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class GrpoSettings(Struct, frozen=True):
-    """GRPO's settings."""
-
-    function: str  # a digest of its file, and its name
+    function: str  # the reward function's name, and a digest of its file
     samples: int  # for each prompt
-    max_tokens: int  # in each
-    updates: int  # that share out a step's samples
+    max_tokens: int  # in each sample
+    updates: int  # optimizer updates for each batch of samples
     clip: float
 
 
@@ -87,12 +85,12 @@ class Row(Struct, frozen=True, array_like=True):
     tokens: list[int]
     labels: list[int]  # the positions whose tokens are trained on
     shared: int  # tokens that the row before it has read already
-    advantage: float = 0  # these two are GRPO's
+    advantage: float = 0  # this and `sampled` are for GRPO
     sampled: list[float] = []  # each label's log-probability when it was drawn
 
     @property
     def read(self) -> int:
-        """Tokens that it adds to a pass."""
+        """The number of tokens that this row adds to a pass."""
         return len(self.tokens) - 1 - self.shared
 
 
@@ -101,7 +99,7 @@ class BeginJob(Struct, frozen=True, array_like=True, tag=True):
     start: Adapter | None  # also DPO's reference
     state: str | None  # a file that SaveState wrote
     tokens: int  # in the largest pack
-    recompute: bool | None  # activations; None as far as memory demands
+    recompute: bool | None  # whether to recompute activations; None means as far as memory demands
     memory: int = 0  # for each rank
 
 
@@ -109,8 +107,8 @@ class ForwardBackward(Struct, frozen=True, array_like=True, tag=True):
     """Add `weight` times the gradient of the rows' summed loss. In DPO, rows come in pairs, the preferred first."""
 
     packs: list[list[Row]]  # several keep a pipeline's stages busy
-    weight: float | None  # None only measures
-    # Its step, and the first pack's turn in that. With the seed, they decide the dropout.
+    weight: float | None  # None runs only the forward pass
+    # The step, and the index of the first pack in it. With the seed, they decide the dropout masks.
     place: tuple[int, int] = (0, 0)
     tokens: int = 0  # in the largest pack of any rank that must recompute the same blocks as this one
 
@@ -125,7 +123,7 @@ class SaveState(Struct, frozen=True, array_like=True, tag=True):
 
 
 class SaveResult(Struct, frozen=True, array_like=True, tag=True):
-    """An adapter, or a whole checkpoint."""
+    """Write the adapter, or the whole checkpoint after full fine-tuning."""
 
     folder: str
     record: str  # JSON
@@ -139,11 +137,11 @@ TrainCommand = BeginJob | ForwardBackward | OptimizerStep | SaveState | SaveResu
 
 
 class TrainResult(Struct, frozen=True, array_like=True, tag=True):
-    fault: str | None = None  # the job cannot go on
+    fault: str | None = None  # why the job cannot go on
     orphaned: bool = False  # this worker never began the job: it has replaced the one that did
     loss: float = 0  # summed
     right: int = 0  # labels that were the likeliest token, or pairs whose preferred answer was the likelier
     gradient_norm: float = 0  # before clipping
     note: str = ""  # for the user
-    needs: int = 0  # bytes for each rank, if the fault is that `BeginJob` gave too few
+    needs: int = 0  # the bytes needed on each rank, if `BeginJob` granted too few
     drift: float = 0  # in GRPO, how far any label's importance ratio is from one

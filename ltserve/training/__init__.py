@@ -1,1 +1,1 @@
-"""The worker's trainer: the model's own modules, run eagerly on the weights that serve."""
+"""A training step: the model's own modules run eagerly, with losses, gradients and optimizers."""

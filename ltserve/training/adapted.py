@@ -1,4 +1,4 @@
-"""The products of a pass that trains an adapter."""
+"""The matmuls of a training pass with a LoRA adapter, forward and backward."""
 
 import sys
 import zlib
@@ -18,7 +18,7 @@ from ltserve.training.base import LoadedModel
 from ltserve.training.batch import SLICE_FLOPS, PackedBatch, joined
 from ltserve.training.factors import TrainedFactors
 
-# In a product's slice: enough to repay reading the weights, few enough to stay in cache.
+# Rows in a slice of a matmul: enough to repay reading the weights, and few enough to stay in cache.
 LEAST_ROWS, MOST_ROWS = 64, 384
 
 
@@ -41,26 +41,26 @@ class AdaptedBatch(PackedBatch):
         self._adapted: list[int] = self.slots.listed[0, :, 1].tolist()
 
     def multiply(self, layer: Linear, x: Tensor) -> Tensor:
-        out: Tensor = _LoraMatmul.apply(x.contiguous(), self._asking_for(layer), self, layer, self._share(layer))  # type: ignore[no-untyped-call]
+        out: Tensor = _LoraMatmul.apply(x.contiguous(), self._anchor_for(layer), self, layer, self._share(layer))  # type: ignore[no-untyped-call]
         return out
 
     def expert_matmul(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
-        out: Tensor = _ExpertMatmul.apply(x.contiguous(), self._asking_for(layer), self, layer, chosen)  # type: ignore[no-untyped-call]
+        out: Tensor = _ExpertMatmul.apply(x.contiguous(), self._anchor_for(layer), self, layer, chosen)  # type: ignore[no-untyped-call]
         return out
 
     def balancing(self, router: Linear) -> float:
-        return 0 if self._asking_for(router) is None else self._balance
+        return 0 if self._anchor_for(router) is None else self._balance
 
-    def _asking_for(self, layer: Linear | ExpertLinear) -> Tensor | None:
-        return self._asking if any(self._adapted[i] for i in layer.projections) else None
+    def _anchor_for(self, layer: Linear | ExpertLinear) -> Tensor | None:
+        return self._grad_anchor if any(self._adapted[i] for i in layer.projections) else None
 
     def _share(self, layer: Linear) -> int:
-        """Under sequence parallelism a layer takes each rank's tokens in turn, and they need masks of their own."""
+        """Which rank's tokens this call has. Under sequence parallelism, each rank's need their own dropout mask."""
         self._calls[layer] += 1
         return (self._calls[layer] - 1) % (len(self.positions) // self.carried)
 
     def mask(self, layer: Linear, x: Tensor, share: int) -> Tensor:
-        """Dropout's. It is drawn again whenever it is needed, and one serves all the projections of a layer."""
+        """The dropout mask. It is redrawn for the backward pass, and all the projections of a layer share it."""
         part = layer.weight.spec.parts[0]  # drawn for the whole layer, so that a layout does not change it
         random = torch.Generator(x.device).manual_seed((self._seed + zlib.crc32(part.name.encode(), share)) % 2**63)
         drawn = torch.rand(len(x), part.shape[1], generator=random, device=x.device)[:, slice(*part.columns or (None,))]
@@ -69,14 +69,14 @@ class AdaptedBatch(PackedBatch):
 
 class _LoraMatmul(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, asking: Tensor | None, batch: AdaptedBatch, layer: Linear, share: int) -> Tensor:
-        adapted = asking is not None
-        thinned = x * batch.mask(layer, x, share) if adapted and batch.dropout else x
-        ctx.save_for_backward(thinned if adapted else None)
+    def forward(ctx: Any, x: Tensor, anchor: Tensor | None, batch: AdaptedBatch, layer: Linear, share: int) -> Tensor:
+        adapted = anchor is not None
+        dropped = x * batch.mask(layer, x, share) if adapted and batch.dropout else x
+        ctx.save_for_backward(dropped if adapted else None)
         ctx.batch, ctx.layer, ctx.share = batch, layer, share
         pieces = [
-            layer.product(x[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None, thinned[rows])
-            for rows in batch.slices(len(x), _product_rows(layer))
+            layer.product(x[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None, dropped[rows])
+            for rows in batch.slices(len(x), _matmul_rows(layer))
         ]
         return joined(pieces)
 
@@ -84,28 +84,28 @@ class _LoraMatmul(Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         batch, layer, (x,) = ctx.batch, ctx.layer, ctx.saved_tensors
         wanted, d_out = ctx.needs_input_grad[0], d_out.contiguous()
-        d_thinned = torch.zeros_like(x) if wanted and x is not None and batch.dropout else None
+        d_dropped = torch.zeros_like(x) if wanted and x is not None and batch.dropout else None
         adapters = ops.Adapters(batch.chosen, batch.slots.factors, batch.slots.listed)
         weight, pieces = layer.weight, []
-        for rows in batch.slices(len(d_out), _product_rows(layer)):
+        for rows in batch.slices(len(d_out), _matmul_rows(layer)):
             d_x = None
             if wanted:
                 pieces.append(d_x := ops.linear_backward(d_out[rows], weight.data, weight.spec.format, layer.inputs))
             if x is not None:
-                d_x = d_x if d_thinned is None else d_thinned[rows]
+                d_x = d_x if d_dropped is None else d_dropped[rows]
                 ops.lora_backward(d_out[rows], x[rows], adapters, layer.projections, batch.gradient, d_x)
         d_x = joined(pieces) if wanted else None
-        if d_x is not None and d_thinned is not None:
-            d_x.addcmul_(d_thinned, batch.mask(layer, x, ctx.share))
+        if d_x is not None and d_dropped is not None:
+            d_x.addcmul_(d_dropped, batch.mask(layer, x, ctx.share))
         return d_x, None, None, None, None
 
 
 class _ExpertMatmul(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, asking: Tensor | None, batch: AdaptedBatch, layer: ExpertLinear, chosen: Tensor
+        ctx: Any, x: Tensor, anchor: Tensor | None, batch: AdaptedBatch, layer: ExpertLinear, chosen: Tensor
     ) -> Tensor:
-        adapted = asking is not None
+        adapted = anchor is not None
         ctx.save_for_backward(x if adapted else None, chosen)
         ctx.batch, ctx.layer, ctx.width = batch, layer, x.shape[1]
         pieces = [
@@ -130,12 +130,12 @@ class _ExpertMatmul(Function):
         return joined(pieces) if pieces else None, None, None, None, None
 
 
-def _product_rows(layer: Linear | ExpertLinear) -> int:
+def _matmul_rows(layer: Linear | ExpertLinear) -> int:
     if device.current().gpu:
         return sys.maxsize
     return min(MOST_ROWS, max(LEAST_ROWS, int(SLICE_FLOPS / (2 * layer.work))))
 
 
 def _expert_rows(layer: ExpertLinear) -> int:
-    """Each expert needs rows enough to repay reading it, even if the slice then takes longer."""
-    return max(_product_rows(layer), LEAST_ROWS // 2 * layer.spread)
+    """Rows in a slice: each expert needs enough to repay reading its weights, even if the slice takes longer."""
+    return max(_matmul_rows(layer), LEAST_ROWS // 2 * layer.spread)

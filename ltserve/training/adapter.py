@@ -1,4 +1,4 @@
-"""A LoRA adapter as the subject of a job."""
+"""Training a LoRA adapter: its starting point, its optimizer state and its files."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -20,36 +20,38 @@ from ltserve.spec.training import BeginJob, OptimizerStep, Row, SaveResult
 from ltserve.training.adapted import AdaptedBatch
 from ltserve.training.base import LoadedModel
 from ltserve.training.factors import BASE, REFERENCE, TRAINED, TrainedFactors
-from ltserve.training.optimizer import Optimizer
+from ltserve.training.optimizer import FlatOptimizer
 from ltserve.training.pipeline import ThreadSharing
 
 
 class TrainedAdapter:
-    def __init__(self, base: LoadedModel, order: BeginJob, turns: ThreadSharing, lent: LoraSlots | None = None) -> None:
-        self._base, self._recipe, self._turns = base, order.recipe, turns
-        self._start = turns.aside(lambda: self._starting_point(order))
+    def __init__(
+        self, base: LoadedModel, command: BeginJob, sharing: ThreadSharing, lent: LoraSlots | None = None
+    ) -> None:
+        self._base, self._recipe, self._sharing = base, command.recipe, sharing
+        self._start = sharing.aside(lambda: self._starting_point(command))
         self.size, self.own = self._start.size, size_of(part_for(base.model.projections, self._start.factors))
-        self._reference = REFERENCE if order.start and order.recipe.method == "dpo" else BASE
+        self._reference = REFERENCE if command.start and command.recipe.method == "dpo" else BASE
         self._sharded = base.grid if base.parallelism.shard else None
         own = shares.of_units(self.size, *(self._sharded.copy, base.parallelism.copies) if self._sharded else (0, 1))
         self._ours = slice(own.start, own.stop)
-        self.factors, self._optimizer = turns.aside(lambda: self._restore(order.state, lent))
-        self._start = Lora(self._start.config, self._trained())  # which on a CPU frees the first copy
+        self.factors, self._optimizer = sharing.aside(lambda: self._restore(command.state, lent))
+        self._start = Lora(self._start.config, self._trained())  # on a CPU this frees the first copy
         self.held: Bytes = {**self.factors.held, "optimizer": self._optimizer.held}
 
     def batch(self, rows: list[Row], balance: float, seed: int | None, *, reference: bool = False) -> AdaptedBatch:
         slot, dropout = self._reference if reference else TRAINED, 0 if seed is None else self._recipe.dropout
-        return AdaptedBatch(self._base, rows, self._turns.pause, balance, self.factors, slot, dropout, seed or 0)
+        return AdaptedBatch(self._base, rows, self._sharing.pause, balance, self.factors, slot, dropout, seed or 0)
 
     def collect(self) -> list[Tensor]:
         if self._base.mesh.world.size > 1:
-            self._turns.aside(self.factors.collect)
+            self._sharing.aside(self.factors.collect)
         if grid := self._base.grid:
             add_up(self.factors.gradient, grid.data)
         return [self.factors.gradient]
 
-    def step(self, order: OptimizerStep) -> float:
-        norm = self._optimizer.step(order.step, order.learning_rate)
+    def step(self, command: OptimizerStep) -> float:
+        norm = self._optimizer.step(command)
         self.publish()
         return norm
 
@@ -70,22 +72,22 @@ class TrainedAdapter:
 
         self._write(write)
 
-    def save(self, order: SaveResult) -> None:
+    def save(self, command: SaveResult) -> None:
         config = replace(self._start.config, lora_dropout=self._recipe.dropout)
-        record = msgspec.json.decode(order.record, type=TrainingRecord)
-        self._write(lambda: AdapterFiles.encode(Lora(config, self._trained(), record)).write(Path(order.folder)))
+        record = msgspec.json.decode(command.record, type=TrainingRecord)
+        self._write(lambda: AdapterFiles.encode(Lora(config, self._trained(), record)).write(Path(command.folder)))
 
-    def _starting_point(self, order: BeginJob) -> Lora:
-        recipe, projections = order.recipe, self._base.projections
-        if order.start:
-            return AdapterFiles.of(order.start).decode(projections)
+    def _starting_point(self, command: BeginJob) -> Lora:
+        recipe, projections = command.recipe, self._base.projections
+        if command.start:
+            return AdapterFiles.of(command.start).decode(projections)
         alpha = int(recipe.alpha) if recipe.alpha % 1 == 0 else recipe.alpha  # PEFT declares it an integer
         config = LoraConfig.of(recipe.target_modules, projections, recipe.rank, alpha)
         return Lora.fresh(config, projections, recipe.seed)
 
-    def _restore(self, path: str | None, lent: LoraSlots | None) -> tuple[TrainedFactors, Optimizer]:
+    def _restore(self, path: str | None, lent: LoraSlots | None) -> tuple[TrainedFactors, FlatOptimizer]:
         factors = TrainedFactors(self._base, self._start.factors, lent, with_reference=self._reference == REFERENCE)
-        optimizer = Optimizer(factors.parameters, factors.gradient, self._recipe, self._turns.pause, self._ours)
+        optimizer = FlatOptimizer(factors.parameters, factors.gradient, self._recipe, self._sharing.pause, self._ours)
         if path:
             try:
                 with safetensors.safe_open(path, "pt") as saved:
@@ -108,5 +110,5 @@ class TrainedAdapter:
         return add_up(whole, self._sharded.data)
 
     def _write(self, write: Callable[[], None]) -> None:
-        """Rank 0 does, as it shares the front process's host."""
-        self._turns.aside(write if (self._base.grid or self._base.mesh).rank == 0 else lambda: None)
+        """Only rank 0 writes, since it shares the front process's host."""
+        self._sharing.aside(write if (self._base.grid or self._base.mesh).rank == 0 else lambda: None)

@@ -10,16 +10,16 @@ from ltserve.spec.layout import DataParallelism
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """What is being tuned."""
+    """The base model of a job, as one rank holds it."""
 
     model: LanguageModel  # this rank's part
-    projections: Sequence[Projection]  # of the whole
+    projections: Sequence[Projection]  # of the whole model
     vocab_size: int
     width: int
-    carried: int = 0  # the width of what the stage before sends
+    carried: int = 0  # the width of the activations that the previous pipeline stage sends
     mesh: Mesh = field(default_factory=Mesh)
     grid: Grid | None = None  # a server's worker has none
-    sequence_parallel: bool = False  # between their split layers, a stage's ranks each have a share of the tokens
+    sequence_parallel: bool = False  # between parallel layers, each rank of a stage has a share of the tokens
 
     @property
     def parallelism(self) -> DataParallelism:

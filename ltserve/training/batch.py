@@ -1,6 +1,6 @@
-"""A training pass's attention, and its tokens' way among the ranks. The products depend on what is being trained.
+"""The batch of a training pass: its attention and its collectives. Subclasses add the matmuls.
 
-Long work runs in slices, with a pause for serving before each. A GPU takes it whole: it is as quick as a CPU's slice.
+On a CPU, long operations run in slices, with a pause for serving before each. A GPU runs them whole in as little time.
 """
 
 import sys
@@ -33,15 +33,15 @@ class PackedBatch(Batch):
         if self.ring:
             self.pack = self.pack.part(parallel.zigzag(len(self.pack.ids), self.ring.rank(), cp))
         self.positions, self.pause = self.pack.positions, pause
-        self.carried = len(self.positions) // shares  # tokens that this rank has between two blocks
+        self.carried = len(self.positions) // shares  # this rank's tokens between two blocks
         self._head, self._balance = base.model.head, balance / cp
-        # Autograd calls a backward only if an input asks for a gradient, and the weights' are kept outside it.
-        self._asking = torch.empty(0, requires_grad=True)
+        # Autograd runs a backward only if an input requires a gradient, and the weights' gradients are kept outside it.
+        self._grad_anchor = torch.empty(0, requires_grad=True)
 
     def project(self, layer: Linear, x: Tensor) -> Tensor:
         if not (self._stage and layer.split):
             return super().project(layer, x)
-        if layer is self._head:  # which reads what `gathered` gave, and that sums the ranks' gradients
+        if layer is self._head:  # its input comes from `gathered`, whose backward sums the ranks' gradients
             return self.multiply(layer, x)
         exchange = parallel.all_gather if layer.split == "outputs" else parallel.reduce_scatter
         return exchange(x, self._stage, product=partial(self.multiply, layer))
@@ -50,7 +50,7 @@ class PackedBatch(Batch):
         return parallel.reduce_scatter(x, self._stage) if self._stage else super().summed(x, tag)
 
     def gathered(self, x: Tensor) -> Tensor:
-        """All the tokens, from the ones that this rank has carried."""
+        """Under sequence parallelism, gathers all the tokens from the ranks' shares."""
         return parallel.all_gather(x, self._stage) if self._stage else x
 
     def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class PackedBatch(Batch):
         return heads.flatten(1)
 
     def slices(self, count: int, size: int) -> Iterator[slice]:
-        """Of nearly equal lengths, none over `size`."""
+        """Cuts `count` rows into nearly equal slices of at most `size`, and pauses for serving before each."""
         pieces = -(-count // size)
         for i in range(pieces):
             self.pause()
@@ -72,7 +72,7 @@ class PackedBatch(Batch):
 
 
 class _Attention(Function):
-    """The serving kernel, on pages that last for this call. So the trainer sees keys and values as the server does."""
+    """Runs the serving kernel on temporary pages, so that the trainer sees keys and values as the server does."""
 
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, batch: PackedBatch, layer: Attention) -> Tensor:
@@ -83,7 +83,7 @@ class _Attention(Function):
         repeated = qkv.index_select(0, paging.tokens) if repeats else qkv
         pieces = [
             ops.attention(repeated[at], pages, paging.positions[at], paging.rows[at], paging.tables, *layer.form)
-            for at in batch.slices(len(repeated), _query_rows(layer, longest, products=2))
+            for at in batch.slices(len(repeated), _query_rows(layer, longest, matmuls=2))
         ]
         out = joined(pieces).index_select(0, paging.firsts) if repeats else joined(pieces)
         ctx.save_for_backward(qkv, out if device.current().gpu else None)
@@ -97,14 +97,14 @@ class _Attention(Function):
             return ops.tree_attention_backward(qkv, out, d_out, *tree, layer.form, layer.kv_dtype), None, None
         d_qkv = torch.zeros_like(qkv)
         for path, first in batch.pack.paths:
-            for at in batch.slices(len(path) - first, _query_rows(layer, len(path), products=5)):
+            for at in batch.slices(len(path) - first, _query_rows(layer, len(path), matmuls=5)):
                 queries = range(first + at.start, first + at.stop)
                 ops.attention_backward(qkv, d_out, path, queries, layer.form, layer.kv_dtype, d_qkv)
         return d_qkv, None, None
 
 
-def _query_rows(layer: Attention, length: int, products: int) -> int:
-    return sys.maxsize if device.current().gpu else max(8, int(SLICE_FLOPS / (2 * products * length * layer.work)))
+def _query_rows(layer: Attention, length: int, matmuls: int) -> int:
+    return sys.maxsize if device.current().gpu else max(8, int(SLICE_FLOPS / (2 * matmuls * length * layer.work)))
 
 
 def joined(pieces: list[Tensor]) -> Tensor:

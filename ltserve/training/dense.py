@@ -1,7 +1,7 @@
-"""The products of a pass that trains every weight.
+"""The matmuls of a training pass in full fine-tuning, forward and backward.
 
 Matrices are read in the model's 16-bit format, bf16 or f16. Their gradients are summed in float32, in place: through
-autograd each pass's would be rounded to the matrix's own type.
+autograd each pass's gradient would be rounded to the matrix's own type.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from ltserve.training.batch import PackedBatch, joined
 
 
 def parts_of(weight: Weight) -> nn.ParameterList:
-    """A matrix's parameters, one for each part. FSDP swaps what the list holds, so they are read at each use."""
+    """The parameters of a fused matrix's parts. FSDP swaps what the list holds, so read it at each use."""
     parts = weight.get_submodule("parts")
     assert isinstance(parts, nn.ParameterList)
     return parts
@@ -33,7 +33,7 @@ def gradient_of(matrix: Tensor) -> Tensor:
 
 class DenseBatch(PackedBatch):
     def multiply(self, layer: Linear, x: Tensor) -> Tensor:
-        out = self._product(x, layer.weight, range(len(layer.weight.spec.parts)))
+        out = self._dense(x, layer.weight, range(len(layer.weight.spec.parts)))
         return out if layer.bias is None else out + layer.bias.data
 
     def expert_matmul(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
@@ -42,24 +42,24 @@ class DenseBatch(PackedBatch):
         ours, each = order[bounds[0] : bounds[-1]], len(layer.weight.spec.parts) // len(layer.held)
         inputs = x.reshape(-1, layer.inputs)
         runs = inputs.index_select(0, ours // (len(order) // len(inputs))).split(bounds.diff().tolist())
-        outputs = [self._product(run, layer.weight, range(i * each, (i + 1) * each)) for i, run in enumerate(runs)]
+        outputs = [self._dense(run, layer.weight, range(i * each, (i + 1) * each)) for i, run in enumerate(runs)]
         return x.new_zeros(len(order), layer.outputs).index_copy(0, ours, joined(outputs)).view(len(x), -1)
 
     def look_up(self, layer: Embedding, ids: Tensor) -> Tensor:
-        out: Tensor = _LookUp.apply(ids, self._asking, layer.weight)  # type: ignore[no-untyped-call]
+        out: Tensor = _LookUp.apply(ids, self._grad_anchor, layer.weight)  # type: ignore[no-untyped-call]
         return out
 
     def balancing(self, router: Linear) -> float:
         return self._balance
 
-    def _product(self, x: Tensor, weight: Weight, parts: range) -> Tensor:
-        out: Tensor = _DenseMatmul.apply(x, self._asking, weight, parts)  # type: ignore[no-untyped-call]
+    def _dense(self, x: Tensor, weight: Weight, parts: range) -> Tensor:
+        out: Tensor = _DenseMatmul.apply(x, self._grad_anchor, weight, parts)  # type: ignore[no-untyped-call]
         return out
 
 
 class _DenseMatmul(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, asking: Tensor, weight: Weight, parts: Sequence[int]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, weight: Weight, parts: Sequence[int]) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight, ctx.parts = weight, parts
         outputs = [_multiply_weights(x, parts_of(weight)[i].T) for i in parts]
@@ -70,14 +70,14 @@ class _DenseMatmul(Function):
         (x,), matrices = ctx.saved_tensors, [parts_of(ctx.weight)[i] for i in ctx.parts]
         d_x = torch.zeros_like(x)
         for matrix, d_part in zip(matrices, d_out.split([len(each) for each in matrices], 1), strict=True):
-            _add_product(d_x, d_part, matrix)
-            _add_product(gradient_of(matrix), d_part.T, x)
+            _add_matmul(d_x, d_part, matrix)
+            _add_matmul(gradient_of(matrix), d_part.T, x)
         return d_x, None, None, None
 
 
 class _LookUp(Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, asking: Tensor, weight: Weight) -> Tensor:
+    def forward(ctx: Any, ids: Tensor, anchor: Tensor, weight: Weight) -> Tensor:
         ctx.ids, ctx.weight = ids, weight
         table: Tensor = parts_of(weight)[0]
         return table.index_select(0, ids).float()
@@ -89,7 +89,7 @@ class _LookUp(Function):
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
-    """A CPU's arithmetic is float32. A GPU's tensor cores read bfloat16, and sum in float32."""
+    """A matmul in float32 on a CPU. A GPU's tensor cores read bfloat16, and sum in float32."""
     return a @ b.float() if a.is_cpu else torch.mm(a.bfloat16(), b.bfloat16(), out_dtype=torch.float32)
 
 
@@ -101,7 +101,7 @@ def _multiply_weights(x: Tensor, matrix: Tensor) -> Tensor:
     return _multiply(x, leading) + _multiply(x, matrix.float() - leading)
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
     if a.is_cpu:
         total.addmm_(a, b.float())
     else:

@@ -1,6 +1,6 @@
-"""The adapter in training, as the optimizer and as the kernels see it.
+"""The LoRA factors in training, as one flat tensor for the optimizer and as an adapter slot for the kernels.
 
-Every rank keeps all of it and takes the same step, which is cheap for a LoRA. So the gradient's norm is global, and a
+Every rank keeps all of them and takes the same step, which is cheap for a LoRA. So the gradient's norm is global, and a
 saved state fits any layout. The kernels read a copy of the rank's own part.
 """
 
@@ -23,7 +23,7 @@ class TrainedFactors:
     def __init__(
         self, base: LoadedModel, start: Mapping[str, Factors], lent: LoraSlots | None, *, with_reference: bool
     ) -> None:
-        """In slots that serving has `lent`, requests read the very factors that are being trained."""
+        """If serving has `lent` its slots, as in GRPO, requests read the very factors that are being trained."""
         self._mesh, projections = base.mesh, base.model.projections
         part, zeros = part_for(projections, start), partial(torch.zeros, device=device.current().place)
         self.slots = lent or LoraSlots(projections, zeros(1 + with_reference, max(1, size_of(part))))
@@ -40,9 +40,9 @@ class TrainedFactors:
             return
         self.parameters, self.gradient = zeros(size_of(start)), zeros(size_of(start))
         LoraSlots.fill(self.parameters, start)
-        self._places = zeros(size_of(part), dtype=torch.int64)  # of the slot's values, among the parameters
+        self._places = zeros(size_of(part), dtype=torch.int64)  # where the slot's values lie in `parameters`
         LoraSlots.fill(self._places, part_for(projections, LoraSlots.view(torch.arange(size_of(start)), start)))
-        # Of a layer that all the ranks of a stage compute whole, one gradient counts.
+        # All the ranks of a stage find the same gradient for a replicated layer, so only the first one's counts.
         copies = {each.name for each in projections if not each.split and self._mesh.layout.share(self._mesh.rank)}
         pieces = self._filled(self.slot_gradient).split([pair.a.size + pair.b.size for pair in part.values()])
         self._copies = [piece for name, piece in zip(part, pieces, strict=True) if name in copies]
@@ -56,7 +56,7 @@ class TrainedFactors:
         }
 
     def collect(self) -> None:
-        """Sums every rank's `slot_gradient` into `gradient`. It waits for them."""
+        """Sums every rank's `slot_gradient` into `gradient`, waiting for the other ranks."""
         for piece in self._copies:
             piece.zero_()
         self.gradient.index_add_(0, self._places, self._filled(self.slot_gradient))
@@ -65,7 +65,7 @@ class TrainedFactors:
             piece.copy_(self._mesh.world.sum(piece))
 
     def publish(self) -> None:
-        """After `parameters` have changed."""
+        """Copies changed `parameters` into the slot that the kernels read."""
         if self._mesh.world.size > 1:
             self._filled(self.slots.factors[TRAINED]).copy_(self.parameters[self._places])
 

@@ -1,4 +1,4 @@
-"""Every weight as the subject of a job."""
+"""Full fine-tuning: the sharded weights, their optimizer state and their files."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +9,6 @@ from pathlib import Path
 import safetensors
 import torch
 from torch import Tensor, distributed
-from torch.optim.adamw import adamw
 
 from ltserve.kernels import device
 from ltserve.models import saving
@@ -22,105 +21,88 @@ from ltserve.training.base import LoadedModel
 from ltserve.training.dense import DenseBatch
 from ltserve.training.distributed.fsdp import FsdpModel
 from ltserve.training.distributed.shards import ParameterShard, shards_of
-from ltserve.training.optimizer import BETAS, EPSILON, clipping_for, moments_of
+from ltserve.training.optimizer import clipping_for, moments_of, update
 
 
 class TrainedWeights:
     def __init__(
-        self, base: LoadedModel, order: BeginJob, units: FsdpModel, holders: dict[WeightPart, list[int]]
+        self, base: LoadedModel, command: BeginJob, fsdp: FsdpModel, holders: dict[WeightPart, list[int]]
     ) -> None:
         assert base.grid
-        self._base, self._grid, self._recipe, self._units = base, base.grid, order.recipe, units
-        self._pieces = shards_of(base, base.grid, holders)
+        self._base, self._grid, self._recipe, self._fsdp = base, base.grid, command.recipe, fsdp
+        self._shards = shards_of(base, base.grid, holders)
         self._shapes = {part.name: part.shape for part in sorted(holders, key=lambda part: part.name)}
-        self._kinds = "parameters", *moments_of(order.recipe)
-        for piece in self._pieces:
-            piece.moments = [torch.zeros_like(piece.values) for _ in self._kinds[1:]]
+        self._kinds = "parameters", *moments_of(command.recipe)
+        for shard in self._shards:
+            shard.moments = [torch.zeros_like(shard.values) for _ in self._kinds[1:]]
         self.size = sum(map(math.prod, self._shapes.values()))
-        self.own = sum(math.prod(piece.part.held) for piece in self._pieces)
-        shard = sum(piece.values.nbytes for piece in self._pieces)
+        self.own = sum(math.prod(shard.part.held) for shard in self._shards)
+        shard_bytes = sum(shard.values.nbytes for shard in self._shards)
         self.held = full_state(
-            4 * self.own, shard, len(self._kinds) - 1, base.parallelism, offloaded=device.current().cuda
+            4 * self.own, shard_bytes, len(self._kinds) - 1, base.parallelism, offloaded=device.current().cuda
         )
-        if order.state:
-            self._restore(order.state)
+        if command.state:
+            self._restore(command.state)
 
     def batch(self, rows: list[Row], balance: float, seed: int | None, *, reference: bool = False) -> DenseBatch:
         return DenseBatch(self._base, rows, lambda: None, balance)
 
     def collect(self) -> list[Tensor]:
-        self._units.collect()
-        vectors = (piece.gradient for piece in self._pieces if len(piece.part.shape) == 1)  # which FSDP does not have
+        self._fsdp.collect()
+        vectors = (shard.gradient for shard in self._shards if len(shard.part.shape) == 1)  # FSDP holds only matrices
         in_buckets(vectors, partial(add_up, group=self._grid.data))
-        for twins, some in groupby((piece for piece in self._pieces if piece.twins), lambda piece: piece.twins):
-            in_buckets((piece.gradient.div_(piece.repeats) for piece in some), partial(add_up, group=twins))
-        return [piece.gradient for piece in self._pieces]
+        for replicas, some in groupby(
+            (shard for shard in self._shards if shard.replicas), lambda shard: shard.replicas
+        ):
+            in_buckets((shard.gradient.div_(shard.repeats) for shard in some), partial(add_up, group=replicas))
+        return [shard.gradient for shard in self._shards]
 
-    def step(self, order: OptimizerStep) -> float:
-        squares = sum(float(piece.gradient.norm(dim=-1).double().square().sum()) for piece in self._counted())
+    def step(self, command: OptimizerStep) -> float:
+        squares = sum(float(shard.gradient.norm(dim=-1).double().square().sum()) for shard in self._counted())
         norm = math.sqrt(add_up(torch.tensor(squares, dtype=torch.float64)))
-        clipping = clipping_for(norm, self._recipe, order.step)
-        for piece in self._pieces:
-            if piece.values.numel():
-                self._move(piece, order, clipping)
-        for piece in self._pieces:
-            piece.holder.grad = None
+        clipping = clipping_for(norm, self._recipe, command.step)
+        for shard in self._shards:
+            if shard.values.numel():
+                decay = self._recipe.weight_decay if shard.values.ndim > 1 else 0  # norms and biases do not decay
+                update(shard.values, shard.gradient, shard.moments, command, clipping, decay)
+        for shard in self._shards:
+            shard.holder.grad = None
         self.publish()
         return norm
 
     def state(self) -> list[Tensor]:
-        return [tensor for piece in self._pieces for tensor in (piece.values, *piece.moments)]
+        return [tensor for shard in self._shards for tensor in (shard.values, *shard.moments)]
 
     def publish(self) -> None:
-        self._units.forget()
+        self._fsdp.reshard()
 
     def save_state(self, path: Path) -> None:
         shapes = {f"{kind}/{name}": shape for kind in self._kinds for name, shape in self._shapes.items()}
-        tensors = (whole(name) for whole in map(self._joining, range(len(self._kinds))) for name in self._shapes)
+        tensors = (whole(name) for whole in map(self._assembler, range(len(self._kinds))) for name in self._shapes)
         if self._grid.rank == 0:
             saving.write_floats(path, shapes, tensors)
-        for _ in tensors:  # the other ranks only give their pieces
+        for _ in tensors:  # the other ranks only take part in the reductions
             pass
 
-    def save(self, order: SaveResult) -> None:
-        result, whole = saving.CheckpointWriter(self._base.model.checkpoint, self._shapes.keys()), self._joining(0)
+    def save(self, command: SaveResult) -> None:
+        result, whole = saving.CheckpointWriter(self._base.model.checkpoint, self._shapes.keys()), self._assembler(0)
         if self._grid.rank == 0:
-            result.write(Path(order.folder), whole, order.record)
+            result.write(Path(command.folder), whole, command.record)
         else:
             for name in result.order:
                 whole(name)
 
-    def _move(self, piece: ParameterShard, order: OptimizerStep, clipping: float) -> None:
-        """As usual, norms and biases do not decay."""
-        values, rate = piece.values, order.learning_rate
-        decay = self._recipe.weight_decay if values.ndim > 1 else 0
-        if not piece.moments:
-            values.mul_(1 - rate * decay).sub_(piece.gradient, alpha=rate * clipping)
-            return
-        mean, mean_square = piece.moments
-        tensors = (
-            [values],
-            [piece.gradient],
-            [mean],
-            [mean_square],
-            list[Tensor](),
-            [values.new_full((), order.step - 1)],
-        )
-        settings = {"beta1": BETAS[0], "beta2": BETAS[1], "lr": rate, "weight_decay": decay, "eps": EPSILON}
-        scale = None if clipping == 1 else values.new_full((), 1 / clipping)
-        adamw(*tensors, fused=True, grad_scale=scale, amsgrad=False, maximize=False, **settings)  # type: ignore[arg-type]
-
     def _counted(self) -> Iterator[ParameterShard]:
-        return (piece for piece in self._pieces if piece.counts)
+        return (shard for shard in self._shards if shard.counts)
 
-    def _joining(self, kind: int) -> Callable[[str], Tensor]:
-        """All ranks ask for the same tensors in the same order, and rank 0 gets each whole."""
-        ours = {piece.part.name: piece for piece in self._counted()}
+    def _assembler(self, kind: int) -> Callable[[str], Tensor]:
+        """Returns a function that assembles a whole tensor on rank 0. All ranks must call it in the same order."""
+        ours = {shard.part.name: shard for shard in self._counted()}
 
         def whole(name: str) -> Tensor:
             tensor = torch.zeros(self._shapes[name])
-            if piece := ours.get(name):
-                tensor[piece.place] = (piece.values, *piece.moments)[kind]
+            if shard := ours.get(name):
+                tensor[shard.place] = (shard.values, *shard.moments)[kind]
             distributed.reduce(tensor, 0)
             return tensor
 
@@ -129,9 +111,9 @@ class TrainedWeights:
     def _restore(self, path: str) -> None:
         try:
             with safetensors.safe_open(path, "pt") as saved:
-                for piece in self._pieces:
-                    for kind, tensor in zip(self._kinds, (piece.values, *piece.moments), strict=True):
-                        whole = saved.get_tensor(f"{kind}/{piece.part.name}")  # mapped, so only this piece is read
-                        tensor.copy_(whole.view(piece.part.shape)[piece.place])
+                for shard in self._shards:
+                    for kind, tensor in zip(self._kinds, (shard.values, *shard.moments), strict=True):
+                        whole = saved.get_tensor(f"{kind}/{shard.part.name}")  # mapped, so only this shard is read
+                        tensor.copy_(whole.view(shard.part.shape)[shard.place])
         except (safetensors.SafetensorError, RuntimeError, OSError) as error:
             raise LtserveError(f"cannot resume from {path}, which every host must be able to read: {error}") from None

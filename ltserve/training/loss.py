@@ -20,21 +20,21 @@ class Scores:
 
 
 def score(base: LoadedModel, forward: TrainingPass, weight: float | None = None) -> tuple[Scores, Tensor]:
-    """Also gives each log-probability's gradient with respect to its own hidden state, if those ask for one. So a
-    slice's logits are done with before the loss is known, even a loss that depends on all of them.
+    """Returns the labels' scores and, if the pass learns, each log-probability's gradient by its hidden state.
 
-    A head that trains cannot wait for that. It needs the one `weight` of all labels, which the gradients then include.
+    So a slice's logits are freed before the loss is known, even a loss that depends on all labels. A head that trains
+    cannot wait for the loss: it needs the `weight` that all labels share, which the gradients then include.
     """
     hidden, batch, stage = forward.out, forward.batch, base.mesh.stage
     ours = shares.of_width(base.vocab_size, base.mesh.layout.share(base.mesh.rank), stage.size)
-    logprobs, slopes, right = hidden.new_empty(len(hidden)), torch.zeros_like(hidden), 0
+    logprobs, gradients, right = hidden.new_empty(len(hidden)), torch.zeros_like(hidden), 0
     for rows in batch.slices(len(hidden), head_rows(base.vocab_size, device.current().target, weight is not None)):
         leaf, targets = hidden[rows].detach().requires_grad_(hidden.requires_grad), batch.pack.targets[rows, None]
         with base.model.running(batch), torch.set_grad_enabled(leaf.requires_grad):
             logits = base.model.head(leaf)
         every = ops.log_softmax(logits.detach())
         if stage.size > 1:
-            total = logits.detach()[:, :1] - every[:, :1]  # the logarithm of this share's sum
+            total = logits.detach()[:, :1] - every[:, :1]  # the logsumexp of this rank's logits
             every += total - stage.gather(total).logsumexp(0)
         held = ((targets >= ours.start) & (targets < ours.stop)).float()
         places = (targets - ours.start).clamp(0, len(ours) - 1)
@@ -45,11 +45,11 @@ def score(base: LoadedModel, forward: TrainingPass, weight: float | None = None)
             every = ops.label_gradients(every, places, held)
             backward((logits,), (every if weight is None else every.mul_(weight),))
             assert leaf.grad is not None
-            slopes[rows] = leaf.grad
-        del logits, every  # before the next are made
+            gradients[rows] = leaf.grad
+        del logits, every  # before the next slice's are allocated
     if not (whole := batch.pack.whole):
-        return Scores(logprobs.cpu(), right), slopes
+        return Scores(logprobs.cpu(), right), gradients
     found = torch.zeros(len(whole.targets) + 1)
     found[batch.pack.labels], found[-1] = logprobs.cpu(), right
     add_up(found, batch.ring)
-    return Scores(found[:-1], int(found[-1])), slopes
+    return Scores(found[:-1], int(found[-1])), gradients

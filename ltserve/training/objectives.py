@@ -12,50 +12,50 @@ from ltserve.training.loss import Scores
 
 
 class Objective(Protocol):
-    def slopes(self, logprobs: Tensor) -> Tensor:
-        """The gradient of the summed loss with respect to each."""
+    def gradients(self, logprobs: Tensor) -> Tensor:
+        """The gradient of the summed loss with respect to each log-probability."""
 
-    def outcome(self, scores: Scores) -> TrainResult: ...
+    def result(self, scores: Scores) -> TrainResult: ...
 
 
-class Supervised:
-    def slopes(self, logprobs: Tensor) -> Tensor:
+class CrossEntropyLoss:
+    def gradients(self, logprobs: Tensor) -> Tensor:
         return -torch.ones_like(logprobs)
 
-    def outcome(self, scores: Scores) -> TrainResult:
+    def result(self, scores: Scores) -> TrainResult:
         return TrainResult(loss=-float(scores.logprobs.double().sum()), right=scores.right)
 
 
 @dataclass(frozen=True)
-class Preferences:
-    """DPO."""
+class DpoLoss:
+    """The DPO loss, over rows that come in chosen and rejected pairs."""
 
     rows: list[Row]
-    reference: Tensor  # the starting model's gaps
+    reference: Tensor  # the reference model's margins
     beta: float
 
-    def slopes(self, logprobs: Tensor) -> Tensor:
-        pull = self.beta * torch.sigmoid(-self.beta * (gaps(logprobs, self.rows) - self.reference))
-        return _for_labels(torch.stack([-pull, pull], 1).flatten().float(), self.rows)
+    def gradients(self, logprobs: Tensor) -> Tensor:
+        gradient = self.beta * torch.sigmoid(-self.beta * (margins(logprobs, self.rows) - self.reference))
+        return _for_labels(torch.stack([-gradient, gradient], 1).flatten().float(), self.rows)
 
-    def outcome(self, scores: Scores) -> TrainResult:
-        found = gaps(scores.logprobs, self.rows)
+    def result(self, scores: Scores) -> TrainResult:
+        found = margins(scores.logprobs, self.rows)
         loss = functional.softplus(-self.beta * (found - self.reference)).sum()
         return TrainResult(loss=float(loss), right=int((found > 0).sum()))
 
 
-class Advantages:
-    """GRPO. A label stops pulling once its probability has moved by `clip` the way that its advantage points."""
+class GrpoLoss:
+    """GRPO's clipped surrogate loss. A token's gradient is zero once its ratio has passed `clip` in its favour."""
 
     def __init__(self, rows: list[Row], clip: float) -> None:
         self._advantages = _for_labels(torch.tensor([row.advantage for row in rows]), rows)
         self._sampled, self._clip = torch.tensor([logprob for row in rows for logprob in row.sampled]), clip
 
-    def slopes(self, logprobs: Tensor) -> Tensor:
+    def gradients(self, logprobs: Tensor) -> Tensor:
         _, gains, clipped = self._terms(logprobs)
         return torch.where(gains <= clipped, -gains, 0)
 
-    def outcome(self, scores: Scores) -> TrainResult:
+    def result(self, scores: Scores) -> TrainResult:
         ratios, gains, clipped = self._terms(scores.logprobs)
         return TrainResult(loss=-float(torch.minimum(gains, clipped).sum()), drift=float((ratios - 1).abs().max()))
 
@@ -64,8 +64,8 @@ class Advantages:
         return ratios, ratios * self._advantages, ratios.clamp(1 - self._clip, 1 + self._clip) * self._advantages
 
 
-def gaps(logprobs: Tensor, rows: list[Row]) -> Tensor:
-    """How much likelier each pair's first row is than its second."""
+def margins(logprobs: Tensor, rows: list[Row]) -> Tensor:
+    """Each pair's chosen log-probability minus its rejected one."""
     pieces = logprobs.double().split([len(row.labels) for row in rows])
     sums = torch.tensor([float(piece.sum()) for piece in pieces], dtype=torch.float64)
     return sums[0::2] - sums[1::2]

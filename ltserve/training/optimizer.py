@@ -1,56 +1,65 @@
-"""AdamW and SGD on one flat tensor. `torch.optim` would import torch's compiler, and stall serving for seconds."""
+"""AdamW and SGD, with gradient clipping."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.training import Recipe
+from ltserve.spec.training import OptimizerStep, Recipe
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
-_SLICE = 1 << 17  # values: all that a slice touches stays in cache
+_SLICE = 1 << 17  # values: few enough that serving never waits long for one slice
 _GPU_SLICE = 1 << 24  # enough to repay a launch
 
 
 def moments_of(recipe: Recipe) -> tuple[str, ...]:
+    """The names under which the optimizer's state is saved."""
     return ("mean", "mean_square") if recipe.optimizer == "adamw" else ()
 
 
 def clipping_for(norm: float, recipe: Recipe, step: int) -> float:
+    """The factor that brings a gradient of this norm within `max_grad_norm`."""
     if not math.isfinite(norm):
         raise LtserveError(f"the gradient of step {step} is NaN or infinite; lower the learning rate")
     return min(1, recipe.max_grad_norm / (norm + 1e-6)) if recipe.max_grad_norm else 1
 
 
-class Optimizer:
+def update(
+    parameters: Tensor, gradient: Tensor, moments: Sequence[Tensor], step: OptimizerStep, clipping: float, decay: float
+) -> None:
+    """Updates `parameters` in place, by AdamW if there are moments and by SGD if there are none."""
+    rate = step.learning_rate
+    if not moments:
+        parameters.mul_(1 - rate * decay).sub_(gradient, alpha=rate * clipping)
+        return
+    tensors = [[each] for each in (parameters, gradient, *moments)] + [[], [parameters.new_full((), step.step)]]
+    settings = {"lr": rate, "beta1": BETAS[0], "beta2": BETAS[1], "weight_decay": decay, "eps": EPSILON}
+    scale = None if clipping == 1 else parameters.new_full((), 1 / clipping)
+    # This is the kernel of `torch.optim.AdamW(fused=True)`, which would import torch's compiler and stall serving.
+    torch._fused_adamw_(*tensors, grad_scale=scale, amsgrad=False, maximize=False, **settings)  # type: ignore[call-overload]
+
+
+class FlatOptimizer:
+    """Steps one flat tensor a slice at a time, with a pause for serving before each slice."""
+
     def __init__(
         self, parameters: Tensor, gradient: Tensor, recipe: Recipe, pause: Callable[[], None], own: slice = slice(None)
     ) -> None:
-        """It keeps moments for its `own` parameters, and changes only those."""
+        """`own` is this rank's shard: the only parameters that it updates and keeps moments for."""
         self.gradient, self._own, parameters = gradient, own, parameters[own]
         moments = moments_of(recipe)
         self.state = {"parameters": parameters} | {name: torch.zeros_like(parameters) for name in moments}
         self._recipe, self._pause = recipe, pause
         self.held = len(moments) * parameters.nbytes
 
-    def step(self, number: int, learning_rate: float) -> float:
+    def step(self, step: OptimizerStep) -> float:
         """Applies the gradient and clears it. Returns its norm before clipping."""
-        recipe = self._recipe
         norm = math.hypot(*(float(gradient.double().norm()) for (gradient,) in self._slices(self.gradient)))
-        clipping = clipping_for(norm, recipe, number)
+        clipping = clipping_for(norm, self._recipe, step.step)
         for gradient, parameters, *moments in self._slices(self.gradient[self._own], *self.state.values()):
-            gradient *= clipping
-            parameters *= 1 - learning_rate * recipe.weight_decay
-            if moments:
-                mean, mean_square = moments
-                mean.lerp_(gradient, 1 - BETAS[0])
-                mean_square.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
-                denominator = mean_square.sqrt().div_(math.sqrt(1 - BETAS[1] ** number)).add_(EPSILON)
-                parameters.addcdiv_(mean, denominator, value=-learning_rate / (1 - BETAS[0] ** number))
-            else:
-                parameters.sub_(gradient, alpha=learning_rate)
+            update(parameters, gradient, moments, step, clipping, self._recipe.weight_decay)
         self.gradient.zero_()
         return norm
 

@@ -14,7 +14,7 @@ from ltserve.spec.training import Row
 
 @dataclass(frozen=True)
 class PackPages:
-    """The pack as the serving kernel attends to it. Rows share whole blocks, and repeat the part of a block."""
+    """The pack's layout for the paged attention kernel. Rows share whole blocks, and repeat a partial one."""
 
     tokens: Tensor  # indices into the pack
     positions: Tensor
@@ -32,13 +32,13 @@ class Pack:
     paging: PackPages
     predicting: Tensor  # the tokens that labels follow, row after row
     targets: Tensor
-    roots: Tensor  # the first token that each sees
-    ends: Tensor  # the end of those that see it
-    whole: "Pack | None" = None  # of which this is a part
-    labels: Tensor | None = None  # then, which of the whole's it has
+    roots: Tensor  # for each token, the first token that it attends to
+    ends: Tensor  # and the end of the tokens that attend to it
+    whole: "Pack | None" = None  # under context parallelism, the pack that this is a part of
+    labels: Tensor | None = None  # and the indices of this part's labels in that pack
 
     def part(self, tokens: Tensor) -> "Pack":
-        """Its attention needs the whole."""
+        """One context-parallel rank's part of the pack. It keeps the whole, which attention needs."""
         places = torch.full_like(self.ids, -1)
         places[tokens] = torch.arange(len(tokens), dtype=places.dtype, device=places.device)
         labels = (places[self.predicting] >= 0).nonzero()[:, 0]
@@ -47,7 +47,7 @@ class Pack:
 
     @classmethod
     def of(cls, rows: list[Row], multiple: int = 1) -> Self:
-        """A row without labels fills it up to a `multiple` of tokens, and stands in if there are no rows."""
+        """Packs the rows. A padding row fills the pack up to a `multiple` of tokens, and stands in for no rows."""
         if lacking := -sum(row.read for row in rows) % multiple if rows else multiple:
             rows = [*rows, Row([0] * (lacking + 1), [], 0)]
         ids: list[int] = []

@@ -1,4 +1,4 @@
-"""One pack's way through this rank's blocks, and back."""
+"""The forward and backward pass of one pack through this rank's blocks."""
 
 from typing import Any
 
@@ -10,16 +10,18 @@ from ltserve.training.batch import PackedBatch
 
 
 class TrainingPass:
-    """The first `recomputed` blocks keep only their inputs, and run again when their turn comes, to the same bits.
-    torch's own checkpointing would import its compiler, and stall serving for seconds. With None, nothing is kept.
+    """Runs a forward pass. The first `recomputed` blocks keep only their inputs, and rerun in the backward pass.
+    With None, no gradient is needed. `torch.utils.checkpoint` would import the compiler, and stall serving for seconds.
     """
 
     def __init__(self, model: LanguageModel, batch: PackedBatch, inputs: Tensor, recomputed: int | None) -> None:
         self._model, self.batch = model, batch
         with model.running(batch), torch.no_grad():
             with torch.set_grad_enabled(recomputed is not None):
-                self._entered = model.enter(inputs)  # which asks for a gradient if the embedding trains
-            self._asking = not model.first or any(each is not None and each.requires_grad for each in self._entered)
+                self._entered = model.enter(inputs)  # requires a gradient if the embedding trains
+            self._input_requires_grad = not model.first or any(
+                each is not None and each.requires_grad for each in self._entered
+            )
             self._states = [self._entered]
             for block in model.blocks[: recomputed or 0]:
                 self._states.append(block(*self._states[-1], batch))
@@ -28,11 +30,11 @@ class TrainingPass:
                 for block in model.blocks[recomputed or 0 :]:
                     state = block(*state, batch)
                 out = model.leave(state)
-                # From the last stage, only the tokens that a label follows.
+                # The last stage keeps only the tokens that predict a label.
                 self.out = batch.gathered(out).index_select(0, batch.pack.predicting) if model.last else out
 
     def backward(self, gradient: Tensor) -> Tensor | None:
-        """Adds to the batch's gradient. Returns that of the inputs, unless they were tokens."""
+        """Accumulates the weights' gradients. Returns the gradient of the inputs, unless they were token ids."""
         with self._model.running(self.batch):
             backward((self.out,), (gradient,))
             while self._states:
@@ -44,12 +46,12 @@ class TrainingPass:
             return None
 
     def _pop(self) -> State:
-        state, asking = self._states.pop(), bool(self._states) or self._asking
-        return tuple(None if tensor is None else tensor.detach().requires_grad_(asking) for tensor in state)
+        state, requires_grad = self._states.pop(), bool(self._states) or self._input_requires_grad
+        return tuple(None if tensor is None else tensor.detach().requires_grad_(requires_grad) for tensor in state)
 
 
 def kept_bytes(model: LanguageModel, batch: PackedBatch, inputs: Tensor) -> int:
-    """What autograd holds for each token when no block is recomputed."""
+    """The bytes of activations that autograd saves for each token when no block is recomputed."""
     kept: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:

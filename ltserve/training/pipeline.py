@@ -1,4 +1,4 @@
-"""Packs going through the stages. Once the pipeline is full, each stage runs one forward, then one backward."""
+"""The 1F1B pipeline schedule: once the pipeline is full, each stage alternates a forward and a backward pass."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,8 +14,8 @@ from ltserve.training.passes import TrainingPass
 
 T = TypeVar("T")
 
-Weigh = Callable[[Tensor], Tensor] | float
-"""From the labels' log-probabilities to the loss's gradient with respect to each; or that, if the head trains."""
+LossGradient = Callable[[Tensor], Tensor] | float
+"""Maps the labels' log-probabilities to the loss's gradients. If the head trains, it is one gradient for all."""
 
 
 class ThreadSharing(Protocol):
@@ -29,29 +29,33 @@ class ThreadSharing(Protocol):
 
 
 class Pipeline:
-    def __init__(self, base: LoadedModel, turns: ThreadSharing) -> None:
-        self._base, self._mesh, self._turns = base, base.mesh, turns
+    def __init__(self, base: LoadedModel, sharing: ThreadSharing) -> None:
+        self._base, self._mesh, self._sharing = base, base.mesh, sharing
         layout = base.mesh.layout
         self._depth = layout.pp - layout.stage(base.mesh.rank)  # passes whose activations this stage holds at once
 
     def measure(self, batches: Sequence[PackedBatch]) -> list[loss.Scores]:
-        """Only the last stage gets scores."""
+        """Runs forward passes only. Only the last stage gets scores."""
         passes = (self._forward(batch, None) for batch in batches)
         return [loss.score(self._base, each)[0] for each in passes if self._base.model.last]
 
-    def learn(self, batches: Sequence[PackedBatch], weighs: Sequence[Weigh], recomputed: int) -> list[loss.Scores]:
-        """Adds to the batches' gradient."""
+    def learn(
+        self, batches: Sequence[PackedBatch], loss_gradients: Sequence[LossGradient], recomputed: int
+    ) -> list[loss.Scores]:
+        """Runs forward and backward passes, and accumulates the gradients."""
         waiting: deque[TrainingPass] = deque()
         scores = []
-        for batch, weigh in zip(batches, weighs, strict=True):
+        for batch, loss_gradient in zip(batches, loss_gradients, strict=True):
             waiting.append(self._forward(batch, recomputed))
             if self._base.model.last:
-                found, slopes = loss.score(self._base, waiting[0], None if callable(weigh) else weigh)
+                found, gradients = loss.score(
+                    self._base, waiting[0], None if callable(loss_gradient) else loss_gradient
+                )
                 scores.append(found)
-                if callable(weigh):
+                if callable(loss_gradient):
                     ours = slice(None) if batch.pack.labels is None else batch.pack.labels
-                    slopes *= weigh(found.logprobs)[ours, None].to(slopes.device)
-                self._backward(waiting.pop(), slopes)
+                    gradients *= loss_gradient(found.logprobs)[ours, None].to(gradients.device)
+                self._backward(waiting.pop(), gradients)
             elif len(waiting) == self._depth:
                 self._backward(waiting.popleft())
         while waiting:
@@ -71,6 +75,6 @@ class Pipeline:
         if earlier is not None:
             self._mesh.outgoing["backward"].post(earlier)
 
-    def _receive(self, dp_rank: Lane, rows: int, columns: int) -> Tensor:
-        """The other stage may be waiting for our part of a serving step."""
-        return self._turns.aside(lambda: self._mesh.incoming[dp_rank].receive(rows, columns))
+    def _receive(self, direction: Lane, rows: int, columns: int) -> Tensor:
+        """Serves while it waits, since the other stage may be waiting for our part of a serving step."""
+        return self._sharing.aside(lambda: self._mesh.incoming[direction].receive(rows, columns))

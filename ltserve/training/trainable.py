@@ -11,18 +11,18 @@ from ltserve.training.batch import PackedBatch
 class Trainable(Protocol):
     """What a job changes: an adapter, or every weight. All ranks call each method together."""
 
-    size: int  # values in the whole
-    own: int  # and in this rank's layers
+    size: int  # parameters in all
+    own: int  # parameters in this rank's layers
     held: Bytes
 
     def batch(self, rows: list[Row], balance: float, seed: int | None, *, reference: bool = False) -> PackedBatch:
-        """Without a `seed` there is no dropout. The `reference` is the model that the job started from."""
+        """A batch of these rows, with no dropout if there is no `seed`. `reference` runs the job's starting model."""
 
     def collect(self) -> list[Tensor]:
         """Sums the gradient over the ranks, and returns this one's share of it."""
 
-    def step(self, order: OptimizerStep) -> float:
-        """Applies what was collected and clears it. Returns its norm before clipping."""
+    def step(self, command: OptimizerStep) -> float:
+        """Applies the collected gradient and clears it. Returns its norm before clipping."""
 
     def state(self) -> list[Tensor]:
         """This rank's share of the parameters and the moments. Whoever changes them calls `publish`."""
@@ -30,6 +30,6 @@ class Trainable(Protocol):
     def publish(self) -> None: ...
 
     def save_state(self, path: Path) -> None:
-        """It fits any layout and any number of ranks."""
+        """Saves the parameters and moments, in a form that any layout and number of ranks can load."""
 
-    def save(self, order: SaveResult) -> None: ...
+    def save(self, command: SaveResult) -> None: ...

@@ -12,7 +12,7 @@ import torch
 
 from ltserve.spec.training import Row
 from ltserve.training.loss import Scores
-from ltserve.training.objectives import Advantages
+from ltserve.training.objectives import GrpoLoss
 from tests.conftest import ROOT
 from tests.harness import refusal
 from tests.training.distributed.jobs import column, tune, weights, words, write
@@ -51,11 +51,11 @@ def test_the_slopes_are_those_of_the_clipped_loss():
     ratios = (logprobs - sampled).exp()
     loss = torch.maximum(-ratios * advantages[:, None], -ratios.clamp(0.8, 1.2) * advantages[:, None]).sum()
     loss.backward()
-    objective, flat = Advantages(rows, 0.2), logprobs.detach().flatten()
+    objective, flat = GrpoLoss(rows, 0.2), logprobs.detach().flatten()
     assert 0 < (logprobs.grad[:2] == 0).sum() < 40
-    torch.testing.assert_close(objective.slopes(flat), logprobs.grad.flatten())
-    outcome = objective.outcome(Scores(flat, 0))
-    assert (outcome.loss, outcome.drift) == pytest.approx((loss.item(), (ratios - 1).abs().max().item()))
+    torch.testing.assert_close(objective.gradients(flat), logprobs.grad.flatten())
+    result = objective.result(Scores(flat, 0))
+    assert (result.loss, result.drift) == pytest.approx((loss.item(), (ratios - 1).abs().max().item()))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from ltserve.spec.training import BeginJob, ForwardBackward, OptimizerStep, Save
 from ltserve.text.examples import LabelledSequence
 from ltserve.training.adapter import TrainedAdapter
 from ltserve.training.base import LoadedModel
-from ltserve.training.optimizer import Optimizer
+from ltserve.training.optimizer import FlatOptimizer
 from ltserve.training.trainer import Trainer
 from ltserve.worker.weights import prepare
 from tests.adapters import everything, make_adapter, tensors, with_adapter
@@ -189,13 +189,15 @@ def test_an_examples_loss_is_the_same_in_any_pack(setup, seed):
 def test_the_optimizers_are_torchs(name, theirs):
     torch.manual_seed(0)
     parameter = torch.nn.Parameter(torch.randn(200_000, dtype=torch.float64))
-    ours = Optimizer(
+    ours = FlatOptimizer(
         parameter.detach().float(), torch.zeros(200_000), recipe(optimizer=name, weight_decay=0.1), lambda: None
     )
     theirs = theirs([parameter], lr=0.05, weight_decay=0.1)
     for step, size in enumerate([1, 1e-4, 10], 1):
         parameter.grad = ours.gradient.normal_(std=size).double()
-        assert ours.step(step, 0.05) == pytest.approx(torch.nn.utils.clip_grad_norm_(parameter, 1).item())
+        assert ours.step(OptimizerStep(step, 0.05)) == pytest.approx(
+            torch.nn.utils.clip_grad_norm_(parameter, 1).item()
+        )
         theirs.step()
         torch.testing.assert_close(ours.state["parameters"], parameter.detach().float())
         assert not ours.gradient.any()

@@ -1,1 +1,1 @@
-"""The ranks of a job that outgrows one worker. They need no package, and serve nothing."""
+"""The processes of a distributed job. They need no package, and serve nothing."""

@@ -14,7 +14,7 @@ from ltserve.spec.step import FatalError
 
 
 def _end() -> None:
-    """An orderly exit would join threads that may be waiting for a peer."""
+    """Exits at once, since an orderly exit would join threads that may be waiting for a peer."""
     abandon_drafts()
     os._exit(0)
 
@@ -37,7 +37,7 @@ def main() -> None:
         answer = FatalError(f"a rank failed: {type(error).__name__}: {error!s:.500}")
     with os.fdopen(answers, "wb") as file:
         file.write(msgspec.json.encode(answer))
-    threading.Event().wait()  # for the launcher to end all at once, or the peers would report this rank's going
+    threading.Event().wait()  # until the launcher kills all ranks, or the peers would report this one's exit
 
 
 def _is_lost_peer(error: Exception) -> bool:

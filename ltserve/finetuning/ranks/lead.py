@@ -1,7 +1,7 @@
-"""A rank's life. Rank 0 runs the job as a front process would, and the others follow its orders."""
+"""A rank's main function. Rank 0 runs the job driver, and the others execute the commands that it broadcasts."""
 
 import asyncio
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,129 +10,110 @@ from msgspec.structs import replace
 
 from ltserve.finetuning import local, recipes
 from ltserve.finetuning.driver import JobDriver
-from ltserve.finetuning.plan import BaseModelInfo, JobPlan, JobRequest
+from ltserve.finetuning.plan import BaseModelInfo
 from ltserve.finetuning.ranks.loading import RankLoader
 from ltserve.finetuning.ranks.rank import TrainingRank
 from ltserve.finetuning.replicated import ReplicatedDriver
 from ltserve.host.files import digest
 from ltserve.kernels import device
 from ltserve.kernels.device import Device
-from ltserve.package.adapter import AdapterFiles
 from ltserve.parallel.grid import Grid
 from ltserve.profiling import capacity
 from ltserve.profiling.budget import JobSize, pack_extra_tokens
 from ltserve.profiling.ledger import breakdown
-from ltserve.spec.distributed import MemoryProbe, RankJob, RankOrder, TuningTask
+from ltserve.spec.distributed import MemoryProbe, RankCommand, RankJob, TuningTask
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import MeasureMemory
 from ltserve.spec.training import MAX_RANK, BeginJob, EndJob, ForwardBackward, OptimizerStep, Row, Settings, TrainResult
-from ltserve.text.compatibility import check_adapter
-from ltserve.text.model import TemplateChoice, TextModel
 from ltserve.training.distributed import world
 
-_orders = msgspec.msgpack.Decoder(RankOrder)
+_commands = msgspec.msgpack.Decoder(RankCommand)
 
 
 def run(job: RankJob) -> str:
     """Returns what the command prints, if this is rank 0."""
-    place, neighbours = world.neighbours(job.rendezvous)
-    threads = capacity.threads_each(job.options.threads, neighbours)
+    place, local_world_size = world.local_ranks(job.rendezvous)
+    threads = capacity.threads_each(job.options.threads, local_world_size)
     # The kernels have their own threads, and torch's would compete with them unless it does much of the work.
     torch.set_num_threads(threads if job.full or job.parallelism.cp > 1 else 1)
-    source = RankLoader(job.spec, threads, full=job.full)
-    ours = Device.open(source.shape.target, place, job.options.train_precision)
-    if ours.cuda and len(device.indices(ours.target)) < neighbours:
-        raise LtserveError(f"each of this host's {neighbours} ranks needs a GPU of its own; use fewer, or --device cpu")
+    loader = RankLoader(job.spec, threads, full=job.full)
+    ours = Device.open(loader.shape.target, place, job.options.train_precision)
+    if ours.cuda and len(device.indices(ours.target)) < local_world_size:
+        raise LtserveError(
+            f"each of this host's {local_world_size} ranks needs a GPU of its own; use fewer, or --device cpu"
+        )
     if job.full and ours.gpu and ours.target.precision(job.options.train_precision) != "bf16":
         raise LtserveError("--full on a GPU needs bf16, as --train-precision and in the hardware")
     with device.using(ours):
         world.join(job.rendezvous)
-        _check_alike(job, source)
-        grid = Grid(source.shape.layout, job.parallelism)
-        rank = TrainingRank(job, source, grid)
+        _check_alike(job, loader)
+        grid = Grid(loader.shape.layout, job.parallelism)
+        rank = TrainingRank(job, loader, grid)
         if grid.rank:
-            while not isinstance(order := _orders.decode(world.broadcast(b"")), EndJob):
-                rank.execute(order)
+            while not isinstance(command := _commands.decode(world.broadcast(b"")), EndJob):
+                rank.execute(command)
             return ""
         rank_group = RankGroup(
-            rank, capacity.for_ranks_alone(source.shape, job.parallelism, neighbours, job.options, full=job.full)
+            rank, capacity.for_ranks_alone(loader.shape, job.parallelism, local_world_size, job.options, full=job.full)
         )
-        return (_tune if isinstance(job.task, TuningTask) else _probe_memory)(job, source, rank_group)
+        return (_tune if isinstance(job.task, TuningTask) else _probe_memory)(job, loader, rank_group)
 
 
 class RankGroup:
-    """The ranks, as a `JobDriver` sees them."""
+    """The transport from a `JobDriver` on rank 0 to all the ranks."""
 
     recalled = keeps_waiting = False
 
     def __init__(self, rank: TrainingRank, memory: int) -> None:
         self._rank, self.memory = rank, memory
 
-    def call(self, order: RankOrder) -> Any:
-        world.broadcast(msgspec.msgpack.encode(order))
-        return self._rank.execute(order)
+    def call(self, command: RankCommand) -> Any:
+        world.broadcast(msgspec.msgpack.encode(command))
+        return self._rank.execute(command)
 
-    async def train(self, order: RankOrder) -> Any:
-        answer = self.call(order)
+    async def train(self, command: RankCommand) -> Any:
+        answer = self.call(command)
         await asyncio.sleep(0.001)  # for the loop to see a signal
         return answer
 
-    async def begin_training(self, order: BeginJob, job: JobSize) -> TrainResult:
-        outcome: TrainResult = await self.train(replace(order, memory=self.memory))
-        return outcome
+    async def begin_training(self, command: BeginJob, job: JobSize) -> TrainResult:
+        result: TrainResult = await self.train(replace(command, memory=self.memory))
+        return result
 
     def end_training(self) -> None:
-        """The ranks end with their job."""
+        """Does nothing, since the ranks exit with their job."""
 
     def trained(self, tokens: int, loss: float) -> None:
-        """They have no metrics."""
+        """Does nothing, since ranks export no metrics."""
 
 
-def _check_alike(job: RankJob, source: RankLoader) -> None:
-    """Under torchrun, each host has its own command, files and CPU.
+def _check_alike(job: RankJob, loader: RankLoader) -> None:
+    """Refuses ranks that differ from rank 0, since under torchrun each host has its own command, files and CPU.
 
     Sharded weights travel packed, and kernels of another variant or release would misread them without a word.
     """
-    shape, store = source.shape, source.store
+    shape, store = loader.shape, loader.store
     settled = repr((job.parallelism, job.full, shape.layout, shape.quant, shape.kv_dtype, bool(job.replication)))
     model = store.weights_digest, store.calibration or "", store.files["config.json"]
-    ours = digest(settled, *model, source.kernels_digest).encode()
+    ours = digest(settled, *model, loader.kernels_digest).encode()
     if world.broadcast(ours) != ours:
         raise LtserveError(
             "this rank has another model, release or other options than rank 0; run one command on every host"
         )
-    if (first := world.broadcast(source.variant.encode()).decode()) != source.variant:
+    if (first := world.broadcast(loader.variant.encode()).decode()) != loader.variant:
         raise LtserveError(
-            f"the ranks must pack weights alike, and run {first} and {source.variant}; set LT_CPU_ISA on each host"
+            f"the ranks use different CPU kernels ({first} and {loader.variant}), which pack weights differently; "
+            "set LT_CPU_ISA on each host"
         )
 
 
-def _tune(job: RankJob, source: RankLoader, rank_group: RankGroup) -> str:
-    task, shape, store = job.task, source.shape, source.store
-    assert isinstance(task, TuningTask)
-    files = Path(task.training), Path(task.validation) if task.validation else None
-    start_files = AdapterFiles.of(task.start) if task.start else None
-    own = start_files.templates if start_files and not task.chat_template else {}
-    job_request = JobRequest(
-        *files, task.method, task.settings, task.seed, task.began, task.start, job.full, templates=own
-    )
-    template = TemplateChoice.read(Path(task.chat_template) if task.chat_template else None, task.template_date)
-    data = local.read(job_request, TextModel(store.files, shape.vocab_size, template), shape.context_length)
-    if start_files and not task.allow_base_mismatch:
-        start_files.decode(shape.projections).check_base(store.weights_digest)
-        check_adapter(start_files, store.name, store.files)
-    plan = JobPlan(
-        job_request,
-        data,
-        BaseModelInfo(shape, store.weights_digest, store.calibration, store.files, job.parallelism),
-        MAX_RANK,
-    )
-
-    def start(folder: Path) -> JobDriver:
-        return (ReplicatedDriver if job.replication else JobDriver)(rank_group, plan, folder)
-
+def _tune(job: RankJob, loader: RankLoader, rank_group: RankGroup) -> str:
+    shape, store = loader.shape, loader.store
+    assert isinstance(job.task, TuningTask)
+    tuning = local.LocalJob(job.task, store.files, shape.vocab_size, shape.context_length)
+    base = BaseModelInfo(shape, store.weights_digest, store.calibration, store.files, job.parallelism)
     try:
-        summary = local.tune(plan, start, Path(task.output), overwrite=task.overwrite)
+        summary = tuning.run(base, partial(ReplicatedDriver if job.replication else JobDriver, rank_group))
     except local.Interrupted:
         rank_group.call(EndJob())
         raise
@@ -143,9 +124,9 @@ def _tune(job: RankJob, source: RankLoader, rank_group: RankGroup) -> str:
     return summary
 
 
-def _probe_memory(job: RankJob, source: RankLoader, rank_group: RankGroup) -> str:
-    """Two steps of several passes, so that a pass runs while the gradient and the moments are there."""
-    task, shape = job.task, source.shape
+def _probe_memory(job: RankJob, loader: RankLoader, rank_group: RankGroup) -> str:
+    """Measures two steps of several passes, so that some pass runs while the gradient and the moments are held."""
+    task, shape = job.task, loader.shape
     assert isinstance(task, MemoryProbe)
     settings = Settings() if job.full else Settings(rank=task.rank)
     adapter = recipes.shape(settings, shape.projections, None, MAX_RANK, full=job.full)

@@ -1,4 +1,4 @@
-"""A rank's part of a model, straight from its checkpoint or package."""
+"""Loads a rank's part of a model straight from its checkpoint or package, with no compile."""
 
 import contextlib
 from operator import attrgetter
@@ -57,14 +57,14 @@ class RankLoader:
 
     def load(self, grid: Grid) -> tuple[LoadedModel, FsdpModel | None]:
         shape, projections = self.shape, self._whole.projections
-        model, units = sharding.part_of(self._whole, shape.layout, grid.mesh.rank), None
+        model, fsdp = sharding.part_of(self._whole, shape.layout, grid.mesh.rank), None
         sharded = self._full or grid.parallelism.shard == "weights"
         self._fill([weight for weight in weights_of(model) if not sharded or weight.spec.layout != "packed"])
         if sharded:
-            units = FsdpModel(model, grid, self._fill_parameters, trains=self._full)
+            fsdp = FsdpModel(model, grid, self._fill_parameters, trains=self._full)
         self.store.check_unchanged()
         sizes = shape.vocab_size, shape.width, 2 * shape.width
-        return LoadedModel(model, projections, *sizes, grid.mesh, grid, self._splits_tokens), units
+        return LoadedModel(model, projections, *sizes, grid.mesh, grid, self._splits_tokens), fsdp
 
     def _check_for_full(self) -> None:
         if self.store.formats():
@@ -73,9 +73,8 @@ class RankLoader:
             raise LtserveError(f"--full trains a checkpoint's tensors, and the model also makes its own: {some(own)}")
         layout = self.shape.layout
         self.holders = holders_of([sharding.part_of(self._whole, layout, rank) for rank in range(layout.size)])
-        saving.CheckpointWriter(
-            self._whole.checkpoint, {part.name for part in self.holders}
-        )  # refuses now, not at the end
+        # A checkpoint that cannot be written back is refused now, and not at the end of the job.
+        saving.CheckpointWriter(self._whole.checkpoint, {part.name for part in self.holders})
 
     def _fill(self, weights: list[Weight]) -> None:
         made = {spec: self._prepared(spec) for spec in dict.fromkeys(weight.spec for weight in weights)}
@@ -97,7 +96,7 @@ class RankLoader:
         return prepare(spec, (tensors.read(self.store, spec, part) for part in spec.parts))
 
     def _master(self, spec: WeightSpec, part: WeightPart) -> Tensor:
-        """Unrounded, if the checkpoint has more than 16 bits."""
+        """The float32 master weights of a part, unrounded if the checkpoint has more than 16 bits."""
         whole = tensors.read(self.store, WeightSpec("float", spec.parts), part)[CODES]
         ours = whole[slice(*part.rows or (None,)), slice(*part.columns or (None,))]
         return torch.empty(ours.shape, device=device.current().place).copy_(ours)

@@ -1,4 +1,4 @@
-"""What a training rank holds, and the most that its passes have taken beside that."""
+"""Measures a training rank's memory: its state, and the peak of its activations."""
 
 import functools
 
@@ -13,14 +13,14 @@ from ltserve.worker.memory import Region
 
 @functools.cache
 def _arena() -> Region:
-    """It stays mapped for good, since tensors from it outlive any meter."""
+    """The allocator's arena. It stays mapped for good, since its tensors outlive any meter."""
     region = Region([limits.memory()])
     torch.ops.ltserve.open_arena(region.tensors[0])
     return region
 
 
 class RankMeter:
-    """On a CPU, tensors come from the arena from now on."""
+    """On a CPU, creating a meter makes torch allocate from the arena, which counts the bytes."""
 
     def __init__(self) -> None:
         self._account, self._place = Account(), device.current().place
@@ -30,15 +30,15 @@ class RankMeter:
             self._region = _arena()
 
     def begin(self, state: Bytes) -> None:
-        """What loading took is forgotten."""
+        """Starts measuring, and forgets the peak of loading."""
         if self._place.type == "cpu":
             torch.ops.ltserve.trim_arena()
         allocator.trim()
         self._state, self._peak = state, 0
-        self._most()
+        self._recent_peak()
 
     def read(self) -> MemoryReading:
-        self._peak = max(self._peak, self._most())
+        self._peak = max(self._peak, self._recent_peak())
         here = sum(size for purpose, size in self._state.items() if purpose != "offloaded")
         held = dict(self._state)
         held["activations"] = max(0, self._peak - here)
@@ -49,8 +49,8 @@ class RankMeter:
         held["slack"] = reserved - self._peak
         return MemoryReading(held, held, reserved, reserved, device="cuda")
 
-    def _most(self) -> int:
-        """Since the last call."""
+    def _recent_peak(self) -> int:
+        """The peak of allocated bytes since the last call."""
         if self._place.type == "cpu":
             return int(torch.ops.ltserve.arena_counts()[1])
         peak = torch.cuda.max_memory_allocated(self._place)

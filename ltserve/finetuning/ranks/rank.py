@@ -1,4 +1,4 @@
-"""One rank's answer to each order. All get the same ones."""
+"""One rank of a distributed job. Every rank executes the same commands."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ltserve.finetuning.ranks.loading import RankLoader
 from ltserve.finetuning.ranks.meter import RankMeter
 from ltserve.parallel.grid import Grid, add_up
-from ltserve.spec.distributed import Commit, JoinQuorum, Quorum, RankJob, RankOrder
+from ltserve.spec.distributed import Commit, JoinQuorum, Quorum, RankCommand, RankJob
 from ltserve.spec.memory import Bytes, MeasureMemory, MemoryReading
 from ltserve.spec.training import BeginJob, EndJob, ForwardBackward, TrainResult
 from ltserve.training.adapter import TrainedAdapter
@@ -39,64 +39,67 @@ class _Unshared:
 
 
 class TrainingRank:
-    def __init__(self, job: RankJob, source: RankLoader, grid: Grid) -> None:
-        self._job, self._source, self._grid = job, source, grid
+    def __init__(self, job: RankJob, loader: RankLoader, grid: Grid) -> None:
+        self._job, self._loader, self._grid = job, loader, grid
         self._meter = RankMeter()
         self._replica: Replica | None = None
 
-    def execute(self, order: RankOrder) -> Answer:
-        match order:
+    def execute(self, command: RankCommand) -> Answer:
+        match command:
             case BeginJob():
-                return self._begin(order)
+                return self._begin(command)
             case ForwardBackward():
-                return self._feed(order)
+                return self._forward_backward(command)
             case JoinQuorum():
-                return self._joined(order).join_quorum(order)
+                return self._joined(command).join_quorum(command)
             case Commit():
                 assert self._replica
-                return self._replica.commit(order)
+                return self._replica.commit(command)
             case MeasureMemory():
                 ours, ranks = msgspec.msgpack.encode(self._meter.read()), range(torch.distributed.get_world_size())
                 return [msgspec.msgpack.decode(world.broadcast(ours, rank), type=MemoryReading) for rank in ranks]
             case EndJob():
                 return None
-        return self._trainer.execute(order)
+        return self._trainer.execute(command)
 
-    def _begin(self, order: BeginJob) -> TrainResult:
-        (base, self._units), source, turns = self._source.load(self._grid), self._source, _Unshared()
+    def _begin(self, command: BeginJob) -> TrainResult:
+        (base, self._fsdp), loader, sharing = self._loader.load(self._grid), self._loader, _Unshared()
         trainable: Trainable
-        if order.recipe.full:
-            assert self._units
-            trainable = TrainedWeights(base, order, self._units, source.holders)
+        if command.recipe.full:
+            assert self._fsdp
+            trainable = TrainedWeights(base, command, self._fsdp, loader.holders)
         else:
-            trainable = TrainedAdapter(base, order, turns)
+            trainable = TrainedAdapter(base, command, sharing)
         with self._passing(learns=False):
-            self._trainer = Trainer(base, order, turns, trainable)
-        shards = self._grid.parallelism.copies if self._units else 1
-        frozen: Bytes = {"weights": source.shape.ranks[base.mesh.rank].weight_bytes // shards}
+            self._trainer = Trainer(base, command, sharing, trainable)
+        shards = self._grid.parallelism.copies if self._fsdp else 1
+        frozen: Bytes = {"weights": loader.shape.ranks[base.mesh.rank].weight_bytes // shards}
         self._meter.begin(frozen | trainable.held)
         return TrainResult(note=self._trainer.summary)
 
-    def _feed(self, order: ForwardBackward) -> TrainResult:
-        """The packs are dealt to the lanes in turn. An empty one only keeps its lane in step with the others."""
-        dp_rank, (step, first) = self._grid.dp_rank, order.place
-        ours = order.packs[dp_rank :: self._grid.parallelism.dp]
-        place, largest = (step, first + dp_rank * len(ours)), max(sum(row.read for row in rows) for rows in order.packs)
-        ours = [rows for rows in ours if rows or self._units]
-        with self._passing(learns=order.weight is not None):
-            outcome = self._trainer.execute(replace(order, packs=ours, place=place, tokens=largest))
-        tally = torch.tensor([outcome.loss, outcome.right] if self._grid.reports_loss else [0, 0], dtype=torch.float64)
-        loss, right = add_up(tally).tolist()
+    def _forward_backward(self, command: ForwardBackward) -> TrainResult:
+        """Runs this data-parallel rank's share of the packs. An empty pack only keeps it in step with the others."""
+        dp_rank, (step, first) = self._grid.dp_rank, command.place
+        ours = command.packs[dp_rank :: self._grid.parallelism.dp]
+        place, largest = (
+            (step, first + dp_rank * len(ours)),
+            max(sum(row.read for row in rows) for rows in command.packs),
+        )
+        ours = [rows for rows in ours if rows or self._fsdp]
+        with self._passing(learns=command.weight is not None):
+            result = self._trainer.execute(replace(command, packs=ours, place=place, tokens=largest))
+        totals = torch.tensor([result.loss, result.right] if self._grid.reports_loss else [0, 0], dtype=torch.float64)
+        loss, right = add_up(totals).tolist()
         return TrainResult(loss=loss, right=int(right))
 
     def _passing(self, *, learns: bool) -> AbstractContextManager[None]:
-        return self._units.passing(learns=learns) if self._units else nullcontext()
+        return self._fsdp.passing(learns=learns) if self._fsdp else nullcontext()
 
-    def _joined(self, order: JoinQuorum) -> "Replica":
-        """Not before it is ready, since the others wait for every replica that the lighthouse hears from."""
+    def _joined(self, command: JoinQuorum) -> "Replica":
+        """Joins torchft only once loaded, since the others wait for every replica that the lighthouse knows."""
         if not self._replica:
             from ltserve.training.distributed.replica import Replica  # torchft is an extra
 
             assert self._job.replication
-            self._replica = Replica(self._job.replication, self._trainer.trainable, order.step)
+            self._replica = Replica(self._job.replication, self._trainer.trainable, command.step)
         return self._replica

@@ -1,7 +1,7 @@
-"""A rank's matrices under FSDP2. Each block is a unit, and the embeddings and the head are one more.
+"""A rank's matrices under FSDP2. Each block is one FSDP unit, and the embeddings and the head are another.
 
-That one stays gathered for a whole order, since the head runs once for each slice of labels, and ranks have different
-numbers of those.
+That outer unit stays gathered for a whole command: the head runs once for each slice of labels, and ranks have
+different numbers of slices.
 """
 
 from collections import Counter
@@ -50,13 +50,13 @@ class FsdpModel:
         self._outer: Any = shard(_FsdpUnit(nn.ModuleList(outer)), reshard_after_forward=False)
         model.blocks = nn.ModuleList(self._blocks)
         for unit in *self._blocks, self._outer:
-            unit.set_gradient_divide_factor(1.0)  # each label has its weight already
+            unit.set_gradient_divide_factor(1.0)  # each label's loss is weighted already
             unit.set_force_sum_reduction_for_comms(True)
             self._settle(unit)
 
     @contextmanager
     def passing(self, *, learns: bool) -> Iterator[None]:
-        """Around an order's passes, of which all the ranks must run equally many."""
+        """Wraps the passes of one command. Every rank must run the same number of them."""
         self._outer.unshard()
         yield
         if learns and self._trains and self._sums_each_pass:
@@ -65,18 +65,18 @@ class FsdpModel:
             self._outer.reshard()
 
     def collect(self) -> None:
-        """Leaves the step's whole gradient on the shards."""
+        """Reduces whatever gradients are still local, so that the shards hold the whole step's."""
         for unit in () if self._sums_each_pass else (*self._blocks, self._outer):
             self._sum(unit)
             unit.reshard()
 
-    def forget(self) -> None:
-        """The gathered copies, after the shards have changed."""
+    def reshard(self) -> None:
+        """Drops the gathered weights, which are stale once the shards have changed."""
         for unit in *self._blocks, self._outer:
             unit.reshard()
 
     def _sum(self, unit: Any) -> None:
-        """FSDP does it at the end of a backward pass, so the unit gets an empty one."""
+        """Reduces a unit's gradient. FSDP does that only at the end of a backward pass, so this runs an empty one."""
         unit.unshard()
         for parameter in unit.parameters():
             gradient_of(parameter)  # a rank without labels has none yet

@@ -1,12 +1,13 @@
-"""A rank's part in torchft. It sums its gradient with, and heals from, the same rank of each other replica."""
+"""Fault-tolerant replicas on torchft. A rank sums gradients with, and heals from, the same rank of the others."""
 
 import hashlib
 import logging
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 import torchft
@@ -31,25 +32,25 @@ class Replica:
         self._healed: bytes | None = None
         logging.getLogger("torchft").setLevel(logging.CRITICAL)  # it prints a traceback for each peer that is lost
         timeout, rank = timedelta(seconds=replication.seconds), distributed.get_rank()
-        family, address = _facing(replication.lighthouse)
+        family, address = _address_towards(replication.lighthouse)
         os.environ["GLOO_SOCKET_IFNAME"] = world.interface_of(address)
         host = f"[{address}]" if ":" in address else address
-        if rank == 0:  # torch's store and torchft's manager would both listen on every address
+        if rank == 0:  # left to itself, torch's store would listen on every address
             listener = socket.create_server((address, 0), family=family)
             port, socket_fd = listener.getsockname()[1], listener.detach()
             self._store = distributed.TCPStore(  # type: ignore[attr-defined]
                 address, port, None, True, timeout, False, master_listen_fd=socket_fd
             )
         store_address, store_port = world.broadcast(f"{address} {port}".encode() if rank == 0 else b"").decode().split()
-        server, self._group = torchft.manager.ManagerServer, torchft.ProcessGroupGloo(timeout)
+        self._group = torchft.ProcessGroupGloo(timeout)
         try:
-            with mock.patch("torchft.manager.ManagerServer", lambda **given: server(**given | {"bind": f"{host}:0"})):
+            with _manager_bound_to(host):
                 self._manager = torchft.Manager(
                     self._group,
                     self._load,
                     self._state,
-                    min_replica_size=1,  # the lighthouse has the real one
-                    use_async_quorum=False,  # a step's examples are shared out among those present
+                    min_replica_size=1,  # the lighthouse enforces the real minimum
+                    use_async_quorum=False,  # the quorum's size decides each replica's examples
                     timeout=timeout,
                     quorum_timeout=timeout,
                     connect_timeout=timeout,
@@ -66,8 +67,8 @@ class Replica:
             raise LtserveError(f"cannot reach the lighthouse at {replication.lighthouse}: {error!s:.200}") from None
         self._manager.load_state_dict({"step": step, "batches_committed": 0})
 
-    def join_quorum(self, order: JoinQuorum) -> Quorum:
-        self._order, self._healed, manager = order, None, self._manager
+    def join_quorum(self, command: JoinQuorum) -> Quorum:
+        self._command, self._healed, manager = command, None, self._manager
         try:
             manager.start_quorum()
         except (RuntimeError, TimeoutError) as error:
@@ -81,18 +82,18 @@ class Replica:
             raise LtserveError("only some of this replica's ranks were healed; run the same command again")
         return Quorum(manager.participating_rank(), manager.num_participants(), self._healed)
 
-    def commit(self, order: Commit) -> TrainResult | None:
-        """None if the step must be done again."""
+    def commit(self, command: Commit) -> TrainResult | None:
+        """Sums the gradient over the quorum and takes the step. Returns None if it must be redone."""
         manager, gradients = self._manager, self._trainable.collect()
-        mark = int.from_bytes(hashlib.sha256(self._order.identity.encode()).digest()[:5])
-        self._sum(tally := torch.tensor([order.loss, order.right, mark], dtype=torch.float64))
-        if not manager.errored() and tally[2] != mark * manager.num_participants():
+        mark = int.from_bytes(hashlib.sha256(self._command.identity.encode()).digest()[:5])
+        self._sum(totals := torch.tensor([command.loss, command.right, mark], dtype=torch.float64))
+        if not manager.errored() and totals[2] != mark * manager.num_participants():
             raise LtserveError(_OTHER_JOB)
         in_buckets(gradients, self._sum)
         if manager.should_commit():
             self._failures = 0
             return TrainResult(
-                loss=float(tally[0]), right=int(tally[1]), gradient_norm=self._trainable.step(order.update)
+                loss=float(totals[0]), right=int(totals[1]), gradient_norm=self._trainable.step(command.update)
             )
         self._group.abort()  # a peer may still be waiting for us
         for gradient in gradients:
@@ -101,19 +102,23 @@ class Replica:
         if self._failures == MAX_FAILURES:
             cause = getattr(manager.errored(), "original_exception", "another rank's exchange failed")
             raise LtserveError(
-                f"step {order.update.step} failed {MAX_FAILURES} times among the replicas: {cause!s:.300}"
+                f"step {command.update.step} failed {MAX_FAILURES} times among the replicas: {cause!s:.300}"
             )
         return None
 
     def _sum(self, tensor: Tensor) -> None:
-        """A failure shows in the vote."""
+        """Sums over the quorum. A failure does not raise: it makes `should_commit` false."""
         self._manager.allreduce(tensor, reduce_op=distributed.ReduceOp.SUM).wait()
 
     def _state(self) -> dict[str, Any]:
-        return {"identity": self._order.identity, "progress": self._order.progress, "tensors": self._trainable.state()}
+        return {
+            "identity": self._command.identity,
+            "progress": self._command.progress,
+            "tensors": self._trainable.state(),
+        }
 
     def _load(self, state: dict[str, Any]) -> None:
-        if state["identity"] != self._order.identity:
+        if state["identity"] != self._command.identity:
             raise LtserveError(_OTHER_JOB)
         for ours, theirs in zip(self._trainable.state(), state["tensors"], strict=True):
             ours.copy_(theirs)
@@ -121,8 +126,19 @@ class Replica:
         self._healed = state["progress"]
 
 
-def _facing(lighthouse: str) -> tuple[socket.AddressFamily, str]:
-    """Our address on the way there, which is loopback if the lighthouse's is. Nothing is sent."""
+@contextmanager
+def _manager_bound_to(host: str) -> Iterator[None]:
+    """torchft's `Manager` binds its unauthenticated server to every address, and has no option to choose one."""
+    server = torchft.manager.ManagerServer
+    torchft.manager.ManagerServer = lambda **given: server(**given | {"bind": f"{host}:0"})
+    try:
+        yield
+    finally:
+        torchft.manager.ManagerServer = server
+
+
+def _address_towards(lighthouse: str) -> tuple[socket.AddressFamily, str]:
+    """This host's address on the route to the lighthouse, which is loopback if that is. Nothing is sent."""
     host, _, port = lighthouse.rpartition(":")
     try:
         family, kind, _, _, place = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM))

@@ -1,4 +1,4 @@
-"""Which part of each of a checkpoint's tensors a rank trains, and who else has the same."""
+"""The shard of each checkpoint tensor that a rank trains, and which other ranks hold the same one."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -21,12 +21,12 @@ from ltserve.training.dense import parts_of
 @dataclass
 class ParameterShard:
     part: WeightPart
-    holder: Tensor  # a matrix's shard, or a vector that may have other parts too
-    within: slice  # of the holder
-    first: int  # row, of those that the rank's layers have
-    twins: ProcessGroup | None  # the ranks of this copy whose layers have the same part
-    repeats: int  # of them, that all find the same gradient, where otherwise each finds a term of it
-    counts: bool  # no rank before this one has these values
+    holder: Tensor  # a matrix's FSDP shard, or a vector that may hold other parts too
+    within: slice  # this part's range in `holder`
+    first: int  # the shard's first row, among the rows of this rank's layer
+    replicas: ProcessGroup | None  # the tensor- or pipeline-parallel ranks that hold the same part
+    repeats: int  # how many of those compute the whole gradient; 1 if each computes only a term of it
+    counts: bool  # this is the first rank with these values, so it counts them in norms and saves them
     moments: list[Tensor] = field(default_factory=list)
 
     @property
@@ -41,39 +41,39 @@ class ParameterShard:
 
     @property
     def place(self) -> tuple[slice, ...]:
-        """In the checkpoint's tensor."""
+        """Where the shard lies in the checkpoint's tensor."""
         first = self.first + (self.part.rows or (0,))[0]
         rows = slice(first, first + len(self.values))
         return (rows, slice(*self.part.columns)) if self.part.columns else (rows,)
 
 
 def shards_of(base: LoadedModel, grid: Grid, holders: dict[WeightPart, list[int]]) -> list[ParameterShard]:
-    """`holders` has the ranks of a copy that have each part. FSDP must be holding nothing gathered."""
+    """This rank's shards, given the ranks that hold each part. FSDP must have nothing gathered."""
     groups = {ranks: grid.within_copy(ranks) for ranks in sorted(set(map(tuple, holders.values()))) if len(ranks) > 1}
     by_head = {norm for layer in attention_layers(base.model) for norm in (layer.query_norm, layer.key_norm)}
-    layout, rank, pieces = grid.layout, base.mesh.rank, []
+    layout, rank, shards = grid.layout, base.mesh.rank, []
     for weight in {weight.spec: weight for weight in weights_of(base.model)}.values():
         parts, matrix = weight.spec.parts, weight.spec.layout == "packed"
         for i, (part, end) in enumerate(zip(parts, accumulate(part.held[0] for part in parts), strict=True)):
             ranks, sharded = holders[part], matrix and bool(grid.parallelism.shard)
             partial = part.rows or part.columns or weight in by_head or base.sequence_parallel
             rows = part.held[0]
-            pieces.append(
+            shards.append(
                 ParameterShard(
                     part,
                     holder=parts_of(weight)[i] if matrix else weight.data,
                     within=slice(None) if matrix else slice(end - rows, end),
                     first=min(rows, -(-rows // grid.parallelism.copies) * grid.copy) if sharded else 0,
-                    twins=groups.get(tuple(ranks)),
+                    replicas=groups.get(tuple(ranks)),
                     repeats=1 if partial else sum(layout.stage(other) == layout.stage(rank) for other in ranks),
                     counts=rank == ranks[0] and (sharded or grid.copy == 0),
                 )
             )
-    return sorted(pieces, key=lambda piece: piece.part.name)  # so that twins meet in one order
+    return sorted(shards, key=lambda shard: shard.part.name)  # so that all ranks reduce in one order
 
 
 def holders_of(parts: list[LanguageModel]) -> dict[WeightPart, list[int]]:
-    """From each rank's part of the model."""
+    """Maps each weight part to the ranks that hold it, given every rank's part of the model."""
     holders = defaultdict(list)
     for rank, model in enumerate(parts):
         names = set()

@@ -1,4 +1,4 @@
-"""Joining the other ranks, and hearing rank 0."""
+"""Joining the process group of a distributed job, and broadcasting bytes in it."""
 
 import ipaddress
 import os
@@ -13,15 +13,15 @@ from ltserve.parallel.grid import TIMEOUT
 from ltserve.spec.distributed import FileRendezvous
 
 
-def neighbours(rendezvous: FileRendezvous | None) -> tuple[int, int]:
-    """This rank's place among those on its host, and their number."""
+def local_ranks(rendezvous: FileRendezvous | None) -> tuple[int, int]:
+    """The local rank and the local world size."""
     if rendezvous:
         return rendezvous.rank, rendezvous.ranks
     return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def join(rendezvous: FileRendezvous | None) -> None:
-    """On one host, nothing of ours listens beyond loopback."""
+    """Joins the default process group. If all ranks are on one host, they listen only on loopback."""
     if rendezvous or os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = interface_of("127.0.0.1")
     backend = "cpu:gloo,cuda:nccl" if device.current().cuda else "gloo"
@@ -35,7 +35,7 @@ def join(rendezvous: FileRendezvous | None) -> None:
 
 
 def interface_of(address: str) -> str:
-    """Gloo and NCCL are told where to listen by its name."""
+    """The name of the network interface with this address, which is how Gloo and NCCL are told where to listen."""
     return next(
         name
         for name, entries in psutil.net_if_addrs().items()
@@ -46,7 +46,7 @@ def interface_of(address: str) -> str:
 
 
 def broadcast(message: bytes, by: int = 0) -> bytes:
-    """What that rank gives. torch's own way for objects is pickle."""
+    """Returns the message of rank `by`. torch's own object broadcast would use pickle."""
     size = torch.tensor(len(message))
     distributed.broadcast(size, by)
     body = bytearray(message if distributed.get_rank() == by else int(size))

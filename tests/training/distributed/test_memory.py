@@ -34,5 +34,5 @@ def test_sharding_the_weights_halves_the_state():
 
 
 def test_a_ring_of_two_halves_the_activations():
-    job = "--train-tokens 2048"
+    job = "--train-tokens 2048 --shard optimizer"
     assert most(f"{job} --cp 2", "activations") <= 0.6 * most(f"{job} --cp 1", "activations")

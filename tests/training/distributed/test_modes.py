@@ -1,4 +1,4 @@
-"""Spread = one rank = transformers."""
+"""Distributed = one rank = transformers."""
 
 import functools
 import shutil
@@ -26,6 +26,7 @@ from tests.training.distributed.jobs import (
     write,
 )
 
+ONE_RANK = "--shard optimizer"  # over one copy it shards nothing
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -78,8 +79,8 @@ def agree(ours, theirs):
         slow("llama", "full", "--dp 3 --shard weights --gradient-checkpointing"),
         slow("llama", "full", "--dp 2 --pp 2 --shard weights"),
         slow("llama", "full", "--cp 2 --tp 2 --shard gradients"),
-        slow("llama", "lora", "--dp 6"),  # more lanes than examples
-        slow("llama", "lora", "--dp 1 --tp 2 --pp 2 --gradient-checkpointing"),
+        slow("llama", "lora", "--dp 6"),  # more ranks than examples
+        slow("llama", "lora", "--shard optimizer --tp 2 --pp 2 --gradient-checkpointing"),
         slow("llama", "dpo", "--dp 2 --cp 2"),
         slow("llama", "dpo", "--dp 2 --pp 2 --shard weights"),
         slow("qwen2", "full", "--tp 2"),  # both ranks hold the one KV head
@@ -91,14 +92,14 @@ def agree(ours, theirs):
         slow("granitemoeshared", "lora", "--dp 2 --tp 2 --ep --shard weights"),
     ],
 )
-def test_a_spread_job_is_one_ranks(trained, kind, trainable, options):
-    agree(trained(kind, trainable, options), trained(kind, trainable, "" if trainable == "full" else "--dp 1"))
+def test_a_distributed_job_has_the_gradient_of_one_rank(trained, kind, trainable, options):
+    agree(trained(kind, trainable, options), trained(kind, trainable, "" if trainable == "full" else ONE_RANK))
 
 
 @pytest.mark.slow
 def test_one_rank_has_the_bits_of_a_worker(trained):
-    worker, rank = (weights(trained("llama", "lora", options)[1]) for options in ("", "--dp 1"))
-    torch.testing.assert_close(rank, worker, rtol=0, atol=0)
+    worker, *others = (weights(trained("llama", "lora", options)[1]) for options in ("", "--dp 1 --cp 1", ONE_RANK))
+    torch.testing.assert_close(others, [worker, worker], rtol=0, atol=0)
 
 
 def mean_loss(model, checkpoint):
@@ -160,8 +161,8 @@ def test_adamw_is_torchs_and_lt_compile_reads_the_result(base, trained, tmp_path
 def test_a_job_resumes_on_other_ranks_after_a_signal_and_a_lost_rank(base, tmp_path, trainable):
     data, out = write(CHATS * 4, tmp_path / "train.jsonl"), tmp_path / "out"
     options = *trainable, "--epochs", 4, "--batch-size", 2, "--lr", 1e-3, "--checkpoint-steps", 4
-    tune(base("llama"), data, tmp_path / "straight", *options, "--dp", 1)
-    for parallelism, step in ("--dp 3 --shard weights", 4), ("--dp 1 --tp 2", 16):
+    tune(base("llama"), data, tmp_path / "straight", *options, *ONE_RANK.split())
+    for parallelism, step in ("--dp 3 --shard weights", 4), (f"{ONE_RANK} --tp 2", 16):
         argv = [BIN / "lt-tune", base("llama"), "--data", data, "-o", out, *map(str, options), *parallelism.split()]
         with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as process:
             wait_until((out / f"state-{step}.safetensors").exists, 120)
