@@ -43,7 +43,7 @@ def job(tmp_path):
     return write(PROMPTS, tmp_path / "train.jsonl"), options
 
 
-def test_the_slopes_are_those_of_the_clipped_loss():
+def test_the_gradients_are_those_of_the_clipped_loss():
     torch.manual_seed(0)
     sampled = -torch.rand(3, 20)
     logprobs, advantages = (sampled + 0.3 * torch.randn(3, 20)).requires_grad_(), torch.tensor([1.5, -0.5, 0])

@@ -160,7 +160,7 @@ def test_recomputing_changes_no_bit(setup, dropout):
     torch.testing.assert_close(kept, again, rtol=0, atol=0)
 
 
-def test_with_dropout_the_gradient_is_still_the_losss_slope(setup):
+def test_with_dropout_the_gradient_is_still_that_of_the_loss(setup):
     trainer, (rows,) = setup.trainer(dropout=0.3), packing.packs(EXAMPLES, 256)
     before = trainer.execute(ForwardBackward([rows], 1)).loss
     assert (

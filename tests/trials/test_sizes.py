@@ -7,6 +7,7 @@ import resource
 import shutil
 import time
 from collections import Counter
+from pydoc_data.topics import topics
 
 import httpx
 import psutil
@@ -16,7 +17,6 @@ import transformers
 from tests.adapters import CONFIG, chats, jsonl, latest_step, make_adapter, start_job
 from tests.checkpoints import oracle, oracle_logprobs, random_ids, served_logprobs
 from tests.compile.test_architectures import agree
-from tests.conftest import ROOT
 from tests.harness import SMOL, compile_package, serving, under, wait_until
 from tests.serving.wire import COMPLETIONS, post, refusal
 
@@ -100,7 +100,7 @@ def test_a_long_training_file(tiny_package, lines):
 
 
 def test_a_prompt_at_the_full_context(smol_package):
-    text = "".join(path.read_text() for path in sorted((ROOT / "docs").glob("*.md")))
+    text = "".join(topics.values())[:100_000]  # Python's language reference: real prose that is always at hand
     ids = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)(text).input_ids[:8191]
     with serving(smol_package) as server:
         with costing(server, "8191 tokens", 300):  # their keys and values take 180 MiB
