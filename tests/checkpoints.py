@@ -33,7 +33,7 @@ LLAMA3_ROPE = {
 _GRANITE = {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 40, "logits_scaling": 2.0}
 _GRANITE |= {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
 _GEMMA_ROPE = {"full_attention": {"rope_type": "linear", "factor": 4.0}, "sliding_attention": {"rope_theta": 50.0}}
-# Each architecture, with the settings that are its own away from their defaults.
+# Each architecture, with its own settings moved away from their defaults.
 VARIETIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
     "qwen2": {"num_key_value_heads": 1, "hidden_size": 48, "vocab_size": 49155, "tie_word_embeddings": False},
@@ -73,7 +73,7 @@ def oracle(source):
 
 
 def with_half_cache(model):
-    """Rounding keys and values as we do, it breaks a router's near-ties as we do."""
+    """Makes transformers round keys and values to float16 as we do, so that it breaks a router's near-ties alike."""
 
     def attend(module, query, key, value, *rest, **options):
         rounded = (x + (x.half().float() - x).detach() for x in (key, value))
@@ -87,7 +87,7 @@ def with_half_cache(model):
 
 @torch.no_grad()
 def oracle_logprobs(model, ids):
-    """Of each token after the first."""
+    """Returns transformers' log-probability of each token after the first."""
     ids = torch.tensor(ids)
     return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
 

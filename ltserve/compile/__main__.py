@@ -10,12 +10,12 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildJob, CheckJob, OutlineJob
 from ltserve.spec.step import FatalError
 
-MAX_MESSAGE = 8000  # fits a pipe, which is read only after we have ended
+MAX_MESSAGE = 8000  # fits in a pipe's buffer, since the parent reads only after this process exits
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _abandon)
-    answers = children.begin(on_orphaned=lambda: os.killpg(0, signal.SIGTERM))  # the C++ compilers too
+    answers = children.begin(on_orphaned=lambda: os.killpg(0, signal.SIGTERM))  # ends the C++ compilers too
     warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own calls
     answer: str | FatalError
     try:
@@ -27,14 +27,14 @@ def main() -> None:
 
 
 def _abandon(*_: object) -> None:
-    """An exception would not do: torch's C++ calls back into Python, and turns one into an error of its own."""
+    """Exits directly, because torch's C++ calls back into Python and would turn an exception into its own error."""
     files.abandon_drafts()
     os._exit(1)
 
 
 def _do(job: BuildJob | CheckJob | OutlineJob) -> str:
     if isinstance(job, OutlineJob):
-        from ltserve.compile import outline  # which need not wait for Inductor's import
+        from ltserve.compile import outline  # imported alone, to skip Inductor's slow import
 
         return outline.run(job)
     from ltserve.compile import build, quality

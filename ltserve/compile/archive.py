@@ -7,15 +7,10 @@ from typing import BinaryIO
 
 import msgspec
 import safetensors.torch
-import torch
 from torch import Tensor
 from torch.export.pt2_archive import PT2ArchiveWriter
 
 from ltserve.package.manifest import TensorInfo, tensor_member
-
-
-def describe(dtype: torch.dtype, shape: tuple[int, ...]) -> TensorInfo:
-    return TensorInfo(str(dtype).removeprefix("torch."), tuple(shape))
 
 
 class PackageWriter:
@@ -30,7 +25,7 @@ class PackageWriter:
 
     def add_tensor(self, name: str, tensor: Tensor) -> None:
         self.add(tensor_member(name), safetensors.torch.save({name: tensor}))
-        self.tensors[name] = describe(tensor.dtype, tensor.shape)
+        self.tensors[name] = TensorInfo(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
 
     def add_manifest(self, member: str, manifest: msgspec.Struct) -> None:
         self._writer.write_bytes(member, msgspec.json.format(msgspec.json.encode(manifest), indent=1))

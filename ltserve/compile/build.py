@@ -1,4 +1,4 @@
-"""A build from start to end."""
+"""Builds a package, from reading the model to checking the compiled result."""
 
 import gc
 from collections.abc import Iterable
@@ -36,17 +36,15 @@ _FOR_DECODERS = ("calibrate", "merge", "tp", "pp", "ep", "max_adapters", "max_lo
 
 
 def run(job: BuildJob) -> str:
-    """Returns a digest of all that the package depends on."""
+    """Builds the package if the job has an output. Returns a digest of everything that the package depends on."""
     cxx = build.compiler()
     with stage("Reading the model"):
         old = open_any(Path(job.spec.model)) if sources.kind_of(job.spec) == "package" else None
         if isinstance(old, StockPackage):
-            raise LtserveError(
-                f"{old.name} is from PyTorch's own packager; lt-serve takes it as it is, with no options"
-            )
+            raise LtserveError(f"{old.name} is from PyTorch's own packager; give it to lt-serve as is, with no options")
         loaded = old if isinstance(old, TensorPackage) else program.load(job.spec)
     if isinstance(loaded, program.Program):
-        return _of_layers(job, loaded, old.manifest if isinstance(old, Package) else None, cxx)
+        return _build_language_model(job, loaded, old.manifest if isinstance(old, Package) else None, cxx)
     _refuse(job.spec, "a tensor model", "quant", "kv_dtype", *_FOR_DECODERS)
     with stage("Tracing the graph"):
         source = tensor_model.trace(loaded) if isinstance(loaded, TensorModel) else tensor_model.restore(loaded)
@@ -59,16 +57,13 @@ def run(job: BuildJob) -> str:
 def _refuse(spec: BuildSpec, kind: str, *options: str) -> None:
     if spec.device == "cuda" or spec.cuda_arch:
         raise LtserveError(f"only language models run on a GPU, and {spec.model} is {kind}; use --device cpu")
+    neutral = ("tp", 1), ("pp", 1), ("ep", False)
     for option in options:
-        if (value := getattr(spec, option)) is not None and (option, value) not in (
-            ("tp", 1),
-            ("pp", 1),
-            ("ep", False),
-        ):
+        if (value := getattr(spec, option)) is not None and (option, value) not in neutral:
             raise LtserveError(f"--{option.replace('_', '-')} does not apply to {kind}, which {spec.model} is")
 
 
-def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx: str) -> str:
+def _build_language_model(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx: str) -> str:
     model = loaded.model
     if encoder := isinstance(model, Encoder):
         _refuse(job.spec, "an embedding model", "kv_dtype", *_FOR_DECODERS)
@@ -103,23 +98,23 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
     if job.output is None:
         return identity
 
-    ours = Device.open(target)
-    with stage("Compiling the graphs"), device.using(ours):
-        members, native = ranks.native_part(model, exported, layout, kernels, cxx)
+    target_device = Device.open(target)
+    with stage("Compiling the graphs"), device.using(target_device):
+        members, native = ranks.compile_ranks(model, exported, layout, kernels, cxx)
     members |= {manifest.TEXT_FOLDER + name: data for name, data in store.files.items()}
     if loaded.source is not None:
         members[manifest.PROGRAM] = loaded.source
 
-    # In 4 bits, knowing which inputs are large is worth a quarter of the divergence, even without a text.
+    # In 4 bits, knowing which inputs are large cuts the KL divergence by a quarter, even with no calibration text.
     moments: Iterable[tuple[WeightSpec, Tensor]] = ()
     if job.spec.quant in FOUR_BIT and not store.formats():
-        sequences = samples or [layerwise.babble(model, exported.vocab_size)]
+        sequences = samples or [layerwise.random_tokens(model, exported.vocab_size)]
         moments = layerwise.moments(model, sequences, whole=bool(samples))
 
     with atomic_write(Path(job.output)) as file:
         title = "Calibrating and writing the weights" if samples else "Writing the weights"
         with stage(title) as show, archive.writing(file) as out:
-            for name, tensor in tensors.stored(store, exported, moments, ours.place):
+            for name, tensor in tensors.stored(store, exported, moments, target_device.place):
                 show(name)
                 out.add_tensor(name, tensor)
             weights_digest = store.weights_digest
@@ -155,13 +150,11 @@ def _of_layers(job: BuildJob, loaded: program.Program, old: Manifest | None, cxx
                     **_chosen(("max_adapters", "max_lora_rank"), old, job.spec),
                 ),
             )
-        with stage("Checking compiled against eager"), device.using(ours):
-            try:
-                for rank in range(layout.size):
+        with stage("Checking compiled against eager"), device.using(target_device):
+            for rank in range(layout.size):
+                with program.wrapping_errors("running the compiled model", (RuntimeError,)):
                     verify(Package.open(Path(file.name)), rank, sharding.part_of(model, layout, rank))
-                    gc.collect()  # the next rank needs this one's memory
-            except RuntimeError as error:
-                raise program.blame(error, "running the compiled model") from None
+                gc.collect()  # the next rank needs this one's memory
     return identity
 
 
@@ -172,13 +165,13 @@ def _target(spec: BuildSpec, old: Manifest | None) -> Target:
 
 
 def _chosen(names: tuple[str, ...], old: object, spec: BuildSpec) -> dict[str, Any]:
-    """A rebuild keeps the settings that the options leave out."""
+    """Returns these settings from the options, or else from the package that is being rebuilt."""
     chosen = ((name, getattr(source, name, None)) for source in (old, spec) for name in names)
     return {name: value for name, value in chosen if value is not None}
 
 
 def _calibration(model: LanguageModel, text: str | None) -> list[Tensor]:
-    """Windows spread evenly over the text."""
+    """Returns the calibration sequences, spaced evenly over the text."""
     windows = layerwise.windows(Path(text), model) if text else []
     count = min(len(windows), CALIBRATION_WINDOWS)
     return [windows[i * len(windows) // count] for i in range(count)]

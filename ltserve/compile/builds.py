@@ -1,4 +1,4 @@
-"""Getting a package for a `MODEL`: from the cache, or from a compiler process."""
+"""Gets a package for a `MODEL` argument, from the cache or from a compiler process."""
 
 import logging
 import subprocess
@@ -47,12 +47,12 @@ def compile_to(spec: BuildSpec, output: Path) -> None:
 
 
 def check(package: Path, source: BuildSpec, text: Path) -> str:
-    """A report of the package's size and quality."""
+    """Returns a report of the package's size and quality."""
     return _run(CheckJob(str(package), source, str(text)))
 
 
 def as_it_is(spec: BuildSpec) -> AnyPackage | None:
-    """The package that `spec` names, if it names one and asks for no change to it."""
+    """Returns the package that `spec` names, if it names one and needs no rebuild."""
     if sources.kind_of(spec) != "package" or spec.calibrate or spec.merge:
         return None
     package = open_any(Path(spec.model))
@@ -67,7 +67,7 @@ def as_it_is(spec: BuildSpec) -> AnyPackage | None:
 
 
 def announce(spec: BuildSpec, package: AnyPackage) -> None:
-    """Which device the package is for, and why."""
+    """Logs which device the package is for, and why."""
     if not isinstance(package, Package) or package.manifest.kind != "language":
         built, reason = CPU, "only language models run on a GPU"
     else:
@@ -78,7 +78,7 @@ def announce(spec: BuildSpec, package: AnyPackage) -> None:
 
 
 def obtain(spec: BuildSpec) -> AnyPackage:
-    """The package that `spec` is, or one compiled from its present contents."""
+    """Returns the package that `spec` names, or one compiled from the source's current contents and cached."""
     if package := as_it_is(spec):
         return package
     kind = sources.kind_of(spec)
@@ -86,9 +86,8 @@ def obtain(spec: BuildSpec) -> AnyPackage:
     source = spec.model if kind == "hub" else str(Path(spec.model).resolve())
     options = spec.revision, spec.quant, spec.kv_dtype, spec.calibrate, spec.merge, spec.allow_base_mismatch
     target = accelerators.choose(spec.device, spec.cuda_arch)[0]
-    shelf = cache_folder("packages") / digest(
-        source, repr((options, spec.tp, spec.pp, spec.ep, spec.device == "cuda", target))
-    )
+    placement = spec.tp, spec.pp, spec.ep, spec.device == "cuda", target
+    folder = cache_folder("packages") / digest(source, repr((options, *placement)))
     if kind == "hub":
         contents = sources.hub_commit(spec.model, spec.revision)
         spec = msgspec.structs.replace(spec, revision=contents)
@@ -100,16 +99,16 @@ def obtain(spec: BuildSpec) -> AnyPackage:
         contents = _run(BuildJob(spec, None))  # only running a model.py shows what it reads
     text = sources.file_digest(Path(spec.calibrate)) if spec.calibrate else ""
     adapter = sources.folder_digest(Path(spec.merge)) if spec.merge else ""
-    path = shelf / f"{digest(contents, text, adapter, platforms.torch_version(target), _release_digest())}.pt2"
-    with locked(shelf):
+    path = folder / f"{digest(contents, text, adapter, platforms.torch_version(target), _release_digest())}.pt2"
+    with locked(folder):
         try:
             package = open_any(path)
             package.native()
         except LtserveError:  # absent, damaged, or left by another kind of machine that shares the cache
-            shelf.mkdir(exist_ok=True)
+            folder.mkdir(exist_ok=True)
             built = _run(BuildJob(spec, str(path)))
             package = open_any(path)
-            for older in set(shelf.iterdir()) - {path}:
+            for older in set(folder.iterdir()) - {path}:
                 older.unlink()
             origin = package.manifest.origin if isinstance(package, Package) else ""
             seen = {"package": contents, "program": built}.get(kind, origin.rpartition("@")[2])
@@ -119,7 +118,7 @@ def obtain(spec: BuildSpec) -> AnyPackage:
 
 
 def shape(spec: BuildSpec) -> ModelShape:
-    """Of the package that `spec` is, or would be compiled into."""
+    """Returns the shape of the package that `spec` names or would compile to."""
     if found := as_it_is(spec):
         package = language_model(found, "a plan")
         return ModelShape.of(package.manifest, package.native())
@@ -130,14 +129,14 @@ def shape(spec: BuildSpec) -> ModelShape:
 
 
 def outline(specs: list[BuildSpec]) -> list[ModelShape | str]:
-    """Each one's shape, or why it has none."""
+    """Returns each spec's shape, or an error message, without compiling it."""
     with tempfile.NamedTemporaryFile() as file:
         _run(OutlineJob(specs, file.name))
         return msgspec.msgpack.decode(file.read(), type=list[ModelShape | str])
 
 
 def text_files(spec: BuildSpec) -> tuple[dict[str, bytes], int]:
-    """The config, tokenizer and template, with the context length. Only a `model.py` is compiled to find them."""
+    """Returns the config, tokenizer and template files, and the context length. Only a `model.py` is compiled first."""
     kind = sources.kind_of(spec)
     if kind in ("package", "program"):
         package = language_model(open_any(Path(spec.model)) if kind == "package" else obtain(spec), "fine-tuning")
@@ -151,7 +150,7 @@ def text_files(spec: BuildSpec) -> tuple[dict[str, bytes], int]:
 
 
 def _release_digest() -> str:
-    """A digest of all our source files, since the version number does not change between two commits.
+    """Hashes all our source files, since the version number does not change between two commits.
 
     A list of the folders that a compile uses would go stale with the next import.
     """
@@ -168,12 +167,12 @@ def _run(job: BuildJob | CheckJob | OutlineJob) -> str:
     except subprocess.TimeoutExpired:
         raise LtserveError(f"the compiler process took over {LOCK_SECONDS} s") from None
     finally:
-        process.stdin.close()  # on Ctrl-C too: it then ends itself and its compilers, and removes its drafts
+        process.stdin.close()  # also on Ctrl-C: the child then stops its compilers and removes its temporary files
         process.wait(_CLEAN_UP_SECONDS)
     with process.stdout:
-        if status or not (said := process.stdout.read()):
+        if status or not (output := process.stdout.read()):
             raise LtserveError(f"the compiler process ended early, with status {status}")
-        answer: str | FatalError = msgspec.json.decode(said, type=str | FatalError)
+        answer: str | FatalError = msgspec.json.decode(output, type=str | FatalError)
     if isinstance(answer, FatalError):
         raise LtserveError(answer.message)
     return answer

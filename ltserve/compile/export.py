@@ -1,4 +1,4 @@
-"""Tracing a model into its graphs. Weights are placeholders here: a graph holds their shapes alone."""
+"""Traces a model into graphs. Weights are placeholders here, so a graph holds only their shapes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ from torch.export import Dim, ExportedProgram
 from ltserve.compile import tracing
 from ltserve.host.files import digest
 from ltserve.kernels import device, ops
-from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.layers.weight import weights_of
 from ltserve.models import sharding
 from ltserve.models.language_model import Encoder, LanguageModel, attention_layers
@@ -30,18 +29,18 @@ class Traced:
 @dataclass(frozen=True)
 class Export:
     graphs: dict[Role, Traced]
-    own: dict[str, Tensor]
-    carried: int  # the width of the stage's input, unless that is tokens
+    own: dict[str, Tensor]  # parameters, buffers and constants that the model's code made
+    carried: int  # the width of the activations from the previous pipeline stage, or 0 for token ids
     width: int
     vocab_size: int
 
     @property
     def weights(self) -> list[WeightSpec]:
-        """In the order of their use, which becomes their order in memory."""
+        """The weights in order of first use, which becomes their order in memory."""
         return list(dict.fromkeys(spec for graph in self.graphs.values() for spec in graph.constants.values()))
 
     def digest(self, graph: Traced) -> str:
-        """Of all that its compiled code depends on. A checkpoint's values are no part of that."""
+        """Hashes everything that the graph's compiled code depends on, which excludes the checkpoint's values."""
         modules = graph.program.graph_module.modules()  # `no_grad` and `cond` make graphs within the graph
         graphs = (module.graph for module in modules if isinstance(module, torch.fx.GraphModule))
         nodes = [(node.format_node(), str(node.meta.get("val"))) for inner in graphs for node in inner.nodes]
@@ -51,7 +50,7 @@ class Export:
 
 
 def export(model: LanguageModel, carried: int = 0, whole: Export | None = None) -> Export:
-    """A rank's part, or one on a GPU, comes with the `whole` that it was cut from."""
+    """Traces `model`. For a shard or a copy on a GPU, `whole` is the export of the model that it came from."""
     model.eval().requires_grad_(False)
     declared, zeros = weights_of(model), partial(torch.zeros, device=device.current().place)
     empty = partial(torch.empty, device=device.current().place)
@@ -124,24 +123,18 @@ class _Call(nn.Module):
 
 
 def _name_in(own: Mapping[str, Tensor], tensor: Tensor) -> str:
-    """A parameter or a buffer is the same memory. A constant within `forward` has been made again."""
+    """Finds `tensor` in `own`: by address for a parameter or a buffer, by value for a constant made in `forward`."""
     alike = {name: other for name, other in own.items() if (other.dtype, other.shape) == (tensor.dtype, tensor.shape)}
     same = [name for name, other in alike.items() if other.data_ptr() == tensor.data_ptr()]
     if not (found := same or [name for name, other in alike.items() if torch.equal(other, tensor.cpu())]):
-        raise LtserveError(
-            "the model makes another constant each time that it runs; keep it in a parameter or a buffer"
-        )
+        raise LtserveError("the model makes a different constant on each run; keep it in a parameter or a buffer")
     return found[0]
 
 
 def max_tokens(model: LanguageModel) -> int:
-    """An encoder has no streams to keep waiting, and its longer steps are left less empty by whole texts."""
+    """Returns the token limit of a step. An encoder's is higher: no stream waits on it, and whole texts pack better."""
     step = device.current().target.step_tokens
     return max(4 * step, model.context_length) if isinstance(model, Encoder) else step
-
-
-def table_width(model: LanguageModel) -> int:
-    return -(-model.context_length // BLOCK_SIZE)
 
 
 def _output_width(graph: Traced, layer: str) -> int:

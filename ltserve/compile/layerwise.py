@@ -1,4 +1,4 @@
-"""Running the 16-bit model on a text a block at a time, so that it never has to fit in memory."""
+"""Runs the 16-bit model on a text one block at a time, so that it never has to fit in memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,15 +24,15 @@ from ltserve.text.tokenizer import Tokenizer
 from ltserve.worker import weights
 
 WINDOW = 512  # tokens
-LEAST_TOKENS = 64
+MIN_TOKENS = 64
 _COMMON_TOKENS = 8192  # vocabularies list the commonest first
 _PRIOR_TOKENS = 16
-_DOUBT = 4  # by trial on SmolLM2-135M, where it helps with 3,000 tokens and with 24,000
+_SHRINKAGE = 4  # tuned on SmolLM2-135M, where it helps with both 3,000 and 24,000 tokens
 MAX_CHARACTERS = 2 << 20  # read from the start of a text
 
 
 def windows(path: Path, model: LanguageModel) -> list[Tensor]:
-    """A text's tokens, cut into sequences that each start as the tokenizer starts one. Only the last may be short."""
+    """Splits a text into token sequences, each with the tokenizer's start token if any. Only the last may be short."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_CHARACTERS)
@@ -40,21 +40,21 @@ def windows(path: Path, model: LanguageModel) -> list[Tensor]:
         raise LtserveError(f"{path} is not UTF-8 text: {error}") from None
     tokenizer = Tokenizer(store_of(model.checkpoint).files)
     start, ids = tokenizer.encode("", add_special_tokens=True)[:1], tokenizer.encode(text, add_special_tokens=False)
-    if len(ids) < LEAST_TOKENS:
-        raise LtserveError(f"{path} has {len(ids)} tokens, and at least {LEAST_TOKENS} are needed")
+    if len(ids) < MIN_TOKENS:
+        raise LtserveError(f"{path} has {len(ids)} tokens, and at least {MIN_TOKENS} are needed")
     size = min(WINDOW, model.context_length) - len(start)
     return [torch.tensor(start + ids[i : i + size], dtype=torch.int32) for i in range(0, len(ids) - 1, size)]
 
 
-def babble(model: LanguageModel, vocab_size: int) -> Tensor:
-    """Random common tokens. Which of a layer's inputs are large depends far more on the model than on the text."""
+def random_tokens(model: LanguageModel, vocab_size: int) -> Tensor:
+    """Returns random common tokens. Which inputs of a layer are large depends far more on the model than the text."""
     length, seeded = min(WINDOW, model.context_length), torch.Generator().manual_seed(0)
     return torch.randint(min(vocab_size, _COMMON_TOKENS), (length,), generator=seeded, dtype=torch.int32)
 
 
 @contextmanager
 def loaded(model: LanguageModel, layer: nn.Module) -> Iterator[None]:
-    """Gives `layer` its weights for a while, each in the 16-bit format that keeps it best, whatever `--quant` says."""
+    """Temporarily loads `layer`'s weights, each in the 16-bit format that keeps it best, whatever `--quant` says."""
     store = store_of(model.checkpoint)
     before = {weight: (weight.spec, weight.data) for weight in weights_of(layer)}
     try:
@@ -69,7 +69,7 @@ def loaded(model: LanguageModel, layer: nn.Module) -> Iterator[None]:
 
 
 class LayerwisePass:
-    """The sequences' way through the model."""
+    """A forward pass over several sequences that the caller advances one block at a time."""
 
     def __init__(self, model: LanguageModel, sequences: list[Tensor]) -> None:
         self._model = model
@@ -94,14 +94,14 @@ class LayerwisePass:
 
 
 def moments(model: LanguageModel, sequences: list[Tensor], *, whole: bool) -> Iterator[tuple[WeightSpec, Tensor]]:
-    """For each matrix in the blocks, the sum of its inputs' outer products if `whole`, or else of their squares."""
+    """Yields the second moments of each block matrix's inputs: all of X^T X if `whole`, or else its diagonal."""
     sums: dict[Linear | ExpertLinear, Tensor] = {}
 
     def second(x: Tensor) -> Tensor:
         return x.T @ x if whole else x.square().sum(0)
 
     def of_experts(x: Tensor, chosen: Tensor, layer: ExpertLinear) -> Tensor:
-        """An expert that the text seldom chooses leans on a few average tokens."""
+        """Adds a prior of a few average tokens, for the sake of experts that the text seldom chooses."""
         rows = x.unflatten(1, (-1, layer.inputs)).expand(-1, layer.top_k, -1)
         prior = rows.square().mean((0, 1)) * _PRIOR_TOKENS / len(sequences)
         if x.shape[1] > layer.inputs:  # each expert's inputs are its own
@@ -121,7 +121,7 @@ def moments(model: LanguageModel, sequences: list[Tensor], *, whole: bool) -> It
         for layer, total in sums.items():
             if not total.isfinite().all():
                 raise LtserveError(f"the inputs of {layer.weight.spec.parts[0].name} overflow on the sample text")
-            if whole:  # few tokens show correlations that are mere chance, and rounding to suit those does harm
-                total.diagonal(dim1=-2, dim2=-1).mul_(1 + _DOUBT * total.shape[-1] / tokens)
+            if whole:  # shrink towards the diagonal: few tokens show chance correlations, and fitting those does harm
+                total.diagonal(dim1=-2, dim2=-1).mul_(1 + _SHRINKAGE * total.shape[-1] / tokens)
             yield from zip(layer.weight.spec.matrices, [total] if isinstance(layer, Linear) else total, strict=True)
         sums.clear()

@@ -1,4 +1,4 @@
-"""Compiling a traced graph to native code, once for each cache. New weights for an old architecture reuse it."""
+"""Compiles a traced graph to native code and caches it, so new weights for a known architecture reuse it."""
 
 import os
 import platform
@@ -13,7 +13,7 @@ import torch
 from ltserve.host.files import cache_folder, digest, locked, scratch_folder
 from ltserve.kernels import aoti, build, device, ops
 from ltserve.kernels.library import BLOCK_SIZE
-from ltserve.models.program import blame
+from ltserve.models.program import wrapping_errors
 from ltserve.package import platforms
 from ltserve.spec.target import FEW_TOKENS
 from ltserve.spec.training import MAX_RANK
@@ -36,8 +36,8 @@ def cpu() -> Cpu:
 
 
 @contextmanager
-def lowering_meanwhile(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Cpu) -> Iterator[None]:
-    """Fills the cache from a fork, as Inductor is not safe in threads. If that fails, `lower` will show why."""
+def lowering_in_background(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Cpu) -> Iterator[None]:
+    """Fills the cache from a fork, since Inductor is not thread-safe. If that fails, `lower` will show why."""
     if not (child := os.fork()):
         try:
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
@@ -51,26 +51,24 @@ def lowering_meanwhile(program: torch.export.ExportedProgram, key: str, cxx: str
 
 
 def lower(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Cpu) -> dict[str, bytes]:
-    """The graph's files by name. `key` stands for `program`."""
-    ours = device.current()
-    called = [] if ours.gpu else ops.register_shape_rules()
+    """Returns the compiled graph's files by name. `key` is the digest of `program`."""
+    current = device.current()
+    called = [] if current.gpu else ops.register_shape_rules()
     settings = [repr(cpu), build.toolchain(cxx), Path(aoti.__file__).read_text(), *map(aoti.declaration, called)]
-    if ours.gpu:  # whose kernels are part of the graph
-        sources = sorted(Path(ours.ops.__file__).parent.glob("*.py"))
-        settings.append(repr((BLOCK_SIZE, FEW_TOKENS, MAX_RANK)))  # which those sources import
-        settings += str(ours.target), ours.ops.TRITON_VERSION, *(path.read_text() for path in sources)
+    if current.gpu:  # on a GPU, the Triton kernels are compiled into the graph
+        sources = sorted(Path(current.ops.__file__).parent.glob("*.py"))
+        settings.append(repr((BLOCK_SIZE, FEW_TOKENS, MAX_RANK)))  # constants that those sources import
+        settings += str(current.target), current.ops.TRITON_VERSION, *(path.read_text() for path in sources)
     folder = cache_folder("graphs") / digest(key, *settings)
     with locked(folder):
         if not folder.exists():
-            if ours.cuda:
+            if current.cuda:
                 aoti.check_toolkit()
             with scratch_folder(folder.parent) as scratch:
-                try:
+                with wrapping_errors("compiling the graph"):
                     files = aoti.compile_graph(program, called, scratch, cxx=cxx, march=cpu.march)
-                except Exception as error:
-                    raise blame(error, "compiling the graph") from None
-                (draft := scratch / "draft").mkdir()
+                (staging := scratch / "staging").mkdir()
                 for file in files:
-                    shutil.move(file, draft)
-                draft.rename(folder)
+                    shutil.move(file, staging)
+                staging.rename(folder)
     return {file.name: file.read_bytes() for file in sorted(folder.iterdir())}

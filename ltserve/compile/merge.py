@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ltserve.host.files import digest
-from ltserve.models.checkpoint import TensorStore, set_store, store_of
+from ltserve.models.checkpoint import set_store, store_of
 from ltserve.models.language_model import LanguageModel, linear_layers
+from ltserve.models.store import TensorStore
 from ltserve.package.adapter import AdapterFiles, Factors
 from ltserve.package.sources import TOOL_TEMPLATE
 from ltserve.spec.errors import LtserveError
@@ -34,7 +35,8 @@ class MergedStore:
             lora.check_base(store.weights_digest)
             check_adapter(files, store.name, store.files)
         self._factors: dict[str, Factors] = {}
-        for projection, parts in (each for layer in linear_layers(model.blocks) for each in layer.adaptable().items()):
+        targets = (target for layer in linear_layers(model.blocks) for target in layer.lora_targets().items())
+        for projection, parts in targets:
             if pair := lora.factors.get(projection.name):
                 a = pair.a.reshape(projection.experts, pair.rank, -1)
                 for i, (part, b) in enumerate(zip(parts, pair.b.reshape(len(parts), -1, pair.rank), strict=True)):
@@ -50,7 +52,7 @@ class MergedStore:
         self.check_unchanged = store.check_unchanged
 
     def tensor(self, name: str) -> Tensor:
-        """In float32, so that it is rounded once, to its final format."""
+        """Returns the merged tensor in float32, so that it is rounded only once, to its final format."""
         tensor = self._store.tensor(name)
         if not (pair := self._factors.get(name)) or tensor.shape != (len(pair.b), pair.a.shape[1]):
             return tensor  # a wrong shape is refused by the caller

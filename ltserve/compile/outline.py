@@ -1,4 +1,4 @@
-"""A model's shape from its config. No weight is read, no graph traced and no kernel built."""
+"""Works out a model's shape from its config, without reading weights, tracing graphs or building kernels."""
 
 from pathlib import Path
 
@@ -13,8 +13,9 @@ from ltserve.layers import Embedding
 from ltserve.layers.experts import Router
 from ltserve.layers.weight import weights_of
 from ltserve.models import program, sharding
-from ltserve.models.checkpoint import FolderStore, TensorStore, store_of
+from ltserve.models.checkpoint import FolderStore, store_of
 from ltserve.models.language_model import Encoder, LanguageModel, linear_layers
+from ltserve.models.store import TensorStore
 from ltserve.package import sources
 from ltserve.package.manifest import main_format
 from ltserve.package.reader import Package
@@ -26,12 +27,12 @@ from ltserve.worker.weights import held_bytes
 
 
 def run(job: OutlineJob) -> str:
-    """Writes each one's shape, or why it has none."""
-    Path(job.output).write_bytes(msgspec.msgpack.encode([_shape_or_fault(spec) for spec in job.specs]))
+    """Writes each spec's shape, or an error message, to the job's output file."""
+    Path(job.output).write_bytes(msgspec.msgpack.encode([_shape_or_error(spec) for spec in job.specs]))
     return job.output
 
 
-def _shape_or_fault(spec: BuildSpec) -> ModelShape | str:
+def _shape_or_error(spec: BuildSpec) -> ModelShape | str:
     try:
         return shape_of(spec)
     except LtserveError as error:
@@ -42,13 +43,13 @@ def shape_of(spec: BuildSpec) -> ModelShape:
     loaded = program.load(spec)
     if not isinstance(loaded, program.Program) or isinstance(model := loaded.model, Encoder):
         raise LtserveError(f"a plan needs a language model, and {spec.model} is not one; serve it, and profile its URL")
-    return describe(model, spec, _given(model, store_of(model.checkpoint)), _target(spec), read_weights=False)
+    return describe(model, spec, _prequantized(model, store_of(model.checkpoint)), _target(spec), read_weights=False)
 
 
 def describe(
     model: LanguageModel, spec: BuildSpec, given: dict[str, str], target: Target, *, read_weights: bool
 ) -> ModelShape:
-    """The model's shape. Its matrices are given their formats too, as by `precision.assign`."""
+    """Returns the model's shape. As a side effect, `precision.assign` sets the formats of its matrices."""
     old = Package.open(Path(spec.model)).manifest.layout if sources.kind_of(spec) == "package" else None
     store, layout = store_of(model.checkpoint), spec.layout(old)
     matrices = [weight for weight in weights_of(model) if weight.spec.layout == "packed"]
@@ -58,7 +59,7 @@ def describe(
     if not table:
         raise LtserveError(f"{spec.model} has no layers.Embedding to tell its sizes by; compile it, and profile that")
     with device.using(Device(target)):
-        shares = [_share(sharding.part_of(model, layout, rank)) for rank in range(layout.size)]
+        shares = [_rank_shape(sharding.part_of(model, layout, rank)) for rank in range(layout.size)]
     return ModelShape(
         store.name,
         main_format(weight.spec.format for weight in matrices),
@@ -77,14 +78,14 @@ def describe(
 
 
 def _target(spec: BuildSpec) -> Target:
-    """A plan needs no GPU. Unless one is named or found, it is for one that runs every format."""
+    """Returns the target to plan for. With `--device cuda` and no GPU named or found, it is one with every format."""
     if spec.device != "cpu" and (spec.cuda_arch or (spec.device == "cuda" and not accelerators.survey()[0])):
         return accelerators.named(spec.cuda_arch or "sm_90")
     return accelerators.choose(spec.device, spec.cuda_arch)[0]
 
 
-def _given(model: LanguageModel, store: TensorStore) -> dict[str, str]:
-    """Only its tensors tell which layers of a ready-made checkpoint are quantized. Tools do the blocks' projections."""
+def _prequantized(model: LanguageModel, store: TensorStore) -> dict[str, str]:
+    """Returns the pre-quantized matrices' formats. A folder's are inferred: tools quantize the blocks' linears."""
     if not isinstance(store, FolderStore):
         return store.formats()
     layers = (layer for layer in linear_layers(model.blocks) if not isinstance(layer, Router))
@@ -93,7 +94,7 @@ def _given(model: LanguageModel, store: TensorStore) -> dict[str, str]:
     return {name: schemes[0].format for name, schemes in found.items() if schemes}
 
 
-def _share(part: LanguageModel) -> RankShape:
+def _rank_shape(part: LanguageModel) -> RankShape:
     declared = sum(map(held_bytes, {weight.spec for weight in weights_of(part)}))
     own = sum(tensor.nbytes for tensor in (*part.parameters(), *part.buffers()))
     cache = part.cache_layout

@@ -1,4 +1,4 @@
-"""Deciding each matrix's format and the KV cache's type. A model's own code never sees either."""
+"""Chooses each matrix's format and the KV cache's type. A model's own code never sees either."""
 
 from typing import Any
 
@@ -8,15 +8,15 @@ from ltserve.compile import sixteen_bit
 from ltserve.compile.progress import console
 from ltserve.layers import Embedding
 from ltserve.layers.weight import Weight, weights_of
-from ltserve.models.checkpoint import PackageStore, TensorStore
+from ltserve.models.checkpoint import PackageStore
 from ltserve.models.language_model import LanguageModel, attention_layers, expert_layers
+from ltserve.models.store import TensorStore
 from ltserve.package.manifest import main_format, satisfies
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import SIXTEEN_BIT, BuildSpec
 from ltserve.spec.target import Target
 
-VOCABULARY_FORMAT = "int8"
-"""Of a quantized model's embeddings and head. FP8 there doubles the divergence of an FP8 model."""
+VOCABULARY_FORMAT = "int8"  # for a quantized model's embeddings and head; FP8 there doubles an FP8 model's divergence
 
 
 def assign(
@@ -52,7 +52,7 @@ def assign(
 
 
 def _to_quantize(model: LanguageModel, matrices: list[Weight], quant: str | None) -> dict[str, str]:
-    """The format of each tensor that `--quant` quantizes. Routers stay in 16 bits."""
+    """Returns the format of each tensor that `--quant` quantizes. Routers stay in 16 bits."""
     if quant is None or quant in SIXTEEN_BIT:
         return {}
     tables = [layer for layer in model.blocks.modules() if isinstance(layer, Embedding)]
@@ -67,14 +67,14 @@ def _to_quantize(model: LanguageModel, matrices: list[Weight], quant: str | None
 
 
 def _from_values(store: TensorStore, names: list[str], quant: str | None) -> str:
-    """The 16-bit format of the tensors `names`, which are not quantized."""
-    if quant == "f16" and (misfit := sixteen_bit.f16_misfit(store, names)):
-        raise LtserveError(f"--quant f16 cannot hold {store.name}: {misfit}; use --quant bf16")
+    """Chooses the 16-bit format of the unquantized tensors `names`, by reading their values."""
+    if quant == "f16" and (reason := sixteen_bit.f16_range_error(store, names)):
+        raise LtserveError(f"--quant f16 cannot hold {store.name}: {reason}; use --quant bf16")
     if quant in SIXTEEN_BIT:
         return quant
-    format, misfit = sixteen_bit.choose(store, names)
-    if misfit:
-        console.print(f"Note: using bf16 and not f16, because {misfit}")
+    format, reason = sixteen_bit.choose(store, names)
+    if reason:
+        console.print(f"Note: using bf16 and not f16, because {reason}")
     return format
 
 
@@ -91,8 +91,7 @@ def _predicted(store: TensorStore, config: dict[str, Any], spec: BuildSpec) -> s
 def _one_format(weight: Weight, given: dict[str, str], default: str) -> str:
     formats = {part.name: given.get(part.name, default) for part in weight.spec.parts}
     if len(set(formats.values())) > 1:
-        listed = ", ".join(
-            f"{name} is {format}" for format, name in {f: n for n, f in reversed(formats.items())}.items()
-        )
-        raise LtserveError(f"projections that are computed as one need one format, and {listed}")
+        example = {format: name for name, format in reversed(formats.items())}
+        listed = ", ".join(f"{name} is {format}" for format, name in example.items())
+        raise LtserveError(f"fused projections need the same format, and {listed}")
     return formats[weight.spec.parts[0].name]

@@ -10,7 +10,7 @@ console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 @contextmanager
 def stage(title: str) -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal, and a line at each end in a log. Yields a function that shows a detail."""
+    """Shows a spinner on a terminal, or logs the start and the end. Yields a function that shows a detail."""
     began = time.monotonic()
     if not console.is_terminal:
         console.print(f"{title} ...")

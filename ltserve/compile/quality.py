@@ -1,4 +1,4 @@
-"""`lt-compile --check`: what a package's formats cost, measured on its own graphs and kernels."""
+"""`lt-compile --check`: measures the accuracy that a package's formats lose, on its own graphs and kernels."""
 
 import math
 from collections.abc import Iterator
@@ -50,14 +50,14 @@ def check(job: CheckJob) -> str:
         with device.using(Device.open(native.platform.target)):
             graphs = Graphs(package)
             states = list(_served(graphs, sequences))
-        served = (_logprobs(graphs, hidden) for hidden in _predicting(states))
+        served = (_logprobs(graphs, hidden) for hidden in _scored_rows(states))
         if store.formats():
             loss = sum(_loss(ours, target) for ours, target in zip(served, targets, strict=True))
             rows["perplexity"] = f"{math.exp(loss / count):.3f}"
             rows["KL, top-1"] = "not measured: they need the 16-bit model as MODEL"
         else:
             ops.register_shape_rules()
-            tensors.restore_own(PackageStore(package), export(model).own)  # a second run of model.py may make others
+            tensors.restore_own(PackageStore(package), export(model).own)  # model.py may make different values each run
             rows |= _compare(served, _exact(model, sequences), targets)
     return "\n".join(f"{name:17}{value}" for name, value in rows.items())
 
@@ -85,8 +85,8 @@ def _loss(logprobs: Tensor, targets: Tensor) -> float:
     return -float(logprobs.gather(1, targets[:, None]).sum())
 
 
-def _predicting(hidden: list[Tensor]) -> Iterator[Tensor]:
-    """The rows that have a next token, a few at a time."""
+def _scored_rows(hidden: list[Tensor]) -> Iterator[Tensor]:
+    """Yields the hidden states that have a next token to predict, a few rows at a time."""
     return (rows.clone() for rows in torch.cat([states[:-1] for states in hidden]).split(_HEAD_ROWS))
 
 
@@ -105,5 +105,5 @@ def _exact(model: LanguageModel, sequences: list[Tensor]) -> Iterator[Tensor]:
     for block in model.blocks:
         run.advance(block)
     with layerwise.loaded(model, model.head):
-        for hidden in _predicting(run.hidden()):
+        for hidden in _scored_rows(run.hidden()):
             yield model.head(hidden).log_softmax(-1)

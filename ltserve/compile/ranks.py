@@ -1,4 +1,4 @@
-"""The native part of a package: each rank's graphs, compiled. Ranks whose graphs are the same share them."""
+"""Compiles each rank's graphs, which are a package's native code. Ranks share graphs that are identical."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -16,15 +16,15 @@ from ltserve.package.manifest import Graph, NativeCode, Rank
 from ltserve.spec.layout import Layout
 from ltserve.worker.weights import held_bytes
 
-MOST_COMPILERS = 4  # at once; each takes about a gigabyte
+MAX_COMPILERS = 4  # running at once; each takes about a gigabyte
 
 Trace = tuple[LanguageModel, Export]
 
 
-def native_part(
+def compile_ranks(
     model: LanguageModel, whole: Export, layout: Layout, kernels: Path, cxx: str
 ) -> tuple[dict[str, bytes], NativeCode]:
-    """A GPU's package has the CPU's kernels too, for what ranks exchange through the host."""
+    """Returns the compiled files and their description. A GPU package has CPU kernels too, for host collectives."""
     compiled, traces = _Libraries(cxx), _traces(model, whole, layout)
     if device.current().gpu:  # one rank at a time, since its placeholders take the GPU's memory
         ranks = [rank for trace in traces for rank in compiled.add([trace])]
@@ -67,12 +67,12 @@ class _Libraries:
             (role, graph, exported.digest(graph)) for _, exported in traces for role, graph in exported.graphs.items()
         ]
         jobs = {key: (role, graph.program) for role, graph, key in graphs if key not in self._by_key}
-        order = sorted(jobs, key=lambda key: not jobs[key][0].endswith("stage"))  # the slow ones side by side
-        at_once = 1 if device.current().cuda else max(2, min(limits.cores(), MOST_COMPILERS))  # a fork has no GPU
+        order = sorted(jobs, key=lambda key: not jobs[key][0].endswith("stage"))  # the slow graphs compile together
+        at_once = 1 if device.current().cuda else max(2, min(limits.cores(), MAX_COMPILERS))  # a fork has no GPU
         for first in range(0, len(order), at_once):
             with ExitStack() as forks:
                 for key in order[first + 1 : first + at_once]:
-                    forks.enter_context(lower.lowering_meanwhile(jobs[key][1], key, self._cxx, self.cpu))
+                    forks.enter_context(lower.lowering_in_background(jobs[key][1], key, self._cxx, self.cpu))
                 for key in order[first : first + at_once]:
                     folder = f"data/aotinductor/{jobs[key][0]}{len(self._by_key)}/"
                     files = lower.lower(jobs[key][1], key, self._cxx, self.cpu)

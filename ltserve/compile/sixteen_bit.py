@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ltserve.models.checkpoint import PackageStore, TensorStore
+from ltserve.models.checkpoint import PackageStore
+from ltserve.models.store import TensorStore
 from ltserve.quant.formats import FLOATS
 
 _F16_MAX = torch.finfo(torch.float16).max
@@ -24,11 +25,11 @@ def choose(store: TensorStore, names: Sequence[str]) -> tuple[str, str | None]:
         return store.sixteen_bit_format, None
     if all(matrix.dtype != torch.float16 and _exact_in_bf16(matrix) for _, matrix in _matrices(store, names)):
         return "bf16", None
-    misfit = f16_misfit(store, names)
-    return "bf16" if misfit else "f16", misfit
+    reason = f16_range_error(store, names)
+    return "bf16" if reason else "f16", reason
 
 
-def f16_misfit(store: TensorStore, names: Sequence[str]) -> str | None:
+def f16_range_error(store: TensorStore, names: Sequence[str]) -> str | None:
     """Describes the first of these matrices that f16 cannot hold, if there is one.
 
     Every real model has a few values among f16's subnormals, where the error is at most 2^-25 and does no harm. A

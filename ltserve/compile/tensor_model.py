@@ -1,4 +1,4 @@
-"""Building a tensor model: traced with a free batch, fused by Inductor, and checked against eager."""
+"""Builds a tensor model: traces it with a dynamic batch size, compiles it, and checks it against eager mode."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from ltserve.compile import archive, lower, tracing
 from ltserve.compile.progress import stage
 from ltserve.host.files import atomic_write, cache_folder, digest, scratch_folder
 from ltserve.kernels import aoti
-from ltserve.models.program import blame
+from ltserve.models.program import wrapping_errors
 from ltserve.models.tensor_model import TensorModel, datatype_of
 from ltserve.package import graph_inputs, platforms, tensor_package
 from ltserve.package.pt2 import Pt2
@@ -27,9 +27,9 @@ from ltserve.worker.tensor_graph import TensorGraph
 
 MAX_BATCH = 4096
 _TRACED_BATCH = 8  # Inductor picks its loops and weight layouts for this size, and a batch of 1 would be taken as fixed
-_LARGE_BATCH = 19  # past one vector of rows, and no multiple of it
+_LARGE_BATCH = 19  # more than one SIMD vector of rows, and not a multiple of it
 _SAME_VALUES = tuple(f"aten.{op}." for op in ("view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "to"))
-# Of an output's largest value. Fusing changes the order of sums, and where 16-bit values are rounded.
+# Relative to an output's largest value. Fusion changes the order of sums, and where 16-bit values are rounded.
 TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2
 
 
@@ -39,7 +39,7 @@ class ExportedModel:
     signature: Signature
     examples: tuple[Tensor, ...]
     eager: Callable[..., Any]
-    members: dict[str, bytes]  # from which all this can be made again
+    members: dict[str, bytes]  # the archive members that `restore` rebuilds all this from
 
 
 class _Named(nn.Module):
@@ -65,43 +65,37 @@ class _Named(nn.Module):
 def trace(model: TensorModel) -> ExportedModel:
     if any(map(nn.parameter.is_lazy, (*model.module.parameters(), *model.module.buffers()))):
         raise LtserveError("the module has lazy parameters with no values yet; run it once in build()")
-    torch.backends.mha.set_fastpath_enabled(False)  # eager alone takes it, and it zeroes what is padded
+    torch.backends.mha.set_fastpath_enabled(False)  # only eager mode takes it, and it zeroes padded positions
     module = _Named(model).eval().requires_grad_(False)
     examples = _rows([example.detach() for example in model.inputs.values()], _TRACED_BATCH)
     # Traced from 2, since operators choose their memory format by whether a size is 1. The check runs a batch of 1.
     batch = Dim("batch", min=2, max=MAX_BATCH)
     with torch.no_grad():
         program = tracing.export(module, _rows(examples), (({0: batch},) * len(examples),))
-    try:
+    with wrapping_errors("saving the exported graph"):
         graph = aoti.graph_json(program)
-    except Exception as error:
-        raise blame(error, "saving the exported graph") from None
     signature = _signature(model, program)
     tensors = {**program.state_dict, **program.constants} | {f"{EXAMPLE}{i}": x for i, x in enumerate(examples)}
     if odd := [name for name, tensor in tensors.items() if not isinstance(tensor, Tensor)]:
-        raise LtserveError(f"the module holds {odd[0]}, which is no tensor and could only be stored as a pickle")
+        raise LtserveError(f"the module holds {odd[0]}, which is not a tensor and could only be stored as a pickle")
     # Copied, since safetensors refuses tensors that share memory.
-    stored = {
-        name: torch.as_tensor(x).detach().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()
-    }
-    return ExportedModel(
-        program, signature, examples, module, {EXPORTED: graph, TENSORS: safetensors.torch.save(stored)}
-    )
+    contiguous = torch.contiguous_format
+    stored = {name: torch.as_tensor(x).detach().clone(memory_format=contiguous) for name, x in tensors.items()}
+    members = {EXPORTED: graph, TENSORS: safetensors.torch.save(stored)}
+    return ExportedModel(program, signature, examples, module, members)
 
 
 def restore(package: TensorPackage) -> ExportedModel:
     members, signature = {name: package.read(name) for name in (EXPORTED, TENSORS)}, package.manifest.signature
     tensors = safetensors.torch.load(members[TENSORS])
     examples = tuple(tensors.pop(f"{EXAMPLE}{i}") for i in range(len(signature.inputs)))
-    try:
+    with wrapping_errors(f"reading the graph in {package.name}"):
         program = aoti.from_graph_json(members[EXPORTED], tensors, _rows(examples))
-    except Exception as error:
-        raise blame(error, f"reading the graph in {package.name}") from None
     return ExportedModel(program, signature, examples, program.module(check_guards=False), members)
 
 
 def identity(source: ExportedModel) -> str:
-    """The examples are left out: they are often random, and the graph does not depend on their values."""
+    """Hashes the graph and its tensors, but not the examples: they are often random, and do not affect the graph."""
     program = source.program
     tensors = {**program.state_dict, **program.constants}
     values = (torch.as_tensor(x).detach().contiguous().reshape(-1).view(torch.uint8) for x in tensors.values())
@@ -113,10 +107,8 @@ def identity(source: ExportedModel) -> str:
 def write(source: ExportedModel, output: Path, cxx: str) -> None:
     cpu = lower.cpu()
     with stage("Compiling the graph"), scratch_folder(cache_folder("graphs")) as scratch:
-        try:
+        with wrapping_errors("compiling the graph"):
             files = aoti.compile_whole(source.program, scratch, cxx=cxx, march=cpu.march)
-        except Exception as error:
-            raise blame(error, "compiling the graph") from None
         native = {tensor_package.GRAPH_FOLDER + file.name: file.read_bytes() for file in files}
     signature = _as_compiled(source.signature, next(data for name, data in native.items() if name.endswith(".cpp")))
     with atomic_write(output) as file:
@@ -126,11 +118,9 @@ def write(source: ExportedModel, output: Path, cxx: str) -> None:
             needs = platforms.describe(cpu.features, native.values())
             manifest = TensorManifest(tensor_package.TENSOR_FORMAT, __version__, signature, needs, out.checksums)
             out.add_manifest(tensor_package.TENSOR_MANIFEST, manifest)
-        with stage("Checking compiled against eager"):
-            try:
-                _verify(TensorGraph(TensorPackage(Pt2.open(Path(file.name)))), source)
-            except (RuntimeError, IndexError) as error:
-                raise blame(error, "running the model on its examples") from None
+        failures = wrapping_errors("running the model on its examples", (RuntimeError, IndexError))
+        with stage("Checking compiled against eager"), failures:
+            _verify(TensorGraph(TensorPackage(Pt2.open(Path(file.name)))), source)
 
 
 def _signature(model: TensorModel, program: ExportedProgram) -> Signature:
@@ -159,7 +149,7 @@ def _signature(model: TensorModel, program: ExportedProgram) -> Signature:
 
 
 def _table_rows(node: torch.fx.Node) -> int | None:
-    """Of the smallest embedding that reads all of `node` as its indices."""
+    """Returns the row count of the smallest embedding table that takes all of `node` as its indices."""
     aten, sizes = torch.ops.aten, []
     for user in node.users:
         if user.target is aten.embedding.default and user.args[1] is node:
@@ -170,18 +160,16 @@ def _table_rows(node: torch.fx.Node) -> int | None:
 
 
 def _as_compiled(signature: Signature, cpp: bytes) -> Signature:
-    """Inductor may assume more of the inputs than the trace did, and says so nowhere else."""
+    """Adds the strides and batch limits that Inductor assumed beyond the trace, which only its C++ records."""
     ports, (batch,) = graph_inputs.read(cpp.decode())
     if batch.least > 1:
-        raise LtserveError(
-            f"Inductor compiled the model for batches of {batch.least} or more, and a request may have 1"
-        )
+        raise LtserveError(f"Inductor compiled the model for batches of at least {batch.least}; requests may have 1")
     inputs = [replace(ours, strides=port.strides) for ours, port in zip(signature.inputs, ports, strict=True)]
     return replace(signature, inputs=inputs, free=[batch])
 
 
 def _rows(examples: Sequence[Tensor], count: int | None = None) -> tuple[Tensor, ...]:
-    """Fresh copies, as a module may write to its inputs. Rows are repeated to make up `count`."""
+    """Copies the examples, since a module may write to its inputs. Rows are repeated to make up `count`."""
     return tuple(x[torch.arange(count or len(x)) % len(x)].contiguous() for x in examples)
 
 
@@ -195,30 +183,28 @@ def _verify(graph: TensorGraph, source: ExportedModel) -> None:
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
     tolerance = HALF_TOLERANCE if dtypes & {torch.float16, torch.bfloat16} else TOLERANCE
 
-    def compare(ours: Sequence[Tensor], theirs: Sequence[Tensor], fault: str) -> None:
+    def compare(ours: Sequence[Tensor], theirs: Sequence[Tensor], reason: str) -> None:
         for port, x, y in zip(source.signature.outputs, ours, theirs, strict=True):
             x, y, allowed = x.double(), y.double(), tolerance if y.is_floating_point() else 0
             allowed *= float(y.nan_to_num(0, 0, 0).abs().max())
-            if x.shape != y.shape or not torch.allclose(x, y, rtol=0, atol=allowed, equal_nan=True):
-                gap = (
-                    f"by {(x - y).abs().max():.3g}, where {allowed:.3g} is allowed"
-                    if x.shape == y.shape
-                    else "in shape"
-                )
-                raise LtserveError(f"{fault}: {port.name!r} differs {gap}")
+            if x.shape != y.shape:
+                raise LtserveError(f"{reason}: {port.name!r} differs in shape")
+            if not torch.allclose(x, y, rtol=0, atol=allowed, equal_nan=True):
+                gap = (x - y).abs().max()
+                raise LtserveError(f"{reason}: {port.name!r} differs by {gap:.3g}, where {allowed:.3g} is allowed")
 
     varied = _varied(source.examples)
     for inputs in _rows(varied, 1), varied, _rows(source.examples, min(_LARGE_BATCH, graph.signature().free[0].most)):
-        fault = f"the compiled model does not match the eager one on a batch of {len(inputs[0])}"
-        compare(graph.run(_rows(inputs)), eager(inputs), fault)
+        reason = f"the compiled model does not match the eager one on a batch of {len(inputs[0])}"
+        compare(graph.run(_rows(inputs)), eager(inputs), reason)
     together = eager(varied)
     for row in range(len(varied[0])):
-        alone, fault = eager([x[row : row + 1] for x in varied]), "a row's result depends on the others in its batch"
-        compare([y[row : row + 1] for y in together], alone, fault)
+        alone, reason = eager([x[row : row + 1] for x in varied]), "a row's result depends on the others in its batch"
+        compare([y[row : row + 1] for y in together], alone, reason)
 
 
 def _varied(examples: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Three rows that differ even if the examples are all zeros. Integers may be indices, so they never grow."""
+    """Makes three rows, with noise added to floats. Integers may be indices, so they are only reordered."""
     random, rows = torch.Generator().manual_seed(0), _rows(examples, 3)
     for x in rows:
         if x.is_floating_point():

@@ -1,4 +1,4 @@
-"""Choosing what goes into a package from a checkpoint. Every tensor is used, or the checkpoint is refused."""
+"""Chooses what goes into a package from a checkpoint. Every tensor is used, or the checkpoint is refused."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +9,7 @@ from torch import Tensor
 from ltserve.compile.export import Export
 from ltserve.compile.progress import console
 from ltserve.kernels.device import HOST
-from ltserve.models.checkpoint import TensorStore
+from ltserve.models.store import TensorStore
 from ltserve.package.manifest import OWN, WeightPart, WeightSpec
 from ltserve.quant.formats import CODES, FLOATS, FORMATS, ScaledFormat, SixteenBit
 from ltserve.quant.rounding import quantize
@@ -19,15 +19,12 @@ from ltserve.spec.errors import LtserveError, some
 def check_names(store: TensorStore, weights: Iterable[WeightSpec]) -> None:
     present, given = set(store.names()), store.formats()
     names = {part.name for spec in weights if spec.layout != "plain" for part in spec.parts}
-    needed = {
-        name + suffix for name in names for suffix in (FORMATS[given[name]].suffixes if name in given else [CODES])
-    }
+    needed = {name + end for name in names for end in (FORMATS[given[name]].suffixes if name in given else [CODES])}
     if missing := needed - present:
         raise LtserveError(f"the checkpoint lacks tensors that the model needs: {some(missing)}")
     # Old checkpoints hold rotary frequencies, which transformers also computes afresh from the config.
-    unused = {
-        name for name in present - needed if not name.startswith(OWN) and not name.endswith("rotary_emb.inv_freq")
-    }
+    extra = present - needed
+    unused = {name for name in extra if not name.startswith(OWN) and not name.endswith("rotary_emb.inv_freq")}
     tied = ("lm_head.weight", "model.embed_tokens.weight")
     if tied[0] in unused and tied[1] in needed:
         if given.keys() & tied or not torch.equal(*map(store.tensor, tied)):
@@ -41,26 +38,25 @@ def check_names(store: TensorStore, weights: Iterable[WeightSpec]) -> None:
 
 
 def restore_own(store: TensorStore, own: Mapping[str, Tensor]) -> None:
-    """A rebuild keeps the values that the first build made, however its `model.py` came by them."""
+    """Restores the tensors that `model.py` made in the first build, since a rerun may give different values."""
     for name in own.keys() & store.names():
-        own[name].copy_(_shaped(store, WeightPart(name, tuple(own[name].shape))))
+        own[name].copy_(_checked_tensor(store, WeightPart(name, tuple(own[name].shape))))
 
 
 def stored(
     store: TensorStore, exported: Export, moments: Iterable[tuple[WeightSpec, Tensor]] = (), place: torch.device = HOST
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor as the package keeps it, one at a time. Matrices are quantized at `place`."""
+    """Yields each tensor as the package stores it. Matrices are quantized on the device `place`."""
     left = {part: spec for spec in exported.weights for part in spec.parts}
     rounded: list[str] = []
     for spec, sums in itertools.chain(moments, ((spec, None) for spec in exported.weights)):
         for part in spec.parts:
             if left.pop(part, None) is None:
                 continue
-            found = (
-                {CODES: exported.own[part.name]}
-                if spec.layout == "plain"
-                else read(store, spec, part, sums, rounded, place)
-            )
+            if spec.layout == "plain":
+                found = {CODES: exported.own[part.name]}
+            else:
+                found = read(store, spec, part, sums, rounded, place)
             yield from ((part.name + suffix, tensor.contiguous()) for suffix, tensor in found.items())
     if rounded:
         console.print(f"Note: {len(rounded)} matrices had more bits than {rounded[0]} holds, and have been rounded")
@@ -74,12 +70,12 @@ def read(
     rounded: list[str] | None = None,
     place: torch.device = HOST,
 ) -> dict[str, Tensor]:
-    """One part, in its spec's format. If it loses bits in a 16-bit format, that format is added to `rounded`."""
+    """Reads one part in its spec's format. If a 16-bit format loses bits of it, that is appended to `rounded`."""
     format = FORMATS[spec.format]
     if part.name in store.formats():
         matrix = store.matrix(part.name)
     else:
-        tensor = _shaped(store, part)
+        tensor = _checked_tensor(store, part)
         if tensor.dtype not in FLOATS:
             raise LtserveError(
                 f"the tensor {part.name} is {tensor.dtype}; without a quantization_config, "
@@ -100,10 +96,8 @@ def read(
     return matrix
 
 
-def _shaped(store: TensorStore, part: WeightPart) -> Tensor:
-    tensor = store.tensor(part.name)
-    if tensor.shape != part.shape:
-        raise LtserveError(
-            f"the tensor {part.name} has shape {list(tensor.shape)}, and the model needs {list(part.shape)}"
-        )
+def _checked_tensor(store: TensorStore, part: WeightPart) -> Tensor:
+    if (tensor := store.tensor(part.name)).shape != part.shape:
+        found, needed = list(tensor.shape), list(part.shape)
+        raise LtserveError(f"the tensor {part.name} has shape {found}, and the model needs {needed}")
     return tensor

@@ -1,4 +1,4 @@
-"""`torch.export`, with a failure traced to the user's line."""
+"""Runs `torch.export`, and reports a failure with the line of the user's code that caused it."""
 
 import contextlib
 import logging
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from ltserve.models.program import blame, own_frames
+from ltserve.models.program import user_frames, wrap_error
 from ltserve.spec.errors import LtserveError
 
 
@@ -22,21 +22,21 @@ def export(module: nn.Module, inputs: tuple[object, ...], shapes: tuple[object, 
     except LtserveError:
         raise
     except Exception as error:
-        if "Constraints violated" in str(error) and (frame := _narrowing(attempt)):
+        if "Constraints violated" in str(error) and (frame := _specializing_frame(attempt)):
             raise LtserveError(
-                f"exporting the model failed at line {frame.lineno} of {frame.filename}: it ties the graph "
-                "to some sizes of batch, as a branch on a size does, or len() in place of .shape[0]"
+                f"exporting the model failed at line {frame.lineno} of {frame.filename}: it specializes the graph "
+                "to some batch sizes, as a branch on a size does, or len() in place of .shape[0]"
             ) from None
-        raise blame(error, "exporting the model") from None
+        raise wrap_error(error, "exporting the model") from None
 
 
-def _narrowing(attempt: Callable[[], object]) -> traceback.FrameSummary | None:
-    """torch complains only once the trace is over. But it logs as it narrows a size, with the cause on the stack."""
+def _specializing_frame(attempt: Callable[[], object]) -> traceback.FrameSummary | None:
+    """Finds the user's line that narrowed a dynamic size. torch logs it there, but raises only after the trace."""
     log, frames = logging.getLogger("torch.fx.experimental.symbolic_shapes"), list[traceback.FrameSummary]()
 
     def note(record: logging.LogRecord) -> bool:
         if str(record.msg).startswith("_update_var_to_range"):
-            frames.extend(own_frames(traceback.extract_stack())[-1:])
+            frames.extend(user_frames(traceback.extract_stack())[-1:])
         return False
 
     level = log.level

@@ -1,5 +1,7 @@
-"""What models are made of. A layer is given the names of its tensors in the checkpoint, and holds no values until
-it is compiled. Activations are float32, `[tokens, width]`, with the tokens of all sequences on one axis.
+"""The layers that models are built from.
+
+A layer is given the names of its tensors in the checkpoint, and holds no values until it is compiled. Activations are
+float32 `[tokens, width]`, where `width` is the hidden size and the tokens of all sequences share one axis.
 """
 
 from ltserve.layers.attention import Attention, rotary_frequencies

@@ -1,10 +1,11 @@
-"""The one layer in which tokens meet."""
+"""Attention, the only layer that mixes information between tokens."""
+
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ltserve.kernels import ops
-from ltserve.layers.batch import Batch
 from ltserve.layers.dense import Linear
 from ltserve.layers.weight import Weight, data
 from ltserve.parallel import shares
@@ -12,18 +13,26 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.state import StateSpec
 
 
+class AttentionBackend(Protocol):
+    """The part of `Batch` that `Attention` uses."""
+
+    positions: Tensor
+
+    def attend(self, layer: "Attention", qkv: Tensor) -> Tensor: ...
+
+
 def rotary_frequencies(head_dim: int, theta: float) -> Tensor:
-    """Radians a position, for each pair of a head's dimensions."""
+    """Returns RoPE's inverse frequencies: radians per position, for each pair of a head's dimensions."""
     frequencies: Tensor = 1.0 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     return frequencies
 
 
 class Attention(nn.Module):
-    """Causal attention with grouped queries and rotary positions, from `q_proj`, `k_proj`, `v_proj` and `o_proj`
-    under `name`. With `qk_norm_eps`, each query and key head first goes through `q_norm` or `k_norm`.
+    """Causal grouped-query attention with RoPE, from `q_proj`, `k_proj`, `v_proj` and `o_proj` under `name`.
 
-    Without `frequencies` nothing is rotated, and the heads share out `width`. With a `window`, a token sees only so
-    many positions, its own among them. `scale` multiplies the scores, in place of one over the root of a head's size.
+    With `qk_norm_eps`, each query and key head first goes through `q_norm` or `k_norm`. Without `frequencies` there is
+    no RoPE, and the head size is `width / heads`. With a sliding `window`, a token sees only that many positions,
+    including its own. `scale` multiplies the scores, and defaults to 1 / sqrt(head size).
     """
 
     frequencies: Tensor | None
@@ -54,7 +63,7 @@ class Attention(nn.Module):
         self.heads, self.kv_heads, self.eps = heads, kv_heads, qk_norm_eps or 0.0
         self.head_dim, self.kv_dtype, self.causal = dim, "auto", True
         self.cache_group = 0  # the model assigns it
-        self.work = heads * dim  # for a query and a key; as in `Linear`
+        self.work = heads * dim  # multiply-accumulates for one query and one key
         self.register_buffer("frequencies", None if frequencies is None else frequencies.float().contiguous())
         sizes = {f"{name}.q_proj": heads * dim, f"{name}.k_proj": kv_heads * dim, f"{name}.v_proj": kv_heads * dim}
         self.qkv = Linear(width, sizes, bias=qkv_bias)
@@ -75,14 +84,14 @@ class Attention(nn.Module):
         dtype, shape = self.page
         return StateSpec(str(dtype).removeprefix("torch."), shape, self.window)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: AttentionBackend) -> Tensor:
         qkv, norms = self.qkv(x), (data(self.query_norm), data(self.key_norm))
         if self.frequencies is not None:
             qkv = ops.rope(qkv, batch.positions, self.frequencies, *norms, self.heads, self.kv_heads, self.eps)
         out: Tensor = self.out(batch.attend(self, qkv))
         return out
 
-    def keep_share(self, share: int, ranks: int, tag: int) -> None:
+    def keep_shard(self, share: int, ranks: int, tag: int) -> None:
         heads = shares.of_heads(self.heads, self.kv_heads, share, ranks)
         queries, kv = (range(span.start * self.head_dim, span.stop * self.head_dim) for span in heads)
         self.heads, self.kv_heads = map(len, heads)

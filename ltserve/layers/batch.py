@@ -1,67 +1,66 @@
-"""How one step's tokens go through the layers that treat serving and training differently."""
+"""The batch of one forward pass, which supplies the operations that differ between serving and training."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from ltserve.kernels import ops
+from ltserve.layers.attention import Attention
+from ltserve.layers.dense import Embedding, Linear
+from ltserve.layers.experts import ExpertLinear
 from ltserve.spec.errors import LtserveError
-
-if TYPE_CHECKING:
-    from ltserve.layers.attention import Attention
-    from ltserve.layers.dense import Embedding, Linear
-    from ltserve.layers.experts import ExpertLinear
 
 
 class Batch(ABC):
-    """A block may read `positions`, and passes the rest on to `Attention`."""
+    """Runs the layers' matmuls and attention. A block may read `positions`, and hands the batch on to `Attention`."""
 
     positions: Tensor  # [tokens]
 
     @abstractmethod
-    def multiply(self, layer: "Linear", x: Tensor) -> Tensor: ...
+    def multiply(self, layer: Linear, x: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def expert_matmul(self, layer: "ExpertLinear", x: Tensor, chosen: Tensor) -> Tensor: ...
+    def expert_matmul(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def attend(self, layer: "Attention", qkv: Tensor) -> Tensor: ...
+    def attend(self, layer: Attention, qkv: Tensor) -> Tensor: ...
 
-    def project(self, layer: "Linear", x: Tensor) -> Tensor:
-        """`multiply`, and what the ranks that split the layer must exchange for it."""
-        return layer.across_ranks(x, partial(self.multiply, layer))
+    def project(self, layer: Linear, x: Tensor) -> Tensor:
+        """Runs `multiply` along with the collectives that a tensor-parallel layer needs."""
+        return layer.with_collectives(x, partial(self.multiply, layer))
 
-    def look_up(self, layer: "Embedding", ids: Tensor) -> Tensor:
+    def look_up(self, layer: Embedding, ids: Tensor) -> Tensor:
         return layer.rows(ids)
 
     def summed(self, x: Tensor, tag: int) -> Tensor:
-        """Over the ranks of a stage."""
+        """Sums `x` over the tensor-parallel ranks of a pipeline stage."""
         return ops.all_reduce(x, tag)
 
-    def balancing(self, router: "Linear") -> float:
-        """The weight of its load-balancing loss."""
+    def balancing(self, router: Linear) -> float:
+        """Returns the weight of the router's load-balancing loss."""
         return 0
 
 
 @dataclass
 class PagedBatch(Batch):
+    """An inference batch, whose keys and values are in a paged KV cache."""
+
     positions: Tensor
     rows: Tensor  # [tokens]: each token's row of `tables`
     tables: Sequence[Tensor]  # for each cache group, [sequences, blocks]
-    pages: dict["Attention", Tensor]  # of the layers that have yet to run
+    pages: dict[Attention, Tensor]  # the KV cache of each layer that has yet to run
     adapters: ops.Adapters | None = None
 
-    def multiply(self, layer: "Linear", x: Tensor) -> Tensor:
+    def multiply(self, layer: Linear, x: Tensor) -> Tensor:
         return layer.product(x, self.adapters)
 
-    def expert_matmul(self, layer: "ExpertLinear", x: Tensor, chosen: Tensor) -> Tensor:
+    def expert_matmul(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
         return layer.product(x, chosen, self.adapters)
 
-    def attend(self, layer: "Attention", qkv: Tensor) -> Tensor:
+    def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
         if (pages := self.pages.pop(layer, None)) is None:
             raise LtserveError("an Attention layer runs twice and would overwrite its own cache; make one for each use")
         table = self.tables[layer.cache_group]

@@ -1,15 +1,14 @@
-"""The layers that treat each token on its own."""
+"""The layers that treat each token independently."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ltserve.kernels import ops
-from ltserve.layers.batch import Batch
 from ltserve.layers.weight import Weight, data, projection_of
 from ltserve.package.manifest import Projection, WeightPart
 from ltserve.parallel import shares
@@ -18,35 +17,43 @@ from ltserve.quant.formats import FORMATS
 _GATED: dict[str, ops.Activation] = {"silu": "swiglu", "gelu": "geglu"}
 
 
+class DenseBackend(Protocol):
+    """The part of `Batch` that `Embedding` and `Linear` use."""
+
+    def project(self, layer: "Linear", x: Tensor) -> Tensor: ...
+    def look_up(self, layer: "Embedding", ids: Tensor) -> Tensor: ...
+    def summed(self, x: Tensor, tag: int) -> Tensor: ...
+
+
 class Embedding(nn.Module):
     def __init__(self, name: str, vocab_size: int, width: int) -> None:
         super().__init__()
         self.vocab_size, self.width = vocab_size, width
         self.weight = Weight.matrix({name: vocab_size}, width)
-        self.batch: Batch | None = None  # as in `Linear`
-        self._held, self._tag = range(vocab_size), 0
+        self.batch: DenseBackend | None = None  # set by the model during a forward pass
+        self._held, self._tag = range(vocab_size), 0  # this rank's token ids, and its all-reduce's tag if it is split
 
     def forward(self, ids: Tensor) -> Tensor:
         look_up = partial(self.batch.look_up, self) if self.batch else self.rows
         if not self._tag:
             return look_up(ids)
-        places = ids - self._held.start
-        nearest = places.clamp(0, len(self._held) - 1)
-        ours = look_up(nearest) * (places == nearest)[:, None]
-        return (self.batch.summed if self.batch else ops.all_reduce)(ours, self._tag)
+        indices = ids - self._held.start
+        clamped = indices.clamp(0, len(self._held) - 1)
+        local = look_up(clamped) * (indices == clamped)[:, None]
+        return (self.batch.summed if self.batch else ops.all_reduce)(local, self._tag)
 
-    def rows(self, places: Tensor) -> Tensor:
-        return ops.embed(places, self.weight.data, self.weight.spec.format, len(self._held), self.width)
+    def rows(self, indices: Tensor) -> Tensor:
+        return ops.embed(indices, self.weight.data, self.weight.spec.format, len(self._held), self.width)
 
-    def keep_share(self, share: int, ranks: int, tag: int) -> None:
+    def keep_shard(self, share: int, ranks: int, tag: int) -> None:
         self._held, self._tag = shares.of_width(self.vocab_size, share, ranks), tag
         self.weight.keep("rows", [self._held])
 
 
 class Linear(nn.Module):
-    """`outputs` maps each projection's name to its size. Several are computed as one, and returned side by side.
+    """One or more projections, fused into one matmul. `outputs` maps each one's name to its size.
 
-    Naming the embedding ties the two: they are then stored and held once.
+    Giving the embedding's name ties the two weights, which are then stored and loaded once.
     """
 
     def __init__(self, inputs: int, outputs: Mapping[str, int], *, bias: bool = False) -> None:
@@ -54,53 +61,52 @@ class Linear(nn.Module):
         self.inputs, self.outputs = inputs, sum(outputs.values())
         self.weight = Weight.matrix(outputs, inputs)
         self.bias = Weight.vector(outputs, "bias") if bias else None
-        # The model sets these: where the layer stands in the adapters' entries, and the batch that is passing through.
-        self.projections = range(0)
-        self.batch: Batch | None = None
-        # How it is split among the ranks of a stage.
-        self.split: Literal["outputs", "inputs"] | None = None
-        self.work = self.inputs * self.outputs  # a token's multiplications: the ranks' mean, so all have one number
+        self.projections = range(0)  # set by the model: this layer's indices in its list of projections
+        self.batch: DenseBackend | None = None  # set by the model during a forward pass
+        self.split: Literal["outputs", "inputs"] | None = None  # column-parallel or row-parallel
+        self.work = self.inputs * self.outputs  # multiply-accumulates per token, averaged so that all ranks agree
         self._padding = self._tag = 0
-        self._known_as: str | None = None
+        self._peft_name: str | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         check_width(self, x, self.inputs - self._padding)
         x = functional.pad(x, (self._padding, 0)) if self._padding else x
-        return self.across_ranks(x, self.product) if self.batch is None else self.batch.project(self, x)
+        return self.with_collectives(x, self.product) if self.batch is None else self.batch.project(self, x)
 
-    def across_ranks(self, x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
-        out = product(ops.fan_out(x) if self.split == "outputs" else x)
+    def with_collectives(self, x: Tensor, matmul: Callable[[Tensor], Tensor]) -> Tensor:
+        out = matmul(ops.fan_out(x) if self.split == "outputs" else x)
         return ops.all_reduce(out, self._tag) if self.split == "inputs" else out
 
-    def known_as(self, name: str) -> None:
-        """Adapters then see one projection of that name, where transformers has one module for these equal parts."""
-        self._known_as = name
+    def set_peft_name(self, name: str) -> None:
+        """Shows adapters a single projection called `name`, where transformers fuses these equal parts in a module."""
+        self._peft_name = name
 
-    def adaptable(self) -> dict[Projection, Sequence[WeightPart]]:
+    def lora_targets(self) -> dict[Projection, Sequence[WeightPart]]:
+        """Returns the projections that an adapter may target, each with its weight's parts."""
         found: dict[Projection, Sequence[WeightPart]] = {}
         parts, column = self.weight.spec.parts, 0
-        for some in [parts] if self._known_as else [(part,) for part in parts]:
-            name = self._known_as or some[0].name.removesuffix(".weight")
-            found[projection := projection_of(name, some, column, bool(self.split))] = some
+        for group in [parts] if self._peft_name else [(part,) for part in parts]:
+            name = self._peft_name or group[0].name.removesuffix(".weight")
+            found[projection := projection_of(name, group, column, bool(self.split))] = group
             column += projection.outputs
         return found
 
     def keep_outputs(self, spans: Sequence[range], ranks: int) -> None:
-        """A span of each projection."""
+        """Makes the layer column-parallel, keeping one span of each projection's outputs."""
         self.split, self.outputs, self.work = "outputs", sum(map(len, spans)), self.work // ranks
         for weight in filter(None, (self.weight, self.bias)):
             weight.keep("rows", spans)
 
     def keep_inputs(self, span: range, ranks: int, tag: int) -> None:
-        """A span that starts inside a block of scales takes the whole block, and meets the rest of it with zeros."""
+        """Makes the layer row-parallel. If `span` starts inside a quantization block, zeros pad the inputs to it."""
         self._padding = span.start % (FORMATS[self.weight.spec.format].block_columns or 1)
         self.split, self.inputs, self.work, self._tag = "inputs", self._padding + len(span), self.work // ranks, tag
         self.weight.keep("columns", [range(span.start - self._padding, span.stop)])
         if span.start:
-            self.bias = None  # the sum takes it once
+            self.bias = None  # only the first rank adds it, so that the all-reduce counts it once
 
-    def product(self, x: Tensor, adapters: ops.Adapters | None = None, thinned: Tensor | None = None) -> Tensor:
-        lora = (adapters, self.projections, thinned) if self.projections else ()
+    def product(self, x: Tensor, adapters: ops.Adapters | None = None, lora_input: Tensor | None = None) -> Tensor:
+        lora = (adapters, self.projections, lora_input) if self.projections else ()
         return ops.linear(x, self.weight.data, data(self.bias), self.weight.spec.format, self.outputs, *lora)
 
 
@@ -118,7 +124,7 @@ class RMSNorm(nn.Module):
 
 
 class LayerNorm(nn.Module):
-    """Like `RMSNorm`, and it subtracts the mean and adds a bias."""
+    """Works like `RMSNorm`, but also subtracts the mean and adds a bias."""
 
     def __init__(self, name: str, width: int, eps: float) -> None:
         super().__init__()
@@ -131,7 +137,7 @@ class LayerNorm(nn.Module):
 
 
 class MLP(nn.Module):
-    """`up_proj` under `name`, then `activation`, which must treat each value on its own, then `down_proj`."""
+    """Applies `up_proj` under `name`, then `activation`, which must be elementwise, then `down_proj`."""
 
     def __init__(
         self, name: str, width: int, inner: int, activation: Callable[[Tensor], Tensor], *, bias: bool = False
@@ -145,7 +151,7 @@ class MLP(nn.Module):
         out: Tensor = self.down(self.activation(self.up(x)))
         return out
 
-    def keep_share(self, share: int, ranks: int, tag: int) -> None:
+    def keep_shard(self, share: int, ranks: int, tag: int) -> None:
         inner = shares.of_width(self.down.inputs, share, ranks)
         self.up.keep_outputs([inner], ranks)
         self.down.keep_inputs(inner, ranks, tag)
@@ -166,14 +172,14 @@ class GatedMLP(nn.Module):
         out: Tensor = self.down(ops.gated_act(self.gate_up(x), self._kind))
         return out
 
-    def keep_share(self, share: int, ranks: int, tag: int) -> None:
+    def keep_shard(self, share: int, ranks: int, tag: int) -> None:
         inner = shares.of_width(self.down.inputs, share, ranks)
         self.gate_up.keep_outputs([inner, inner], ranks)
         self.down.keep_inputs(inner, ranks, tag)
 
 
 def gelu(x: Tensor) -> Tensor:
-    """In its tanh form."""
+    """Applies GELU's tanh approximation."""
     return ops.gated_act(x.contiguous(), "gelu")
 
 

@@ -1,13 +1,13 @@
 """A mixture of experts. No token is dropped, and no shape depends on how they are routed."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ltserve.kernels import ops
-from ltserve.layers.batch import Batch
 from ltserve.layers.dense import GatedMLP, Linear
 from ltserve.layers.weight import Weight, projection_of
 from ltserve.package.manifest import Projection, WeightPart
@@ -16,16 +16,23 @@ from ltserve.quant.formats import FORMATS
 from ltserve.spec.errors import LtserveError
 
 
-class Router(Linear):
-    """It stays in 16 bits: it is small, and its errors change which experts run."""
+class ExpertBackend(Protocol):
+    """The part of `Batch` that `Experts` uses."""
 
-    def adaptable(self) -> dict[Projection, Sequence[WeightPart]]:
-        ((own, parts),) = super().adaptable().items()
+    def expert_matmul(self, layer: "ExpertLinear", x: Tensor, chosen: Tensor) -> Tensor: ...
+    def balancing(self, router: Linear) -> float: ...
+
+
+class Router(Linear):
+    """Scores the experts for each token. We keep it in 16 bits: it is small, and errors change which experts run."""
+
+    def lora_targets(self) -> dict[Projection, Sequence[WeightPart]]:
+        ((own, parts),) = super().lora_targets().items()
         return {replace(own, name=f"{own.name}.weight", kind="router"): parts}
 
 
 class ExpertLinear(nn.Module):
-    """What `Linear` is to a dense layer: each expert's `parts`, of `each` outputs, side by side."""
+    """A grouped matmul, in which every expert has the fused projections `parts`, with `each` outputs apiece."""
 
     def __init__(self, name: str, parts: Sequence[str], experts: int, top_k: int, inputs: int, each: int) -> None:
         super().__init__()
@@ -33,9 +40,9 @@ class ExpertLinear(nn.Module):
         self.weight = Weight.matrix({f"{name}.{e}.{part}": each for e in self.held for part in parts}, inputs, experts)
         self.name, self.split, self._padding = name, False, 0
         self.projections = range(0)
-        self.batch: Batch | None = None
+        self.batch: ExpertBackend | None = None
         self.work = top_k * inputs * self.outputs
-        self.spread = experts // top_k  # tokens that give each expert about one
+        self.spread = experts // top_k  # the number of tokens at which each expert gets about one
 
     @property
     def stack(self) -> ops.Stack:
@@ -49,7 +56,7 @@ class ExpertLinear(nn.Module):
     def product(self, x: Tensor, chosen: Tensor, adapters: ops.Adapters | None = None) -> Tensor:
         return ops.expert_linear(x, chosen, self.stack, adapters if self.projections else None, self.projections.start)
 
-    def adaptable(self) -> dict[Projection, Sequence[WeightPart]]:
+    def lora_targets(self) -> dict[Projection, Sequence[WeightPart]]:
         one = projection_of(self.name, self.weight.spec.matrices[0].parts, 0, self.split)
         stack = replace(one, kind="experts", experts=len(self.held), first_expert=self.held.start, uses=self.top_k)
         return {stack: self.weight.spec.parts}
@@ -65,15 +72,16 @@ class ExpertLinear(nn.Module):
         self.outputs, self.split, self.work = parts // len(self.held) * len(span), True, self.work // ranks
 
     def keep_inputs(self, span: range, ranks: int) -> None:
-        """From the start of a block of scales, as in `Linear`."""
+        """Keeps a span of each expert's inputs, padded to the start of a quantization block as in `Linear`."""
         self._padding = span.start % (FORMATS[self.weight.spec.format].block_columns or 1)
         self.weight.keep("columns", [range(span.start - self._padding, span.stop)] * len(self.held))
         self.inputs, self.split, self.work = self._padding + len(span), True, self.work // ranks
 
 
 class Experts(nn.Module):
-    """SwiGLU experts `{name}.experts.N`, of which `{name}.{router}` gives each token `top_k`. Their weights are a
-    softmax over the chosen ones if `normalize`, or else over all. Every token also goes through `shared`.
+    """SwiGLU experts `{name}.experts.N`, of which the router `{name}.{router}` picks `top_k` for each token.
+
+    Their weights are a softmax over the chosen ones if `normalize`, or else over all. Every token also runs `shared`.
     """
 
     def __init__(
@@ -91,37 +99,37 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         if not 0 < top_k <= experts:
-            raise LtserveError(f"{name} has {experts} experts, and cannot give a token {top_k}")
+            raise LtserveError(f"{name} has {experts} experts, so top_k must be 1 to {experts}, not {top_k}")
         self.count, self.inner, self.top_k, self.normalize = experts, inner, top_k, normalize
         self.router = Router(width, {f"{name}.{router}": experts})
         self.gate_up = ExpertLinear(f"{name}.experts", projections[:2], experts, top_k, width, inner)
         self.down = ExpertLinear(f"{name}.experts", projections[2:], experts, top_k, inner, width)
         self.shared = shared
-        self.known_as(name, router)
-        self.number = self._tag = 0  # the model sets the first: its place among such layers
+        self.set_peft_name(name, router)
+        self.number = self._tag = 0  # the model sets `number`, this layer's index among its expert layers
 
-    def known_as(self, name: str, router: str) -> None:
-        """To adapters, where transformers renames what it loads."""
-        self.router.known_as(f"{name}.{router}")
+    def set_peft_name(self, name: str, router: str) -> None:
+        """Sets the names that adapters use, which differ from the checkpoint's where transformers renames them."""
+        self.router.set_peft_name(f"{name}.{router}")
         self.gate_up.name, self.down.name = f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj"
 
     def forward(self, x: Tensor) -> Tensor:
-        balance = self.router.batch.balancing(self.router) if self.router.batch else 0
+        balance = self.gate_up.batch.balancing(self.router) if self.gate_up.batch else 0
         weights, chosen = ops.route(self.router(x), self.top_k, self.normalize, self.number, balance)
-        ours, weights = (ops.fan_out(x), ops.fan_out(weights)) if self._tag else (x, weights)
-        gate_up = self.gate_up(ours, chosen)
+        local, weights = (ops.fan_out(x), ops.fan_out(weights)) if self._tag else (x, weights)
+        gate_up = self.gate_up(local, chosen)
         inner = ops.gated_act(gate_up.view(-1, self.gate_up.outputs)).view(-1, self.top_k * self.gate_up.outputs // 2)
         out = ops.combine(self.down(inner, chosen), weights)
         out = ops.all_reduce(out, self._tag) if self._tag else out
         return out + self.shared(x) if self.shared else out
 
-    def keep_share(self, share: int, ranks: int, tag: int) -> None:
+    def keep_shard(self, share: int, ranks: int, tag: int) -> None:
         inner, self._tag = shares.of_width(self.inner, share, ranks), tag
         self.gate_up.keep_outputs(inner, ranks)
         self.down.keep_inputs(inner, ranks)
 
     def keep_experts(self, share: int, ranks: int, tag: int) -> None:
-        """The others' outputs are zeros here, so the usual sum over ranks completes the layer."""
+        """Keeps whole experts (expert parallelism). The others give zeros here, so the usual all-reduce suffices."""
         self._tag = tag
         for layer in self.gate_up, self.down:
             layer.keep_experts(shares.of_units(self.count, share, ranks), ranks)

@@ -1,4 +1,4 @@
-"""Fixed places for adapters, in the layout that `ops.linear` reads. Their number and size are no part of a graph."""
+"""Fixed adapter slots, in the layout that `ops.linear` reads. No graph depends on their number or size."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,7 +13,7 @@ from ltserve.spec.errors import LtserveError
 
 
 def part_for(projections: Sequence[Projection], factors: Mapping[str, Factors]) -> dict[str, Factors]:
-    """A layer that is split by inputs has some of A and all of B, and one split by outputs the reverse."""
+    """Returns this rank's factors: part of A and all of B in a row-parallel layer, and the reverse otherwise."""
     held = {projection.name: projection for projection in projections}
     return {name: _part(pair, held[name]) for name, pair in factors.items() if name in held}
 
@@ -30,16 +30,17 @@ def size_of(factors: Mapping[str, Factors]) -> int:
 
 
 class LoraSlots:
+    """Holds one adapter in each row of the float32 `factors`. `entries` says where each projection's A and B are."""
+
     def __init__(self, projections: Sequence[Projection], factors: Tensor) -> None:
-        """`factors` is float32, with a row for each slot."""
         self.factors = factors
         self._projections = projections
         self._entries = np.zeros((len(factors), len(projections)), ops.LORA_ENTRY)
         self.listed = torch.from_numpy(self._entries.view(np.int32).reshape(*self._entries.shape, ops.LORA_WORDS))
-        self.entries = self.listed.to(factors.device)  # on the host, the same tensor
+        self.entries = self.listed.to(factors.device)  # on a CPU this is `listed` itself
 
     def choose(self, slots: Tensor) -> ops.Adapters:
-        """For tokens with these slots, where -1 is the base alone."""
+        """Returns the kernels' adapter arguments, given each token's slot. Slot -1 means no adapter."""
         return ops.Adapters(slots, self.factors, self.entries)
 
     def check(self, factors: Mapping[str, Factors]) -> None:
@@ -47,13 +48,14 @@ class LoraSlots:
             raise LtserveError(f"the adapter has {size} values, and a slot holds {self.factors.shape[1]}")
 
     def swap(self, slot: int, other: "LoraSlots", place: int) -> None:
-        for mine, theirs in (self.factors[slot], other.factors[place]), (self.listed[slot], other.listed[place]):
-            for a, b in zip(mine.split(1 << 16), theirs.split(1 << 16), strict=True):  # so no third slot is needed
+        for mine, theirs in (self.factors, other.factors), (self.listed, other.listed):
+            # Swapping in chunks needs no third slot.
+            for a, b in zip(mine[slot].split(1 << 16), theirs[place].split(1 << 16), strict=True):
                 a[:], b[:] = b.clone(), a.clone()
         self.entries[slot], other.entries[place] = self.listed[slot], other.listed[place]
 
     def load(self, slot: int, factors: Mapping[str, Factors]) -> None:
-        """Takes this rank's part of them."""
+        """Copies this rank's shard of an adapter into `slot`."""
         factors = part_for(self._projections, factors)
         offsets = self.fill(self.factors[slot], factors)
         self._entries[slot] = 0
@@ -65,21 +67,21 @@ class LoraSlots:
 
     @classmethod
     def fill(cls, row: Tensor, factors: Mapping[str, Factors]) -> dict[str, int]:
-        """Returns where each pair starts."""
-        draft = row if row.is_cpu else torch.empty(size_of(factors), dtype=row.dtype)
+        """Writes the factors into `row`, and returns each pair's offset."""
+        staging = row if row.is_cpu else torch.empty(size_of(factors), dtype=row.dtype)
         offsets = {}
-        for name, offset, place in cls._places(draft, factors):
-            offsets[name], place.a[:], place.b[:] = offset, factors[name].a, factors[name].b
-        row[: len(draft)] = draft
+        for name, offset, view in cls._views(staging, factors):
+            offsets[name], view.a[:], view.b[:] = offset, factors[name].a, factors[name].b
+        row[: len(staging)] = staging
         return offsets
 
     @classmethod
     def view(cls, row: Tensor, like: Mapping[str, Factors]) -> dict[str, Factors]:
-        """What `row` holds, if it is laid out as a slot that was loaded with `like`. From a GPU, that is a copy."""
-        return {name: place for name, _, place in cls._places(row.cpu(), like)}
+        """Views `row` as factors with the shapes of `like`. A row on a GPU is copied to the host."""
+        return {name: view for name, _, view in cls._views(row.cpu(), like)}
 
     @staticmethod
-    def _places(row: Tensor, like: Mapping[str, Factors]) -> Iterator[tuple[str, int, Factors]]:
+    def _views(row: Tensor, like: Mapping[str, Factors]) -> Iterator[tuple[str, int, Factors]]:
         values, end = row.numpy(), 0
         for name, pair in like.items():
             first, end, stack = end, end + pair.a.size + pair.b.size, pair.a.shape[:-2]

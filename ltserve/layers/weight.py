@@ -9,7 +9,7 @@ from ltserve.package.manifest import Projection, WeightPart, WeightSpec
 
 
 class Weight(nn.Module):
-    """A tensor that the checkpoint will fill. Whoever runs the model sets `data` as `spec` says."""
+    """A placeholder for a checkpoint's tensor. Whoever runs the model sets `data` as `spec` describes."""
 
     data: Tensor
 
@@ -28,13 +28,13 @@ class Weight(nn.Module):
         return cls(WeightSpec("float", tuple(WeightPart(f"{name}.{suffix}", (n,)) for name, n in sizes.items())))
 
     def keep(self, axis: Literal["rows", "columns"], spans: Sequence[range]) -> None:
-        """A span for each part."""
+        """Shards the weight, keeping one span of each part."""
         cut = zip(self.spec.parts, spans, strict=True)
         self.spec = replace(self.spec, parts=tuple(replace(part, **{axis: (at.start, at.stop)}) for part, at in cut))
 
 
 def projection_of(name: str, parts: Sequence[WeightPart], column: int, split: bool) -> Projection:
-    """Of parts that are equal, and cut alike."""
+    """Describes `parts` as one projection. They must have the same shape and the same sharding."""
     outputs, inputs = parts[0].held
     first_input, first_output = (span[0] if span else 0 for span in (parts[0].columns, parts[0].rows))
     return Projection(name, inputs, len(parts) * outputs, column, split, first_input, first_output, len(parts))

@@ -13,7 +13,7 @@ from ltserve.models.config import Positive, Size, read_config
 from ltserve.models.language_model import Encoder
 from ltserve.text.sentences import SentenceSettings
 
-_NEUTRAL = {"hidden_act": ("gelu",), "position_embedding_type": ("absolute",), "is_decoder": (False,)}
+_SUPPORTED = {"hidden_act": ("gelu",), "position_embedding_type": ("absolute",), "is_decoder": (False,)}
 _NAMES = {
     ".attention.self.query.": ".attention.q_proj.",
     ".attention.self.key.": ".attention.k_proj.",
@@ -22,7 +22,7 @@ _NAMES = {
     ".intermediate.dense.": ".mlp.up_proj.",
     ".output.dense.": ".mlp.down_proj.",
 }
-_UNREAD = ("pooler.", "embeddings.position_ids")  # sentence-transformers pools on its own, and these only count
+_IGNORED = ("pooler.", "embeddings.position_ids")  # sentence-transformers does its own pooling; the ids are an arange
 
 
 class BertConfig(msgspec.Struct):
@@ -43,7 +43,7 @@ class BertConfig(msgspec.Struct):
 
 
 class BertEmbeddings(nn.Module):
-    """Starts the residual stream with each token's position, and its type, of which one text has only the first."""
+    """Starts the residual stream with the position and token type embeddings. A single text is all of type 0."""
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class BertEmbeddings(nn.Module):
 
 
 class BertBlock(nn.Module):
-    """BERT normalizes after each sum. To fit a decoder's shape, a block begins with the last one's closing norm."""
+    """A post-norm block. To fit `LanguageModel`'s pre-norm structure, it starts with the previous block's last norm."""
 
     def __init__(self, name: str, earlier_norm: str, config: BertConfig) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class BertBlock(nn.Module):
 
 
 def build(checkpoint: Checkpoint) -> Encoder:
-    config = read_config(checkpoint.config, BertConfig, _NEUTRAL)
+    config = read_config(checkpoint.config, BertConfig, _SUPPORTED)
     limit = SentenceSettings.load(store_of(checkpoint).files).max_tokens
     convert_tensors(checkpoint, _rename)
     layers = [f"encoder.layer.{i}" for i in range(config.num_hidden_layers)]
@@ -95,4 +95,4 @@ def build(checkpoint: Checkpoint) -> Encoder:
 def _rename(name: str, tensor: Tensor) -> dict[str, Tensor]:
     for theirs, ours in _NAMES.items():
         name = name.replace(theirs, ours)
-    return {} if name.startswith(_UNREAD) else {name: tensor}
+    return {} if name.startswith(_IGNORED) else {name: tensor}

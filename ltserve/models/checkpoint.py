@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from ltserve.host.files import digest
 from ltserve.models.converted import Convert, ConvertedStore
 from ltserve.models.quantized import QuantizedView
+from ltserve.models.store import TensorStore
 from ltserve.package import sources
 from ltserve.package.manifest import tensor_member
 from ltserve.package.reader import Package
@@ -30,44 +31,16 @@ MAX_TEXT_BYTES = 256 << 20  # the largest tokenizers are some 35 MB
 _MODELOPT = "hf_quant_config.json"
 
 
-class TensorStore(Protocol):
-    name: str
-    files: dict[str, bytes]
-    kv_dtype: str
-    calibration: str | None
-
-    @property
-    def origin(self) -> str:
-        """Differs whenever the contents do."""
-
-    @property
-    def weights_digest(self) -> str:
-        """Of the tensors alone, wherever they came from, however they are sharded, and before we quantize them."""
-
-    def names(self) -> list[str]: ...
-
-    def tensor(self, name: str) -> Tensor: ...
-
-    def formats(self) -> dict[str, str]:
-        """Of the matrices that come quantized."""
-
-    def matrix(self, name: str) -> dict[str, Tensor]:
-        """One of those: its tensors by suffix."""
-
-    def check_unchanged(self) -> None:
-        """Raises if what was read may not be what `origin` stands for."""
-
-
 class Checkpoint:
     """A hub id or a folder, in the layout that transformers saves. `config` is its `config.json`.
 
-    `convert(name, tensor)` returns the tensors that one of its own becomes, by the names that the layers were given.
+    `convert(name, tensor)` maps each of its tensors to a dict of tensors, under the names that the layers were given.
     """
 
     def __init__(
         self, source: str | os.PathLike[str], *, revision: str | None = None, convert: Convert | None = None
     ) -> None:
-        self._store: TensorStore = _standing_in.get() or FolderStore(BuildSpec(os.fspath(source), revision))
+        self._store: TensorStore = _override.get() or FolderStore(BuildSpec(os.fspath(source), revision))
         self.config = _json_object("config.json", self._store.files["config.json"])
         self._converts = False
         if convert:
@@ -88,21 +61,21 @@ def set_store(checkpoint: Checkpoint, store: TensorStore) -> None:
     checkpoint._store = store
 
 
-_standing_in: ContextVar[TensorStore | None] = ContextVar("standing_in", default=None)
+_override: ContextVar[TensorStore | None] = ContextVar("store_override", default=None)
 
 
 @contextmanager
-def standing_in(store: TensorStore) -> Iterator[None]:
-    """Makes every `Checkpoint` read `store`: a package's `model.py` names a source that may be long gone."""
-    token = _standing_in.set(store)
+def overriding_store(store: TensorStore) -> Iterator[None]:
+    """Makes every `Checkpoint` read `store`, since the source that a package's `model.py` names may be gone."""
+    token = _override.set(store)
     try:
         yield
     finally:
-        _standing_in.reset(token)
+        _override.reset(token)
 
 
 class FolderStore:
-    """Weights are fetched only when first asked for, so an architecture is refused before its download."""
+    """Reads a folder or a hub repository. Weights are fetched lazily, so an unsupported model is refused first."""
 
     kv_dtype = "auto"
     calibration: str | None = None
@@ -177,7 +150,7 @@ class FolderStore:
 
     @cached_property
     def _shards(self) -> dict[str, str]:
-        """The file that holds each tensor. The files' own headers decide, so a tensor that the index omits is seen."""
+        """Maps each tensor to its file. It reads the files' headers, so a tensor that the index omits is still seen."""
         self._fetch([sources.WEIGHTS, sources.SHARD_INDEX])
         if (self._folder / sources.WEIGHTS).exists():  # as in transformers, it wins over an index left beside it
             files = [sources.WEIGHTS]
@@ -237,7 +210,7 @@ class PackageStore:
         return {suffix: self.tensor(name + suffix) for suffix in FORMATS[self._formats[name]].suffixes}
 
     def check_unchanged(self) -> None:
-        """Each read has been checked."""
+        """Does nothing, because every read is verified against its checksum."""
 
     def names(self) -> list[str]:
         return list(self._package.manifest.tensors)

@@ -16,13 +16,13 @@ Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 ExpertCount = Annotated[int, msgspec.Meta(gt=0, le=1024)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
-# Settings that change the maths, with the values that leave it as we compute it.
-_ALWAYS_NEUTRAL: dict[str, tuple[Any, ...]] = {
+# Settings that change the maths, each with the values that we support.
+_ALWAYS_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "auto_map": (),
     "per_layer_config": ({},),
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
 }
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
@@ -31,8 +31,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def read_config(config: Mapping[str, Any], shape: type[T], neutral: Mapping[str, tuple[Any, ...]]) -> T:
-    for key, values in (_ALWAYS_NEUTRAL | dict(neutral)).items():
+def read_config(config: Mapping[str, Any], shape: type[T], supported: Mapping[str, tuple[Any, ...]]) -> T:
+    for key, values in (_ALWAYS_SUPPORTED | dict(supported)).items():
         if config.get(key) is not None and config[key] not in values:
             raise LtserveError(f"config.json sets {key} to {config[key]!r}, which is not supported")
     try:
@@ -73,7 +73,7 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
-        settings = read_config(config, cls, _NEUTRAL)
+        settings = read_config(config, cls, _SUPPORTED)
         if other := set(settings.layer_types or ()) - {"full_attention"}:
             raise LtserveError(f"config.json has {min(other)!r} among its layer_types, which is not supported")
         return settings
@@ -86,7 +86,7 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         if rope.rope_type == "linear" and rope.factor:
             return base / rope.factor
         if rope.factor and rope.low_freq_factor and rope.high_freq_factor:
-            # Llama 3 slows the waves that are longer than the first context, keeps the short, and blends between.
+            # Llama 3 scales down wavelengths longer than the original context, keeps short ones, and blends between.
             context = self.original_max_position_embeddings or rope.original_max_position_embeddings
             turns = (context or self.max_position_embeddings) / (2 * math.pi / base)
             kept = torch.clamp((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)

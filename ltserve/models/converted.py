@@ -2,23 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from ltserve.models.store import TensorStore
 from ltserve.spec.errors import LtserveError
-
-if TYPE_CHECKING:
-    from ltserve.models.checkpoint import TensorStore
 
 Convert = Callable[[str, Tensor], Mapping[str, Tensor]]
 
 
 class ConvertedStore:
-    """Converts again at each read, so the model never has to fit in memory."""
+    """Applies `convert` to another store's tensors at every read, so the model never has to fit in memory."""
 
-    def __init__(self, store: "TensorStore", convert: Convert) -> None:
+    def __init__(self, store: TensorStore, convert: Convert) -> None:
         if store.formats():
             raise LtserveError(f"{store.name} is quantized, and its tensors cannot be converted; start from 16 bits")
         self.original, self._convert = store, convert
@@ -28,7 +25,7 @@ class ConvertedStore:
 
     @cached_property
     def sources(self) -> dict[str, str]:
-        """Of each tensor. Not before it is asked for, since a plan has only the config."""
+        """Maps each converted tensor's name to its source's. It is lazy, because a memory plan has only the config."""
         sources: dict[str, str] = {}
         for source in self.original.names():
             made = self._convert(source, self.original.tensor(source))
@@ -51,7 +48,7 @@ class ConvertedStore:
         return self._convert(source, self.original.tensor(source))[name].contiguous()
 
     def undo(self, source: str, changed: Mapping[str, Tensor]) -> Tensor:
-        """What `source` must be to become `changed`.
+        """Inverts the conversion: returns the value of `source` that converts to `changed`.
 
         Our conversions only move values and add constants, so their gradient carries each change back to its place.
         """

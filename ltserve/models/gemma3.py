@@ -1,4 +1,4 @@
-"""Gemma 3's text model: a norm before and after each layer, GeGLU, and sliding windows between blocks that see all."""
+"""Gemma 3's text model: a norm before and after each layer, GeGLU, and both sliding-window and full attention."""
 
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ DEFAULTS = {
     "tie_word_embeddings": True,
     "rope_theta": 1e6,
 }
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "hidden_activation": ("gelu_pytorch_tanh",),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
@@ -39,16 +39,15 @@ class Gemma3Config(DecoderConfig, kw_only=True):
 
     def kinds(self) -> list[Kind]:
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
-            raise LtserveError(
-                f"config.json has {len(self.layer_types)} layer_types for {self.num_hidden_layers} layers"
-            )
+            found = len(self.layer_types)
+            raise LtserveError(f"config.json has {found} layer_types for {self.num_hidden_layers} layers")
         numbers = range(1, self.num_hidden_layers + 1)
         return self.layer_types or [
             "sliding_attention" if number % self.sliding_window_pattern else "full_attention" for number in numbers
         ]
 
     def of_kind(self, kind: Kind) -> DecoderConfig:
-        """With that kind's rope. The older settings for scaling are only for blocks that see all."""
+        """Returns the config with that kind's RoPE. The older `rope_scaling` applies only to full attention."""
         rope: Any = (self.rope_parameters or {}).get(kind) or {}
         if kind == "full_attention":
             return replace(self, rope_scaling=rope | (self.rope_scaling or {}), rope_parameters=None)
@@ -74,16 +73,16 @@ class Gemma3Block(llama.LlamaBlock):
 
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
-    config = read_config(DEFAULTS | checkpoint.config, Gemma3Config, _NEUTRAL)
-    convert_tensors(checkpoint, _with_whole_gains)
+    config = read_config(DEFAULTS | checkpoint.config, Gemma3Config, _SUPPORTED)
+    convert_tensors(checkpoint, _add_one_to_norms)
     blocks = (
         Gemma3Block(name, config, kind) for name, kind in zip(llama.block_names(config), config.kinds(), strict=True)
     )
-    model = llama.around(checkpoint, config, blocks)
+    model = llama.from_blocks(checkpoint, config, blocks)
     model.embed = llama.ScaledOutput(model.embed, config.hidden_size**0.5)
     return model
 
 
-def _with_whole_gains(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """Gemma stores each norm's gains less one."""
+def _add_one_to_norms(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """Gemma's RMSNorm multiplies by 1 + weight, and ours by the weight alone."""
     return {name: 1 + tensor.float() if name.endswith("norm.weight") else tensor}

@@ -10,7 +10,7 @@ from ltserve.models.checkpoint import Checkpoint, convert_tensors
 from ltserve.models.config import Positive, Size, read_config
 from ltserve.models.language_model import LanguageModel
 
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
     "add_cross_attention": (False,),
     "is_causal": (True,),
@@ -57,7 +57,7 @@ class Gpt2Block(nn.Module):
         self.mlp = MLP(f"{name}.mlp", width, config.n_inner or 4 * width, gelu, bias=True)
         layers = self.attention.qkv, self.attention.out, self.mlp.up, self.mlp.down
         for layer, module in zip(layers, ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"), strict=True):
-            layer.known_as(f"transformer.{name}.{module}")
+            layer.set_peft_name(f"transformer.{name}.{module}")
 
     def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         x, stream = self.attention_norm(x, self.positions(batch.positions) if self.positions else residual)
@@ -67,7 +67,7 @@ class Gpt2Block(nn.Module):
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
     aliased = {name: checkpoint.config[alias] for alias, name in _ALIASES.items() if alias in checkpoint.config}
-    config = read_config(checkpoint.config | aliased, Gpt2Config, _NEUTRAL)
+    config = read_config(checkpoint.config | aliased, Gpt2Config, _SUPPORTED)
     convert_tensors(checkpoint, _convert)
     vocab, width = config.vocab_size, config.n_embd
     return LanguageModel(
@@ -86,9 +86,8 @@ def _convert(name: str, tensor: Tensor) -> dict[str, Tensor]:
         return {}
     tensor = tensor.T if ".c_" in name and tensor.ndim == 2 else tensor  # stored as [in, out]
     if ".c_attn." in name and tensor.ndim:
-        return {
-            name.replace("c_attn", f"{r}_proj"): part for r, part in zip("qkv", tensor.tensor_split(3), strict=True)
-        }
+        thirds = zip("qkv", tensor.tensor_split(3), strict=True)
+        return {name.replace("c_attn", f"{role}_proj"): part for role, part in thirds}
     for theirs, ours in _NAMES.items():
         name = name.replace(theirs, ours)
     return {name: tensor}

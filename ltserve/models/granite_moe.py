@@ -30,8 +30,8 @@ def build(checkpoint: Checkpoint) -> LanguageModel:
         if config.model_type != "granitemoeshared" or config.shared_intermediate_size <= 0:
             return None
         mlp = GatedMLP(name, config.hidden_size, config.shared_intermediate_size)
-        mlp.gate_up.known_as(f"{name}.input_linear")
-        mlp.down.known_as(f"{name}.output_linear")
+        mlp.gate_up.set_peft_name(f"{name}.input_linear")
+        mlp.down.set_peft_name(f"{name}.output_linear")
         return mlp
 
     def block(name: str) -> llama.LlamaBlock:
@@ -45,18 +45,17 @@ def build(checkpoint: Checkpoint) -> LanguageModel:
             shared=shared(f"{name}.shared_mlp"),
         )
         layers = llama.attention(name, config, scale=config.attention_multiplier), experts
-        return llama.LlamaBlock(
-            name, config, *(llama.ScaledOutput(layer, config.residual_multiplier) for layer in layers)
-        )
+        scaled = (llama.ScaledOutput(layer, config.residual_multiplier) for layer in layers)
+        return llama.LlamaBlock(name, config, *scaled)
 
-    model = llama.around(checkpoint, config, map(block, llama.block_names(config)))
+    model = llama.from_blocks(checkpoint, config, map(block, llama.block_names(config)))
     model.embed = llama.ScaledOutput(model.embed, config.embedding_multiplier)
     model.norm = llama.ScaledOutput(model.norm, 1 / config.logits_scaling)
     return model
 
 
 def _split(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """The checkpoint stacks the experts, and each one's gates above its values."""
+    """Splits the checkpoint's stacked experts, and each one's fused gate and up projections."""
     module, *ending = name.rsplit(".", 2)
     if not (parts := _PARTS.get(".".join(ending))) or tensor.ndim < 2:
         return {name.replace(".router.layer.", ".router."): tensor}

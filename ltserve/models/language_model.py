@@ -13,7 +13,7 @@ from ltserve.package.manifest import Projection
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.state import CacheLayout, assign_groups
 
-State = tuple[Tensor | None, ...]  # between two blocks
+State = tuple[Tensor | None, ...]  # the output and the residual that pass between two blocks
 
 
 class LanguageModel(nn.Module):
@@ -36,11 +36,11 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.checkpoint, self.context_length = checkpoint, context_length
         self.embed, self.blocks, self.norm, self.head = embed, nn.ModuleList(blocks), norm, head
-        self.first = self.last = True  # of a pipeline's stages
+        self.first = self.last = True  # whether this is the first or last pipeline stage
         for number, layer in enumerate(expert_layers(self)):
             layer.number = number
         layers = attention_layers(self)
-        # A window that no sequence can outgrow frees nothing.
+        # A window that is as long as the context saves no memory, so it is cached like full attention.
         groups, self.windows = assign_groups([each.window * (each.window < context_length) for each in layers])
         for attention, group in zip(layers, groups, strict=True):
             attention.cache_group = group
@@ -57,7 +57,7 @@ class LanguageModel(nn.Module):
         entries: Tensor,
         *pages: Tensor,
     ) -> Tensor:
-        """Hidden states. The head is a graph of its own, since few rows need logits."""
+        """Returns the hidden states. The head is a separate graph, since few tokens need logits."""
         by_layer = dict(zip(attention_layers(self), pages, strict=True))
         batch = PagedBatch(positions, rows, tables, by_layer, ops.Adapters(slots, factors, entries))
         with self.running(batch):
@@ -72,7 +72,7 @@ class LanguageModel(nn.Module):
         return CacheLayout([layer.state for layer in layers], [layer.cache_group for layer in layers])
 
     def enter(self, inputs: Tensor) -> State:
-        """From token ids, or from what the stage before left."""
+        """Returns the first block's inputs, from token ids or from the previous pipeline stage's output."""
         return (self.embed(inputs), None) if self.first else inputs.chunk(2, dim=1)
 
     def leave(self, state: State) -> Tensor:
@@ -97,12 +97,12 @@ class LanguageModel(nn.Module):
         self.projections: list[Projection] = []
         for layer in linear_layers(self.blocks):
             first = len(self.projections)
-            self.projections += layer.adaptable()
+            self.projections += layer.lora_targets()
             layer.projections = range(first, len(self.projections))
 
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
-        """Tells each layer with a matrix of the batch, so that a model's own code need not carry adapters about."""
+        """Attaches `batch` to every layer with a matrix, so that a model's own code need not pass adapters around."""
         layers = [module for module in self.modules() if isinstance(module, Linear | ExpertLinear | Embedding)]
         for layer in layers:
             layer.batch = batch
@@ -114,7 +114,7 @@ class LanguageModel(nn.Module):
 
 
 class Encoder(LanguageModel):
-    """Each token sees its whole text, which so must pass in one step. It ends at the hidden states."""
+    """A bidirectional model with no head. Every token sees its whole text, so a text must fit in one step."""
 
     def __init__(
         self,
@@ -142,5 +142,5 @@ def expert_layers(model: nn.Module) -> list[Experts]:
 
 
 def attention_layers(model: nn.Module) -> list[Attention]:
-    """In the order of their page tensors."""
+    """Returns the attention layers, in the order of their KV cache tensors."""
     return [module for module in model.modules() if isinstance(module, Attention)]

@@ -28,7 +28,7 @@ class LlamaBlock(nn.Module):
 
 
 class ScaledOutput(nn.Module):
-    """A layer's output, or the first of two, times a constant."""
+    """Multiplies a layer's output by a constant. If the layer returns a pair, only the first is scaled."""
 
     def __init__(self, layer: nn.Module, factor: float) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ def block_names(config: DecoderConfig) -> list[str]:
     return [f"model.layers.{i}" for i in range(config.num_hidden_layers)]
 
 
-def around(checkpoint: Checkpoint, config: DecoderConfig, blocks: Iterable[nn.Module]) -> LanguageModel:
+def from_blocks(checkpoint: Checkpoint, config: DecoderConfig, blocks: Iterable[nn.Module]) -> LanguageModel:
     width, vocab = config.hidden_size, config.vocab_size
     return LanguageModel(
         checkpoint,
@@ -72,14 +72,14 @@ def decoder(
     mlp: Callable[[str], nn.Module] | None = None,
     **attention_options: Any,
 ) -> LanguageModel:
-    """`mlp` makes a block's, given that block's name."""
-    attention_options["frequencies"] = config.frequencies()  # one tensor for all
+    """Builds a Llama-like model. `mlp` makes a block's MLP from the block's name."""
+    attention_options["frequencies"] = config.frequencies()  # one tensor, shared by all layers
 
     def block(name: str) -> LlamaBlock:
         own = mlp(name) if mlp else gated_mlp(name, config)
         return LlamaBlock(name, config, attention(name, config, **attention_options), own)
 
-    return around(checkpoint, config, map(block, block_names(config)))
+    return from_blocks(checkpoint, config, map(block, block_names(config)))
 
 
 def build(checkpoint: Checkpoint) -> LanguageModel:

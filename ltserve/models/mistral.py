@@ -14,5 +14,5 @@ class MistralConfig(DecoderConfig, kw_only=True):
 
 def build(checkpoint: Checkpoint) -> LanguageModel:
     config = MistralConfig.read(DEFAULTS | checkpoint.config | {"attention_bias": False})
-    # Any layer_types say that all blocks see everything, or have been refused.
+    # `read` has refused any layer_types but full attention, which then overrides the window.
     return llama.decoder(checkpoint, config, window=None if config.layer_types else config.sliding_window)

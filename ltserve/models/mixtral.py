@@ -26,7 +26,7 @@ def build(checkpoint: Checkpoint) -> LanguageModel:
             top_k=config.num_experts_per_tok,
             projections=("w1", "w3", "w2"),
         )
-        layer.known_as(f"{name}.mlp", "gate")
+        layer.set_peft_name(f"{name}.mlp", "gate")
         return layer
 
     return llama.decoder(checkpoint, config, experts, window=config.sliding_window)

@@ -24,7 +24,7 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Checkpoint], LanguageModel]]] = {
 
 
 def from_pretrained(source: str | os.PathLike[str], *, revision: str | None = None) -> LanguageModel:
-    """The model that a hub id or a checkpoint folder holds."""
+    """Builds the model that a hub id or a checkpoint folder holds."""
     checkpoint = Checkpoint(source, revision=revision)
     model_type, classes = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
     for known_type, (known_class, build) in ARCHITECTURES.items():

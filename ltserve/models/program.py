@@ -1,15 +1,17 @@
-"""Getting the model that a `MODEL` argument stands for."""
+"""Loads the model that a `MODEL` argument names: a checkpoint, a package or a `model.py`."""
 
 import sys
 import traceback
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ltserve.layers.weight import weights_of
-from ltserve.models.checkpoint import PackageStore, standing_in
+from ltserve.models.checkpoint import PackageStore, overriding_store
 from ltserve.models.language_model import LanguageModel
 from ltserve.models.pretrained import from_pretrained
 from ltserve.models.tensor_model import TensorModel
@@ -40,8 +42,8 @@ def load(spec: BuildSpec) -> Program | TensorModel:
 
 
 def of_package(package: Package) -> Program:
-    """The model that a package holds, with each matrix in the format that it is stored in."""
-    with standing_in(store := PackageStore(package)):
+    """Builds the model that a package holds, with each matrix in the format that it is stored in."""
+    with overriding_store(store := PackageStore(package)):
         if PROGRAM in package.manifest.checksums:
             program = _execute(package.read(PROGRAM), Path(package.name).absolute() / "model.py")
             assert isinstance(program, Program)
@@ -54,16 +56,24 @@ def of_package(package: Package) -> Program:
     return program
 
 
-def own_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
-    """Those in the user's model.py."""
+def user_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    """Returns the frames that are in the user's model.py."""
     return [frame for frame in stack if frame.filename == getattr(sys.modules.get(_MODULE), "__file__", None)]
 
 
-def blame(error: Exception, doing: str) -> LtserveError:
-    """A failure in a user's code, told in one message with the line at fault."""
-    frames = own_frames(traceback.extract_tb(error.__traceback__))
+def wrap_error(error: Exception, doing: str) -> LtserveError:
+    """Wraps an exception in one message, which names the line of the user's model.py if there is one."""
+    frames = user_frames(traceback.extract_tb(error.__traceback__))
     place = f" at line {frames[-1].lineno} of {frames[-1].filename}" if frames else ""
     return LtserveError(f"{doing} failed{place}: {type(error).__name__}: {error}")
+
+
+@contextmanager
+def wrapping_errors(doing: str, kinds: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        raise wrap_error(error, doing) from None
 
 
 def _execute(source: bytes, path: Path) -> Program | TensorModel:
@@ -78,7 +88,7 @@ def _execute(source: bytes, path: Path) -> Program | TensorModel:
     except LtserveError:
         raise
     except Exception as error:
-        raise blame(error, f"running {path.name}") from None
+        raise wrap_error(error, f"running {path.name}") from None
     if isinstance(model, TensorModel):
         return model
     if not isinstance(model, LanguageModel):

@@ -1,4 +1,4 @@
-"""A ready-made quantized checkpoint, seen under the names that a package uses."""
+"""A pre-quantized checkpoint, under the tensor names that a package uses."""
 
 from collections.abc import Callable, Mapping
 
@@ -13,8 +13,9 @@ _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 
 
 class QuantizedView:
-    """Which layers are quantized shows in their tensors; how, only in the recipe. Whatever is left over stays in
-    `names`, where the compiler refuses it as unused.
+    """Finds the quantized layers from their tensors' dtypes, and their schemes from the quantization config.
+
+    Any tensor that is left over stays in `names`, where the compiler refuses it as unused.
     """
 
     def __init__(self, recipe: QuantizationConfig, dtypes: Mapping[str, str], read: Callable[[str], Tensor]) -> None:
@@ -33,17 +34,15 @@ class QuantizedView:
             self._schemes[f"{module}.weight"] = scheme
             names -= {f"{module}.{part}" for part in (*scheme.needed, *scheme.unneeded)}
         self.formats = {name: scheme.format for name, scheme in self._schemes.items()}
-        self.names = [
-            *names,
-            *(name + suffix for name, format in self.formats.items() for suffix in FORMATS[format].suffixes),
-        ]
+        stored = (name + suffix for name, format in self.formats.items() for suffix in FORMATS[format].suffixes)
+        self.names = [*names, *stored]
 
     def matrix(self, name: str) -> dict[str, Tensor]:
         return self._schemes[name].convert(name.removesuffix(".weight"), self._read)
 
 
 def _present(schemes: list[Scheme], module: str, dtypes: Mapping[str, str]) -> Scheme:
-    """The first whose tensors are all there."""
+    """Returns the first scheme whose tensors are all in the checkpoint."""
     lacking = []
     for scheme in schemes:
         if not (missing := [part for part in scheme.needed if f"{module}.{part}" not in dtypes]):

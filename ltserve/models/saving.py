@@ -15,7 +15,7 @@ from ltserve.spec.errors import LtserveError
 
 
 class CheckpointWriter:
-    """It leaves out what the model does not read, such as masks and the second copy of a tied head."""
+    """Saves a trained model, without the tensors that it does not read, such as masks and a tied head's copy."""
 
     def __init__(self, checkpoint: Checkpoint, trained: Collection[str]) -> None:
         self._checkpoint, self._store = checkpoint, store_of(checkpoint)
@@ -28,10 +28,10 @@ class CheckpointWriter:
         self._made: dict[str, list[str]] = {}
         for name in sorted(trained):
             self._made.setdefault(self._converted.sources[name] if self._converted else name, []).append(name)
-        self.order = [name for names in self._made.values() for name in names]  # in which `write` asks for them
+        self.order = [name for names in self._made.values() for name in names]  # as `write` will ask for them
 
     def write(self, folder: Path, tensor: Callable[[str], Tensor], record: str) -> None:
-        """In float32. The config comes last, so a folder that has one is whole."""
+        """Writes the checkpoint in float32. The config is written last, so a folder that has one is complete."""
 
         def restored(source: str, names: list[str]) -> Tensor:
             return self._converted.undo(source, {n: tensor(n) for n in names}) if self._converted else tensor(source)
@@ -50,7 +50,7 @@ class CheckpointWriter:
 def write_floats(
     path: Path, shapes: Mapping[str, Sequence[int]], tensors: Iterable[Tensor], metadata: Mapping[str, str] = {}
 ) -> None:
-    """A safetensors file, one tensor at a time. The library's writer needs them all in memory."""
+    """Writes a safetensors file one tensor at a time. The library's writer needs them all in memory."""
     entries: dict[str, object] = {"__metadata__": dict(metadata)}
     end = 0
     for name, shape in shapes.items():

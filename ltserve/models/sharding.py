@@ -1,4 +1,4 @@
-"""Cutting a model down to one rank's part. Its own code never learns of it."""
+"""Shards a model for tensor, pipeline and expert parallelism, with no help from the model's own code."""
 
 import copy
 import math
@@ -14,8 +14,7 @@ from ltserve.parallel import shares
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import MAX_RANKS, Layout
 
-HEAD_USE = 1 / 3
-"""The head runs only for tokens that are sampled, and a prompt's are not."""
+HEAD_WEIGHT = 1 / 3  # discounts the head when balancing stages: it runs for sampled tokens, but not for a prompt's
 
 
 def check(model: LanguageModel, layout: Layout) -> None:
@@ -28,7 +27,7 @@ def check(model: LanguageModel, layout: Layout) -> None:
     sizes += [(layer.down.inputs, "an MLP column") for layer in model.modules() if isinstance(layer, MLP | GatedMLP)]
     mixtures = expert_layers(model)
     if layout.ep and not mixtures:
-        raise LtserveError("--ep shares out experts, and this model has none")
+        raise LtserveError("--ep splits experts among ranks, and this model has none")
     sizes += [(layer.count, "an expert") if layout.ep else (layer.inner, "an expert's column") for layer in mixtures]
     most, unit = min(sizes, default=(MAX_RANKS, ""))
     if layout.size > MAX_RANKS:
@@ -38,7 +37,7 @@ def check(model: LanguageModel, layout: Layout) -> None:
 
 
 def part_of(whole: LanguageModel, layout: Layout, rank: int) -> LanguageModel:
-    """`whole` has its matrices' formats by now. The part shares its tensors, or has copies of them on the GPU."""
+    """Returns one rank's shard of `whole`, whose formats must be set. It shares tensors, or copies them to the GPU."""
     place = device.current().place
     if layout.size == 1 and place == device.HOST:
         return whole
@@ -47,16 +46,16 @@ def part_of(whole: LanguageModel, layout: Layout, rank: int) -> LanguageModel:
     tensors = (each for each in (*whole.parameters(), *whole.buffers(), *attributes) if id(each) not in shared)
     shared |= {id(each): _moved(each, place) for each in tensors}
     model = copy.deepcopy(whole, {id(whole.checkpoint): whole.checkpoint, **shared})
-    stages = shares.of_blocks(list(map(_cost, model.blocks)), HEAD_USE * _cost(model.head), layout.pp)
+    stages = shares.of_blocks(list(map(_cost, model.blocks)), HEAD_WEIGHT * _cost(model.head), layout.pp)
     if layout.tp > 1:
         share = layout.share(rank), layout.tp
-        # Any other layer is computed whole by every rank, which is always right.
+        # Any other layer is replicated on every rank, which is always correct.
         for tag, layer in enumerate(list(model.modules()), 1):  # listed first, as some ranks drop a bias
             if type(layer) in (Attention, MLP, GatedMLP, Embedding):
                 assert isinstance(layer, Attention | MLP | GatedMLP | Embedding)
-                layer.keep_share(*share, tag)
+                layer.keep_shard(*share, tag)
             elif type(layer) is Experts:
-                (layer.keep_experts if layout.ep else layer.keep_share)(*share, tag)
+                (layer.keep_experts if layout.ep else layer.keep_shard)(*share, tag)
         assert isinstance(model.head, Linear)
         model.head.keep_outputs([shares.of_width(model.head.outputs, *share)], layout.tp)
     model.keep_blocks(stages[layout.stage(rank)])
@@ -64,7 +63,7 @@ def part_of(whole: LanguageModel, layout: Layout, rank: int) -> LanguageModel:
 
 
 def origin(tensor: Tensor) -> Tensor:
-    """The whole model's tensor that a part's was copied from, if it was."""
+    """Returns the whole model's tensor that a shard's was copied from, or `tensor` itself if it is no copy."""
     return getattr(tensor, "moved_from", tensor)
 
 

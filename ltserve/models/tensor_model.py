@@ -21,7 +21,7 @@ class TensorModel:
             raise LtserveError('a TensorModel needs inputs={"name": example, ...} and outputs=["name", ...]')
         for names in list(inputs), list(outputs):
             if not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
-                raise LtserveError(f"inputs and outputs each need a name of their own, and these are {names}")
+                raise LtserveError(f"inputs and outputs each need a unique name, and these are {names}")
         for name, example in inputs.items():
             if not isinstance(example, Tensor) or not example.ndim or not example.numel():
                 raise LtserveError(f"the example for {name!r} must be a tensor with a batch of at least one")

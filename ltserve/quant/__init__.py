@@ -1,1 +1,1 @@
-"""Number formats for weights: what each stores, how values are rounded to it, and how others' checkpoints map on."""
+"""Number formats for weights: what each stores, how values are rounded, and how other tools' checkpoints map on."""

@@ -1,6 +1,6 @@
-"""One class a format. A matrix is stored as codes, `[out, in]`, and the scales that its blocks share.
+"""One class for each weight format. A matrix is stored as codes, `[out, in]`, and a scale for each block.
 
-A value is its code's element, times its block's scale, times the matrix's factor if the format has one.
+A value is the element that its code stands for, times its block's scale, times the matrix's global `factor` if any.
 """
 
 from abc import ABC, abstractmethod
@@ -13,15 +13,13 @@ from torch.nn import functional
 
 from ltserve.spec.errors import LtserveError
 
-CODES, SCALES, FACTOR = "", ".scales", ".factor"
-"""What a matrix's tensors add to its name."""
+CODES, SCALES, FACTOR = "", ".scales", ".factor"  # the suffixes of a matrix's stored tensors
 
 Stored = Mapping[str, Tensor]  # by suffix
 Shape = tuple[int, ...]
 Layout = dict[str, tuple[torch.dtype, Shape]]
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-"""The types in which a checkpoint may store a tensor that is not quantized."""
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)  # the dtypes that an unquantized checkpoint tensor may have
 
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX, FP4_MAX = 448.0, 6.0
@@ -29,8 +27,8 @@ _FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 class WeightFormat(ABC):
-    block_columns: ClassVar[int | None] = None  # that share a scale; None is the whole row
-    codes_in_element: ClassVar[int] = 1
+    block_columns: ClassVar[int | None] = None  # columns that share a scale; None is the whole row
+    codes_in_element: ClassVar[int] = 1  # codes packed into one item of the stored tensor
 
     @property
     def suffixes(self) -> list[str]:
@@ -41,14 +39,14 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def decode(self, stored: Stored, shape: Shape) -> Tensor:
-        """The values, in float32. This defines the format; the kernels are tested against it."""
+        """Dequantizes to float32. This defines the format, and the kernels are tested against it."""
 
     @abstractmethod
     def for_kernel(self, stored: Stored) -> tuple[Tensor | None, Tensor | None]:
-        """Each row's block scales, and each row's factor, as the kernels' `pack` takes them."""
+        """Returns each row's block scales and each row's factor, as the kernels' `pack` takes them."""
 
     def cut(self, stored: Stored, rows: slice, columns: tuple[int, int]) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Some of the codes, with what `for_kernel` gives for them. The first column starts a block."""
+        """Returns a shard of the codes with its scales and factors. The first column must start a block."""
 
         def covering(unit: int) -> slice:
             return slice(columns[0] // unit, -(-columns[1] // unit))
@@ -98,35 +96,35 @@ class SixteenBit(WeightFormat):
 
 
 class ScaledFormat(WeightFormat):
-    """A format that values can be rounded to."""
+    """A quantized format, with a scale for each block of values."""
 
     block_rows: ClassVar[int] = 1
 
     @abstractmethod
     def nearest(self, x: Tensor) -> Tensor:
-        """The element nearest to each value, ties to even."""
+        """Rounds each value to the nearest element, with ties to even."""
 
     @abstractmethod
     def candidates(self, peak: Tensor) -> Iterator[Tensor]:
-        """Storable scales worth trying for blocks whose largest magnitude, over the factor, is `peak`."""
+        """Yields the scales worth trying for blocks whose largest magnitude, divided by the factor, is `peak`."""
 
     @abstractmethod
     def store(self, elements: Tensor, scales: Tensor) -> dict[str, Tensor]: ...
 
     def factor(self, peak: float) -> Tensor | None:
-        """For a matrix whose largest magnitude is `peak`."""
+        """Returns the global scale of a matrix whose largest magnitude is `peak`, if the format has one."""
         return None
 
     def grid(self, shape: Shape) -> Shape:
         return -(-shape[0] // self.block_rows), -(-shape[1] // (self.block_columns or shape[1]))
 
-    def spread(self, scales: Tensor, shape: Shape) -> Tensor:
-        """Each value's scale."""
+    def expand_scales(self, scales: Tensor, shape: Shape) -> Tensor:
+        """Expands the blocks' scales to one for each value."""
         rows = scales.float().repeat_interleave(self.block_rows, 0)[: shape[0]]
         return rows.repeat_interleave(self.block_columns or shape[1], 1)[:, : shape[1]]
 
     def decode(self, stored: Stored, shape: Shape) -> Tensor:
-        return stored[CODES].float() * self.spread(stored[SCALES], shape)
+        return stored[CODES].float() * self.expand_scales(stored[SCALES], shape)
 
     def for_kernel(self, stored: Stored) -> tuple[Tensor | None, Tensor | None]:
         return stored[SCALES], stored[FACTOR].expand(len(stored[CODES])) if FACTOR in stored else None
@@ -153,7 +151,7 @@ class Fp8(ScaledFormat):
         return {CODES: (E4M3, shape), SCALES: (torch.float32, self.grid(shape))}
 
     def nearest(self, x: Tensor) -> Tensor:
-        return _round_float(x, mantissa_bits=3, least_normal=2**-6, largest=E4M3_MAX)
+        return _round_float(x, mantissa_bits=3, min_normal=2**-6, largest=E4M3_MAX)
 
     def candidates(self, peak: Tensor) -> Iterator[Tensor]:
         # The elements' pattern repeats with each doubling, so one octave holds every choice.
@@ -174,20 +172,19 @@ class Fp8Block(Fp8):
 
 
 class Fp4(ScaledFormat):
-    """E2M1, two to a byte, the first in its low half."""
+    """E2M1 codes, packed two to a byte with the first in the low nibble."""
 
     codes_in_element = 2
 
     def nearest(self, x: Tensor) -> Tensor:
-        return _round_float(x, mantissa_bits=1, least_normal=1, largest=FP4_MAX)
+        return _round_float(x, mantissa_bits=1, min_normal=1, largest=FP4_MAX)
 
     def _codes_layout(self, shape: Shape) -> Layout:
         return {CODES: (torch.uint8, (shape[0], -(-shape[1] // 2)))}
 
     def _codes(self, elements: Tensor) -> Tensor:
-        codes = (torch.bucketize(elements.abs(), _FP4_MAGNITUDES.to(elements.device)) + 8 * (elements < 0)).to(
-            torch.uint8
-        )
+        magnitudes = torch.bucketize(elements.abs(), _FP4_MAGNITUDES.to(elements.device))
+        codes = (magnitudes + 8 * (elements < 0)).to(torch.uint8)
         codes = functional.pad(codes, (0, codes.shape[1] % 2))
         return codes[:, 0::2] | codes[:, 1::2] << 4
 
@@ -208,15 +205,14 @@ class Nvfp4(Fp4):
     def candidates(self, peak: Tensor) -> Iterator[Tensor]:
         # Clipping the peak a little refines the rest; putting it at 4 avoids the wide gap between 4 and 6.
         plain = (peak / FP4_MAX).clamp_(2**-9, E4M3_MAX).to(E4M3).view(torch.uint8).int()
-        return (
-            (plain + step).clamp_(1, 0x7E).to(torch.uint8).view(E4M3).float() for step in (0, -1, -2, 1, 2, 3, 4, 5, 6)
-        )
+        steps = 0, -1, -2, 1, 2, 3, 4, 5, 6
+        return ((plain + step).clamp_(1, 0x7E).to(torch.uint8).view(E4M3).float() for step in steps)
 
     def store(self, elements: Tensor, scales: Tensor) -> dict[str, Tensor]:
         return {CODES: self._codes(elements), SCALES: scales.to(E4M3)}
 
     def decode(self, stored: Stored, shape: Shape) -> Tensor:
-        return self._elements(stored[CODES], shape) * self.spread(stored[SCALES], shape) * stored[FACTOR]
+        return self._elements(stored[CODES], shape) * self.expand_scales(stored[SCALES], shape) * stored[FACTOR]
 
 
 class Mxfp4(Fp4):
@@ -234,7 +230,8 @@ class Mxfp4(Fp4):
         return {CODES: self._codes(elements), SCALES: (scales.view(torch.int32) >> 23).to(torch.uint8)}
 
     def decode(self, stored: Stored, shape: Shape) -> Tensor:
-        return self._elements(stored[CODES], shape) * self.spread(torch.exp2(stored[SCALES].double() - 127), shape)
+        scales = torch.exp2(stored[SCALES].double() - 127)
+        return self._elements(stored[CODES], shape) * self.expand_scales(scales, shape)
 
     def _is_finite(self, suffix: str, tensor: Tensor) -> bool:
         return suffix != SCALES or bool(tensor.max() < 255)
@@ -255,8 +252,8 @@ def _power_below(x: Tensor) -> Tensor:
     return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
-def _round_float(x: Tensor, *, mantissa_bits: int, least_normal: float, largest: float) -> Tensor:
+def _round_float(x: Tensor, *, mantissa_bits: int, min_normal: float, largest: float) -> Tensor:
     x = x.clamp(-largest, largest)
-    # Adding a number whose last place is the narrow format's leaves the rounding to the hardware.
-    rounder = _power_below(x.abs().clamp_(min=least_normal)).mul_(1.5 * 2 ** (23 - mantissa_bits))
+    # Adding a number whose ULP equals the narrow format's makes the hardware do the rounding.
+    rounder = _power_below(x.abs().clamp_(min=min_normal)).mul_(1.5 * 2 ** (23 - mantissa_bits))
     return x.add_(rounder).sub_(rounder)

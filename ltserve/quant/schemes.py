@@ -19,7 +19,7 @@ from ltserve.spec.errors import LtserveError
 
 @dataclass(frozen=True)
 class Scheme:
-    """One linear layer's tensors, by what follows its name."""
+    """How a tool stores one quantized linear layer: the format, and the suffixes of its tensors' names."""
 
     format: str
     codes: str = "weight"
@@ -69,7 +69,7 @@ class QuantizationConfig:
 
 
 def read_recipe(config: Mapping[str, Any] | None, modelopt_file: Mapping[str, Any] | None) -> QuantizationConfig | None:
-    """From `quantization_config`, and from ModelOpt's `hf_quant_config.json`, which older exports have alone."""
+    """Parses `quantization_config` and ModelOpt's `hf_quant_config.json`, which is all that older exports have."""
     if config is None and modelopt_file is None:
         return None
     try:
@@ -106,7 +106,7 @@ class _Fp8(msgspec.Struct):
                 schemes = [block]
             case None:
                 schemes = [replace(autofp8, scales="weight_scale_inv"), autofp8]
-            case msgspec.UNSET:  # blocks to transformers, and one scale to AutoFP8
+            case msgspec.UNSET:  # transformers then means blocks, and AutoFP8 one scale per tensor
                 schemes = [block, autofp8]
             case other:
                 raise _unsupported(f"weight_block_size {other}")
@@ -200,9 +200,8 @@ def _matches(target: str, module: str) -> bool:
 
 def _single(name: str, tensor: Tensor) -> Tensor:
     if tensor.numel() != 1 or not tensor.is_floating_point():
-        raise LtserveError(
-            f"the tensor {name} must hold one float, and is {tensor.dtype} of shape {list(tensor.shape)}"
-        )
+        found = f"{tensor.dtype} of shape {list(tensor.shape)}"
+        raise LtserveError(f"the tensor {name} must hold one float, and is {found}")
     return tensor.reshape(()).float()
 
 

@@ -1,4 +1,4 @@
-"""Ours = transformers in float32, through the commands."""
+"""Each architecture, compiled and served, matches transformers in float32."""
 
 import json
 
@@ -24,7 +24,7 @@ from tests.harness import SMOL, compile_package, serving
 
 
 def agree(ours, theirs):
-    """What is left is the KV cache's rounding to float16."""
+    """Compares log-probabilities, allowing for the KV cache's rounding to float16."""
     error = (ours - theirs).abs()
     assert error.mean() < 0.005
     assert error.max() < 0.05
@@ -35,7 +35,7 @@ def routers_of(model):
 
 
 def agree_but_for_ties(ours, model, ids):
-    """Where a router's last choice and its next are nearer than that rounding, either expert is right."""
+    """Like `agree`, but skips tokens where a router's top-k boundary is within rounding, so either expert is valid."""
     tied = torch.zeros(len(ids), dtype=torch.bool)
 
     def note(router, inputs, outputs):
@@ -58,7 +58,7 @@ def test_smollm2_on_real_text(smol_server):
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"])
 def test_a_real_model_on_real_text(source, tmp_path, kernels, monkeypatch):
-    """One near-tie that goes the other way moves later tokens too. So transformers is made to break them as we did."""
+    """A near-tie that goes the other way changes later tokens too, so transformers is forced to use our routing."""
     ids = transformers.AutoTokenizer.from_pretrained(source)((ROOT / "LICENSE").read_text()[500:6500]).input_ids[:512]
     with serving(compile_package(source, tmp_path / "real.pt2"), "--max-model-len", 1024) as server:
         served = served_logprobs(server, ids)
@@ -112,8 +112,8 @@ def test_a_repetition_penalty_acts_as_in_transformers(tiny_folder, tiny_server):
     ids = random_ids(40)
     settings = {"do_sample": False, "max_new_tokens": 30, "min_new_tokens": 30}
     model, prompt = oracle(tiny_folder), torch.tensor([ids])
-    plain, drawn_back = (model.generate(prompt, repetition_penalty=p, **settings)[0, 40:].tolist() for p in (1.0, 0.6))
-    assert plain != drawn_back
-    for penalty, expected in [(1.0, plain), (0.6, drawn_back)]:
+    plain, repeating = (model.generate(prompt, repetition_penalty=p, **settings)[0, 40:].tolist() for p in (1.0, 0.6))
+    assert plain != repeating
+    for penalty, expected in [(1.0, plain), (0.6, repeating)]:
         options = {"max_tokens": 30, "min_tokens": 30, "repetition_penalty": penalty, "return_token_ids": True}
         assert tiny_server.complete(ids, temperature=0, **options)["choices"][0]["token_ids"] == expected

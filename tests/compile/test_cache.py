@@ -1,4 +1,4 @@
-"""`lt-serve` on something that is not a package compiles it once for each contents."""
+"""`lt-serve` compiles a source that is not a package once, and again only when its contents change."""
 
 import hashlib
 import http.server
@@ -23,7 +23,7 @@ COMMIT = "a" * 40
 
 @pytest.fixture
 def cache(tiny_package, tmp_path):
-    """No packages yet, but the kernels and graphs that are already built."""
+    """A cache folder with no packages, which shares the kernels and graphs that are already built."""
     (root := tmp_path / "cache").mkdir()
     for shared in ("kernels", "graphs"):
         (root / shared).symlink_to(Path(os.environ["LT_CACHE_DIR"], shared))
@@ -60,7 +60,7 @@ def test_retraining_in_place_recompiles_and_nothing_else_does(tiny_folder, tmp_p
 
 @pytest.fixture
 def hub(tiny_folder, tmp_path, cache):
-    """The few routes of the hub that its client needs. `team/tiny` needs a token, and has only the revision `v1`."""
+    """A mock of the hub's routes that its client needs. `team/tiny` needs a token, and has only the revision `v1`."""
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def answer(self):
@@ -130,11 +130,11 @@ def test_what_the_hub_will_not_give_is_named(hub, model, env, message):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_compile_leaves_no_process_or_draft(smol_package, tmp_path, ending):
+def test_an_interrupted_compile_leaves_no_process_or_temporary_file(smol_package, tmp_path, ending):
     process = subprocess.Popen(
         [BIN / "lt-compile", smol_package, "-o", tmp_path / "out.pt2"], stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c
     )
-    wait_until(lambda: any(draft.stat().st_size for draft in tmp_path.iterdir()), timeout=200)  # inside torch's writer
+    wait_until(lambda: any(file.stat().st_size for file in tmp_path.iterdir()), timeout=200)  # inside torch's writer
     assert psutil.Process(process.pid).children()
     process.send_signal(ending)
     _, log = process.communicate(timeout=60)  # the pipe closes when the compiler process has gone too

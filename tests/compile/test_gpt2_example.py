@@ -1,4 +1,4 @@
-"""The example of a user's own decoder, held to transformers' GPT-2."""
+"""The example of a user's own decoder matches transformers' GPT-2."""
 
 import shutil
 

@@ -64,14 +64,13 @@ def write(tmp_path, folder, source):
 
 
 @pytest.mark.slow
-def test_an_own_architecture_is_served_is_tuned_and_rebuilds_from_its_package_alone(tiny_folder, tmp_path):
+def test_a_custom_architecture_is_served_is_tuned_and_rebuilds_from_its_package_alone(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "source")
     program = write(tmp_path, folder, OWN_ARCHITECTURE)
     package = compile_package(program, tmp_path / "own.pt2")
     (data := tmp_path / "long.jsonl").write_bytes(jsonl([chat("red " * 600, "yes")]))
-    assert "the model's context is 512" in refusal(
-        "lt-tune", package, "--data", data, "--dry-run"
-    )  # the config's is 2048
+    message = refusal("lt-tune", package, "--data", data, "--dry-run")
+    assert "the model's context is 512" in message  # the config's is 2048
     model, ids, gain = oracle(folder), random_ids(200), torch.load(tmp_path / "gain")[:, None]
     for layer in model.model.layers:
         layer.mlp.down_proj.weight.data *= gain

@@ -33,7 +33,7 @@ def figure(report, name):
 
 @pytest.fixture(scope="module")
 def nvfp4(tiny_package, tmp_path_factory):
-    """Converted from the 16-bit package, under the default name. With its report."""
+    """An NVFP4 package converted from the 16-bit one under the default name, and its `--check` report."""
     folder = tmp_path_factory.mktemp("nvfp4")
     report = checked(tiny_package, "--quant", "nvfp4", "--kv-dtype", "fp8", cwd=folder)
     return folder / "tiny-nvfp4-kvfp8.pt2", report
@@ -49,7 +49,7 @@ def test_the_package_holds_what_its_formats_imply(nvfp4):
     assert "nvfp4" in run("lt-compile", nvfp4[0], "--inspect").stdout
 
 
-def test_it_is_served_as_its_weights_decode_and_in_any_company(nvfp4, tiny_folder):
+def test_serving_matches_the_dequantized_weights_in_any_batch(nvfp4, tiny_folder):
     package, model, ids = Package.open(nvfp4[0]), oracle(tiny_folder), random_ids(300)
     before = oracle_logprobs(model, ids)
     for name, matrix in package.manifest.matrices.items():
@@ -57,8 +57,8 @@ def test_it_is_served_as_its_weights_decode_and_in_any_company(nvfp4, tiny_folde
     decoded = oracle_logprobs(model, ids)
     with serving(nvfp4[0], "--speculate", "ngram") as server, ThreadPoolExecutor(8) as pool:
         alone = served_logprobs(server, ids)
-        crowd = pool.map(lambda length: served_logprobs(server, ids[:length]), range(20, 300, 35))
-        assert all(torch.equal(part, alone[: len(part)]) for part in crowd)
+        batched = pool.map(lambda length: served_logprobs(server, ids[:length]), range(20, 300, 35))
+        assert all(torch.equal(part, alone[: len(part)]) for part in batched)
         choice = server.complete(ids, max_tokens=40, seed=1, logprobs=0, return_token_ids=True)["choices"][0]
         assert served_logprobs(server, ids + choice["token_ids"])[299:].tolist() == choice["logprobs"]["token_logprobs"]
     # What is left is the rounding of activations and of the KV cache, which is far below that of 4-bit weights.
@@ -144,11 +144,11 @@ def test_an_fp8_cache_costs_what_its_rounding_costs_transformers(tmp_path):
         p, q = (model(window[None]).logits[0, :-1].log_softmax(-1) for model in (exact, theirs))
         divergences.append((p.exp() * (p - q)).sum(-1))
     ours = figure(checked(SMOL, "--kv-dtype", "fp8", "-o", tmp_path / "smol.pt2"), "KL divergence")
-    assert ours == pytest.approx(torch.cat(divergences).mean().item(), rel=0.15)  # ties fall otherwise in each layer
+    assert ours == pytest.approx(torch.cat(divergences).mean().item(), rel=0.15)  # ties break differently per layer
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("quant", "limit"), [("bf16", 1e-5), ("int8", 0.005)])
-def test_an_own_architecture_is_checked_against_its_own_values(tiny_folder, tmp_path, quant, limit):
-    program = write(tmp_path, tiny_folder, OWN_ARCHITECTURE)  # each run of it makes other values
+def test_a_custom_architecture_is_checked_against_its_own_values(tiny_folder, tmp_path, quant, limit):
+    program = write(tmp_path, tiny_folder, OWN_ARCHITECTURE)  # each run of it makes different values
     assert figure(checked(program, "--quant", quant, "-o", tmp_path / "own.pt2"), "KL divergence") <= limit

@@ -50,7 +50,7 @@ def edited(folders, tmp_path):
 
 
 def assigned(folder, given=(), **options):
-    """The model, with the formats that the compiler gives it."""
+    """Returns the model, with the formats that the compiler gives it."""
     model, spec = ltserve.from_pretrained(folder), BuildSpec(str(folder), **options)
     merge.apply(model, spec)
     precision.assign(model, store_of(model.checkpoint), spec, dict(given), CPU)
@@ -64,7 +64,7 @@ def formats(folder, given=(), **options):
 
 @torch.no_grad()
 def eager_logprobs(folder, **options):
-    """Of `IDS`, through the weights and kernels that a package would have."""
+    """Returns the log-probabilities of `IDS`, through the weights and kernels that a package would have."""
     model, ids = assigned(folder, **options), torch.tensor(IDS).int()
     for weight in weights_of(model):
         stored = [tensors.read(store_of(model.checkpoint), weight.spec, part) for part in weight.spec.parts]
@@ -80,7 +80,7 @@ def gap(logprobs, model):
 
 
 def small_adapter(base, folder):
-    """It moves a typical weight by about half of bf16's step."""
+    """Makes an adapter that moves a typical weight by about half of bf16's step."""
     make_adapter(base, folder)
     return edit_adapter(
         folder, lambda held: {name: each / (300 if "lora_B" in name else 1) for name, each in held.items()}

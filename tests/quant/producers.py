@@ -48,7 +48,7 @@ def read_tensors(folder):
 
 
 def edit_tensors(folder, changes):
-    """None deletes a tensor."""
+    """Replaces tensors in the checkpoint. A value of None deletes one."""
     held = {name: tensor.clone() for name, tensor in (read_tensors(folder) | changes).items() if tensor is not None}
     safetensors.torch.save_file(held, folder / "model.safetensors")
 
@@ -81,7 +81,7 @@ def compressed_tensors(model, folder, *, groups, kv_cache=None, ignore=("lm_head
 
 
 def _observe(layer):
-    """The library leaves finding each block's peak to its caller."""
+    """Sets the layer's scales, since the library leaves finding each block's peak to its caller."""
     args, sizes = layer.quantization_scheme.weights, layer.weight.data.abs().float()
     block = {"tensor": sizes.shape, "channel": (1, sizes.shape[1]), "block": args.block_structure}
     peaks = functional.max_pool2d(sizes[None], tuple(block.get(args.strategy, (1, args.group_size))), ceil_mode=True)[0]
@@ -93,7 +93,7 @@ def _observe(layer):
 
 
 def _decompressed(layer):
-    """The steps of the library's `decompress`, which itself rounds to bfloat16."""
+    """Repeats the library's `decompress` in float32, since that function rounds to bfloat16."""
     if hasattr(layer, "weight_packed"):
         rows, pairs = layer.weight_packed.shape
         elements = unpack_fp4_from_uint8(layer.weight_packed.data, rows, 2 * pairs, dtype=torch.float32)
@@ -107,7 +107,7 @@ def _decompressed(layer):
 
 
 def transformers_fp8(model, folder, *, scales="weight_scale_inv", extras=(), written=None, **settings):
-    """`written` replaces the config that transformers would write, for the dialects of other tools."""
+    """Quantizes with transformers. `written` replaces its config, to imitate other tools."""
     config = transformers.FineGrainedFP8Config(**settings)
     quantizer = SimpleNamespace(quantization_config=config)
     tensors, values = {}, {}
@@ -148,7 +148,7 @@ def modelopt_file(folder, algorithm="NVFP4"):
 
 
 def modelopt_nvfp4(model, folder, *, in_config=True, in_file=True):
-    """torchao's NVFP4 has ModelOpt's layout, and its global scale also multiplies."""
+    """Quantizes with torchao, whose NVFP4 has ModelOpt's layout and whose global scale also multiplies."""
     tensors, values = {}, {}
     for name, layer in linears(model).items():
         weight = layer.weight.data

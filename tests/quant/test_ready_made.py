@@ -1,4 +1,4 @@
-"""Other tools' quantized checkpoints mean here what they mean there, or are refused by name."""
+"""Other tools' quantized checkpoints dequantize to the same values here, or are refused by name."""
 
 import copy
 import json
@@ -93,7 +93,7 @@ def copied(made, tmp_path):
 
 
 def load(folder):
-    """The compiler's own steps, less the export. Gives each quantized matrix's format, tensors and values."""
+    """Runs the compiler's steps except the export. Returns each quantized matrix's format, tensors and values."""
     model, store = ltserve.from_pretrained(folder), store_of(ltserve.Checkpoint(folder))
     precision.assign(model, store, BuildSpec(str(folder)), store.formats(), CPU)
     exported = SimpleNamespace(weights=[weight.spec for weight in weights_of(model)])
@@ -240,7 +240,7 @@ def test_every_code_decodes_bit_for_bit_as_elsewhere(format):
     ("kind", "grid"), [("hf-block", (2, 2)), ("ct-block", (2, 2)), ("ct-channel", (200, 1)), ("ct-tensor", (200, 1))]
 )
 def test_a_200_by_136_weight(tmp_path, kind, grid):
-    """Blocks guessed from the shapes would be 100x68."""
+    """Block sizes inferred from the shapes would wrongly be 100x68."""
     expected = UNIFORM[kind][1](producers.make_model(hidden_size=136, intermediate_size=200), tmp_path)
     up = assert_as_produced(tmp_path, expected)[f"{UP}.weight"]
     assert (up.values.shape, up.stored[SCALES].shape) == ((200, 136), grid)
@@ -253,7 +253,7 @@ def test_a_global_scale_divides_in_one_dialect_and_multiplies_in_the_other(made,
     assert converted[f"{UP}.weight_global_scale"] > 1000
     edit_tensors(folder, converted)
     ours = [load(each)[f"{UP}.weight"].values for each in (theirs, folder)]
-    torch.testing.assert_close(*ours, rtol=4 * 2**-24, atol=0)  # two reciprocals and two products
+    torch.testing.assert_close(*ours, rtol=4 * 2**-24, atol=0)  # two reciprocals and two multiplications
 
 
 @pytest.mark.parametrize("kind", ["ct-nvfp4", "modelopt"])
@@ -417,8 +417,8 @@ def test_an_unknown_scheme_is_named(copied, config, named):
 @pytest.mark.parametrize(("kind", "tolerance"), [("hf-block", 0.015), ("ct-nvfp4-w4a4", 0.04)])
 @pytest.mark.slow
 def test_served_logprobs_are_those_of_the_producers_weights(tmp_path, kind, tolerance):
-    """The kernels round activations: by about 0.16% to bfloat16, and 0.45% to int8 in groups of 16. Eight products in
-    a row do so, and the log-probabilities spread by 0.6, so they move by 0.003 and 0.008. We allow five times that.
+    """The kernels round activations: by about 0.16% to bfloat16, and 0.45% to int8 in groups of 16. Eight matmuls in
+    a row do so, and the log-probabilities vary by 0.6, so they move by 0.003 and 0.008. We allow five times that.
     """
     model, folder, ids = producers.make_model(vocab_size=TINY["vocab_size"]), tmp_path / kind, random_ids(64)
     values = UNIFORM[kind][1](model, folder)

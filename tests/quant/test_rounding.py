@@ -40,13 +40,13 @@ def test_the_search_beats_letting_the_largest_value_set_the_scale(name, error, m
 
 
 @pytest.mark.parametrize("name", SCALED)
-def test_zeros_odd_shapes_and_slabs(name, monkeypatch):
+def test_zeros_odd_shapes_and_chunks(name, monkeypatch):
     assert not round_trip(torch.zeros(3, 5), name).any()
     weight = torch.randn(300, 37)
     weight[5], weight[:, :16] = 0, 0
     whole = round_trip(weight, name)
     assert not whole[weight == 0].any()
-    monkeypatch.setattr(rounding, "_SLAB_VALUES", 100)
+    monkeypatch.setattr(rounding, "_CHUNK_VALUES", 100)
     assert torch.equal(round_trip(weight, name), whole)
 
 
