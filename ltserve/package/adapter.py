@@ -48,12 +48,12 @@ class TrainingRecord(msgspec.Struct, frozen=True):
     settings: dict[str, Any]
     steps: int
     format: int = RECORD_FORMAT
-    tensors_digest: str | None = None  # a copy that is still being made may have its full length already
+    tensors_digest: str | None = None  # detects a file that has its full length but is still being copied
 
 
 @dataclass(frozen=True)
 class Factors:
-    """A projection gains `scale * b @ a`. Experts have one more axis, the first."""
+    """One projection's LoRA matrices, which add `scale * b @ a` to it. For experts, both have a leading expert axis."""
 
     a: np.ndarray  # [rank, inputs], float32
     b: np.ndarray  # [outputs, rank]
@@ -72,7 +72,7 @@ class Lora:
 
     @classmethod
     def fresh(cls, config: LoraConfig, projections: Sequence[Projection], seed: int) -> Self:
-        """One that changes nothing yet, drawn as PEFT draws it."""
+        """Initializes an adapter as PEFT does, with a uniform A and a zero B, so that it changes nothing yet."""
         random, factors = np.random.default_rng(seed % 2**64), {}
         for projection in filter(config.targets, projections):
             name, bound = projection.name, 1 / math.sqrt(projection.inputs)
@@ -103,7 +103,7 @@ def other_base(theirs: str, ours: str) -> str:
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    """An adapter's files, read once: what is checked is then what is used, whatever happens to the folder."""
+    """An adapter's files, read once, so that the bytes that are checked are those used even if the folder changes."""
 
     config: bytes
     weights: bytes
@@ -113,9 +113,7 @@ class AdapterFiles:
     @classmethod
     def read(cls, folder: Path) -> Self:
         if not (folder / ADAPTER_WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
-            raise LtserveError(
-                f"{folder} has only adapter_model.bin, a pickle, which we do not load; save as safetensors"
-            )
+            raise LtserveError(f"{folder} has only adapter_model.bin, a pickle, which we do not load; use safetensors")
         for name in ADAPTER, ADAPTER_WEIGHTS:
             if not (folder / name).is_file():
                 raise LtserveError(f"{folder} is not a PEFT adapter: it has no {name}")
@@ -137,7 +135,7 @@ class AdapterFiles:
 
     @classmethod
     def intact(cls, adapter: Adapter) -> Self | None:
-        """Its files, unless they are damaged or missing."""
+        """Returns the adapter's files, or None if they are damaged or missing."""
         with suppress(LtserveError, OSError):
             return cls.of(adapter)
         return None
@@ -146,11 +144,8 @@ class AdapterFiles:
     def encode(cls, lora: Lora) -> Self:
         assert lora.record
         tensors: dict[str, np.ndarray] = {}
-        for names, pair in zip(
-            _tensor_names({name: pair.b.ndim == 3 for name, pair in lora.factors.items()}),
-            lora.factors.values(),
-            strict=True,
-        ):
+        stored = _tensor_names({name: pair.b.ndim == 3 for name, pair in lora.factors.items()})
+        for names, pair in zip(stored, lora.factors.values(), strict=True):
             a = pair.a.reshape(-1, pair.a.shape[-1])
             b = pair.b if pair.b.ndim == 2 else pair.b.transpose(1, 2, 0).reshape(-1, len(a))
             tensors |= dict(zip(names, map(np.ascontiguousarray, (a, b)), strict=True))
@@ -168,7 +163,7 @@ class AdapterFiles:
 
     @property
     def contents(self) -> dict[str, bytes]:
-        """What is stored, by file name. The config comes last, so a new folder is an adapter only once it is whole."""
+        """The files to store, by name. The config comes last, so a new folder is an adapter only once complete."""
         templates = {name: text.encode() for name, text in self.templates.items()}
         return templates | {ADAPTER_WEIGHTS: self.weights, ADAPTER: self.config}
 
@@ -229,7 +224,7 @@ def _digest_of(factors: dict[str, Factors]) -> str:
 
 
 def _tensor_names(stacked: dict[str, bool]) -> list[tuple[str, str]]:
-    """PEFT names a parameter's factors after its module, which it wraps once for each: the first is innermost."""
+    """Returns PEFT's names for each A and B. PEFT wraps a module once per adapted parameter, the first innermost."""
     names, wrapped = [], Counter[str]()
     for name in reversed(stacked):
         if stacked[name] or name.endswith(".weight"):

@@ -1,7 +1,8 @@
-"""What a graph from AOTInductor takes.
+"""Reads the dtypes, shapes and strides of an AOTInductor graph's inputs from the C++ that it was compiled from.
 
-It would misread a wrong input without a word. But the C++ that it was compiled from has optional checks, which spell
-out each input's type, sizes and strides.
+A graph silently misreads an input of the wrong shape, so the server must check inputs first. Only the C++'s optional
+`check_input_N` functions record these facts: the archive's metadata describes just the platform, and the loader's call
+spec just how the inputs nest. No other file parses that C++, and code that we do not recognize is refused.
 """
 
 import math
@@ -11,12 +12,13 @@ from ltserve.spec.call import DATATYPE_OF, FreeSize, Port
 from ltserve.spec.errors import LtserveError
 
 _NUMBER = r"(\d{1,18})L*"
+_KNOWN_CHECK = re.compile(r"\d+L* != \w+_(size|stride)\[\d+]|\w+_size\[\d+] [<>] -?\d+L*")
 _UNBOUNDED = 2**31 - 1
 
 
 def read(source: str) -> tuple[list[Port], list[FreeSize]]:
     if not (counts := re.search(rf": AOTInductorModelBase\({_NUMBER},\s*\d+,\s*{_NUMBER},[^{{]*?(\w+)\) {{", source)):
-        raise LtserveError("its C++ is not as we know torch to write it")
+        raise _unrecognized("the model's constructor")
     if int(counts[2]) and counts[3] != "true":
         raise LtserveError("its weights are not in its library, as they are by default")
     free: list[FreeSize] = []
@@ -24,14 +26,16 @@ def read(source: str) -> tuple[list[Port], list[FreeSize]]:
 
 
 def _port(source: str, number: int, free: list[FreeSize]) -> Port:
-    """Adds its sizes that may vary to `free`."""
+    """Describes one input, and adds its dynamic sizes to `free`."""
     name = f"input{number}"
     found = re.search(rf"void check_input_{number}\(.*?ConstantHandle (\w+) =(.*?)\n}}", source, re.DOTALL)
     if not found or not (dtype := re.search(r"aoti_torch_dtype_(\w+)\(\)", found[2])):
-        raise LtserveError(f"{name} is not a tensor")
+        raise _unrecognized(f"the check of {name}, which must be a tensor")
     if dtype[1] not in DATATYPE_OF:
         raise LtserveError(f"{name} is {dtype[1]}, which the Open Inference Protocol cannot carry")
     variable, checks = found[1], found[2]
+    if not all(map(_KNOWN_CHECK.fullmatch, re.findall(r"if \((.*\[.*)\) {", checks))):
+        raise _unrecognized(f"a check of {name}'s sizes or strides")
 
     def fixed(what: str) -> dict[int, int]:
         return {int(axis): int(size) for size, axis in re.findall(rf"\({_NUMBER} != \w+_{what}\[(\d\d?)]", checks)}
@@ -47,7 +51,7 @@ def _port(source: str, number: int, free: list[FreeSize]) -> Port:
         # Tracing assumes that a size is 2 or more. PyTorch's own examples run the result on a batch of 1 too.
         least = 1 if axis == 0 and lower.get(axis, 0) <= 2 else lower.get(axis, 1)
         most = min(upper.get(axis, _UNBOUNDED), _UNBOUNDED)
-        # A size that the graph does not read it takes for an earlier one, without saying which.
+        # A size that the graph never reads equals an earlier one, and only the bounds tell which.
         alike = [other for other in free if other.most == most and max(2, other.least) == max(2, least)]
         if axis in read:
             free.append(FreeSize([(number, axis)], least, most))
@@ -65,3 +69,7 @@ def _port(source: str, number: int, free: list[FreeSize]) -> Port:
     if len(strides) < rank or 0 in strides.values():
         raise LtserveError(f"{name} was traced with an example that is not contiguous")
     return Port(name, DATATYPE_OF[dtype[1]], shape, tuple(strides[axis] for axis in range(rank)))
+
+
+def _unrecognized(what: str) -> LtserveError:
+    return LtserveError(f"its C++ is not as the supported versions of torch write it: we cannot read {what}")

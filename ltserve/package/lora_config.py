@@ -1,4 +1,4 @@
-"""PEFT's `adapter_config.json`: which projections it adapts, at what rank and scale. Only plain LoRA gets through."""
+"""PEFT's `adapter_config.json`: which projections it adapts, at what rank and scale. Only plain LoRA is accepted."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ _ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "task_type": ["CAUSAL_LM", None],
     "bias": ["none"],
-    # The other ways to start, such as PiSSA and LoftQ, change the base's weights too.
+    # Other initializations, such as PiSSA and LoftQ, change the base's weights too.
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal", "mica", "nora"],
 }
 
@@ -56,7 +56,7 @@ class LoraConfig(Struct, frozen=True):
 
     @classmethod
     def of(cls, targets: Sequence[str], projections: Sequence[Projection], rank: int, alpha: float) -> Self:
-        """Our jobs name experts and routers as they name modules. PEFT gets full names, so it guesses nothing."""
+        """Makes a job's config. Experts and routers go in `target_parameters`, by full name so PEFT infers nothing."""
         if all(each.kind == "linear" for each in projections):
             return cls(list(targets), rank, alpha)
         chosen = [each for each in projections if is_named(each, targets)]
@@ -111,7 +111,7 @@ class LoraConfig(Struct, frozen=True):
 
 
 def _check_experts_order(fields: dict[str, Any]) -> None:
-    """Where an expert's matrix is square, no shape would show that its factors are the other way round."""
+    """Refuses experts' factors from an old PEFT, which transposed them. In a square matrix no shape would show it."""
     version = tuple(map(int, regex.findall(r"\d{1,9}", str(fields.get("peft_version")))[:3]))
     if version and version < (0, 19, 1) and "_proj" in str(fields.get("target_parameters")):
         raise LtserveError(
@@ -125,7 +125,7 @@ def is_named(projection: Projection, targets: Sequence[str]) -> bool:
 
 
 def _names(names: Names, name: str) -> bool:
-    """A string is a regular expression; a list holds names, or their last parts."""
+    """Matches `name` against a regular expression, or against a list of names and dotted suffixes."""
     if isinstance(names, str):
         return _match(names, name) is not None
     parts = name.split(".")

@@ -1,4 +1,4 @@
-"""What a package says about itself."""
+"""The manifest, which describes a package's weights and compiled code."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,18 +12,17 @@ from ltserve.spec.state import CacheLayout
 from ltserve.spec.target import CPU, Target
 
 FORMAT = 1
-"""Of the manifest, the text files and the weights, which every later release must read."""
+"""The version of the manifest, the text files and the weights. Every later release must read it."""
 
 NATIVE_VERSION = 9
-"""Of `NativeCode` and of how a worker calls the graphs and kernels. A package with another is rebuilt, not migrated."""
+"""The version of `NativeCode` and of how a worker calls graphs and kernels. Older packages are rebuilt."""
 
 MANIFEST = "extra/manifest.json"
 PROGRAM = "extra/model.py"
 KERNELS = "extra/kernels.so"
 TEXT_FOLDER = "extra/checkpoint/"
 
-OWN = "own."
-"""Starts the stored name of a tensor that the model's code made, as against one from the checkpoint."""
+OWN = "own."  # prefixes the stored name of a tensor that the model's code made, and not the checkpoint
 
 MAX_ADAPTERS, MAX_LORA_RANK = 8, 16  # unless the options say otherwise
 
@@ -42,7 +41,7 @@ class Manifest(Struct, frozen=True):
     release: str  # of ltserve
     name: str
     origin: str  # a hub id and commit, or a folder's name and digest
-    weights_digest: str  # of the tensors before we quantized them: what an adapter belongs to
+    weights_digest: str  # of the tensors before we quantized them; it identifies an adapter's base
     architecture: str
     vocab_size: int
     context_length: int
@@ -55,9 +54,9 @@ class Manifest(Struct, frozen=True):
     calibration: str | None = None  # a digest of the text
     max_adapters: int = MAX_ADAPTERS
     max_lora_rank: int = MAX_LORA_RANK
-    layout: Layout = Layout()  # that the graphs are for; the weights are stored whole
+    layout: Layout = Layout()  # the graphs' parallel layout; the weights are stored unsharded
     kind: Literal["language", "embedding"] = "language"
-    target: Target = CPU  # that the graphs are for
+    target: Target = CPU  # the device that the graphs are compiled for
 
     @property
     def quant(self) -> str:
@@ -80,7 +79,7 @@ class Manifest(Struct, frozen=True):
 
 
 def main_format(formats: Iterable[str]) -> str:
-    """The format that a model goes by: the commonest among its quantized matrices, or else its 16-bit format."""
+    """Returns the format that names a model: the commonest of its quantized matrices, or else its 16-bit format."""
     counts = Counter(formats)
     return max(counts, key=lambda format: (format not in SIXTEEN_BIT, counts[format]))
 
@@ -92,7 +91,7 @@ def satisfies(format: str, asked: str | None) -> bool:
 class WeightPart(Struct, frozen=True, omit_defaults=True):
     name: str
     shape: tuple[int, ...]  # as stored
-    rows: tuple[int, int] | None = None  # the first and the end of those that a rank holds, if not all
+    rows: tuple[int, int] | None = None  # the start and stop of this rank's shard, or None for all
     columns: tuple[int, int] | None = None
 
     @property
@@ -103,12 +102,12 @@ class WeightPart(Struct, frozen=True, omit_defaults=True):
 
 
 class WeightSpec(Struct, frozen=True):
-    """How stored tensors become one that a graph reads. Equal specs are one tensor in memory: that is weight tying."""
+    """Says how stored tensors are joined into one that a graph reads. Equal specs share memory, which ties weights."""
 
     layout: Literal["packed", "float", "plain"]  # a matrix in the kernels' own order, float32, or as stored
     parts: tuple[WeightPart, ...]  # joined along the first dimension
     format: str = "bf16"  # of a packed matrix
-    stacked: int = 1  # experts, which share out the parts, and are each packed on their own
+    stacked: int = 1  # the number of experts; they divide the parts evenly, and each is packed separately
 
     @property
     def matrices(self) -> "list[WeightSpec]":
@@ -126,19 +125,19 @@ class Projection(Struct, frozen=True, array_like=True):
     name: str
     inputs: int
     outputs: int
-    column: int  # its first, in the layer that computes it along with others
-    split: bool = False  # among the ranks of a stage; the sizes are then this rank's, from these places on
+    column: int  # where its outputs start among those of the fused layer
+    split: bool = False  # by tensor parallelism; the sizes are then this rank's, starting at the two offsets below
     first_input: int = 0
     first_output: int = 0
-    runs: int = 1  # its outputs are so many equal runs, such as gates and values, and a rank has the same part of each
+    runs: int = 1  # equal segments in its outputs, such as gate and up; a rank holds the same slice of each
     kind: Literal["linear", "router", "experts"] = "linear"  # to PEFT, the last two are parameters and not modules
-    experts: int = 1  # that are held, from `first_expert` on; each has factors of its own
+    experts: int = 1  # held by this rank, from `first_expert` on; each has its own factors
     first_expert: int = 0
-    uses: int = 1  # by each token
+    uses: int = 1  # experts that each token runs (top-k)
 
     @property
     def size(self) -> int:
-        """Of its factors, for each unit of rank."""
+        """The number of LoRA parameters per unit of rank."""
         return self.experts * (self.inputs + self.outputs)
 
 
@@ -150,7 +149,7 @@ class Platform(Struct, frozen=True):
     os: str
     machine: str
     cpu_features: list[str]
-    libraries: dict[str, str]  # the least symbol versions of the C and C++ libraries
+    libraries: dict[str, str]  # the minimum symbol versions of the C and C++ libraries
     gpu_arch: str | None = None
 
     @property
@@ -159,19 +158,19 @@ class Platform(Struct, frozen=True):
 
 
 class Graph(Struct, frozen=True):
-    library: str  # a member; the rest of its folder belongs with it
+    library: str  # an archive member; the other files in its folder belong to it
     constants: dict[str, int]  # by their name in the graph: indices into `Rank.weights`
 
 
 Role = Literal["stage", "head", "few_stage", "few_head", "sample", "log_softmax"]
-"""A stage goes from tokens, or what the stage before sends, to what the next takes, or hidden states. A head goes from
-those to the rank's share of the logits. The rest are a GPU's: these two for few tokens, and what follows the logits.
+"""A stage graph runs one pipeline stage's blocks, and a head graph turns hidden states into the rank's logits.
+The rest are for GPUs only: the same two compiled for few tokens, and the ops that follow the logits.
 """
 
 
 class Rank(Struct, frozen=True):
     graphs: dict[Role, Graph]
-    carried: int  # the width of what the stage before sends
+    carried: int  # the width of the activations from the previous pipeline stage
     weights: list[WeightSpec]
     weight_bytes: int  # in memory
     cache: CacheLayout
@@ -185,7 +184,7 @@ class Rank(Struct, frozen=True):
 class NativeCode(Struct, frozen=True):
     platform: Platform
     ranks: list[Rank]
-    width: int  # of a hidden state
+    width: int  # the hidden size
     max_tokens: int  # in one call of a graph
     block_size: int
     windows: list[int]  # of each cache group; 0 if its layers see the whole sequence

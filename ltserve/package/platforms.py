@@ -1,4 +1,4 @@
-"""Whether a package's native code fits this machine, found out before any of it is loaded."""
+"""Checks that a package's native code can run on this machine, before any of it is loaded."""
 
 import ctypes
 import importlib.metadata
@@ -18,7 +18,7 @@ _SYMBOL_VERSION = re.compile(rb"\0(GLIBC|GLIBCXX|CXXABI)_(\d+(?:\.\d+)+)(?=\0)")
 
 
 def describe(cpu_features: list[str], binaries: Iterable[bytes], target: Target = CPU) -> Platform:
-    """What `binaries`, built here for `cpu_features`, will need."""
+    """Returns what `binaries`, built here for `cpu_features`, will need of a machine."""
     system = sys.platform, platform.machine(), cpu_features, _symbol_versions(binaries)
     return Platform(torch_version(target), target.device, *system, target.arch)
 
@@ -42,7 +42,7 @@ def misfit(needed: Platform) -> str | None:
 
 
 def torch_version(target: Target = CPU) -> str:
-    """Builds of one version for different accelerators share their CPU interface, and nothing else."""
+    """Returns torch's version. For a GPU it includes the build, since builds share only their CPU interface."""
     version = importlib.metadata.version("torch").partition("+")[0]
     return "+".join([version, *accelerators.torch_builds()]) if target.arch else version
 
@@ -63,10 +63,9 @@ def _system_libraries() -> list[bytes]:
 
 
 def _symbol_versions(binaries: Iterable[bytes]) -> dict[str, str]:
-    """The highest version of each family that the binaries name."""
-    found = [
-        (family.decode(), version.decode()) for data in binaries for family, version in _SYMBOL_VERSION.findall(data)
-    ]
+    """Returns the highest symbol version of each family that the binaries name."""
+    pairs = (pair for data in binaries for pair in _SYMBOL_VERSION.findall(data))
+    found = [(family.decode(), version.decode()) for family, version in pairs]
     return dict(sorted(found, key=lambda pair: (pair[0], _order(pair[1]))))
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's archive format, as every kind of package is read."""
+"""Reads PyTorch's `.pt2` archive format, which every kind of package uses."""
 
 import hashlib
 import io
@@ -18,7 +18,7 @@ from ltserve.spec.errors import LtserveError
 MAX_MANIFEST_BYTES = 64 << 20  # a few hundred bytes a tensor
 
 T = TypeVar("T")
-_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, NotImplementedError, RuntimeError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, NotImplementedError, RuntimeError)
 
 
 class _Version(msgspec.Struct):
@@ -26,17 +26,17 @@ class _Version(msgspec.Struct):
 
 
 class Pt2:
-    """Holds the file open, so that replacing it on disk disturbs neither a server nor a worker started later."""
+    """An open archive. Replacing the file on disk disturbs neither a server nor a worker that is started later."""
 
     def __init__(self, fd: int, name: str) -> None:
         self.fd, self.name = fd, name
         file = _SharedFile(fd)
         try:
             self._zip = zipfile.ZipFile(file)
-        except _ZIP_FAULTS:
+        except _ZIP_ERRORS:
             if os.pread(fd, 4, 0) == b"PK\x03\x04":
                 raise self.damaged("its index is missing, as when a copy is truncated") from None
-            raise LtserveError(f"{name} is not a .pt2 package: it is no zip archive") from None
+            raise LtserveError(f"{name} is not a .pt2 package: it is not a zip archive") from None
         # PyTorch keeps everything under one folder, whose name is arbitrary.
         self.index = {info.filename.partition("/")[2]: info for info in self._zip.infolist()}
 
@@ -50,7 +50,7 @@ class Pt2:
     def unzip(self, member: str) -> bytes:
         try:
             data = self._zip.read(self.index[member])
-        except _ZIP_FAULTS as error:
+        except _ZIP_ERRORS as error:
             raise self.damaged(f"{member} cannot be read ({error})") from None
         if len(data) != self.index[member].file_size:
             raise self.damaged(f"{member} is not of the size that its index gives")
@@ -69,14 +69,12 @@ class Pt2:
             raise self.damaged(f"{min(missing)} is missing")
 
     def manifest(self, member: str, shape: type[T], format: int) -> tuple[T, str]:
-        """With its digest."""
+        """Returns the decoded manifest and its digest, if its format version is `format`."""
         if self.index[member].file_size > MAX_MANIFEST_BYTES:
             raise self.damaged(f"its manifest is over {MAX_MANIFEST_BYTES} bytes")
         text = self.unzip(member)
         if (version := self.decode(text, _Version).format) != format:
-            raise LtserveError(
-                f"{self.name} has package format {version} and this release reads {format}; upgrade ltserve"
-            )
+            raise LtserveError(f"{self.name} has format {version} and this release reads {format}; upgrade ltserve")
         return self.decode(text, shape), hashlib.sha256(text).hexdigest()
 
     def decode(self, text: bytes, shape: type[T]) -> T:
@@ -85,13 +83,12 @@ class Pt2:
         except (ValueError, RecursionError) as error:
             raise self.damaged(f"its manifest is invalid ({error})") from None
 
-    def damaged(self, fault: str) -> LtserveError:
-        return LtserveError(f"{self.name} is damaged: {fault}; copy or compile it again")
+    def damaged(self, reason: str) -> LtserveError:
+        return LtserveError(f"{self.name} is damaged: {reason}; copy or compile it again")
 
-    def unfit(self, fault: str) -> LtserveError:
-        return LtserveError(
-            f"{self.name} cannot run here: {fault}; rebuild it with: lt-compile {shlex.quote(self.name)}"
-        )
+    def incompatible(self, reason: str) -> LtserveError:
+        command = f"lt-compile {shlex.quote(self.name)}"
+        return LtserveError(f"{self.name} cannot run here: {reason}; rebuild it with: {command}")
 
 
 class _Position(threading.local):
@@ -99,7 +96,7 @@ class _Position(threading.local):
 
 
 class _SharedFile(io.FileIO):
-    """Keeps its own position, since processes that inherit a descriptor share the system's.
+    """A file that keeps its own position, since processes that inherit a descriptor share the kernel's.
 
     Each thread has one: in Python 3.12, `zipfile` skips a member's extra field by seeking from wherever the file is.
     """

@@ -15,7 +15,7 @@ from ltserve.spec.errors import LtserveError
 
 
 class Package:
-    """Of a language model or an encoder."""
+    """The package of a language model or an encoder."""
 
     def __init__(self, pt2: Pt2) -> None:
         self._pt2, self.fd, self.name = pt2, pt2.fd, pt2.name
@@ -39,25 +39,23 @@ class Package:
 
     @property
     def model_digest(self) -> str:
-        """The same for two compiles of one model with one release and the same options, on any machines."""
+        """A digest that is equal for two compiles of a model with the same release and options, on any machines."""
         manifest = self.manifest
-        stored = sorted(
-            item for item in manifest.checksums.items() if item[0].startswith("extra/") and item[0] != KERNELS
-        )
+        stored = sorted((member, manifest.checksums[member]) for member in self.members("extra/") if member != KERNELS)
         settings = manifest.release, manifest.native_version, manifest.layout, manifest.kv_dtype, manifest.target
         return hashlib.sha256(msgspec.json.encode((stored, settings))).hexdigest()
 
     def text_files(self) -> dict[str, bytes]:
-        """The checkpoint's config, tokenizer and template."""
+        """Returns the checkpoint's config, tokenizer and template files."""
         return {member.removeprefix(TEXT_FOLDER): self.read(member) for member in self.members(TEXT_FOLDER)}
 
     def native(self) -> NativeCode:
-        """The compiled part, if this machine and this release can run it."""
+        """Describes the compiled code. Raises if this machine or this release cannot run it."""
         if self.manifest.native_version != NATIVE_VERSION:
-            raise self._pt2.unfit(f"it was compiled by ltserve {self.manifest.release}, whose kernels differ from ours")
+            raise self._pt2.incompatible(f"it was compiled by ltserve {self.manifest.release}, whose kernels differ")
         native = self._pt2.decode(bytes(self.manifest.native), NativeCode)
-        if fault := platforms.misfit(native.platform):
-            raise self._pt2.unfit(fault)
+        if reason := platforms.misfit(native.platform):
+            raise self._pt2.incompatible(reason)
         return native
 
 

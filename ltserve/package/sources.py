@@ -51,7 +51,7 @@ def kind_of(spec: BuildSpec) -> Kind:
 
 
 def hub_commit(repository: str, revision: str | None) -> str:
-    """The commit that a revision names. The hub's cache answers when the hub is out of reach or turned off."""
+    """Resolves a revision to a commit. The hub's cache answers when the hub is unreachable or turned off."""
     from huggingface_hub import hf_hub_download
 
     with _hub_errors(repository, revision):
@@ -59,7 +59,7 @@ def hub_commit(repository: str, revision: str | None) -> str:
 
 
 def hub_folder(repository: str, commit: str, names: list[str]) -> Path:
-    """The commit's folder in the hub's cache. A file in `names` is absent from it only if the commit has none."""
+    """Downloads `names`, and returns the commit's cache folder. A file is absent only if the commit lacks it."""
     from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
     with _hub_errors(repository, commit):
@@ -85,7 +85,7 @@ def file_digest(path: Path) -> str:
 
 
 def folder_digest(folder: Path) -> str:
-    """Of the contents, since retraining in place may leave names, sizes and times as they were."""
+    """Hashes a checkpoint's contents, since retraining in place may leave names, sizes and times unchanged."""
     paths = [*(folder / name for name in (*TEXT_FILES, SHARD_INDEX, ADAPTER)), *sorted(folder.glob("*.safetensors"))]
     with ThreadPoolExecutor(4) as pool:
         return digest(*pool.map(file_digest, filter(Path.is_file, paths)))

@@ -26,7 +26,7 @@ class StockPackage:
             )
 
     def native(self) -> Signature:
-        """Without its outputs, which only running it shows."""
+        """Returns the signature without its outputs, which are known only by running the graph."""
         self._one(".so")
         if any(member.startswith("data/constants/custom_obj") for member in self._pt2.index):
             raise self._refused("it holds pickled objects, which we do not load")
@@ -61,7 +61,7 @@ class StockPackage:
             raise self._refused(f"{member} is over {MAX_MANIFEST_BYTES} bytes")
         return self._pt2.unzip(member)
 
-    def _refused(self, fault: str) -> LtserveError:
+    def _refused(self, reason: str) -> LtserveError:
         return LtserveError(
-            f"{self.name} cannot be served: {fault}; package it again, or give its module to ltserve.TensorModel"
+            f"{self.name} cannot be served: {reason}; package it again, or give its module to ltserve.TensorModel"
         )

@@ -9,8 +9,8 @@ from ltserve.package.sources import TEMPLATE, TOOL_TEMPLATE
 from ltserve.spec.errors import LtserveError
 
 _FILE_NAMES = {"default": TEMPLATE, "tool_use": TOOL_TEMPLATE}
-_OLDER_PLACES = "tokenizer_config.json", "chat_template.json"
-TEMPLATE_SOURCES = TEMPLATE, TOOL_TEMPLATE, *_OLDER_PLACES
+_LEGACY_FILES = "tokenizer_config.json", "chat_template.json"
+TEMPLATE_SOURCES = TEMPLATE, TOOL_TEMPLATE, *_LEGACY_FILES
 
 
 class _NamedTemplate(Struct):
@@ -23,7 +23,7 @@ class _Config(Struct):
 
 
 def find_templates(files: Mapping[str, bytes]) -> dict[str, str]:
-    """Each template's text, under the name of the file that transformers would now save it in.
+    """Returns each template's text, under the name of the file that transformers would now save it in.
 
     The result is empty, or has `TEMPLATE` and perhaps `TOOL_TEMPLATE`.
     """
@@ -31,7 +31,7 @@ def find_templates(files: Mapping[str, bytes]) -> dict[str, str]:
     for name in filter(files.__contains__, TEMPLATE_SOURCES):
         try:
             text = files[name].decode("utf-8-sig")
-            if name not in _OLDER_PLACES:
+            if name not in _LEGACY_FILES:
                 found[name] = text
             elif TEMPLATE not in found:
                 listed = msgspec.json.decode(text, type=_Config).chat_template or []

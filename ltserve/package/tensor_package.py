@@ -15,8 +15,7 @@ GRAPH_FOLDER = "data/aotinductor/model/"  # where PyTorch's loaders look
 
 # Outside `extra/`, all of which those loaders read as text.
 EXPORTED, TENSORS = "source/graph.json", "source/tensors.safetensors"
-EXAMPLE = "example:"
-"""Starts the stored name of an example input. The others have their names in the graph."""
+EXAMPLE = "example:"  # prefixes the stored name of an example input; other tensors keep their names in the graph
 
 
 class TensorManifest(Struct, frozen=True):
@@ -37,9 +36,9 @@ class TensorPackage:
         return self._pt2.checked(member, self.manifest.checksums)
 
     def native(self) -> Signature:
-        """That of the compiled graph, if this machine can run it."""
-        if fault := platforms.misfit(self.manifest.platform):
-            raise self._pt2.unfit(fault)
+        """Returns the compiled graph's signature. Raises if this machine cannot run it."""
+        if reason := platforms.misfit(self.manifest.platform):
+            raise self._pt2.incompatible(reason)
         return self.manifest.signature
 
     def graph_files(self) -> dict[str, bytes]:

@@ -68,7 +68,7 @@ def hub(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 
         def use(scheme, **environment):
-            """The client reads its settings when it is imported, and its proxy when it opens a session."""
+            """Points the client at the mock. It reads its settings on import, and its proxy when it opens a session."""
             endpoint = f"{scheme}://127.0.0.1:{server.server_port}"
             monkeypatch.setattr(constants, "ENDPOINT", endpoint)
             monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
@@ -101,7 +101,7 @@ def fetch():
 
 
 def fetch_one_by_one(*names):
-    """As transformers fills the cache, which leaves no list of the commit's files there."""
+    """Fills the cache as transformers does, which leaves no list of the commit's files there."""
     for name in names:
         try:
             huggingface_hub.hf_hub_download(MODEL, name)

@@ -136,7 +136,7 @@ def test_the_rebuild_that_an_error_names_works(tiny_package, tiny_server, tmp_pa
         assert torch.equal(served_logprobs(server, random_ids(50)), served_logprobs(tiny_server, random_ids(50)))
 
 
-def test_serving_needs_no_compiler_cache_or_network_and_kills_leave_no_litter(tiny_package, tmp_path):
+def test_serving_needs_no_compiler_cache_or_network_and_kills_leave_no_files(tiny_package, tmp_path):
     for folder in ("bin", "home", "tmp"):
         (tmp_path / folder).mkdir()
     for name in ("g++", "gcc", "c++", "cc", "clang++"):
