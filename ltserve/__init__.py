@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Answer", "Checkpoint", "LanguageModel", "LtserveError", "Model", "TensorModel", "from_pretrained", "load"]
 
-# Loaded on first use, since some import torch and the front process must not.
-_HOMES = {
+# Imported on first use, since some import torch and the front process must not.
+_MODULES = {
     "Answer": "api",
     "Checkpoint": "models.checkpoint",
     "LanguageModel": "models.language_model",
@@ -34,6 +34,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "layers":
         return importlib.import_module("ltserve.layers")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"ltserve.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"ltserve.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'ltserve' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""A model in a Python program, with no server. It runs as it would in one: in a worker process, batching all calls."""
+"""The offline Python API. As in the server, the model runs in a worker process, and concurrent calls are batched."""
 
 import asyncio
 import json
@@ -44,7 +44,7 @@ class Answer:
     finish_reason: str
     prompt_tokens: int
     reasoning: str
-    tool_calls: list[dict[str, Any]]  # as a chat message has them
+    tool_calls: list[dict[str, Any]]  # in the format of an OpenAI chat message
 
 
 def load(
@@ -57,11 +57,10 @@ def load(
     max_model_len: int | None = None,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
 ) -> "Model":
-    """`model` is a hub id, a checkpoint folder, a `model.py` or a `.pt2`. The options are those of `lt-serve`."""
+    """Load a model from a hub id, a checkpoint folder, a `model.py` or a `.pt2`. The options are as in `lt-serve`."""
     try:
-        spec = msgspec.convert(
-            {"model": os.fspath(model), "revision": revision, "quant": quant, "device": device}, BuildSpec
-        )
+        source = {"model": os.fspath(model), "revision": revision, "quant": quant, "device": device}
+        spec = msgspec.convert(source, BuildSpec)
         options = msgspec.convert({"threads": threads, "max_model_len": max_model_len}, EngineOptions)
     except (msgspec.ValidationError, TypeError) as error:
         raise LtserveError(f"an option is not valid: {error}") from None
@@ -77,7 +76,7 @@ def load(
 
 
 class Model:
-    """Made by `load`, and safe to share between threads.
+    """A running model, as returned by `load`. It is safe to share between threads.
 
     A prompt is a text or token ids to continue, or a list of chat messages. Other arguments are as in the HTTP API.
     """
@@ -93,7 +92,7 @@ class Model:
         self.close()
 
     def close(self) -> None:
-        """Ends the worker. Calls that are running fail."""
+        """Stop the worker process. Calls that are still running fail."""
         self._close()
 
     def generate(self, prompt: Prompt, *, adapter: str | None = None, **options: Any) -> Answer:
@@ -109,7 +108,7 @@ class Model:
         return self._loop.call(answer)
 
     def stream(self, prompt: Prompt, *, adapter: str | None = None, **options: Any) -> Iterator[str]:
-        """The text as it comes. Closing the iterator ends the generation."""
+        """Yield the text as it is generated. Closing the iterator ends the generation."""
         if options.get("tools"):
             raise InvalidRequest("A stream has only text; use `generate` with `tools`")
         completion = self._loop.call(lambda: self._completion(prompt, adapter, options))
@@ -123,31 +122,30 @@ class Model:
         return self._loop.iterate(pieces(), self)
 
     def embed(self, texts: str | Sequence[str], *, truncate: bool = False) -> NDArray[np.float32]:
-        """A vector for a text, or a row for each. A text over the model's limit is refused, unless `truncate`."""
+        """Embed a text as a vector, or a list as a matrix. A text over the limit is an error unless `truncate`."""
         embedder = self._loop.catalog.find(None, Embedder)
-        every = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
-        if odd := [type(text).__name__ for text in every if not isinstance(text, str)]:
-            raise InvalidRequest(f"`texts` is a str or a list of them, and has a {odd[0]}")
-        vectors = np.empty((len(every), embedder.dimensions), np.float32)
-        for first in range(0, len(every), MAX_INPUTS):
-            some = {"input": every[first : first + MAX_INPUTS], "truncate_prompt_tokens": -1 if truncate else None}
-            vectors[first : first + MAX_INPUTS] = self._loop.call(
-                partial(embedder.embed, _params(some, EmbeddingParams))
-            ).vectors
+        inputs = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
+        if wrong := [type(text).__name__ for text in inputs if not isinstance(text, str)]:
+            raise InvalidRequest(f"`texts` must be a str or a list of str, but contains a value of type {wrong[0]}")
+        vectors = np.empty((len(inputs), embedder.dimensions), np.float32)
+        for first in range(0, len(inputs), MAX_INPUTS):
+            rows = slice(first, first + MAX_INPUTS)
+            body = {"input": inputs[rows], "truncate_prompt_tokens": -1 if truncate else None}
+            vectors[rows] = self._loop.call(partial(embedder.embed, _params(body, EmbeddingParams))).vectors
         return vectors[0] if isinstance(texts, str) else vectors
 
     async def _completion(self, prompt: Prompt, adapter: str | None, options: dict[str, Any]) -> Completion:
-        if unanswerable := options.keys() & {"n", "logprobs", "top_logprobs", "model", "prompt", "messages", "stream"}:
-            raise InvalidRequest(f"`{min(unanswerable)}` is not for the Python API; leave it out")
+        if unsupported := options.keys() & {"n", "logprobs", "top_logprobs", "model", "prompt", "messages", "stream"}:
+            raise InvalidRequest(f"`{min(unsupported)}` is not supported by the Python API; leave it out")
         service, options = self._loop.catalog.find(adapter, LanguageService), options | {"model": adapter}
         if not isinstance(prompt, list | tuple) or not any(isinstance(each, Mapping) for each in prompt):
             return await service.complete(_params(options | {"prompt": prompt}, CompletionParams))
         return await service.chat(_params(options | {"messages": prompt}, ChatParams))
 
 
-def _params(values: dict[str, Any], shape: type[P]) -> P:
+def _params(values: dict[str, Any], params_type: type[P]) -> P:
     try:
-        return parse(json.dumps(values, allow_nan=False).encode(), shape)
+        return parse(json.dumps(values, allow_nan=False).encode(), params_type)
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"An argument is not valid: {error}") from None
 
@@ -158,8 +156,8 @@ class _Loop:
     def __init__(self, hosting: Hosting, started: list[runtimes.Runtime]) -> None:
         self._opened: Future[Catalog] = Future()
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
-        self._lock, self._ended = threading.Lock(), "the model is closed"
-        self._open, self._process = True, os.getpid()
+        self._lock, self._close_reason = threading.Lock(), "the model is closed"
+        self._open, self._pid = True, os.getpid()
         self._thread = threading.Thread(target=self._run, args=(hosting, started), daemon=True)
         self._thread.start()
         try:
@@ -169,21 +167,21 @@ class _Loop:
             raise
 
     def call(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        if os.getpid() != self._process:  # a fork has no thread to answer it
+        if os.getpid() != self._pid:  # a forked child does not have the loop's thread
             raise LtserveError("this model was loaded by another process; load one in this process")
         with self._lock:
             if not self._open:
-                raise Unavailable(self._ended)
+                raise Unavailable(self._close_reason)
             result = asyncio.run_coroutine_threadsafe(work(), self._loop)
         try:
             return result.result()
         except CancelledError:
-            raise Unavailable(self._ended) from None
+            raise Unavailable(self._close_reason) from None
         finally:
             result.cancel()  # after a Ctrl-C
 
     def iterate(self, pieces: AsyncGenerator[str, None], owner: Model) -> Iterator[str]:
-        """Holds `owner`, which would otherwise close when its caller lets go of it. The loop closes `pieces`."""
+        """Iterate from another thread, keeping `owner` from being garbage collected. The loop closes `pieces`."""
 
         async def step() -> str | None:
             return await anext(pieces, None)
@@ -192,7 +190,7 @@ class _Loop:
             yield piece
 
     def close(self) -> None:
-        if os.getpid() != self._process:
+        if os.getpid() != self._pid:
             return
         with self._lock:
             if self._open:
@@ -205,9 +203,9 @@ class _Loop:
             try:
                 runner.run(race(hosting.run(started, lambda _: None, self._opened.set_result), self._stop.wait()))
             except Exception as error:
-                self._ended = str(error)
+                self._close_reason = str(error)
                 if not self._opened.done():
                     self._opened.set_exception(error)
             with self._lock:
                 self._open = False
-            runner.run(asyncio.sleep(0))  # calls that got in just before become tasks, which the runner cancels
+            runner.run(asyncio.sleep(0))  # turns last-moment calls into tasks, which the runner then cancels

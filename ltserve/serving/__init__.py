@@ -1,1 +1,1 @@
-"""One service that turns text requests into the engine's token requests, and the protocols that expose it."""
+"""The API server: it turns HTTP and gRPC requests into the engine's token requests, and the results into replies."""

@@ -1,4 +1,4 @@
-"""Who may call what, in any protocol."""
+"""API key checks, shared by HTTP and gRPC."""
 
 import hmac
 
@@ -16,7 +16,7 @@ class Keys:
         self.required = bool(api_key or admin_key)
 
     def check(self, authorization: bytes, *, inference: bool) -> None:
-        """Where there is an admin key, the API key opens only inference."""
+        """Check the bearer token. If an admin key is set, the API key allows only inference calls."""
         scheme, _, given = authorization.partition(b" ")
         api, admin = (
             key is not None and scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), key.encode())

@@ -28,9 +28,9 @@ from ltserve.text.model import TemplateChoice
 
 Served = LanguageService | Embedder | Predictor
 S = TypeVar("S", bound=Served)
-Card = dict[str, Any]
+Card = dict[str, Any]  # a model's entry in /v1/models
 
-_USES = {
+_KIND_DESCRIPTIONS = {
     "language": "a language model, for completions and chats",
     "embedding": "an embedding model, for /v1/embeddings",
     "tensor": "a tensor model, for the Open Inference Protocol",
@@ -42,7 +42,7 @@ def no_model(kind: str) -> NotFound:
 
 
 class Catalog:
-    """The first language model has the workspace, the adapters and `--chat-template`."""
+    """The served models. Only the first language model gets the workspace, the adapters and `--chat-template`."""
 
     def __init__(
         self,
@@ -53,29 +53,27 @@ class Catalog:
         options: ServerOptions,
     ) -> None:
         given = options.served_model_names
-        names = given + [_own_name(*each) for each in zip(runtimes, sources, strict=True)][len(given) :]
-        if twice := {name for name in names if names.count(name) > 1}:
-            raise LtserveError(f"two models are named {some(twice)}; give --served-model-name once for each MODEL")
+        names = given + [_default_name(*each) for each in zip(runtimes, sources, strict=True)][len(given) :]
+        if duplicates := {name for name in names if names.count(name) > 1}:
+            raise LtserveError(f"two models are named {some(duplicates)}; give --served-model-name once for each MODEL")
         options, offload = replace(options, served_model_names=names), Offload()
         self.models: dict[str, Served] = {}
         self.workspace: Workspace | None = None
         self._created = int(time.time())
         for name, runtime in zip(names, runtimes, strict=True):
             if not isinstance(runtime, Engine):
-                package = runtime.package
-                self.models[name] = (
-                    Embedder(name, runtime, package, offload)
-                    if isinstance(package, Package)
-                    else Predictor(name, runtime, offload)
-                )
+                if isinstance(runtime.package, Package):
+                    self.models[name] = Embedder(name, runtime, runtime.package, offload)
+                else:
+                    self.models[name] = Predictor(name, runtime, offload)
             elif self.workspace:
                 self.models[name] = LanguageService(name, runtime, offload, None, TemplateChoice())
             else:
                 library = AdapterCatalog(store := open_store(runtime.manifest.weights_digest), runtime, name, options)
                 service = LanguageService(name, runtime, offload, library, template)
                 self.models[name], self.workspace = service, Workspace(service, store, library, options)
-        self._tuned = self.workspace.service if self.workspace else None
-        if not self._tuned and (options.adapters or options.adapter_dir or options.chat_template):
+        self._primary = self.workspace.service if self.workspace else None
+        if not self._primary and (options.adapters or options.adapter_dir or options.chat_template):
             raise LtserveError("--adapter, --adapter-dir and --chat-template need a language model, and none is served")
         self.monitor = Monitor(dict(zip(names, runtimes, strict=True)), self.workspace, options.metrics_prefix)
 
@@ -83,26 +81,26 @@ class Catalog:
         await asyncio.gather(*(model.engine.ready() for model in self.models.values()))
 
     def named(self, name: str) -> Served:
-        """An adapter's name stands for its base."""
+        """Return the model with this name. An adapter's name gives its base model."""
         if name in self.models:
             return self.models[name]
         if self.workspace and self.workspace.library.has(name):
             return self.workspace.service
         raise NotFound(
             f"The model {name!r:.200} does not exist; this server has {', '.join(map(repr, self.models))}"
-            + (", and the adapters that /v1/models lists" if self._tuned else ""),
+            + (", and the adapters that /v1/models lists" if self._primary else ""),
             param="model",
             code="model_not_found",
         )
 
     def find(self, name: str | None, *kinds: type[S]) -> S:
-        """Without a name, the first model of those kinds."""
+        """Return the named model, which must be of one of `kinds`, or with no name the first such model."""
         for model in [self.named(name)] if name else self.models.values():
             if isinstance(model, kinds):
                 request_context.current().model = name or model.name
                 return model
         if name:
-            raise InvalidRequest(f"The model {name!r} is {_USES[model.kind]}", param="model")
+            raise InvalidRequest(f"The model {name!r} is {_KIND_DESCRIPTIONS[model.kind]}", param="model")
         raise no_model(kinds[0].kind)
 
     def predictor(self, name: str, version: str) -> Predictor:
@@ -112,8 +110,8 @@ class Catalog:
         return model
 
     async def tokenize(self, params: TokenizeParams) -> dict[str, Any]:
-        """Without a name, a language model comes before an encoder."""
-        name = params.model or (self._tuned.name if self._tuned else None)
+        """Tokenize with the named model. With no name, a language model is preferred to an embedding model."""
+        name = params.model or (self._primary.name if self._primary else None)
         kinds: tuple[type[LanguageService | Embedder], ...] = LanguageService, Embedder
         ids = await (model := self.find(name, *kinds)).tokenize(params)
         pieces = list(map(model.piece, ids)) if params.return_token_strs else None
@@ -139,12 +137,13 @@ class Catalog:
         }
 
     def adapter_card(self, adapter: AdapterRecord) -> Card:
-        assert self._tuned
-        own = {"id": adapter.id, "created": adapter.created_at, "system_fingerprint": self._tuned.fingerprint(adapter)}
+        assert self._primary
+        card = self.card(self._primary.name) | {"id": adapter.id, "created": adapter.created_at}
+        card |= {"parent": self._primary.name, "system_fingerprint": self._primary.fingerprint(adapter)}
         if adapter.canary:
-            own["canary_fingerprint"] = self._tuned.fingerprint(adapter.canary)
-        return self.card(self._tuned.name) | own | {"parent": self._tuned.name}
+            card["canary_fingerprint"] = self._primary.fingerprint(adapter.canary)
+        return card
 
 
-def _own_name(runtime: Runtime, source: str) -> str:
+def _default_name(runtime: Runtime, source: str) -> str:
     return runtime.package.manifest.name if isinstance(runtime.package, Package) else Path(source).stem

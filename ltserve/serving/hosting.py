@@ -1,4 +1,4 @@
-"""Running a catalog's engines and jobs, for a server or for the Python API."""
+"""Runs the models' engines and the background tasks, for the server and for the Python API."""
 
 import asyncio
 import logging
@@ -20,9 +20,9 @@ log = logging.getLogger("ltserve")
 
 class Hosting:
     def __init__(self, sources: Sequence[str], options: ServerOptions, *, temporary: bool = False) -> None:
-        """Reads the files that `options` name now, so that a mistake in them shows before a long compile.
+        """Read the files that `options` name right away, so that a mistake shows before a long compile.
 
-        If it is `temporary`, nothing that it stores is kept.
+        With `temporary`, the data folder is a temporary one that is deleted on exit.
         """
         self._sources, self._options, self._temporary = sources, options, temporary
         self._template = TemplateChoice.read(options.chat_template, options.template_date)
@@ -33,16 +33,16 @@ class Hosting:
     async def run(
         self, runtimes: Sequence[Runtime], on_open: Callable[[Catalog], None], on_ready: Callable[[Catalog], None]
     ) -> None:
-        """Until cancelled, or until a model cannot be served. Once it is open, requests queue for the workers."""
+        """Run until cancelled or a model fails. Requests queue from `on_open`, and are served from `on_ready`."""
 
         def open_store(base_digest: str) -> DataStore:
             if self._temporary:
-                return clean_up.enter_context(folders.temporary_store())
+                return cleanup.enter_context(folders.temporary_store())
             store = self._store or folders.default_store(base_digest, self._options.max_disk)
             log.info("Data folder: %s", store.folder)
             return store
 
-        async def offer() -> None:
+        async def open_catalog() -> None:
             # The tokenizers load while the workers do.
             arguments = runtimes, self._sources, open_store, self._template, self._options
             catalog = await asyncio.to_thread(Catalog, *arguments)
@@ -50,15 +50,15 @@ class Hosting:
                 await workspace.library.add_flagged()
                 await workspace.replica.start()
             on_open(catalog)
-            # A request gets its version as it joins the queue, so names are followed while the workers load.
-            await race(work(catalog), *([workspace.replica.run()] if workspace else []))
+            # A request's adapter version is fixed when it is queued, so promotions are followed while the workers load.
+            await race(run_background_tasks(catalog), *([workspace.replica.run()] if workspace else []))
 
-        async def work(catalog: Catalog) -> None:
+        async def run_background_tasks(catalog: Catalog) -> None:
             await catalog.ready()
             on_ready(catalog)
             if workspace := catalog.workspace:
                 await race(workspace.runner.run(), workspace.housekeeping.run(), workspace.integrity.run())
             await asyncio.Event().wait()
 
-        with ExitStack() as clean_up:
-            await race(*(runtime.run() for runtime in runtimes), offer())
+        with ExitStack() as cleanup:
+            await race(*(runtime.run() for runtime in runtimes), open_catalog())

@@ -1,4 +1,4 @@
-"""Whether the service takes work, and how much it has in hand. Every protocol enters through here."""
+"""The server's state (starting, serving or draining) and its calls in flight. Every protocol enters through here."""
 
 import asyncio
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ class Lifecycle:
     def __init__(self) -> None:
         self._catalog: Catalog | None = None
         self._draining = False
-        self._calls = 0
+        self._in_flight = 0
         self._idle = asyncio.Event()
         self._idle.set()
 
@@ -35,11 +35,11 @@ class Lifecycle:
 
     def check_health(self, name: str | None = None) -> None:
         """Raise `Unavailable`, with the reason, unless a request for that model, or for any, would be served now."""
-        catalog = self._open_catalog()
+        catalog = self._serving_catalog()
         for model in catalog.models.values() if name is None else [catalog.named(name)]:
             if not model.engine.healthy:
                 raise Unavailable("A worker is starting, or is making no progress")
-        # A job's old models and checkpoints are not worth taking a replica out of service for.
+        # Damage to a job's old models or checkpoints does not justify taking the replica out of service.
         if name is None and catalog.workspace and catalog.workspace.library.damage(of_jobs=False):
             raise Unavailable("An adapter is damaged on this server's disk; /v1/names says which")
 
@@ -52,25 +52,25 @@ class Lifecycle:
 
     @contextmanager
     def admit(self) -> Iterator[None]:
-        """Spans one call, up to the last byte of its reply."""
-        self._open_catalog()
-        self._calls += 1
+        """Count one call as in flight, up to the last byte of its reply. Refuse it while starting or draining."""
+        self._serving_catalog()
+        self._in_flight += 1
         self._idle.clear()
         try:
             yield
         finally:
-            self._calls -= 1
-            if not self._calls:
+            self._in_flight -= 1
+            if not self._in_flight:
                 self._idle.set()
 
     async def drain(self) -> None:
-        """Refuse new calls, and wait for those admitted, and for a running job to be saved."""
+        """Refuse new calls, then wait for a running job to be saved and for the calls in flight to finish."""
         self._draining = True
         if self._catalog and self._catalog.workspace:
             await self._catalog.workspace.runner.drain()
         await self._idle.wait()
 
-    def _open_catalog(self) -> Catalog:
+    def _serving_catalog(self) -> Catalog:
         if self._draining:
             raise Unavailable("The server is shutting down")
         return self.catalog

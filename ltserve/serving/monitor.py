@@ -1,4 +1,4 @@
-"""Reading the whole server, for `/profile` and `/metrics`."""
+"""Collects memory use and metrics from the whole server, for `/profile` and `/metrics`."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from ltserve.profiling.snapshot import ModelSnapshot, Snapshot
 from ltserve.serving.storage.records import Status
 from ltserve.serving.workspace.workspace import Workspace
 
-FRESH_SECONDS = 0.25  # `/metrics` needs no key, and a reading takes a worker's time
+CACHE_SECONDS = 0.25  # how long `/metrics` reuses a snapshot: it needs no key, and each one costs worker time
 
 
 class Monitor:
@@ -39,16 +39,18 @@ class Monitor:
 
     async def metrics(self) -> bytes:
         latest = self._latest
-        if not latest or not 0 <= time.time() - latest.time < FRESH_SECONDS:
+        if not latest or not 0 <= time.time() - latest.time < CACHE_SECONDS:
             latest = await self.snapshot()
         families = {name: runtime.metrics.families() for name, runtime in self._runtimes.items()}
-        if kept := self._workspace:
-            jobs = Counter(job.status for job in kept.jobs.all())
-            disk = kept.store.used / kept.store.limit if kept.store.limit else 0
-            families[kept.service.name] += [
-                exposition.gauge("training_jobs", "By status.", (({"status": s}, jobs[s]) for s in get_args(Status))),
-                exposition.gauge("adapters", "That can be called by name.", [({}, len(kept.library.served()))]),
-                exposition.gauge("name_faults", "Unfollowed names and damaged adapters.", [({}, len(kept.faults))]),
-                exposition.gauge("disk_usage_perc", "Share of --max-disk in use, 0 to 1.", [({}, disk)]),
+        if workspace := self._workspace:
+            jobs = Counter(job.status for job in workspace.jobs.all())
+            disk = workspace.store.used / workspace.store.limit if workspace.store.limit else 0
+            by_status = [({"status": status}, jobs[status]) for status in get_args(Status)]
+            adapters, errors = len(workspace.library.served()), len(workspace.faults)
+            families[workspace.service.name] += [
+                exposition.gauge("training_jobs", "Number of fine-tuning jobs, by status.", by_status),
+                exposition.gauge("adapters", "Number of adapters that requests can name.", [({}, adapters)]),
+                exposition.gauge("name_faults", "Names not served as promoted, plus damaged adapters.", [({}, errors)]),
+                exposition.gauge("disk_usage_perc", "Fraction of --max-disk in use, 0 to 1.", [({}, disk)]),
             ]
         return exposition.render(self._prefix, latest, families)

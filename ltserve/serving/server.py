@@ -1,4 +1,4 @@
-"""The front process from start to exit: the engines and both protocols on one event loop."""
+"""The front process (the API server): it runs the engines, HTTP and gRPC on one event loop."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ log = logging.getLogger("ltserve")
 def serve(
     runtimes: Future[list[Runtime]], sources: Sequence[str], listener: socket.socket, options: ServerOptions
 ) -> None:
-    """Answer on `listener` until a signal has drained the server. Probes answer even while `runtimes` are pending."""
+    """Serve on `listener` until a signal has drained the server. Health probes answer before `runtimes` are ready."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the kernels
     uvloop.run(_Server(sources, listener, options).run(runtimes))
 
@@ -59,7 +59,7 @@ class _Server:
         host, port = self._listener.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host
         shared = self._lifecycle, self._keys, self._request_log
-        # The engines stop first, so that the requests they fail can still tell their clients.
+        # The engines stop before the listeners, so that the requests they abort can still send their errors.
         async with (
             http.listening(create_app(*shared, self._origins), self._listener, self._certificate),
             grpc.listening(*shared, host, self._grpc_port, self._certificate) as grpc_port,
@@ -70,15 +70,16 @@ class _Server:
     async def _host(self, runtimes: Future[list[Runtime]], address: str) -> None:
         ready: asyncio.Future[Catalog] = asyncio.get_running_loop().create_future()
 
-        async def once_ready() -> None:
+        async def run_batches() -> None:
             log.info("Serving %s at %s", ", ".join((catalog := await ready).models), address)
-            if kept := catalog.workspace:
-                answer = partial(generation.answer_line, self._lifecycle)
-                await BatchRunner(kept.batches, kept.files, answer, kept.service.engine.max_sequences).run()
+            if workspace := catalog.workspace:
+                answer = partial(generation.answer_batch_line, self._lifecycle)
+                concurrency = workspace.service.engine.max_sequences
+                await BatchRunner(workspace.batches, workspace.files, answer, concurrency).run()
             await asyncio.Event().wait()
 
         started = await asyncio.wrap_future(runtimes)
-        await race(once_ready(), self._hosting.run(started, self._lifecycle.open, ready.set_result))
+        await race(run_batches(), self._hosting.run(started, self._lifecycle.open, ready.set_result))
 
     async def _drain_on(self, signals: asyncio.Semaphore) -> None:
         await signals.acquire()

@@ -1,4 +1,4 @@
-"""One certificate for both protocols."""
+"""The TLS certificate that HTTP and gRPC share."""
 
 import ssl
 from pathlib import Path
@@ -8,10 +8,10 @@ from ltserve.spec.errors import LtserveError
 
 class Certificate:
     def __init__(self, chain: Path, key: Path | None) -> None:
-        """Without `key`, the chain's file holds it too."""
+        """Check that the pair loads. If `key` is None, the private key is read from the `chain` file."""
         self.chain, self.key = chain, key or chain
         try:
-            # With a password given, an encrypted key fails where it would otherwise prompt.
+            # An empty password makes an encrypted key fail instead of prompting.
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, self.key, password="")
         except OSError as error:
             raise LtserveError(

@@ -1,1 +1,1 @@
-"""What a request to a model means, whichever protocol brought it."""
+"""Validates and runs inference requests, independently of the protocol that brought them."""

@@ -1,4 +1,4 @@
-"""JSON bodies to parameters. Nothing that could change the answer is ignored."""
+"""Parses JSON request bodies. An unsupported parameter is an error, unless it cannot change the answer."""
 
 from functools import cache
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from ltserve.spec.errors import InvalidRequest
 P = TypeVar("P", bound=Params)
 
 # Bookkeeping and hints: the answer is the same with or without them.
-_HARMLESS = {
+_IGNORED = {
     "metadata",
     "parallel_tool_calls",
     "prediction",
@@ -26,22 +26,22 @@ _HARMLESS = {
     "user",
 }
 
-# Features that are not implemented, each with the values that ask for nothing.
+# Features that are not implemented, each with the values that turn it off and so are accepted.
 _NEUTRAL: dict[str, list[Any]] = {
     "background": [False],
     "bad_words": [[]],
     "best_of": [1],
     "continue_final_message": [False],
-    "echo": [False],  # in a chat
+    "echo": [False],  # unsupported only in a chat
     "function_call": ["none", "auto"],
     "functions": [[]],
-    "include": [[], ["reasoning.encrypted_content"]],  # reasoning comes as text, and is taken back as text
+    "include": [[], ["reasoning.encrypted_content"]],  # reasoning is returned and accepted as plain text
     "integrations": [[]],
     "length_penalty": [1],
     "modalities": [["text"]],
     "priority": [0],
     "suffix": [""],
-    "tool_choice": ["none", "auto"],  # this and the next, in a completion
+    "tool_choice": ["none", "auto"],  # this and `tools` are unsupported only in a completion
     "tools": [[]],
     "top_logprobs": [0],
     "truncation": ["disabled"],
@@ -49,9 +49,9 @@ _NEUTRAL: dict[str, list[Any]] = {
 }
 
 MAX_BODY_BYTES = 8 << 20
-MAX_TENSOR_BYTES = 64 << 20  # of a request to a tensor model
+MAX_TENSOR_BYTES = 64 << 20  # the body limit for a request to a tensor model
 BODY_SECONDS = 60
-MAX_VALUES = 1 << 20  # decoding holds the GIL, so no thread could keep more from stalling the streams
+MAX_VALUES = 1 << 20  # decoding holds the GIL, so more JSON values would stall the streams even from a thread
 _SHOWN_BYTES = 80
 
 # Values stay unparsed until their field is known, so a huge one that nothing reads costs only a scan.
@@ -59,18 +59,18 @@ _OBJECT = msgspec.json.Decoder(dict[str, Raw])
 _NULL = Raw(b"null")
 
 
-def parse(body: bytes, shape: type[P]) -> P:
-    """A null is the same as leaving the parameter out."""
+def parse(body: bytes, params_type: type[P]) -> P:
+    """Decode and validate a request body. A null value is the same as leaving the parameter out."""
     check_value_count(body, MAX_VALUES)
     try:
         given = _OBJECT.decode(body)
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"The body must be a JSON object, with no lone surrogate: {_reason(error)}") from None
 
-    decoders, required = _fields(shape)
+    decoders, required = _fields(params_type)
     values = {}
     for name, raw in given.items():
-        if raw == _NULL or (name in _HARMLESS and name not in decoders):
+        if raw == _NULL or (name in _IGNORED and name not in decoders):
             continue
         if name not in decoders:
             _check_neutral(name, raw)
@@ -82,17 +82,21 @@ def parse(body: bytes, shape: type[P]) -> P:
             raise InvalidRequest(f"`{name}` cannot be {_show(raw)}: {reason}", param=name) from None
     if missing := required - values.keys():
         raise InvalidRequest(f"`{min(missing)}` is required", param=min(missing), code="missing_required_parameter")
-    return shape(**values)
+    return params_type(**values)
 
 
-def check_value_count(body: bytes, most: int) -> None:
-    if (count := sum(map(body.count, b",[{"))) > most:  # at least one for each value, and far quicker to count
-        raise InvalidRequest(f"The body has {count} commas and opening brackets; the limit is {most}")
+def unsupported(name: str, detail: str = "; leave it out") -> InvalidRequest:
+    return InvalidRequest(f"`{name}` is not supported{detail}", param=name, code="unsupported_parameter")
+
+
+def check_value_count(body: bytes, limit: int) -> None:
+    if (count := sum(map(body.count, b",[{"))) > limit:  # an upper bound on the values, and quick to count
+        raise InvalidRequest(f"The body has {count} commas and opening brackets; the limit is {limit}")
 
 
 @cache
-def _fields(shape: type[Params]) -> tuple[dict[str, msgspec.json.Decoder[Any]], set[str]]:
-    fields = msgspec.structs.fields(shape)
+def _fields(params_type: type[Params]) -> tuple[dict[str, msgspec.json.Decoder[Any]], set[str]]:
+    fields = msgspec.structs.fields(params_type)
     decoders = {field.name: msgspec.json.Decoder(field.type) for field in fields}
     return decoders, {field.name for field in fields if field.required}
 
@@ -100,18 +104,14 @@ def _fields(shape: type[Params]) -> tuple[dict[str, msgspec.json.Decoder[Any]], 
 def _check_neutral(name: str, raw: Raw) -> None:
     name = name[:_SHOWN_BYTES]
     if name not in _NEUTRAL:
-        raise InvalidRequest(f"`{name}` is not supported; leave it out", param=name, code="unsupported_parameter")
+        raise unsupported(name)
     try:
         neutral = len(raw) <= _SHOWN_BYTES and msgspec.json.decode(raw) in _NEUTRAL[name]
     except ValueError:
         neutral = False
     if not neutral:
         allowed = msgspec.json.encode(_NEUTRAL[name][0]).decode()
-        raise InvalidRequest(
-            f"`{name}` is not supported as {_show(raw)}; leave it out, or send {allowed}",
-            param=name,
-            code="unsupported_parameter",
-        )
+        raise unsupported(name, f" as {_show(raw)}; leave it out, or send {allowed}")
 
 
 def _show(raw: Raw) -> str:

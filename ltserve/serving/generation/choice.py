@@ -1,4 +1,4 @@
-"""One choice of a completion: the engine's tokens in, text out."""
+"""Turns the engine's tokens for one choice of a completion into text, reasoning and tool calls."""
 
 from functools import reduce
 from typing import Literal
@@ -22,7 +22,7 @@ class Echo(Struct, frozen=True):
 
 class Prompt(Struct, frozen=True):
     ids: list[int]
-    continued: bool  # a completion carries on its prompt's text; a chat reply starts its own
+    continued: bool  # whether the reply continues the prompt's text, as in a completion but not in a chat
     echo: Echo | None = None
     reply_format: ReplyFormat = ReplyFormat()
 
@@ -30,16 +30,16 @@ class Prompt(Struct, frozen=True):
 class ScoredToken(Struct, frozen=True):
     id: int
     offset: int  # in characters, from the start of the choice's text
-    score: Score | None  # nothing predicts a prompt's first token
+    score: Score | None  # None for a prompt's first token, which has no log-probability
 
 
 class Delta(Struct):
-    """What a choice gained. Text may lag its tokens, while it could still turn out to be a stop string."""
+    """A choice's new output. Text lags its tokens while it could still be the start of a stop string."""
 
     index: int
     text: str
-    token_ids: list[int]  # generated ones alone
-    scored: list[ScoredToken]  # an echoed prompt's too
+    token_ids: list[int]  # only generated tokens
+    scored: list[ScoredToken]  # includes the tokens of an echoed prompt
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
     reasoning: str = ""
     calls: list[CallDelta] = field(default_factory=list)
@@ -68,18 +68,17 @@ class Choice:
         self._params = params
         self._scored = scored
         reply_format = prompt.reply_format
-        self._hidden_ids = (
-            tokenizer.control_ids if params.skip_special_tokens or reply_format.formatted else frozenset()
-        )
-        self._reader: ReplyParser | None = None
-        self._stand_ins: dict[int, str] = {}
+        skip_special = params.skip_special_tokens or reply_format.formatted
+        self._hidden_ids = tokenizer.control_ids if skip_special else frozenset()
+        self._parser: ReplyParser | None = None
+        self._sentinels: dict[int, str] = {}
         if reply_format.tool_format or reply_format.thinking or reply_format.may_think:
-            # Lone surrogates, which no decoded text has.
+            # The parser sees a control token such as <think> as a sentinel: a lone surrogate, which no text contains.
             marks = {mark: (token, chr(0xD800 + i)) for i, (mark, token) in enumerate(control_marks(tokenizer).items())}
-            self._stand_ins = {token: "" if mark == PYTHON_TAG else sign for mark, (token, sign) in marks.items()}
-            self._strays = {ord(sign): mark * (token not in self._hidden_ids) for mark, (token, sign) in marks.items()}
-            self._reader = ReplyParser(reply_format, {mark: sign for mark, (_, sign) in marks.items()})
-        self._stop_signs, stops = _signed_stops(params.stop_strings, tokenizer, self._hidden_ids)
+            self._sentinels = {token: "" if mark == PYTHON_TAG else char for mark, (token, char) in marks.items()}
+            self._restore = {ord(char): mark * (token not in self._hidden_ids) for mark, (token, char) in marks.items()}
+            self._parser = ReplyParser(reply_format, {mark: char for mark, (_, char) in marks.items()})
+        self._stop_sentinels, stops = _encode_stops(params.stop_strings, tokenizer, self._hidden_ids)
         self._stops = StopScanner(stops, keep_match=params.include_stop_str_in_output)
         self._detokenizer = Detokenizer(tokenizer, verbatim=reply_format.formatted)
         self._unsent_echo = prompt.echo
@@ -88,10 +87,10 @@ class Choice:
             self._detokenizer.resume_after(prompt.ids)
 
     def advance(self, output: Output) -> Delta:
-        """The delta finishes before the output does if a stop string matched."""
+        """Decode the new tokens. If a stop string matches, the delta has a finish reason though `output` may not."""
         delta = self._advance(output)
-        if self._stop_signs:
-            delta.text = delta.text.translate(dict.fromkeys(map(ord, self._stop_signs.values())))
+        if self._stop_sentinels:
+            delta.text = delta.text.translate(dict.fromkeys(map(ord, self._stop_sentinels.values())))
         self.finished = bool(delta.finish_reason)
         return delta
 
@@ -110,17 +109,17 @@ class Choice:
             delta.token_ids.append(token)
             if self._scored:
                 delta.scored.append(ScoredToken(token, self._offset, output.scores[i]))
-            hidden = token in self._hidden_ids and token not in self._stand_ins
+            hidden = token in self._hidden_ids and token not in self._sentinels
             if ends_on_stop_token and i == len(output.tokens) - 1:
                 continue
             if hidden:
-                if token in self._stop_signs and self._add(delta, ParsedReply(text=self._stop_signs[token])):
+                if token in self._stop_sentinels and self._add(delta, ParsedReply(text=self._stop_sentinels[token])):
                     return delta
                 continue
-            text = self._stand_ins[token] if token in self._stand_ins else self._detokenizer.add(token)
+            text = self._sentinels[token] if token in self._sentinels else self._detokenizer.add(token)
             self._offset += len(text)
-            parts = self._reader.add(text) if self._reader else ParsedReply(text=text)
-            self.reasoning_tokens += bool(self._reader and self._reader.thinking)
+            parts = self._parser.add(text) if self._parser else ParsedReply(text=text)
+            self.reasoning_tokens += bool(self._parser and self._parser.thinking)
             if self._add(delta, parts):
                 return delta
 
@@ -129,11 +128,10 @@ class Choice:
         return delta
 
     def _add(self, delta: Delta, parts: ParsedReply) -> bool:
-        """Whether a stop string has matched. Only the text is searched."""
-        if self._stand_ins:  # where they marked nothing
-            parts = ParsedReply(
-                parts.reasoning.translate(self._strays), parts.text.translate(self._strays), parts.calls
-            )
+        """Append `parts` to `delta`, and return whether a stop string matched. Only the text is searched."""
+        if self._sentinels:  # restore or drop the sentinels that the parser did not consume
+            reasoning, text = parts.reasoning.translate(self._restore), parts.text.translate(self._restore)
+            parts = ParsedReply(reasoning, text, parts.calls)
         delta.reasoning += parts.reasoning
         delta.text += self._stops.add(parts.text, may_stop=self.generated_tokens > self._params.min_tokens)
         if self._stops.stopped:
@@ -144,25 +142,25 @@ class Choice:
         return self._stops.stopped
 
     def _finish(self, delta: Delta) -> None:
-        if self._reader and self._add(delta, self._reader.finish()):
+        if self._parser and self._add(delta, self._parser.finish()):
             return
         delta.text += self._stops.finish()
-        if not (reader := self._reader) or not (reader.thinking or reader.calls or reader.calling):
+        if not (parser := self._parser) or not (parser.thinking or parser.calls or parser.calling):
             delta.text += self._detokenizer.finish()
-        elif reader.calling:
+        elif parser.calling:
             delta.finish_reason = "length"
-        elif reader.calls and delta.finish_reason == "stop":
+        elif parser.calls and delta.finish_reason == "stop":
             delta.finish_reason = "tool_calls"
 
 
-def _signed_stops(stops: list[str], tokenizer: Tokenizer, hidden: frozenset[int]) -> tuple[dict[int, str], list[str]]:
-    """A stop string may spell a control token, which is left out of the text.
+def _encode_stops(stops: list[str], tokenizer: Tokenizer, hidden: frozenset[int]) -> tuple[dict[int, str], list[str]]:
+    """Let stop strings match control tokens that are hidden from the text.
 
-    Each such token gets a sign that no decoded text has, a lone surrogate, for the search to see in its place. Returns
-    the signs by token, and the stop strings both as given and as written with the signs.
+    The search sees each such token as a sentinel: a lone surrogate, which no decoded text contains. Returns the
+    sentinels by token, and the stop strings both as given and rewritten with the sentinels.
     """
     spelled = tokenizer.control_tokens_in("\n".join(stops))
     spellings = sorted((text for text, token in spelled.items() if token in hidden), key=len, reverse=True)
-    signs = dict(zip(spellings, map(chr, range(0xD900, 0xE000)), strict=False))
-    signed = [reduce(lambda text, pair: text.replace(*pair), signs.items(), stop) for stop in stops]
-    return {spelled[text]: sign for text, sign in signs.items()}, list(dict.fromkeys(stops + signed))
+    sentinels = dict(zip(spellings, map(chr, range(0xD900, 0xE000)), strict=False))
+    rewritten = [reduce(lambda text, pair: text.replace(*pair), sentinels.items(), stop) for stop in stops]
+    return {spelled[text]: char for text, char in sentinels.items()}, list(dict.fromkeys(stops + rewritten))

@@ -17,11 +17,11 @@ from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, Time
 from ltserve.spec.request import Output, Request, Score
 from ltserve.text.tokenizer import Tokenizer
 
-INLINE_SCORED_TOKENS = 512  # writing out more on the event loop would stall the streams
+INLINE_SCORED_TOKENS = 512  # serializing more log-probabilities on the event loop would stall the streams
 
 
 class Usage(Struct, frozen=True):
-    """A prompt counts once, however many choices it has."""
+    """A request's token counts. A prompt counts once, however many choices it has."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -30,7 +30,7 @@ class Usage(Struct, frozen=True):
 
 
 class Completion:
-    """Choice `i` answers prompt `i // n`. The engine holds nothing for it outside `start`."""
+    """A request's choices, of which `i` answers prompt `i // n`. It is in the engine only while it is being read."""
 
     def __init__(
         self,
@@ -49,26 +49,25 @@ class Completion:
         self._engine, self._labels, self._on_failure = engine, labels, on_failure
         self._first_output: float | None = None
         self._outcome = "abort"
-        self._prompts = prompts
         self._requests = requests
         self._choices = [
             Choice(tokenizer, prompt, params, scored=self.scored) for prompt in prompts for _ in range(params.n)
         ]
         self._cached_tokens = [0] * len(requests)
         self._caller = request_context.current()
-        self._caller.input_tokens = sum(len(prompt.ids) for prompt in prompts)
+        self._caller.input_tokens = self._prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
 
     @contextmanager
     def start(self) -> Iterator[AsyncIterator[Delta]]:
-        """Submit, and give the choices' deltas as they come. Leaving aborts whatever has not finished."""
+        """Submit the request and stream the choices' deltas. Leaving the block aborts whatever has not finished."""
         with self._submit() as generation:
             yield self._deltas(generation, self.scored or self.params.return_token_ids)
 
     @contextmanager
-    def start_joined(self) -> Iterator[AsyncIterator[list[Delta]]]:
-        """The same, with every token, and with all that has come since the last read as one delta a choice."""
+    def start_merged(self) -> Iterator[AsyncIterator[list[Delta]]]:
+        """Like `start`, but report every token, and merge all output since the last read into one delta per choice."""
 
-        async def joined() -> AsyncIterator[list[Delta]]:
+        async def merged() -> AsyncIterator[list[Delta]]:
             choices: dict[int, Delta] = {}
             async for delta in self._deltas(generation, True):
                 choices.setdefault(delta.index, Delta(delta.index, "", [], [])).extend(delta)
@@ -77,10 +76,10 @@ class Completion:
                     choices = {}
 
         with self._submit() as generation:
-            yield joined()
+            yield merged()
 
     async def collect(self) -> list[Delta]:
-        """Each choice, whole. It is the stream joined up, so the two cannot differ."""
+        """Run to the end and return each whole choice. It merges the stream's deltas, so the two cannot differ."""
         choices = [Delta(index, "", [], []) for index in range(len(self._choices))]
         with self._submit() as generation:
             async for delta in self._deltas(generation, True):
@@ -92,8 +91,8 @@ class Completion:
 
     def usage(self) -> Usage:
         return Usage(
-            prompt_tokens=sum(len(prompt.ids) for prompt in self._prompts),
-            # Later choices find what the first one computed, which saved the client nothing.
+            prompt_tokens=self._prompt_tokens,
+            # Count only a prompt's first choice: the others hit the cache that it has just filled.
             cached_tokens=sum(self._cached_tokens[:: self.params.n]),
             completion_tokens=sum(choice.generated_tokens for choice in self._choices),
             reasoning_tokens=sum(choice.reasoning_tokens for choice in self._choices),
@@ -101,7 +100,7 @@ class Completion:
 
     @contextmanager
     def _submit(self) -> Iterator[Generation]:
-        began = time.monotonic()
+        started = time.monotonic()
         try:
             with self._engine.submit(self._requests) as generation:
                 yield generation
@@ -110,12 +109,12 @@ class Completion:
             raise
         finally:
             first = self._first_output
-            waits = (first - began, time.monotonic() - began) if first and not self._caller.file else None
+            latencies = (first - started, time.monotonic() - started) if first and not self._caller.file else None
             tokens = (self._caller.input_tokens, self._caller.output_tokens) if first else (0, 0)
-            self._engine.metrics.versions.record(self._labels, self._outcome, tokens, waits)
+            self._engine.metrics.versions.record(self._labels, self._outcome, tokens, latencies)
 
     async def _deltas(self, generation: Generation, wants_tokens: bool) -> AsyncIterator[Delta]:
-        left = len(self._choices)
+        unfinished = len(self._choices)
         try:
             async for output in self._with_prompt_scores(generation) if self._shares_scores else generation:
                 if (choice := self._choices[output.index]).finished:
@@ -127,7 +126,7 @@ class Completion:
                 self._caller.output_tokens += len(delta.token_ids)
                 if delta.finish_reason and not output.finish_reason:
                     generation.stop(output.index)
-                if not (left := left - bool(delta.finish_reason)):
+                if not (unfinished := unfinished - bool(delta.finish_reason)):
                     self._outcome = "ok"
                 if delta.text or delta.reasoning or delta.calls or delta.finish_reason or wants_tokens:
                     yield delta
@@ -138,7 +137,7 @@ class Completion:
             raise
 
     async def _with_prompt_scores(self, generation: Generation) -> AsyncIterator[Output]:
-        """Only a prompt's first choice scores it. The outputs of its other choices wait for those scores."""
+        """Share the prompt log-probabilities, which only a prompt's first choice computes, with its other choices."""
         scores: dict[int, list[Score]] = {}
         waiting: dict[int, list[Output]] = defaultdict(list)
         async for output in generation:

@@ -1,4 +1,4 @@
-"""What a request asks of its reply's form."""
+"""Reads a request's structured output and tool call constraints from its parameters."""
 
 import json
 from typing import Any
@@ -19,23 +19,19 @@ _ANY_OBJECT = {"type": "object"}
 
 def format_of(params: GenerationParams) -> OutputFormat | None:
     structured, openai = params.structured_outputs, params.response_format
-    asked: list[tuple[Kind, Any, str]] = [
-        ("json", _ANY_OBJECT if structured.json_object else None, "structured_outputs")
-    ]
+    found: list[tuple[Kind, Any, str]] = [("json", _ANY_OBJECT, "structured_outputs")] if structured.json_object else []
     for kind in "json", "regex", "choice", "grammar":
-        asked.append((kind, getattr(structured, kind), "structured_outputs"))
-        asked.append((kind, getattr(params, f"guided_{kind}"), f"guided_{kind}"))
+        found.append((kind, getattr(structured, kind), "structured_outputs"))
+        found.append((kind, getattr(params, f"guided_{kind}"), f"guided_{kind}"))
     if openai and (openai.type == "json_schema") != bool(openai.json_schema):
-        raise InvalidRequest(
-            "`json_schema` goes with the type 'json_schema', and with no other", param="response_format"
-        )
+        raise InvalidRequest("Give `json_schema` if, and only if, `type` is 'json_schema'", param="response_format")
     if openai and openai.type != "text":
-        asked.append(("json", openai.json_schema.schema if openai.json_schema else _ANY_OBJECT, "response_format"))
-    if not (asked := [each for each in asked if each[1] is not None]):
+        found.append(("json", openai.json_schema.schema if openai.json_schema else _ANY_OBJECT, "response_format"))
+    if not (found := [each for each in found if each[1] is not None]):
         return None
-    kind, value, param = asked[-1]
-    if len(asked) > 1:
-        raise InvalidRequest(f"A reply can have one constraint, and `{asked[0][2]}` gives another", param=param)
+    kind, value, param = found[-1]
+    if len(found) > 1:
+        raise InvalidRequest(f"A reply can have one constraint, and `{found[0][2]}` gives another", param=param)
     if kind == "json":
         return OutputFormat(kind, schema_text(_schema(value, param), param), param)
     return OutputFormat(kind, json.dumps(value) if kind == "choice" else value, param)
@@ -56,11 +52,9 @@ def calls_of(params: ChatParams) -> CallConstraint | None:
         return CallConstraint(named, forced=True, several=False)
     if choice == "required" and not functions:
         raise InvalidRequest("`tool_choice` is 'required', and there are no `tools`", param="tool_choice")
-    return (
-        CallConstraint(functions, choice == "required", params.parallel_tool_calls)
-        if functions and choice != "none"
-        else None
-    )
+    if not functions or choice == "none":
+        return None
+    return CallConstraint(functions, choice == "required", params.parallel_tool_calls)
 
 
 def manner_of(
@@ -70,12 +64,12 @@ def manner_of(
     if calls and not tool_format:
         raise InvalidRequest(
             "This model's chat template writes tool calls in a way that is not supported; "
-            "start the server with a --chat-template in the Hermes, Llama 3, Mistral or Granite convention",
+            "start the server with a --chat-template in the Hermes, Llama 3, Mistral or Granite tool format",
             param="tools",
         )
     if calls and format and tool_format and tool_format.leading and not calls.forced:
         raise InvalidRequest(
-            f"A call of this model's is plain JSON, so it cannot be told from an answer under `{format.param}`; "
+            f"This model's tool calls are plain JSON, so they cannot be told from an answer under `{format.param}`; "
             "set `tool_choice` to 'none' or 'required'",
             param="tool_choice",
         )
@@ -88,15 +82,14 @@ def manner_of(
 
 
 def check_stops(params: GenerationParams, format: OutputFormat | None, control_ids: frozenset[int]) -> None:
-    """Of a constrained reply. These would end it, or keep it from ending, against its grammar."""
-    clashes = {
+    """Refuse the parameters that would end a constrained reply, or keep it from ending, against its grammar."""
+    conflicts = {
         "ignore_eos": params.ignore_eos,
         "min_tokens": params.min_tokens,
         "stop": format and params.stop_strings,
         "stop_token_ids": not control_ids.issuperset(params.stop_token_ids),
         "include_stop_str_in_output": format and params.include_stop_str_in_output,
     }
-    if name := next((name for name, clashing in clashes.items() if clashing), None):
-        raise InvalidRequest(
-            f"`{name}` cannot go with `{format.param if format else 'tools'}`; leave it out", param=name
-        )
+    if name := next((name for name, given in conflicts.items() if given), None):
+        constraint = format.param if format else "tools"
+        raise InvalidRequest(f"`{name}` cannot go with `{constraint}`; leave it out", param=name)

@@ -1,4 +1,4 @@
-"""Everything between a protocol and an encoder."""
+"""Validates and tokenizes embedding requests, and runs them on an embedding model."""
 
 from functools import partial
 
@@ -17,7 +17,7 @@ from ltserve.text.sentences import SentenceTokenizer
 from ltserve.text.tokenizer import MAX_TEXT_TOKENS
 
 MAX_INPUTS = 2048  # as in OpenAI's API
-_COUNTED_TOKENS = 1 << 16  # of a text that is too long for any encoder
+_MAX_COUNTED_TOKENS = 1 << 16  # tokenizing stops here, which is beyond any embedding model's limit
 
 
 class Embeddings(Struct, frozen=True):
@@ -37,15 +37,12 @@ class Embedder:
 
     async def embed(self, params: EmbeddingParams) -> Embeddings:
         if params.dimensions not in (None, self.dimensions):
-            raise InvalidRequest(
-                f"`dimensions` is {params.dimensions}, and this model's are {self.dimensions}", param="dimensions"
-            )
+            message = f"`dimensions` is {params.dimensions}, but this model's embeddings have {self.dimensions}"
+            raise InvalidRequest(message, param="dimensions")
         if len(sources := split(params.input, "input")) > MAX_INPUTS:
             raise InvalidRequest(f"`input` has {len(sources)} texts; the limit is {MAX_INPUTS}", param="input")
-        most = self._cut_at(params.truncate_prompt_tokens)
-        texts = await self._offload.run(
-            size_of(params), lambda: [self._tokens(*each, most) for each in enumerate(sources)]
-        )
+        length, size = self._truncation_length(params.truncate_prompt_tokens), size_of(params)
+        texts = await self._offload.run(size, lambda: [self._tokens(*each, length) for each in enumerate(sources)])
         results = await self.engine.call([[tokens] for tokens in texts])
         vectors = [np.frombuffer(vector.data, np.float32) for (vector,) in results]
         return Embeddings(vectors, sum(tokens.shape[0] for tokens in texts))
@@ -60,31 +57,27 @@ class Embedder:
             raise too_long(self.max_model_len, f"the prompt has over {MAX_TEXT_TOKENS}", "prompt")
         return ids
 
-    def _cut_at(self, asked: int | None) -> int | None:
-        most = self.max_model_len if asked == -1 else asked
-        if most is not None and not self._tokenizer.added < most <= self.max_model_len:
-            raise InvalidRequest(
-                f"`truncate_prompt_tokens` is {asked}; use {self._tokenizer.added + 1} to {self.max_model_len}, or -1",
-                param="truncate_prompt_tokens",
-            )
-        return most
+    def _truncation_length(self, given: int | None) -> int | None:
+        length = self.max_model_len if given == -1 else given
+        if length is not None and not self._tokenizer.added < length <= self.max_model_len:
+            advice = f"use {self._tokenizer.added + 1} to {self.max_model_len}, or -1"
+            raise InvalidRequest(f"`truncate_prompt_tokens` is {given}; {advice}", param="truncate_prompt_tokens")
+        return length
 
-    def _tokens(self, index: int, source: str | list[int], most: int | None) -> Array:
+    def _tokens(self, index: int, source: str | list[int], truncate_to: int | None) -> Array:
         if isinstance(source, str):
             self._check_characters(source, "input")
-            ids = self._tokenizer.encode(source, most or _COUNTED_TOKENS)
+            ids = self._tokenizer.encode(source, truncate_to or _MAX_COUNTED_TOKENS)
         else:
             check_ids(ids := source, self._vocab_size, "input")
         if not ids:
             raise InvalidRequest(f"Input {index} has no tokens", param="input")
-        if len(ids) > (limit := most or self.max_model_len):
-            count = f"at least {len(ids)}" if len(ids) == _COUNTED_TOKENS else len(ids)
+        if len(ids) > (limit := truncate_to or self.max_model_len):
+            count = f"at least {len(ids)}" if len(ids) == _MAX_COUNTED_TOKENS else len(ids)
             advice = "split it, or set `truncate_prompt_tokens` to -1" if isinstance(source, str) else "send fewer ids"
             raise too_long(limit, f"input {index} has {count}; {advice}", "input")
         return Array("INT32", (len(ids),), np.array(ids, np.int32).tobytes())
 
     def _check_characters(self, text: str, param: str) -> None:
-        if len(text) > (most := max_characters(self.max_model_len)):
-            raise too_long(
-                self.max_model_len, f"a text has {len(text)} characters, over the {most} that are read", param
-            )
+        if len(text) > (limit := max_characters(self.max_model_len)):
+            raise too_long(self.max_model_len, f"a text has {len(text)} characters, over the limit of {limit}", param)

@@ -1,4 +1,4 @@
-"""Everything between a protocol and a language model's engine: validation, limits, defaults and text."""
+"""Prepares requests for a language model's engine: validation, limits, defaults, chat templates and tokenization."""
 
 import secrets
 from collections.abc import Callable, Collection
@@ -46,7 +46,7 @@ _SAMPLING_FIELDS = [name for name in Sampling.__struct_fields__ if name in Gener
 
 
 class LanguageService:
-    """The engine trusts its input, so every fault of a request is found here, before anything is submitted."""
+    """Serves one language model. The engine trusts its input, so requests are fully validated here first."""
 
     kind = "language"
 
@@ -69,42 +69,43 @@ class LanguageService:
             raise InvalidRequest("`max_tokens` is 0, which needs `echo`; use 1 or more", param="max_tokens")
         sources = split(params.prompt, "prompt")
         self._check_count(len(sources), params.n)
-        chosen = await self._choose(params.model, params.user)
+        selection = await self._select_adapter(params.model, params.user)
         format, prompts = await self._run(
             params, lambda: (constraints.format_of(params), [self._completion_prompt(each, params) for each in sources])
         )
         if params.echo and params.logprobs is not None:
             _check_scores(sum(len(prompt.ids) for prompt in prompts) * params.n * (1 + params.logprobs))
-        return await self._completion(params, chosen, prompts, params.max_tokens, params.logprobs, format, None)
+        return await self._completion(params, selection, prompts, params.max_tokens, params.logprobs, format, None)
 
     async def chat(self, params: ChatParams) -> Completion:
         if params.top_logprobs and not params.logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", param="top_logprobs")
         self._check_count(1, params.n)
-        chosen = await self._choose(params.model, params.user)
+        selection = await self._select_adapter(params.model, params.user)
 
         def prepare() -> tuple[Prompt, OutputFormat | None, CallConstraint | None]:
             format, calls = constraints.format_of(params), constraints.calls_of(params)
-            template, text = self._render(chosen, params.messages, params, params.tools if calls else [])
+            template, text = self._render(selection, params.messages, params, params.tools if calls else [])
             ids = self._encode(text, params.add_special_tokens, "messages")
-            return Prompt(ids, False, reply_format=constraints.manner_of(template, text, format, calls)), format, calls
+            reply_format = constraints.manner_of(template, text, format, calls)
+            return Prompt(ids, continued=False, reply_format=reply_format), format, calls
 
         prompt, format, calls = await self._run(params, prepare)
         self._check_length(prompt.ids, params, "messages")
         max_tokens = params.max_completion_tokens or params.max_tokens
         logprobs = params.top_logprobs if params.logprobs else None
-        return await self._completion(params, chosen, [prompt], max_tokens, logprobs, format, calls)
+        return await self._completion(params, selection, [prompt], max_tokens, logprobs, format, calls)
 
     async def tokenize(self, params: TokenizeParams) -> list[int]:
-        chosen, most = await self._choose(params.model, None), max(MAX_TEXT_TOKENS, self.max_model_len)
+        selection, limit = await self._select_adapter(params.model, None), max(MAX_TEXT_TOKENS, self.max_model_len)
 
         def encode() -> list[int]:
             if params.prompt is not None and params.messages is None:
-                return self._encode(params.prompt, params.add_special_tokens is not False, "prompt", most)
+                return self._encode(params.prompt, params.add_special_tokens is not False, "prompt", limit)
             if params.prompt is None and params.messages is not None:
                 declarations(params.tools)
-                text = self._render(chosen, params.messages, params, params.tools)[1]
-                return self._encode(text, bool(params.add_special_tokens), "messages", most)
+                text = self._render(selection, params.messages, params, params.tools)[1]
+                return self._encode(text, bool(params.add_special_tokens), "messages", limit)
             raise InvalidRequest("Give exactly one of `prompt` and `messages`", param="prompt")
 
         return await self._run(params, encode)
@@ -117,8 +118,8 @@ class LanguageService:
 
         return await self._run(params, decode)
 
-    async def _choose(self, model: str | None, user: str | None) -> Selection:
-        """Comes before the prompt is rendered, since each version of an adapter has its own template."""
+    async def _select_adapter(self, model: str | None, user: str | None) -> Selection:
+        """Pick the adapter version. This precedes rendering, since each version has its own chat template."""
         return await self._library.choose(model, user) if self._library else BASE
 
     async def _run(self, params: Params, work: Callable[[], T]) -> T:
@@ -134,36 +135,36 @@ class LanguageService:
         return Prompt(ids, continued=True, echo=self._echo(source, params) if params.echo else None)
 
     def _echo(self, source: str | list[int], params: CompletionParams) -> Echo:
-        if isinstance(source, str):  # as it was sent: decoding would show BOS, and normalized characters
+        if isinstance(source, str):  # echo it as sent, since decoding would show BOS and normalized characters
             return Echo(source, self.tokenizer.offsets(source, add_special_tokens=params.add_special_tokens))
         pieces = list(map(Detokenizer(self.tokenizer).add, source))
         return Echo("".join(pieces), list(accumulate(map(len, pieces[:-1]), initial=0)))
 
     def _render(
-        self, chosen: Selection, messages: list[Message], params: ChatParams | TokenizeParams, tools: Tools
+        self, selection: Selection, messages: list[Message], params: ChatParams | TokenizeParams, tools: Tools
     ) -> tuple[ChatTemplate, str]:
-        if not (template := self.text.template(chosen.templates)):
+        if not (template := self.text.template(selection.templates)):
             raise InvalidRequest(
                 "This model has no chat template; send a plain prompt, or start the server with --chat-template",
                 param="messages",
             )
-        prompting, variables = params.add_generation_prompt, params.chat_template_kwargs
-        text = template.render(messages, add_generation_prompt=prompting, variables=variables, tools=tools or None)
+        add_prompt, variables = params.add_generation_prompt, params.chat_template_kwargs
+        text = template.render(messages, add_generation_prompt=add_prompt, variables=variables, tools=tools or None)
         return template, text
 
-    def _encode(self, text: str, add_special_tokens: bool, param: str, most: int | None = None) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool, param: str, limit: int | None = None) -> list[int]:
         if len(text) > self._max_characters:
             raise self._too_long(f"{len(text)} characters, over the {self._max_characters} that are tokenized", param)
-        most = most or 2 * self.max_model_len  # a prompt that is only a little too long is told its length
+        limit = limit or 2 * self.max_model_len  # so that the error for a slightly long prompt can give its length
         try:
-            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, most=most)
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, most=limit)
         except TooManyTokens:
-            raise self._too_long(f"over {most} tokens", param) from None
+            raise self._too_long(f"over {limit} tokens", param) from None
 
     async def _completion(
         self,
         params: GenerationParams,
-        chosen: Selection,
+        selection: Selection,
         prompts: list[Prompt],
         max_tokens: int | None,
         logprobs: int | None,
@@ -173,9 +174,8 @@ class LanguageService:
         if max_tokens is None:
             max_tokens = max(params.min_tokens, self._defaults.max_tokens or self.engine.max_model_len)
         if params.min_tokens > max_tokens:
-            raise InvalidRequest(
-                f"`min_tokens` is {params.min_tokens}, more than `max_tokens`, {max_tokens}", param="min_tokens"
-            )
+            message = f"`min_tokens` is {params.min_tokens}, more than `max_tokens`, {max_tokens}"
+            raise InvalidRequest(message, param="min_tokens")
         if logprobs is not None:
             logprobs = min(logprobs, self.engine.vocab_size)
         sampling, stop_ids = self._sampling(params), self._stop_ids(params)
@@ -183,11 +183,11 @@ class LanguageService:
         if format or calls:
             constraints.check_stops(params, format, self.tokenizer.control_ids)
             guides = await self._grammars.guides(format, calls, prompts[0].reply_format, len(prompts) * params.n)
-            prompts = [
-                replace(prompt, reply_format=replace(prompt.reply_format, formatted=bool(format))) for prompt in prompts
-            ]
-        (model, adapter, _), asking, requests = chosen, request_context.current(), []
-        asking.version = model.version if model else None
+            reply_format = replace(prompts[0].reply_format, formatted=bool(format))  # all prompts have the same one
+            prompts = [replace(prompt, reply_format=reply_format) for prompt in prompts]
+        model, adapter, _ = selection
+        caller, requests = request_context.current(), []
+        caller.version = model.version if model else None
         for prompt in prompts:
             seed = secrets.randbits(63) if params.seed is None else params.seed
             requests += [
@@ -201,20 +201,20 @@ class LanguageService:
                     prompt_logprobs=logprobs if prompt.echo and not choice else None,  # the choices share them
                     adapter=adapter,
                     guide=guides.pop() if guides else None,
-                    client=f"{asking.address} {params.user:.256}",
-                    background=asking.file is not None,
+                    client=f"{caller.address} {params.user:.256}",
+                    background=caller.file is not None,
                 )
                 for choice in range(params.n)
             ]
-        labels, on_failure = self._labels(model), partial(self._suspect, adapter)
+        labels, on_failure = self._metric_labels(model), partial(self._recheck_adapter, adapter)
         return Completion(self.engine, self.tokenizer, params, prompts, requests, labels, on_failure)
 
-    def _suspect(self, adapter: Adapter | None) -> None:
+    def _recheck_adapter(self, adapter: Adapter | None) -> None:
         if self._library and adapter:
             self._library.integrity.suspect(adapter)
 
-    def _labels(self, model: AdapterRecord | None) -> tuple[str, str]:
-        """For the metrics. Every job and checkpoint has a name of its own, so they count as one."""
+    def _metric_labels(self, model: AdapterRecord | None) -> tuple[str, str]:
+        """Return the name and version labels for metrics. All jobs' models share one, to bound the cardinality."""
         if model is None:
             return self.name, "base"
         return (JOB_PREFIX, "") if model.job else (model.id, str(model.version or model.digest[:12]))
@@ -259,7 +259,7 @@ class LanguageService:
 
 
 def fingerprint(package_digest: str, adapter: Adapter | AdapterRecord | Version | None = None) -> str:
-    """Names the package and the adapter's contents: the version that answers."""
+    """Return the `system_fingerprint`, which identifies the contents of the package and of the adapter."""
     return f"fp_{package_digest[:12]}" + (f"_{adapter.digest[:12]}" if adapter else "")
 
 

@@ -1,4 +1,4 @@
-"""What a client may ask of the service. A protocol builds these through msgspec, which enforces the bounds.
+"""Request parameters. Every protocol builds these through msgspec, which enforces the bounds.
 
 A sampling field left at `None` takes the model's default.
 """
@@ -14,7 +14,7 @@ MAX_TOOLS = 256
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 TokenId = Count
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+LogprobCount = Annotated[int, Meta(ge=0, le=20)]
 StopString = Annotated[str, Meta(max_length=1024)]
 Choices = Annotated[list[str], Meta(min_length=1)]
 Tools = Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)]
@@ -27,14 +27,14 @@ Messages = Annotated[list[Message], Meta(min_length=1, max_length=8192)]
 
 class StreamOptions(Struct, frozen=True, forbid_unknown_fields=True):
     include_usage: bool | None = None
-    # Hints that clients send, and that leave the answer as it is.
+    # Clients send these hints, which are ignored because they do not change the answer.
     continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None
 
 
 class NamedSchema(Struct, frozen=True, forbid_unknown_fields=True):
     schema: dict[str, Any]
-    name: str | None = None  # this and the next never reach the model
+    name: str | None = None  # the model never sees `name` or `description`
     description: str | None = None
     strict: bool | None = None  # a schema is always enforced
 
@@ -90,7 +90,7 @@ class GenerationParams(SamplingParams, frozen=True, kw_only=True):
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    # vLLM's older names for those.
+    # vLLM's older names for the fields of `structured_outputs`.
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
@@ -108,7 +108,7 @@ class GenerationParams(SamplingParams, frozen=True, kw_only=True):
 class CompletionParams(GenerationParams, frozen=True, kw_only=True):
     prompt: str | Annotated[list[TokenId | str | list[TokenId]], Meta(min_length=1)]
     max_tokens: Count = 16
-    logprobs: Alternatives | None = None
+    logprobs: LogprobCount | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
@@ -118,7 +118,7 @@ class ChatParams(GenerationParams, frozen=True, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: LogprobCount = 0
     add_generation_prompt: bool = True
     add_special_tokens: bool = False  # the template writes BOS itself
     chat_template_kwargs: dict[str, Any] = {}
@@ -131,7 +131,7 @@ class TokenizeParams(Params, frozen=True, kw_only=True):
     prompt: str | None = None
     messages: Messages | None = None
     add_generation_prompt: bool = True
-    add_special_tokens: bool | None = None  # as for a completion, or as for a chat
+    add_special_tokens: bool | None = None  # by default true for `prompt` and false for `messages`
     chat_template_kwargs: dict[str, Any] = {}
     tools: Tools = []
     return_token_strs: bool = False
@@ -156,5 +156,5 @@ class UnloadParams(Params, frozen=True, kw_only=True):
 class LoadParams(Params, frozen=True, kw_only=True):
     lora_name: str
     lora_path: Annotated[str, Meta(max_length=4096)]
-    load_inplace: bool = False  # vLLM needs it to replace an adapter; we always do
+    load_inplace: bool = False  # vLLM needs it to replace an adapter; ltserve always replaces
     allow_base_mismatch: bool = False

@@ -1,4 +1,4 @@
-"""Everything between the Open Inference Protocol and a tensor model."""
+"""Validates Open Inference Protocol requests, and runs them on a tensor model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,21 +12,21 @@ from ltserve.serving.generation.offload import Offload
 from ltserve.spec.call import DATATYPES, Array, Port, byte_count
 from ltserve.spec.errors import InvalidRequest, some
 
-VERSION = "1"  # the protocol lets a model have several, and ours have one
-MAX_LISTED_VALUES = 1 << 22  # as against raw bytes: 27 images. Reading them holds the GIL for a fifth of a second
-MAX_CLASSES = 1 << 16  # in one reply; each is written out in Python
-_HINTS = {"binary_data", "binary_data_output", "binary_data_size", "priority", "timeout"}  # the answer stays the same
+VERSION = "1"  # the protocol allows several versions of a model, and ours have one
+MAX_LISTED_VALUES = 1 << 22  # for values not sent as raw bytes: 27 images, whose parsing holds the GIL for 0.2 s
+MAX_CLASSES = 1 << 16  # per reply, since each is formatted in Python
+_HINTS = {"binary_data", "binary_data_output", "binary_data_size", "priority", "timeout"}  # none changes the answer
 
 
 class Input(Struct, frozen=True):
     name: str
     datatype: str
     shape: tuple[int, ...]
-    data: bytes | Sequence[Any]  # raw, or its values
+    data: bytes | Sequence[Any]  # raw bytes, or a list of values
 
 
 class Predictor:
-    """The graph trusts its inputs, so every fault of a request is found here."""
+    """Serves one tensor model. The compiled graph trusts its inputs, so requests are fully validated here."""
 
     kind = "tensor"
     max_model_len = None
@@ -43,21 +43,21 @@ class Predictor:
         }
 
     async def infer(self, inputs: Sequence[Input], wanted: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, Array]:
-        """`wanted` has the name and the parameters of each output. Without any, all are returned."""
+        """Run the model. `wanted` has the name and parameters of each output to return; if empty, all are returned."""
         await self.engine.ready()
         names = [port.name for port in self.engine.signature.outputs]
         _check_names("output", [name for name, _ in wanted], names)
-        classes = {name: _classes(parameters) for name, parameters in wanted} or dict.fromkeys(names, 0)
+        classes = {name: _class_count(parameters) for name, parameters in wanted} or dict.fromkeys(names, 0)
         values = sum(len(given.data) for given in inputs if not isinstance(given.data, bytes))
-        arrays = await self.offload.run(values, lambda: self._checked(inputs))
+        arrays = await self.offload.run(values, lambda: self._validate(inputs))
         (outputs,) = await self.engine.call([arrays])
         results = dict(zip(names, outputs, strict=True))
         return await self.offload.run(
             sum(len(results[name].data) for name, count in classes.items() if count) // 16,
-            lambda: {name: _top(results[name], count) if count else results[name] for name, count in classes.items()},
+            lambda: {name: _top_k(results[name], count) if count else results[name] for name, count in classes.items()},
         )
 
-    def _checked(self, inputs: Sequence[Input]) -> list[Array]:
+    def _validate(self, inputs: Sequence[Input]) -> list[Array]:
         signature = self.engine.signature
         _check_names("input", [given.name for given in inputs], [port.name for port in signature.inputs])
         by_name = {given.name: given for given in inputs}
@@ -65,7 +65,7 @@ class Predictor:
             raise InvalidRequest(f"The request lacks the input {some(missing)}")
         ordered = [by_name[port.name] for port in signature.inputs]
         for port, given in zip(signature.inputs, ordered, strict=True):
-            _check_fits(port, given)
+            _check_type_and_shape(port, given)
         for free in signature.free:
             sizes = {f"axis {axis} of {ordered[i].name!r}": ordered[i].shape[axis] for i, axis in free.places}
             if len(set(sizes.values())) > 1 or not free.least <= min(sizes.values()) <= free.most:
@@ -80,12 +80,12 @@ def check_parameters(parameters: Mapping[str, Any]) -> None:
 
 
 def numbers(array: Array) -> NDArray[Any]:
-    if array.datatype == "BF16":  # numpy has none, and it is the upper half of a float32
+    if array.datatype == "BF16":  # numpy has no bfloat16, but it is the upper half of a float32
         return (np.frombuffer(array.data, np.uint16).astype(np.uint32) << 16).view(np.float32)
     return np.frombuffer(array.data, DATATYPES[array.datatype][0])
 
 
-def _classes(parameters: Mapping[str, Any]) -> int:
+def _class_count(parameters: Mapping[str, Any]) -> int:
     check_parameters({name: value for name, value in parameters.items() if name != "classification"})
     if type(count := parameters.get("classification", 0)) is not int or count < 0:
         raise InvalidRequest(f"`classification` is {count!r:.80}; give the number of classes to return")
@@ -99,15 +99,12 @@ def _check_names(side: str, given: list[str], known: list[str]) -> None:
         raise InvalidRequest(f"The request names an {side} twice")
 
 
-def _check_fits(port: Port, given: Input) -> None:
+def _check_type_and_shape(port: Port, given: Input) -> None:
     if given.datatype != port.datatype:
         raise InvalidRequest(f"The input {port.name!r} must be {port.datatype}, not {given.datatype!r:.40}")
-    if len(given.shape) != len(port.shape) or any(
-        ours not in (-1, n) for ours, n in zip(port.shape, given.shape, strict=True)
-    ):
-        raise InvalidRequest(
-            f"The input {port.name!r} must have the shape {list(port.shape)}, not {list(given.shape[:16])}"
-        )
+    expected, shape = list(port.shape), list(given.shape)
+    if len(shape) != len(expected) or any(size not in (-1, n) for size, n in zip(expected, shape, strict=True)):
+        raise InvalidRequest(f"The input {port.name!r} must have the shape {expected}, not {shape[:16]}")
 
 
 def _array(port: Port, given: Input) -> Array:
@@ -115,20 +112,20 @@ def _array(port: Port, given: Input) -> Array:
     if isinstance(data, bytes):
         found, needed = f"{len(data)} bytes", size
     else:
-        data = _packed(given)
+        data = _pack(given)
         found, needed = f"{len(data) // DATATYPES[given.datatype][1]} values", size // DATATYPES[given.datatype][1]
     if len(data) != size:
         raise InvalidRequest(f"The input {given.name!r} has {found}, and its shape {list(given.shape)} needs {needed}")
     if given.datatype == "BOOL" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
         raise InvalidRequest(f"The input {given.name!r} is BOOL, and has a byte that is neither 0 nor 1")
     array = Array(given.datatype, given.shape, data)
-    if port.table_rows and len(outside := (ids := numbers(array))[(ids < 0) | (ids >= port.table_rows)]):
-        raise InvalidRequest(f"The input {given.name!r} has the index {outside[0]}; use 0 to {port.table_rows - 1}")
+    if port.table_rows and len(invalid := (ids := numbers(array))[(ids < 0) | (ids >= port.table_rows)]):
+        raise InvalidRequest(f"The input {given.name!r} has the index {invalid[0]}; use 0 to {port.table_rows - 1}")
     return array
 
 
-def _packed(given: Input) -> bytes:
-    """numpy would turn 1.5 into an integer, and "1" into a float, so the values' own types are checked first."""
+def _pack(given: Input) -> bytes:
+    """Pack listed values as bytes. Types are checked first, as numpy would cast 1.5 to an int and "1" to a float."""
     if given.datatype == "BF16":
         raise InvalidRequest(f"The input {given.name!r} is BF16, which must be sent as raw bytes")
     dtype = np.dtype(DATATYPES[given.datatype][0])
@@ -140,10 +137,8 @@ def _packed(given: Input) -> bytes:
             raise InvalidRequest(f"The input {given.name!r} is not nested as its shape {list(given.shape)} says")
         values = [value for row in values for value in row]
     allowed: set[type] = {bool} if dtype.kind == "b" else {int, float} if dtype.kind == "f" else {int}
-    if odd := set(map(type, values)) - allowed:
-        raise InvalidRequest(
-            f"The input {given.name!r} is {given.datatype}, and has a value of type {odd.pop().__name__}"
-        )
+    if wrong := [kind.__name__ for kind in set(map(type, values)) - allowed]:
+        raise InvalidRequest(f"The input {given.name!r} is {given.datatype}, and has a value of type {wrong[0]}")
     try:
         if dtype.kind == "u" and min(values, default=0) < 0:
             raise OverflowError
@@ -153,8 +148,8 @@ def _packed(given: Input) -> bytes:
         raise InvalidRequest(f"The input {given.name!r} has a value that {given.datatype} cannot hold") from None
 
 
-def _top(array: Array, count: int) -> Array:
-    """Each row's largest values as `value:index`, in the protocol's form for strings."""
+def _top_k(array: Array, count: int) -> Array:
+    """Return each row's largest values as `value:index` strings, in the protocol's BYTES encoding."""
     rows = numbers(array).reshape(array.shape[0] if len(array.shape) > 1 else 1, -1)
     if len(rows) * (count := min(count, rows.shape[1])) > MAX_CLASSES:
         raise InvalidRequest(f"`classification` asks for {len(rows) * count} classes; the limit is {MAX_CLASSES}")

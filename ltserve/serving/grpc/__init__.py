@@ -2,6 +2,6 @@
 
 import os
 
-# Read as grpc is imported. Workers are started by exec, and need none of its care for forks.
+# grpc reads these on import. Workers are started by exec, so its fork support is not needed.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs each failed handshake
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # otherwise it logs each failed handshake

@@ -1,4 +1,4 @@
-"""What every call passes on its way to a method: the key, admission and its size; and every failure as a status."""
+"""Wraps every gRPC method: checks the key, admission and message size, and turns errors into status codes."""
 
 import asyncio
 import logging
@@ -20,12 +20,12 @@ from ltserve.serving.grpc.messages import POOL, message_class
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec import errors
 
-UNREAD_SECONDS = 120
+SEND_SECONDS = 120
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 log = logging.getLogger("ltserve")
 
-# The first that fits.
+# The first matching class wins, so subclasses come first.
 _CODES: dict[type[Exception], StatusCode] = {
     errors.NotFound: StatusCode.NOT_FOUND,
     errors.InvalidRequest: StatusCode.INVALID_ARGUMENT,
@@ -38,57 +38,58 @@ _CODES: dict[type[Exception], StatusCode] = {
     errors.Unavailable: StatusCode.UNAVAILABLE,
     errors.LtserveError: StatusCode.INTERNAL,
 }
-_MAX_DETAILS = 2000  # bytes; they travel escaped in a header, and clients refuse over 8 KiB of those
+_MAX_DETAILS = 2000  # bytes; details are sent escaped in a header, and clients refuse over 8 KiB of headers
 
 
 class RpcCall:
-    def __init__(self, context: Context, request_class: Any, most: int) -> None:
-        self._context, self._request_class, self._most = context, request_class, most
+    def __init__(self, context: Context, request_class: Any, max_bytes: int) -> None:
+        self._context, self._request_class, self._max_bytes = context, request_class, max_bytes
 
     async def read(self, seconds: int = BODY_SECONDS) -> Any:
-        """The next message, or None once the client has sent its last."""
+        """Return the next message, or None once the client has sent its last."""
         async with asyncio.timeout(seconds):
             data = await self._context.read()
         if not isinstance(data, bytes):
             return None
-        if len(data) > self._most:
-            raise errors.TooLarge(f"The message has {len(data)} bytes; the limit is {self._most}")
+        if len(data) > self._max_bytes:
+            raise errors.TooLarge(f"The message has {len(data)} bytes; the limit is {self._max_bytes}")
         try:
             return self._request_class.FromString(data)
         except DecodeError:
             raise errors.InvalidRequest(f"The message is not a valid {self._request_class.DESCRIPTOR.name}") from None
 
     async def send(self, message: Message) -> None:
-        async with asyncio.timeout(UNREAD_SECONDS):
+        async with asyncio.timeout(SEND_SECONDS):
             await self._context.write(message.SerializeToString())
 
 
 @dataclass(frozen=True)
 class RpcMethod:
-    """By default it needs the admin key, and is refused while the server starts and drains."""
+    """A handler and its access rules. By default it needs the admin key and is refused while starting or draining."""
 
     run: Callable[[Any, RpcCall], Awaitable[Message | None]]  # gets the first request; returns the last reply, if any
-    inference: bool = False  # the API key opens it too
+    inference: bool = False  # the API key is enough
     keyless: bool = False
     probe: bool = False  # it answers at any time, and a drain does not wait for it
-    most_bytes: int = MAX_BODY_BYTES
+    max_bytes: int = MAX_BODY_BYTES
 
 
 def handlers(
     service: str, methods: dict[str, RpcMethod], lifecycle: Lifecycle, keys: Keys, request_log: RequestLog
 ) -> dict[str, Any]:
-    """All are streams to grpc, which the wire does not show. So no message is taken in before its key is checked."""
+    """Register every method as a stream, which is the same on the wire, so the key is checked before any read."""
 
     def guarded(name: str, method: RpcMethod, request_class: Any) -> Any:
         async def handle(_: object, context: Context) -> None:
-            given, code = {key: str(value) for key, value in context.invocation_metadata() or ()}, StatusCode.CANCELLED
-            REQUEST_CONTEXT.set(caller := RequestContext.of(given.get("x-request-id"), _address(context.peer())))
+            headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
+            code = StatusCode.CANCELLED
+            REQUEST_CONTEXT.set(caller := RequestContext.of(headers.get("x-request-id"), _address(context.peer())))
             try:
                 context.set_trailing_metadata((("x-request-id", caller.id),))
                 if not method.keyless:
-                    keys.check(given.get("authorization", "").encode(errors="replace"), inference=method.inference)
+                    keys.check(headers.get("authorization", "").encode(errors="replace"), inference=method.inference)
                 with nullcontext() if method.probe else lifecycle.admit():
-                    call = RpcCall(context, request_class, method.most_bytes)
+                    call = RpcCall(context, request_class, method.max_bytes)
                     if (request := await call.read()) is None:
                         raise errors.InvalidRequest("The call has no message")
                     if (reply := await method.run(request, call)) is not None:
@@ -102,7 +103,7 @@ def handlers(
                     caller.error = code.name
             finally:
                 if not method.probe:
-                    request_log.record(caller, "grpc", f"{service}/{name}", code.name, given.get("traceparent"))
+                    request_log.record(caller, "grpc", f"{service}/{name}", code.name, headers.get("traceparent"))
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
@@ -114,14 +115,14 @@ def handlers(
 
 
 def _address(peer: str) -> str:
-    """From such as `ipv4:127.0.0.1:5000`, as HTTP has it."""
+    """Extract the bare address, as HTTP logs it, from a peer such as `ipv4:127.0.0.1:5000`."""
     return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
 def _status(error: Exception) -> tuple[StatusCode, str]:
     if isinstance(error, TimeoutError):
         return StatusCode.DEADLINE_EXCEEDED, "The client stopped sending or reading"
-    if isinstance(error, grpc.aio.InternalError):  # how a write fails when the client has just left
+    if isinstance(error, grpc.aio.InternalError):  # a write raises this if the client has just disconnected
         return StatusCode.CANCELLED, "The client has left"
     if code := next((code for kind, code in _CODES.items() if isinstance(error, kind)), None):
         return code, str(error)

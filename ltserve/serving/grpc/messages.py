@@ -1,6 +1,6 @@
-"""The protos' messages, and their way to the parameters that HTTP takes.
+"""The protobuf message classes, and their conversion to the parameters that HTTP takes.
 
-They live in a pool of their own. Generated modules would fill the global one, where a client library in the same
+They have their own descriptor pool. Generated modules would use the global one, where a client library in the same
 process, such as tritonclient, defines the same names.
 """
 
@@ -23,22 +23,22 @@ P = TypeVar("P", bound=Params)
 POOL = descriptor_pool.DescriptorPool()
 for _module in struct_pb2, health_pb2, reflection_pb2:
     POOL.AddSerializedFile(_module.DESCRIPTOR.serialized_pb)
-_compiled = (resources.files("ltserve") / "proto/descriptors.binpb").read_bytes()  # by `make protos`
+_compiled = (resources.files("ltserve") / "proto/descriptors.binpb").read_bytes()  # built by `make protos`
 for _file in descriptor_pb2.FileDescriptorSet.FromString(_compiled).file:
     POOL.Add(_file)
 
 
-def message_class(name: str) -> Any:
+def message_class(name: str) -> type[Message]:
     return message_factory.GetMessageClass(POOL.FindMessageTypeByName(name))
 
 
-def params(values: dict[str, Any], shape: type[P]) -> P:
-    """Through JSON, so that one reader holds both protocols to the same rules."""
-    return parse(msgspec.json.encode(values), shape)
+def parse_params(values: dict[str, Any], params_type: type[P]) -> P:
+    """Validate `values` by way of JSON, so that one parser applies the same rules to both protocols."""
+    return parse(msgspec.json.encode(values), params_type)
 
 
 def fields(message: Message) -> dict[str, Any]:
-    """Those that are set."""
+    """Return the fields that are set, as plain Python values. An unknown field is an error."""
     if unknown := unknown_fields.UnknownFieldSet(message):
         raise InvalidRequest(
             f"{message.DESCRIPTOR.name} has no field {unknown[0].field_number} of that type; "
@@ -48,7 +48,7 @@ def fields(message: Message) -> dict[str, Any]:
 
 
 def chat_fields(message: Message) -> dict[str, Any]:
-    """With tools and calls nested as HTTP has them."""
+    """Like `fields`, with tools and tool calls nested as in the HTTP API."""
     values = fields(message)
     for tool in values.get("tools", ()):
         if "parameters" in tool:

@@ -21,18 +21,17 @@ from ltserve.serving.generation.params import (
     UnloadParams,
 )
 from ltserve.serving.grpc.guard import RpcCall, RpcMethod
-from ltserve.serving.grpc.messages import chat_fields, fields, message_class, params
+from ltserve.serving.grpc.messages import chat_fields, fields, message_class, parse_params
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec.errors import InvalidRequest
 
-# A message costs grpcio several times what an event costs HTTP, on the kernels' cores. So streams share one message in
-# this time, and each carries the tokens that came meanwhile.
-MESSAGE_SECONDS, MAX_HELD_SECONDS = 0.003, 0.05
+# A gRPC message costs several times the CPU of a server-sent event, on cores that the kernels need. So all streams
+# together send one message per MESSAGE_SECONDS, and each message carries all the tokens since the previous one.
+MESSAGE_SECONDS, MAX_DELAY_SECONDS = 0.003, 0.05
 
 
-def _new(name: str, **values: Any) -> Message:
-    message: Message = message_class(f"ltserve.v1.{name}")(**values)
-    return message
+def _response(name: str, **values: Any) -> Message:
+    return message_class(f"ltserve.v1.{name}")(**values)
 
 
 def services(lifecycle: Lifecycle) -> dict[str, dict[str, RpcMethod]]:
@@ -44,48 +43,44 @@ def services(lifecycle: Lifecycle) -> dict[str, dict[str, RpcMethod]]:
             if "prompt" in values:
                 raise InvalidRequest("Give one of `prompt` and `prompt_token_ids`")
             values["prompt"] = values.pop("prompt_token_ids")
-        asked = params(values, CompletionParams)
-        service = lifecycle.catalog.find(asked.model, LanguageService)
-        return await _Reply(service, await service.complete(asked)).answer(call, streams if stream else None)
+        params = parse_params(values, CompletionParams)
+        service = lifecycle.catalog.find(params.model, LanguageService)
+        return await _Reply(service, await service.complete(params)).answer(call, streams if stream else None)
 
     async def chat(request: Any, call: RpcCall, *, stream: bool) -> Message:
-        asked = params(chat_fields(request), ChatParams)
-        service = lifecycle.catalog.find(asked.model, LanguageService)
-        return await _Reply(service, await service.chat(asked)).answer(call, streams if stream else None)
+        params = parse_params(chat_fields(request), ChatParams)
+        service = lifecycle.catalog.find(params.model, LanguageService)
+        return await _Reply(service, await service.chat(params)).answer(call, streams if stream else None)
 
     async def embed(request: Any, _: RpcCall) -> Message:
-        asked = params(fields(request), EmbeddingParams)
-        result = await (embedder := lifecycle.catalog.find(asked.model, Embedder)).embed(asked)
+        params = parse_params(fields(request), EmbeddingParams)
+        result = await (embedder := lifecycle.catalog.find(params.model, Embedder)).embed(params)
         data = [{"embedding": vector.tolist()} for vector in result.vectors]
-        return _new("EmbedResponse", model=embedder.name, data=data, usage={"prompt_tokens": result.prompt_tokens})
+        return _response("EmbedResponse", model=embedder.name, data=data, usage={"prompt_tokens": result.prompt_tokens})
 
     async def tokenize(request: Any, _: RpcCall) -> Message:
-        return _new(
-            "TokenizeResponse", **await lifecycle.catalog.tokenize(params(chat_fields(request), TokenizeParams))
-        )
+        result = await lifecycle.catalog.tokenize(parse_params(chat_fields(request), TokenizeParams))
+        return _response("TokenizeResponse", **result)
 
     async def detokenize(request: Any, _: RpcCall) -> Message:
-        asked = params({"tokens": []} | fields(request), DetokenizeParams)
-        return _new(
-            "DetokenizeResponse", prompt=await lifecycle.catalog.find(asked.model, LanguageService).detokenize(asked)
-        )
+        params = parse_params({"tokens": []} | fields(request), DetokenizeParams)
+        service = lifecycle.catalog.find(params.model, LanguageService)
+        return _response("DetokenizeResponse", prompt=await service.detokenize(params))
 
     async def list_models(_: Any, __: RpcCall) -> Message:
-        return _new("ListModelsResponse", data=lifecycle.catalog.cards())
+        return _response("ListModelsResponse", data=lifecycle.catalog.cards())
 
     async def get_model(request: Any, _: RpcCall) -> Message:
-        return _new("Model", **lifecycle.catalog.card(request.model))
+        return _response("Model", **lifecycle.catalog.card(request.model))
 
     async def load(request: Any, _: RpcCall) -> Message:
-        asked = params(fields(request), LoadParams)
-        model = await lifecycle.workspace.names.load(
-            asked.lora_name, asked.lora_path, any_base=asked.allow_base_mismatch
-        )
-        return _new("Model", **lifecycle.catalog.adapter_card(model))
+        params, names = parse_params(fields(request), LoadParams), lifecycle.workspace.names
+        model = await names.load(params.lora_name, params.lora_path, any_base=params.allow_base_mismatch)
+        return _response("Model", **lifecycle.catalog.adapter_card(model))
 
     async def unload(request: Any, _: RpcCall) -> Message:
-        await lifecycle.workspace.library.unload(params(fields(request), UnloadParams).lora_name)
-        return _new("UnloadAdapterResponse")
+        await lifecycle.workspace.library.unload(parse_params(fields(request), UnloadParams).lora_name)
+        return _response("UnloadAdapterResponse")
 
     inference = partial(RpcMethod, inference=True)
     return {
@@ -104,33 +99,33 @@ def services(lifecycle: Lifecycle) -> dict[str, dict[str, RpcMethod]]:
     }
 
 
-_Response = message_class("ltserve.v1.CompletionResponse")
+_Response: Any = message_class("ltserve.v1.CompletionResponse")
 
 
 class _Reply:
     def __init__(self, service: LanguageService, completion: Completion) -> None:
         self._tokenizer, self._completion = service.tokenizer, completion
-        self._head: dict[str, Any] = {
+        self._header: dict[str, Any] = {
             "model": completion.params.model or service.name,
             "system_fingerprint": service.fingerprint(completion.adapter),
             "prompt_token_ids": completion.prompt_ids(0) if completion.params.return_token_ids else None,
         }
 
     async def answer(self, call: RpcCall, streams: set[object] | None) -> Message:
-        """Returns the last message. A stream joins `streams`, those that are running."""
+        """Run the completion and return its last message. `streams` is the running streams, or None if unary."""
         if streams is None:
             choices = await self._completion.collect()
             large = sum(len(choice.scored) for choice in choices) > INLINE_SCORED_TOKENS
             return await asyncio.to_thread(self._last, choices) if large else self._last(choices)
-        left = self._completion.params.n
+        unfinished = self._completion.params.n
         streams.add(self)
         try:
-            with self._completion.start_joined() as joined:
-                async for deltas in joined:
-                    if not (left := left - sum(bool(delta.finish_reason) for delta in deltas)):
+            with self._completion.start_merged() as merged:
+                async for deltas in merged:
+                    if not (unfinished := unfinished - sum(bool(delta.finish_reason) for delta in deltas)):
                         break
                     await call.send(self._message(deltas))
-                    await asyncio.sleep(min(max(len(streams), 3) * MESSAGE_SECONDS, MAX_HELD_SECONDS))
+                    await asyncio.sleep(min(max(len(streams), 3) * MESSAGE_SECONDS, MAX_DELAY_SECONDS))
         finally:
             streams.remove(self)
         return self._last(deltas)
@@ -139,7 +134,7 @@ class _Reply:
         return self._message(deltas, usage=msgspec.structs.asdict(self._completion.usage()))
 
     def _message(self, deltas: list[Delta], **more: Any) -> Message:
-        message, self._head = _Response(**self._head, **more), {}
+        message, self._header = _Response(**self._header, **more), {}
         for delta in deltas:
             message.choices.add(
                 index=delta.index,

@@ -14,14 +14,14 @@ from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec.errors import NotFound
 
 HEALTH, REFLECTION = "grpc.health.v1.Health", "grpc.reflection.v1alpha.ServerReflection"
-LIVENESS = "liveness"  # asked for as a service's name, it is `/live`; any other is `/health`
+LIVENESS = "liveness"  # checking this service name is like `/live`; checking any other is like `/health`
 WATCH_SECONDS = 1
-REFLECTION_SECONDS = 3600  # between two questions: a tool keeps this stream open while it makes its calls
+REFLECTION_SECONDS = 3600  # allowed between two requests, since a tool keeps this stream open while it makes its calls
 
 
-def services(lifecycle: Lifecycle, others: Collection[str]) -> dict[str, dict[str, RpcMethod]]:
+def services(lifecycle: Lifecycle, names: Collection[str]) -> dict[str, dict[str, RpcMethod]]:
     def health(service: str) -> Health:
-        if service not in ("", LIVENESS, *others):
+        if service not in ("", LIVENESS, *names):
             return Health(status=Health.SERVICE_UNKNOWN)
         return Health(status=Health.SERVING if service == LIVENESS or lifecycle.is_healthy() else Health.NOT_SERVING)
 
@@ -37,7 +37,7 @@ def services(lifecycle: Lifecycle, others: Collection[str]) -> dict[str, dict[st
                 await call.send(sent := now)
             await asyncio.sleep(WATCH_SECONDS)
 
-    servicer: Any = reflection.aio.ReflectionServicer([*others, HEALTH, REFLECTION], POOL)
+    servicer: Any = reflection.aio.ReflectionServicer([*names, HEALTH, REFLECTION], POOL)
 
     async def reflect(first: Any, call: RpcCall) -> None:
         async def requests() -> AsyncIterator[Any]:

@@ -1,4 +1,4 @@
-"""grpcio's asyncio server, fitted to ours."""
+"""Configures and runs grpcio's asyncio server."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -17,11 +17,11 @@ from ltserve.spec.options import GRPC_PORT
 
 FLUSH_SECONDS = 2
 _OPTIONS = {
-    "grpc.so_reuseport": 0,  # or two servers would share a port, each getting some of the calls
+    "grpc.so_reuseport": 0,  # otherwise two servers would share a port, each getting some of the calls
     "grpc.max_receive_message_length": MAX_TENSOR_BYTES,
-    "grpc.keepalive_time_ms": 60_000,  # finds a client that has vanished without a word
+    "grpc.keepalive_time_ms": 60_000,  # detects a client that vanished without closing its connection
     "grpc.keepalive_permit_without_calls": 1,
-    "grpc.http2.min_ping_interval_without_data_ms": 5_000,  # or clients that ping in a long prefill are dropped
+    "grpc.http2.min_ping_interval_without_data_ms": 5_000,  # keeps clients that ping during a long prefill
 }
 
 log = logging.getLogger("ltserve")
@@ -36,7 +36,7 @@ async def listening(
     port: int | None,
     certificate: Certificate | None,
 ) -> AsyncIterator[int]:
-    """Serve within the block, which gets the port."""
+    """Serve gRPC for the duration of the block, and yield the bound port."""
     server = grpc.aio.server(options=list(_OPTIONS.items()))
     services = native.services(lifecycle) | inference.services(lifecycle)
     for name, methods in (services | standard.services(lifecycle, services)).items():

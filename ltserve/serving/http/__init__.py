@@ -1,1 +1,1 @@
-"""The service over HTTP, in OpenAI's dialect, with vLLM's names where OpenAI has none."""
+"""The OpenAI-compatible HTTP API, with vLLM's names where OpenAI has none."""

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the FastAPI app from the route modules, and adds the model, tokenizer and monitoring routes."""
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
@@ -11,20 +11,10 @@ from ltserve.serving.access import Keys
 from ltserve.serving.generation.bodies import parse
 from ltserve.serving.generation.language import LanguageService
 from ltserve.serving.generation.params import DetokenizeParams, TokenizeParams
-from ltserve.serving.http import (
-    backup,
-    batches,
-    files,
-    finetuning,
-    generation,
-    inference,
-    names,
-    openapi,
-    resources,
-    responses,
-)
+from ltserve.serving.http import backup, batches, files, finetuning, generation, inference, names, resources, responses
 from ltserve.serving.http.errors import error_response
 from ltserve.serving.http.guard import PROBES, Guard
+from ltserve.serving.http.openapi import document, takes
 from ltserve.serving.http.origins import OriginPolicy
 from ltserve.serving.http.replies import json_response
 from ltserve.serving.lifecycle import Lifecycle
@@ -47,11 +37,11 @@ def create_app(lifecycle: Lifecycle, keys: Keys, request_log: RequestLog, origin
     async def model(request: Request) -> Response:
         return json_response(resources.model(lifecycle.catalog.card(request.path_params["name"])))
 
-    @app.post("/tokenize", **openapi.takes(TokenizeParams))
+    @app.post("/tokenize", **takes(TokenizeParams))
     async def tokenize(request: Request) -> Response:
         return json_response(await lifecycle.catalog.tokenize(parse(request.state.body, TokenizeParams)))
 
-    @app.post("/detokenize", **openapi.takes(DetokenizeParams))
+    @app.post("/detokenize", **takes(DetokenizeParams))
     async def detokenize(request: Request) -> Response:
         params = parse(request.state.body, DetokenizeParams)
         return json_response({"prompt": await lifecycle.catalog.find(params.model, LanguageService).detokenize(params)})
@@ -69,7 +59,7 @@ def create_app(lifecycle: Lifecycle, keys: Keys, request_log: RequestLog, origin
     async def metrics() -> Response:
         return Response(await lifecycle.catalog.monitor.metrics(), media_type="text/plain; version=0.0.4")
 
-    @app.get("/profile", **openapi.takes(query=["kernels"]))
+    @app.get("/profile", **takes(query=["kernels"]))
     async def profile(request: Request) -> Response:
         kernels = request.query_params.get("kernels") == "true"
         return json_response(await lifecycle.catalog.monitor.snapshot(kernels=kernels))
@@ -79,8 +69,8 @@ def create_app(lifecycle: Lifecycle, keys: Keys, request_log: RequestLog, origin
         return HTMLResponse(pages.dashboard(), headers={"x-frame-options": "DENY"})
 
     @app.get("/openapi.json")
-    async def document() -> Response:
-        return json_response(openapi.document(app, PROBES))
+    async def openapi() -> Response:
+        return json_response(document(app, PROBES))
 
     return app
 

@@ -13,7 +13,7 @@ _HEADERS = [
     (b"content-type", b"application/zip"),
     (b"content-disposition", b'attachment; filename="ltserve-backup.zip"'),
     (b"cache-control", b"no-store"),
-    (b"x-accel-buffering", b"no"),  # or nginx would keep a copy on its own disk
+    (b"x-accel-buffering", b"no"),  # otherwise nginx would keep a copy on its own disk
 ]
 
 

@@ -1,4 +1,4 @@
-"""Every failure, in OpenAI's error shape, or under /v2 in the Open Inference Protocol's."""
+"""Turns exceptions into error responses in OpenAI's format, or under /v2 in the Open Inference Protocol's."""
 
 import logging
 from collections.abc import Mapping
@@ -9,18 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from ltserve.monitoring import request_context
-from ltserve.spec.errors import (
-    Forbidden,
-    InvalidRequest,
-    LtserveError,
-    NotFound,
-    Overloaded,
-    StorageFailed,
-    TimedOut,
-    TooLarge,
-    Unauthenticated,
-    Unavailable,
-)
+from ltserve.spec import errors
 
 log = logging.getLogger("ltserve")
 
@@ -28,28 +17,28 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body. An error that was not written for users goes to the log instead."""
+    """Return the HTTP status and body for an error. An unexpected one is logged, and its message is not sent."""
     message, param, code = str(error), None, None
     match error:
-        case InvalidRequest():
-            status, param, code = 404 if isinstance(error, NotFound) else 400, error.param, error.code
+        case errors.InvalidRequest():
+            status, param, code = 404 if isinstance(error, errors.NotFound) else 400, error.param, error.code
         case HTTPException():
             status, message = error.status_code, error.detail
-        case Unauthenticated():
+        case errors.Unauthenticated():
             status, code = 401, "invalid_api_key"
-        case Forbidden():
+        case errors.Forbidden():
             status = 403
-        case TooLarge():
+        case errors.TooLarge():
             status = 413
-        case Overloaded():
+        case errors.Overloaded():
             status, code = 429, "overloaded"
-        case Unavailable():
+        case errors.Unavailable():
             status, code = 503, "unavailable"
-        case TimedOut():
+        case errors.TimedOut():
             status, code = 504, "timeout"
-        case StorageFailed():
+        case errors.StorageFailed():
             status, code = 507, "storage_failed"
-        case LtserveError():
+        case errors.LtserveError():
             status = 500
         case _:
             log.error("The request %s failed unexpectedly", request_context.current().id, exc_info=error)
@@ -66,8 +55,8 @@ def error_response(error: Exception, path: str = "") -> Response:
     headers: Mapping[str, str] | None = None
     if isinstance(error, HTTPException):
         headers = error.headers
-    elif isinstance(error, Unauthenticated):
+    elif isinstance(error, errors.Unauthenticated):
         headers = {"www-authenticate": "Bearer"}
-    elif isinstance(error, Overloaded | Unavailable):
+    elif isinstance(error, errors.Overloaded | errors.Unavailable):
         headers = {"retry-after": "1"}
     return Response(msgspec.json.encode(body), status, headers, "application/json")

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
+    (b"x-accel-buffering", b"no"),  # otherwise nginx would hold the tokens back
 ]
 
 _encode = msgspec.json.Encoder().encode

@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.datastructures import UploadFile
 from starlette.responses import FileResponse
 
+from ltserve.serving.generation.bodies import unsupported
 from ltserve.serving.http import listings, resources
 from ltserve.serving.http.openapi import takes
 from ltserve.serving.http.replies import Json, json_response
@@ -19,7 +20,7 @@ _FORM = {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": _PU
 
 
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
-    def described(file: FileRecord) -> Json:
+    def to_json(file: FileRecord) -> Json:
         return resources.file(file, lifecycle.workspace.housekeeping.expiry(file))
 
     @app.post("/v1/files", **takes(form=_FORM))
@@ -34,24 +35,21 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
             if (purpose := form.get("purpose")) not in _PURPOSES:
                 raise InvalidRequest(f"`purpose` is {purpose!r:.60}; use one of {_PURPOSES}", param="purpose")
             if others := form.keys() - {"file", "purpose"}:
-                name = f"{min(others):.80}"
-                raise InvalidRequest(
-                    f"`{name}` is not supported; leave it out", param=name, code="unsupported_parameter"
-                )
+                raise unsupported(f"{min(others):.80}")
             added = await lifecycle.workspace.files.add(file.filename or "", str(purpose), file.file)
         finally:
             await form.close()
-        return json_response(described(added))
+        return json_response(to_json(added))
 
     @app.get("/v1/files", **takes(query=("after", "limit", "order", "purpose")))
     async def files(request: Request) -> Response:
         query = request.query_params
         found = [file for file in lifecycle.workspace.files.all() if query.get("purpose") in (None, file.purpose)]
-        return listings.page(request, listings.ordered(request, found), described, listings.MAX_PAGE)
+        return listings.page(request, listings.ordered(request, found), to_json, listings.MAX_PAGE)
 
     @app.get("/v1/files/{id}")
     async def file(request: Request) -> Response:
-        return json_response(described(lifecycle.workspace.files.get(request.path_params["id"])))
+        return json_response(to_json(lifecycle.workspace.files.get(request.path_params["id"])))
 
     @app.get("/v1/files/{id}/content")
     async def content(request: Request) -> Response:
@@ -59,9 +57,8 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
         # Clients save under this name, so it must not lead out of their folder.
         name = re.split(r"[/\\:]", files.get(file_id).filename)[-1]
         path, headers = await lifecycle.workspace.checked_path(file_id), {"x-content-type-options": "nosniff"}
-        return FileResponse(
-            path, 200, headers, "application/octet-stream", filename=name if name.strip(". ") else file_id
-        )
+        filename = name if name.strip(". ") else file_id
+        return FileResponse(path, 200, headers, "application/octet-stream", filename=filename)
 
     @app.delete("/v1/files/{id}", **takes(query=["cascade"]))
     async def delete(request: Request) -> Response:

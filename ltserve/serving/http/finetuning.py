@@ -44,25 +44,19 @@ class NewJob(Params, frozen=True, kw_only=True):
         inner = (bodies.pop(self.method.type) or _MethodBody()).hyperparameters or {}
         if any(bodies.values()):
             raise InvalidRequest(f"`method` has the type {self.method.type!r} and another's settings", param="method")
-        if twice := inner.keys() & self.hyperparameters.keys():
-            raise InvalidRequest(f"`{min(twice):.80}` is in both `hyperparameters` and `method`", param="method")
+        if duplicates := inner.keys() & self.hyperparameters.keys():
+            raise InvalidRequest(f"`{min(duplicates):.80}` is in both `hyperparameters` and `method`", param="method")
         given = {name: value for name, value in (inner | self.hyperparameters).items() if value != "auto"}
         if isinstance(targets := given.get("target_modules"), str):
             given["target_modules"] = [targets]
         try:
             return msgspec.convert(given, Settings)
         except msgspec.ValidationError as error:
-            raise InvalidRequest(
-                f"The hyperparameters are not valid: {error!s:.300}", param="hyperparameters"
-            ) from None
+            message = f"The hyperparameters are not valid: {error!s:.300}"
+            raise InvalidRequest(message, param="hyperparameters") from None
 
 
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
-    _add_adapters(app, lifecycle)
-    _add_jobs(app, lifecycle)
-
-
-def _add_adapters(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.post("/v1/load_lora_adapter", **takes(LoadParams))
     async def load(request: Request) -> Response:
         names, params = lifecycle.workspace.names, parse(request.state.body, LoadParams)
@@ -80,17 +74,15 @@ def _add_adapters(app: FastAPI, lifecycle: Lifecycle) -> None:
         await lifecycle.workspace.library.delete(name := request.path_params["name"])
         return json_response({"id": name, "object": "model", "deleted": True})
 
-
-def _add_jobs(app: FastAPI, lifecycle: Lifecycle) -> None:
-    def described(job: JobRecord) -> Json:
+    def to_json(job: JobRecord) -> Json:
         jobs = lifecycle.workspace.jobs
         return resources.job(jobs.with_what_is_left(job), jobs.estimates.get(job.id))
 
     @app.post(JOBS, **takes(NewJob))
     async def create(request: Request) -> Response:
         params = parse(request.state.body, NewJob)
-        if lifecycle.catalog.models.get(params.model, tuned := lifecycle.workspace.service) is not tuned:
-            raise InvalidRequest(f"Only the first language model, {tuned.name!r}, can be fine-tuned", param="model")
+        if lifecycle.catalog.models.get(params.model, primary := lifecycle.workspace.service) is not primary:
+            raise InvalidRequest(f"Only the first language model, {primary.name!r}, can be fine-tuned", param="model")
         job = await lifecycle.workspace.jobs.create(
             model=params.model,
             training_file=params.training_file,
@@ -101,29 +93,29 @@ def _add_jobs(app: FastAPI, lifecycle: Lifecycle) -> None:
             suffix=params.suffix,
             metadata=params.metadata,
         )
-        return json_response(described(job))
+        return json_response(to_json(job))
 
     @app.get(JOBS, **takes(query=("after", "limit")))
     async def jobs(request: Request) -> Response:
         wanted = {key[9:-1]: value for key, value in request.query_params.items() if key.startswith("metadata[")}
         found = [job for job in lifecycle.workspace.jobs.all() if wanted.items() <= (job.metadata or {}).items()]
-        return listings.page(request, found[::-1], described, 20)
+        return listings.page(request, found[::-1], to_json, 20)
 
     @app.get(JOBS + "/{id}")
     async def job(request: Request) -> Response:
-        return json_response(described(lifecycle.workspace.jobs.get(request.path_params["id"])))
+        return json_response(to_json(lifecycle.workspace.jobs.get(request.path_params["id"])))
 
     @app.post(JOBS + "/{id}/cancel")
     async def cancel(request: Request) -> Response:
-        return json_response(described(await lifecycle.workspace.jobs.cancel(request.path_params["id"])))
+        return json_response(to_json(await lifecycle.workspace.jobs.cancel(request.path_params["id"])))
 
     @app.post(JOBS + "/{id}/pause")
     async def pause(request: Request) -> Response:
-        return json_response(described(await lifecycle.workspace.jobs.pause(request.path_params["id"])))
+        return json_response(to_json(await lifecycle.workspace.jobs.pause(request.path_params["id"])))
 
     @app.post(JOBS + "/{id}/resume")
     async def resume(request: Request) -> Response:
-        return json_response(described(await lifecycle.workspace.jobs.resume(request.path_params["id"])))
+        return json_response(to_json(await lifecycle.workspace.jobs.resume(request.path_params["id"])))
 
     @app.get(JOBS + "/{id}/events", **takes(query=("after", "limit")))
     async def events(request: Request) -> Response:
@@ -134,6 +126,4 @@ def _add_jobs(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.get(JOBS + "/{id}/checkpoints", **takes(query=("after", "limit")))
     async def checkpoints(request: Request) -> Response:
         job = lifecycle.workspace.jobs.with_what_is_left(lifecycle.workspace.jobs.get(request.path_params["id"]))
-        return listings.page(
-            request, job.checkpoints[::-1], lambda checkpoint: resources.checkpoint(job, checkpoint), 10
-        )
+        return listings.page(request, job.checkpoints[::-1], lambda row: resources.checkpoint(job, row), 10)

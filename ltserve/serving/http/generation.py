@@ -1,4 +1,4 @@
-"""The routes that a model answers, for a client or for a line of a batch."""
+"""The routes for completions, chats, responses and embeddings. The lines of a batch use the same handlers."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -43,19 +43,19 @@ ROUTES: dict[str, tuple[type[Params], Callable[[Lifecycle, Any], Awaitable[Respo
 
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     async def route(request: Request) -> Response:
-        shape, answer = ROUTES[request.scope["route"].path]
-        return await answer(lifecycle, parse(request.state.body, shape))
+        params_type, handler = ROUTES[request.scope["route"].path]
+        return await handler(lifecycle, parse(request.state.body, params_type))
 
-    for path, (shape, _) in ROUTES.items():
-        app.post(path, **takes(shape))(route)
+    for path, (params_type, _) in ROUTES.items():
+        app.post(path, **takes(params_type))(route)
 
 
-async def answer_line(lifecycle: Lifecycle, path: str, body: bytes) -> tuple[int, bytes]:
-    shape, answer = ROUTES[path]
+async def answer_batch_line(lifecycle: Lifecycle, path: str, body: bytes) -> tuple[int, bytes]:
+    params_type, handler = ROUTES[path]
     try:
-        if getattr(params := parse(body, shape), "stream", False):
+        if getattr(params := parse(body, params_type), "stream", False):
             raise InvalidRequest("A batch cannot stream; leave out `stream`", param="stream")
-        response = await answer(lifecycle, params)
+        response = await handler(lifecycle, params)
     except Exception as error:
         response = error_response(error)
     return response.status_code, bytes(response.body)

@@ -1,4 +1,4 @@
-"""What every request passes on its way to a route: its origin, the key, admission, and the body's limits."""
+"""The middleware that checks every request's origin, key, admission and body limits before its route runs."""
 
 import asyncio
 import re
@@ -20,9 +20,9 @@ from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec.errors import TooLarge
 from ltserve.text.dataset import MAX_FILE_BYTES
 
-# These need no key, and answer while the server starts and drains. The dashboard's page is empty until it has one.
+# These need no key, and answer while the server starts and drains. The dashboard shows no data without a key.
 PROBES = frozenset({"/health", "/live", "/metrics", "/dashboard"})
-# All that the API key opens where there is an admin key. A new route needs the admin key until it is listed here.
+# The routes that the API key allows when an admin key is set. A new route needs the admin key until it is listed here.
 INFERENCE = re.compile(
     r"POST /(v1/completions|v1/chat/completions|v1/responses|v1/embeddings|tokenize|detokenize|v2/models/.+/infer)"
     r"|GET /(v1/models|v2)(/.*)?|GET /openapi\.json|(GET|DELETE) /v1/responses/.+"
@@ -30,13 +30,13 @@ INFERENCE = re.compile(
 KEYED_PROBES = re.compile(r"GET /v2/(health/live|health/ready|models/.+/ready)")
 MAX_UPLOAD_BYTES = MAX_FILE_BYTES + (64 << 10)  # the file and its form
 UPLOAD_SECONDS = 3600
-LEFT = 499  # as nginx logs a client who did so before the reply
+CLIENT_CLOSED = 499  # nginx's status for a client that disconnected before the reply
 
 
 class Guard:
-    """ASGI middleware. Routes find the body in `request.state.body`, and are cancelled if their client leaves.
+    """ASGI middleware. Routes find the body in `request.state.body`, and are cancelled if the client disconnects.
 
-    An upload is not held in memory: its route reads it as it comes.
+    A file upload is not held in memory: its route reads it as it arrives.
     """
 
     def __init__(
@@ -46,18 +46,18 @@ class Guard:
         self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call, headers, status = f"{scope['method']} {scope['path']}", Headers(scope=scope), LEFT
+        call, headers, status = f"{scope['method']} {scope['path']}", Headers(scope=scope), CLIENT_CLOSED
         REQUEST_CONTEXT.set(caller := RequestContext.of(headers.get("x-request-id"), (scope.get("client") or [""])[0]))
 
-        async def marking(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status, mark = message["status"], (b"x-request-id", caller.id.encode())
-                message = {**message, "headers": [*message["headers"], mark]}
+                status, header = message["status"], (b"x-request-id", caller.id.encode())
+                message = {**message, "headers": [*message["headers"], header]}
             await send(message)
 
         try:
-            await self._serve(call, headers, scope, receive, marking)
+            await self._serve(call, headers, scope, receive, send_with_id)
         finally:
             if scope["path"] not in PROBES and not KEYED_PROBES.fullmatch(call):
                 route = f"{scope['method']} {scope['route'].path_format}" if "route" in scope else None
@@ -75,22 +75,22 @@ class Guard:
                 if call == "POST /v1/files":
                     await self._app(scope, _bounded(receive, headers, MAX_UPLOAD_BYTES, UPLOAD_SECONDS), send)
                     return
-                most = MAX_TENSOR_BYTES if call.startswith("POST /v2/") else MAX_BODY_BYTES
-                request = Request(scope, _bounded(receive, headers, most, BODY_SECONDS))
+                limit = MAX_TENSOR_BYTES if call.startswith("POST /v2/") else MAX_BODY_BYTES
+                request = Request(scope, _bounded(receive, headers, limit, BODY_SECONDS))
                 request.state.body = await request.body()
-                await race(self._app(scope, receive, send), _hang_up(receive))
+                await race(self._app(scope, receive, send), _wait_for_disconnect(receive))
         except ClientDisconnect:
             pass
         except Exception as error:
             await error_response(error, scope["path"])(scope, receive, send)
 
 
-def _bounded(receive: Receive, headers: Headers, most: int, seconds: int) -> Receive:
+def _bounded(receive: Receive, headers: Headers, limit: int, seconds: int) -> Receive:
     size, deadline = 0, asyncio.get_running_loop().time() + seconds
 
     def check(size: int) -> None:
-        if size > most:
-            raise TooLarge(f"The body has at least {size} bytes; the limit is {most}")
+        if size > limit:
+            raise TooLarge(f"The body has at least {size} bytes; the limit is {limit}")
 
     async def bounded() -> Message:
         nonlocal size
@@ -106,6 +106,6 @@ def _bounded(receive: Receive, headers: Headers, most: int, seconds: int) -> Rec
     return bounded
 
 
-async def _hang_up(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -41,12 +41,12 @@ class _Request(Struct, forbid_unknown_fields=True):
     outputs: list[_Output] | None = None
     parameters: Parameters | None = None
     id: str | None = None
-    model_name: str | None = None  # KServe's client repeats the path's
+    model_name: str | None = None  # KServe's client repeats the name from the path here
 
 
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     def model_route(method: str, end: str) -> Callable[[Any], Any]:
-        """A name may hold slashes, so the routes are tried from the longest."""
+        """Register a route with and without a version. A name may contain slashes, so the longer path goes first."""
 
         def add(handler: Any) -> Any:
             for version in "/versions/{version}", "":
@@ -92,25 +92,24 @@ async def _infer(model: Predictor, request: Request) -> Response:
     length = request.headers.get(HEADER_LENGTH, str(len(body)))
     if not (length.isdecimal() and len(length) < 20 and (head := int(length)) <= len(body)):
         raise InvalidRequest(f"`{HEADER_LENGTH}` is {length!r:.40}, and the body has {len(body)} bytes")
-    asked = await model.offload.run(head, lambda: _decode(body[:head]))
-    check_parameters(parameters := asked.parameters or {})
-    wanted = [(output.name, output.parameters or {}) for output in asked.outputs or []]
-    outputs = await model.infer(_inputs(asked, memoryview(body)[head:]), wanted)
+    parsed = await model.offload.run(head, lambda: _decode(body[:head]))
+    check_parameters(parameters := parsed.parameters or {})
+    wanted = [(output.name, output.parameters or {}) for output in parsed.outputs or []]
+    outputs = await model.infer(_inputs(parsed, memoryview(body)[head:]), wanted)
 
-    own, default = dict(wanted), parameters.get("binary_data_output", False)
-    binary = {name: array.data for name, array in outputs.items() if own.get(name, {}).get("binary_data", default)}
+    options, default = dict(wanted), parameters.get("binary_data_output", False)
+    binary = {name: array.data for name, array in outputs.items() if options.get(name, {}).get("binary_data", default)}
 
     def write() -> bytes:
         described = [_describe(name, array, binary=name in binary) for name, array in outputs.items()]
         reply = {"model_name": model.name, "model_version": VERSION, "outputs": described}
-        return msgspec.json.encode(reply if asked.id is None else reply | {"id": asked.id})
+        return msgspec.json.encode(reply if parsed.id is None else reply | {"id": parsed.id})
 
     text = await model.offload.run(sum(len(outputs[name].data) for name in outputs.keys() - binary.keys()), write)
     if not binary:
         return Response(text, media_type="application/json")
-    return Response(
-        b"".join([text, *binary.values()]), 200, {HEADER_LENGTH: str(len(text))}, "application/octet-stream"
-    )
+    headers = {HEADER_LENGTH: str(len(text))}
+    return Response(b"".join([text, *binary.values()]), 200, headers, "application/octet-stream")
 
 
 def _decode(text: bytes) -> _Request:
@@ -121,9 +120,9 @@ def _decode(text: bytes) -> _Request:
         raise InvalidRequest(f"The body is not an inference request: {error!s:.300}") from None
 
 
-def _inputs(asked: _Request, rest: memoryview) -> list[Input]:
+def _inputs(parsed: _Request, rest: memoryview) -> list[Input]:
     inputs = []
-    for given in asked.inputs:
+    for given in parsed.inputs:
         check_parameters(parameters := given.parameters or {})
         size = parameters.get("binary_data_size")
         if (size is None) == (given.data is None):
@@ -146,9 +145,7 @@ def _describe(name: str, array: Array, *, binary: bool) -> Json:
     if array.datatype == "BYTES":
         return described | {"data": _strings(memoryview(array.data))}
     if not np.isfinite(values := numbers(array)).all():
-        raise InvalidRequest(
-            f"The output {name!r} has NaN or infinite values, which JSON cannot hold; ask for `binary_data`"
-        )
+        raise InvalidRequest(f"The output {name!r} has NaN or infinity, which JSON cannot hold; ask for `binary_data`")
     return described | {"data": values.tolist()}
 
 

@@ -1,4 +1,4 @@
-"""Query parameters, and lists a page at a time."""
+"""Query parameters and pagination for the list routes."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
@@ -15,13 +15,13 @@ MAX_PAGE = 10_000
 
 def flag(request: Request, name: str) -> bool:
     if (given := request.query_params.get(name, "false")) not in ("true", "false"):
-        raise InvalidRequest(f"`{name}` is 'true' or 'false'", param=name)
+        raise InvalidRequest(f"`{name}` is {given!r:.40}; use 'true' or 'false'", param=name)
     return given == "true"
 
 
 def ordered(request: Request, oldest_first: Sequence[Any]) -> Sequence[Any]:
     if (order := request.query_params.get("order", "desc")) not in ("asc", "desc"):
-        raise InvalidRequest("`order` is 'asc' or 'desc'", param="order")
+        raise InvalidRequest(f"`order` is {order!r:.40}; use 'asc' or 'desc'", param="order")
     return oldest_first if order == "asc" else oldest_first[::-1]
 
 
@@ -35,17 +35,16 @@ def page(request: Request, rows: Sequence[Any], describe: Callable[[Any], Json],
 
 
 def listing(items: list[Json], limit: int) -> Response:
-    """`items` runs one past the limit if there are more."""
+    """Return one page. To set `has_more`, pass one item more than `limit`."""
     data = items[:limit]
     ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}
     return json_response({"object": "list", "data": data, "has_more": len(items) > limit, **ends})
 
 
 def limit_of(request: Request, default: int) -> int:
+    given = request.query_params.get("limit", default)
     try:
-        limit: int = msgspec.convert(
-            request.query_params.get("limit", default), Annotated[int, Meta(ge=1, le=MAX_PAGE)], strict=False
-        )
+        limit: int = msgspec.convert(given, Annotated[int, Meta(ge=1, le=MAX_PAGE)], strict=False)
     except msgspec.ValidationError:
-        raise InvalidRequest(f"`limit` is a whole number from 1 to {MAX_PAGE}", param="limit") from None
+        raise InvalidRequest(f"`limit` is {given!r:.40}; use an integer from 1 to {MAX_PAGE}", param="limit") from None
     return limit

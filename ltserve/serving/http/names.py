@@ -1,4 +1,4 @@
-"""The routes for names with history."""
+"""The routes for names, which point at versions of an adapter and can be promoted and rolled back."""
 
 from typing import Annotated
 
@@ -84,7 +84,7 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
 
 
 def _summary(workspace: Workspace, history: History) -> Json:
-    """`serving` and `fault` are this replica's own."""
+    """Describe a name. The `serving` and `fault` fields are about this replica only."""
     served = workspace.library.promoted.get(history.name)
     return {
         "id": history.name,

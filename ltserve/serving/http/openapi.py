@@ -1,4 +1,4 @@
-"""The OpenAPI document. Its requests come from the types that parse them, so the two cannot disagree."""
+"""The OpenAPI document. Request schemas come from the types that parse the requests, so the two cannot disagree."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ _RESPONSES = {
 
 
 def takes(body: type | None = None, *, query: Sequence[str] = (), form: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Arguments for a route's decorator."""
+    """Return the keyword arguments for a route's decorator that declare its body, query parameters or form."""
     return {"openapi_extra": {"body": body, "query": query, "form": form}}
 
 
@@ -31,23 +31,17 @@ def document(app: FastAPI, keyless: Collection[str]) -> dict[str, Any]:
     references, schemas = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
     paths: dict[str, dict[str, Any]] = {}
     for route, extra in routes:
-        parameters = [
-            {"name": name, "in": "path", "required": True, "schema": _TEXT} for name in route.param_convertors
-        ]
-        parameters += (
-            {"name": name, "in": "query", "schema": _QUERIES.get(name, _TEXT)} for name in extra.get("query", ())
-        )
-        operation: dict[str, Any] = {"parameters": parameters, "responses": _RESPONSES}
+        path = [{"name": name, "in": "path", "required": True, "schema": _TEXT} for name in route.param_convertors]
+        query = [{"name": name, "in": "query", "schema": _QUERIES.get(name, _TEXT)} for name in extra.get("query", ())]
+        operation: dict[str, Any] = {"parameters": [*path, *query], "responses": _RESPONSES}
         if body := extra.get("body"):
             operation["requestBody"] = _body("application/json", references[bodies.index(body)])
         if form := extra.get("form"):
-            operation["requestBody"] = _body(
-                "multipart/form-data", {"type": "object", "properties": form, "required": [*form]}
-            )
+            schema = {"type": "object", "properties": form, "required": [*form]}
+            operation["requestBody"] = _body("multipart/form-data", schema)
         operation |= {"security": []} if route.path in keyless else {}
-        paths.setdefault(route.path_format, {}).update(
-            {method.lower(): operation for method in sorted(route.methods or ())}
-        )
+        for method in sorted(route.methods or ()):
+            paths.setdefault(route.path_format, {})[method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "ltserve", "version": __version__},

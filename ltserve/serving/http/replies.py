@@ -1,4 +1,4 @@
-"""Completions in OpenAI's shapes, whole or as server-sent events."""
+"""Formats completions as OpenAI's API does, whole or as server-sent events."""
 
 import asyncio
 import secrets
@@ -34,7 +34,7 @@ class Reply(ABC):
         self._tokenizer = service.tokenizer
         self._completion = completion
         self._params = completion.params
-        self._head = {
+        self._header = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if self._params.stream else self.whole_object,
             "created": int(time.time()),
@@ -51,7 +51,7 @@ class Reply(ABC):
         return self._whole(choices)
 
     async def _stream(self, events: Events) -> None:
-        with self._completion.start() as deltas:  # a refusal comes before the status line, so it keeps its own status
+        with self._completion.start() as deltas:  # submit before the status line, so that a refusal can set the status
             await events.begin()
             try:
                 begun: set[int] = set()
@@ -59,7 +59,7 @@ class Reply(ABC):
                     await events.send(event(self._body([delta], first=delta.index not in begun)))
                     begun.add(delta.index)
                 wants_usage = self._params.stream_options.include_usage
-                last = event({**self._head, "choices": [], "usage": self._usage()}) if wants_usage else b""
+                last = event({**self._header, "choices": [], "usage": self._usage()}) if wants_usage else b""
             except Exception as error:
                 last = event(describe(error)[1])
         await events.end(last + b"data: [DONE]\n\n")
@@ -68,8 +68,8 @@ class Reply(ABC):
         return json_response(self._body(choices, first=True) | {"usage": self._usage()})
 
     def _body(self, deltas: list[Delta], *, first: bool) -> Json:
-        """`first` says that the deltas begin their choices."""
-        return {**self._head, "choices": [self._choice(delta, first=first) for delta in deltas]}
+        """Build a reply or a chunk. `first` says that these are the first deltas of their choices."""
+        return {**self._header, "choices": [self._choice(delta, first=first) for delta in deltas]}
 
     def _choice(self, delta: Delta, *, first: bool) -> Json:
         choice = {
@@ -99,7 +99,7 @@ class Reply(ABC):
         }
 
     def _label(self, token: int) -> str:
-        """A token's text. Those without any get distinct labels, since labels serve as keys."""
+        """Return a token's text. A token with no valid text gets a distinct label, since labels are used as keys."""
         data = self._tokenizer.token_bytes(token)
         try:
             return data.decode() or f"token_id:{token}"
@@ -120,17 +120,17 @@ class TextReply(Reply):
         return {
             "tokens": [self._label(token.id) for token in tokens],
             "token_logprobs": [token.score.logprob if token.score else None for token in tokens],
-            "top_logprobs": [self._alternatives(token) for token in tokens],
+            "top_logprobs": [self._top_logprobs(token) for token in tokens],
             "text_offset": [token.offset for token in tokens],
         }
 
-    def _alternatives(self, token: ScoredToken) -> dict[str, float] | None:
+    def _top_logprobs(self, token: ScoredToken) -> dict[str, float] | None:
         if token.score is None:
             return None
-        alternatives: dict[str, float] = {}
+        top: dict[str, float] = {}
         for other, logprob in [*token.score.top, (token.id, token.score.logprob)]:
-            alternatives.setdefault(self._label(other), logprob)  # of two tokens that read alike, the likelier stays
-        return alternatives
+            top.setdefault(self._label(other), logprob)  # if two tokens share a label, keep the likelier
+        return top
 
 
 class ChatReply(Reply):
@@ -160,13 +160,12 @@ class ChatReply(Reply):
         return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _logprobs(self, tokens: list[ScoredToken]) -> Json:
-        return {
-            "content": [
-                self._entry(token.id, score.logprob) | {"top_logprobs": [self._entry(*other) for other in score.top]}
-                for token in tokens
-                if (score := token.score)
-            ]
-        }
+        content = [
+            self._entry(token.id, score.logprob) | {"top_logprobs": [self._entry(*other) for other in score.top]}
+            for token in tokens
+            if (score := token.score)
+        ]
+        return {"content": content}
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {"token": self._label(token), "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(token))}

@@ -1,4 +1,4 @@
-"""Models, embeddings, files, jobs and batches in OpenAI's shapes."""
+"""Formats models, embeddings, files, jobs and batches as OpenAI's JSON objects."""
 
 import base64
 from typing import get_args
@@ -9,14 +9,7 @@ from ltserve.serving.batches.service import WINDOW_SECONDS
 from ltserve.serving.catalog import Card
 from ltserve.serving.generation.embedder import Embeddings
 from ltserve.serving.http.replies import Json
-from ltserve.serving.storage.records import (
-    BatchRecord,
-    BatchStatus,
-    CheckpointRecord,
-    EventRecord,
-    FileRecord,
-    JobRecord,
-)
+from ltserve.serving.storage import records
 
 _OPENAI_HYPERPARAMETERS = ("n_epochs", "batch_size", "learning_rate_multiplier")
 _JOB_FIELDS = ("id", "created_at", "model", "status", "seed", "metadata", "training_file", "validation_file")
@@ -28,26 +21,20 @@ def model(card: Card) -> Json:
 
 
 def embeddings(name: str, result: Embeddings, encoding_format: str) -> Json:
-    data = [
-        {
-            "object": "embedding",
-            "index": index,
-            "embedding": base64.b64encode(vector.tobytes()).decode()
-            if encoding_format == "base64"
-            else vector.tolist(),
-        }
-        for index, vector in enumerate(result.vectors)
-    ]
+    data = []
+    for index, vector in enumerate(result.vectors):
+        embedding = base64.b64encode(vector.tobytes()).decode() if encoding_format == "base64" else vector.tolist()
+        data.append({"object": "embedding", "index": index, "embedding": embedding})
     usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
     return {"object": "list", "model": name, "data": data, "usage": usage}
 
 
-def file(row: FileRecord, expires_at: int | None) -> Json:
+def file(row: records.FileRecord, expires_at: int | None) -> Json:
     fields = {name: getattr(row, name) for name in ("id", "bytes", "created_at", "filename", "purpose")}
     return fields | {"object": "file", "status": "processed", "expires_at": expires_at}
 
 
-def job(row: JobRecord, estimated_finish: int | None) -> Json:
+def job(row: records.JobRecord, estimated_finish: int | None) -> Json:
     given = {name: "auto" if value is None else value for name, value in msgspec.structs.asdict(row.settings).items()}
     settings = {
         name: getattr(row.recipe, name, value) for name, value in given.items() if name != "beta" or row.method == "dpo"
@@ -63,9 +50,9 @@ def job(row: JobRecord, estimated_finish: int | None) -> Json:
     }
 
 
-def batch(row: BatchRecord) -> Json:
-    times = {f"{status}_at": row.reached.get(status) for status in get_args(BatchStatus) if status != "validating"}
-    faults = [msgspec.structs.asdict(fault) | {"param": None} for fault in row.faults]
+def batch(row: records.BatchRecord) -> Json:
+    times = {f"{name}_at": row.reached.get(name) for name in get_args(records.BatchStatus) if name != "validating"}
+    errors = [msgspec.structs.asdict(error) | {"param": None} for error in row.faults]
     return times | {
         **{name: getattr(row, name) for name in ("id", "created_at", "endpoint", "status", "metadata")},
         **{f"{name}_id": getattr(row, name) for name in ("input_file", "output_file", "error_file")},
@@ -73,16 +60,16 @@ def batch(row: BatchRecord) -> Json:
         "completion_window": "24h",
         "expires_at": row.created_at + WINDOW_SECONDS,
         "request_counts": {"total": row.total, "completed": row.completed, "failed": row.failed},
-        "errors": {"object": "list", "data": faults} if faults else None,
+        "errors": {"object": "list", "data": errors} if errors else None,
     }
 
 
-def event(row: EventRecord) -> Json:
+def event(row: records.EventRecord) -> Json:
     kind = "metrics" if row.data else "message"
     return msgspec.structs.asdict(row) | {"object": "fine_tuning.job.event", "type": kind, "data": row.data or {}}
 
 
-def checkpoint(parent: JobRecord, row: CheckpointRecord) -> Json:
+def checkpoint(parent: records.JobRecord, row: records.CheckpointRecord) -> Json:
     return {
         "id": row.id,
         "object": "fine_tuning.job.checkpoint",

@@ -13,55 +13,55 @@ from ltserve.serving.http.events import Events, EventStream, event
 from ltserve.serving.http.openapi import takes
 from ltserve.serving.http.replies import Json, json_response
 from ltserve.serving.lifecycle import Lifecycle
-from ltserve.serving.responses.output import ResponseBuilder, listed, new_id
-from ltserve.serving.responses.params import CHAT_NAMES, ResponseParams
+from ltserve.serving.responses.output import ResponseBuilder, input_item_json, new_id
+from ltserve.serving.responses.params import CHAT_PARAM_NAMES, ResponseParams
 from ltserve.serving.responses.store import StoredResponse
 from ltserve.spec.errors import InvalidRequest
 
 
 async def create(lifecycle: Lifecycle, params: ResponseParams) -> Response:
-    archive, service = lifecycle.workspace.responses, lifecycle.catalog.find(params.model, LanguageService)
-    context = await archive.resolve(params.previous_response_id, params.items, request_context.current().file)
+    responses, service = lifecycle.workspace.responses, lifecycle.catalog.find(params.model, LanguageService)
+    context = await responses.resolve(params.previous_response_id, params.items, request_context.current().file)
     try:
         completion = await service.chat(params.as_chat(context.earlier + context.items))
     except InvalidRequest as error:
-        error.param = CHAT_NAMES.get(error.param or "", error.param)
+        error.param = CHAT_PARAM_NAMES.get(error.param or "", error.param)
         raise
     output = ResponseBuilder(params, params.model or service.name, service.fingerprint(completion.adapter))
 
     async def end() -> None:
-        """It is stored before its client hears that it is done, and may ask for it."""
+        """Finish and store the response. This precedes the last event, after which the client may fetch it."""
         output.end(completion.usage())
         if params.store:
             inputs = [replace(each, id=new_id(each.type, output.response["id"])) for each in context.items]
-            kept = StoredResponse(output.response, context.earlier + inputs, context.sources)
-            output.response["store"] = await archive.put(kept, context)
+            stored = StoredResponse(output.response, context.earlier + inputs, context.sources)
+            output.response["store"] = await responses.put(stored, context)
 
     async def stream(events: Events) -> None:
         with completion.start() as deltas:
             await events.begin()
             try:
-                await events.send(b"".join(map(_named, output.begin())))
+                await events.send(b"".join(map(_named_event, output.begin())))
                 async for delta in deltas:
-                    await events.send(b"".join(map(_named, output.add(delta))))
+                    await events.send(b"".join(map(_named_event, output.add(delta))))
                 await end()
             except Exception as error:
                 output.fail(describe(error)[1]["error"]["message"])
-        await events.end(_named(output.last_event()))
+        await events.end(_named_event(output.last_event()))
 
     if params.stream:
         return EventStream(stream)
-    deque(output.add(*await completion.collect()), maxlen=0)
+    deque(output.add(*await completion.collect()), maxlen=0)  # builds the response, and discards its events
     await end()
     return json_response(output.response)
 
 
-def _named(body: Json) -> bytes:
+def _named_event(body: Json) -> bytes:
     return b"event: %s\n%s" % (body["type"].encode(), event(body))
 
 
 def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
-    """But for `create`, which batches can call too."""
+    """Add the routes for stored responses. `create` is routed in `generation`, so that batches can call it too."""
 
     @app.get("/v1/responses/{id}")
     async def get_response(request: Request) -> Response:
@@ -77,5 +77,5 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
 
     @app.get("/v1/responses/{id}/input_items", **takes(query=("after", "limit", "order")))
     async def list_input_items(request: Request) -> Response:
-        kept = await lifecycle.workspace.responses.get(request.path_params["id"])
-        return listings.page(request, listings.ordered(request, kept.inputs), listed, 20)
+        stored = await lifecycle.workspace.responses.get(request.path_params["id"])
+        return listings.page(request, listings.ordered(request, stored.inputs), input_item_json, 20)

@@ -1,4 +1,4 @@
-"""uvicorn, fitted to this server: no timer while idle, and no connection that can wait or grow for ever."""
+"""Configures and runs uvicorn, with no timer while idle, and with time and size limits on every connection."""
 
 import asyncio
 import socket
@@ -15,7 +15,7 @@ from ltserve.serving.http.errors import error_response
 from ltserve.serving.tls import Certificate
 
 IDLE_SECONDS = 75  # longer than clients and load balancers keep a connection, so that they are the ones to close it
-UNREAD_SECONDS = 120
+SEND_SECONDS = 120
 FLUSH_SECONDS = 2
 MAX_HEAD_BYTES = 64 << 10
 
@@ -25,9 +25,9 @@ async def listening(app: ASGIApp, listener: socket.socket, certificate: Certific
     """Serve `app` within the block. `Server.serve` is not used: it takes the signals and wakes ten times a second."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Connections inherit this. The kernel drops a client that stops reading, so no write needs a timer.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
-    # Half are left for gRPC, files and a new generation of workers.
-    _Connection.most = limits.claim_descriptors() // 2
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SEND_SECONDS * 1000)
+    # Half of the file descriptors are left for gRPC, files and restarted workers.
+    _Connection.max_connections = limits.claim_descriptors() // 2
     config = uvicorn.Config(
         app,
         http=_Connection,
@@ -53,18 +53,18 @@ async def listening(app: ASGIApp, listener: socket.socket, certificate: Certific
 
 
 class _Connection(HttpToolsProtocol):
-    """Bounds the connections, and the time and size of a request's head, which uvicorn leaves open."""
+    """Adds limits that uvicorn lacks: on connections, and on the time and size of a request's line and headers."""
 
-    most: int
-    _head_bytes: int | None = None  # while a head is arriving
+    max_connections: int
+    _head_bytes: int | None = None  # None unless a request's line and headers are arriving
     _head_deadline: asyncio.TimerHandle
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_head()
-        if len(self.connections) > self.most:
+        if len(self.connections) > self.max_connections:
             self.connections.discard(self)
-            self._refuse(429, f"The server has its limit of {self.most} connections", {"retry-after": "1"})
+            self._refuse(429, f"The server has its limit of {self.max_connections} connections", {"retry-after": "1"})
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._head_deadline.cancel()
@@ -94,8 +94,8 @@ class _Connection(HttpToolsProtocol):
     def send_400_response(self, msg: str) -> None:
         self._refuse(400, msg, {})
 
-    def _refuse(self, status: int, message: str, more: dict[str, str]) -> None:
-        response = error_response(HTTPException(status, message, {"connection": "close", **more}))
+    def _refuse(self, status: int, message: str, extra: dict[str, str]) -> None:
+        response = error_response(HTTPException(status, message, {"connection": "close", **extra}))
         headers = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
         self.transport.write(STATUS_LINE[status] + headers + b"\r\n" + response.body)
         self.transport.close()

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, as a chat whose turns are items and may be kept."""
+"""OpenAI's Responses API, implemented as a chat whose turns can be stored."""

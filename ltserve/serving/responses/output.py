@@ -1,4 +1,4 @@
-"""A response as it grows, and the events that tell of that."""
+"""Builds a response object and its streaming events from a completion's deltas."""
 
 import secrets
 import time
@@ -24,7 +24,7 @@ def new_id(kind: str, response_id: str) -> str:
     return f"{_PREFIXES[kind]}_{secrets.token_hex(8)}_{response_id.removeprefix('resp_')}"
 
 
-def owner_of(item_id: str) -> str:
+def response_id_of(item_id: str) -> str:
     return f"resp_{item_id.rpartition('_')[2]}"
 
 
@@ -32,8 +32,8 @@ def _part(kind: str, text: str) -> Json:
     return {"type": kind, "text": text} | ({"annotations": [], "logprobs": []} if kind == "output_text" else {})
 
 
-def listed(item: Item) -> Json:
-    """As a list of input items has it."""
+def input_item_json(item: Item) -> Json:
+    """Format an item for the `input_items` list."""
     fields: Json = msgspec.to_builtins(item) | {"type": item.type, "status": "completed"}
     if item.type == "message":
         kind = "output_text" if item.role == "assistant" else "input_text"
@@ -43,7 +43,7 @@ def listed(item: Item) -> Json:
 
 
 class ResponseBuilder:
-    """Events are to be encoded as they come, since they share the response's own objects."""
+    """Builds one response. Encode each event as soon as it is yielded, since it shares objects that later change."""
 
     def __init__(self, params: ResponseParams, model: str, fingerprint: str) -> None:
         self.response: Json = {
@@ -60,7 +60,7 @@ class ResponseBuilder:
         self._items: list[Json] = self.response["output"]
         self._open: Json | None = None
         self._pieces: list[str] = []
-        self._events, self._cut = 0, False
+        self._events, self._truncated = 0, False
 
     def begin(self) -> Iterator[Json]:
         return (self._event(name, response=self.response) for name in ("created", "in_progress"))
@@ -70,23 +70,23 @@ class ResponseBuilder:
             if text:
                 if not self._open or self._open["type"] != kind:
                     yield from self._start(kind)
-                yield self._grow(text)
+                yield self._append(text)
         for call in delta.calls:
             if call.id:
                 yield from self._start("function_call", call_id=call.id, name=call.name, arguments="")
             if call.arguments:
-                yield self._grow(call.arguments)
+                yield self._append(call.arguments)
         if delta.finish_reason:
-            self._cut = delta.finish_reason == "length"
+            self._truncated = delta.finish_reason == "length"
             if not self._items:
                 yield from self._start("message")
-            yield from self._close("incomplete" if self._cut else "completed")
+            yield from self._close("incomplete" if self._truncated else "completed")
 
     def end(self, usage: Usage) -> None:
         self.response |= {
-            "status": "incomplete" if self._cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if self._cut else None,
-            "completed_at": None if self._cut else int(time.time()),
+            "status": "incomplete" if self._truncated else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if self._truncated else None,
+            "completed_at": None if self._truncated else int(time.time()),
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -106,18 +106,16 @@ class ResponseBuilder:
         yield from self._close("completed")
         if kind != "function_call":
             fields = {"role": "assistant", "content": []} if kind == "message" else {"summary": [], "content": []}
-        self._open, self._pieces = (
-            {"id": new_id(kind, self.response["id"]), "type": kind, "status": "in_progress", **fields},
-            [],
-        )
+        self._open = {"id": new_id(kind, self.response["id"]), "type": kind, "status": "in_progress", **fields}
+        self._pieces = []
         self._items.append(self._open)
         yield self._event("output_item.added", output_index=len(self._items) - 1, item=self._open)
         if kind != "function_call":
-            yield self._about_open("content_part.added", part=_part(self._stream, ""))
+            yield self._item_event("content_part.added", part=_part(self._event_prefix, ""))
 
-    def _grow(self, text: str) -> Json:
+    def _append(self, text: str) -> Json:
         self._pieces.append(text)
-        return self._about_open(f"{self._stream}.delta", delta=text)
+        return self._item_event(f"{self._event_prefix}.delta", delta=text)
 
     def _close(self, status: str) -> Iterator[Json]:
         if not (item := self._open):
@@ -125,21 +123,21 @@ class ResponseBuilder:
         item["status"], text = status, "".join(self._pieces)
         if item["type"] == "function_call":
             item["arguments"] = text
-            yield self._about_open(f"{self._stream}.done", arguments=text, name=item["name"])
+            yield self._item_event(f"{self._event_prefix}.done", arguments=text, name=item["name"])
         else:
-            item["content"] = [_part(self._stream, text)]
-            yield self._about_open(f"{self._stream}.done", text=text)
-            yield self._about_open("content_part.done", part=item["content"][0])
+            item["content"] = [_part(self._event_prefix, text)]
+            yield self._item_event(f"{self._event_prefix}.done", text=text)
+            yield self._item_event("content_part.done", part=item["content"][0])
         self._open = None
         yield self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
     @property
-    def _stream(self) -> str:
-        """What the events of the open item's text are named after."""
+    def _event_prefix(self) -> str:
+        """The prefix of the event names for the open item's text."""
         names = {"message": "output_text", "reasoning": "reasoning_text", "function_call": "function_call_arguments"}
         return names[self._items[-1]["type"]]
 
-    def _about_open(self, name: str, /, **fields: Any) -> Json:
+    def _item_event(self, name: str, /, **fields: Any) -> Json:
         fields |= {} if name.startswith("function") else {"content_index": 0}
         fields |= {"logprobs": []} if name.startswith("output_text") else {}
         return self._event(name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)

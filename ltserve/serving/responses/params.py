@@ -1,9 +1,9 @@
-"""What a client may ask, and the chat that it comes to."""
+"""The parameters of the Responses API, and their conversion to a chat request."""
 
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ltserve.serving.generation import params as chat
 from ltserve.spec.errors import InvalidRequest
@@ -18,7 +18,7 @@ class ItemPart(Struct, frozen=True):
 
 
 class Item(Struct, frozen=True, omit_defaults=True):
-    """Clients send outputs back whole, so other fields are passed over."""
+    """An item of a conversation. Unknown fields are ignored, since clients send output items back whole."""
 
     type: Literal["message", "function_call", "function_call_output", "reasoning", "item_reference"] = "message"
     id: str | None = None
@@ -36,6 +36,10 @@ class FunctionTool(Struct, frozen=True, forbid_unknown_fields=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+
+    def as_chat(self) -> dict[str, Any]:
+        function = {key: value for key, value in asdict(self).items() if value is not None}
+        return {"type": function.pop("type"), "function": function}
 
 
 class NamedFunction(Struct, frozen=True, forbid_unknown_fields=True):
@@ -57,7 +61,7 @@ class Text(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Reasoning(Struct, frozen=True, forbid_unknown_fields=True):
-    """Its effort cannot be set. A summary is allowed for, and never made."""
+    """Reasoning options. The effort cannot be set, and `summary` is accepted but no summary is generated."""
 
     effort: None = None
     summary: Literal["auto"] | None = None
@@ -86,33 +90,24 @@ class ResponseParams(chat.SamplingParams, frozen=True, kw_only=True):
         if not 0 < len(items) <= MAX_ITEMS:
             raise InvalidRequest(f"A conversation has 1 to {MAX_ITEMS} items, and this has {len(items)}", param="input")
         if (format.type == "json_schema") != (format.schema is not None):
-            raise InvalidRequest("`text.format.schema` goes with the type 'json_schema', and no other", param="text")
-        fields = "name", "description", "parameters", "strict"
+            raise InvalidRequest("Give `text.format.schema` if, and only if, the type is 'json_schema'", param="text")
+        schema = None if format.schema is None else chat.NamedSchema(format.schema)
+        tool_choice = choice if isinstance(choice, str) else chat.NamedTool("function", chat.FunctionName(choice.name))
         return chat.ChatParams(
             **{name: getattr(self, name) for name in chat.SamplingParams.__struct_fields__},
             messages=([Message("system", self.instructions)] if self.instructions else []) + _messages(items),
             max_tokens=self.max_output_tokens,
-            response_format=chat.ResponseFormat(
-                format.type, None if format.schema is None else chat.NamedSchema(format.schema)
-            ),
-            tools=[
-                {
-                    "type": "function",
-                    "function": {key: value for key in fields if (value := getattr(tool, key)) is not None},
-                }
-                for tool in self.tools
-            ],
-            tool_choice=choice
-            if isinstance(choice, str)
-            else chat.NamedTool("function", chat.FunctionName(choice.name)),
+            response_format=chat.ResponseFormat(format.type, schema),
+            tools=[tool.as_chat() for tool in self.tools],
+            tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,
         )
 
 
-CHAT_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
+CHAT_PARAM_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
 
-_NEEDS = {
+_REQUIRED_FIELDS = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name", "arguments"),
     "function_call_output": ("call_id", "output"),
@@ -121,12 +116,12 @@ _NEEDS = {
 
 
 def _messages(items: list[Item]) -> list[Message]:
-    """An assistant's reasoning, text and calls are items of their own, and one message."""
+    """Convert items to chat messages, merging an assistant's reasoning, text and calls into one message."""
     messages: list[Message] = []
     called: set[str | None] = set()
     for item in items:
-        if lacking := [name for name in _NEEDS[item.type] if getattr(item, name) is None]:
-            raise InvalidRequest(f"An item of type {item.type!r} needs `{lacking[0]}`", param="input")
+        if missing := [name for name in _REQUIRED_FIELDS[item.type] if getattr(item, name) is None]:
+            raise InvalidRequest(f"An item of type {item.type!r} needs `{missing[0]}`", param="input")
         last = messages[-1] if messages and messages[-1].role == "assistant" else None
         if item.type == "function_call_output":
             if item.call_id not in called:
@@ -136,10 +131,8 @@ def _messages(items: list[Item]) -> list[Message]:
             messages += [Message("assistant", reasoning_content=text)] if (text := _text(item.content)) else []
         elif item.type == "function_call":
             called.add(item.call_id)
-            call, turn = (
-                ToolCall(Function(item.name or "", item.arguments or ""), item.call_id),
-                messages.pop() if last else Message("assistant"),
-            )
+            call = ToolCall(Function(item.name or "", item.arguments or ""), item.call_id)
+            turn = messages.pop() if last else Message("assistant")
             messages.append(replace(turn, tool_calls=[*(turn.tool_calls or ()), call]))
         elif item.role == "assistant" and last and last.content is None:
             messages[-1] = replace(last, content=_text(item.content))

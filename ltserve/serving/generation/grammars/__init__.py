@@ -1,1 +1,1 @@
-"""Grammars: tried in a process that can be stopped, compiled on a thread, and then followed token by token."""
+"""Constrained decoding: a grammar is validated in a subprocess, compiled on a thread, and then masks each token."""

@@ -1,6 +1,6 @@
-"""Turns a `Source` on the standard input into llguidance's grammar, and tries to compile it.
+"""Reads a `GrammarSource` from stdin, converts it to an llguidance grammar, and checks that it compiles.
 
-A hard grammar can take any time and memory, or overflow the stack, and a thread cannot be stopped.
+This is a subprocess because a grammar can exhaust time, memory or the stack, and a thread cannot be killed.
 """
 
 import contextlib
@@ -24,9 +24,9 @@ def grammar(format: dict[str, str] | None, lark: str | None) -> str:
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (limits.TRIAL_SECONDS + 1,) * 2)  # in case the server is killed meanwhile
+    resource.setrlimit(resource.RLIMIT_CPU, (limits.VALIDATION_SECONDS + 1,) * 2)  # in case the server dies first
     with contextlib.suppress(ValueError):  # macOS has no such limit
-        resource.setrlimit(resource.RLIMIT_DATA, (limits.TRIAL_MEMORY,) * 2)
+        resource.setrlimit(resource.RLIMIT_DATA, (limits.VALIDATION_MEMORY,) * 2)
     try:
         text = grammar(**json.load(sys.stdin.buffer))
         answer = text, LLMatcher.validate_grammar(text, limits=limits.PARSER)

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import re
 import sys
+from asyncio.subprocess import DEVNULL, PIPE
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,43 +24,43 @@ from ltserve.text.tools import control_marks
 
 T = TypeVar("T")
 
-KEPT, AT_ONCE, MOST_WAITING = 64, 2, 256
+CACHE_SIZE, MAX_CONCURRENT, MAX_WAITING = 64, 2, 256
 
 
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
-        self._vocabulary: LLTokenizer | None = None  # at the first use, as most servers have none
-        self._kept: OrderedDict[GrammarSource, tuple[LLMatcher, bytes]] = OrderedDict()
+        self._vocabulary: LLTokenizer | None = None  # built on first use, as most servers never see a grammar
+        self._cache: OrderedDict[GrammarSource, tuple[LLMatcher, bytes]] = OrderedDict()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammar")
-        self._trials, self._waiting = asyncio.Semaphore(AT_ONCE), 0
+        self._semaphore, self._waiting = asyncio.Semaphore(MAX_CONCURRENT), 0
 
     async def guides(
         self, format: OutputFormat | None, calls: CallConstraint | None, reply_format: ReplyFormat, count: int
     ) -> list[Guide]:
-        def write() -> GrammarSource:
+        def make_source() -> GrammarSource:
             self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer, self._vocab_size, self._eos_ids).compiled
             return grammars.source(format, calls, reply_format, control_marks(self._tokenizer))
 
-        source = await self._aside(write)
-        if not (compiled := self._kept.get(source)):
+        source = await self._on_thread(make_source)
+        if not (compiled := self._cache.get(source)):
             compiled = await self._compile(source)
-        self._kept[source] = matcher, mask = compiled
-        self._kept.move_to_end(source)
-        if len(self._kept) > KEPT:
-            self._kept.popitem(last=False)
-        # llguidance cannot take back a guess in a rule with one of these options.
-        guessing = not (format and format.kind == "grammar" and re.search(r"\b(max_tokens|stop)\s*=", format.text))
-        terms = GuideSettings(self._eos_ids, guessing)
-        return await self._aside(lambda: [MatcherGuide(matcher.deep_copy(), mask, terms) for _ in range(count)])
+        self._cache[source] = matcher, mask = compiled
+        self._cache.move_to_end(source)
+        if len(self._cache) > CACHE_SIZE:
+            self._cache.popitem(last=False)
+        # llguidance cannot roll back a draft token in a rule with one of these options.
+        no_rollback = format and format.kind == "grammar" and re.search(r"\b(max_tokens|stop)\s*=", format.text)
+        settings = GuideSettings(self._eos_ids, allows_drafts=not no_rollback)
+        return await self._on_thread(lambda: [MatcherGuide(matcher.deep_copy(), mask, settings) for _ in range(count)])
 
-    async def _aside(self, work: Callable[[], T]) -> T:
+    async def _on_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     async def _compile(self, source: GrammarSource) -> tuple[LLMatcher, bytes]:
         if (size := len(encoded := msgspec.json.encode(source))) > limits.MAX_BYTES:
-            raise _refusal(source, f"it has {size} bytes, and the limit is {limits.MAX_BYTES}")
-        if self._waiting >= MOST_WAITING:
+            raise _invalid_grammar(source, f"it has {size} bytes, and the limit is {limits.MAX_BYTES}")
+        if self._waiting >= MAX_WAITING:
             raise Overloaded(f"{self._waiting} grammars are waiting to be compiled; try again later")
 
         def build() -> tuple[LLMatcher, bytes]:
@@ -67,45 +68,43 @@ class GrammarCompiler:
             matcher = LLMatcher(self._vocabulary, text, log_level=0, limits=limits.PARSER)
             mask = matcher.compute_bitmask()
             if matcher.is_error():
-                raise _refusal(source, matcher.get_error())
+                raise _invalid_grammar(source, matcher.get_error())
             return matcher, mask
 
         self._waiting += 1
         try:
-            async with self._trials:
-                if source not in self._kept:  # or else one that waited with us has done it
-                    text, fault = await _trial(encoded)
-                    if fault:
-                        raise _refusal(source, fault)
-                    self._kept[source] = await self._aside(build)
-                return self._kept[source]
+            async with self._semaphore:
+                if source not in self._cache:  # another request may have compiled it while this one waited
+                    text, error = await _validate_in_subprocess(encoded)
+                    if error:
+                        raise _invalid_grammar(source, error)
+                    self._cache[source] = await self._on_thread(build)
+                return self._cache[source]
         finally:
             self._waiting -= 1
 
 
-async def _trial(source: bytes) -> tuple[str, str]:
-    """The grammar, or what is wrong with it. It ends if its caller is cancelled."""
-    pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
+async def _validate_in_subprocess(source: bytes) -> tuple[str, str]:
+    """Return the grammar and its error, if any. The subprocess is killed if the caller is cancelled."""
     command = sys.executable, "-P", "-m", __package__
-    process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=nowhere)
+    process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
     try:
-        async with asyncio.timeout(limits.TRIAL_SECONDS):
-            said, _ = await process.communicate(source)
+        async with asyncio.timeout(limits.VALIDATION_SECONDS):
+            output, _ = await process.communicate(source)
     except TimeoutError:
-        return "", f"compiling it takes over {limits.TRIAL_SECONDS} s"
+        return "", f"compiling it takes over {limits.VALIDATION_SECONDS} s"
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
     if process.returncode:
         return "", "it is too large, or too deeply nested, to compile"
-    return msgspec.json.decode(said, type=tuple[str, str])
+    return msgspec.json.decode(output, type=tuple[str, str])
 
 
-def _refusal(source: GrammarSource, fault: str) -> InvalidRequest:
-    if remote := re.search(r"Resource '(.*?)' is not present", fault):
-        fault = f"its `$ref` names {remote[1]!r:.200}, and remote references are not supported"
-    elif keys := re.search(r"Unimplemented keys: \[(.*?)]", fault):
-        fault = f"these keywords are not supported: {keys[1]}"
-    return InvalidRequest(
-        f"`{source.param}` cannot be enforced: {fault:.500}", param=source.param, code="invalid_grammar"
-    )
+def _invalid_grammar(source: GrammarSource, error: str) -> InvalidRequest:
+    if remote := re.search(r"Resource '(.*?)' is not present", error):
+        error = f"its `$ref` names {remote[1]!r:.200}, and remote references are not supported"
+    elif keys := re.search(r"Unimplemented keys: \[(.*?)]", error):
+        error = f"these keywords are not supported: {keys[1]}"
+    message = f"`{source.param}` cannot be enforced: {error:.500}"
+    return InvalidRequest(message, param=source.param, code="invalid_grammar")

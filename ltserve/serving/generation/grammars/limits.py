@@ -1,8 +1,8 @@
 from llguidance import LLParserLimits
 
 MAX_BYTES = 256 << 10
-TRIAL_SECONDS = 5
-TRIAL_MEMORY = 2 << 30
-TOKEN_SECONDS, SPARE_SECONDS = 0.01, 0.3  # of CPU for masks. A schema's take a hundredth of that
+VALIDATION_SECONDS = 5
+VALIDATION_MEMORY = 2 << 30
+TOKEN_SECONDS, BURST_SECONDS = 0.01, 0.3  # masks' CPU budget per token and at once; a JSON schema needs a hundredth
 
-PARSER = LLParserLimits(verbose_errors=False)  # which would quote the reply
+PARSER = LLParserLimits(verbose_errors=False)  # verbose errors would quote the reply
