@@ -1,4 +1,4 @@
-"""Seeded damage to valid inputs. `FUZZ_ROUNDS` multiplies each test's cases."""
+"""Seeded random mutations of valid inputs. `FUZZ_ROUNDS` multiplies each test's cases."""
 
 import copy
 import os
@@ -9,7 +9,7 @@ ODD += [[], [[]], [None], [-1], ["x"], [2**40] * 3, {}, {"": {}}, {"x": None}]
 
 
 def cases(count):
-    """A case's number is its seed, and is printed if it fails."""
+    """Yield an RNG for each case. Its seed is the case's number, which is printed if the test fails."""
     for seed in range(count * int(os.environ.get("FUZZ_ROUNDS", 1))):
         print(f"\rcase {seed}", end="")
         yield random.Random(seed)
@@ -26,7 +26,7 @@ def bytes_changed(rng, data, *, start=0, end=None):
 
 
 def value_changed(rng, value):
-    """Still JSON, with one value replaced or removed. Each depth is as likely as the next, however wide."""
+    """Copy a JSON value with one element replaced or removed. A level's width does not affect the depth chosen."""
     parent = root = copy.deepcopy(value)
     while True:
         key = rng.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))

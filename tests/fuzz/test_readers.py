@@ -1,4 +1,4 @@
-"""Whatever a reader is given, it refuses with our own error, or reads something sound."""
+"""Fuzzes the parsers: given any input, each either raises an `LtserveError` or returns a valid result."""
 
 import contextlib
 import json
@@ -38,7 +38,7 @@ def adapter(package):
     )
 
 
-def test_a_package_with_a_damaged_index_is_refused_or_whole(tiny_package, package, tmp_path):
+def test_a_package_with_a_damaged_index_is_refused_or_intact(tiny_package, package, tmp_path):
     data, path, refused = tiny_package.read_bytes(), tmp_path / "damaged.pt2", 0
     index = zipfile.ZipFile(tiny_package).start_dir
     for rng in cases(30):
@@ -68,7 +68,7 @@ def test_a_manifest_with_odd_values(tiny_package, tmp_path):
     assert refused
 
 
-def test_damaged_factors_are_never_used(package, adapter):
+def test_damaged_lora_weights_are_never_used(package, adapter):
     projections, header = package.native().projections, 8 + int.from_bytes(adapter.weights[:8], "little")
     whole = adapter.decode(projections)
     for rng in cases(500):
@@ -126,7 +126,7 @@ def read_reply(reply_format, pieces):
 
 
 @pytest.mark.parametrize("tool_format", tools.CONVENTIONS, ids=lambda each: each.name)
-def test_a_jumble_of_marks_reads_the_same_in_any_pieces(tool_format):
+def test_random_markers_parse_the_same_however_the_text_is_split(tool_format):
     call = tool_format.write([{"name": "f", "arguments": {"a": '}"\\'}}])
     words = [*tools.MARKS, tool_format.marker, tool_format.opening, tool_format.middle, call, call[:-4], *'{}"\\ \n<[é']
     for rng in cases(300):

@@ -20,18 +20,18 @@ def submit(server, lines, endpoint=COMPLETIONS):
     return server.openai.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h")
 
 
-def when(server, batch, ready):
+def wait_for_batch(server, batch, ready):
     return wait_until(lambda: ready(now := server.openai.batches.retrieve(batch.id)) and now, 120)
 
 
 def ended(server, batch):
-    """With the rows of its two files."""
-    batch = when(server, batch, lambda now: now.status in ("completed", "failed", "cancelled", "expired"))
+    """Wait for the batch to end, and return it with the rows of its output file and its error file."""
+    batch = wait_for_batch(server, batch, lambda now: now.status in ("completed", "failed", "cancelled", "expired"))
     texts = (server.openai.files.content(id).text if id else "" for id in (batch.output_file_id, batch.error_file_id))
     return batch, *([json.loads(row) for row in text.split("\n")[:-1]] for text in texts)
 
 
-def test_each_line_gets_the_answer_or_the_error_that_it_would_live(tiny_server):
+def test_each_line_gets_the_same_answer_or_error_as_an_online_request(tiny_server):
     good = {"messages": HI, "seed": 1, "guided_regex": "[a-z]{20}"}
     lines = [line("a", CHAT, **good), "", line("b", CHAT, messages=[]), line("c", CHAT, **good, stream=True)]
     batch, (answer,), errors = ended(
@@ -48,11 +48,11 @@ def test_each_line_gets_the_answer_or_the_error_that_it_would_live(tiny_server):
     assert ended(tiny_server, responses)[1][0]["response"]["body"]["object"] == "response"
 
 
-def test_a_faulty_file_fails_with_its_lines_named(tiny_server):
+def test_an_invalid_file_fails_with_its_line_numbers(tiny_server):
     lines = [line(1), "{", line(1), "", line(2, CHAT), '{"custom_id": "3"}', "[" * 100_000]
     batch, *files = ended(tiny_server, submit(tiny_server, lines))
     assert (batch.status, files) == ("failed", [[], []])
-    assert [(fault.line, fault.code) for fault in batch.errors.data] == [
+    assert [(error.line, error.code) for error in batch.errors.data] == [
         (2, "invalid_json_line"),
         (3, "duplicate_custom_id"),
         (5, "mismatched_endpoint"),
@@ -63,7 +63,7 @@ def test_a_faulty_file_fails_with_its_lines_named(tiny_server):
 
 def test_cancelling_keeps_what_was_answered(tiny_server):
     lines = [line(i, prompt="Hi", max_tokens=2000 if i else 1, ignore_eos=True) for i in range(200)]
-    batch = when(tiny_server, submit(tiny_server, lines), lambda now: now.request_counts.completed)
+    batch = wait_for_batch(tiny_server, submit(tiny_server, lines), lambda now: now.request_counts.completed)
     with pytest.raises(openai.BadRequestError, match="still needs this file"):
         tiny_server.openai.files.delete(batch.input_file_id)
     tiny_server.openai.batches.cancel(batch.id)
@@ -78,7 +78,7 @@ def test_a_thousand_lines_are_each_answered_once_through_kills(tiny_package, tmp
     lines = [line(i, prompt=[i + 20], max_tokens=8, ignore_eos=True, return_token_ids=True) for i in range(1000)]
     with serving(tiny_package, "--data-dir", tmp_path) as server:
         stored = server.openai.responses.create(model=server.model, input="Hi", max_output_tokens=1)
-        batch = when(server, submit(server, lines), lambda now: now.request_counts.completed > 100)
+        batch = wait_for_batch(server, submit(server, lines), lambda now: now.request_counts.completed > 100)
         late = submit(server, [line(i, prompt="Hi", max_tokens=2000, ignore_eos=True) for i in range(99)])
     with closing(sqlite3.connect(tmp_path / "ltserve.db")) as database, database:
         before = [

@@ -35,7 +35,7 @@ def client(tiny_server):
 
 @pytest.fixture(scope="module")
 def guarded(tiny_package, tiny_folder, tmp_path_factory):
-    """With both keys, and TLS."""
+    """A server with an API key, an admin key and TLS."""
     folder, authority = tmp_path_factory.mktemp("guarded"), trustme.CA()
     issued = authority.issue_cert("127.0.0.1")
     issued.cert_chain_pems[0].write_to_path(folder / "chain.pem")
@@ -60,7 +60,7 @@ def test_the_shipped_descriptors_are_those_of_the_protos(tmp_path):
     assert fresh == shipped, "run `make protos`"
 
 
-def test_constraints_and_tools_are_https(tiny_server, client):
+def test_constraints_and_tools_match_http(tiny_server, client):
     schema = {"type": "object", "properties": {"z": {"type": "boolean"}, "a": {"enum": [1, 2]}}, "required": ["z", "a"]}
     shared = {"seed": 1, "max_tokens": 60}
     constrained = {"prompt": "Hi", "structured_outputs": {"choice": ["yes", "no"]}, **shared}
@@ -151,13 +151,13 @@ def test_tokens_and_models(tiny_server, client, oracle):
         ({}, 400, "INVALID_ARGUMENT"),
     ],
 )
-def test_a_refusal_has_its_status_and_the_same_words(tiny_server, client, body, status, code):
+def test_an_error_has_its_status_code_and_the_same_message_as_http(tiny_server, client, body, status, code):
     message = refusal(tiny_server.http.post(COMPLETIONS, json=body), status)["message"]
     for method in client.Complete, client.CompleteStream:
         assert failure(method, pb.CompletionRequest(**body)) == (code, message)
 
 
-def test_what_only_protobuf_can_say_is_refused(tiny_server, client):
+def test_invalid_input_that_is_specific_to_protobuf_is_refused(tiny_server, client):
     for options in {"temperature": float("nan")}, {"logit_bias": {1: float("inf")}}, {"prompt_token_ids": [1]}:
         assert failure(client.Complete, pb.CompletionRequest(prompt="Hi", **options))[0] == "INVALID_ARGUMENT"
     assert failure(client.Embed, pb.EmbedRequest(input=["Hi"])) == ("NOT_FOUND", "This server has no embedding model")
@@ -235,12 +235,12 @@ def test_only_health_is_open_without_the_key(guarded):
 def test_adapters_are_loaded_served_and_unloaded(guarded):
     adapters, client = stubs.AdaptersStub(guarded.channel), stubs.InferenceStub(guarded.channel)
     card = adapters.LoadAdapter(pb.LoadAdapterRequest(lora_name="mine", lora_path="one"), metadata=ADMIN)
-    asked = [pb.CompletionRequest(model=model, prompt="Hi", temperature=0) for model in ("mine", card.parent)]
-    tuned, base = (client.Complete(request, metadata=KEY) for request in asked)
+    requests = [pb.CompletionRequest(model=model, prompt="Hi", temperature=0) for model in ("mine", card.parent)]
+    tuned, base = (client.Complete(request, metadata=KEY) for request in requests)
     assert tuned.system_fingerprint == card.system_fingerprint != base.system_fingerprint
     assert tuned.choices[0].token_ids != base.choices[0].token_ids
     adapters.UnloadAdapter(pb.UnloadAdapterRequest(lora_name="mine"), metadata=ADMIN)
-    assert failure(client.Complete, asked[0], metadata=KEY)[0] == "NOT_FOUND"
+    assert failure(client.Complete, requests[0], metadata=KEY)[0] == "NOT_FOUND"
 
 
 def test_with_a_certificate_neither_port_speaks_plain_text(guarded):
@@ -260,7 +260,7 @@ def test_a_bad_certificate_or_a_taken_port_is_refused(tiny_package):
         assert "cannot listen for gRPC" in harness.refusal("lt-serve", tiny_package, *options)
 
 
-def test_health_tells_the_truth_and_a_stream_outlives_its_worker_and_a_drain(tiny_package):
+def test_health_is_accurate_and_a_stream_survives_a_worker_crash_and_a_drain(tiny_package):
     request = pb.CompletionRequest(prompt="Hi", max_tokens=1500, ignore_eos=True, seed=3)
     with serving(tiny_package) as server, channel(server) as opened:
         client, health = stubs.InferenceStub(opened), health_pb2_grpc.HealthStub(opened)

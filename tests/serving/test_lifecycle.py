@@ -1,4 +1,4 @@
-"""Starting, a full queue, clients that leave, and shutting down. A suspended worker holds requests still."""
+"""Startup, a full queue, disconnects and shutdown. The tests suspend the worker to keep requests in flight."""
 
 import random
 import signal
@@ -45,7 +45,7 @@ def suspended(server):
             worker.resume()
 
 
-def in_hand(server):
+def in_flight(server):
     return server.metric("num_requests_running") + server.metric("num_requests_waiting")
 
 
@@ -54,7 +54,7 @@ def token_count(response):
 
 
 @pytest.fixture(scope="module")
-def narrow_server(tiny_package):
+def small_server(tiny_package):
     with serving(tiny_package, "--max-num-seqs", "1", "--max-waiting", "2") as server:
         yield server
 
@@ -78,10 +78,10 @@ def test_probes_answer_before_there_is_an_engine():
                 process.kill()
 
 
-def test_a_full_queue_answers_429_and_harms_nobody(narrow_server):
-    with suspended(narrow_server):
-        responses = [open_stream(narrow_server, **SHORT) for _ in range(5)]
-        assert refusal(narrow_server.http.post(COMPLETIONS, json=SHORT), 429)["type"] == "rate_limit_error"
+def test_a_full_queue_answers_429_and_admitted_requests_finish(small_server):
+    with suspended(small_server):
+        responses = [open_stream(small_server, **SHORT) for _ in range(5)]
+        assert refusal(small_server.http.post(COMPLETIONS, json=SHORT), 429)["type"] == "rate_limit_error"
     admitted = [response for response in responses if response.status_code == 200]
     assert len(admitted) in (2, 3)  # two wait, and one may have begun to run
     for response in responses[len(admitted) :]:
@@ -91,45 +91,45 @@ def test_a_full_queue_answers_429_and_harms_nobody(narrow_server):
     assert [token_count(response) for response in admitted] == [20] * len(admitted)
 
 
-def test_more_choices_than_could_ever_queue_is_a_400(narrow_server):
-    assert "at most 2" in refusal(narrow_server.http.post(COMPLETIONS, json=SHORT | {"n": 3}))["message"]
+def test_more_choices_than_could_ever_queue_is_a_400(small_server):
+    assert "at most 2" in refusal(small_server.http.post(COMPLETIONS, json=SHORT | {"n": 3}))["message"]
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_hanging_up_while_queued(narrow_server, streamed):
-    wait_until(lambda: in_hand(narrow_server) == 0)
-    before = narrow_server.metric("generation_tokens_total")
-    with suspended(narrow_server):
-        ahead = open_stream(narrow_server, **SHORT)
-        with send_only(narrow_server, **LONG, stream=streamed):
-            wait_until(lambda: in_hand(narrow_server) == 2)
-        wait_until(lambda: in_hand(narrow_server) == 1)
+def test_disconnecting_while_queued(small_server, streamed):
+    wait_until(lambda: in_flight(small_server) == 0)
+    before = small_server.metric("generation_tokens_total")
+    with suspended(small_server):
+        ahead = open_stream(small_server, **SHORT)
+        with send_only(small_server, **LONG, stream=streamed):
+            wait_until(lambda: in_flight(small_server) == 2)
+        wait_until(lambda: in_flight(small_server) == 1)
     assert token_count(ahead) == 20
-    assert narrow_server.metric("generation_tokens_total") - before == 20
+    assert small_server.metric("generation_tokens_total") - before == 20
 
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
-def test_hanging_up_while_running(smol_server, phase, streamed):
+def test_disconnecting_while_running(smol_server, phase, streamed):
     def generated():
         return smol_server.metric("generation_tokens_total") - before
 
-    wait_until(lambda: in_hand(smol_server) == 0)
+    wait_until(lambda: in_flight(smol_server) == 0)
     before = smol_server.metric("generation_tokens_total")
     prompt = random.Random(streamed).choices(range(300, 40000), k=4000) if phase == "prefill" else "Hi"
     with send_only(smol_server, **LONG | {"prompt": prompt}, stream=streamed):
         wait_until(lambda: smol_server.metric("num_requests_running") if phase == "prefill" else generated())
-        at_hang_up = generated()
-    wait_until(lambda: in_hand(smol_server) == 0 and smol_server.metric("kv_cache_usage_perc") == 0)
+        at_disconnect = generated()
+    wait_until(lambda: in_flight(smol_server) == 0 and smol_server.metric("kv_cache_usage_perc") == 0)
     # In decode, steps go on for as long as this process takes to close its socket.
-    assert generated() <= (0 if phase == "prefill" else at_hang_up + 20)
+    assert generated() <= (0 if phase == "prefill" else at_disconnect + 20)
 
 
 def test_a_stop_string_ends_the_generation_too(smol_server):
     before = smol_server.metric("generation_tokens_total")
     reply = post(smol_server, COMPLETIONS, **LONG | {"prompt": "1, 2, 3,"}, temperature=0, stop="6")
     assert reply["choices"][0]["text"] == " 4, 5, "
-    wait_until(lambda: in_hand(smol_server) == 0)
+    wait_until(lambda: in_flight(smol_server) == 0)
     assert smol_server.metric("generation_tokens_total") - before < 20
 
 
@@ -156,7 +156,7 @@ def test_a_second_signal_ends_streams_with_an_error(tiny_package):
         assert server.process.wait(10) == 0
 
 
-def test_a_request_and_a_drain_each_have_their_time(tiny_package):
+def test_request_timeout_and_drain_timeout(tiny_package):
     with serving(tiny_package, "--request-timeout", 3, "--drain-timeout", 0.1) as server:
         with suspended(server):
             running = open_stream(server, **LONG)
@@ -170,10 +170,10 @@ def test_a_request_and_a_drain_each_have_their_time(tiny_package):
             assert events(running.read().decode())[-1]["error"]["code"] == "unavailable"
 
 
-def test_a_crowd_leaves_descriptors_for_a_new_worker(tiny_package):
+def test_the_connection_limit_leaves_descriptors_for_a_new_worker(tiny_package):
     with serving(tiny_package, launcher=under("ulimit -Sn 64; ulimit -Hn 200")) as server, ExitStack() as stack:
         expected = post(server, COMPLETIONS, **SHORT, seed=1)["choices"]
-        crowd = [stack.enter_context(connect(server)) for _ in range(250)]
-        assert b"limit of 100 connections" in crowd[-1].recv(1000)
+        connections = [stack.enter_context(connect(server)) for _ in range(250)]
+        assert b"limit of 100 connections" in connections[-1].recv(1000)
         server.worker().kill()
         assert post(server, COMPLETIONS, **SHORT, seed=1)["choices"] == expected

@@ -28,9 +28,9 @@ def server(tiny_package, tmp_path_factory):
 def test_only_the_probes_are_open_without_the_key(server, authorization):
     routes = [*ROUTES, ("GET", "/no/such/route"), ("GET", "/health/"), ("GET", "/metrics/x")]
     headers = {"authorization": authorization.encode()} if authorization else {}
-    with httpx.Client(base_url=server.url, headers=headers, trust_env=False) as stranger:
-        statuses = {(method, path): stranger.request(method, path).status_code for method, path in routes}
-        assert refusal(stranger.post(CHAT, json={"messages": HI}), 401)["code"] == "invalid_api_key"
+    with httpx.Client(base_url=server.url, headers=headers, trust_env=False) as client:
+        statuses = {(method, path): client.request(method, path).status_code for method, path in routes}
+        assert refusal(client.post(CHAT, json={"messages": HI}), 401)["code"] == "invalid_api_key"
     assert {path for (_, path), status in statuses.items() if status != 401} == {
         "/health",
         "/live",
@@ -40,7 +40,7 @@ def test_only_the_probes_are_open_without_the_key(server, authorization):
     assert set(statuses.values()) == {200, 401}
 
 
-def test_the_served_name_is_text_everywhere(server):
+def test_a_served_name_with_special_characters_works_everywhere(server):
     assert server.http.get(f"/v1/models/{NAME}").json()["id"] == NAME
     assert post(server, COMPLETIONS, model=NAME, prompt="Hi")["model"] == NAME
     assert r'model_name="team/żółć \"v2\""' in server.http.get("/metrics").text

@@ -48,7 +48,7 @@ def test_the_servers_own_names_and_pages_pass():
         assert not allows({"host": host}), host
 
 
-def test_on_other_addresses_any_name_passes_until_some_are_listed_but_no_page_does():
+def test_off_loopback_any_host_passes_unless_hosts_are_listed_but_web_pages_do_not():
     named = {"host": "ltserve.default.svc"}
     assert allows(named, address="0.0.0.0")
     assert not allows(named | {"origin": "http://ltserve.default.svc"}, address="0.0.0.0")
@@ -68,12 +68,12 @@ def test_a_mistyped_option_is_refused():
 def test_a_proxy_and_a_web_front_end_can_be_let_in(tiny_package):
     page, flags = "https://ui.example", ("--allowed-hosts", "a.example,llm.example", "--api-key", "key")
     with serving(tiny_package, *flags, "--allowed-origins", "https://UI.example:443/") as server:
-        asking = {
+        preflight_headers = {
             "origin": page,
             "access-control-request-method": "POST",
             "access-control-request-headers": "authorization",
         }
-        preflight = server.http.options("/v1/chat/completions", headers=asking)
+        preflight = server.http.options("/v1/chat/completions", headers=preflight_headers)
         reply = server.http.get(
             "/v1/models", headers={"host": "llm.example", "origin": page, "authorization": "Bearer key"}
         )

@@ -79,7 +79,7 @@ def test_an_error_gives_the_value_and_the_bound(tiny_server):
     assert all(part in message for part in ("temperature", "7.5", "<= 2"))
 
 
-def test_neutral_and_harmless_parameters_are_accepted(tiny_server):
+def test_neutral_and_ignored_parameters_are_accepted(tiny_server):
     extras = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "guided_json": None}
     extras |= {"user": "me", "metadata": {"run": "1"}, "store": False, "temperature": None, "stop": ""}
     plain, padded = (post(tiny_server, CHAT, **VALID[CHAT], seed=1, **more)["choices"] for more in ({}, extras))
@@ -109,7 +109,7 @@ def test_a_huge_body_is_refused_with_or_without_a_length(tiny_server):
 
 
 @pytest.mark.parametrize("data", [b"not http\r\n\r\n", b"GET /live HTTP/1.1\r\nx: ".ljust(2**16 + 1, b"a")], ids=len)
-def test_broken_http_gets_the_same_shape(tiny_server, data):
+def test_malformed_http_gets_the_same_error_format(tiny_server, data):
     with connect(tiny_server) as client:
         client.sendall(data)
         head, _, body = client.makefile("rb").read().partition(b"\r\n\r\n")

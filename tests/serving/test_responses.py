@@ -24,7 +24,7 @@ def as_chat(server, *turns):
     return post(server, CHAT, messages=messages, temperature=0, max_tokens=60)["choices"][0]["message"]["content"]
 
 
-def test_a_conversation_is_the_chat_of_its_turns(tiny_server, create):
+def test_a_conversation_matches_the_equivalent_chat(tiny_server, create):
     first = create("Hi", instructions="Be brief", metadata={"run": "1"})
     assert first.output_text == as_chat(tiny_server, ("system", "Be brief"), ("user", "Hi"))
     assert (first.status, first.incomplete_details.reason, first.usage.output_tokens) == (

@@ -1,4 +1,4 @@
-"""The API as it is on the wire, for what the SDK would hide."""
+"""Raw HTTP helpers, for testing the details that the OpenAI SDK would hide."""
 
 import json
 import socket
@@ -53,7 +53,7 @@ def refusal(response, status=400):
 
 
 def open_stream(server, **body):
-    """A completion whose status has arrived, and whose body is still to be read."""
+    """Start a streamed completion, and return once its status has arrived, with the body unread."""
     request = server.http.build_request("POST", COMPLETIONS, json=body | {"stream": True})
     return server.http.send(request, stream=True)
 
@@ -64,7 +64,7 @@ def connect(server):
 
 
 def send_only(server, **body):
-    """A socket that has sent a completion request. Closing it hangs up."""
+    """Send a completion request and return the socket, so that the test can disconnect by closing it."""
     data = json.dumps(body).encode()
     client = connect(server)
     client.sendall(

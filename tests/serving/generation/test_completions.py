@@ -31,7 +31,7 @@ def test_the_sdk_gets_one_answer_streamed_and_not(smol_server):
 
 def test_characters_split_over_tokens_arrive_whole(tiny_server, oracle):
     bias = dict.fromkeys(oracle.encode("🦩") + oracle.encode("日") + oracle.encode("a"), 100)
-    request = SEEDED | {"logit_bias": bias, "max_tokens": 2000}  # enough draws to spell the emoji ten times or so
+    request = SEEDED | {"logit_bias": bias, "max_tokens": 2000}  # enough samples to spell the emoji ten times or so
     whole = first(tiny_server, **request)
     assert "🦩" in whole["text"]
     assert whole["text"] == oracle.decode(whole["token_ids"])
@@ -57,7 +57,7 @@ def test_usage_comes_once_and_only_if_asked_for(tiny_server, options):
         assert reasons == [None] * (len(reasons) - 1) + ["length"]
 
 
-def test_a_seed_fixes_the_text_in_any_company(tiny_server):
+def test_a_seed_fixes_the_text_in_any_batch(tiny_server):
     alone = first(tiny_server, **SEEDED)["text"]
     with ThreadPoolExecutor(9) as clients:
         texts = list(clients.map(lambda seed: first(tiny_server, **SEEDED | {"seed": seed})["text"], range(9)))
@@ -106,7 +106,7 @@ def test_text_held_for_a_stop_string_is_released_at_the_end(tiny_server, oracle)
     assert (choice["text"], choice["finish_reason"]) == ("aaa", "length")
 
 
-def test_what_ends_a_choice(tiny_server, oracle):
+def test_stop_conditions(tiny_server, oracle):
     def outcome(token, **options):
         request = {"prompt": "Hi", "max_tokens": 5, "temperature": 0, "return_token_ids": True}
         choice = first(tiny_server, **request, logit_bias={token: 100}, **options)
@@ -194,9 +194,9 @@ def test_echo_streams_and_offsets_point_into_the_text(tiny_server, oracle, as_id
 @pytest.mark.parametrize("max_tokens", [0, 3])
 def test_the_choices_of_an_echoed_prompt_share_its_scores(tiny_server, max_tokens):
     prompts = [random_ids(40 + max_tokens, 200), random_ids(0, 5)]
-    asked = {"echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
+    options = {"echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
     before = tiny_server.metric("iteration_tokens_total_sum")
-    choices = tiny_server.complete(prompts, n=8, **asked)["choices"]
+    choices = tiny_server.complete(prompts, n=8, **options)["choices"]
     assert tiny_server.metric("iteration_tokens_total_sum") - before < 2 * 200
-    alone = [tiny_server.complete(prompt, **asked)["choices"][0] for prompt in prompts]
+    alone = [tiny_server.complete(prompt, **options)["choices"][0] for prompt in prompts]
     assert choices == [alone[i // 8] | {"index": i} for i in range(16)]

@@ -1,4 +1,4 @@
-"""Embeddings, held to sentence-transformers'; several models in one server; and the Python API."""
+"""Embeddings compared with sentence-transformers, several models in one server, and the Python API."""
 
 import base64
 import json
@@ -44,7 +44,7 @@ def server(package, tiny_package):
 
 
 @pytest.fixture(scope="module")
-def theirs():
+def reference():
     return SentenceTransformer(MINILM, device="cpu")
 
 
@@ -59,25 +59,25 @@ def embed(server, texts, **options):
     return np.array([each.embedding for each in reply.data], np.float32)
 
 
-def assert_alike(ours, expected):
+def assert_close(ours, expected):
     norms = np.linalg.norm(ours, axis=1), np.linalg.norm(expected, axis=1)
     np.testing.assert_allclose(*norms, rtol=2e-3)
     assert ((ours * expected).sum(1) / norms[0] / norms[1]).min() > 0.9999
 
 
-def test_embeddings_are_sentence_transformers_and_the_same_in_any_company(server, theirs):
+def test_embeddings_match_sentence_transformers_and_are_batch_invariant(server, reference):
     together = embed(server, TEXTS)
-    assert_alike(together, theirs.encode(TEXTS))
+    assert_close(together, reference.encode(TEXTS))
     with ThreadPoolExecutor(8) as pool:
         assert np.array_equal(np.concatenate(list(pool.map(lambda text: embed(server, text), TEXTS))), together)
     assert np.array_equal(embed(server, ["a"] * 2048), together[[1] * 2048])
 
 
-def test_every_encoding_gives_the_same_numbers(server, theirs):
+def test_every_encoding_gives_the_same_numbers(server, reference):
     reply = post(server, EMBEDDINGS, input=TEXTS[9])
     strictly = server.openai.embeddings.create(model="embedder", input=TEXTS[9], encoding_format="float")
     assert strictly.data[0].embedding == reply["data"][0]["embedding"]
-    floats, ids = reply["data"][0]["embedding"], theirs.tokenizer.encode(TEXTS[9])
+    floats, ids = reply["data"][0]["embedding"], reference.tokenizer.encode(TEXTS[9])
     assert (reply["model"], reply["usage"]) == ("embedder", {"prompt_tokens": len(ids), "total_tokens": len(ids)})
     assert post(server, "/tokenize", model="embedder", prompt=TEXTS[9])["tokens"] == ids
     packed = post(server, EMBEDDINGS, input=[ids], encoding_format="base64", dimensions=384)["data"][0]["embedding"]
@@ -86,11 +86,11 @@ def test_every_encoding_gives_the_same_numbers(server, theirs):
         assert stubs.InferenceStub(opened).Embed(pb.EmbedRequest(input=[TEXTS[9]])).data[0].embedding == floats
 
 
-def test_a_long_text_is_cut_only_when_asked(server, theirs):
+def test_a_long_text_is_cut_only_when_asked(server, reference):
     error = refusal(server.http.post(EMBEDDINGS, json={"input": ["Hi", LONG]}))
     assert error["code"] == "context_length_exceeded"
     assert "is 256 tokens, but input 1 has 309" in error["message"]
-    assert_alike(embed(server, [LONG], truncate_prompt_tokens=-1), theirs.encode([LONG]))
+    assert_close(embed(server, [LONG], truncate_prompt_tokens=-1), reference.encode([LONG]))
     assert np.array_equal(embed(server, [LONG], truncate_prompt_tokens=4), embed(server, ["word word"]))
 
 
@@ -102,7 +102,7 @@ def test_a_long_text_is_cut_only_when_asked(server, theirs):
         ({"input": ["a", 1]}, "mixes token ids"),
         ({"input": [30522]}, "this model's are 0 to 30521"),
         ({"input": ["a"] * 2049}, "the limit is 2048"),
-        ({"input": "a", "dimensions": 64}, "this model's are 384"),
+        ({"input": "a", "dimensions": 64}, "this model's embeddings have 384"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "use 3 to 256, or -1"),
         ({"input": "a", "encoding_format": "int8"}, "`encoding_format` cannot be"),
         ({"input": "a", "model": "chat"}, "'chat' is a language model"),
@@ -135,7 +135,7 @@ def test_several_models_are_chosen_by_name(server, tiny_package):
 
 
 @pytest.mark.slow
-def test_a_lost_worker_is_only_a_pause(server):
+def test_a_worker_crash_only_delays_requests(server):
     expected, before = embed(server, TEXTS), server.metric("batch_size_count")
     with ThreadPoolExecutor(1) as pool:
         pending = pool.submit(embed, server, TEXTS * 10)
@@ -145,7 +145,7 @@ def test_a_lost_worker_is_only_a_pause(server):
     assert server.metric("worker_restarts_total") == 1
 
 
-def test_what_only_decoders_have_is_refused(package, tmp_path):
+def test_options_for_language_models_are_refused(package, tmp_path):
     assert "--tp does not apply to an embedding model" in harness.refusal(
         "lt-compile", package, "--tp", 2, "-o", tmp_path / "x.pt2"
     )
@@ -193,7 +193,7 @@ def test_the_python_api_embeds_as_the_server_does(server, package):
         assert np.array_equal(model.embed(TEXTS), embed(server, TEXTS))
         assert model.embed("Hi").shape == (384,)
         assert model.embed([]).shape == (0, 384)
-        with pytest.raises(ltserve.LtserveError, match="has a int"):
+        with pytest.raises(ltserve.LtserveError, match="a value of type int"):
             model.embed([101, 2000, 102])
         with pytest.raises(ltserve.LtserveError, match="no language model"):
             model.generate("Hi")
@@ -210,9 +210,9 @@ def test_the_python_api_generates_as_the_server_does(server, tiny_package, tiny_
         assert (
             model.generate("Hi", **options).text == server.complete("Hi", model="chat", **options)["choices"][0]["text"]
         )
-        for faulty in {"temperature": float("nan")}, {"temprature": 1}, {"n": 2}, {"adapter": "other"}:
+        for invalid in {"temperature": float("nan")}, {"temprature": 1}, {"n": 2}, {"adapter": "other"}:
             with pytest.raises(ltserve.LtserveError):
-                model.stream("Hi", **faulty)
+                model.stream("Hi", **invalid)
         unfinished = model.stream("Hi", max_tokens=2000, ignore_eos=True)
         next(unfinished)
     assert set(psutil.Process().children()) == others

@@ -84,20 +84,20 @@ def test_whitespace_is_bounded_and_a_cut_reply_says_so(tiny_server, oracle):
     assert (cut["message"]["content"][0], cut["finish_reason"]) == ("{", "length")
 
 
-def test_company_speculation_and_layout_change_nothing(tiny_server, tiny_package, grid_package):
-    rut = {"guided_regex": r"(a b c d (e|f|g) ){12}", "temperature": 0.01}  # where guesses are made, and some are wrong
-    expected = texts(tiny_server, **rut), texts(tiny_server, guided_json=PET)
+def test_batching_speculation_and_parallelism_change_nothing(tiny_server, tiny_package, grid_package):
+    repetitive = {"guided_regex": r"(a b c d (e|f|g) ){12}", "temperature": 0.01}  # yields drafts, some rejected
+    expected = texts(tiny_server, **repetitive), texts(tiny_server, guided_json=PET)
     with serving(tiny_package, "--speculate", "ngram", "--max-num-seqs", 2) as server, ThreadPoolExecutor(1) as other:
-        company = other.submit(server.complete, "Hi", max_tokens=300, ignore_eos=True)
-        assert (texts(server, **rut), texts(server, guided_json=PET)) == expected
-        assert company.result()["usage"]["completion_tokens"] == 300
+        unconstrained = other.submit(server.complete, "Hi", max_tokens=300, ignore_eos=True)
+        assert (texts(server, **repetitive), texts(server, guided_json=PET)) == expected
+        assert unconstrained.result()["usage"]["completion_tokens"] == 300
         assert (
             0
             < server.metric("spec_decode_num_accepted_tokens_total")
             < server.metric("spec_decode_num_draft_tokens_total")
         )
     with serving(grid_package, "--speculate", "ngram") as server:
-        assert all(re.fullmatch(rut["guided_regex"], text) for text in texts(server, **rut))
+        assert all(re.fullmatch(repetitive["guided_regex"], text) for text in texts(server, **repetitive))
         assert all(Pet.model_validate_json(text) for text in texts(server, guided_json=PET))
 
 
@@ -123,7 +123,7 @@ def test_what_cannot_be_enforced_is_refused(tiny_server, request_, message):
     assert message in refusal(tiny_server.http.post(CHAT, json={"messages": HI, **request_}))["message"]
 
 
-def test_a_hard_grammar_delays_nobody_and_stops_with_its_client(tiny_server):
+def test_a_slow_grammar_delays_no_other_request_and_is_killed_on_disconnect(tiny_server):
     hard = "root ::= r0\n" + "".join(f"r{i} ::= r{i + 1} r{i + 1} | 'a'\n".replace("'", '"') for i in range(7000))
     body, process = (
         json.dumps({"messages": HI, "guided_grammar": hard + 'r7000 ::= "b"'}),
@@ -131,17 +131,17 @@ def test_a_hard_grammar_delays_nobody_and_stops_with_its_client(tiny_server):
     )
     with connect(tiny_server) as client:
         client.sendall(f"POST {CHAT} HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
-        (trial,) = wait_until(
+        (validator,) = wait_until(
             lambda: [child for child in process.children() if "ltserve.serving.generation.grammars" in child.cmdline()]
         )
-        trial.suspend()  # so that it is as hard as any can be
+        validator.suspend()  # simulates a grammar that never finishes compiling
         assert post(tiny_server, CHAT, messages=HI, guided_choice=["yes"])["choices"][0]["message"]["content"] == "yes"
-        assert trial.is_running()
-    wait_until(lambda: not trial.is_running(), 3)
+        assert validator.is_running()
+    wait_until(lambda: not validator.is_running(), 3)
 
 
 def test_parallel_calls_stream_as_they_are_answered(tiny_server, oracle):
-    again = {str(oracle.encode("\n")[0]): 100}  # in place of the end
+    again = {str(oracle.encode("\n")[0]): 100}  # favours another call over ending the turn
     request = {"model": tiny_server.model, "messages": HI, "tools": [TIME], "tool_choice": "required", "seed": 0}
     request |= {"logit_bias": again, "max_tokens": 90}
     whole = tiny_server.openai.chat.completions.create(**request).choices[0]
@@ -158,7 +158,7 @@ def test_parallel_calls_stream_as_they_are_answered(tiny_server, oracle):
     assert len({piece.id for piece in pieces if piece.id}) == len(whole.message.tool_calls) >= 2
 
 
-def test_a_call_and_its_result_go_round(tiny_server):
+def test_a_tool_call_and_its_result_round_trip(tiny_server):
     client, request = tiny_server.openai.chat.completions, {"model": tiny_server.model, "tools": [TIME], "seed": 0}
     with client.stream(
         **request, messages=HI, tool_choice={"type": "function", "function": {"name": "GetTime"}}

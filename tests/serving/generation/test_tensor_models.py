@@ -59,7 +59,7 @@ class Stock(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """The package, whose source is gone, and its module."""
+    """The compiled package, whose source file has been deleted, and the eager module."""
     program = tmp_path_factory.mktemp("tensor") / "model.py"
     program.write_text(PROGRAM)
     module = runpy.run_path(program)["build"]().module.eval()
@@ -131,7 +131,7 @@ def eager(module, arrays):
 
 
 @pytest.mark.parametrize("rows", [1, 5, 300])
-def test_answers_are_eager_pytorchs(client, built, rows):
+def test_outputs_match_eager_pytorch(client, built, rows):
     label, scores = client.infer("team/net", inputs(rows), ["label", "scores"])
     expected = eager(built[1], inputs(rows))
     np.testing.assert_allclose(scores, expected["scores"], atol=1e-5)
@@ -244,7 +244,7 @@ def test_what_json_cannot_hold_is_not_sent_as_null(server):
         assert np.isinf(*binary.infer("stock", arrays, ["output1"])).all()
 
 
-def test_requests_share_batches_and_one_that_ends_workers_fails_alone(server, built):
+def test_requests_share_batches_and_one_that_crashes_workers_fails_alone(server, built):
     def ask(seed):
         arrays = inputs(1 + seed % 3, seed)
         with Client(server, "grpc") as client:
@@ -257,7 +257,7 @@ def test_requests_share_batches_and_one_that_ends_workers_fails_alone(server, bu
             )
 
     def together(seeds):
-        """The first is with the worker, and the rest wait for its next batch."""
+        """Return the number of batches run, when the first request is at the worker and the rest queue behind it."""
         worker, batches = server.workers()[0], server.metric("batch_size_count")
         worker.suspend()
         with ThreadPoolExecutor(len(seeds)) as pool:
