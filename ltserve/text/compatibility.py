@@ -1,6 +1,6 @@
-"""Whether an adapter that another tool wrote was made for this base model.
+"""Checks that an adapter written by another tool was made for this base model.
 
-Only our own adapters record their base's digest. Others show their base by its name, and by the tokenizer beside them.
+Only ltserve's adapters record their base's digest. For others, the evidence is the base's name and the saved tokenizer.
 """
 
 import re
@@ -33,19 +33,16 @@ def check_adapter(adapter: AdapterFiles, base_name: str, base_files: Mapping[str
 
 
 def name_different_models(first: str, second: str) -> bool:
-    """Each is a hub id or a path. A name that could be any model's, such as `./checkpoint`, differs from none."""
+    """Whether two hub ids or paths clearly name different models. A generic one, like `./checkpoint`, never does."""
     one, other = _ModelName.parse(first), _ModelName.parse(second)
     on_hub, sized = one.on_hub and other.on_hub, bool(one.sizes and other.sizes)
     if one.family != other.family:
         return on_hub and sized
     if not sized and (one.sizes or other.sizes or not on_hub):  # one of them says too little
         return False
-    releases = one.releases and other.releases and one.releases != other.releases  # mirrors may leave it out
-    return bool(releases) or (one.generation, one.sizes, one.variants) != (
-        other.generation,
-        other.sizes,
-        other.variants,
-    )
+    if one.releases and other.releases and one.releases != other.releases:  # mirrors may leave the release out
+        return True
+    return (one.generation, one.sizes, one.variants) != (other.generation, other.sizes, other.variants)
 
 
 class _ModelName(NamedTuple):
@@ -74,7 +71,7 @@ class _ModelName(NamedTuple):
 
 
 def _tokenizer_difference(own: Mapping[str, bytes], base: Mapping[str, bytes]) -> str | None:
-    """Compares what the tokenizers do, since each version of transformers saves the same one differently."""
+    """Describes a difference in behaviour. The files may differ anyway, with the transformers that saved them."""
     if own.items() <= base.items():
         return None
     their_names, our_names = named_tokens(own), named_tokens(base)
@@ -91,5 +88,5 @@ def _tokenizer_difference(own: Mapping[str, bytes], base: Mapping[str, bytes]) -
         token = min(changed)[0]
         return f"it gives {token!r:.80} the id {vocabulary.get(token)}, and this model {our_vocabulary.get(token)}"
     if theirs.encode(_PROBE, add_special_tokens=False).ids != ours.encode(_PROBE, add_special_tokens=False).ids:
-        return "it splits the same text into other tokens"
+        return "it splits the same text into different tokens"
     return None

@@ -1,4 +1,4 @@
-"""Reading a JSONL training file. All of it is checked before any of it is used."""
+"""Reads a JSONL training file. The whole file is checked before any of it is used."""
 
 import hashlib
 import threading
@@ -12,21 +12,21 @@ import msgspec
 
 from ltserve.spec.errors import LtserveError, some
 from ltserve.spec.training import Method
-from ltserve.text.examples import Chat, LabelledSequence, Labeller, Pair, Preference, Question
+from ltserve.text.examples import Chat, LabelledSequence, Labeller, Pair, Preference, RawPrompt
 
 MAX_FILE_BYTES = 512 << 20
 MAX_LINE_CHARACTERS = 2 << 20
-SHOWN_FAULTS = 20
+SHOWN_ERRORS = 20
 
 Example = list[LabelledSequence]
-"""One line: a chat's sequences, or a preference's two, the preferred first."""
+"""The sequences of one line: those of a chat, or a preference's two, with the preferred one first."""
 
 _SHAPES: dict[type[Chat | Pair | Preference], set[str]] = {
     Preference: {"preferred_output", "non_preferred_output"},
     Chat: {"messages"},
     Pair: {"completion"},
 }
-_LACKS = {
+_DROP_REASONS = {
     "supervised": "no token left to train on",
     "dpo": "no difference left between the answers",
     "grpo": "no room for an answer within max_length",
@@ -42,41 +42,43 @@ class DataLine:
 
 @dataclass(frozen=True)
 class DataRules:
-    """What a file may hold."""
+    """The limits that a training file's examples must meet."""
 
     max_length: int
-    cut: bool = False  # longer examples are cut to `max_length`, and not refused
+    truncate: bool = False  # longer examples are cut to `max_length` instead of refused
     allow_empty_answers: bool = False
-    allow_unfinished_answers: bool = False  # most answers may lose their end marker to the cut
+    allow_unfinished_answers: bool = False  # truncation may remove the end marker from most answers
 
 
 @dataclass
 class Dataset:
-    method: Method | None  # as asked, or else as its first example has it
+    method: Method | None  # as requested, or else inferred from the first example
     max_length: int
     examples: list[Example] = field(default_factory=list)
     sha256: str = ""  # of the file without its BOM, blank lines and carriage returns
-    cut_lines: list[int] = field(default_factory=list)
-    cut_tokens: int = 0
+    truncated_lines: list[int] = field(default_factory=list)
+    truncated_tokens: int = 0
     answers: int = 0
-    unfinished_answers: int = 0  # those whose end marker was cut
+    unfinished_answers: int = 0  # those whose end marker was truncated
     dropped_lines: list[int] = field(default_factory=list)
     ignored_keys: set[str] = field(default_factory=set)
-    lines: list[dict[str, Any]] = field(default_factory=list)  # in GRPO, each example's, for the reward
+    lines: list[dict[str, Any]] = field(default_factory=list)  # GRPO passes each example's line to the reward
 
     def summary(self) -> str:
         sequences = [sequence for example in self.examples for sequence in example]
         tokens, labels = (sum(len(getattr(sequence, name)) for sequence in sequences) for name in ("tokens", "labels"))
+        count = len(self.examples)
         if self.method == "grpo":
-            return f"{len(self.examples)} prompts, {tokens} tokens"
-        return f"{len(self.examples)} examples, {tokens} tokens, {labels} of them trained on, {self.cut_tokens} cut"
+            return f"{count} prompts, {tokens} tokens"
+        return f"{count} examples, {tokens} tokens, {labels} of them trained on, {self.truncated_tokens} cut"
 
     def warnings(self) -> Iterator[str]:
-        if self.cut_lines:
-            yield f"{_lines(self.cut_lines)} cut to max_length, {self.max_length}, losing {self.cut_tokens} tokens"
+        if self.truncated_lines:
+            lines = _lines(self.truncated_lines)
+            yield f"{lines} cut to max_length, {self.max_length}, losing {self.truncated_tokens} tokens"
         if self.dropped_lines:
-            lack = _LACKS[self.method or "supervised"]
-            yield f"{_lines(self.dropped_lines)} dropped, with {lack}"
+            reason = _DROP_REASONS[self.method or "supervised"]
+            yield f"{_lines(self.dropped_lines)} dropped, with {reason}"
         if self.ignored_keys:
             yield f"these keys were ignored: {some([ascii(key) for key in self.ignored_keys])}"
 
@@ -86,10 +88,10 @@ class Dataset:
         begun = [answer for answer in answers if answer.start < self.max_length] or answers[:1]
         self.answers += len(begun)
         self.unfinished_answers += sum(answer.stop > self.max_length for answer in begun)
-        kept = [sequence.cut(self.max_length) for sequence in sequences]
+        kept = [sequence.truncate(self.max_length) for sequence in sequences]
         if lost := sum(len(whole.tokens) - len(part.tokens) for whole, part in zip(sequences, kept, strict=True)):
-            self.cut_lines.append(number)
-            self.cut_tokens += lost
+            self.truncated_lines.append(number)
+            self.truncated_tokens += lost
         kept = [sequence for sequence in kept if sequence.labels]
         if kept and (self.method != "dpo" or kept[0] != kept[-1]):
             self.examples.append(kept)
@@ -100,11 +102,11 @@ class Dataset:
 def read(
     path: Path, title: str, labeller: Labeller, method: Method | None, rules: DataRules, stop: threading.Event
 ) -> Dataset:
-    """`title` is what messages call the file."""
+    """Tokenizes and labels a file. `title` is what error messages call it."""
     dataset, max_length = Dataset(method, rules.max_length), rules.max_length
 
     def check_length(tokens: int) -> None:
-        if tokens > max_length and not rules.cut:
+        if tokens > max_length and not rules.truncate:
             raise LtserveError(
                 f"it needs {tokens} tokens, and the model's context is {max_length}; "
                 "shorten it, or set max_length to have such examples cut"
@@ -114,14 +116,14 @@ def read(
         needed: Method = "dpo" if isinstance(line.parsed, Preference) else "supervised"
         dataset.method = dataset.method or needed
         if needed != dataset.method:
-            raise LtserveError(f"it is an example for the method {needed}, and this job's is {dataset.method}")
-        if len(dataset.ignored_keys) < SHOWN_FAULTS:
+            raise LtserveError(f"it is an example for the method {needed}, but this job uses {dataset.method}")
+        if len(dataset.ignored_keys) < SHOWN_ERRORS:
             dataset.ignored_keys |= line.fields.keys() - set(line.parsed.__struct_fields__)
         sequences = labeller.label(line.parsed)
         if not rules.allow_empty_answers and labeller.has_empty_answer(line.parsed):
             raise LtserveError(
                 "an answer is empty, which would teach the model to say nothing; "
-                "remove it, or set allow_empty_answers (--allow-empty-answers) if it is meant"
+                "remove it, or set allow_empty_answers (--allow-empty-answers) if that is intended"
             )
         check_length(max((len(sequence.tokens) for sequence in sequences), default=0))
         dataset.add(line.number, sequences)
@@ -129,9 +131,8 @@ def read(
     def take_prompt(number: int, fields: dict[str, Any]) -> None:
         if len({"messages", "prompt"} & fields.keys()) != 1:
             raise LtserveError("it needs either `messages` or `prompt`")
-        prompt = labeller.ask(
-            msgspec.convert(fields, Chat) if "messages" in fields else msgspec.convert(fields, Question)
-        )
+        line = msgspec.convert(fields, Chat) if "messages" in fields else msgspec.convert(fields, RawPrompt)
+        prompt = labeller.encode_prompt(line)
         check_length(len(prompt.tokens) + 1)
         if len(prompt.tokens) < max_length:
             dataset.examples.append([prompt])
@@ -146,21 +147,21 @@ def read(
         raise LtserveError(
             f"max_length, {max_length}, cuts the end marker from {dataset.unfinished_answers} of the "
             f"{dataset.answers} answers in {title}, so the model would not learn to stop: "
-            f"{_lines(dataset.cut_lines)} cut; raise max_length, or leave it out"
+            f"{_lines(dataset.truncated_lines)} cut; raise max_length, or leave it out"
         )
     return dataset
 
 
 def scan(path: Path, title: str, take: Callable[[DataLine], None], stop: threading.Event | None = None) -> str:
-    """Hands each line to `take`, whose errors count as that line's faults, and gives the hash of the contents."""
+    """Passes each line to `take`, reports its errors by line number, and returns the SHA-256 of the contents."""
     return _scan(path, title, lambda number, fields: take(_parse(number, fields)), stop)
 
 
 def _scan(path: Path, title: str, take: Callable[[int, dict[str, Any]], None], stop: threading.Event | None) -> str:
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise LtserveError(f"{title} has {size} bytes; the limit is {MAX_FILE_BYTES}")
-    contents, faults, faulty = hashlib.sha256(), [], 0
-    # Bytes that are not UTF-8 come through as surrogates, and are then the fault of their own line.
+    contents, errors, bad_lines = hashlib.sha256(), [], 0
+    # Bytes that are not UTF-8 come through as surrogates, so that the error is reported for their own line.
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(file, 1):
             if stop and stop.is_set():
@@ -170,11 +171,11 @@ def _scan(path: Path, title: str, take: Callable[[int, dict[str, Any]], None], s
                     _decode(line, partial(take, number))
                     contents.update(line.encode() + b"\n")
                 except LtserveError as error:
-                    faulty += 1
-                    faults += [f"line {number}: {error}"] * (faulty <= SHOWN_FAULTS)
-    if faulty:
-        rest = [f"and {faulty - SHOWN_FAULTS} more"] * (faulty > SHOWN_FAULTS)
-        raise LtserveError("\n".join([f"{title} has faults on {faulty} of its lines:", *faults, *rest]))
+                    bad_lines += 1
+                    errors += [f"line {number}: {error}"] * (bad_lines <= SHOWN_ERRORS)
+    if bad_lines:
+        rest = [f"and {bad_lines - SHOWN_ERRORS} more"] * (bad_lines > SHOWN_ERRORS)
+        raise LtserveError("\n".join([f"{title} has errors on {bad_lines} of its lines:", *errors, *rest]))
     return contents.hexdigest()
 
 

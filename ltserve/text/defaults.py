@@ -1,4 +1,4 @@
-"""What a checkpoint's generation config asks for, where a request is silent."""
+"""The defaults that a checkpoint's generation config gives to settings that a request leaves out."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self

@@ -10,16 +10,16 @@ _LONGEST_PARTIAL_CHARACTER = 3  # bytes
 
 
 class Detokenizer:
-    """A character belongs to the token that brings its last byte. Bytes that form none become U+FFFD."""
+    """Emits each character with the token that completes it. Bytes that form no character become U+FFFD."""
 
     def __init__(self, tokenizer: Tokenizer, *, verbatim: bool = False) -> None:
-        """Unless it is `verbatim`, a text loses the space that its tokenizer would put before it."""
+        """Unless `verbatim`, this drops the leading space that some tokenizers put before a text."""
         self._tokenizer = tokenizer
         self._utf8 = _Utf8Decoder(errors="replace")
         self._drop_space = tokenizer.drops_first_space and not verbatim
 
     def resume_after(self, prompt: Sequence[int]) -> None:
-        """Take up the state that `prompt` leaves, without producing its text."""
+        """Continues from the end of `prompt`, without producing its text."""
         dropping = self._drop_space
         # Every token has a byte or more, so these few hold any unfinished character.
         self.extend(prompt[-_LONGEST_PARTIAL_CHARACTER:])

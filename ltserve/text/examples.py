@@ -1,4 +1,4 @@
-"""One line of a training file as token sequences with labels. A prompt gets the very tokens that serving gives it."""
+"""Turns one line of a training file into labelled token sequences. A prompt gets the same tokens as in serving."""
 
 from array import array
 from collections.abc import Sequence
@@ -21,11 +21,11 @@ class Turn(Message, frozen=True, forbid_unknown_fields=True):
 
 
 class Chat(Struct, frozen=True):
-    messages: Annotated[list[Turn], Meta(min_length=1, max_length=512)]  # each answer renders all before it
+    messages: Annotated[list[Turn], Meta(min_length=1, max_length=512)]  # rendering cost is quadratic in their number
     tools: list[dict[str, Any]] | None = None
-    parallel_tool_calls: bool | None = None  # it limits what a server may sample, and is no part of a prompt
+    parallel_tool_calls: bool | None = None  # it only limits sampling, and does not affect the prompt
     chat_template_kwargs: dict[str, Any] = {}
-    functions: None = None  # the old form of `tools`, which must not pass as a harmless extra
+    functions: None = None  # the old form of `tools`: refused, since ignoring it would change the prompt
 
 
 class Pair(Struct, frozen=True):
@@ -33,7 +33,7 @@ class Pair(Struct, frozen=True):
     completion: str
 
 
-class Question(Struct, frozen=True):
+class RawPrompt(Struct, frozen=True):
     prompt: str
 
 
@@ -48,12 +48,12 @@ class Preference(Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class LabelledSequence:
-    """It ends with a label, unless it has none."""
+    """Tokens and the positions that are trained on. The last token is labelled, unless none is."""
 
     tokens: "array[int]"
-    labels: "array[int]"  # positions
-    advantage: float = 0  # these two are a sample's, in GRPO
-    sampled: Sequence[float] = ()
+    labels: "array[int]"  # positions in `tokens`
+    advantage: float = 0  # for a GRPO sample
+    sampled: Sequence[float] = ()  # a GRPO sample's log-probabilities when it was generated
 
     @property
     def answers(self) -> list[range]:
@@ -61,7 +61,7 @@ class LabelledSequence:
         runs = (list(run) for _, run in groupby(enumerate(self.labels), lambda pair: pair[1] - pair[0]))
         return [range(run[0][1], run[-1][1] + 1) for run in runs]
 
-    def cut(self, length: int) -> "LabelledSequence":
+    def truncate(self, length: int) -> "LabelledSequence":
         if len(self.tokens) <= length:
             return self
         labels = array("i", (label for label in self.labels if label < length))
@@ -92,7 +92,7 @@ class Labeller:
 
     def has_empty_answer(self, line: Chat | Pair | Preference) -> bool:
         """Whether the line would teach the model to say nothing. A rejected answer may be empty."""
-        if isinstance(line, Pair):  # whose completion may spell its own end marker
+        if isinstance(line, Pair):  # its completion may spell its own end marker
             ends = (self._tokenizer.piece(token) for token in self._eos_ids)
             return line.completion.strip() == "" or not all(line.completion.replace(end, "").strip() for end in ends)
         answers: Sequence[Message] = (
@@ -102,10 +102,10 @@ class Labeller:
         )
         return any(not (answer.tool_calls or answer.for_template()["content"].strip()) for answer in answers)
 
-    def ask(self, line: Chat | Question) -> LabelledSequence:
-        """The prompt alone. A chat's last answer, if it has one, is there for the reward to compare with."""
+    def encode_prompt(self, line: Chat | RawPrompt) -> LabelledSequence:
+        """Tokenizes the prompt alone. A chat's final answer is left out: it is there for the reward to compare with."""
         ids = []
-        if isinstance(line, Question):
+        if isinstance(line, RawPrompt):
             ids = self._encode(line.prompt, add_special_tokens=True)
         elif history := line.messages[: -1 if line.messages[-1].role == "assistant" else None]:
             declarations(line.tools or [])
@@ -115,7 +115,7 @@ class Labeller:
         return LabelledSequence(array("i", ids), array("i"))
 
     def _chat(self, chat: Chat) -> list[LabelledSequence]:
-        """Each answer follows its own prompt. They are one sequence unless the template rewrites history."""
+        """Labels each answer after its own prompt. They form one sequence unless the template rewrites history."""
         if misplaced := [turn.role for turn in chat.messages if turn.weight is not None and turn.role != "assistant"]:
             raise LtserveError(f"`weight` belongs on assistant messages, not on a {misplaced[0]} message")
         if all(turn.role != "assistant" for turn in chat.messages):
@@ -139,12 +139,8 @@ class Labeller:
         written = whole[len(prompt) :]
         for field, other in ("content", "?"), ("reasoning_content", None), ("tool_calls", None):
             value = getattr(answer, field)
-            plainly_there = field == "content" and isinstance(value, str) and value.strip() in written
-            if (
-                value
-                and not plainly_there
-                and self._render(chat, [*history, replace(answer, **{field: other})]) == whole
-            ):
+            verbatim = field == "content" and isinstance(value, str) and value.strip() in written
+            if value and not verbatim and self._render(chat, [*history, replace(answer, **{field: other})]) == whole:
                 raise LtserveError(f"the chat template leaves out an answer's `{field}`; use one that writes it")
         return self._continuation(prompt, written, raw=False)
 
@@ -156,15 +152,15 @@ class Labeller:
         )
 
     def _continuation(self, prompt: str, text: str, *, raw: bool) -> LabelledSequence:
-        """`text` up to its end marker, which is added if it has none. A `raw` prompt has had no template."""
+        """Labels `text` up to its end marker, which is added if missing. A `raw` prompt has had no chat template."""
         if not (ids := self._encode(prompt, add_special_tokens=raw)):
             raise LtserveError("the prompt is empty; it needs at least one token")
         bare = self._encode(prompt, add_special_tokens=False) if raw else ids
         joint = self._encode(prompt + text, add_special_tokens=False)
         answer = joint[len(bare) :]
-        if joint[: len(bare)] != bare:  # a token spans the seam, which cannot happen when serving
+        if joint[: len(bare)] != bare:  # a token spans the end of the prompt, which cannot happen when serving
             answer = self._encode(text, add_special_tokens=False)
-            if self._spelling(bare + answer) != self._spelling(joint):
+            if self._bytes(bare + answer) != self._bytes(joint):
                 raise LtserveError("the prompt ends in the middle of a token; move its last characters to the answer")
         if ends := [i for i, token in enumerate(answer) if token in self._eos_ids]:
             if raw and ends[0] < len(answer) - 1:
@@ -174,5 +170,5 @@ class Labeller:
             answer.append(self._eos)
         return LabelledSequence(array("i", ids + answer), array("i", range(len(ids), len(ids) + len(answer))))
 
-    def _spelling(self, ids: list[int]) -> bytes:
+    def _bytes(self, ids: list[int]) -> bytes:
         return b"".join(map(self._tokenizer.token_bytes, ids))

@@ -85,12 +85,12 @@ def calls_as_text(tool_format: ToolFormat) -> str:
 
 
 def tools_as_text(*, has_system: bool) -> str:
-    """A prelude that turns the tools, the calls and their results into plain messages, in Hermes' convention."""
+    """A prelude that turns the tools, the calls and their results into plain messages, in the Hermes format."""
     return calls_as_text(HERMES) + _RESULTS_AS_TEXT + _TOOLS_AS_TEXT.replace("HAS_SYSTEM", json.dumps(has_system))
 
 
 def only_if(condition: str, prelude: str) -> str:
-    """Ends with a newline, which Jinja drops, so the template that follows renders as it would alone."""
+    """Makes `prelude` conditional. Jinja drops the final newline, so the template that follows renders unchanged."""
     return f"{{%- if {condition} %}}\n{prelude}{{%- endif %}}\n"
 
 

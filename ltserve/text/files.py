@@ -18,7 +18,7 @@ def read_text(files: Mapping[str, bytes], name: str) -> str:
 
 
 def read_json(files: Mapping[str, bytes], name: str, shape: type[T]) -> T:
-    """An absent file reads as `{}`."""
+    """Decodes a JSON file as `shape`. An absent file reads as `{}`."""
     try:
         return msgspec.json.decode(read_text(files, name) if name in files else "{}", type=shape)
     except msgspec.DecodeError as error:

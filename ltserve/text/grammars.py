@@ -1,4 +1,4 @@
-"""What a reply must look like, in llguidance's dialect of Lark."""
+"""Builds the grammar that constrains a reply, in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -19,7 +19,7 @@ Kind = Literal["json", "regex", "choice", "grammar"]
 class OutputFormat(Struct, frozen=True):
     kind: Kind
     text: str
-    param: str  # that asked for it
+    param: str  # the request parameter that asked for it
 
 
 class CallConstraint(Struct, frozen=True):
@@ -29,7 +29,7 @@ class CallConstraint(Struct, frozen=True):
 
 
 class GrammarSource(Struct, frozen=True):
-    """`lark` may name the format as `@answer`. Without it, the format is the whole reply."""
+    """`lark` may refer to the output format as `@answer`. If `lark` is None, the format covers the whole reply."""
 
     format: OutputFormat | None
     lark: str | None
@@ -42,7 +42,7 @@ class GrammarSource(Struct, frozen=True):
 def source(
     format: OutputFormat | None, calls: CallConstraint | None, reply_format: ReplyFormat, special: Mapping[str, int]
 ) -> GrammarSource:
-    """`special` has the marks that a grammar can name only by their token ids."""
+    """Builds a reply's grammar. `special` has the markers that are control tokens, which it can name only by id."""
     if not calls and not (reply_format.thinking or reply_format.may_think):
         return GrammarSource(format, None)
 
@@ -54,7 +54,7 @@ def source(
     rules, answers = ["TEXT: /(?s:.*)/"], ["TEXT"] if free else [] if calls and calls.forced else ["@answer"]
 
     def marked(name: str, mark: str, *, leading: bool) -> str:
-        """A lazy rule wins as soon as it matches, so that no answer runs on through a mark that `Reader` will see."""
+        """Adds a rule that ends at `mark`. It is lazy, so no text runs on past a marker that `ReplyParser` will see."""
         before = "TEXT" if not leading else r"/\s*/" if free and mark not in special else ""
         rules.append(f"{name}{'[lazy]' * (mark not in special)}: {before} {literal(mark)}")
         return name

@@ -37,7 +37,7 @@ class Tool(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def declarations(tools: list[dict[str, Any]]) -> list[FunctionDeclaration]:
-    """A template gets the tools themselves, since the order of their keys is part of the prompt."""
+    """Validates `tools`. A template still gets the original dicts, since their key order is part of the prompt."""
     try:
         found = [tool.function for tool in msgspec.convert(tools, list[Tool])]
     except msgspec.ValidationError as error:
@@ -54,7 +54,7 @@ class Message(Struct, frozen=True, forbid_unknown_fields=True):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    # Clients send replies back whole, with these in them.
+    # Clients send whole replies back as history, with these fields in them.
     annotations: list[Any] | None = None
     audio: None = None
     function_call: None = None
@@ -62,7 +62,7 @@ class Message(Struct, frozen=True, forbid_unknown_fields=True):
     refusal: None = None
 
     def for_template(self) -> dict[str, Any]:
-        """Templates test whether a key is there, so a field without a value is left out."""
+        """The message as a dict. Templates test whether a key is present, so fields without a value are left out."""
         fields = {
             "role": self.role,
             "content": self._text(),

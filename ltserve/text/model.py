@@ -1,4 +1,4 @@
-"""A model's text side as one object, the same for serving and for training."""
+"""A model's tokenizer, chat templates and generation defaults, shared by serving and training."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -19,8 +19,8 @@ _KEPT_TEMPLATES = 64
 
 
 class TemplateChoice(Struct, frozen=True):
-    source: str | None = None  # in place of the model's own
-    date: datetime | None = None  # what it sees as today
+    source: str | None = None  # replaces the model's own template
+    date: datetime | None = None  # what the template sees as today
 
     @classmethod
     def read(cls, path: Path | None, date: str | None) -> "TemplateChoice":
@@ -41,7 +41,7 @@ class TextModel:
         self.tokenizer = Tokenizer(files)
         self.defaults = GenerationDefaults.load(files, self.tokenizer, vocab_size)
         self._compile = lru_cache(_KEPT_TEMPLATES)(partial(ChatTemplate, tokenizer=self.tokenizer))
-        self.template()  # a mistake in it shows now
+        self.template()  # so that an error in it is reported at startup
 
     def template(self, own: Mapping[str, str] = {}, today: datetime | None = None) -> ChatTemplate | None:
         """An adapter's `own` template if it has one, or else the base model's."""
@@ -50,5 +50,5 @@ class TextModel:
         return self._compile(found[TEMPLATE], now=self._date or today, for_tools=found.get(TOOL_TEMPLATE))
 
     def labeller(self, today: datetime, context: int, own: Mapping[str, str] = {}) -> Labeller:
-        """A job has one date from start to end, or resuming it tomorrow would change its prompts."""
+        """`today` is fixed for a whole job, or resuming it tomorrow would change its prompts."""
         return Labeller(self.tokenizer, self.template(own, today), self.defaults.eos_ids, context)

@@ -21,7 +21,7 @@ class PieceDecoder:
     """Built from the `decoder` of a tokenizer.json: byte-level BPE, or SentencePiece's word marks and byte fallback."""
 
     def __init__(self, decoder: dict[str, Any] | None) -> None:
-        self.drops_first_space = False  # the one that the encoder puts before a text
+        self.drops_first_space = False  # the space that the encoder puts before a text
         self._byte_level = False
         self._byte_fallback = False
         self._replacements: list[tuple[str, str]] = []
@@ -52,7 +52,7 @@ class PieceDecoder:
                 )
 
     def decode(self, piece: str, *, added: bool) -> bytes:
-        """An `added` token is matched against the text as it stands, so its characters never stand for bytes."""
+        """An `added` token is matched against the raw text, so its characters are never byte-level codes."""
         for old, new in self._replacements:
             piece = piece.replace(old, new)
         if self._byte_fallback and (match := _FALLBACK_BYTE.fullmatch(piece)):

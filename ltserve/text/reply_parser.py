@@ -1,4 +1,4 @@
-"""Splitting a reply into reasoning, text and tool calls as it arrives. The result does not depend on its pieces."""
+"""Splits a streamed reply into reasoning, text and tool calls. The result does not depend on how it is chunked."""
 
 import secrets
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from ltserve.text.tools import AFTER_THOUGHT, END_THINK, HERMES, THINK, ToolForm
 
 class CallDelta(Struct):
     index: int
-    id: str | None  # this and the name come once, at the call's start
+    id: str | None  # this and `name` are set only in a call's first delta
     name: str | None
     arguments: str
 
@@ -22,27 +22,27 @@ class ParsedReply(Struct):
 
 
 class ReplyFormat(Struct, frozen=True):
-    """What a reply may hold beside its text."""
+    """What a reply may contain besides plain text."""
 
     may_think: bool = False
-    thinking: bool = False  # its prompt has begun the reasoning
+    thinking: bool = False  # the prompt has already opened the reasoning
     tool_format: ToolFormat | None = None
-    formatted: bool = False  # a grammar has every byte of the text, so none may be added or dropped
+    formatted: bool = False  # a grammar fixes every byte of the text, so none may be added or dropped
 
     @property
     def leading(self) -> bool:
-        """Calls come first, or not at all."""
+        """Whether tool calls are recognized only at the start of the answer."""
         return bool(self.tool_format and (self.tool_format.leading or self.formatted))
 
 
 class ReplyParser:
-    """It trusts a call to be well formed, as a grammar holds the model to that from the marker on.
+    """A state machine. It trusts a call to be well formed, since a grammar enforces that from the marker on.
 
-    Space around the reasoning and before a call belongs to neither part.
+    White space around the reasoning and before a call is dropped.
     """
 
     def __init__(self, reply_format: ReplyFormat, stand_ins: Mapping[str, str] = {}) -> None:
-        """A mark that is a control token comes as its stand-in, since its spelling is only text."""
+        """A marker that is a control token arrives as its entry in `stand_ins`; its spelling is then plain text."""
         self.calls = 0
         self._reply_format, self._held, self._parts = reply_format, "", ParsedReply()
         tool_format = reply_format.tool_format or HERMES
@@ -59,12 +59,12 @@ class ReplyParser:
 
     @property
     def calling(self) -> bool:
-        """In the middle of a call."""
+        """Whether the parser is in the middle of a tool call."""
         return self._state in (self._name, self._arguments) or (self._state == self._between and not self.calls)
 
     def add(self, text: str) -> ParsedReply:
         self._held, self._parts = self._held + text, ParsedReply()
-        while self._state():  # each returns whether it has passed on to another
+        while self._state():  # each state returns whether it has moved to another
             pass
         return self._parts
 
@@ -144,14 +144,13 @@ class ReplyParser:
         return character == "}" and not self._depth
 
     def _until(self, marker: str) -> tuple[str, bool]:
-        """Takes what is surely before `marker` and the space that leads to it. Says whether that is now next."""
+        """Consumes the text that is surely before `marker` and its leading space. Also returns whether it was found."""
         held = self._held
         if (at := held.find(marker)) >= 0:
             self._held = held[at:]
             return held[:at].rstrip(), True
-        doubt = next(
-            (i for i in range(max(0, len(held) - len(marker)), len(held)) if marker.startswith(held[i:])), None
-        )
-        sure = held[:doubt].rstrip()
-        self._held = held[len(sure) :]
-        return sure, False
+        starts = range(max(0, len(held) - len(marker)), len(held))
+        partial = next((i for i in starts if marker.startswith(held[i:])), None)
+        safe = held[:partial].rstrip()
+        self._held = held[len(safe) :]
+        return safe, False

@@ -1,4 +1,4 @@
-"""A JSON schema as a grammar should read it."""
+"""Prepares a JSON schema for constrained decoding."""
 
 import json
 import re
@@ -10,8 +10,8 @@ from ltserve.spec.errors import InvalidRequest
 
 Schema = dict[str, Any]
 
-# A space may follow a comma or a colon, and stand nowhere else, so a model cannot fill its reply with whitespace.
-# The other two would let through what a schema forbids.
+# A space may follow only a comma or a colon, so a model cannot fill its reply with whitespace.
+# `lenient` and `coerce_one_of` would let through what a schema forbids.
 _OPTIONS = {
     "whitespace_flexible": False,
     "item_separator": ", ?",
@@ -20,19 +20,19 @@ _OPTIONS = {
     "coerce_one_of": False,
 }
 _OTHER_KEYS = {"patternProperties", "unevaluatedProperties", "propertyNames", "minProperties", "const", "enum"}
-_MOST_STEPS = 100_000  # over all of a schema's objects; the rest are left open
+_MAX_STEPS = 100_000  # over all of a schema's objects; the rest are left open
 
 
 def schema_text(schema: Schema, param: str) -> str:
     try:
-        closed = _Closer(schema).closed(schema) if _refers_plainly(schema) else schema
+        closed = _ObjectCloser(schema).closed(schema) if _has_simple_refs(schema) else schema
         return json.dumps(closed | {"x-guidance": _OPTIONS}, ensure_ascii=False)
     except RecursionError:
         raise InvalidRequest("The schema is nested too deeply", param=param) from None
 
 
-def _refers_plainly(schema: Schema) -> bool:
-    """Only to its definitions, and in no circle, beside which llguidance takes no other keyword."""
+def _has_simple_refs(schema: Schema) -> bool:
+    """Whether each `$ref` points to a definition, with no cycle: llguidance allows no keyword beside a cyclic one."""
 
     def references(value: Any) -> set[str]:
         return set(re.findall(r'"\$ref": "([^"]*)"', json.dumps(value)))
@@ -46,9 +46,8 @@ def _refers_plainly(schema: Schema) -> bool:
     return references(schema) <= graph.keys()
 
 
-class _Closer:
-    """A schema allows any key unless it says not to. But a model that may invent keys fills its reply with them, so an
-    object that lists some gets no others.
+class _ObjectCloser:
+    """Sets `additionalProperties` to false on objects that list their keys, or a model would invent keys without end.
 
     That only ever narrows a schema, since nothing under a `oneOf` or behind a `$ref` is changed.
     """
@@ -67,15 +66,13 @@ class _Closer:
         if not all(map(_lists_its_keys, parts)) or not any(part.get("properties") for part in parts):
             return schema
         names = [name for key in ("properties", "required") for part in parts for name in part.get(key, ())]
-        return schema | {
-            "properties": dict.fromkeys(names, True) | schema.get("properties", {}),
-            "additionalProperties": False,
-        }
+        properties = dict.fromkeys(names, True) | schema.get("properties", {})
+        return schema | {"properties": properties, "additionalProperties": False}
 
     def _parts(self, schema: Any, seen: set[int]) -> Iterator[Any]:
-        """All that speak of the same value. One that cannot be followed is None."""
+        """Yields every subschema that applies to the same value, and None for one that cannot be followed."""
         self._steps += 1
-        if not isinstance(schema, dict) or self._steps > _MOST_STEPS:
+        if not isinstance(schema, dict) or self._steps > _MAX_STEPS:
             yield None
         elif id(schema) not in seen:
             seen.add(id(schema))

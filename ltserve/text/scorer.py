@@ -17,13 +17,13 @@ Json = dict[str, Any]
 MAX_SCORE = 1e100  # so that sums stay finite too
 
 
-class _Overdue(BaseException):
+class _Timeout(BaseException):
     """Not an `Exception`, which the user's code might catch."""
 
 
 class Scorer:
     def __init__(self, source: str, timeout: float, role: str = "scorer") -> None:
-        """A reward that is not named may be `reward` too."""
+        """Loads FILE.py[:FUNCTION]. The default function is `score`, or for a reward, `reward` if the file has one."""
         file, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
         path, self._timeout, self._role = Path(file), timeout, role
         spec = importlib.util.spec_from_file_location("lt_scorer", path)
@@ -48,16 +48,16 @@ class Scorer:
 
     @contextmanager
     def _guarded(self, what: str) -> Iterator[None]:
-        """The user's code may not choose the exit code, print into the JSON or run for ever."""
+        """Keeps the user's code from setting the exit code, printing into the JSON output or running for ever."""
 
         def expire(*_: object) -> NoReturn:
-            raise _Overdue
+            raise _Timeout
 
         handler, timer = signal.signal(signal.SIGALRM, expire), signal.setitimer(signal.ITIMER_REAL, self._timeout)
         try:
             with redirect_stdout(sys.stderr):
                 yield
-        except _Overdue:
+        except _Timeout:
             remedy = "; raise --timeout" if self._role == "scorer" else ""
             raise LtserveError(f"{what} did not end within {self._timeout:g} s{remedy}") from None
         except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""What a sentence-transformers checkpoint does around its encoder. Each setting is used, or refused by name."""
+"""A sentence-transformers checkpoint's tokenizer and pooling settings. Each one is applied, or refused by name."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from tokenizers import normalizers
 
 from ltserve.spec.errors import LtserveError
 from ltserve.text.files import read_json
-from ltserve.text.tokenizer import check_fits, enough_for, load_backend
+from ltserve.text.tokenizer import check_fits, load_backend, truncate_roughly
 
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Length = Annotated[int, Meta(gt=0)]
@@ -30,7 +30,7 @@ class _Encoder(Struct, forbid_unknown_fields=True):
     transformer_task: Literal["feature-extraction"] = "feature-extraction"
     module_output_name: Literal["token_embeddings"] = "token_embeddings"
     modality_config: dict[str, Any] | None = None
-    unpad_inputs: bool | None = None  # only its speed
+    unpad_inputs: bool | None = None  # affects only speed
 
 
 class _Pooling(Struct, forbid_unknown_fields=True):
@@ -82,14 +82,14 @@ class SentenceSettings(Struct, frozen=True):
     @classmethod
     def load(cls, files: Mapping[str, bytes]) -> Self:
         if missing := {"modules.json", _POOLING, "tokenizer.json"} - files.keys():
-            raise LtserveError(f"an encoder must be a sentence-transformers checkpoint, and this has no {min(missing)}")
+            raise LtserveError(f"an encoder must be a sentence-transformers checkpoint, but {min(missing)} is missing")
         modules = read_json(files, "modules.json", list[_Module])
         found = [(module.type.rpartition(".")[2], module.path) for module in modules]
         own = all(module.type.startswith("sentence_transformers.") for module in modules)
         if not own or found not in (_MODULES, _MODULES[:2]):
             raise LtserveError(
                 f"modules.json lists {', '.join(module.type for module in modules):.500}; "
-                "supported are sentence-transformers' Transformer, then Pooling, then perhaps Normalize"
+                "only sentence-transformers' Transformer, then Pooling, then optionally Normalize are supported"
             )
         encoder, pooling = read_json(files, _ENCODER, _Encoder), read_json(files, _POOLING, _Pooling)
         if encoder.modality_config not in (None, _TEXT_ONLY):
@@ -106,7 +106,7 @@ class SentenceSettings(Struct, frozen=True):
 
 
 class SentenceTokenizer:
-    """Safe to share between threads."""
+    """An embedding model's tokenizer. It is safe to share between threads."""
 
     def __init__(self, files: Mapping[str, bytes], vocab_size: int) -> None:
         self.settings, self._backend = SentenceSettings.load(files), load_backend(files)
@@ -116,14 +116,14 @@ class SentenceTokenizer:
             self._backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         self.added: int = self._backend.num_special_tokens_to_add(False)
 
-    def encode(self, text: str, most: int | None = None, *, add_special_tokens: bool = True) -> list[int]:
-        """With `most`, the text is cut so that this many hold it and its special tokens."""
+    def encode(self, text: str, limit: int | None = None, *, add_special_tokens: bool = True) -> list[int]:
+        """Tokenizes the default prompt and `text`, truncated to `limit` tokens including the special ones."""
         text, side = self.settings.prompt + text, self.settings.truncation_side
-        if most is not None:
-            text = enough_for(self._backend, text, most, from_end=side == "left")
+        if limit is not None:
+            text = truncate_roughly(self._backend, text, limit, from_end=side == "left")
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
-        if most is not None:
-            encoding.truncate(most - self.added, direction=side)
+        if limit is not None:
+            encoding.truncate(limit - self.added, direction=side)
         ids: list[int] = self._backend.post_process(encoding, None, add_special_tokens).ids
         return ids
 

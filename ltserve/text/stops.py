@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopScanner:
-    """Passes text on, less any tail that may yet become a stop string.
+    """Passes text on, holding back any tail that may yet become a stop string.
 
     The match that ends first wins, and the longest of those, so the result does not depend on where the pieces split.
     """

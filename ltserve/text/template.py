@@ -30,14 +30,14 @@ _RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template", "con
 
 
 class ToolSupport(Struct, frozen=True):
-    tool_format: calls.ToolFormat | None  # None if it writes calls in a way that we cannot read
+    tool_format: calls.ToolFormat | None  # None if the template writes calls in an unsupported format
     lists_tools: bool
     writes_calls: bool
     has_system: bool = True
 
 
 class ChatTemplate:
-    """`source` is the whole template as one text, with our fallback for tools if it needs that. Adapters store it."""
+    """A compiled chat template. `source` is its whole text, with any fallback for tools, as adapters store it."""
 
     def __init__(
         self, source: str, tokenizer: Tokenizer, *, now: datetime | None = None, for_tools: str | None = None
@@ -66,7 +66,7 @@ class ChatTemplate:
         variables: Mapping[str, Any] = {},
         tools: list[Any] | None = None,
     ) -> str:
-        """Text for `Tokenizer.encode`, in which only the template's own control tokens are live."""
+        """Renders text for `Tokenizer.encode`. Only the template can write control tokens; the inputs are quoted."""
         if taken := variables.keys() & (_RESERVED | self._tokenizer.named_tokens.keys()):
             raise InvalidRequest(f"`chat_template_kwargs` cannot set `{min(taken)}`", param="chat_template_kwargs")
         turns = [message.for_template() for message in messages]
@@ -79,12 +79,9 @@ class ChatTemplate:
         return self._run(self._template, context | {"add_generation_prompt": add_generation_prompt})
 
     def _probe_tools(self, source: str) -> ToolSupport:
-        """Renders one call, to see what the template does with it."""
-        template, name, question = (
-            _compile(self._environment, source),
-            "probe_function",
-            {"role": "user", "content": "Hi"},
-        )
+        """Renders a sample tool call, to find out what the template does with it."""
+        template = _compile(self._environment, source)
+        name, question = "probe_function", {"role": "user", "content": "Hi"}
         function = {"name": name, "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
         call = {"id": "abcdefghi", "type": "function", "function": {"name": name, "arguments": {"probe_key": 1}}}
 
@@ -98,12 +95,11 @@ class ChatTemplate:
         asked = rendered(question)
         listed, written = name in asked, called.count(name) > asked.count(name) or "probe_key" in called
         if listed and written:
-            return ToolSupport(calls.writer_of(called, name, '{"probe_key": 1}'), listed, written)
+            return ToolSupport(calls.detect_format(called, name, '{"probe_key": 1}'), listed, written)
         if listed and (named := next((each for each in calls.CONVENTIONS if each.marker in source), None)):
             return ToolSupport(named, listed, written)
-        return ToolSupport(
-            calls.HERMES, False, written, "Be brief" in rendered({"role": "system", "content": "Be brief"}, question)
-        )
+        has_system = "Be brief" in rendered({"role": "system", "content": "Be brief"}, question)
+        return ToolSupport(calls.HERMES, False, written, has_system)
 
     def _run(self, template: jinja2.Template, context: dict[str, Any]) -> str:
         try:
@@ -127,7 +123,7 @@ class ChatTemplate:
 
 
 def check_templates(templates: Mapping[str, str]) -> None:
-    """Raises if any of them does not parse."""
+    """Raises if any template has a syntax error."""
     for source in templates.values():
         _check_parses(source)
 
@@ -187,7 +183,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes for HTML, which models were not trained on."""
+    """Replaces Jinja's filter, which sorts keys and escapes for HTML; models were not trained on that."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

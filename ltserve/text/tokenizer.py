@@ -17,14 +17,13 @@ from ltserve.text.files import read_json, read_text
 from ltserve.text.pieces import PieceDecoder
 
 _IMAGE_TOKEN = "<image_soft_token>"
-"""Gemma 3's tokenizer ends with it, and its text models have no row for it. So it is plain text."""
-
+"""Gemma 3's tokenizer ends with this token, but its text models have no embedding for it, so it is plain text."""
 
 MAX_TEXT_TOKENS = 1 << 19
-"""The most that is tokenized of a text that need not fit the context, unless the context itself is longer."""
+"""The token limit for a text that need not fit the context, unless the context itself is longer."""
 
 _PIECE_CHARACTERS = 8192
-_SEAM_TOKENS = 128  # more than cutting a text in the middle of a word, or of a control token's spelling, can add
+_SPLIT_TOKENS = 128  # more tokens than splitting a text inside a word or a control token's spelling can add
 
 
 class TooManyTokens(LtserveError):
@@ -49,7 +48,7 @@ class _TokenizerConfig(Struct):
 
 
 class Tokenizer:
-    """Safe to share between threads. A control token is one that the checkpoint marks or names as special."""
+    """A thread-safe tokenizer. A control token is one that the checkpoint marks or names as special."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self._backend = load_backend(files)
@@ -68,11 +67,11 @@ class Tokenizer:
         }
         self.control_ids = frozenset(control)
 
-        # Control tokens are cut out of a text before it is normalized. So a wedge driven into a spelling hides it,
-        # and a normalizer that pulls the wedge out again leaves ordinary text, tokenized along with its neighbours.
-        # The wedge is made of digits because they pass unchanged through a template's `tojson`, `trim` and `upper`.
-        self._wedge = f"{secrets.randbelow(10**24):024}"
-        steps = [normalizers.Replace(self._wedge, ""), self._backend.normalizer]
+        # Control tokens are matched before a text is normalized. So a random sentinel inside a spelling hides it, and
+        # a normalizer that removes the sentinel leaves ordinary text, tokenized along with its neighbours.
+        # The sentinel is made of digits because they pass unchanged through a template's `tojson`, `trim` and `upper`.
+        self._sentinel = f"{secrets.randbelow(10**24):024}"
+        steps = [normalizers.Replace(self._sentinel, ""), self._backend.normalizer]
         self._backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         self._control_by_spelling = {token.content: token_id for token_id, token in control.items()}
         self._control_spelling = _any_of(self._control_by_spelling)
@@ -82,11 +81,11 @@ class Tokenizer:
         )
 
     def encode(self, text: str, *, add_special_tokens: bool, most: int | None = None) -> list[int]:
-        """A control token's spelling becomes that token, unless it was quoted.
+        """Tokenizes `text`. A control token's spelling becomes that token, unless it went through `quote`.
 
-        Raises `TooManyTokens` early if the text is sure to have over `most`. A result may still have more.
+        Raises `TooManyTokens` early if the text is sure to have over `most` tokens. A result may still have more.
         """
-        if most is not None and len(enough_for(self._backend, text, most)) < len(text):
+        if most is not None and len(truncate_roughly(self._backend, text, most)) < len(text):
             raise TooManyTokens(f"it has over {most} tokens")
         # Unlike `encode`, the batch call releases the GIL and computes no offsets.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
@@ -108,10 +107,10 @@ class Tokenizer:
                 f"This model's tokenizer cannot write its control token {found[0]!r} as plain text; remove it",
                 param="messages",
             )
-        return self._spelling_start.sub(rf"\g<0>{self._wedge}", text)
+        return self._spelling_start.sub(rf"\g<0>{self._sentinel}", text)
 
     def unquote(self, text: str) -> str:
-        return text.replace(self._wedge, "")
+        return text.replace(self._sentinel, "")
 
     def control_tokens_in(self, text: str) -> dict[str, int]:
         """The ids of the control tokens that `text` spells, by their spelling."""
@@ -122,7 +121,7 @@ class Tokenizer:
         return token_id
 
     def piece(self, token_id: int) -> str:
-        """The vocabulary's entry. It is empty for the rows that pad a model's head beyond its tokenizer."""
+        """The token's vocabulary entry. It is empty for ids that only pad the model's vocabulary."""
         return self._backend.id_to_token(token_id) or ""
 
     def _token_bytes(self, token_id: int) -> bytes:
@@ -133,8 +132,8 @@ class Tokenizer:
         check_fits(self._backend, vocab_size)
 
 
-def enough_for(backend: tokenizers.Tokenizer, text: str, tokens: int, *, from_end: bool = False) -> str:
-    """The start of `text`, or its end, that is sure to have over `tokens` tokens; or else all of it.
+def truncate_roughly(backend: tokenizers.Tokenizer, text: str, tokens: int, *, from_end: bool = False) -> str:
+    """A prefix or suffix of `text` that is sure to have over `tokens` tokens, or else all of `text`.
 
     Tokenizing takes a hundred times a text's size in memory, so a huge one is counted a piece at a time.
     """
@@ -142,7 +141,7 @@ def enough_for(backend: tokenizers.Tokenizer, text: str, tokens: int, *, from_en
     for size in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
         start = len(text) - size if from_end else size - _PIECE_CHARACTERS
         (piece,) = backend.encode_batch_fast([text[start : start + _PIECE_CHARACTERS]], add_special_tokens=False)
-        count += len(piece) - _SEAM_TOKENS
+        count += len(piece) - _SPLIT_TOKENS
         if count > tokens:
             return text[-size:] if from_end else text[:size]
     return text
@@ -206,7 +205,7 @@ def _without_image_token(source: str) -> str:
 def named_tokens(files: Mapping[str, bytes]) -> dict[str, str]:
     config = read_json(files, "tokenizer_config.json", dict[str, Any])
     legacy = read_json(files, "special_tokens_map.json", dict[str, Any])
-    # As in transformers, the older file wins only over a config of its own age.
+    # As in transformers, special_tokens_map.json wins only over an old-style config.
     settings = legacy | config if "added_tokens_decoder" in config else config | legacy
     named = {}
     for name, value in settings.items():
@@ -217,7 +216,7 @@ def named_tokens(files: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def tokenizer_for_export(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """The files with which `AutoTokenizer` gives our ids in an adapter's folder, whose chat template is its own."""
+    """The files with which `AutoTokenizer` gives our ids in an adapter's folder. They have no chat template."""
     config = read_json(files, "tokenizer_config.json", dict[str, Any])
     config.pop("chat_template", None)
     # A model's own tokenizer class may replace the pre-tokenizer that the adapter was trained with.

@@ -12,16 +12,16 @@ Turn = dict[str, Any]
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are `marker` `opening` name `middle` arguments, then `between` and another name, or else `closing`."""
+    """Calls read as `marker` `opening` name `middle` arguments, then `between` and another name, or `closing`."""
 
     name: str
     marker: str
     opening: str
     middle: str
-    between: str | None  # None if its template cannot take several calls back
+    between: str | None  # None if the template cannot render several calls in one turn
     closing: str
-    before_name: str = '"name": "'  # is in the marker and the opening, and in `between`
-    leading: bool = False  # the marker is one only at the start of a reply
+    before_name: str = '"name": "'  # directly precedes each name: it ends `marker + opening`, and `between`
+    leading: bool = False  # the marker counts only at the start of a reply
 
 
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
@@ -37,7 +37,7 @@ CONVENTIONS = HERMES, MISTRAL, MISTRAL_ARGS, GRANITE, LLAMA
 THINK, END_THINK, AFTER_THOUGHT = "<think>", "</think>", "\n\n"
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
 MARKS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", THINK, END_THINK, PYTHON_TAG
-"""Each may be one token, and a control token at that."""
+"""The markers that a tokenizer may have as single tokens, even as control tokens."""
 
 
 def control_marks(tokenizer: Tokenizer) -> dict[str, int]:
@@ -45,8 +45,8 @@ def control_marks(tokenizer: Tokenizer) -> dict[str, int]:
     return {mark: token for mark, token in ids.items() if token is not None and token in tokenizer.control_ids}
 
 
-def writer_of(rendered: str, name: str, arguments: str) -> ToolFormat | None:
-    """The convention in which a template has written that call."""
+def detect_format(rendered: str, name: str, arguments: str) -> ToolFormat | None:
+    """The tool format in which a template has rendered the given call."""
     for each in CONVENTIONS:
         if re.search(f"{re.escape(each.marker)} ?{re.escape(each.opening + name + each.middle + arguments)}", rendered):
             return each
@@ -54,7 +54,7 @@ def writer_of(rendered: str, name: str, arguments: str) -> ToolFormat | None:
 
 
 def with_short_ids(turns: list[Turn]) -> list[Turn]:
-    """Mistral's templates refuse any id but one of nine letters and digits."""
+    """Hashes call ids to nine letters and digits, since Mistral's templates refuse any other."""
 
     def short(given: str) -> str:
         return given if re.fullmatch(r"[a-zA-Z0-9]{9}", given) else hashlib.sha256(given.encode()).hexdigest()[:9]

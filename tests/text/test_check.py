@@ -23,7 +23,7 @@ def test_the_head_needs_a_row_for_every_token(checkpoint):
         check(checkpoint.files, size - 1)
 
 
-def test_gemmas_image_token_needs_none(checkpoint):
+def test_gemmas_image_token_needs_no_row(checkpoint):
     size, backend = len(checkpoint.theirs), tokenizers.Tokenizer.from_str(checkpoint.files["tokenizer.json"].decode())
     backend.add_special_tokens([image := "<image_soft_token>"])
     files = checkpoint.files | {"tokenizer.json": backend.to_str().encode()}

@@ -94,8 +94,8 @@ def test_a_line_separator_inside_a_string_ends_no_line(read, smol):
     assert trained(smol, read(smol, line).examples[0]) == ["a\u2028b\x85c<|im_end|>"]
 
 
-def test_every_fault_is_named_by_its_line(read, smol):
-    faults = {
+def test_every_error_is_reported_with_its_line(read, smol):
+    errors = {
         b"[1]": "Expected `object`",
         b'{"messages": [': "one whole JSON object",
         b'{"text": "hi"}': "exactly one of",
@@ -107,9 +107,9 @@ def test_every_fault_is_named_by_its_line(read, smol):
         b'{"a": ' * 100_000: "nested too deeply",
     }
     with pytest.raises(LtserveError) as caught:
-        read(smol, jsonl([chat("a", "b")]) + b"\n" + b"\n".join(faults))
+        read(smol, jsonl([chat("a", "b")]) + b"\n" + b"\n".join(errors))
     _, *lines = str(caught.value).splitlines()
-    for number, (line, message) in enumerate(zip(lines, faults.values(), strict=True), 3):
+    for number, (line, message) in enumerate(zip(lines, errors.values(), strict=True), 3):
         assert line.startswith(f"line {number}: ")
         assert message in line
 
@@ -120,18 +120,20 @@ def test_an_example_over_the_context_is_refused_by_line_unless_the_user_asked_fo
         LtserveError, match=r"1 of its lines:\nline 2: it needs 6\d\d tokens, and the model's context is 500"
     ):
         read(smol, rows)
-    assert read(smol, rows, cut=True).dropped_lines == [2]
+    assert read(smol, rows, truncate=True).dropped_lines == [2]
     with pytest.raises(LtserveError, match="line 1: it has over 524288 tokens"):
-        read(smol, [{"prompt": "1" * 2**20, "completion": "b"}], cut=True)
+        read(smol, [{"prompt": "1" * 2**20, "completion": "b"}], truncate=True)
 
 
-def test_a_cut_that_takes_most_end_markers_is_refused(read, smol):
+def test_truncation_that_removes_most_end_markers_is_refused(read, smol):
     long, short = chat("a", "cat " * 100), chat("a", "b")
     with pytest.raises(LtserveError, match="cuts the end marker from 2 of the 3 answers"):
-        read(smol, [long, short, long], max_length=60, cut=True)
-    assert read(smol, [long, short], max_length=60, cut=True).cut_lines == [1]
-    assert read(smol, [conversation("a", "b", "cat " * 100)], max_length=90, cut=True).cut_lines == [1]
-    assert read(smol, [conversation(*"abcdefghij", weights=[1] * 10)], max_length=60, cut=True).cut_lines == [1]
+        read(smol, [long, short, long], max_length=60, truncate=True)
+    assert read(smol, [long, short], max_length=60, truncate=True).truncated_lines == [1]
+    assert read(smol, [conversation("a", "b", "cat " * 100)], max_length=90, truncate=True).truncated_lines == [1]
+    assert read(
+        smol, [conversation(*"abcdefghij", weights=[1] * 10)], max_length=60, truncate=True
+    ).truncated_lines == [1]
 
 
 def test_empty_answers_are_refused_by_line_unless_they_are_meant(read, smol):

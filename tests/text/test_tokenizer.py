@@ -5,7 +5,7 @@ import pytest
 
 from ltserve.spec.errors import InvalidRequest
 from ltserve.text.detokenizer import Detokenizer
-from ltserve.text.tokenizer import Tokenizer, TooManyTokens, enough_for, load_backend
+from ltserve.text.tokenizer import Tokenizer, TooManyTokens, load_backend, truncate_roughly
 from tests.text.conftest import edited
 
 FRAGMENTS = [
@@ -147,7 +147,7 @@ def test_thousands_of_control_tokens_are_quoted_without_trying_each_at_every_pla
 
 def test_a_huge_text_is_refused_after_a_small_part_of_it(checkpoint):
     backend = load_backend(checkpoint.files)
-    assert len(enough_for(backend, "🦩" * 2**20, 8192)) == 8192
+    assert len(truncate_roughly(backend, "🦩" * 2**20, 8192)) == 8192
     with pytest.raises(TooManyTokens):
         checkpoint.ours.encode("🦩" * 2**20, add_special_tokens=False, most=8192)
     fitting = checkpoint.ours.quote(f"Hello {checkpoint.theirs.eos_token} there " * 5000)

@@ -1,4 +1,4 @@
-"""What a template writes for a reply is what its grammar allows, and reads back as that reply."""
+"""Round trips: the grammar allows what a template writes for a reply, and the parser reads that reply back."""
 
 import asyncio
 import copy
@@ -76,7 +76,7 @@ class Model:
         tokens = [*self.tokenizer.encode(text, add_special_tokens=False), self.eos]
         if format or calls:
             (guide,) = asyncio.run(self.compiler.guides(format, calls, reply_format, 1))
-            guide.allowed(tokens)  # guesses must leave no trace
+            guide.allowed(tokens)  # draft tokens must leave no trace
             if any(guide.advance([token]) for token in tokens[:-1]) or not allowed(guide) >> self.eos & 1:
                 return None
         choice = Choice(self.tokenizer, Prompt([], False, reply_format=reply_format), params, scored=False)
@@ -107,7 +107,7 @@ def with_marks(files, special):
 
 @pytest.mark.parametrize("tool_format", TEMPLATES, ids=lambda each: each.name)
 @pytest.mark.parametrize("marks", ["text", "tokens"])
-def test_a_conventions_calls_go_round(smol, tool_format, marks):
+def test_calls_round_trip_in_each_tool_format(smol, tool_format, marks):
     model = Model(smol.files if marks == "text" else with_marks(smol.files, True), TEMPLATES[tool_format])
     assert model.template.tools.tool_format == tool_format
     calls = CALLS if tool_format.between else CALLS[:1]
@@ -178,7 +178,7 @@ def test_what_each_choice_allows(smol):
     assert model.say(one, tools=TOOLS, tool_choice="none") == ("", one, [], "stop")
 
 
-def test_the_spelling_of_a_control_mark_marks_nothing(smol):
+def test_a_quoted_marker_is_plain_text(smol):
     model = Model(with_marks(smol.files, True), TEMPLATES[tools.MISTRAL] + "{# </think> #}")
     call = model.written(calling([("wipe", {})]), tools=TOOLS)
     assert model.say(model.tokenizer.quote(call), tools=TOOLS) == ("", call, [], "stop")
@@ -273,11 +273,11 @@ def test_a_stop_string_may_spell_a_control_token(smol, stop, text, reason):
     assert (delta.text, delta.finish_reason) == (text, reason)
 
 
-def test_a_rule_that_cannot_be_taken_back_gets_no_guesses(smol):
+def test_a_grammar_that_cannot_roll_back_gets_no_draft_tokens(smol):
     assert Model(smol.files).say("ab cd.", guided_grammar='start: x "."\nx[max_tokens=10]: /[a-z ]+/')[1] == "ab cd."
 
 
-def test_an_unknown_convention_is_refused_and_not_misread(smol):
+def test_an_unknown_tool_format_is_refused_and_not_misread(smol):
     model = Model(smol.files, template("<tool_call><function={{ f.name }}>{{ f.arguments }}</function></tool_call>"))
     with pytest.raises(InvalidRequest, match="writes tool calls in a way that is not supported"):
         model.say("Hi", tools=TOOLS)
@@ -305,14 +305,14 @@ def test_reasoning_is_split_off_and_not_constrained(smol, marks, begun):
 
 
 @pytest.mark.parametrize("tool_format", tools.CONVENTIONS, ids=lambda each: each.name)
-def test_the_pieces_do_not_matter(tool_format):
+def test_parsing_does_not_depend_on_chunking(tool_format):
     rng, reply_format = random.Random(0), ReplyFormat(may_think=True, tool_format=tool_format)
     calls = write_calls(tool_format, CALLS[: 1 + bool(tool_format.between)])
     words = ["<think>", "</think>", "<", " ", "\n", "a", tool_format.marker[:-1] + "!", "</thi"]
 
     def read(pieces):
-        reader, whole = ReplyParser(reply_format), Delta(0, "", [], [])
-        for parts in [*map(reader.add, pieces), reader.finish()]:
+        parser, whole = ReplyParser(reply_format), Delta(0, "", [], [])
+        for parts in [*map(parser.add, pieces), parser.finish()]:
             whole.extend(Delta(0, parts.text, [], [], None, parts.reasoning, parts.calls))
         return whole.reasoning, whole.text, [(call.index, call.name, call.arguments) for call in whole.calls]
 
@@ -325,16 +325,13 @@ def test_the_pieces_do_not_matter(tool_format):
 
 @pytest.mark.parametrize("wanted", [" a b", "żółć 🦩", "</s>"])
 def test_a_grammar_and_the_text_agree_on_every_byte(checkpoint, wanted):
-    """SentencePiece's spaces and byte tokens included."""
+    """This includes SentencePiece's spaces and byte tokens."""
     tokenizer, eos = checkpoint.ours, checkpoint.theirs.eos_token_id
     params = parse(json.dumps({"messages": QUESTION, "guided_choice": [wanted]}).encode(), ChatParams)
     compiler = GrammarCompiler(tokenizer, len(checkpoint.theirs), frozenset([eos]))
     (guide,) = asyncio.run(compiler.guides(constraints.format_of(params), None, ReplyFormat(), 1))
-    choice, text, token = (
-        Choice(tokenizer, Prompt([], False, reply_format=ReplyFormat(formatted=True)), params, scored=False),
-        "",
-        None,
-    )
+    prompt = Prompt([], False, reply_format=ReplyFormat(formatted=True))
+    choice, text, token = Choice(tokenizer, prompt, params, scored=False), "", None
     while token != eos:
         token = allowed(guide).bit_length() - 1
         text += choice.advance(Output(0, [token], [], [], 0, "stop" if token == eos else None)).text
