@@ -1,1 +1,1 @@
-"""Names with history: promoted, tried as a canary and rolled back, on every replica that shares their folder."""
+"""The adapters that a server serves, and their versioned names: promotion, canaries and rollback across replicas."""

@@ -1,5 +1,7 @@
-"""Adapters by name. Each is copied into the data folder as it is loaded, so a request keeps the version that it began
-with, through a replacement, a preemption or a lost worker, whatever happens to the folder that it came from.
+"""The adapters that this server serves, by name.
+
+Each is copied into the data folder when it is loaded. A request therefore keeps the version that it began with through
+a replacement, a preemption or a worker crash, whatever happens to the source folder.
 """
 
 import asyncio
@@ -35,16 +37,16 @@ log = logging.getLogger("ltserve")
 
 class ImportedAdapter(NamedTuple):
     model: AdapterRecord
-    adapter: Adapter  # the copy lasts while this is held, or a row names it
+    adapter: Adapter  # the stored copy is kept while this is held, or while a database row refers to it
     record: TrainingRecord | None
 
 
 class Selection(NamedTuple):
-    """What answers a request. For the base model, all of it is empty."""
+    """The adapter version that serves a request. For the base model, every field is empty."""
 
     model: AdapterRecord | None
     adapter: Adapter | None
-    templates: Mapping[str, str]  # the adapter's own
+    templates: Mapping[str, str]  # the adapter's own chat templates
 
 
 BASE = Selection(None, None, {})
@@ -54,14 +56,14 @@ class AdapterCatalog:
     def __init__(self, store: DataStore, engine: Engine, base_name: str, options: ServerOptions) -> None:
         self._store, self._engine, self._base_name, self._options = store, engine, base_name, options
         self._base_digest = engine.manifest.weights_digest
-        self._flagged: dict[str, ImportedAdapter] = {}  # by --adapter; these are not stored
+        self._static: dict[str, ImportedAdapter] = {}  # given by --adapter; these have no database row
         self._reading = asyncio.Lock()  # one adapter at a time is in memory
         self.promoted = {name: model for name, model in store.models.items() if model.version}
         self.names_mount = Mount(options.adapter_dir or store.folder)
         self.integrity = IntegrityChecker(store, self.names_mount, NameRegistry(self.names_mount.folder).versions)
 
     async def add_flagged(self) -> None:
-        """Loads each --adapter, and lets go of the names that were followed in another --adapter-dir."""
+        """Loads each --adapter, and drops the names whose history is in a different --adapter-dir."""
         for model in self.promoted.values():
             if self._options.adapter_dir and self.history_elsewhere(model):
                 await self.retire(model)
@@ -69,29 +71,29 @@ class AdapterCatalog:
             try:
                 self.check_name(name, "lora_name")
                 files = await (mount := Mount(folder)).run(partial(AdapterFiles.read, folder))
-                taken = self._flagged[name] = await self.take(name, files, limited=False)
+                imported = self._static[name] = await self.import_files(name, files, limited=False)
             except LtserveError as error:
                 raise LtserveError(f"--adapter {name}: {error}") from None
-            self.integrity.sources[taken.model.digest] = mount
-            unchanged = taken.model.digest, files.digest_without_templates  # format 1 has the latter
-            # A name whose history is out of reach gives way to a new --adapter, but not to the one that it replaced.
+            self.integrity.sources[imported.model.digest] = mount
+            unchanged = imported.model.digest, files.digest_without_templates  # data format 1 stored the latter
+            # A name whose history is unavailable yields to a new --adapter, but not to the one that it replaced.
             if name in self.promoted and not self.history_elsewhere(self.promoted[name]):
-                log.warning("--adapter %s is not served: that name has a history, which decides", name)
+                log.warning("--adapter %s is ignored: that name has a history, so its promoted version is served", name)
             elif (stored := self._store.models.get(name)) and stored.replaces not in unchanged:
                 await self._store.run(partial(self._store.commit, delete=[stored]))
-                self._note(name)
+                self._update_promoted(name)
 
     def history_elsewhere(self, model: AdapterRecord) -> bool:
-        """Whether a name was followed in a shared folder that this server has not been given."""
+        """Whether the name's history is in a shared folder other than this server's --adapter-dir."""
         shared = self._options.adapter_dir
         return model.adapter_dir not in (None, shared and shared.as_uri())
 
     def served(self) -> list[AdapterRecord]:
-        models = {name: taken.model for name, taken in self._flagged.items()} | self._store.models
-        return [model for model in models.values() if model.loaded and not self._misfit(model)]
+        models = {name: imported.model for name, imported in self._static.items()} | self._store.models
+        return [model for model in models.values() if model.loaded and not self._incompatibility(model)]
 
     def damage(self, *, of_jobs: bool = True) -> dict[str, str]:
-        """A report for each served adapter that is damaged, by its name."""
+        """An error message for each served adapter that is damaged, by name."""
         damaged = self.integrity.damaged
         found = (model for model in (self.served() if damaged else []) if model.digests & damaged)
         return {model.id: damage_report(f"The model {model.id!r}") for model in found if of_jobs or not model.job}
@@ -100,7 +102,7 @@ class AdapterCatalog:
         return (model := self._find(name)) is not None and model.loaded
 
     def serves(self, name: str) -> bool:
-        return (model := self._find(name)) is not None and model.loaded and not self._misfit(model)
+        return (model := self._find(name)) is not None and model.loaded and not self._incompatibility(model)
 
     def get(self, name: str) -> AdapterRecord:
         model = self._find(name)
@@ -111,16 +113,16 @@ class AdapterCatalog:
                 param="model",
                 code="model_not_found",
             )
-        if misfit := self._misfit(model):
-            raise InvalidRequest(f"The model {name!r} cannot be served: {misfit}", param="model")
+        if reason := self._incompatibility(model):
+            raise InvalidRequest(f"The model {name!r} cannot be served: {reason}", param="model")
         return model
 
     def resolve(self, name: str | None) -> Adapter | None:
-        """None is the base. A canary is passed over."""
+        """The name's live adapter, never its canary, or None for the base model."""
         return self._store.adapter(self.get(name).digest) if name and name != self._base_name else None
 
     async def choose(self, name: str | None, user: str | None) -> Selection:
-        """The version that answers one request. With no `user` at all, a canary is passed over."""
+        """Picks the version that serves one request. If `user` is None, the canary is never picked."""
         if not name or name == self._base_name:
             return BASE
         model = self.get(name) if user is None else self.get(name).for_user(user)
@@ -128,35 +130,35 @@ class AdapterCatalog:
         return Selection(model, adapter, await self.integrity.check(adapter))
 
     async def load(self, name: str, source: str, *, any_base: bool) -> AdapterRecord:
-        again = self._store.models.get(name) if name == source and name.startswith(JOB_PREFIX) else None
-        if not again:
+        reloaded = self._store.models.get(name) if name == source and name.startswith(JOB_PREFIX) else None
+        if not reloaded:
             self.check_name(name, "lora_name")
-        model, _held, _ = await self.fetch(name, source, "lora_path", any_base=any_base)
-        model = replace(again, loaded=True, base_digest=model.base_digest) if again else replace(model, job=None)
+        model, _held, _ = await self.import_source(name, source, "lora_path", any_base=any_base)
+        model = replace(reloaded, loaded=True, base_digest=model.base_digest) if reloaded else replace(model, job=None)
         await self.put(model)
         return model
 
-    async def fetch(self, name: str, source: str, param: str, *, any_base: bool) -> ImportedAdapter:
-        """`source` is a job's model, or a path within --adapter-dir."""
+    async def import_source(self, name: str, source: str, param: str, *, any_base: bool) -> ImportedAdapter:
+        """Imports `source`, which is a fine-tuned model's name or a path within --adapter-dir."""
         trained = self._store.models.get(source) if source.startswith(JOB_PREFIX) else None
         try:
-            files = await (self.stored(trained.digest) if trained else self._read_shared(source))
-            taken = await self.take(name, files, any_base=any_base)
+            files = await (self.read_files(trained.digest) if trained else self._read_shared(source))
+            imported = await self.import_files(name, files, any_base=any_base)
         except StorageFailed:
             raise
         except LtserveError as error:
             raise InvalidRequest(f"Cannot load {source!r:.200}: {error}", param=param) from None
-        return taken._replace(model=replace(taken.model, job=trained.job if trained else None))
+        return imported._replace(model=replace(imported.model, job=trained.job if trained else None))
 
     async def put(self, model: AdapterRecord) -> bool:
-        """Returns whether that changed anything."""
-        model = replace(model, replaces=self._flagged_digest(model.id))
+        """Stores the record, and returns whether that changed anything."""
+        model = replace(model, replaces=self._static[model.id].model.digest if model.id in self._static else None)
 
         def commit() -> None:
             if model.id in self.promoted and not model.version and model.loaded:
-                raise InvalidRequest(f"{model.id!r} has just been promoted; try again", param="lora_name")
+                raise InvalidRequest(f"Another request has just promoted {model.id!r}; try again", param="lora_name")
             self._store.commit([model])
-            self._note(model.id)
+            self._update_promoted(model.id)
             self._store.sweep()
 
         if changed := model != self._store.models.get(model.id):
@@ -164,20 +166,20 @@ class AdapterCatalog:
         return changed
 
     async def unload(self, name: str) -> None:
-        """Returns once its running requests have ended, or after UNLOAD_SECONDS."""
+        """Stops serving the adapter, then waits up to UNLOAD_SECONDS for its running requests to end."""
         model = self._find(name)
         if not model or not model.loaded:
             raise NotFound(f"No adapter {name!r:.200} is loaded", param="lora_name", code="model_not_found")
         self._check_local(model, "lora_name")
         adapter = self._store.adapter(model.digest)
         await self.retire(model, keep=bool(model.job))
-        users, deadline = self._engine.requests_using(adapter), time.monotonic() + UNLOAD_SECONDS
-        while users and time.monotonic() < deadline:
+        running, deadline = self._engine.requests_using(adapter), time.monotonic() + UNLOAD_SECONDS
+        while running and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-            users = [sequence for sequence in users if not sequence.done]
+            running = [sequence for sequence in running if not sequence.done]
 
     async def delete(self, name: str) -> None:
-        """Its files for download go too."""
+        """Deletes the adapter and its downloadable files."""
         if name == self._base_name:
             raise InvalidRequest("The base model cannot be deleted", param="model")
         self._check_local(model := self._find(name) or self.get(name), "model")
@@ -185,26 +187,26 @@ class AdapterCatalog:
 
     async def retire(self, model: AdapterRecord, *, keep: bool = False) -> None:
         def delete() -> None:
-            self._store.commit(delete=self._store.with_parts([model]) if model.id in self._store.models else [])
-            self._note(model.id)
+            self._store.commit(delete=self._store.with_files([model]) if model.id in self._store.models else [])
+            self._update_promoted(model.id)
             self._store.sweep()
 
         if keep:
             await self.put(replace(model, loaded=False))
-        elif model.id in self._flagged:
-            await self.put(replace(self._flagged[model.id].model, loaded=False))
+        elif model.id in self._static:
+            await self.put(replace(self._static[model.id].model, loaded=False))
         else:
             await self._store.run(delete)
 
-    async def stored(self, digest: str) -> AdapterFiles:
+    async def read_files(self, digest: str) -> AdapterFiles:
         """The files of an adapter in the data folder, repaired if need be."""
         await self.integrity.check(adapter := self._store.adapter(digest))
         return await asyncio.to_thread(AdapterFiles.of, adapter)
 
-    async def take(
+    async def import_files(
         self, name: str, files: AdapterFiles, *, any_base: bool = False, limited: bool = True
     ) -> ImportedAdapter:
-        """Checks an adapter and copies it in. It must fit --max-disk if it is `limited`."""
+        """Checks an adapter and copies it into the data folder. If `limited`, it must fit within --max-disk."""
 
         def read() -> tuple[AdapterRecord, TrainingRecord | None, int]:
             lora = files.decode(self._engine.native.projections)
@@ -213,17 +215,17 @@ class AdapterCatalog:
                 check_adapter(files, self._engine.manifest.name, self._engine.files)
             base = lora.record.base_digest if lora.record and not any_base else self._base_digest
             self.check(model := AdapterRecord(name, int(time.time()), files.digest, base, lora.rank))
-            files.write(draft)
+            files.write(temporary)
             return model, lora.record, len(files.weights)
 
         def place() -> Adapter:
             path = Path((adapter := self._store.adapter(model.digest)).folder)
             if limited and not path.exists():
                 self._store.claim(size)
-            self._store.place(draft, path)
+            self._store.place(temporary, path)
             return adapter
 
-        async with self._reading, self._store.draft() as draft:
+        async with self._reading, self._store.temporary_path() as temporary:
             model, record, size = await asyncio.to_thread(read)
             allocator.trim()
             adapter = await self._store.run(place)
@@ -231,17 +233,14 @@ class AdapterCatalog:
         return ImportedAdapter(model, adapter, record)
 
     def check(self, model: AdapterRecord) -> None:
-        if misfit := self._misfit(model):
-            raise LtserveError(misfit)
+        if reason := self._incompatibility(model):
+            raise LtserveError(reason)
 
     def _find(self, name: str) -> AdapterRecord | None:
-        return self._store.models.get(name) or (self._flagged[name].model if name in self._flagged else None)
+        return self._store.models.get(name) or (self._static[name].model if name in self._static else None)
 
-    def _flagged_digest(self, name: str) -> str | None:
-        return self._flagged[name].model.digest if name in self._flagged else None
-
-    def _note(self, name: str) -> None:
-        """On the store's thread, so `promoted` is replaced whole: the event loop may be going through it."""
+    def _update_promoted(self, name: str) -> None:
+        """Replaces `promoted` whole, since this runs on the store's thread while the event loop may be iterating."""
         if (model := self._store.models.get(name)) and model.version:
             self.promoted = self.promoted | {name: model}
         elif name in self.promoted:
@@ -250,18 +249,18 @@ class AdapterCatalog:
     def _check_local(self, model: AdapterRecord, param: str) -> None:
         if model.version:
             raise InvalidRequest(
-                f"{model.id!r} has a history, which all replicas follow; roll it back, or delete it under /v1/names",
+                f"{model.id!r} has a history that all replicas share; roll it back, or delete it under /v1/names",
                 param=param,
             )
 
-    def _misfit(self, model: AdapterRecord) -> str | None:
+    def _incompatibility(self, model: AdapterRecord) -> str | None:
         capacity = self._engine.capacity
         if not capacity.adapter_slots:
             return "this server has no adapter slots; see --max-adapters"
         if model.base_digest != self._base_digest and not self._options.allow_base_mismatch:
             return other_base(model.base_digest, self._base_digest)
         if model.rank > capacity.max_lora_rank:
-            return f"its rank is {model.rank}, over the {capacity.max_lora_rank} of --max-lora-rank"
+            return f"its rank is {model.rank}, and --max-lora-rank is {capacity.max_lora_rank}; raise that option"
         return None
 
     def check_name(self, name: str, param: str) -> None:
@@ -272,18 +271,18 @@ class AdapterCatalog:
             or name.startswith(JOB_PREFIX)
         ):
             raise InvalidRequest(
-                f"An adapter cannot be named {name!r:.100}: a name has 1 to {MAX_NAME} printable characters, "
-                f"is not a served model's, and does not start with {JOB_PREFIX!r}",
+                f"An adapter cannot be named {name!r:.100}: a name must have 1 to {MAX_NAME} printable characters, "
+                f"differ from the served model names, and not start with {JOB_PREFIX!r}",
                 param=param,
             )
         if name not in self._store.models and len(self._store.models) >= MAX_MODELS:
-            raise InvalidRequest(f"This server has {MAX_MODELS} adapters; delete some first", param=param)
+            raise InvalidRequest(f"This server is at its limit of {MAX_MODELS} adapters; delete some", param=param)
 
     async def _read_shared(self, source: str) -> AdapterFiles:
         if source.startswith(JOB_PREFIX):
-            raise LtserveError("no job on this server has that model; ask the replica that trained it")
+            raise LtserveError("this server has no fine-tuned model of that name; ask the replica that trained it")
         if not (root := self._options.adapter_dir):
-            raise LtserveError("it is no job's model, and paths need a server started with --adapter-dir")
+            raise LtserveError("it is not a fine-tuned model; to load a path, start the server with --adapter-dir")
         return await self.names_mount.run(lambda: _read_within(root, source))
 
 

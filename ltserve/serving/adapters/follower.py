@@ -1,7 +1,7 @@
-"""Keeping this server in step with the folder of names.
+"""Keeps this server in step with the name registry.
 
-What it serves under a name is copied into its own data folder. So it goes on serving that, across restarts too, while
-the shared folder is away or holds something bad.
+The versions that it serves are copied into its own data folder. So it keeps serving them, across restarts too, while
+the shared folder is unmounted or damaged.
 """
 
 import asyncio
@@ -26,33 +26,33 @@ from ltserve.spec.request import Adapter
 
 T = TypeVar("T")
 
-POLL_SECONDS = 1  # network file systems tell nobody of a change
+POLL_SECONDS = 1  # network file systems send no change notifications
 RETRY_SECONDS = 3
-_FOLDER = ""  # stands among the keys for the folder itself
+_FOLDER = ""  # the key in `faults` for an error of the whole folder
 
 log = logging.getLogger("ltserve")
 
 
 class NameFollower:
-    def __init__(self, store: DataStore, library: AdapterCatalog, options: ServerOptions) -> None:
-        self._store, self._library, self._shared = store, library, options.adapter_dir
-        self.mount = library.names_mount
+    def __init__(self, store: DataStore, catalog: AdapterCatalog, options: ServerOptions) -> None:
+        self._store, self._catalog, self._shared = store, catalog, options.adapter_dir
+        self.mount = catalog.names_mount
         self.registry = NameRegistry(self.mount.folder)
         self._seen = SeenFolders(store.folder)
-        self.histories: dict[str, History] = {}  # this and the next two, by key
-        self.faults: dict[str, str] = {}
+        self.histories: dict[str, History] = {}  # by `key_of(name)`, as are `faults` and `_stamps`
+        self.faults: dict[str, str] = {}  # why each name cannot be followed; /v1/names shows them under this word
         self._stamps: dict[str, Stamp] = {}
         self._retry_at = 0.0
-        self._turn = asyncio.Lock()  # or an older reading could be applied after a newer
+        self._lock = asyncio.Lock()  # keeps an older history from being applied after a newer one
         self._absorb: Callable[[NameRegistry], None] | None = None  # moves the data folder's names to the shared one
 
     @property
-    def unread(self) -> str | None:
-        """Why `histories` may lack a name, if it may."""
-        return next((fault for key, fault in self.faults.items() if key not in self.histories), None)
+    def read_error(self) -> str | None:
+        """The error that may have left a name out of `histories`, if there is one."""
+        return next((error for key, error in self.faults.items() if key not in self.histories), None)
 
     async def start(self) -> None:
-        """Before the first request."""
+        """Loads the promoted versions and checks the served adapters. Call it before the first request."""
         own = NameRegistry(self._store.folder)
 
         def absorb(registry: NameRegistry) -> None:
@@ -61,58 +61,58 @@ class NameFollower:
 
         self._absorb = absorb if self._shared else None
         await self.catch_up()
-        named = (model for model in self._library.served() if not model.job)
-        await self._library.integrity.check_all(digest for model in named for digest in model.digests)
+        named = (model for model in self._catalog.served() if not model.job)
+        await self._catalog.integrity.check_all(digest for model in named for digest in model.digests)
 
     async def run(self) -> None:
-        """Until cancelled."""
         while self._shared:
             await asyncio.sleep(POLL_SECONDS)
             await self.catch_up()
         await asyncio.Event().wait()
 
     async def catch_up(self) -> None:
+        """Follows each name whose file has changed, and now and then retries those that failed."""
         try:
-            stamps = await self.on_folder(NameRegistry.stamps)
+            stamps = await self.run_on_registry(NameRegistry.stamps)
         except LtserveError as error:
             return self._report(_FOLDER, str(error))
         self._report(_FOLDER, None)
-        served = {key_of(name) for name in self._library.promoted}
+        served = {key_of(name) for name in self._catalog.promoted}
         keys = {key for key in stamps.keys() | self._stamps.keys() if stamps.get(key) != self._stamps.get(key)}
         keys |= served - stamps.keys() - self.faults.keys()
-        bad = self.faults.keys() - keys
+        failed = self.faults.keys() - keys
         for key in keys:
             await self.follow(key)
         self._stamps = stamps
         if (began := time.monotonic()) >= self._retry_at:
-            for key in bad:
+            for key in failed:
                 await self.follow(key)
-            # Many bad names get a tenth of the time. One stall of the disk must not put off a few for long.
-            rest = min(10 * (time.monotonic() - began), RETRY_SECONDS * len(bad))
-            self._retry_at = time.monotonic() + max(RETRY_SECONDS, rest)
+            # Retrying many names takes at most a tenth of the time, but one disk stall must not delay a few for long.
+            delay = min(10 * (time.monotonic() - began), RETRY_SECONDS * len(failed))
+            self._retry_at = time.monotonic() + max(RETRY_SECONDS, delay)
         return None
 
     async def follow(self, key: str) -> History | None:
-        async with self._turn:
+        async with self._lock:
             history = None
             try:
-                history = await self.on_folder(lambda registry: registry.read(key))
+                history = await self.run_on_registry(lambda registry: registry.read(key))
                 if history is None:
-                    lost = [name for name in self._library.promoted if key_of(name) == key]
+                    orphans = [name for name in self._catalog.promoted if key_of(name) == key]
                     remedy = "restore it, or delete the name" if self._shared else "start with its --adapter-dir"
                     where = f"is missing from the folder {self.registry.folder}; {remedy}"
-                    self._report(key, f"the history of {lost[0]!r} {where}" if lost else None)
+                    self._report(key, f"the history of {orphans[0]!r} {where}" if orphans else None)
                 else:
                     self.histories[key] = history
                     self._report(key, await self._apply(history))
             except LtserveError as error:
                 self._report(key, str(error))
-            if history is None:  # an earlier reading may be out of date
+            if history is None:  # the one that was read earlier may be out of date
                 self.histories.pop(key, None)
             return history
 
-    async def on_folder(self, work: Callable[[NameRegistry], T]) -> T:
-        """Refuses while the shared folder is away, since what is read there or written there would not last."""
+    async def run_on_registry(self, work: Callable[[NameRegistry], T]) -> T:
+        """Runs `work` on the registry. Raises while the shared folder is unmounted, where changes would not last."""
 
         def mounted() -> T:
             if self._shared and not self.registry.folder.exists() and self._shared in self._seen:
@@ -131,65 +131,65 @@ class NameFollower:
         return await self.mount.run(mounted)
 
     async def load(self, history: History, number: int) -> tuple[AdapterRecord, Adapter]:
-        """A version, checked and copied here."""
-        version, now = history.version(number), self._library.promoted.get(history.name)
+        """Checks a version and copies it into the data folder."""
+        version, current = history.version(number), self._catalog.promoted.get(history.name)
         model = AdapterRecord(history.name, version.created_at, version.digest, version.base_digest, version.rank)
         try:
-            self._library.check(model)
-            if now and version.digest in now.digests:
+            self._catalog.check(model)
+            if current and version.digest in current.digests:
                 adapter = self._store.adapter(version.digest)
             else:
                 files = await self.intact_copy(version.digest)
-                adapter = (await self._library.take(history.name, files, any_base=True, limited=False)).adapter
+                adapter = (await self._catalog.import_files(history.name, files, any_base=True, limited=False)).adapter
         except LtserveError as error:
             raise InvalidRequest(f"Version {number} of {history.name!r} cannot be served: {error}") from None
         return replace(model, version=number), adapter
 
     async def intact_copy(self, digest: str) -> AdapterFiles:
-        """A version's files. If those in the folder of names are damaged, this server's own copy repairs them."""
+        """A version's files. If the registry's copy is damaged, it is repaired from this server's."""
         shared = Adapter(digest, str(self.registry.weights(digest)))
-        if files := await self.on_folder(lambda _: AdapterFiles.intact(shared)):
+        if files := await self.run_on_registry(lambda _: AdapterFiles.intact(shared)):
             return files
         if not (own := await asyncio.to_thread(AdapterFiles.intact, self._store.adapter(digest))):
             raise LtserveError(f"the files in {shared.folder} are missing, or are not those that were promoted")
         with suppress(LtserveError):  # the folder may be read-only
-            await self.on_folder(lambda registry: registry.repair(digest, own))
+            await self.run_on_registry(lambda registry: registry.repair(digest, own))
             log.warning("The adapter in %s was damaged, and has been repaired from this server's copy", shared.folder)
         return own
 
     async def _apply(self, history: History) -> str | None:
-        """Returns what kept it from doing so in full."""
-        now, faults, held = self._library.promoted.get(history.name), [], []
+        """Serves the history's live version and canary. Returns the first error, if that did not fully succeed."""
+        current, errors, held = self._catalog.promoted.get(history.name), [], []
 
         async def loaded(number: int) -> AdapterRecord | None:
             try:
                 model, adapter = await self.load(history, number)
             except InvalidRequest as error:
-                faults.append(str(error))
+                errors.append(str(error))
                 return None
             held.append(adapter)
             return model
 
-        if now and history.changed_at < now.changed_at:  # as when a mount hides the folder that was written to
+        if current and history.changed_at < current.changed_at:  # as when a mount hides the folder that was written to
             return f"the history of {history.name!r} is older than one that this server followed; promote it again"
         if history.live is None:
-            if now:
-                await self._library.retire(now)
+            if current:
+                await self._catalog.retire(current)
             return None
-        live = await loaded(history.live) or (now and replace(now, canary=None, share=0))
-        for earlier in history.trail[-2::-1]:  # a new replica joins the others, which stayed on one of these
+        live = await loaded(history.live) or (current and replace(current, canary=None, share=0))
+        for earlier in history.trail[-2::-1]:  # a new replica falls back to the version that the others stayed on
             live = live or await loaded(earlier)
         if live and history.canary and (canary := await loaded(history.canary)):
             live = replace(live, canary=canary, share=history.share)
-        followed = self._shared.as_uri() if self._shared else now.adapter_dir if now else None
-        if live and await self._library.put(replace(live, changed_at=history.changed_at, adapter_dir=followed)):
+        followed = self._shared.as_uri() if self._shared else current.adapter_dir if current else None
+        if live and await self._catalog.put(replace(live, changed_at=history.changed_at, adapter_dir=followed)):
             trial = f", and {live.share:.1%} of its requests go to version {history.canary}" if live.canary else ""
             log.info("%r is version %s%s", history.name, live.version, trial)
-        return faults[0] if faults else None
+        return errors[0] if errors else None
 
-    def _report(self, key: str, fault: str | None) -> None:
-        if fault is None:
+    def _report(self, key: str, error: str | None) -> None:
+        if error is None:
             self.faults.pop(key, None)
-        elif self.faults.get(key) != fault:
-            self.faults[key] = fault
-            log.error("This server is not following a name, and goes on with what it had: %s", fault)
+        elif self.faults.get(key) != error:
+            self.faults[key] = error
+            log.error("A name cannot be updated, so this server keeps serving the version that it had: %s", error)

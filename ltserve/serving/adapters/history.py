@@ -1,4 +1,4 @@
-"""One name's versions, and which of them answer. This is what its file holds; every change makes a new value."""
+"""One name's versions and which of them are served, as stored in its file. Every change returns a new value."""
 
 import time
 from typing import Any, Literal, Self
@@ -15,16 +15,16 @@ Action = Literal["promote", "canary", "rollback", "forget"]
 
 
 class Attribution(Struct, frozen=True):
-    """As the caller gave it: keys name no person."""
+    """Who made a change and why, as the caller stated it, since API keys identify no person."""
 
     author: str
     note: str
 
 
 class Origin(Struct, frozen=True):
-    """All but `source` are known only of adapters that we trained."""
+    """Where a version came from. All fields but `source` are known only for adapters that ltserve trained."""
 
-    source: str | None  # a job's model or a path; None for what the name meant before it had a history
+    source: str | None  # a fine-tuned model or a path; None for the adapter that the name had before its history
     job: str | None = None
     training_file: str | None = None
     data_sha256: str | None = None
@@ -41,7 +41,7 @@ class Version(Struct, frozen=True):
     signature: Attribution
     created_at: int
     number: int = 0
-    forgotten: bool = False  # its weights are gone
+    forgotten: bool = False  # its weights have been deleted
 
 
 class Change(Struct, frozen=True):
@@ -53,12 +53,12 @@ class Change(Struct, frozen=True):
 
 
 class History(Struct, frozen=True):
-    """A deleted name keeps an empty one, so that a replica can tell that from a folder that has gone missing."""
+    """A deleted name keeps an empty history, so that a replica can tell a deletion from a missing folder."""
 
     name: str
     format: int = FORMAT
     versions: list[Version] = []
-    trail: list[int] = []  # the live version, last, after those that rollbacks would return to
+    trail: list[int] = []  # the rollback stack of version numbers, with the live one last
     canary: int | None = None
     share: float = 0
     changes: list[Change] = []
@@ -71,7 +71,7 @@ class History(Struct, frozen=True):
 
     @property
     def decided_at(self) -> int:
-        """When it was last chosen which versions are served."""
+        """The time of the last change to which versions are served."""
         return max([self.deleted_at, *(change.created_at for change in self.changes if change.action != "forget")])
 
     @property
@@ -92,24 +92,24 @@ class History(Struct, frozen=True):
         return version
 
     def promoted(self, version: Version, share: float | None, signature: Attribution) -> Self:
-        """The same weights keep their number, so a call that is repeated changes nothing."""
+        """Makes `version` live, or the canary if `share` is given. Known weights keep their version number."""
         known = (each.number for each in self.versions if each.digest == version.digest and not each.forgotten)
         if (number := next(known, len(self.versions) + 1)) > MAX_VERSIONS:
-            raise InvalidRequest(f"{self.name!r} has {MAX_VERSIONS} versions; use another name")
+            raise InvalidRequest(f"{self.name!r} has reached the limit of {MAX_VERSIONS} versions; use another name")
         if number > len(self.versions):
             versions = [*self.versions, replace(version, number=number)]
-        else:  # it may now have been allowed on another base
+        else:  # it may since have been allowed on another base model
             versions = self._versions_with(number, base_digest=version.base_digest)
-        grown = replace(self, versions=versions)
+        updated = replace(self, versions=versions)
         if share is None:
             trail = [*(each for each in self.trail if each != number), number]
-            return grown._changed("promote", number, signature, trail=trail, canary=None, share=0)
+            return updated._changed("promote", number, signature, trail=trail, canary=None, share=0)
         if self.live in (None, number):
             raise InvalidRequest(f"A canary needs another version of {self.name!r} to be live", param="canary")
-        return grown._changed("canary", number, signature, canary=number, share=share)
+        return updated._changed("canary", number, signature, canary=number, share=share)
 
     def rolled_back(self, number: int | None, signature: Attribution) -> Self:
-        """Left to itself, it ends a canary, or else returns to the version that was live before."""
+        """Without a `number`, this ends the canary, or else returns to the version that was live before."""
         if number is None:
             if self.canary is None and len(self.trail) < 2:
                 raise InvalidRequest(f"{self.name!r} has no earlier version to return to")
@@ -125,10 +125,7 @@ class History(Struct, frozen=True):
         return self._changed("forget", number, signature, versions=versions, trail=trail)
 
     def merged(self, other: "History") -> Self:
-        """With a history of the same name that was kept apart from this one.
-
-        It has the versions of both, and the later promotion or rollback decides which are served.
-        """
+        """Keeps the versions of both histories. The later promotion or rollback decides which are served."""
         if not other.trail or other.decided_at < self.deleted_at + (not self.trail):
             return self
         decides, versions, numbers = other.decided_at > self.decided_at or not self.trail, list(self.versions), {}

@@ -1,7 +1,7 @@
-"""Finding damage in stored adapters, and repairing it from an intact copy.
+"""Finds damage in stored adapters, and repairs it from an intact copy.
 
-An adapter is stored under the digest of its files, so any copy can be checked. One is checked before its first use,
-after its files or a request have given cause, and once a day.
+An adapter is stored under the digest of its files, so any copy can be checked. Each is checked before its first use,
+after its files change or a request that uses it fails, and once a day.
 """
 
 import asyncio
@@ -20,10 +20,10 @@ from ltserve.serving.storage.store import DataStore
 from ltserve.spec.errors import LtserveError, Unavailable
 from ltserve.spec.request import Adapter
 
-ROUND_SECONDS = 60
+CHECK_SECONDS = 60
 SCRUB_SECONDS = 24 * 3600
 
-Stamp = tuple[tuple[int, int, int] | None, ...]
+Stamp = tuple[tuple[int, int, int] | None, ...]  # each file's inode, change time and size; None if it is missing
 
 log = logging.getLogger("ltserve")
 
@@ -34,7 +34,7 @@ class AdapterDamaged(Unavailable):
 
 class IntegrityChecker:
     def __init__(self, store: DataStore, names: Mount, versions: Path) -> None:
-        """The folder of names, at `names`, keeps a second copy of each promoted adapter in `versions`."""
+        """The name registry, on the mount `names`, keeps a second copy of each promoted adapter in `versions`."""
         self._store, self._names, self._versions = store, names, versions
         self.sources: dict[str, Mount] = {}  # the folders of --adapter, by digest
         self.damaged: set[str] = set()
@@ -43,7 +43,7 @@ class IntegrityChecker:
         self._suspected = asyncio.Event()
 
     async def check(self, adapter: Adapter) -> dict[str, str]:
-        """Returns its chat templates, once its files are known to be intact."""
+        """Verifies or repairs the adapter's files, and returns its chat templates."""
         if (templates := self._known(adapter)) is not None:
             return templates
         async with self._checking:
@@ -58,14 +58,14 @@ class IntegrityChecker:
         return templates
 
     def suspect(self, adapter: Adapter) -> None:
-        """A disk can damage a file and leave its times as they were, which only a worker's failure shows."""
+        """Schedules a new check after a worker's failure, since a disk can damage a file without changing its times."""
         self._intact.pop(adapter.digest, None)
         self._suspected.set()
 
-    async def check_all(self, digests: Iterable[str], *, afresh: bool = False) -> None:
-        """What cannot be repaired is left in `damaged`."""
+    async def check_all(self, digests: Iterable[str], *, force: bool = False) -> None:
+        """Adapters that cannot be repaired are left in `damaged`. `force` also rereads those that look unchanged."""
         for digest in list(digests):
-            if afresh:
+            if force:
                 self._intact.pop(digest, None)
             adapter = self._store.adapter(digest)  # from here on it cannot be swept away
             if any(_stamp(adapter)) or digest in self._store.adapter_digests():  # or else it has just been deleted
@@ -74,21 +74,20 @@ class IntegrityChecker:
             await asyncio.sleep(0)
 
     async def run(self) -> None:
-        """Until cancelled."""
         scrubbed = time.monotonic()
         while True:
             self._suspected.clear()
             stored = self._store.adapter_digests() | self.sources.keys()
             self.damaged &= stored
             self._intact = {digest: found for digest, found in self._intact.items() if digest in stored}
-            if afresh := time.monotonic() > scrubbed + SCRUB_SECONDS:
+            if force := time.monotonic() > scrubbed + SCRUB_SECONDS:
                 scrubbed = time.monotonic()
             # Checkpoints can be many and are seldom used, so they wait for a request or for the daily scrub.
             named = (model.digests for model in list(self._store.models.values()) if not model.job)
             due = (stored - self._intact.keys()).union(self.damaged, self.sources, *named)
-            await self.check_all(stored if afresh else due, afresh=afresh)
+            await self.check_all(stored if force else due, force=force)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._suspected.wait(), ROUND_SECONDS)
+                await asyncio.wait_for(self._suspected.wait(), CHECK_SECONDS)
 
     def _known(self, adapter: Adapter) -> dict[str, str] | None:
         found = self._intact.get(adapter.digest)

@@ -1,4 +1,4 @@
-"""Changing what a name points to. A change is checked here, written to the folder, and then followed like anyone's."""
+"""Changes what a name points to. A change is checked, written to the registry, and then followed like any other."""
 
 import asyncio
 import time
@@ -17,103 +17,99 @@ from ltserve.spec.request import Adapter
 
 
 class Promotions:
-    def __init__(self, store: DataStore, library: AdapterCatalog, replica: NameFollower) -> None:
-        self._store, self._library, self._replica = store, library, replica
+    def __init__(self, store: DataStore, catalog: AdapterCatalog, follower: NameFollower) -> None:
+        self._store, self._catalog, self._follower = store, catalog, follower
         self.copying = asyncio.Lock()  # held while an adapter gets a new name, which a cascading delete must not miss
 
     async def all(self) -> list[History]:
-        await self._replica.catch_up()
-        served = self._library.promoted.values()
-        await self._library.integrity.check_all(digest for model in served for digest in model.digests)
-        return sorted((each for each in self._replica.histories.values() if each.trail), key=lambda each: each.name)
+        await self._follower.catch_up()
+        served = self._catalog.promoted.values()
+        await self._catalog.integrity.check_all(digest for model in served for digest in model.digests)
+        return sorted((each for each in self._follower.histories.values() if each.trail), key=lambda each: each.name)
 
     async def get(self, name: str) -> History:
-        if not (history := await self._latest(name)) and (fault := self._replica.faults.get(key_of(name))):
-            raise StorageFailed(fault)
-        if served := self._library.promoted.get(name):
-            await self._library.integrity.check_all(served.digests)
+        if not (history := await self._latest(name)) and (error := self._follower.faults.get(key_of(name))):
+            raise StorageFailed(error)
+        if served := self._catalog.promoted.get(name):
+            await self._catalog.integrity.check_all(served.digests)
         return _existing(name, history)
 
     async def promote(
         self, name: str, source: str | None, share: float | None, signature: Attribution, *, any_base: bool = False
     ) -> History:
-        """Without a source, the canary gets a new share, or all."""
+        """Without a `source`, this gives the canary a new `share`, or makes it live if that is None too."""
         if source is None:
             history = await self.get(name)
             if history.canary is None:
                 raise InvalidRequest(f"{name!r} has no canary; say which `model` to promote", param="model")
-            return await self._decide(history, history.promoted(history.version(history.canary), share, signature))
+            after = history.promoted(history.version(history.canary), share, signature)
+            return await self._compare_and_set(history, after)
 
         async with self.copying:
-            return await self._promote_new(name, source, share, signature, any_base)
+            await self._latest(name)
+            self._catalog.check_name(name, "name")
+            imported = await self._catalog.import_source(name, source, "model", any_base=any_base)
+            version, first = self._version(imported, source, signature), await self._predecessor(name)
 
-    async def _promote_new(
-        self, name: str, source: str, share: float | None, signature: Attribution, any_base: bool
-    ) -> History:
-        await self._latest(name)
-        self._library.check_name(name, "name")
-        taken = await self._library.fetch(name, source, "model", any_base=any_base)
-        version, first = self._version(taken, source, signature), await self._predecessor(name)
+            def edit(history: History | None) -> History:
+                history = history or History(name)
+                if first and not history.trail and first.model.digest != version.digest:
+                    unsigned = Attribution("", "What the name meant before its first promotion")
+                    history = history.promoted(self._version(first, None, unsigned), None, unsigned)
+                return history.promoted(version, share, signature)
 
-        def edit(history: History | None) -> History:
-            history = history or History(name)
-            if first and not history.trail and first.model.digest != version.digest:
-                unsigned = Attribution("", "What the name meant before its first promotion")
-                history = history.promoted(self._version(first, None, unsigned), None, unsigned)
-            return history.promoted(version, share, signature)
-
-        return await self._change(name, edit, [each.adapter for each in (taken, first) if each])
+            return await self._change(name, edit, [each.adapter for each in (imported, first) if each])
 
     async def roll_back(self, name: str, number: int | None, signature: Attribution) -> History:
         history = await self.get(name)
-        return await self._decide(history, history.rolled_back(number, signature))
+        return await self._compare_and_set(history, history.rolled_back(number, signature))
 
     async def forget(self, name: str, number: int, signature: Attribution) -> History:
         await self.get(name)
         return await self._change(name, lambda history: _existing(name, history).without(number, signature))
 
     async def delete(self, name: str) -> None:
-        if (served := self._library.promoted.get(name)) and self._library.history_elsewhere(served):
+        if (served := self._catalog.promoted.get(name)) and self._catalog.history_elsewhere(served):
             raise InvalidRequest(
                 f"{name!r} would come back with {served.adapter_dir}, which has its history; start with that "
-                "--adapter-dir to delete it, or with another to let go of it",
+                "--adapter-dir to delete it, or with another to drop it from this server",
                 param="name",
             )
-        if served and not await self._replica.on_folder(lambda registry: registry.read(key_of(name))):
-            await self._library.retire(served)  # its history is lost, and not merely unreadable
-            await self._latest(name)  # which ends the fault
+        if served and not await self._follower.run_on_registry(lambda registry: registry.read(key_of(name))):
+            await self._catalog.retire(served)  # its history is missing, and not merely unreadable
+            await self._latest(name)  # clears the name's error
         else:
             await self.get(name)
             await self._change(name, lambda history: _existing(name, history).deleted())
 
     async def load(self, name: str, source: str, *, any_base: bool) -> AdapterRecord:
-        """`load_lora_adapter`. It concerns this server alone, unless the name has a history: then it is a promotion."""
-        if not ((history := await self._latest(name)) and history.trail) and name not in self._library.promoted:
+        """Implements `load_lora_adapter`: a load on this server alone, or a promotion if the name has a history."""
+        if not ((history := await self._latest(name)) and history.trail) and name not in self._catalog.promoted:
             async with self.copying:
-                return await self._library.load(name, source, any_base=any_base)
+                return await self._catalog.load(name, source, any_base=any_base)
         await self.promote(name, source, None, Attribution("", "By load_lora_adapter"), any_base=any_base)
-        return self._library.get(name)
+        return self._catalog.get(name)
 
     async def _latest(self, name: str) -> History | None:
-        return await self._replica.follow(key_of(name))
+        return await self._follower.follow(key_of(name))
 
     async def _predecessor(self, name: str) -> ImportedAdapter | None:
-        """What `--adapter` or a load gave the name, so that even the first promotion can be rolled back."""
-        history = self._replica.histories.get(key_of(name))
-        if (history and history.trail) or not self._library.serves(name):
+        """The adapter that --adapter or a load gave the name, so that even the first promotion can be rolled back."""
+        history = self._follower.histories.get(key_of(name))
+        if (history and history.trail) or not self._catalog.serves(name):
             return None
         with suppress(AdapterDamaged):  # there is then nothing to roll back to
-            files = await self._library.stored(self._library.get(name).digest)
-            return await self._library.take(name, files, any_base=True, limited=False)
+            files = await self._catalog.read_files(self._catalog.get(name).digest)
+            return await self._catalog.import_files(name, files, any_base=True, limited=False)
         return None
 
-    async def _decide(self, before: History, after: History) -> History:
-        """For a change whose meaning depends on the state that its caller saw. What it turns to must load."""
-        _held = await self._replica.load(after, after.canary or after.trail[-1])
+    async def _compare_and_set(self, before: History, after: History) -> History:
+        """Stores `after` if the history is still `before`, and if the version that it switches to loads."""
+        _held = await self._follower.load(after, after.canary or after.trail[-1])
 
         def edit(history: History | None) -> History:
             if history != before:
-                raise InvalidRequest(f"{before.name!r} has just been changed by another call; look at it again")
+                raise InvalidRequest(f"Another request has just changed {before.name!r}; check it and try again")
             return after
 
         return await self._change(before.name, edit)
@@ -122,13 +118,13 @@ class Promotions:
         self, name: str, edit: Callable[[History | None], History], adapters: Iterable[Adapter] = ()
     ) -> History:
         async def change() -> History:
-            await self._replica.on_folder(lambda registry: registry.change(name, edit, adapters))
-            return await self._replica.follow(key_of(name)) or History(name)
+            await self._follower.run_on_registry(lambda registry: registry.change(name, edit, adapters))
+            return await self._follower.follow(key_of(name)) or History(name)
 
-        return await asyncio.shield(change())  # a client who hangs up must not leave it written and not followed
+        return await asyncio.shield(change())  # a client's disconnect must not leave it written but not applied
 
-    def _version(self, taken: ImportedAdapter, source: str | None, signature: Attribution) -> Version:
-        model, record = taken.model, taken.record
+    def _version(self, imported: ImportedAdapter, source: str | None, signature: Attribution) -> Version:
+        model, record = imported.model, imported.record
         job = self._store.jobs.get(model.job or "")
         trained = (record.data_sha256, record.validation_sha256, record.steps, record.settings) if record else ()
         origin = Origin(source, model.job, job.training_file if job else None, *trained)

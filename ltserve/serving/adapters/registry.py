@@ -1,7 +1,7 @@
-"""The folder of names, which replicas may share. A file for each name is the only truth about it.
+"""The folder of names, which replicas may share. Each name's file is the source of truth for it.
 
-Writers take a lock, put a version's weights in place, and then replace the name's file. That one rename is the change,
-so a kill leaves the old state or the new. Readers take no lock, and check the weights against their digest.
+Writers take a lock, put a version's weights in place, and then replace the name's file. That one rename commits the
+change, so a crash leaves the old state or the new. Readers take no lock, and check the weights against their digest.
 """
 
 import shutil
@@ -24,15 +24,15 @@ FOLDER = "ltserve-names"
 MAX_NAMES = 10_000
 LOCK_SECONDS = 30
 
-Stamp = tuple[int, int, int]
+Stamp = tuple[int, int, int]  # a file's inode, modification time and size
 
 
-class _Head(Struct):
+class _Header(Struct):
     format: int
 
 
 def key_of(name: str) -> str:
-    """A name may be any text, so its file is called by a hash."""
+    """The stem of the name's file. It is a hash, since a name may be any text."""
     return digest(name)
 
 
@@ -42,7 +42,7 @@ class NameRegistry:
         self.versions = self.folder / "versions"
 
     def stamps(self) -> dict[str, Stamp]:
-        """By key. A name's changes whenever its file does."""
+        """Each name's stamp, by key. It changes whenever the name's file does."""
         found = ((path.stem, path.stat()) for path in self._files())
         return {key: (stat.st_ino, stat.st_mtime_ns, stat.st_size) for key, stat in found}
 
@@ -50,7 +50,7 @@ class NameRegistry:
         path = self._path(key)
         try:
             data = path.read_bytes()
-            if (found := msgspec.json.decode(data, type=_Head).format) != FORMAT:
+            if (found := msgspec.json.decode(data, type=_Header).format) != FORMAT:
                 raise LtserveError(f"{path} has format {found}, and this release reads {FORMAT}; upgrade ltserve")
             history = msgspec.json.decode(data, type=History)
         except FileNotFoundError:
@@ -58,20 +58,20 @@ class NameRegistry:
         except (ValueError, RecursionError) as error:
             raise LtserveError(f"{path} is damaged: {error}; restore it from a backup") from None
         if key_of(history.name) != key:
-            raise LtserveError(f"{path} is not the file of {history.name!r:.200}, which it describes")
-        # A deleted name's file may not say when that was.
+            raise LtserveError(f"{path} holds the history of {history.name!r:.200}, which belongs in another file")
+        # A deleted name's file may lack the time of deletion.
         return history if history.changed_at else replace(history, deleted_at=int(path.stat().st_mtime))
 
     def weights(self, digest: str) -> Path:
         return self.versions / digest
 
     def change(self, name: str, edit: Callable[[History | None], History], adapters: Iterable[Adapter] = ()) -> None:
-        """`adapters` has the weights of any version that `edit` may add."""
+        """Applies `edit` under the lock. `adapters` has the weights of any version that it may add."""
         self.versions.mkdir(parents=True, exist_ok=True)
         with locked(self.folder / "names", LOCK_SECONDS):
             before = self.read(key := key_of(name))
             if before is None and len(self._files()) >= MAX_NAMES:
-                raise InvalidRequest(f"{self.folder} has {MAX_NAMES} names, which is the limit")
+                raise InvalidRequest(f"{self.folder} has reached the limit of {MAX_NAMES} names")
             after = edit(before)
             for adapter in filter(lambda adapter: adapter.digest in after.digests, adapters):
                 AdapterFiles.of(adapter).write(self.weights(adapter.digest))
@@ -83,7 +83,7 @@ class NameRegistry:
                 self._sweep()
 
     def absorb(self, other: "NameRegistry") -> None:
-        """Moves its names here, and merges the histories of those that both have."""
+        """Moves the names of `other` here, merging the histories of those that both have."""
         for history in other._histories():
             # A backup lacks a version that was forgotten while it was being taken, and one may be damaged.
             copies = (Adapter(each, str(other.weights(each))) for each in history.digests)
@@ -93,25 +93,25 @@ class NameRegistry:
         shutil.rmtree(other.folder)
 
     def repair(self, digest: str, files: AdapterFiles) -> None:
-        """Writes a version again, unless it has been forgotten."""
+        """Rewrites a version's files, unless it has been forgotten."""
         with locked(self.folder / "names", LOCK_SECONDS):
             if any(digest in history.digests for history in self._histories()):
                 files.write(self.weights(digest))
 
     def contents(self) -> Iterator[Path]:
-        """The weights are listed only once the names have been copied, so a copy has all that they speak of."""
+        """The files to back up. Weights are listed only after the histories are copied, so that none is missed."""
         yield from self._files()
         yield from [path for name in STORED_FILES for path in self.versions.glob(f"*/{name}")]
 
     def _sweep(self) -> None:
-        """Under the lock, where nobody is writing. A name that cannot be read may need any version."""
+        """Removes unused weights, under the lock. An unreadable history may need any version, so then all are kept."""
         with suppress(LtserveError):
             needed = set().union(*(history.digests for history in self._histories()))
             for folder in self.versions.iterdir():
                 if folder.name not in needed and folder.is_dir():
                     shutil.rmtree(folder)
-        for draft in self.folder.glob("**/.*.tmp"):
-            draft.unlink()
+        for temporary in self.folder.glob("**/.*.tmp"):
+            temporary.unlink()
 
     def _histories(self) -> Iterator[History]:
         return filter(None, (self.read(path.stem) for path in self._files()))

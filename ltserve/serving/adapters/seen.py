@@ -1,4 +1,4 @@
-"""The shared folders in which a server has found names. Only this tells an unmounted folder from a new one."""
+"""The shared folders in which this server has found names. Only this tells an unmounted folder from a new one."""
 
 from pathlib import Path
 
@@ -21,9 +21,8 @@ class SeenFolders:
     def __init__(self, data_folder: Path) -> None:
         self._path = path = data_folder / NAME
         try:
-            self._contents = (
-                msgspec.json.decode(path.read_bytes(), type=_Contents) if path.exists() else _Contents(FORMAT)
-            )
+            data = path.read_bytes() if path.exists() else None
+            self._contents = _Contents(FORMAT) if data is None else msgspec.json.decode(data, type=_Contents)
         except (OSError, ValueError) as error:
             raise LtserveError(f"{path} is damaged: {error}; delete it, once --adapter-dir is mounted") from None
         if (found := self._contents.format) != FORMAT:

@@ -1,1 +1,1 @@
-"""Batches: files of requests, answered in the background, each line once."""
+"""The Batch API: files of requests that are answered in the background, each line once."""

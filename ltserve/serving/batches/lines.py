@@ -1,4 +1,4 @@
-"""Reading a batch's file."""
+"""Reads and validates a batch's input file."""
 
 import codecs
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from ltserve.serving.generation.bodies import MAX_BODY_BYTES
 from ltserve.serving.storage.records import LineError
 
 MAX_LINES = 50_000  # as in OpenAI's API
-SHOWN_FAULTS = 100
+SHOWN_ERRORS = 100
 
 
 class BatchLine(Struct, frozen=True, forbid_unknown_fields=True):
@@ -24,11 +24,11 @@ class BatchLine(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def read(path: Path) -> Iterator[tuple[int, BatchLine | LineError]]:
-    """Each with its number, from 1. Blank ones are passed over."""
+    """Yields each non-blank line with its number, counted from 1."""
     with path.open("rb") as file:
         for number, text in enumerate(iter(partial(file.readline, MAX_BODY_BYTES + 1), b""), 1):
             if len(text) > MAX_BODY_BYTES:
-                yield number, LineError("line_too_long", f"A line may have {MAX_BODY_BYTES} bytes", number)
+                yield number, LineError("line_too_long", f"A line may have at most {MAX_BODY_BYTES} bytes", number)
                 return
             if text := text.removeprefix(codecs.BOM_UTF8).strip():
                 yield number, _parse(text, number)
@@ -42,18 +42,18 @@ def _parse(text: bytes, number: int) -> BatchLine | LineError:
 
 
 def check(path: Path, endpoint: str) -> tuple[int, list[LineError]]:
-    """How many requests it has, and the faults that keep it from running. A request's own are found as it runs."""
+    """Counts the requests, and lists the errors that fail the whole batch. Bodies are checked only as they run."""
     seen: dict[str, int] = {}
-    faults = []
+    errors = []
     for number, line in read(path):
         if isinstance(line, LineError):
-            faults.append(line)
+            errors.append(line)
         elif line.url != endpoint:
-            faults.append(LineError("mismatched_endpoint", f"`url` is {line.url!r:.100}, not {endpoint!r}", number))
+            errors.append(LineError("mismatched_endpoint", f"`url` is {line.url!r:.100}, not {endpoint!r}", number))
         elif (first := seen.setdefault(line.custom_id, number)) != number:
-            faults.append(LineError("duplicate_custom_id", f"Line {first} has the same `custom_id`", number))
+            errors.append(LineError("duplicate_custom_id", f"Line {first} has the same `custom_id`", number))
         if len(seen) > MAX_LINES:
-            return 0, [LineError("too_many_lines", f"A batch may have {MAX_LINES} requests", number)]
-        if len(faults) == SHOWN_FAULTS:
+            return 0, [LineError("too_many_lines", f"A batch may have at most {MAX_LINES} requests", number)]
+        if len(errors) == SHOWN_ERRORS:
             break
-    return len(seen), faults if faults or seen else [LineError("empty_file", "The file has no requests")]
+    return len(seen), errors if errors or seen else [LineError("empty_file", "The file has no requests")]

@@ -1,6 +1,6 @@
-"""Answering batches. A line is answered when its row is committed, and the row's key lets that happen once.
+"""Runs batches. A line is answered when its row in `answers` is committed, which the primary key allows only once.
 
-After a kill, the lines without a row run again. The files are made from the rows, and appear in one commit.
+After a crash, the lines without a row run again. The result files are built from the rows, and appear in one commit.
 """
 
 import asyncio
@@ -21,30 +21,29 @@ from ltserve.host.tasks import race
 from ltserve.monitoring.request_context import REQUEST_CONTEXT, RequestContext
 from ltserve.serving.batches import lines
 from ltserve.serving.batches.lines import BatchLine
-from ltserve.serving.batches.service import WINDOW_SECONDS, BatchService, moved
+from ltserve.serving.batches.service import WINDOW_SECONDS, BatchService, with_status
 from ltserve.serving.storage.files import BATCH_RESULT_PURPOSE, FileService
 from ltserve.serving.storage.records import BATCH_ENDED, BatchRecord, BatchStatus, LineError
 from ltserve.serving.storage.store import erasable
 from ltserve.spec.errors import StorageFailed
 
-Answer = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]
-"""From a route and a body to a status and a body."""
+Handler = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]
+"""Takes a route and a request body, and returns an HTTP status and a response body."""
 
-MOST_AT_ONCE = 32
+MAX_CONCURRENCY = 32
 RETRY_SECONDS = 1
-_PASSING = (429, 503, 507)  # these say nothing of the line
-_PAGE = 100  # of answers, so that other changes need not wait for a whole file to be written
+_TRANSIENT = (429, 503, 507)  # statuses that are not the request's fault, so it is retried
+_PAGE = 100  # answers read at a time, so that the store is not blocked while a whole file is written
 
 log = logging.getLogger("ltserve")
 
 
 class BatchRunner:
-    def __init__(self, batches: BatchService, files: FileService, answer: Answer, max_sequences: int) -> None:
+    def __init__(self, batches: BatchService, files: FileService, answer: Handler, max_sequences: int) -> None:
         self._batches, self._store, self._files, self._answer = batches, batches.store, files, answer
-        self._places = asyncio.Semaphore(max(1, min(MOST_AT_ONCE, max_sequences * 3 // 4)))  # that all batches share
+        self._slots = asyncio.Semaphore(max(1, min(MAX_CONCURRENCY, max_sequences * 3 // 4)))  # shared by all batches
 
     async def run(self) -> None:
-        """Until cancelled."""
         taken: set[str] = set()
 
         def new() -> list[BatchRecord]:
@@ -56,37 +55,36 @@ class BatchRunner:
                     found = await self._batches.changed.wait_for(new)
                 for batch in found:
                     taken.add(batch.id)
-                    running.create_task(self._see_through(batch.id))
+                    running.create_task(self._run_batch(batch.id))
 
-    async def _see_through(self, batch_id: str) -> None:
-        fault = None
+    async def _run_batch(self, batch_id: str) -> None:
+        failure = None
         while (batch := self._batches.get(batch_id)).status not in BATCH_ENDED:
             try:
-                await (
-                    self._batches.move(batch_id, [batch.status], "failed", faults=[fault])
-                    if fault
-                    else self._advance(batch)
-                )
+                if failure:
+                    await self._batches.move(batch_id, [batch.status], "failed", faults=[failure])
+                else:
+                    await self._advance(batch)
             except StorageFailed as error:
-                log.warning("The batch %s waits: %s", batch_id, error)
+                log.warning("The batch %s is waiting for storage: %s", batch_id, error)
                 await asyncio.sleep(10 * RETRY_SECONDS)
             except Exception as error:
                 log.error("The batch %s failed unexpectedly", batch_id, exc_info=error)
-                fault = LineError("server_error", "Internal error; the server's log has the details")
+                failure = LineError("server_error", "Internal error; the server's log has the details")
         self._batches.progress.pop(batch_id, None)
         with contextlib.suppress(StorageFailed):
             await self._store.run(self._store.sweep)
 
     async def _advance(self, batch: BatchRecord) -> None:
-        """By one state."""
+        """Moves the batch on to its next state."""
         if batch.status == "validating":
-            total, faults = await asyncio.to_thread(self._validate, batch)
-            status: BatchStatus = "failed" if faults else "in_progress"
-            await self._batches.move(batch.id, ["validating"], status, total=0 if faults else total, faults=faults)
+            total, errors = await asyncio.to_thread(self._validate, batch)
+            status: BatchStatus = "failed" if errors else "in_progress"
+            await self._batches.move(batch.id, ["validating"], status, total=0 if errors else total, faults=errors)
         elif batch.status == "in_progress":
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(batch.created_at + WINDOW_SECONDS - time.time()):
-                    await race(self._answer_rest(batch), self._until_left(batch))
+                    await race(self._answer_remaining(batch), self._until_status_changes(batch))
             await self._batches.move(batch.id, ["in_progress"], "finalizing")
         else:
             await self._finish(batch)
@@ -97,7 +95,7 @@ class BatchRunner:
         except StorageFailed as error:
             return 0, [LineError("damaged_file", str(error))]
 
-    async def _until_left(self, batch: BatchRecord) -> None:
+    async def _until_status_changes(self, batch: BatchRecord) -> None:
         async with self._batches.changed:
             await self._batches.changed.wait_for(lambda: self._batches.get(batch.id).status != batch.status)
 
@@ -105,7 +103,7 @@ class BatchRunner:
         rows = await self._sql("SELECT line, ok FROM answers WHERE batch = ?", batch.id)
         return {line: bool(ok) for line, ok in rows}
 
-    async def _answer_rest(self, batch: BatchRecord) -> None:
+    async def _answer_remaining(self, batch: BatchRecord) -> None:
         done = await self._answered(batch)
         self._batches.progress[batch.id] = Counter(done.values())
         rest = (each for each in lines.read(self._files.path(batch.input_file)) if each[0] not in done)
@@ -113,12 +111,13 @@ class BatchRunner:
             while found := await asyncio.to_thread(next, rest, None):
                 number, line = found
                 assert isinstance(line, BatchLine)
-                await self._places.acquire()
-                running.create_task(self._one(batch, number, line)).add_done_callback(lambda _: self._places.release())
+                await self._slots.acquire()
+                task = running.create_task(self._answer_line(batch, number, line))
+                task.add_done_callback(lambda _: self._slots.release())
 
-    async def _one(self, batch: BatchRecord, number: int, line: BatchLine) -> None:
+    async def _answer_line(self, batch: BatchRecord, number: int, line: BatchLine) -> None:
         REQUEST_CONTEXT.set(caller := RequestContext(f"req_{secrets.token_hex(16)}", file=batch.input_file))
-        while (answer := await self._answer(line.url, bytes(line.body)))[0] in _PASSING:  # noqa: ASYNC110
+        while (answer := await self._answer(line.url, bytes(line.body)))[0] in _TRANSIENT:  # noqa: ASYNC110
             await asyncio.sleep(RETRY_SECONDS)
         status, body = answer
         row = erasable(_row(line, {"status_code": status, "request_id": caller.id, "body": Raw(body)}, None))
@@ -145,27 +144,25 @@ class BatchRunner:
             return b"".join(_row(line, None, error) for line in rest if isinstance(line, BatchLine))
 
         def commit() -> None:
-            drafts = ("output", output, good), ("error", errors, batch.total - good)
+            parts = ("output", output, good), ("error", errors, batch.total - good)
             files = {
-                name: self._files.place(draft, f"{batch.id}_{name}.jsonl", BATCH_RESULT_PURPOSE)
-                for name, draft, count in drafts
+                name: self._files.place(temporary, f"{batch.id}_{name}.jsonl", BATCH_RESULT_PURPOSE)
+                for name, temporary, count in parts
                 if count
             }
             ids = {f"{name}_file": file.id for name, file in files.items()}
-            self._store.commit(
-                [*files.values(), moved(batch, status, completed=good, failed=batch.total - good, **ids)]
-            )
+            ended = with_status(batch, status, completed=good, failed=batch.total - good, **ids)
+            self._store.commit([*files.values(), ended])
 
-        async with self._store.draft() as output, self._store.draft() as errors:
+        async with self._store.temporary_path() as output, self._store.temporary_path() as errors:
             await self._write(output, batch, True, b"")
-            await self._write(
-                errors, batch, False, await asyncio.to_thread(unanswered) if len(done) < batch.total else b""
-            )
+            ending = await asyncio.to_thread(unanswered) if len(done) < batch.total else b""
+            await self._write(errors, batch, False, ending)
             self._batches.progress.pop(batch.id, None)
             await self._store.run(commit)
 
     async def _write(self, path: Path, batch: BatchRecord, good: bool, ending: bytes) -> None:
-        """In the order of the lines."""
+        """Writes the successful or the failed answers in the order of their lines, and then `ending`."""
         query, after = "SELECT line, json FROM answers WHERE batch = ? AND ok = ? AND line > ? ORDER BY line LIMIT ?", 0
         with await asyncio.to_thread(path.open, "xb") as file:
             while rows := await self._sql(query, batch.id, good, after, _PAGE):
@@ -180,10 +177,6 @@ class BatchRunner:
 
 
 def _row(line: BatchLine, response: dict[str, Any] | None, error: dict[str, str] | None) -> bytes:
-    fields = {
-        "id": f"batch_req_{secrets.token_hex(16)}",
-        "custom_id": line.custom_id,
-        "response": response,
-        "error": error,
-    }
+    row_id = f"batch_req_{secrets.token_hex(16)}"
+    fields = {"id": row_id, "custom_id": line.custom_id, "response": response, "error": error}
     return msgspec.json.encode(fields) + b"\n"

@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from msgspec.structs import replace
 
-from ltserve.serving.storage.files import BATCH_PURPOSE
+from ltserve.serving.storage.files import BATCH_PURPOSE, check_upload
 from ltserve.serving.storage.records import BATCH_ENDED, BatchRecord, BatchStatus
 from ltserve.serving.storage.store import DataStore, new_id
 from ltserve.spec.errors import InvalidRequest, NotFound, Overloaded
@@ -17,7 +17,7 @@ MAX_UNFINISHED = 100
 WINDOW_SECONDS = 24 * 3600
 
 
-def moved(batch: BatchRecord, status: BatchStatus, **changes: Any) -> BatchRecord:
+def with_status(batch: BatchRecord, status: BatchStatus, **changes: Any) -> BatchRecord:
     return replace(batch, status=status, reached=batch.reached | {status: int(time.time())}, **changes)
 
 
@@ -25,10 +25,10 @@ class BatchService:
     def __init__(self, store: DataStore) -> None:
         self.store = store
         self.changed = asyncio.Condition()
-        self.progress: dict[str, Counter[bool]] = {}  # of each that is running: its answers, by whether they are good
+        self.progress: dict[str, Counter[bool]] = {}  # each running batch's answers, counted by whether they succeeded
 
     def all(self) -> list[BatchRecord]:
-        """Oldest first."""
+        """The batches, oldest first."""
         return list(map(self.get, list(self.store.batches)))
 
     def get(self, batch_id: str) -> BatchRecord:
@@ -41,16 +41,13 @@ class BatchService:
         batch, store = BatchRecord(new_id("batch"), int(time.time()), endpoint, input_file, metadata), self.store
 
         def commit() -> None:
-            if input_file not in store.files or store.files[input_file].purpose != BATCH_PURPOSE:
-                raise InvalidRequest(
-                    f"{input_file!r:.200} is no file uploaded for {BATCH_PURPOSE!r}", param="input_file_id"
-                )
+            check_upload(store, input_file, BATCH_PURPOSE, "input_file_id")
             if sum(other.status not in BATCH_ENDED for other in store.batches.values()) >= MAX_UNFINISHED:
                 raise Overloaded(f"{MAX_UNFINISHED} batches are unfinished; wait for one, or cancel one")
             store.claim(0)
             store.commit([batch])
 
-        await self._announcing(commit)
+        await store.run_and_notify(commit, self.changed)
         return batch
 
     async def cancel(self, batch_id: str) -> BatchRecord:
@@ -62,14 +59,6 @@ class BatchService:
     async def move(self, batch_id: str, when: Collection[BatchStatus], status: BatchStatus, **changes: Any) -> None:
         def commit() -> None:
             if (batch := self.store.batches[batch_id]).status in when:
-                self.store.commit([moved(batch, status, **changes)])
+                self.store.commit([with_status(batch, status, **changes)])
 
-        await self._announcing(commit)
-
-    async def _announcing(self, commit: Callable[[], None]) -> None:
-        async def announce() -> None:
-            await self.store.run(commit)
-            async with self.changed:
-                self.changed.notify_all()
-
-        await asyncio.shield(announce())  # a client who hangs up must not leave a change unannounced
+        await self.store.run_and_notify(commit, self.changed)

@@ -1,1 +1,1 @@
-"""Adapters by name, and the jobs that make them."""
+"""The server's fine-tuning jobs: their states, their queue and their events."""

@@ -4,8 +4,8 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, Literal, TypeVar
+from collections.abc import Collection, Iterable
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -13,13 +13,11 @@ from ltserve.engine.engine import Engine
 from ltserve.finetuning import recipes
 from ltserve.host.files import digest
 from ltserve.serving.adapters.catalog import JOB_PREFIX, AdapterCatalog
-from ltserve.serving.storage.files import UPLOAD_PURPOSE
+from ltserve.serving.storage.files import UPLOAD_PURPOSE, check_upload
 from ltserve.serving.storage.records import ENDED, EventRecord, JobRecord, Status
 from ltserve.serving.storage.store import DataStore, Record, new_id
 from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, Overloaded
 from ltserve.spec.training import Method, Settings
-
-T = TypeVar("T")
 
 MAX_UNFINISHED = 100
 ACTIVE: tuple[Status, ...] = ("validating_files", "queued", "running")
@@ -28,18 +26,18 @@ ACTIVE: tuple[Status, ...] = ("validating_files", "queued", "running")
 def event(
     message: str, level: Literal["info", "warn", "error"] = "info", data: dict[str, Any] | None = None, key: str = ""
 ) -> EventRecord:
-    """One that a resumed job may repeat has a `key`, and replaces its earlier self."""
+    """An event that a resumed job may repeat has a `key`, so that it replaces the earlier copy."""
     return EventRecord(f"ftevent-{digest(key)}" if key else new_id("ftevent"), int(time.time()), level, message, data)
 
 
 class JobService:
-    def __init__(self, store: DataStore, engine: Engine, library: AdapterCatalog, base_name: str) -> None:
-        self._store, self._engine, self._library, self._base_name = store, engine, library, base_name
+    def __init__(self, store: DataStore, engine: Engine, catalog: AdapterCatalog, base_name: str) -> None:
+        self._store, self._engine, self._catalog, self._base_name = store, engine, catalog, base_name
         self.changed = asyncio.Condition()
-        self.estimates: dict[str, int] = {}  # of when each running job will finish
+        self.estimates: dict[str, int] = {}  # when each running job is expected to finish
 
     def all(self) -> list[JobRecord]:
-        """Oldest first."""
+        """The jobs, oldest first."""
         return list(self._store.jobs.values())
 
     def get(self, job_id: str) -> JobRecord:
@@ -48,7 +46,7 @@ class JobService:
         raise NotFound(f"There is no fine-tuning job {job_id!r:.200}", param="job_id", code="fine_tune_not_found")
 
     def with_what_is_left(self, job: JobRecord) -> JobRecord:
-        """Without the checkpoints and files that have been deleted since."""
+        """The job without the checkpoints and result files that have been deleted."""
         checkpoints = [each for each in job.checkpoints if each.model in self._store.models]
         files = [each for each in job.result_files if each in self._store.files]
         return replace(job, checkpoints=checkpoints, result_files=files)
@@ -71,7 +69,7 @@ class JobService:
         suffix: str,
         metadata: dict[str, str] | None,
     ) -> JobRecord:
-        start, store, job_id = self._library.resolve(model), self._store, new_id("ftjob")
+        start, store, job_id = self._catalog.resolve(model), self._store, new_id("ftjob")
         self._check(settings, suffix, fresh=not start, validated=bool(validation_file))
         job = JobRecord(
             id=job_id,
@@ -90,17 +88,15 @@ class JobService:
 
         def commit() -> None:
             for param, file_id in ("training_file", training_file), ("validation_file", validation_file):
-                if file_id is not None and (
-                    file_id not in store.files or store.files[file_id].purpose != UPLOAD_PURPOSE
-                ):
-                    raise InvalidRequest(f"{file_id!r:.200} is no file uploaded for {UPLOAD_PURPOSE!r}", param=param)
+                if file_id is not None:
+                    check_upload(store, file_id, UPLOAD_PURPOSE, param)
             if sum(other.status not in ENDED for other in store.jobs.values()) >= MAX_UNFINISHED:
                 raise Overloaded(f"{MAX_UNFINISHED} jobs are unfinished; wait for one, or cancel one")
             store.claim(0)
-            self._library.resolve(model)  # a deletion may have come first
+            self._catalog.resolve(model)  # raises if the adapter has been deleted meanwhile
             store.commit([job], events=[(job_id, event("Created the job"))])
 
-        await asyncio.shield(self._announcing(commit))
+        await store.run_and_notify(commit, self.changed)
         return job
 
     async def cancel(self, job_id: str) -> JobRecord:
@@ -123,7 +119,7 @@ class JobService:
         rows: Iterable[Record] = (),
         **changes: Any,
     ) -> bool:
-        """All at once, if the job's status is one of `when`. Returns whether it was."""
+        """Commits the changes, events and rows together if the job's status is in `when`. Returns whether it was."""
 
         def commit() -> bool:
             if (job := self._store.jobs[job_id]).status not in when:
@@ -133,14 +129,7 @@ class JobService:
             self._store.commit([*jobs, *rows], events=[(job_id, each) for each in events])
             return True
 
-        return await asyncio.shield(self._announcing(commit))
-
-    async def _announcing(self, commit: Callable[[], T]) -> T:
-        """Shielded by its callers, so that a client who hangs up cannot leave a change unannounced."""
-        result = await self._store.run(commit)
-        async with self.changed:
-            self.changed.notify_all()
-        return result
+        return await self._store.run_and_notify(commit, self.changed)
 
     async def _request(self, job_id: str, when: Collection[Status], status: Status, message: str) -> JobRecord:
         job = self.get(job_id)
@@ -149,7 +138,7 @@ class JobService:
         return self.get(job_id)
 
     def _check(self, settings: Settings, suffix: str, *, fresh: bool, validated: bool) -> None:
-        """What can be refused without reading a file."""
+        """Rejects the settings that can be judged without reading a file."""
         capacity = self._engine.capacity
         if not re.fullmatch(r"[\w .-]{0,64}", suffix) or ".." in suffix:
             raise InvalidRequest("`suffix` may have up to 64 letters, digits, spaces, dots and dashes", param="suffix")

@@ -1,4 +1,4 @@
-"""Taking jobs through their states. One trains at a time; later ones have their files checked meanwhile."""
+"""Runs the job queue. One job trains at a time, while the files of later ones are validated."""
 
 import asyncio
 import io
@@ -38,32 +38,31 @@ class JobRunner:
         engine: Engine,
         text: TextModel,
         files: FileService,
-        library: AdapterCatalog,
+        catalog: AdapterCatalog,
         jobs: JobService,
     ) -> None:
         self._store, self._engine, self._text = store, engine, text
-        self._files, self._library, self._jobs = files, library, jobs
-        self._checked: dict[str, JobPlan] = {}  # the latest, in case it is next
+        self._files, self._catalog, self._jobs = files, catalog, jobs
+        self._checked: dict[str, JobPlan] = {}  # the last validated job's plan, to reuse if that job runs next
         self._draining = False
         self._training = asyncio.Lock()
 
     async def run(self) -> None:
-        """Until cancelled."""
         for job in self._jobs.all():
             if job.status in ACTIVE and job.base_digest != self._engine.manifest.weights_digest:
-                message = "Paused, since the server now has another base model. It can resume on its own"
+                message = "Paused, since the server now has another base model. Restart with the original to resume"
                 await self._jobs.update(job.id, ACTIVE, [event(message, "warn")], status="paused")
-        await race(self._take(("validating_files",), self._check), self._take(("running", "queued"), self._train))
+        await race(self._consume(("validating_files",), self._check), self._consume(("running", "queued"), self._train))
 
     async def drain(self) -> None:
-        """Lets the running job leave a resume point."""
+        """Stops the running job, and waits for it to save a resume point."""
         self._draining = True
         async with self._jobs.changed:
             self._jobs.changed.notify_all()
         async with self._training:
             pass
 
-    async def _take(self, statuses: tuple[Status, ...], work: Callable[[JobRecord], Awaitable[None]]) -> None:
+    async def _consume(self, statuses: tuple[Status, ...], work: Callable[[JobRecord], Awaitable[None]]) -> None:
         def waiting() -> JobRecord | None:
             found = (job for status in statuses for job in self._jobs.all() if job.status == status)
             return None if self._draining else next(found, None)
@@ -79,8 +78,8 @@ class JobRunner:
 
     async def _check(self, job: JobRecord) -> None:
         if plan := await self._plan(job, "validating_files"):
-            self._engine.lender.grant(plan.job)  # so one that could never fit does not wait its turn to hear so
-            # One that has to wait may be cancelled, and its plan would keep the adapter that it starts from on disk.
+            self._engine.lender.grant(plan.job)  # a job that can never fit in memory fails now, not after queueing
+            # A queued job may be cancelled, and its plan would then keep its starting adapter on disk.
             self._checked = {} if self._training.locked() else {job.id: plan}
             notes = [event(note, "warn" if warning else "info") for warning, note in plan.data.notes()]
             await self._jobs.update(job.id, ["validating_files"], notes, status="queued", recipe=plan.recipe)
@@ -91,10 +90,8 @@ class JobRunner:
                 return
             try:
                 run = await self._open(job)
-            except LtserveError as error:  # it was accepted once, so its work must outlive a mistaken restart
-                message = (
-                    f"Paused, since it cannot run here now: {error}. Mend that or restart as before, and resume it"
-                )
+            except LtserveError as error:  # it was valid once, so a restart with wrong options must not discard it
+                message = f"Paused, since it cannot run now: {error}. Fix that or restart as before, then resume it"
                 await self._jobs.update(job.id, ["running"], [event(message, "warn")], status="paused")
                 return
             if run:
@@ -105,39 +102,39 @@ class JobRunner:
         if not (plan := self._checked.pop(job.id, None) or await self._plan(job, "running")):
             return None
         if not self._engine.capacity.adapter_slots:
-            raise LtserveError("there are no adapter slots; see --max-adapters")
+            raise LtserveError("this server has no adapter slots; see --max-adapters")
         self._engine.lender.grant(plan.job)
         folder = self._store.folder / "jobs" / job.id
         folder.mkdir(exist_ok=True)
         return await asyncio.to_thread(JobDriver, self._engine.trainers, plan, folder)
 
     async def _drive(self, job: JobRecord, run: JobDriver) -> None:
-        reporter = Reporter(job, run, self._jobs, self._library)
-        self._store.busy = job.id
+        reporter = Reporter(job, run, self._jobs, self._catalog)
+        self._store.active_job = job.id
         try:
-            await race(run.train(reporter), self._stop_when_left(job, "running", run.stop))
+            await race(run.train(reporter), self._stop_on_status_change(job, "running", run.stop))
         finally:
-            self._store.busy = None
+            self._store.active_job = None
             self._jobs.estimates.pop(job.id, None)
         if run.finished and self._jobs.get(job.id).status == "running":
             table = await asyncio.to_thread(run.progress.table)
-            kept: set[str] = set()
+            pinned: set[str] = set()
 
             def place_tokenizer() -> list[FileRecord]:
                 parts = tokenizer_for_export(self._engine.files).items()
                 files = [self._files.place_shared(data, name, job.name) for name, data in parts]
-                kept.update(PurePath(file.path).name for file in files)
+                pinned.update(PurePath(file.path).name for file in files)
                 return files
 
             metrics = await self._files.add("step_metrics.csv", RESULT_PURPOSE, io.BytesIO(table))
-            with self._store.keeping(kept):
+            with self._store.pinned(pinned):
                 await reporter.succeed(metrics, partial(self._store.run, place_tokenizer))
 
     async def _plan(self, job: JobRecord, status: Status) -> JobPlan | None:
-        """None if the job was paused or cancelled meanwhile."""
+        """Reads the job's files and plans it. Returns None if the job was paused or cancelled meanwhile."""
         engine, stop = self._engine, threading.Event()
         start = self._store.adapter(job.start) if job.start else None
-        templates = await self._library.integrity.check(start) if start else {}
+        templates = await self._catalog.integrity.check(start) if start else {}
 
         def plan() -> JobPlan:
             training = self._files.checked_path(job.training_file)
@@ -149,7 +146,7 @@ class JobRunner:
             data = JobData.read(job_request, self._text, engine.manifest.context_length, stop, job.recipe)
             return JobPlan(job_request, data, BaseModelInfo.of(engine), engine.capacity.max_lora_rank, job.recipe)
 
-        watcher = asyncio.create_task(self._stop_when_left(job, status, stop.set))
+        watcher = asyncio.create_task(self._stop_on_status_change(job, status, stop.set))
         try:
             return await asyncio.to_thread(plan)
         except LtserveError:
@@ -160,11 +157,11 @@ class JobRunner:
             stop.set()
             watcher.cancel()
 
-    async def _stop_when_left(self, job: JobRecord, status: Status, stop: Callable[[], None]) -> None:
+    async def _stop_on_status_change(self, job: JobRecord, status: Status, stop: Callable[[], None]) -> None:
         async with self._jobs.changed:
             await self._jobs.changed.wait_for(lambda: self._draining or self._jobs.get(job.id).status != status)
         stop()
-        await asyncio.Event().wait()  # the work ends in its own time
+        await asyncio.Event().wait()  # never returns, so that `race` lets the work finish cleanly
 
     async def _fail(self, job: JobRecord, statuses: tuple[Status, ...], error: Exception) -> None:
         match error:
@@ -177,18 +174,18 @@ class JobRunner:
             case _:
                 log.error("The job %s failed unexpectedly", job.id, exc_info=error)
                 failure = JobError("server_error", "Internal error; the server's log has the details")
-        news = [event(failure.message, "error")]
+        events = [event(failure.message, "error")]
         try:
-            await self._jobs.update(job.id, statuses, news, status="failed", error=failure)
+            await self._jobs.update(job.id, statuses, events, status="failed", error=failure)
         except StorageFailed:
-            # Clients see the failure at once. The sweep frees its working files, and the row follows when it can.
+            # Clients see the failure at once. The sweep frees the job's files, and the row is written once it can be.
             await self._store.run(
-                lambda: self._store.presume(replace(self._jobs.get(job.id), status="failed", error=failure))
+                lambda: self._store.set_in_memory(replace(self._jobs.get(job.id), status="failed", error=failure))
             )
             await self._store.run(self._store.sweep)
             while True:
                 with suppress(StorageFailed):
-                    await self._jobs.update(job.id, ["failed"], news, status="failed")
+                    await self._jobs.update(job.id, ["failed"], events, status="failed")
                     break
                 await asyncio.sleep(RETRY_SECONDS)
         await self._store.run(self._store.sweep)

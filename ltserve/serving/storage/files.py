@@ -23,7 +23,7 @@ class FileService:
         self._store = store
 
     def all(self) -> list[FileRecord]:
-        """Oldest first."""
+        """The files, oldest first."""
         return list(self._store.files.values())
 
     def get(self, file_id: str, param: str = "file_id") -> FileRecord:
@@ -35,7 +35,7 @@ class FileService:
         return self._store.folder / self.get(file_id).path
 
     def checked_path(self, file_id: str) -> Path:
-        """Reads the whole file, so it is not for the event loop."""
+        """The file's path, after verifying its checksum. It reads the whole file, so keep it off the event loop."""
         if not is_intact(file := self.get(file_id), self._store.folder):
             raise StorageFailed(f"The file {file.id} is damaged on this server's disk; delete it, and upload it again")
         return self._store.folder / file.path
@@ -47,37 +47,41 @@ class FileService:
         content.seek(0)
 
         def write() -> None:
-            with atomic_write(draft) as out:
+            with atomic_write(temporary) as out:
                 shutil.copyfileobj(content, out)
 
         def commit() -> FileRecord:
-            store.commit([file := self.place(draft, filename, purpose)])
+            store.commit([file := self.place(temporary, filename, purpose)])
             return file
 
         await store.run(lambda: store.claim(size))
-        async with store.draft() as draft:
+        async with store.temporary_path() as temporary:
             await asyncio.to_thread(write)
             return await store.run(commit)
 
-    def place(self, draft: Path, filename: str, purpose: str) -> FileRecord:
-        """On the store's thread. The row is yet to be committed."""
+    def place(self, temporary: Path, filename: str, purpose: str) -> FileRecord:
+        """Moves a temporary file into place, on the store's thread. The caller commits the returned row."""
         file_id = new_id("file")
-        file = FileRecord(
-            file_id, int(time.time()), filename, draft.stat().st_size, purpose, f"files/{file_id}", None, _sha256(draft)
-        )
-        self._store.place(draft, self._store.folder / file.path)
+        size, path = temporary.stat().st_size, f"files/{file_id}"
+        file = FileRecord(file_id, int(time.time()), filename, size, purpose, path, sha256=_sha256(temporary))
+        self._store.place(temporary, self._store.folder / path)
         return file
 
     def place_shared(self, data: bytes, filename: str, model: str) -> FileRecord:
-        """On the store's thread. A part of `model` that is stored once for all the models that have the same."""
+        """Like `place`, for a file of `model` that is stored once for all models with the same contents."""
         path = f"files/file-{digest(data)}"
         write_files(self._store.folder, {path: data})
         checksum = hashlib.sha256(data).hexdigest()
         return FileRecord(new_id("file"), int(time.time()), filename, len(data), RESULT_PURPOSE, path, model, checksum)
 
 
+def check_upload(store: DataStore, file_id: str, purpose: str, param: str) -> None:
+    if file_id not in store.files or store.files[file_id].purpose != purpose:
+        raise InvalidRequest(f"No file {file_id!r:.200} has been uploaded with the purpose {purpose!r}", param=param)
+
+
 def is_intact(file: FileRecord, folder: Path) -> bool:
-    """A file without a checksum is judged by its size."""
+    """Whether the file on disk has the recorded size, and the recorded checksum if there is one."""
     try:
         path = folder / file.path
         return path.stat().st_size == file.bytes and (not file.sha256 or file.sha256 == _sha256(path))

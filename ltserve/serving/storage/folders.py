@@ -1,4 +1,4 @@
-"""Choosing the data folder when --data-dir does not."""
+"""Chooses the data folder when --data-dir is not given."""
 
 import itertools
 import logging
@@ -18,7 +18,7 @@ log = logging.getLogger("ltserve")
 
 
 def default_store(base_digest: str, limit: int | None) -> DataStore:
-    """The first of this base model's folders that no other server is using."""
+    """Opens the first of this base model's folders that no other server is using."""
     root = _root()
     for number in itertools.count(1):
         with suppress(FolderInUse):
@@ -37,9 +37,9 @@ def default_store(base_digest: str, limit: int | None) -> DataStore:
 
 @contextmanager
 def temporary_store() -> Iterator[DataStore]:
-    """For a model in a Python program, which stores only copies of its adapters."""
+    """A store for a model in a Python program, which keeps only copies of its adapters there."""
     root = cache_folder("scratch")
-    for database in root.glob(f"*/{DATABASE}"):  # those of programs that were killed
+    for database in root.glob(f"*/{DATABASE}"):  # left behind by programs that were killed
         with suppress(OSError):
             if lock := own_folder(database.parent):
                 with lock:
@@ -52,7 +52,7 @@ def _root() -> Path:
     try:
         (root := platformdirs.user_data_path("ltserve")).mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()
-    except (OSError, RuntimeError) as error:  # the latter if the user has no home
+    except (OSError, RuntimeError) as error:  # RuntimeError if the user has no home directory
         log.warning(
             "The user's data directory cannot be written (%s), so files, jobs and adapters are kept in the cache; "
             "give --data-dir to keep them elsewhere",

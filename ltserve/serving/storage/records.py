@@ -15,29 +15,29 @@ ENDED = ("succeeded", "failed", "cancelled")
 class FileRecord(Struct, frozen=True):
     id: str
     created_at: int
-    filename: str  # only a label
+    filename: str  # only a label; never used as a path
     bytes: int
     purpose: str
     path: str  # within the data folder
-    model: str | None = None  # that it is a part of
+    model: str | None = None  # the model that this file is a part of
     sha256: str | None = None  # an adapter's own files are checked by its digest instead
 
 
 class AdapterRecord(Struct, frozen=True):
-    """A name for one version of an adapter."""
+    """A name and the adapter version that it points to."""
 
     id: str
     created_at: int
     digest: str
-    base_digest: str  # that it was trained on, or else first loaded on
+    base_digest: str  # of the base model that it was trained on, or else first loaded on
     rank: int
     job: str | None = None
-    loaded: bool = True  # an unloaded one is kept only if a job made it
+    loaded: bool = True  # an unloaded adapter's record is kept only if a job made it or --adapter named it
     replaces: str | None = None  # the digest that --adapter gave this name, which a restart must not bring back
     version: int | None = None  # in the name's history, if it has one
     canary: "AdapterRecord | None" = None
-    share: float = 0  # the canary's
-    changed_at: int = 0  # of the name's history, when this server last followed it
+    share: float = 0  # the fraction of requests that go to the canary
+    changed_at: int = 0  # the history's `changed_at` when this server last followed it
     adapter_dir: str | None = None  # the URI of the shared folder that has that history
 
     @property
@@ -45,11 +45,11 @@ class AdapterRecord(Struct, frozen=True):
         return {self.digest, self.canary.digest} if self.canary else {self.digest}
 
     def for_user(self, user: str) -> "AdapterRecord":
-        """A user's lot is the same on every replica, and one who has the canary keeps it as its share grows."""
+        """Picks the live version or the canary, alike on every replica. A user keeps the canary as its share grows."""
         if not self.canary:
             return self
-        lot = int(digest(self.canary.digest, user)[:12], 16) / 16**12 if user else random.random()
-        return self.canary if lot < self.share else self
+        draw = int(digest(self.canary.digest, user)[:12], 16) / 16**12 if user else random.random()
+        return self.canary if draw < self.share else self
 
 
 class CheckpointRecord(Struct, frozen=True):
@@ -72,18 +72,18 @@ class JobRecord(Struct, frozen=True):
     created_at: int
     model: str
     base_digest: str
-    start: str | None  # the digest that `model` stood for, if it is an adapter
+    start: str | None  # the digest of the adapter that training starts from, if `model` is one
     training_file: str
     validation_file: str | None
     method: Method
     settings: Settings
     seed: int
-    name: str  # of its result
+    name: str  # of the fine-tuned model
     metadata: dict[str, str] | None
     status: Status = "validating_files"
     recipe: Recipe | None = None
     checkpoints: list[CheckpointRecord] = []
-    digests: list[str] = []  # of every adapter that it has made
+    digests: list[str] = []  # of every adapter that the job has made
     result_files: list[str] = []
     trained_tokens: int | None = None
     finished_at: int | None = None
@@ -109,9 +109,9 @@ class BatchRecord(Struct, frozen=True):
     input_file: str
     metadata: dict[str, str] | None
     status: BatchStatus = "validating"
-    reached: dict[BatchStatus, int] = {}  # when
+    reached: dict[BatchStatus, int] = {}  # when it entered each status
     total: int = 0
-    completed: int = 0  # these two are stored when it ends; until then the table of answers has them
+    completed: int = 0  # this and `failed` are stored at the end; until then the `answers` table has them
     failed: int = 0
     faults: list[LineError] = []
     output_file: str | None = None

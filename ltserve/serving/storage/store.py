@@ -1,7 +1,7 @@
-"""The data folder: a SQLite database, and the files that its rows name.
+"""The data folder: a SQLite database, and the files that its rows refer to.
 
 A file is written under `drafts/` and moved into place before its row is committed; a row is deleted before its file.
-So a kill leaves at worst a file without a row, which the next sweep removes. One thread makes every change, in order.
+So a crash leaves at worst a file without a row, which the next sweep removes. One thread makes every change, in order.
 Rows of batches, files, jobs and models are also held in memory, where the event loop reads them.
 """
 
@@ -38,7 +38,7 @@ from ltserve.spec.request import Adapter
 T = TypeVar("T")
 Record = BatchRecord | FileRecord | JobRecord | AdapterRecord
 
-FORMAT = 2  # adapters may have chat templates, and rows have a few more fields, all with defaults
+FORMAT = 2  # adds adapters' chat templates, and a few row fields that all have defaults
 DATABASE = "ltserve.db"
 _SCHEMA = f"""
 BEGIN;
@@ -63,14 +63,14 @@ _TABLES: dict[type[Record], str] = {
     AdapterRecord: "models",
 }
 _FOLDERS = ("files", "adapters", "jobs", "drafts")
-_OURS = re.compile(r"([a-z]+-)?[0-9a-f]{32}")  # a sweep leaves any other name alone
+_STORED_NAME = re.compile(r"([a-z]+-)?[0-9a-f]{32}")  # a sweep leaves any other name alone
 
 
 def erasable(json: bytes) -> bytes:
-    """For a value that may hold a user's text.
+    """Pads a value that may hold a user's text, so that deleting its row leaves no copy.
 
-    SQLite zeroes what is deleted, but leaves stale copies of a row's first page as it moves rows about. Later pages
-    never move, so the first gets only white space.
+    SQLite zeroes deleted content, but leaves stale copies of a row's first page when it moves rows. Overflow pages
+    never move, so the first page gets only white space.
     """
     return b" " * _PAGE_BYTES + json
 
@@ -84,16 +84,18 @@ class FolderInUse(LtserveError):
 
 
 class DataStore:
+    """Synchronous methods must be called through `run`, except `adapter`, `adapter_digests`, `paths` and `pinned`."""
+
     def __init__(self, folder: Path, limit: int | None = None) -> None:
         self.folder, self.limit = folder.absolute(), limit
-        self.used = 0  # bytes, as last measured; only under a limit
+        self.used = 0  # bytes, as last measured; it is measured only if there is a limit
         self._in_folders, self._measured = 0, -math.inf
-        self._kept: dict[int, set[str]] = {}
+        self._pinned: dict[int, set[str]] = {}
         self.files: dict[str, FileRecord] = {}
         self.batches: dict[str, BatchRecord] = {}
         self.jobs: dict[str, JobRecord] = {}
         self.models: dict[str, AdapterRecord] = {}
-        self.busy: str | None = None  # the job that may still be writing to its folder, even if cancelled
+        self.active_job: str | None = None  # the job that may still be writing to its folder, even if cancelled
         self._held: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
         try:
@@ -102,54 +104,64 @@ class DataStore:
             raise LtserveError(f"cannot open the data folder {folder}: {error}; see --data-dir") from None
 
     async def run(self, work: Callable[[], T]) -> T:
-        """On the store's thread, where rows cannot change between reading them and `commit`."""
-        with _storing():
+        """Runs `work` on the store's thread, where rows cannot change between reading them and `commit`."""
+        with _storage_errors():
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
+    async def run_and_notify(self, work: Callable[[], T], changed: asyncio.Condition) -> T:
+        """Runs `work` and then wakes the waiters on `changed`, even if the calling client disconnects meanwhile."""
+
+        async def notifying() -> T:
+            result = await self.run(work)
+            async with changed:
+                changed.notify_all()
+            return result
+
+        return await asyncio.shield(notifying())
+
     @contextlib.asynccontextmanager
-    async def draft(self) -> AsyncIterator[Path]:
-        """A path to write a file or a folder at. Whatever has not been moved away from it is removed."""
+    async def temporary_path(self) -> AsyncIterator[Path]:
+        """A path for a temporary file or folder. Whatever is still there on exit is removed."""
         path = self.folder / "drafts" / new_id("draft")
         try:
-            with _storing():
+            with _storage_errors():
                 yield path
         finally:
             _remove(path)
 
     def adapter(self, digest: str) -> Adapter:
-        """Its folder is kept for as long as the result is held."""
+        """A handle to a stored adapter, whose folder is not swept while the handle is referenced."""
         return self._held.setdefault(digest, Adapter(digest, str(self.folder / "adapters" / digest)))
 
     @contextlib.contextmanager
-    def keeping(self, names: set[str]) -> Iterator[None]:
-        """Sweeps pass over these, which may be added to on the store's thread. One follows, for what was deleted."""
-        self._kept[id(names)] = names
+    def pinned(self, names: set[str]) -> Iterator[None]:
+        """Protects `names` from sweeps, and sweeps on exit. The set may be extended on the store's thread."""
+        self._pinned[id(names)] = names
         try:
             yield
         finally:
-            del self._kept[id(names)]
+            del self._pinned[id(names)]
             self._thread.submit(self.sweep)
 
     def paths(self, name: str) -> list[Path]:
-        """Of a file's id or an adapter's digest."""
+        """The files stored under a file's id or an adapter's digest."""
         if name.startswith("file-"):
             return [self.folder / "files" / name]
         return [path for part in STORED_FILES if (path := self.folder / "adapters" / name / part).exists()]
 
-    def place(self, draft: Path, path: Path) -> None:
-        """On the store's thread."""
-        if draft.is_dir() and path.exists():  # the same adapter again; the new copy is the one known to be sound
-            for file in filter(Path.is_file, list(draft.rglob("*"))):
-                (target := path / file.relative_to(draft)).parent.mkdir(exist_ok=True)
+    def place(self, temporary: Path, path: Path) -> None:
+        if temporary.is_dir() and path.exists():  # the same adapter again; only the new copy is known to be intact
+            for file in filter(Path.is_file, list(temporary.rglob("*"))):
+                (target := path / file.relative_to(temporary)).parent.mkdir(exist_ok=True)
                 file.replace(target)
         else:
-            draft.rename(path)
+            temporary.rename(path)
         sync_folder(path.parent)
 
     def commit(
         self, put: Iterable[Record] = (), delete: Iterable[Record] = (), events: Iterable[tuple[str, EventRecord]] = ()
     ) -> None:
-        """On the store's thread. An event whose id is known replaces the earlier one."""
+        """Writes the changes in one transaction. An event with a known id replaces the earlier one."""
         put, delete, encode = list(put), list(delete), msgspec.json.encode
         with self._database as database:
             for row in put:
@@ -166,27 +178,26 @@ class DataStore:
             del self._rows(type(row))[row.id]
 
     def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
-        """On the store's thread, for the tables that are not held in memory. A change is committed at once."""
+        """Runs a statement and commits it at once. It is for the tables that are not held in memory."""
         with self._database as database:
             return database.execute(statement, values)
 
-    def with_parts(self, models: Iterable[AdapterRecord]) -> list[Record]:
-        """Those, and their files for download."""
+    def with_files(self, models: Iterable[AdapterRecord]) -> list[Record]:
+        """The records of `models`, and those of their downloadable files."""
         names = {model.id: model for model in models}
         return [*names.values(), *(file for file in self.files.values() if file.model in names)]
 
     def claim(self, size: int, *, in_database: bool = False) -> None:
-        """On the store's thread. Refuses if so many more bytes would pass the limit."""
+        """Counts `size` more bytes against --max-disk, or raises if they do not fit."""
         if self.limit is not None:
             if self.measure() + size > self.limit:
                 raise StorageFailed(
-                    f"The data folder holds {mib(self.used)}, and {size} more bytes would pass --max-disk, "
+                    f"The data folder holds {mib(self.used)}, and {size} more bytes would exceed --max-disk, "
                     f"{mib(self.limit)}; delete files or models"
                 )
             self._in_folders += 0 if in_database else size  # until it is next measured
 
     def measure(self) -> int:
-        """On the store's thread."""
         if time.monotonic() > self._measured + _MEASURE_SECONDS:
             kept = (path for path in self.folder.iterdir() if path.is_dir() and path.name != "drafts")
             self._in_folders, self._measured = sum(map(size_on_disk, kept)), time.monotonic()
@@ -195,20 +206,19 @@ class DataStore:
         return self.used
 
     def scrub(self) -> None:
-        """On the store's thread. Empties the log, which still has the rows that were deleted."""
+        """Empties the write-ahead log, which still holds deleted rows."""
         self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def copy_database(self, path: Path) -> None:
-        """On the store's thread."""
         with contextlib.closing(sqlite3.connect(path)) as copy:
             self._database.backup(copy)
 
-    def presume(self, job: JobRecord) -> None:
-        """On the store's thread. Changes memory alone, for when the disk refuses."""
+    def set_in_memory(self, job: JobRecord) -> None:
+        """Updates a job in memory alone, for when the disk cannot be written."""
         self.jobs[job.id] = job
 
     def events(self, job: str, after: str | None, count: int) -> list[EventRecord] | None:
-        """On the store's thread. Newest first; None if the job has no event `after`."""
+        """A page of the job's events, newest first, or None if it has no event `after`."""
         end = 2**63 - 1
         if after:
             found = self._database.execute("SELECT rowid FROM events WHERE job = ? AND id = ?", (job, after)).fetchone()
@@ -216,28 +226,27 @@ class DataStore:
                 return None
             (end,) = found
         query = "SELECT json FROM events WHERE job = ? AND rowid < ? ORDER BY rowid DESC LIMIT ?"
-        return [
-            msgspec.json.decode(row, type=EventRecord) for (row,) in self._database.execute(query, (job, end, count))
-        ]
+        rows = self._database.execute(query, (job, end, count))
+        return [msgspec.json.decode(row, type=EventRecord) for (row,) in rows]
 
     def sweep(self) -> None:
-        """On the store's thread."""
+        """Removes the answers of ended batches, and the files and folders that nothing refers to."""
         for (batch,) in self.execute("SELECT DISTINCT batch FROM answers").fetchall():
             if self.batches[batch].status in BATCH_ENDED:
                 self.execute("DELETE FROM answers WHERE batch = ?", batch)
-        live = self.named() | {self.busy, *(job.id for job in self.jobs.values() if job.status not in ENDED)}
-        live = live.union(*self._kept.values())
+        live = self.referenced() | {self.active_job, *(job.id for job in self.jobs.values() if job.status not in ENDED)}
+        live = live.union(*self._pinned.values())
         for path in (path for name in _FOLDERS[:-1] for path in (self.folder / name).iterdir()):
-            if _OURS.fullmatch(path.name) and path.name not in live and path.name not in self._held:
+            if _STORED_NAME.fullmatch(path.name) and path.name not in live and path.name not in self._held:
                 _remove(path)
                 self._measured = -math.inf
 
-    def named(self) -> set[str]:
-        """On the store's thread. The ids of the files, and the digests of the adapters, that rows speak of."""
+    def referenced(self) -> set[str]:
+        """The ids of the files, and the digests of the adapters, that rows refer to."""
         return {file.path.split("/")[1] for file in self.files.values()} | self.adapter_digests()
 
     def adapter_digests(self) -> set[str]:
-        """The adapters that models and unfinished jobs need. Any thread may ask."""
+        """The digests of the adapters that models and unfinished jobs need."""
         starts = {job.start for job in list(self.jobs.values()) if job.start and job.status not in ENDED}
         return starts.union(*(model.digests for model in list(self.models.values())))
 
@@ -256,8 +265,8 @@ class DataStore:
         database.execute("PRAGMA journal_mode = WAL")
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if not version:
-            if any(_OURS.fullmatch(path.name) for name in _FOLDERS[:-1] for path in folder.glob(f"{name}/*")):
-                raise LtserveError(f"{folder} has files of ours but its {DATABASE} is gone; restore it from a backup")
+            if any(_STORED_NAME.fullmatch(path.name) for name in _FOLDERS[:-1] for path in folder.glob(f"{name}/*")):
+                raise LtserveError(f"{folder} has stored files but no {DATABASE}; restore it from a backup")
             database.executescript(_SCHEMA)
         elif version > FORMAT:
             raise LtserveError(f"{folder} has data format {version}, and this release reads {FORMAT}; upgrade ltserve")
@@ -270,15 +279,15 @@ class DataStore:
             (folder / name).mkdir(exist_ok=True)
         self._database: sqlite3.Connection = database
         self._lock = lock
-        for draft in filter(lambda path: _OURS.fullmatch(path.name), (folder / "drafts").iterdir()):
-            _remove(draft)
+        for temporary in filter(lambda path: _STORED_NAME.fullmatch(path.name), (folder / "drafts").iterdir()):
+            _remove(temporary)
         self.sweep()
         with contextlib.suppress(sqlite3.OperationalError):  # a full disk must not keep a server from starting
             self.scrub()
 
 
 @contextlib.contextmanager
-def _storing() -> Iterator[None]:
+def _storage_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, sqlite3.Error) as error:

@@ -1,4 +1,4 @@
-"""A live data folder and its names as one zip file, and a data folder from that. Its checksums guard both ways."""
+"""Backs up a live data folder and its names as one zip file, and restores it. Both directions verify checksums."""
 
 import asyncio
 import io
@@ -23,7 +23,7 @@ from ltserve.serving.workspace.workspace import Workspace
 from ltserve.spec.errors import LtserveError, StorageFailed, mib, some
 from ltserve.spec.request import Adapter
 
-FORMAT = 2  # adapters may have chat templates
+FORMAT = 2  # adds adapters' chat templates
 _LABEL = "backup.json"
 _ADAPTER = rf"[0-9a-f]{{32}}/({'|'.join(map(re.escape, STORED_FILES))})"
 _MEMBER = re.compile(
@@ -37,7 +37,7 @@ class _Label(Struct):
 
 
 class _Pipe(io.RawIOBase):
-    """It cannot seek, so zipfile writes each member in one pass."""
+    """An in-memory stream that cannot seek, so that zipfile writes each member in one pass."""
 
     def __init__(self) -> None:
         self._parts: list[bytes] = []
@@ -52,12 +52,12 @@ class _Pipe(io.RawIOBase):
 
 
 async def verify(workspace: Workspace) -> None:
-    """Repairs what it can of all that a backup would hold, and raises if anything is still damaged."""
+    """Checks everything that a backup would hold, repairs what it can, and raises if anything is still damaged."""
     store, replica, integrity = workspace.store, workspace.replica, workspace.integrity
     await replica.catch_up()
-    if replica.unread:
-        raise StorageFailed(f"A backup would lack a name: {replica.unread}")
-    await integrity.check_all(store.adapter_digests(), afresh=True)
+    if replica.read_error:
+        raise StorageFailed(f"A backup would be incomplete, since a name cannot be read: {replica.read_error}")
+    await integrity.check_all(store.adapter_digests(), force=True)
     damaged = [f"the model {model.id!r}" for model in list(store.models.values()) if model.digests & integrity.damaged]
     for history in list(replica.histories.values()):
         for version in filter(lambda each: not each.forgotten, history.versions):
@@ -79,15 +79,15 @@ async def verify(workspace: Workspace) -> None:
 
 @asynccontextmanager
 async def snapshot(store: DataStore, registry: NameRegistry) -> AsyncIterator[Iterator[bytes]]:
-    """The zip's bytes, as the rows stood at one moment. Stored files never change, so they need only be kept till read.
+    """Streams the zip of the database at one moment. Stored files never change, so they are only pinned until read.
 
-    A job's working files are left out: restored, it starts again, and makes the same adapter.
+    A job's working files are left out: after a restore it starts again, and makes the same adapter.
     """
-    kept: set[str] = set()
+    pinned: set[str] = set()
 
     def freeze() -> None:
         store.copy_database(database)
-        kept.update(store.named())
+        pinned.update(store.referenced())
 
     def chunks() -> Iterator[bytes]:
         with zipfile.ZipFile(pipe := _Pipe(), "w") as archive:
@@ -100,7 +100,7 @@ async def snapshot(store: DataStore, registry: NameRegistry) -> AsyncIterator[It
 
             archive.writestr(_LABEL, msgspec.json.encode(_Label(FORMAT)))
             yield from add(database, DATABASE)
-            for name in sorted(kept):
+            for name in sorted(pinned):
                 for path in store.paths(name):
                     yield from add(path, str(path.relative_to(store.folder)))
             for path in registry.contents():
@@ -109,8 +109,8 @@ async def snapshot(store: DataStore, registry: NameRegistry) -> AsyncIterator[It
                         yield from add(path, name)
         yield pipe.take()
 
-    with store.keeping(kept):
-        async with store.draft() as database:
+    with store.pinned(pinned):
+        async with store.temporary_path() as database:
             await store.run(freeze)
             yield chunks()
 
@@ -122,7 +122,7 @@ def check(path: Path) -> None:
 
 
 def restore(path: Path, folder: Path) -> None:
-    """The database comes last, and a server refuses a folder that has files without it.
+    """Unpacks a backup. The database comes last, and a server refuses a folder without it, so a partial one is safe.
 
     If something was damaged before the backup was taken, the rest is restored, and then it raises.
     """
@@ -146,7 +146,7 @@ def restore(path: Path, folder: Path) -> None:
 
 
 def _repair(folder: Path) -> list[str]:
-    """Mends each restored adapter from its other copy, if it has one. Returns what is still damaged."""
+    """Repairs each restored adapter from its other copy, if it has one. Returns what is still damaged."""
     damaged = []
     copies = [*folder.glob("adapters/*"), *NameRegistry(folder).versions.glob("*")]
     for copy in copies:
@@ -174,8 +174,8 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
             if (found := msgspec.json.decode(archive.read(_LABEL), type=_Label).format) > FORMAT:
                 raise LtserveError(f"{path} has format {found}, and this release reads {FORMAT}; upgrade ltserve")
             archive.getinfo(DATABASE)
-            if strange := [name for name in archive.namelist() if name != _LABEL and not _MEMBER.fullmatch(name)]:
-                raise LtserveError(f"{path} has {strange[0]!r:.200}, which is no part of a data folder")
+            if unknown := [name for name in archive.namelist() if name != _LABEL and not _MEMBER.fullmatch(name)]:
+                raise LtserveError(f"{path} has {unknown[0]!r:.200}, which does not belong in a data folder")
             yield archive
     except (zipfile.BadZipFile, KeyError, EOFError, RuntimeError, msgspec.DecodeError) as error:
-        raise LtserveError(f"{path} is not a whole backup: {error}") from None
+        raise LtserveError(f"{path} is not a complete backup: {error}") from None

@@ -1,4 +1,4 @@
-"""Removing things from the data folder, on request or with age, so that nothing of them is left in it."""
+"""Deletes data on request or when it expires, leaving no trace of it in the data folder."""
 
 import asyncio
 import logging
@@ -18,8 +18,8 @@ from ltserve.spec.errors import InvalidRequest, StorageFailed
 from ltserve.spec.options import ServerOptions
 
 DAY = 24 * 3600
-ROUND_SECONDS = 60
-WITHHELD = "The details were removed with the file that they quoted"
+CHECK_SECONDS = 60
+REDACTED = "The details were removed with the file that they quoted"
 
 log = logging.getLogger("ltserve")
 
@@ -29,53 +29,49 @@ class Housekeeping:
         self,
         store: DataStore,
         files: FileService,
-        archive: ResponseStore,
-        replica: NameFollower,
+        responses: ResponseStore,
+        follower: NameFollower,
         names: Promotions,
         options: ServerOptions,
     ) -> None:
-        self._store, self._files, self._archive, self._replica = store, files, archive, replica
+        self._store, self._files, self._responses, self._follower = store, files, responses, follower
         self._names = names
         self._keep_files, self._keep_checkpoints = options.keep_files, options.keep_checkpoints
         days = filter(None, (options.keep_files, options.keep_checkpoints, options.keep_responses))
-        self._round = max(1, min(ROUND_SECONDS, *(each * DAY / 10 for each in days)))
+        self._interval = max(1, min(CHECK_SECONDS, *(each * DAY / 10 for each in days)))
 
     async def run(self) -> None:
-        """Until cancelled."""
         while True:
             try:
                 await self._expire()
             except StorageFailed as error:
-                log.warning("Housekeeping waits: %s", error)
-            await asyncio.sleep(self._round)
+                log.warning("Expired data cannot be deleted yet: %s", error)
+            await asyncio.sleep(self._interval)
 
     def expiry(self, file: FileRecord) -> int | None:
         return file.created_at + int(self._keep_files * DAY) if self._keep_files and not file.model else None
 
     async def delete_file(self, file_id: str, *, cascade: bool) -> None:
-        """`cascade` takes what was made from it too: its batches' results, and the adapters trained on it."""
+        """Deletes a file. `cascade` also deletes its batches' results and the adapters trained on it."""
         async with self._names.copying if cascade else nullcontext():
-            await self._delete_file(file_id, cascade)
+            if cascade:
+                await self._follower.catch_up()
+            promoted = self._promoted()
+            if cascade and (error := self._follower.read_error):
+                raise StorageFailed(f"Cannot tell whether a promoted version was trained on this file: {error}")
 
-    async def _delete_file(self, file_id: str, cascade: bool) -> None:
-        if cascade:
-            await self._replica.catch_up()
-        promoted = self._promoted()
-        if cascade and self._replica.unread:
-            raise StorageFailed(f"A name may have a version that was trained on this file: {self._replica.unread}")
+            def delete() -> None:
+                file = self._files.get(file_id)
+                if user := self._in_use().get(file_id):
+                    raise InvalidRequest(f"The {user} still needs this file; cancel it first", param="file_id")
+                results, models = (self._results(file), self._trained_on(file, promoted)) if cascade else ([], [])
+                self._erase([file, *results], models)
 
-        def delete() -> None:
-            file = self._files.get(file_id)
-            if user := self._in_use().get(file_id):
-                raise InvalidRequest(f"The {user} still needs this file; cancel it first", param="file_id")
-            results, models = (self._results(file), self._trained_on(file, promoted)) if cascade else ([], [])
-            self._erase([file, *results], models)
-
-        await self._store.run(delete)
+            await self._store.run(delete)
 
     async def _expire(self) -> None:
         store, now, promoted = self._store, time.time(), self._promoted()
-        keep_checkpoints = None if self._replica.unread else self._keep_checkpoints  # a name may have any of them
+        keep_checkpoints = None if self._follower.read_error else self._keep_checkpoints  # an unread name may need any
 
         def expire() -> None:
             needed = self._in_use()
@@ -86,7 +82,7 @@ class Housekeeping:
             ended = (job for job in store.jobs.values() if job.status in ENDED and (job.finished_at or now) < oldest)
             found = (store.models.get(checkpoint.model) for job in ended for checkpoint in job.checkpoints)
             models = [model for model in found if model and model.digest not in promoted]
-            if self._archive.expire() or files or models:
+            if self._responses.expire() or files or models:
                 self._erase(files, models)
             else:
                 store.sweep()  # for an adapter that requests were still using when it was deleted
@@ -96,8 +92,8 @@ class Housekeeping:
         await store.run(expire)
 
     def _promoted(self) -> dict[str, str]:
-        """The name that has each digest in its history."""
-        return {digest: history.name for history in self._replica.histories.values() for digest in history.digests}
+        """Maps each promoted digest to a name that has it in its history."""
+        return {digest: history.name for history in self._follower.histories.values() for digest in history.digests}
 
     def _in_use(self) -> dict[str | None, str]:
         jobs = (job for job in self._store.jobs.values() if job.status not in ENDED)
@@ -111,12 +107,12 @@ class Housekeeping:
         return [self._store.files[each] for each in ids if each and each in self._store.files]
 
     def _trained_on(self, file: FileRecord, promoted: dict[str, str]) -> list[AdapterRecord]:
-        """Under any name, and by way of a job that went on from such an adapter too."""
+        """The adapters trained on `file`, under any name, and those trained further from them."""
         digests: set[str] = set()
         for job in self._store.jobs.values():  # oldest first, so each comes after the one that it started from
             if job.training_file == file.id or job.start in digests:
                 if job.status not in ENDED:
-                    raise InvalidRequest(f"The job {job.id} builds on this file; cancel it first", param="cascade")
+                    raise InvalidRequest(f"The job {job.id} depends on this file; cancel it first", param="cascade")
                 digests.update(job.digests)
         if names := sorted(promoted[digest] for digest in digests & promoted.keys()):
             raise InvalidRequest(
@@ -125,28 +121,25 @@ class Housekeeping:
         return [model for model in self._store.models.values() if model.digests & digests]
 
     def _erase(self, files: list[FileRecord], models: list[AdapterRecord]) -> None:
-        """What quotes a file goes before its row does, so that a deletion that is cut short can be repeated."""
+        """Erases messages that quote a file before its row, so that an interrupted deletion can be repeated."""
         store, ids = self._store, {file.id for file in files}
         jobs = [job for job in store.jobs.values() if {job.training_file, job.validation_file} & ids]
         batches = [batch for batch in store.batches.values() if batch.input_file in ids]
         for job in jobs:
             self._drop_warnings(job)
         for source in {batch.input_file for batch in batches}:
-            self._archive.drop_made_from(source)
+            self._responses.drop_made_from(source)
+        quoting = [(job, job.error) for job in jobs if job.error and job.error.param]
         changed: list[Record] = [
-            *(
-                replace(job, error=replace(job.error, message=WITHHELD))
-                for job in jobs
-                if job.error and job.error.param
-            ),
-            *(replace(each, faults=[replace(fault, message=WITHHELD) for fault in each.faults]) for each in batches),
+            *(replace(job, error=replace(error, message=REDACTED)) for job, error in quoting),
+            *(replace(each, faults=[replace(error, message=REDACTED) for error in each.faults]) for each in batches),
         ]
-        store.commit(changed, delete=[*files, *store.with_parts(models)])
+        store.commit(changed, delete=[*files, *store.with_files(models)])
         store.sweep()
         store.scrub()
 
     def _drop_warnings(self, job: JobRecord) -> None:
-        """They and its errors may quote the file. Its other events have only numbers."""
+        """Deletes the job's warning and error events, which may quote its file. The others hold only numbers."""
         for key, row in self._store.execute("SELECT id, json FROM events WHERE job = ?", job.id).fetchall():
             if msgspec.json.decode(row, type=EventRecord).level != "info":
                 self._store.execute("DELETE FROM events WHERE id = ?", key)

@@ -1,4 +1,4 @@
-"""What a server keeps around its first language model: files, jobs, names, batches and stored responses."""
+"""The stateful services of a server's first language model: files, jobs, names, batches and stored responses."""
 
 import asyncio
 from pathlib import Path
@@ -33,11 +33,11 @@ class Workspace:
 
     @property
     def faults(self) -> list[str]:
-        """Why any name is not served as it was promoted, or any adapter not at all."""
+        """The errors of names that are not served as promoted, and of damaged adapters."""
         return [*self.replica.faults.values(), *self.library.damage().values()]
 
     async def checked_path(self, file_id: str) -> Path:
-        """Where a file is, once it is known to be intact."""
+        """A file's path, after verifying that it is intact."""
         folder, name, *_ = self.files.get(file_id).path.split("/")
         if folder == "adapters":
             await self.integrity.check(self.store.adapter(name))

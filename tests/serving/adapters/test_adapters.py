@@ -108,7 +108,7 @@ def test_a_running_request_keeps_the_version_that_it_began_with(server, root):
     shutil.copytree(root / "b", root / "weekly", dirs_exist_ok=True)
     new = load(server, "weekly", root / "weekly").json()["system_fingerprint"]
     assert server.metric("num_requests_running") == 1
-    server.worker().kill()  # its successor must find the old weights too
+    server.worker().kill()  # the restarted worker must find the old weights too
     chunks = events(running.read().decode())
     assert {chunk["system_fingerprint"] for chunk in chunks} == {old} != {new}
     expected = server.complete([5], model="a", max_tokens=2000, **GREEDY)["choices"][0]["text"]
@@ -117,7 +117,7 @@ def test_a_running_request_keeps_the_version_that_it_began_with(server, root):
     assert torch.equal(served_logprobs(server, IDS, model="weekly"), served_logprobs(server, IDS, model="b"))
 
 
-def test_an_unload_waits_for_its_users_and_turns_new_ones_away(server):
+def test_an_unload_waits_for_running_requests_and_refuses_new_ones(server):
     load(server, "passing", "c")
     running = open_stream(server, model="passing", prompt=[5], n=3, max_tokens=1000, ignore_eos=True)
     server.worker().suspend()

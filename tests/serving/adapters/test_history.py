@@ -1,4 +1,4 @@
-"""A name's history against a plain model of it, and its folder through a kill at every write."""
+"""Checks a name's history against a simple model, and its folder after a kill at every write."""
 
 import functools
 import random
@@ -99,7 +99,7 @@ KILLED = """
 import itertools, os, signal, sys
 from pathlib import Path
 import filelock
-from tests.names.test_history import promote
+from tests.serving.adapters.test_history import promote
 
 def count(event, arguments):
     if event in ("open", "os.rename", "os.mkdir") and "ltserve-names" in str(arguments[0]) and next(calls) == fatal:
@@ -141,7 +141,7 @@ def trail(history):
     return "".join(history.version(number).digest for number in history.trail)
 
 
-def test_of_two_histories_the_later_decides_and_no_version_is_lost():
+def test_a_merge_serves_the_later_history_and_keeps_every_version():
     shared, own = promoted(*"ab"), promoted(*"bc").promoted(version("d"), 0.25, ME)
     later = at(1, shared).merged(at(2, own))
     assert (trail(later), later.version(later.canary).digest, later.share) == ("abc", "d", 0.25)

@@ -43,7 +43,7 @@ def second(tiny_package, shared):
 
 
 def answer(server, model, **options):
-    """The version that it claims, and proof of the weights."""
+    """The reply's fingerprint, and log-probabilities that show which weights were really used."""
     body = {"model": model, "prompt": "Hi", "temperature": 0, "max_tokens": 2, "logprobs": 0, **options}
     reply = server.http.post(wire.COMPLETIONS, json=body).json()
     return "choices" in reply and (reply["system_fingerprint"], *reply["choices"][0]["logprobs"]["token_logprobs"])
@@ -65,8 +65,8 @@ def test_replicas_follow_a_promotion_a_canary_and_a_rollback(first, second):
 
     change(second, "team/support", "promote", model="b", canary=0.5)
     wait_until(lambda: "canary_fingerprint" in first.http.get("/v1/models/team/support").json())
-    lots = [[answer(server, "team/support", user=f"u{i}") for i in range(20)] for server in (first, second, first)]
-    assert lots[0] == lots[1] == lots[2] and set(lots[0]) == {a, b}
+    picks = [[answer(server, "team/support", user=f"u{i}") for i in range(20)] for server in (first, second, first)]
+    assert picks[0] == picks[1] == picks[2] and set(picks[0]) == {a, b}
     assert {answer(first, "team/support") for _ in range(40)} == {a, b}
 
     assert change(first, "team/support", "promote")["serving"] == [2]
@@ -105,7 +105,7 @@ def test_a_jobs_version_says_what_it_was_made_from_and_outlives_the_jobs_model(f
     assert len(early["data_sha256"]) == 64
 
     half = download(first, job, shared / "half") / WEIGHTS
-    half.write_bytes(half.read_bytes()[:-1000] + bytes(1000))  # as a copy looks that set its length first
+    half.write_bytes(half.read_bytes()[:-1000] + bytes(1000))  # like an unfinished copy into a preallocated file
     assert "half copied" in refused(first, "tuned", "promote", model="half")
 
     first.openai.models.delete(checkpoint)
@@ -139,17 +139,17 @@ def test_a_bad_version_leaves_the_old_one_serving_and_raises_the_alert(tiny_pack
         assert answer(server, "synced") == c
 
 
-def test_a_name_that_cannot_be_read_is_never_taken_for_none(first, shared):
+def test_an_unreadable_name_is_never_treated_as_absent(first, shared):
     file = upload(first.openai, b"{}")
     change(first, "torn", "promote", model="a")
     whole = (path := shared / f"ltserve-names/{key_of('torn')}.json").read_bytes()
     calls = [("GET", "/v1/backup"), ("GET", "/v1/names/torn"), ("DELETE", f"/v1/files/{file.id}?cascade=true")]
     try:
-        for spoil, fault in (path.unlink, "missing"), (path.touch, "damaged"):
+        for spoil, error in (path.unlink, "missing"), (path.touch, "damaged"):
             spoil()
-            assert fault in first.http.get("/v1/names").json()["faults"][0]
+            assert error in first.http.get("/v1/names").json()["faults"][0]
             for call in calls:
-                assert fault in wire.refusal(first.http.request(*call), 507)["message"]
+                assert error in wire.refusal(first.http.request(*call), 507)["message"]
         assert "damaged" in first.http.delete("/v1/names/torn").json()["error"]["message"]
         assert answer(first, "torn") == answer(first, "a")
     finally:

@@ -146,5 +146,5 @@ def test_an_adapter_that_declares_another_base_is_refused(root):
         ("", SMOL, False),
     ],
 )
-def test_only_a_name_that_is_plainly_another_models_counts(declared, ours, differ):
+def test_only_clearly_different_model_names_count_as_a_mismatch(declared, ours, differ):
     assert name_different_models(declared, ours) == name_different_models(ours, declared) == differ

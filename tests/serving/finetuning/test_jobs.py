@@ -94,7 +94,7 @@ def test_the_trainer_scores_as_the_server_does(server, job):
     assert checkpoint.metrics.valid_loss == pytest.approx(-torch.cat(scores).double().mean().item(), abs=1e-6)
 
 
-def test_neither_a_windows_file_nor_traffic_changes_a_bit(server, job):
+def test_windows_line_endings_and_concurrent_requests_do_not_change_the_adapter(server, job):
     request = {"prompt": [5], "max_tokens": 2000, "temperature": 0, "ignore_eos": True}
     windows = b"\xef\xbb\xbf" + jsonl(chats(40)).replace(b"\n", b"\r\n \r\n")
     again = start_job(server, windows, chats(8, seed=1), **QUICK)
@@ -112,7 +112,7 @@ def test_a_job_can_start_from_an_adapter(server, job):
     assert after[0] == before[-1]
 
 
-def test_dpo_starts_level_with_its_reference_and_learns_the_preference(server, job):
+def test_dpo_starts_equal_to_its_reference_and_learns_the_preference(server, job):
     def pairs(seed):
         return [preference(row["messages"][0]["content"], "no", "yes indeed") for row in chats(16, seed)]
 
@@ -135,7 +135,7 @@ def test_early_stopping_yields_the_best_checkpoint(server):
     )
 
 
-def test_a_pause_changes_nothing_and_lets_the_next_job_by(server):
+def test_a_pause_changes_nothing_and_lets_the_next_job_run(server):
     jobs, settings = server.openai.fine_tuning.jobs, LONG | {"n_epochs": 15, "dropout": 0.1}
     paused, plain = (start_job(server, chats(40), **settings) for _ in range(2))
     wait_until(lambda: latest_step(server, paused))

@@ -102,15 +102,15 @@ def test_damage_is_repaired_from_an_intact_copy_or_else_reported(tiny_package, t
         assert "is damaged" in wait_for(server, again).error.message
 
     def restore(name, *damaged):
-        """From a backup whose own checksums are right, as when the damage came before it."""
+        """Restores a backup whose zip checksums are valid, as when the damage came before it was taken."""
         with zipfile.ZipFile(zipped) as source, zipfile.ZipFile(tmp_path / "old.zip", "w") as archive:
             for member in source.namelist():
                 archive.writestr(member, source.read(member)[:-1] + b"?" if member in damaged else source.read(member))
         return run("lt-admin", "restore", tmp_path / "old.zip", "--data-dir", tmp_path / name)
 
     copies = [str((copy / WEIGHTS).relative_to(data)) for copy in (own, shared)]
-    assert restore("mended", copies[0]).returncode == 0
-    assert (tmp_path / "mended" / copies[0]).read_bytes() == whole
+    assert restore("repaired", copies[0]).returncode == 0
+    assert (tmp_path / "repaired" / copies[0]).read_bytes() == whole
     done = restore("lost", *copies, f"files/{job.training_file}")
     assert done.returncode == 1 and digest in done.stderr and job.training_file in done.stderr
     assert (tmp_path / "lost/ltserve.db").exists()

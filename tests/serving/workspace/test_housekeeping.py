@@ -19,7 +19,7 @@ from tests.serving.test_lifecycle import suspended
 MARKER = "zq-marker"
 
 
-def holding(folder, text=MARKER):
+def files_containing(folder, text=MARKER):
     return [path.name for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
@@ -34,9 +34,9 @@ def test_a_deletion_leaves_none_of_the_text(tiny_package, tmp_path):
         client = server.openai
 
         def gone(path):
-            assert holding(tmp_path)
+            assert files_containing(tmp_path)
             assert server.http.delete(path).is_success
-            assert holding(tmp_path) == []
+            assert files_containing(tmp_path) == []
 
         job = finish(server, start_job(server, [chat(MARKER, "yes") | {MARKER: 1}] * 4, n_epochs=1))
         gone(f"/v1/files/{job.training_file}")
@@ -64,7 +64,7 @@ def test_a_deletion_leaves_none_of_the_text(tiny_package, tmp_path):
             gone(f"/v1/responses/{root.id}?cascade=true")
         *_, last = running
         assert (last.response.store, server.status(f"/v1/responses/{last.response.id}")) == (False, 404)
-        assert holding(tmp_path) == []
+        assert files_containing(tmp_path) == []
 
         job = finish(server, start_job(server, chats(4, seed=1), n_epochs=2))
         later = finish(server, start_job(server, chats(4), model=job.fine_tuned_model, n_epochs=1))
@@ -104,7 +104,7 @@ def test_rows_that_the_database_has_moved_about_leave_no_copy(tmp_path):
     assert len(re.findall(rb"<\d+>", left)) > len(live)
 
 
-def test_old_things_go_but_never_what_a_name_points_to(tiny_package, tmp_path):
+def test_old_data_expires_except_what_a_name_points_to(tiny_package, tmp_path):
     with serving(tiny_package, "--data-dir", tmp_path) as server:
         job = finish(server, start_job(server, [chat(MARKER, "yes")] * 4, n_epochs=3))
         _, dropped, promoted = (
@@ -114,9 +114,9 @@ def test_old_things_go_but_never_what_a_name_points_to(tiny_package, tmp_path):
             wire.post(server, "/v1/names/n/promote", model=model)
         server.openai.responses.create(model="n", input=MARKER, max_output_tokens=2)
         waiting = server.jobs.pause(start_job(server, chats(200), n_epochs=50).id)
-    job_request = [f"--keep-{kind}=1e-6" for kind in ("files", "checkpoints", "responses")]
-    with serving(tiny_package, "--data-dir", tmp_path, *job_request) as server:
-        wait_until(lambda: not server.http.get(f"/v1/models/{dropped}").is_success and not holding(tmp_path))
+    retention = [f"--keep-{kind}=1e-6" for kind in ("files", "checkpoints", "responses")]
+    with serving(tiny_package, "--data-dir", tmp_path, *retention) as server:
+        wait_until(lambda: not server.http.get(f"/v1/models/{dropped}").is_success and not files_containing(tmp_path))
         assert [each.step_number for each in server.openai.fine_tuning.jobs.checkpoints.list(job.id)] == [12, 4]
         assert [file.id for file in server.openai.files.list(purpose="fine-tune")] == [waiting.training_file]
         assert len(server.openai.fine_tuning.jobs.retrieve(job.id).result_files) == 5  # all but the table
@@ -172,8 +172,8 @@ def test_a_backup_taken_during_a_job_restores_everything(tiny_package, tmp_path)
     whole, middle = zipped.read_bytes(), zipped.stat().st_size // 2
     for damaged in whole[:middle], whole[:middle] + bytes(b ^ 1 for b in whole[middle:][:999]) + whole[middle + 999 :]:
         zipped.write_bytes(damaged)
-        assert "not a whole backup" in refusal("lt-admin", "restore", zipped, "--data-dir", tmp_path / "new")
+        assert "not a complete backup" in refusal("lt-admin", "restore", zipped, "--data-dir", tmp_path / "new")
     with zipfile.ZipFile(tmp_path / "later.zip", "a") as archive:
         archive.writestr("../beside", "")
-    assert "no part of" in refusal("lt-admin", "restore", tmp_path / "later.zip", "--data-dir", tmp_path / "new")
+    assert "does not belong" in refusal("lt-admin", "restore", tmp_path / "later.zip", "--data-dir", tmp_path / "new")
     assert not list(tmp_path.glob("new/*"))
