@@ -1,5 +1,5 @@
-// Runs a variant that this machine can only emulate, beside the portable one, which the Python tests hold to PyTorch.
-// It needs no torch library, so it can be cross-compiled.
+// Compares an emulated variant with the portable one, which the Python tests check against PyTorch. It needs no torch
+// library, so it can be cross-compiled.
 #include <cmath>
 #include <cstdio>
 #include <cstring>

@@ -1,5 +1,5 @@
-// Where a worker's tensors come from. malloc cannot say what it holds, cannot be given a limit, and hands a pass's
-// memory back to the system only to fault it in again. This takes the first gap that fits in one mapping.
+// The allocator of a worker's tensors: first fit within one memory mapping. malloc cannot report what it holds or be
+// given a limit, and returns a forward pass's memory to the system only to page-fault it in again.
 #pragma once
 
 #include <c10/core/CPUAllocator.h>
@@ -26,18 +26,18 @@ class Arena final : public c10::Allocator {
   }
 
   void open(uint8_t* base, int64_t bytes) {
-    TORCH_CHECK(!base_, "the arena is open already");
+    TORCH_CHECK(!base_, "the arena is already open");
     base_ = base, size_ = limit_ = gaps_[0] = bytes;
     c10::SetCPUAllocator(this, 1);
   }
 
-  // Nothing new is placed beyond `bytes`, so gaps count against it as tensors do.
+  // No new allocation may end beyond `bytes`, so fragmentation counts against the limit too.
   void limit(int64_t bytes) {
     const std::lock_guard lock(mutex_);
     limit_ = bytes;
   }
 
-  // Gives the gaps back to the system.
+  // Returns the pages of the free gaps to the system.
   void trim() {
     const std::lock_guard lock(mutex_);
     const int64_t page = sysconf(_SC_PAGESIZE);
@@ -49,25 +49,25 @@ class Arena final : public c10::Allocator {
 
   int64_t live() const { return live_.load(std::memory_order_relaxed); }
 
-  // Bytes in use; since the last call, their peak and the latest request that was refused; and the furthest ever used.
+  // Returns the bytes in use, their peak and the last refused size since the previous call, and the high-water mark.
   std::vector<int64_t> counts() {
     const std::lock_guard lock(mutex_);
-    return {live(), std::exchange(peak_, live()), std::exchange(refused_, 0), reach_};
+    return {live(), std::exchange(peak_, live()), std::exchange(refused_, 0), high_water_};
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    void* const data = bytes < kLeastBytes ? c10::alloc_cpu(bytes) : take(round_up(bytes, kHeader) + kHeader);
+    void* const data = bytes < kMinBytes ? c10::alloc_cpu(bytes) : take(round_up(bytes, kHeader) + kHeader);
     return {data, data, raw_deleter(), c10::kCPU};
   }
 
   c10::DeleterFnPtr raw_deleter() const override {
-    return [](void* data) { instance().give_back(static_cast<uint8_t*>(data)); };
+    return [](void* data) { instance().release(static_cast<uint8_t*>(data)); };
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 
  private:
-  static constexpr size_t kLeastBytes = 16 << 10;  // smaller ones are indices and scalars, which would pin gaps
+  static constexpr size_t kMinBytes = 16 << 10;  // smaller tensors are indices and scalars, and would fragment
   static constexpr int64_t kHeader = 64;           // holds the length, and keeps torch's alignment
 
   void* take(int64_t length) {
@@ -80,12 +80,12 @@ class Arena final : public c10::Allocator {
     const auto [offset, room] = *gap;
     gaps_.erase(gap);
     if (room > length) gaps_[offset + length] = room - length;
-    peak_ = std::max(peak_, live_ += length), reach_ = std::max(reach_, offset + length);
+    peak_ = std::max(peak_, live_ += length), high_water_ = std::max(high_water_, offset + length);
     *reinterpret_cast<int64_t*>(base_ + offset) = length;
     return base_ + offset + kHeader;
   }
 
-  void give_back(uint8_t* data) {
+  void release(uint8_t* data) {
     if (data < base_ || data >= base_ + size_) return c10::free_cpu(data);
     const std::lock_guard lock(mutex_);
     const int64_t offset = data - kHeader - base_, length = *reinterpret_cast<int64_t*>(data - kHeader);
@@ -105,7 +105,7 @@ class Arena final : public c10::Allocator {
   std::mutex mutex_;
   std::map<int64_t, int64_t> gaps_;  // lengths by offset
   uint8_t* base_ = nullptr;
-  int64_t size_ = 0, limit_ = 0, peak_ = 0, refused_ = 0, reach_ = 0;
+  int64_t size_ = 0, limit_ = 0, peak_ = 0, refused_ = 0, high_water_ = 0;
   std::atomic<int64_t> live_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// From PyTorch's tensors to what the kernels take. They trust their arguments, so each is checked here.
+// Converts PyTorch tensors to kernel arguments. The kernels do no validation, so every argument is checked here.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -52,14 +52,14 @@ void check_index(const char* name, int64_t index, int64_t size) {
   TORCH_CHECK(0 <= index && index < size, name, " ", index, " is outside [0, ", size, ")");
 }
 
-// For what may be kept at any place for any time, and so would pin a gap.
+// Allocates a tensor that may live for any length of time, and so would fragment the arena.
 Tensor outside_arena(int64_t rows, int64_t columns, at::ScalarType dtype) {
   return at::detail::empty_generic({rows, columns}, c10::GetDefaultCPUAllocator(),
                                    c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
 }
 
-// A decode step makes some 300 small results, and allocating them took a twentieth of it. So while a graph is
-// calling, a recent result that nobody holds any more is handed out again. Eager callers may hang state on theirs.
+// A decode step creates about 300 small outputs, and allocating them takes 5% of its time. So while a compiled graph is
+// running, a recent output with no other references is reused. Eager callers get new ones, as they may attach state.
 constexpr int64_t kRecycledFloats = 1 << 15;
 thread_local bool graph_is_calling = false;
 
@@ -95,8 +95,8 @@ Heads split_heads(const Tensor& qkv, int64_t queries, int64_t kv, int64_t window
   return {queries, kv, qkv.size(-1) / (queries + 2 * kv), window, static_cast<float>(scale)};
 }
 
-// How many of its inputs make one output.
-int64_t inputs_each(int64_t activation) {
+// A gated activation reads two inputs for each output.
+int64_t inputs_per_output(int64_t activation) {
   check_index("activation", activation, 3);
   return static_cast<Activation>(activation) == Activation::gelu ? 1 : 2;
 }
@@ -104,13 +104,13 @@ int64_t inputs_each(int64_t activation) {
 Rope rope_of(Heads heads, int64_t tokens, const Tensor& positions, const Tensor& frequencies,
              const MaybeTensor& query_norm, const MaybeTensor& key_norm, double eps) {
   TORCH_CHECK(heads.dim % 2 == 0, "a rotated head needs an even size, not ", heads.dim);
-  TORCH_CHECK(query_norm.has_value() == key_norm.has_value(), "query_norm and key_norm come together");
+  TORCH_CHECK(query_norm.has_value() == key_norm.has_value(), "query_norm and key_norm must be given together");
   return {checked<int32_t>("positions", positions, {tokens}),
           checked<float>("frequencies", frequencies, {heads.dim / 2}), or_null("query_norm", query_norm, {heads.dim}),
           or_null("key_norm", key_norm, {heads.dim}), static_cast<float>(eps)};
 }
 
-// For the layer whose `parts` projections start at `first`. No token has a slot yet.
+// The adapters of the layer whose `parts` projections start at `first`. `slots` is left null.
 Adapters adapters_of(const Tensor& x, const Tensor& factors, const Tensor& entries, int64_t first, int64_t parts) {
   const float* floats = checked<float>("the adapters' factors", factors, {kAny, kAny});
   const int32_t* words =
@@ -120,7 +120,7 @@ Adapters adapters_of(const Tensor& x, const Tensor& factors, const Tensor& entri
           reinterpret_cast<const LoraEntry*>(words) + first, entries.size(1), parts};
 }
 
-// Empty if no token has a slot. `check` sees each that one has.
+// Returns empty adapters if no token has a slot. Otherwise calls `check` on each slot that is used.
 template <class Check>
 Adapters adapters_for(const Tensor& x, const MaybeTensor& slots, const MaybeTensor& factors, const MaybeTensor& entries,
                       int64_t first, int64_t parts, const Check& check) {

@@ -1,7 +1,7 @@
 // Flash attention over paged keys and values, with grouped queries.
 //
-// Positions are cut into fixed spans. Each span gets a softmax of its own, and the spans are merged in order, whether
-// one thread ran them all or many shared them. So prefill and decode give the same bits.
+// Positions are cut into fixed spans, like the splits of flash-decoding. Each span has its own softmax, and the spans
+// are merged in order, whether one thread or many computed them. So prefill and decode are bit-identical.
 #pragma once
 
 #include <atomic>
@@ -18,13 +18,13 @@ namespace {
 constexpr int64_t kSpan = 8 * kPanel;
 // Query rows that read each page together. Their scores for a span, 24 KiB, stay in L1.
 constexpr int64_t kQueryRows = 24;
-// Spans become tasks of their own when there are fewer bundles than this for each thread, if their results fit.
-constexpr int64_t kBundlesPerThread = 8, kSharedFloats = 4 << 20;
+// With fewer query tiles per thread than this, each span becomes a task, if the partial results fit in kSharedFloats.
+constexpr int64_t kTilesPerThread = 8, kSharedFloats = 4 << 20;
 
 inline float scale_of(Heads heads) { return heads.scale ? heads.scale : 1 / std::sqrt(static_cast<float>(heads.dim)); }
 
 inline float fp8_scale(const float* vector, int64_t dim) {
-  Vec top{}, poison{};  // the codes cannot hold a NaN, so the scale must
+  Vec top{}, poison{};  // the FP8 codes cannot hold a NaN, so the scale carries it
   for (int64_t d = 0; d < dim; d += kLanes) {
     top = max(top, abs(load(vector + d, dim - d)));
     poison += load(vector + d, dim - d) * 0;
@@ -39,7 +39,7 @@ struct Pages {
   static constexpr bool kScaled = std::is_same_v<Line, Fp8Line>;
 
   Line* lines;
-  int64_t kv_heads, padded_dim, side;  // the lines of a page's keys, or of its values
+  int64_t kv_heads, padded_dim, side;  // `side` is the lines in a page's keys, and in its values
 
   Panel<Line> keys(int64_t block, int64_t head) const { return {lines + (block * kv_heads + head) * 2 * side}; }
   // The panel that holds dimension `d`.
@@ -52,7 +52,7 @@ struct Pages {
   float record_scale(Panel<Line> first, int64_t slot, const float* vector, int64_t dim) const {
     if constexpr (!kScaled) return 1;
     const float scale = fp8_scale(vector, dim);
-    scales(first)[slot] = scale * kFp8Shortfall;
+    scales(first)[slot] = scale * kFp8Rescale;
     return scale;
   }
 
@@ -63,9 +63,9 @@ struct Pages {
 };
 
 // Consecutive tokens of one sequence, with all the query heads that share one KV head.
-struct Bundle {
+struct QueryTile {
   int64_t first_token, tokens, head;
-  int64_t first_span, spans;  // those before are outside the window
+  int64_t first_span, spans;  // earlier spans are outside the sliding window
 };
 
 template <class Line>
@@ -97,46 +97,46 @@ class Attention {
     }
   }
 
-  std::vector<Bundle> bundles(int64_t tokens) const {
+  std::vector<QueryTile> q_tiles(int64_t tokens) const {
     const int64_t most = std::max<int64_t>(1, kQueryRows / heads_.group());
-    std::vector<Bundle> all;
+    std::vector<QueryTile> all;
     all.reserve(tokens * heads_.kv);
     for (int64_t head = 0; head < heads_.kv; ++head) {
       for (int64_t first = 0, end; first < tokens; first = end) {
         for (end = first + 1; end < tokens && end - first < most && follows(end);) ++end;
-        const int64_t skipped = first_seen(first) / kSpan;
+        const int64_t skipped = first_visible(first) / kSpan;
         all.push_back({first, end - first, head, skipped, cache_.reach[end - 1] / kSpan + 1 - skipped});
       }
     }
     return all;
   }
 
-  // A span leaves, for each row, its weighted sum of values, then its largest score and its total weight.
-  int64_t span_floats(const Bundle& bundle) const { return bundle.tokens * heads_.group() * partial_; }
+  // A span's result for each row is its weighted sum of values, then its max score and its sum of weights.
+  int64_t span_floats(const QueryTile& q_tile) const { return q_tile.tokens * heads_.group() * partial_; }
 
-  void attend(const Bundle& bundle, int64_t nth, float* partials) const {
-    const int64_t span = bundle.first_span + nth;
-    const int64_t group = heads_.group(), rows = bundle.tokens * group, dim = heads_.dim;
+  void attend(const QueryTile& q_tile, int64_t nth, float* partials) const {
+    const int64_t span = q_tile.first_span + nth;
+    const int64_t group = heads_.group(), rows = q_tile.tokens * group, dim = heads_.dim;
     thread_local Scratch<> scratch;
     const Rows<float> scores{scratch.reserve(rows * (kSpan + dim)), kSpan}, queries{scores[rows], dim};
-    const Rows<float> result{partials + nth * span_floats(bundle), partial_};
+    const Rows<float> result{partials + nth * span_floats(q_tile), partial_};
 
     const float scale = scale_of(heads_);
-    for (int64_t t = 0; t < bundle.tokens; ++t) {
-      const float* query = qkv_ + (bundle.first_token + t) * heads_.width() + bundle.head * group * dim;
+    for (int64_t t = 0; t < q_tile.tokens; ++t) {
+      const float* query = qkv_ + (q_tile.first_token + t) * heads_.width() + q_tile.head * group * dim;
       for (int64_t i = 0; i < group * dim; ++i) queries[t * group][i] = query[i] * scale;
     }
 
     const auto visible = [&](int64_t row) {
-      return std::clamp<int64_t>(cache_.reach[bundle.first_token + row / group] + 1 - span * kSpan, 0, kSpan);
+      return std::clamp<int64_t>(cache_.reach[q_tile.first_token + row / group] + 1 - span * kSpan, 0, kSpan);
     };
     const int64_t length = visible(rows - 1), count = ceil_div(length, kPanel);
-    const int32_t* blocks = table(bundle.first_token) + span * (kSpan / kPanel);
-    const auto keys = [&](int64_t page) { return pages_.keys(blocks[page], bundle.head); };
-    const auto values = [&](int64_t page, int64_t d) { return pages_.values(blocks[page], bundle.head, d); };
+    const int32_t* blocks = table(q_tile.first_token) + span * (kSpan / kPanel);
+    const auto keys = [&](int64_t page) { return pages_.keys(blocks[page], q_tile.head); };
+    const auto values = [&](int64_t page, int64_t d) { return pages_.values(blocks[page], q_tile.head, d); };
 
     // Pages that have left the window may hold another sequence's values by now. Their weights would all be zero.
-    const int64_t first = std::max<int64_t>(0, first_seen(bundle.first_token) - span * kSpan) / kPanel;
+    const int64_t first = std::max<int64_t>(0, first_visible(q_tile.first_token) - span * kSpan) / kPanel;
     for (int64_t page = first; page < count; ++page) {
       const Line* next = (page + 1 < count ? keys(page + 1) : values(first, 0)).lines;
       multiply<Line>({{queries.data, dim}, keys(page), dim, {}, {scores.data + page * kPanel, kSpan}, next}, rows);
@@ -145,14 +145,14 @@ class Attention {
       const int64_t seen = visible(row);
       for (int64_t i = first * kPanel; i < seen; i += kPanel)
         pages_.apply_scales(keys(i / kPanel), scores[row] + i, std::min(kPanel, seen - i));
-      const int64_t hidden = first_seen(bundle.first_token + row / group) - span * kSpan;
+      const int64_t hidden = first_visible(q_tile.first_token + row / group) - span * kSpan;
       std::fill_n(scores[row], std::clamp<int64_t>(hidden, 0, seen), -kInfinity);
-      soften(scores[row], seen, length, result[row] + pages_.padded_dim);
+      span_softmax(scores[row], seen, length, result[row] + pages_.padded_dim);
       for (int64_t i = first * kPanel; i < seen; i += kPanel)
         pages_.apply_scales(values(i / kPanel, 0), scores[row] + i, std::min(kPanel, seen - i));
     }
-    const int64_t following = nth + 1 < bundle.spans ? count : first;  // the page that this thread likely wants next
-    // The depth stops at the last position written: what lies beyond is stale, and zero times a NaN is not zero.
+    const int64_t following = nth + 1 < q_tile.spans ? count : first;  // the page that this thread likely wants next
+    // The reduction stops at the last position written: later ones are stale, and zero times NaN is not zero.
     for (int64_t page = first; page < count; ++page) {
       for (int64_t d = 0; d < dim; d += kPanel) {
         const auto next = page + 1 < count ? values(page + 1, d) : Panel<Line>{keys(following).lines + d};
@@ -163,19 +163,19 @@ class Attention {
     }
   }
 
-  void merge(const Bundle& bundle, float* partials) const {
+  void merge(const QueryTile& q_tile, float* partials) const {
     const int64_t group = heads_.group(), dim = heads_.dim, stats = pages_.padded_dim;
-    for (int64_t row = 0; row < bundle.tokens * group; ++row) {
-      const int64_t token = bundle.first_token + row / group, first = first_seen(token) / kSpan;
+    for (int64_t row = 0; row < q_tile.tokens * group; ++row) {
+      const int64_t token = q_tile.first_token + row / group, first = first_visible(token) / kSpan;
       const int64_t count = cache_.reach[token] / kSpan + 1 - first;
-      const auto spans = Rows<float>{partials + row * partial_, span_floats(bundle)}.from(first - bundle.first_span);
+      const auto spans = Rows<float>{partials + row * partial_, span_floats(q_tile)}.from(first - q_tile.first_span);
       float top = -kInfinity, total = 0;
       for (int64_t s = 0; s < count; ++s) top = std::max(top, spans[s][stats]);
       for (int64_t s = 0; s < count; ++s) {
         spans[s][stats] = exp(splat(spans[s][stats] - top))[0];
         total += spans[s][stats] * spans[s][stats + 1];
       }
-      float* out = out_ + (token * heads_.queries + bundle.head * group + row % group) * dim;
+      float* out = out_ + (token * heads_.queries + q_tile.head * group + row % group) * dim;
       for (int64_t d = 0; d < dim; d += kLanes) {
         Vec sum{};
         for (int64_t s = 0; s < count; ++s) sum = fma(splat(spans[s][stats]), load(spans[s] + d), sum);
@@ -187,14 +187,14 @@ class Attention {
  private:
   const int32_t* table(int64_t token) const { return cache_.tables + cache_.rows[token] * cache_.table_width; }
 
-  int64_t first_seen(int64_t token) const { return heads_.first_seen(cache_.positions[token]); }
+  int64_t first_visible(int64_t token) const { return heads_.first_visible(cache_.positions[token]); }
 
   bool follows(int64_t token) const {
     return cache_.rows[token] == cache_.rows[token - 1] && cache_.positions[token] == cache_.positions[token - 1] + 1;
   }
 
   // Turns the visible scores into weights, and the rest up to `length` into zeros.
-  static void soften(float* scores, int64_t visible, int64_t length, float* stats) {
+  static void span_softmax(float* scores, int64_t visible, int64_t length, float* stats) {
     const float top = largest(scores, visible);
     Vec total{};
     for (int64_t i = 0; i < visible; i += kLanes) {
@@ -215,26 +215,26 @@ class Attention {
   int64_t partial_;
 };
 
-// Makes each span a task. Whichever thread finishes a bundle's last span merges it.
+// Runs each span as a task. The thread that finishes a query tile's last span merges them all.
 template <class Line>
-void attend_by_span(const Attention<Line>& attention, const std::vector<Bundle>& bundles, int64_t floats) {
+void attend_by_span(const Attention<Line>& attention, const std::vector<QueryTile>& q_tiles, int64_t floats) {
   struct Task {
-    size_t bundle;
+    size_t q_tile;
     int64_t span;
     float* partials;
   };
   thread_local Scratch<> shared;
   std::vector<Task> tasks;
-  std::vector<std::atomic<int64_t>> finished(bundles.size());
+  std::vector<std::atomic<int64_t>> finished(q_tiles.size());
   float* partials = shared.reserve(floats);
-  for (size_t i = 0; i < bundles.size(); ++i) {
-    for (int64_t span = 0; span < bundles[i].spans; ++span) tasks.push_back({i, span, partials});
-    partials += bundles[i].spans * attention.span_floats(bundles[i]);
+  for (size_t i = 0; i < q_tiles.size(); ++i) {
+    for (int64_t span = 0; span < q_tiles[i].spans; ++span) tasks.push_back({i, span, partials});
+    partials += q_tiles[i].spans * attention.span_floats(q_tiles[i]);
   }
   parallel_for(tasks.size(), [&](int64_t i) {
     const auto& [index, span, results] = tasks[i];
-    attention.attend(bundles[index], span, results);
-    if (++finished[index] == bundles[index].spans) attention.merge(bundles[index], results);
+    attention.attend(q_tiles[index], span, results);
+    if (++finished[index] == q_tiles[index].spans) attention.merge(q_tiles[index], results);
   });
 }
 
@@ -242,18 +242,18 @@ template <class Line>
 void attend_all(const Attention<Line>& attention, int64_t tokens) {
   parallel_for(tokens, 8, [&](int64_t token) { attention.write(token); });
 
-  const std::vector<Bundle> bundles = attention.bundles(tokens);
+  const std::vector<QueryTile> q_tiles = attention.q_tiles(tokens);
   int64_t floats = 0;
-  for (const Bundle& bundle : bundles) floats += bundle.spans * attention.span_floats(bundle);
-  if (std::ssize(bundles) < kBundlesPerThread * threads() && floats <= kSharedFloats)
-    return attend_by_span(attention, bundles, floats);
+  for (const QueryTile& q_tile : q_tiles) floats += q_tile.spans * attention.span_floats(q_tile);
+  if (std::ssize(q_tiles) < kTilesPerThread * threads() && floats <= kSharedFloats)
+    return attend_by_span(attention, q_tiles, floats);
 
-  parallel_for(bundles.size(), [&](int64_t i) {
-    const Bundle& bundle = bundles[i];
+  parallel_for(q_tiles.size(), [&](int64_t i) {
+    const QueryTile& q_tile = q_tiles[i];
     thread_local Scratch<> scratch;
-    float* const partials = scratch.reserve(bundle.spans * attention.span_floats(bundle));
-    for (int64_t span = 0; span < bundle.spans; ++span) attention.attend(bundle, span, partials);
-    attention.merge(bundle, partials);
+    float* const partials = scratch.reserve(q_tile.spans * attention.span_floats(q_tile));
+    for (int64_t span = 0; span < q_tile.spans; ++span) attention.attend(q_tile, span, partials);
+    attention.merge(q_tile, partials);
   });
 }
 

@@ -1,5 +1,5 @@
-// Attention's gradients, for some queries of one sequence. The weights are computed again from keys and values as the
-// cache rounds them, and gradients pass straight through that rounding.
+// Attention's backward pass for a range of one sequence's queries. The softmax is recomputed from keys and values
+// rounded as in the KV cache, and gradients pass straight through that rounding.
 #pragma once
 
 #include <vector>
@@ -23,19 +23,19 @@ class AttentionBackward {
         rows_((path.end - path.first) * heads.group()),
         scale_(scale_of(heads)) {}
 
-  // Queries, then keys, are shared out, so that each gradient has one writer and one order of summing.
+  // Parallelizes over queries and then over keys, so that each gradient has one writer and a fixed summation order.
   void run() {
     thread_local Scratch<> kept;
     scratch_ = kept.reserve(heads_.kv * head_floats());
     const int64_t kv = heads_.kv;
     parallel_for(kv * length_ / kPanel, [&](int64_t i) { gather(i % kv, i / kv * kPanel); });
-    parallel_for(kv * ceil_div(rows_, kQueryRows), [&](int64_t i) { by_queries(i % kv, i / kv * kQueryRows); });
-    parallel_for(kv * length_ / kPanel, [&](int64_t i) { by_keys(i % kv, i / kv * kPanel); });
+    parallel_for(kv * ceil_div(rows_, kQueryRows), [&](int64_t i) { query_gradients(i % kv, i / kv * kQueryRows); });
+    parallel_for(kv * length_ / kPanel, [&](int64_t i) { key_value_gradients(i % kv, i / kv * kPanel); });
   }
 
  private:
-  // Of one KV head. A row is one query head of one token.
-  struct Tables {
+  // The scratch buffers of one KV head. A row is one query head of one token.
+  struct Buffers {
     Rows<float> keys;                 // [position][dim]
     Rows<float> keys_t, values_t;     // [panel of positions][dim][kPanel]
     Rows<float> queries, d_out;       // [row][dim]
@@ -45,7 +45,7 @@ class AttentionBackward {
   int64_t score_stride() const { return length_ + 16; }  // a power of two would put each column in one cache set
   int64_t head_floats() const { return 3 * length_ * dim_ + 2 * rows_ * (dim_ + score_stride()); }
 
-  Tables tables(int64_t head) const {
+  Buffers buffers(int64_t head) const {
     float* next = scratch_ + head * head_floats();
     const auto take = [&](int64_t rows, int64_t stride) {
       return Rows<float>{std::exchange(next, next + rows * stride), stride};
@@ -55,15 +55,15 @@ class AttentionBackward {
   }
 
   int64_t position_of(int64_t row) const { return path_.first + row / heads_.group(); }
-  int64_t place(int64_t position, int64_t head) const {
+  int64_t offset_of(int64_t position, int64_t head) const {
     return path_.rows[position] * heads_.width() + head * heads_.dim;
   }
 
-  // Pads with zeros.
+  // Writes a key or value, rounded as in the KV cache and padded with zeros.
   void as_cached(int64_t position, int64_t head, float* out) const {
     std::fill_n(out, dim_, 0.f);
     if (position >= path_.end) return;
-    const float* vector = qkv_ + place(position, head);
+    const float* vector = qkv_ + offset_of(position, head);
     const float scale = path_.fp8 ? fp8_scale(vector, heads_.dim) : 1;
     for (int64_t d = 0; d < heads_.dim; d += kLanes) {
       const Vec v = load(vector + d, heads_.dim - d);
@@ -72,7 +72,7 @@ class AttentionBackward {
         Vec rounded, unused;
         store(codes, Fp8Line::encode(v / scale));
         decode_fp8(codes, rounded, unused);
-        store(out + d, rounded * (scale * kFp8Shortfall));
+        store(out + d, rounded * (scale * kFp8Rescale));
       } else {
         store(out + d, widen(narrow(v)));
       }
@@ -80,7 +80,7 @@ class AttentionBackward {
   }
 
   void gather(int64_t head, int64_t first) const {
-    const Tables s = tables(head);
+    const Buffers s = buffers(head);
     std::vector<float> values(kPanel * dim_);
     for (int64_t i = 0; i < kPanel; ++i) {
       as_cached(first + i, heads_.queries + head, s.keys[first + i]);
@@ -92,13 +92,13 @@ class AttentionBackward {
     }
   }
 
-  void by_queries(int64_t head, int64_t first) const {
-    const Tables s = tables(head);
+  void query_gradients(int64_t head, int64_t first) const {
+    const Buffers s = buffers(head);
     const int64_t rows = std::min(kQueryRows, rows_ - first), group = heads_.group(), dim = heads_.dim;
     const int64_t seen = position_of(first + rows - 1) + 1, length = round_up(seen, kPanel);
     for (int64_t row = first; row < first + rows; ++row) {
       const int64_t query = head * group + row % group;
-      for (int64_t d = 0; d < dim; ++d) s.queries[row][d] = qkv_[place(position_of(row), query) + d] * scale_;
+      for (int64_t d = 0; d < dim; ++d) s.queries[row][d] = qkv_[offset_of(position_of(row), query) + d] * scale_;
       std::copy_n(d_out_ + (path_.rows[position_of(row)] * heads_.queries + query) * dim, dim, s.d_out[row]);
     }
     for (int64_t i = 0; i < length; i += kPanel) {
@@ -110,8 +110,8 @@ class AttentionBackward {
       multiply(s.d_out, s.values_t, s.d_scores);
     }
     for (int64_t row = first; row < first + rows; ++row) {
-      std::fill_n(s.weights[row], heads_.first_seen(position_of(row)), -kInfinity);
-      through_softmax(s.weights[row], s.d_scores[row], position_of(row) + 1, length);
+      std::fill_n(s.weights[row], heads_.first_visible(position_of(row)), -kInfinity);
+      softmax_backward(s.weights[row], s.d_scores[row], position_of(row) + 1, length);
     }
 
     std::vector<float> d_queries(rows * dim_);
@@ -120,14 +120,14 @@ class AttentionBackward {
                       {d_queries.data(), dim_}, true}, rows, dim_);
     }
     for (int64_t row = first; row < first + rows; ++row) {
-      float* out = d_qkv_ + place(position_of(row), head * group + row % group);
+      float* out = d_qkv_ + offset_of(position_of(row), head * group + row % group);
       for (int64_t d = 0; d < dim; ++d) out[d] += d_queries[(row - first) * dim_ + d] * scale_;
     }
   }
 
-  // Scores become weights, and the weights' gradients the scores'. Past `visible`, both become zeros.
-  static void through_softmax(float* scores, float* gradients, int64_t visible, int64_t length) {
-    constexpr float kNegligible = -50;  // smaller weights add nothing, and their products would be slow subnormals
+  // In place, turns scores into softmax weights, and their gradients into the scores'. Both are zero past `visible`.
+  static void softmax_backward(float* scores, float* gradients, int64_t visible, int64_t length) {
+    constexpr float kNegligible = -50;  // smaller weights add nothing, and would produce slow subnormals
     const float top = largest(scores, visible);
     std::fill(scores + visible, scores + length, -kInfinity);
     Vec total{}, weighted{};
@@ -145,8 +145,8 @@ class AttentionBackward {
     }
   }
 
-  void by_keys(int64_t head, int64_t first) const {
-    const Tables s = tables(head);
+  void key_value_gradients(int64_t head, int64_t first) const {
+    const Buffers s = buffers(head);
     const int64_t count = std::min(kPanel, path_.end - first);
     const int64_t row = std::max<int64_t>(0, first - path_.first) * heads_.group();  // the first that sees these keys
     std::vector<float> sums(count * dim_);
@@ -154,7 +154,7 @@ class AttentionBackward {
       multiply_dense({{left[row] + first, 1, left.stride}, {right[row], dim_}, rows_ - row, {sums.data(), dim_}, false},
                      count, heads_.dim);
       for (int64_t i = 0; i < count; ++i) {
-        float* out = d_qkv_ + place(first + i, to_head);
+        float* out = d_qkv_ + offset_of(first + i, to_head);
         for (int64_t d = 0; d < heads_.dim; ++d) out[d] += sums[i * dim_ + d];
       }
     };
@@ -166,7 +166,7 @@ class AttentionBackward {
   float *d_qkv_, *scratch_ = nullptr;
   Heads heads_;
   Path path_;
-  int64_t dim_, length_, rows_;  // the first two in whole panels
+  int64_t dim_, length_, rows_;  // dim_ and length_ are rounded up to whole panels
   float scale_;
 };
 

@@ -42,7 +42,7 @@ Tensor add_norm_backward(const Tensor& sum, const Tensor& d_normed, const Tensor
 
 Tensor gated_act_backward(const Tensor& gate_up, const Tensor& d_out, int64_t kind) {
   const float* rows = checked<float>("d_out", d_out, {kAny, kAny});
-  const int64_t tokens = d_out.size(0), width = d_out.size(1), inputs = inputs_each(kind) * width;
+  const int64_t tokens = d_out.size(0), width = d_out.size(1), inputs = inputs_per_output(kind) * width;
   Tensor d_gate_up = floats(tokens, inputs);
   run("gated_act_backward", &Kernels::gated_act_backward, checked<float>("gate_up", gate_up, {tokens, inputs}), rows,
       tokens, width, static_cast<Activation>(kind), data(d_gate_up));
@@ -55,7 +55,7 @@ Tensor rope_backward(const MaybeTensor& qkv, const Tensor& d_out, const Tensor& 
   const Heads heads = split_heads(d_out, queries, kv);
   const float* rows = checked<float>("d_out", d_out, {kAny, heads.width()});
   const int64_t tokens = d_out.size(0);
-  TORCH_CHECK(qkv || !query_norm, "the norms' gradients need their input");
+  TORCH_CHECK(qkv || !query_norm, "rope_backward needs qkv when there are query and key norms");
   Tensor d_qkv = floats(tokens, heads.width());
   run("rope_backward", &Kernels::rope_backward, or_null("qkv", qkv, {tokens, heads.width()}), rows, tokens, heads,
       rope_of(heads, tokens, positions, frequencies, query_norm, key_norm, eps), data(d_qkv));

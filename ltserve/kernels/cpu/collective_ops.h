@@ -10,13 +10,14 @@
 namespace lt {
 namespace {
 
-// `memory` starts with the abort flag, and has this group's seats from `offset` on.
+// `memory` starts with the abort flag, and has this group's mailboxes from `offset` on.
 Exchange exchange_of(const Tensor& memory, int64_t offset, int64_t self, int64_t size) {
   uint8_t* bytes = checked<uint8_t>("the shared memory", memory, {kAny});
   check_index("member", self, size);
-  TORCH_CHECK(offset > 0 && offset % alignof(Seat) == 0 && offset + size * int64_t{sizeof(Seat)} <= memory.size(0),
-              "the group's seats do not fit the shared memory");
-  return {reinterpret_cast<std::atomic<uint8_t>*>(bytes), reinterpret_cast<Seat*>(bytes + offset), self, size};
+  TORCH_CHECK(offset > 0 && offset % alignof(Mailbox) == 0 &&
+                  offset + size * int64_t{sizeof(Mailbox)} <= memory.size(0),
+              "the group's mailboxes do not fit the shared memory");
+  return {reinterpret_cast<std::atomic<uint8_t>*>(bytes), reinterpret_cast<Mailbox*>(bytes + offset), self, size};
 }
 
 Tensor shared_gather(const Tensor& memory, int64_t offset, int64_t self, int64_t size, const Tensor& x) {
@@ -36,20 +37,20 @@ Tensor shared_receive(const Tensor& memory, int64_t offset, int64_t rows, int64_
   return out;
 }
 
-// The ranks that split this one's layers. With no seats, they are reached through `remote_gather`, which is Python's.
+// The tensor-parallel group. Without shared memory, it is reached through `remote_gather`, which Python implements.
 Exchange tensor_group{nullptr, nullptr, 0, 1};
 
 void join_tensor_group(const MaybeTensor& memory, int64_t offset, int64_t self, int64_t size) {
   tensor_group = memory ? exchange_of(*memory, offset, self, size) : Exchange{nullptr, nullptr, self, size};
 }
 
-// Every rank adds the same parts in the same order, so all get the same bits, however many tokens there are.
+// Every rank adds the same parts in the same order, so the result is bit-identical across ranks and batch sizes.
 Tensor all_reduce(const Tensor& x, int64_t tag) {
   const float* values = checked<float>("x", x, {kAny, kAny});
   const int64_t count = x.numel(), size = tensor_group.size;
   const auto began = Clock::now();
   Tensor parts, out = floats(x.size(0), x.size(1));
-  if (tensor_group.seats) {
+  if (tensor_group.boxes) {
     tensor_group.gather(values, count, tag, data(parts = floats(size, count)));
   } else if (size > 1) {
     static const auto remote = c10::Dispatcher::singleton().findSchemaOrThrow("ltserve::remote_gather", "");
@@ -65,7 +66,7 @@ Tensor all_reduce(const Tensor& x, int64_t tag) {
 }
 
 void define_collective_ops(torch::Library& m) {
-  m.def("seat_bytes", [] { return int64_t{sizeof(Seat)}; });
+  m.def("seat_bytes", [] { return int64_t{sizeof(Mailbox)}; });  // the shared memory that each rank needs
   m.def("shared_gather", shared_gather);
   m.def("shared_send", shared_send);
   m.def("shared_receive", shared_receive);

@@ -1,5 +1,5 @@
-// Products of plain float matrices, for LoRA's factors and the backward passes. Nothing is packed, either side may be
-// a slice, and the left may be transposed. As in panel.h, each output is one chain of FMAs in order of depth.
+// Matmuls of plain float matrices, for LoRA and the backward passes. Nothing is packed, either side may be a slice, and
+// the left may be transposed. As in panel.h, each output is one chain of FMAs along the depth.
 #pragma once
 
 #include "panel.h"

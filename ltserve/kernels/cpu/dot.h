@@ -12,7 +12,7 @@ constexpr bool kUnsignedWeights = true;  // x86 multiplies unsigned by signed, s
 constexpr bool kUnsignedWeights = false;
 #endif
 
-// Without VNNI, two neighbouring products are first summed in 16 bits, which saturates.
+// Without VNNI, adjacent products are first summed in 16 bits, which can saturate.
 #if (defined(LT_AVX2) || defined(LT_AVX512)) && !defined(LT_VNNI)
 constexpr bool kPairsSaturate = true;
 #else
@@ -59,8 +59,8 @@ LT_INLINE Ints lane_sums(Shorts pairs) { return ((Ints)pairs >> 16) + ((Ints)pai
 
 #endif
 
-// Each lane's sum of products with a group's quads. It is exact, so its order is free. If the weights are `Small`, all
-// the pairs' sums fit in 16 bits together, and are widened once.
+// Accumulates each lane's dot product over a group's quads. Integer sums are exact, so their order does not matter. If
+// the weights are `Small`, the whole sum fits in 16 bits, and is widened only once.
 template <bool Small>
 struct Dot {
   Ints sum{};

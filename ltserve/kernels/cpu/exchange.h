@@ -1,7 +1,7 @@
-// Passing floats between processes through memory that they share.
+// All-gather, send and receive between processes, through shared memory.
 //
-// Each member of a group has a seat with two buffers, and a count of the chunks that it has published. The buffers take
-// turns, so a chunk costs one wait: nobody can be two ahead of a member that is still reading.
+// Each rank has a mailbox with two buffers and a count of the chunks that it has published. The buffers alternate, so a
+// chunk costs one wait: no rank can get two chunks ahead of one that is still reading.
 #pragma once
 
 #include <algorithm>
@@ -26,50 +26,50 @@ namespace {
 
 constexpr int64_t kChunkFloats = 1 << 18;
 
-struct Seat {
+struct Mailbox {
   alignas(128) std::atomic<uint32_t> published, sleepers;
-  int64_t labels[2];
+  int64_t stamps[2];  // each buffer's tag and size, to detect ranks that are in different collectives
   alignas(128) float buffers[2][kChunkFloats];
 };
 
 class Exchange {
  public:
   const std::atomic<uint8_t>* aborted;
-  Seat* seats;
+  Mailbox* boxes;
   int64_t self, size;
 
   // `out` is [size][count]. Every member must give the same `tag`.
   void gather(const float* x, int64_t count, int64_t tag, float* out) const {
-    for_each_chunk(count, tag, [&](uint32_t turn, int64_t label, int64_t first, int64_t floats) {
-      write(turn, label, x + first, floats);
+    for_each_chunk(count, tag, [&](uint32_t chunk, int64_t stamp, int64_t first, int64_t floats) {
+      write(chunk, stamp, x + first, floats);
       std::copy_n(x + first, floats, out + self * count + first);
       for (int64_t member = 0; member < size; ++member)
-        if (member != self) read(member, turn, label, out + member * count + first, floats);
+        if (member != self) read(member, chunk, stamp, out + member * count + first, floats);
     });
   }
 
-  // In a group of two, and always in one direction. The sender may run two chunks ahead.
+  // Needs a group of two that always sends in one direction. The sender may run two chunks ahead.
   void send(const float* x, int64_t count) const {
-    for_each_chunk(count, 0, [&](uint32_t turn, int64_t label, int64_t first, int64_t floats) {
-      await(seats[1 - self], turn - 2);
-      write(turn, label, x + first, floats);
+    for_each_chunk(count, 0, [&](uint32_t chunk, int64_t stamp, int64_t first, int64_t floats) {
+      await(boxes[1 - self], chunk - 2);
+      write(chunk, stamp, x + first, floats);
     });
   }
 
   void receive(float* out, int64_t count) const {
-    for_each_chunk(count, 0, [&](uint32_t turn, int64_t label, int64_t first, int64_t floats) {
-      read(1 - self, turn, label, out + first, floats);
-      publish(turn);
+    for_each_chunk(count, 0, [&](uint32_t chunk, int64_t stamp, int64_t first, int64_t floats) {
+      read(1 - self, chunk, stamp, out + first, floats);
+      publish(chunk);
     });
   }
 
  private:
-  // Ranks may outnumber cores, so a long wait must leave its core to whoever it waits for.
+  // Ranks may outnumber cores, so after this long a waiting rank sleeps and frees its core for its peer.
   static constexpr auto kSpinTime = std::chrono::microseconds(300);
-  static constexpr auto kDeadline = std::chrono::minutes(30);  // the supervisor's, for a step
+  static constexpr auto kDeadline = std::chrono::minutes(30);  // the same as the supervisor's deadline for a step
 
-  // The group cannot go on, and no caller may take that for its own failure. The supervisor starts another.
-  [[noreturn]] static void give_up(const char* cause) {
+  // Exits instead of throwing, so that no caller blames its own request for a broken group. The supervisor restarts it.
+  [[noreturn]] static void exit_worker(const char* cause) {
     if (cause) std::fprintf(stderr, "A worker gives up: %s\n", cause);
     std::_Exit(1);
   }
@@ -77,48 +77,48 @@ class Exchange {
   template <class Call>
   void for_each_chunk(int64_t count, int64_t tag, const Call& call) const {
     for (int64_t first = 0; first < count; first += kChunkFloats)
-      call(seats[self].published + 1, tag << 40 | count, first, std::min(kChunkFloats, count - first));
+      call(boxes[self].published + 1, tag << 40 | count, first, std::min(kChunkFloats, count - first));
   }
 
-  void write(uint32_t turn, int64_t label, const float* x, int64_t floats) const {
-    std::copy_n(x, floats, seats[self].buffers[turn % 2]);
-    seats[self].labels[turn % 2] = label;
-    publish(turn);
+  void write(uint32_t chunk, int64_t stamp, const float* x, int64_t floats) const {
+    std::copy_n(x, floats, boxes[self].buffers[chunk % 2]);
+    boxes[self].stamps[chunk % 2] = stamp;
+    publish(chunk);
   }
 
-  void read(int64_t member, uint32_t turn, int64_t label, float* out, int64_t floats) const {
-    await(seats[member], turn);
-    if (seats[member].labels[turn % 2] != label) give_up("its peer is in another collective");
-    std::copy_n(seats[member].buffers[turn % 2], floats, out);
+  void read(int64_t member, uint32_t chunk, int64_t stamp, float* out, int64_t floats) const {
+    await(boxes[member], chunk);
+    if (boxes[member].stamps[chunk % 2] != stamp) exit_worker("its peer is in another collective");
+    std::copy_n(boxes[member].buffers[chunk % 2], floats, out);
   }
 
-  void publish(uint32_t turn) const {
-    seats[self].published = turn;
+  void publish(uint32_t chunk) const {
+    boxes[self].published = chunk;
 #if defined(__linux__)
-    if (seats[self].sleepers) syscall(SYS_futex, &seats[self].published, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+    if (boxes[self].sleepers) syscall(SYS_futex, &boxes[self].published, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 #endif
   }
 
-  void await(Seat& seat, uint32_t turn) const {
+  void await(Mailbox& box, uint32_t chunk) const {
     uint32_t seen;
-    const auto arrived = [&] { return static_cast<int32_t>((seen = seat.published) - turn) >= 0; };
+    const auto arrived = [&] { return static_cast<int32_t>((seen = box.published) - chunk) >= 0; };
     for (int polls = 0; polls < kPollsBeforeYield; relax(polls++))
       if (arrived()) return;
     for (const auto began = std::chrono::steady_clock::now(); !arrived();) {
       const auto waited = std::chrono::steady_clock::now() - began;
-      if (*aborted) give_up(nullptr);
-      if (waited > kDeadline) give_up("its peer has not answered for 30 minutes");
+      if (*aborted) exit_worker(nullptr);
+      if (waited > kDeadline) exit_worker("its peer has not answered for 30 minutes");
       if (waited < kSpinTime) relax(kPollsBeforeYield);
-      else sleep(seat, seen);
+      else sleep(box, seen);
     }
   }
 
-  static void sleep([[maybe_unused]] Seat& seat, [[maybe_unused]] uint32_t seen) {
+  static void sleep([[maybe_unused]] Mailbox& box, [[maybe_unused]] uint32_t seen) {
 #if defined(__linux__)
-    const timespec most{1, 0};
-    ++seat.sleepers;
-    syscall(SYS_futex, &seat.published, FUTEX_WAIT, seen, &most, nullptr, 0);
-    --seat.sleepers;
+    const timespec timeout{1, 0};
+    ++box.sleepers;
+    syscall(SYS_futex, &box.published, FUTEX_WAIT, seen, &timeout, nullptr, 0);
+    --box.sleepers;
 #else
     std::this_thread::sleep_for(std::chrono::microseconds(200));
 #endif

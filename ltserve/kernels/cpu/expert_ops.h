@@ -10,7 +10,7 @@
 namespace lt {
 namespace {
 
-// By layer, the served tokens that went to each expert. Only the compute thread comes here.
+// For each layer, how many served tokens were routed to each expert. Only the compute thread accesses it.
 std::map<int64_t, std::vector<int64_t>> expert_load;
 
 Routes routes_of(const Tensor& chosen, const Tensor& x, int64_t inputs) {
@@ -66,10 +66,10 @@ Tensor expert_linear(const Tensor& x, const Tensor& chosen, const Tensor& packed
 }
 
 Tensor combine(const Tensor& y, const Tensor& weights) {
-  const float* shares = checked<float>("weights", weights, {kAny, kAny});
+  const float* scales = checked<float>("weights", weights, {kAny, kAny});
   const int64_t tokens = weights.size(0), k = weights.size(1), width = y.size(-1) / std::max<int64_t>(k, 1);
   Tensor out = floats(tokens, width);
-  run("combine", &Kernels::combine, checked<float>("y", y, {tokens, k * width}), shares, tokens, k, width, data(out));
+  run("combine", &Kernels::combine, checked<float>("y", y, {tokens, k * width}), scales, tokens, k, width, data(out));
   return out;
 }
 
@@ -90,7 +90,7 @@ void expert_lora_backward(const Tensor& d_out, const Tensor& x, const Tensor& ch
   const int64_t outputs = d_out.size(-1) / routes.k;
   const Stack shape{{nullptr, Format::bf16, outputs, inputs}, first, count, 0};
   const Adapters adapter = adapters_of(x, factors, entries, projection, 1);
-  TORCH_CHECK(count > 0 && factors.size(0) > 0, "there must be an expert, and a slot");
+  TORCH_CHECK(count > 0 && factors.size(0) > 0, "expert_lora_backward needs at least one expert and one adapter slot");
   check_expert_slot(adapter, 0, shape);
   run("expert_lora_backward", &Kernels::expert_lora_backward,
       checked<float>("d_out", d_out, {routes.tokens, routes.k * outputs}), routes, shape, adapter,

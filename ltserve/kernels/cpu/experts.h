@@ -1,5 +1,5 @@
-// A mixture of experts, dropless. Pairs are sorted by expert, which makes the layer one block-sparse product: each
-// expert that was chosen meets its own rows, through the loops of `linear`, and no other is read.
+// A dropless mixture of experts. Token-expert pairs are sorted by expert, which makes the layer one grouped matmul:
+// each chosen expert is multiplied by its own rows with the loops of `linear`, and no other expert is read.
 #pragma once
 
 #include <numeric>
@@ -12,7 +12,7 @@
 namespace lt {
 namespace {
 
-// The best first; of equals, the earliest. A logit that is not finite makes the weights NaN.
+// Picks each token's top k experts, best first, with ties to the lower index. A non-finite logit makes the weights NaN.
 void route(const float* logits, int64_t tokens, int64_t experts, int64_t k, bool normalize, float* weights,
            int32_t* chosen) {
   parallel_for(tokens, 4 * kRowGrain, [&](int64_t t) {
@@ -20,10 +20,10 @@ void route(const float* logits, int64_t tokens, int64_t experts, int64_t k, bool
     int32_t* best = chosen + t * k;
     float poison = 0;
     for (int64_t e = 0; e < experts; ++e) {
-      int64_t place = std::min(e, k);
-      for (; place > 0 && row[e] > row[best[place - 1]]; --place)
-        if (place < k) best[place] = best[place - 1];
-      if (place < k) best[place] = e;
+      int64_t pos = std::min(e, k);
+      for (; pos > 0 && row[e] > row[best[pos - 1]]; --pos)
+        if (pos < k) best[pos] = best[pos - 1];
+      if (pos < k) best[pos] = e;
       poison += row[e] * 0;
     }
     const auto weight = [top = row[best[0]]](float logit) { return exp(splat(logit - top))[0]; };
@@ -33,7 +33,7 @@ void route(const float* logits, int64_t tokens, int64_t experts, int64_t k, bool
   });
 }
 
-// The pairs of each expert in a stack, in order; and last, those of experts that other ranks hold.
+// The pairs sorted by expert: a group for each expert in the stack, then one for all experts on other ranks.
 class Groups {
  public:
   Groups(Routes routes, Stack stack) : ends_(stack.count + 1), pairs_(routes.pairs()) {
@@ -46,14 +46,14 @@ class Groups {
   std::span<const int32_t> operator[](int64_t i) const {
     return {pairs_.data() + (i ? ends_[i - 1] : 0), pairs_.data() + ends_[i]};
   }
-  std::span<const int32_t> held() const { return {pairs_.data(), elsewhere().data()}; }
-  std::span<const int32_t> elsewhere() const { return (*this)[ends_.size() - 1]; }
+  std::span<const int32_t> local() const { return {pairs_.data(), remote().data()}; }
+  std::span<const int32_t> remote() const { return (*this)[ends_.size() - 1]; }
 
  private:
   std::vector<int32_t> ends_, pairs_;
 };
 
-// The rows of some pairs, next to each other. They last until this thread gathers into `space` again.
+// Copies the pairs' rows into one contiguous matrix, which is valid until this thread gathers into `space` again.
 template <class RowOf>
 const float* gather(Scratch<>& space, std::span<const int32_t> pairs, int64_t width, const RowOf& row_of) {
   if (pairs.size() == 1) return row_of(pairs[0]);
@@ -62,29 +62,29 @@ const float* gather(Scratch<>& space, std::span<const int32_t> pairs, int64_t wi
   return rows;
 }
 
-// An expert's factors follow those of the one before.
+// The LoRA entry of one expert. The experts' factors are stored consecutively.
 inline LoraEntry entry_of(LoraEntry entry, int64_t expert, Matrix shape) {
   entry.offset += expert * entry.rank * (shape.inputs + shape.outputs);
   return entry;
 }
 
-// Some of one expert's panels.
-struct Slab {
+// One task: a range of one expert's panels.
+struct PanelRange {
   int64_t expert, first, end;
 };
 
-// Small enough that the threads end together, and wide enough to repay readying its rows again.
-inline std::vector<Slab> slabs(const Groups& groups, Stack stack) {
-  constexpr int64_t kSlabsPerThread = 16, kReadingRows = 4;  // to read a panel costs about what so many rows do
+// Tasks are small enough that the threads finish together, and large enough to amortize preparing their activations.
+inline std::vector<PanelRange> split_tasks(const Groups& groups, Stack stack) {
+  constexpr int64_t kTasksPerThread = 16, kReadCost = 4;  // reading a panel costs about as much as multiplying 4 rows
   const int64_t panels = stack.matrix.panels();
-  const auto cost = [&](int64_t e) { return groups[e].empty() ? 0 : std::ssize(groups[e]) + kReadingRows; };
+  const auto cost = [&](int64_t e) { return groups[e].empty() ? 0 : std::ssize(groups[e]) + kReadCost; };
   int64_t total = 0;
   for (int64_t e = 0; e < stack.count; ++e) total += cost(e);
-  std::vector<Slab> all;
+  std::vector<PanelRange> all;
   for (int64_t e = 0; e < stack.count; ++e) {
     if (!cost(e)) continue;
-    const bool few = std::ssize(groups[e]) <= kReadingRows;
-    const int64_t wanted = cost(e) * kSlabsPerThread * (few ? 4 : 1) * threads() / total;
+    const bool few = std::ssize(groups[e]) <= kReadCost;
+    const int64_t wanted = cost(e) * kTasksPerThread * (few ? 4 : 1) * threads() / total;
     const int64_t count = std::clamp<int64_t>(wanted, 1, ceil_div(panels, few ? 2 : 4));
     for (int64_t i = 0; i < count; ++i) all.push_back({e, panels * i / count, panels * (i + 1) / count});
   }
@@ -95,9 +95,9 @@ void expert_linear(const float* x, Routes routes, Stack stack, const Adapters& a
   const int64_t inputs = stack.matrix.inputs, outputs = stack.matrix.outputs;
   const auto input = [&](int64_t pair) { return x + routes.input_row(pair) * inputs; };
   const Groups groups(routes, stack);
-  for (const int64_t pair : groups.elsewhere()) std::fill_n(out + pair * outputs, outputs, 0.f);
+  for (const int64_t pair : groups.remote()) std::fill_n(out + pair * outputs, outputs, 0.f);
 
-  const std::vector<Slab> tasks = slabs(groups, stack);
+  const std::vector<PanelRange> tasks = split_tasks(groups, stack);
   with_format(stack.matrix.format, [&]<class F>(F) {
     parallel_for(tasks.size(), [&](int64_t i) {
       thread_local Scratch<> space;
@@ -111,8 +111,8 @@ void expert_linear(const float* x, Routes routes, Stack stack, const Adapters& a
   });
 
   if (!adapters.slots) return;
-  parallel_for(groups.held().size(), 2, [&](int64_t i) {  // in this order, an expert's factors stay in cache
-    const int64_t pair = groups.held()[i], slot = adapters.slots[pair / routes.k];
+  parallel_for(groups.local().size(), 2, [&](int64_t i) {  // in this order, an expert's factors stay in cache
+    const int64_t pair = groups.local()[i], slot = adapters.slots[pair / routes.k];
     if (slot < 0) return;
     const LoraEntry entry =
         entry_of(adapters.entries[slot * adapters.projections], routes.chosen[pair] - stack.first, stack.matrix);

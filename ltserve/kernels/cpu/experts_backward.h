@@ -1,4 +1,4 @@
-// The gradients of `expert_linear`: each expert's rows, gathered, through those of `linear`.
+// The backward pass of `expert_linear`: gathers each expert's rows and runs the backward pass of `linear` on them.
 #pragma once
 
 #include "experts.h"
@@ -7,7 +7,7 @@
 namespace lt {
 namespace {
 
-// An expert is a task if there are enough of them, and otherwise all threads work on each in turn.
+// With enough chosen experts, each is one task. Otherwise all threads work on each expert in turn.
 template <class Body>
 void for_each_expert(const Groups& groups, Stack stack, const Body& body) {
   std::vector<int64_t> chosen;
@@ -21,7 +21,7 @@ void for_each_expert(const Groups& groups, Stack stack, const Body& body) {
 void expert_linear_backward(const float* d_out, Routes routes, Stack stack, float* d_x) {
   const int64_t inputs = stack.matrix.inputs, outputs = stack.matrix.outputs;
   const Groups groups(routes, stack);
-  for (const int64_t pair : groups.elsewhere()) std::fill_n(d_x + pair * inputs, inputs, 0.f);
+  for (const int64_t pair : groups.remote()) std::fill_n(d_x + pair * inputs, inputs, 0.f);
   for_each_expert(groups, stack, [&](int64_t e, std::span<const int32_t> pairs) {
     thread_local Scratch<> space, result_space;
     float* const result = result_space.reserve(pairs.size() * inputs);

@@ -1,7 +1,7 @@
 // The weight formats that are multiplied in floating point: bf16, f16, and FP8 with a scale for each row or block.
 //
-// Each format packs a panel, reads one value back, readies the activations, and multiplies a panel by them. For the
-// backward pass it decodes a square: up to kPanel inputs from `k` on, as [input][output], less the outputs' factors.
+// Each format has `pack` for a panel, `value` for one element, `prepare` for the activations, and `multiply`. For the
+// backward pass, `decode` writes up to kPanel inputs from `k` on as [input][output], without the per-output factors.
 #pragma once
 
 #include <array>
@@ -24,17 +24,17 @@ Rows<const float> arrange(Rows<const float> x, int64_t tokens, int64_t depth) {
   return tokens >= kManyTokens<Line> ? interleave(x, tokens, depth) : x;
 }
 
-// The lines [first, first + depth) of a panel, by `x` as `arrange` left it. `first` starts a round.
+// Multiplies `x`, as `arrange` returned it, by lines [first, first + depth) of a panel. `first` must start a round.
 template <class Line>
 void multiply_lines(Matrix matrix, int64_t index, Rows<const float> x, int64_t tokens, int64_t first, int64_t depth,
-                    Errand errand, float* sums) {
+                    ExtraFetch extra, float* sums) {
   Panel<Line> panel = panel_of<Line>(matrix, index);
   panel.lines += first / kPlanes;
-  // With one pass over a panel, memory sets the pace.
+  // A single pass over a panel is bound by memory bandwidth.
   const int64_t ahead = takes_one_pass(tokens) ? kBytesAhead : matrix.panel_bytes() / kPlanes;
   const Line* next = panel.lines + ahead / sizeof(Line);
   if (tokens >= kManyTokens<Line>) return multiply_staged(x, tokens, first, panel, depth, next, sums);
-  multiply<Line>({{x.data + first, x.stride}, panel, depth, {}, {sums, kPanel}, next, errand}, tokens);
+  multiply<Line>({{x.data + first, x.stride}, panel, depth, {}, {sums, kPanel}, next, extra}, tokens);
 }
 
 template <class Line>
@@ -70,8 +70,9 @@ struct SixteenBit {
     return arrange<Line>({x, inputs}, tokens, inputs);
   }
 
-  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, Errand errand, float* sums) {
-    multiply_lines<Line>(matrix, panel, x, tokens, 0, matrix.inputs, errand, sums);
+  static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, ExtraFetch extra,
+                       float* sums) {
+    multiply_lines<Line>(matrix, panel, x, tokens, 0, matrix.inputs, extra, sums);
   }
 
   static void decode(Matrix matrix, int64_t panel, int64_t k, int64_t count, float* square) {
@@ -81,20 +82,20 @@ struct SixteenBit {
 
 #if defined(LT_AVX2)
 
-// `x` times TinyFp8Line's shortfall, so that each product is exactly Fp8Line's; or null, if that overflows.
+// Returns `x` times TinyFp8Line::kRescale, so that the results equal Fp8Line's exactly, or null if that overflows.
 inline const float* enlarge(const float* x, int64_t count) {
   thread_local Scratch<> scratch;
   float* const out = scratch.reserve(round_up(count, kLanes));
   Vec peak{};
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec v = load(x + i, count - i) * TinyFp8Line::kShortfall;
+    const Vec v = load(x + i, count - i) * TinyFp8Line::kRescale;
     store(out + i, v);
     peak = max(peak, abs(v));
   }
   return max_lanes(peak) < kInfinity ? out : nullptr;
 }
 
-// Any library can tell a thread to read them as zero, as torch.set_flush_denormal does.
+// Any library can make a thread flush subnormals to zero, as torch.set_flush_denormal does.
 inline bool keeps_subnormals() {
   const volatile float least = std::numeric_limits<float>::denorm_min();
   return least != 0;
@@ -103,11 +104,11 @@ inline bool keeps_subnormals() {
 #endif
 
 struct Fp8 {
-  static constexpr float kFactor = kFp8Shortfall;
+  static constexpr float kFactor = kFp8Rescale;
 
   struct Activations {
     Rows<const float> rows;
-    const float* enlarged = nullptr;  // the same rows, if they can meet TinyFp8Lines
+    const float* enlarged = nullptr;  // the rows rescaled for TinyFp8Line, or null if it cannot be used
   };
 
 #if defined(LT_BF16_DOT)
@@ -116,7 +117,7 @@ struct Fp8 {
 
   static uint8_t& code(Panel<Line> panel, int64_t column, int64_t k) { return panel[k / 2].codes[column][k % 2]; }
 
-  // Rounds to bf16, to the nearest.
+  // Rounds the activations to the nearest bf16.
   static Activations prepare(const float* x, int64_t tokens, int64_t inputs) {
     thread_local Scratch<> scratch;
     const int64_t stride = round_up(inputs, kLanes) / 2;
@@ -137,7 +138,7 @@ struct Fp8 {
   static uint8_t& code(Panel<Line> panel, int64_t column, int64_t k) { return panel[k][column]; }
   static Activations prepare(const float* x, int64_t tokens, int64_t inputs) {
 #if defined(LT_AVX2)
-    // Intel's CPUs stall on a subnormal.
+    // Only on AMD, because Intel CPUs stall on subnormals.
     if (is_avx2_zen() && tokens < kManyTokens<Line>) return {{x, inputs}, enlarge(x, tokens * inputs)};
 #endif
     return {arrange<Line>({x, inputs}, tokens, inputs)};
@@ -155,24 +156,24 @@ struct Fp8 {
     return fp8_value(code(panel_of<Line>(matrix, row / kPanel), row % kPanel, k));
   }
 
-  static void multiply(Matrix matrix, int64_t panel, Activations x, int64_t tokens, Errand errand, float* sums) {
-    multiply_inputs(matrix, panel, x, tokens, 0, matrix.inputs, errand, sums);
+  static void multiply(Matrix matrix, int64_t panel, Activations x, int64_t tokens, ExtraFetch extra, float* sums) {
+    multiply_inputs(matrix, panel, x, tokens, 0, matrix.inputs, extra, sums);
   }
 
   static void multiply_inputs(Matrix matrix, int64_t panel, Activations x, int64_t tokens, int64_t first, int64_t count,
-                              Errand errand, float* sums) {
+                              ExtraFetch extra, float* sums) {
 #if defined(LT_AVX2)
     const Rows<const float> large{x.enlarged, x.rows.stride};
     if (large.data && keeps_subnormals())
-      return multiply_lines<TinyFp8Line>(matrix, panel, large, tokens, first, count, errand, sums);
+      return multiply_lines<TinyFp8Line>(matrix, panel, large, tokens, first, count, extra, sums);
 #endif
-    multiply_lines<Line>(matrix, panel, x.rows, tokens, first / kStep, ceil_div(count, kStep), errand, sums);
+    multiply_lines<Line>(matrix, panel, x.rows, tokens, first / kStep, ceil_div(count, kStep), extra, sums);
   }
 
   static void decode(Matrix matrix, int64_t panel, int64_t k, int64_t count, float* square) {
     const int64_t lines = ceil_div(count, kStep);
     decode_lines(panel_of<Line>(matrix, panel), k / kStep, lines, square);
-    // Each word is two inputs in bf16. Spreading them from the end overwrites only what has been read.
+    // Each word holds two bf16 inputs. Expanding them from the end overwrites only words that were already read.
     for (int64_t i = lines * kPanel - kLanes; kStep == 2 && i >= 0; i -= kLanes) {
       Vec even, odd;
       Bf16Pair{load<Bits>(square + i)}.decode(even, odd);
@@ -185,13 +186,13 @@ struct Fp8 {
 struct Fp8Block : Fp8 {
   static constexpr int64_t kBlock = 128;
 
-  // Keeps each run of equal rows once.
+  // Stores each run of identical scale rows once, and each output's index into those rows.
   static void pack_scales(const Unpacked& weight, Matrix packed) {
     const int64_t bytes = packed.blocks() * sizeof(float);
     for (int64_t row = 0, kept = 0; row < packed.outputs; ++row) {
       const uint8_t* scales = weight.scales + row * bytes;
       if (row == 0 || std::memcmp(scales, scales - bytes, bytes) != 0) {
-        if (kept == packed.scale_rows()) throw std::length_error("a block FP8 weight joins too many parts");
+        if (kept == packed.scale_rows()) throw std::length_error("a block FP8 weight fuses too many projections");
         std::memcpy(packed.scales<uint8_t>() + kept++ * bytes, scales, bytes);
       }
       packed.words<int32_t>()[row] = kept - 1;
@@ -203,14 +204,14 @@ struct Fp8Block : Fp8 {
     return Fp8::value(matrix, row, k) * scales[k / kBlock];
   }
 
-  static void multiply(Matrix matrix, int64_t panel, Activations x, int64_t tokens, Errand errand, float* sums) {
+  static void multiply(Matrix matrix, int64_t panel, Activations x, int64_t tokens, ExtraFetch extra, float* sums) {
     thread_local Scratch<> scratch;
     float* const partial = scratch.reserve(tokens * kPanel);
     std::fill_n(sums, tokens * kPanel, 0.f);
     for (int64_t block = 0, blocks = matrix.blocks(); block < blocks; ++block) {
       const auto scales = scales_of(matrix, panel, block);
       const int64_t first = block * kBlock, depth = std::min(kBlock, matrix.inputs - first);
-      const Errand part{errand.data + errand.bytes / blocks * block, errand.bytes / blocks};
+      const ExtraFetch part{extra.data + extra.bytes / blocks * block, extra.bytes / blocks};
       multiply_inputs(matrix, panel, x, tokens, first, depth, part, partial);
       for (int64_t i = 0; i < tokens * kPanel; i += kLanes)
         store(sums + i, fma(load(partial + i), load(&scales[i % kPanel]), load(sums + i)));

@@ -1,7 +1,7 @@
 // The weight formats that are multiplied in integers: int8, and FP4, whose doubled values are whole numbers.
 //
-// Activations are rounded to int8 in small groups within a token. A group's dot product is exact, and groups are
-// summed in order, so neither the tokens nor the threads can change a bit.
+// Activations are quantized to int8 in small groups within a token. A group's dot product is exact, and groups are
+// summed in order, so the result does not depend on the batch or the thread count.
 #pragma once
 
 #include "dot.h"
@@ -10,7 +10,7 @@
 namespace lt {
 namespace {
 
-// A group's codes are rows of kPanel lanes, in lines of 16 lanes that are dealt over the planes.
+// One group's codes: rows of kPanel quads, in cache lines of 16 quads that are interleaved over the planes.
 struct GroupCodes {
   uint8_t* first;
   int64_t plane;
@@ -37,7 +37,7 @@ struct Int8Codes {
   }
 };
 
-// A row holds two quads: one in the low halves of its bytes, and the next in the high.
+// A row holds two quads: one in the low nibbles of its bytes, and the next in the high nibbles.
 struct Fp4Codes {
   static constexpr int kGroup = 16, kLines = 4, kOffset = kUnsignedWeights ? 12 : 0;
   static constexpr bool kSmall = true;
@@ -64,11 +64,11 @@ struct Fp4Codes {
   }
 };
 
-// Each kind of scale decodes two vectors' worth at once, `kShortfall` times too small.
+// Each scale format decodes two vectors at once. The results must still be multiplied by `kRescale`.
 struct F16Scales {
   using Stored = uint16_t;
   static constexpr int kBlock = 32;
-  static constexpr float kShortfall = 1;
+  static constexpr float kRescale = 1;
 
   static float value(Stored scale) { return c10::Half(scale, c10::Half::from_bits()); }
   static LT_INLINE void decode(const Stored* from, Vec& first, Vec& second) {
@@ -80,7 +80,7 @@ struct F16Scales {
 struct E4m3Scales {
   using Stored = uint8_t;
   static constexpr int kBlock = 16;
-  static constexpr float kShortfall = kFp8Shortfall;
+  static constexpr float kRescale = kFp8Rescale;
 
   static float value(Stored scale) { return fp8_value(scale); }
   static LT_INLINE void decode(const Stored* from, Vec& first, Vec& second) { decode_fp8(from, first, second); }
@@ -89,7 +89,7 @@ struct E4m3Scales {
 struct E8m0Scales {
   using Stored = uint8_t;
   static constexpr int kBlock = 32;
-  static constexpr float kShortfall = 1;
+  static constexpr float kRescale = 1;
 
   static float value(Stored scale) { return std::ldexp(1.f, scale - 127); }
   static LT_INLINE void decode(const Stored* from, Vec& first, Vec& second) {
@@ -106,15 +106,15 @@ template <class Codes, class Scales>
 struct Integer {
   static constexpr int kGroup = Codes::kGroup, kQuads = kGroup / 4, kVectors = kPanel / kLanes;
   static constexpr int64_t kGroupBytes = Codes::kLines / kPlanes * 64;  // in each plane
-  static constexpr float kFactor = Codes::kUnit * Scales::kShortfall;
-  // Tokens that meet a group's decoded weights together. Their sums, 8 KiB, stay in L1.
+  static constexpr float kFactor = Codes::kUnit * Scales::kRescale;
+  // Tokens multiplied by a group's weights each time they are decoded. Their sums, 8 KiB, stay in L1.
   static constexpr int64_t kTokens = 64;
-  // A token's sum is one long chain, too long for the core to reach the next token's. Four at once are 30% faster on
-  // Zen 3, and up to a tenth with Ice Lake's VNNI.
-  static constexpr int kTogether = kLanes > 4 ? 4 : 1;
+  // A token's sum is a dependency chain too long for the core to overlap with the next token's. Interleaving four is
+  // 30% faster on Zen 3, and up to 10% faster with Ice Lake's VNNI.
+  static constexpr int kUnroll = kLanes > 4 ? 4 : 1;
   using Scale = typename Scales::Stored;
 
-  // One token's group of activations. `correction` takes the weights' offset back out.
+  // One quantized group of a token's activations. `correction` cancels the offset that was added to the weights.
   struct Group {
     uint32_t quads[kQuads];
     float scale, correction;
@@ -154,25 +154,25 @@ struct Integer {
     Group* const groups = scratch.reserve(tokens * ceil_div(inputs, kGroup));
     parallel_for(tokens, 8, [=](int64_t t) {
       for (int64_t k = 0; k < inputs; k += kGroup)
-        round(x + t * inputs + k, inputs - k, groups[k / kGroup * tokens + t]);
+        quantize(x + t * inputs + k, inputs - k, groups[k / kGroup * tokens + t]);
     });
     return groups;
   }
 
-  static void multiply(Matrix matrix, int64_t panel, const Group* x, int64_t tokens, Errand errand, float* sums) {
+  static void multiply(Matrix matrix, int64_t panel, const Group* x, int64_t tokens, ExtraFetch extra, float* sums) {
     if (tokens == 1) {  // its sums can stay in registers
-      Vec held[kVectors] = {};
-      if (hints_read_once()) sweep<1, kReadOnce>(matrix, panel, x, 1, 1, {}, held);
-      else sweep<1, kToL2>(matrix, panel, x, 1, 1, {}, held);
-      std::memcpy(sums, held, sizeof held);
+      Vec acc[kVectors] = {};
+      if (hints_read_once()) dot_panel<1, kReadOnce>(matrix, panel, x, 1, 1, {}, acc);
+      else dot_panel<1, kToL2>(matrix, panel, x, 1, 1, {}, acc);
+      std::memcpy(sums, acc, sizeof acc);
       return;
     }
     for (int64_t first = 0; first < tokens; first += kTokens) {
       const int64_t count = std::min(kTokens, tokens - first);
-      Vec held[kTokens * kVectors];
-      std::fill_n(held, count * kVectors, Vec{});
-      sweep<0, kToL1>(matrix, panel, x + first, tokens, count, std::exchange(errand, {}), held);
-      std::memcpy(sums + first * kPanel, held, count * kPanel * sizeof(float));
+      Vec acc[kTokens * kVectors];
+      std::fill_n(acc, count * kVectors, Vec{});
+      dot_panel<0, kToL1>(matrix, panel, x + first, tokens, count, std::exchange(extra, {}), acc);
+      std::memcpy(sums + first * kPanel, acc, count * kPanel * sizeof(float));
     }
   }
 
@@ -197,19 +197,19 @@ struct Integer {
   }
 
  private:
-  static LT_INLINE void round(const float* x, int64_t count, Group& group) {
+  static LT_INLINE void quantize(const float* x, int64_t count, Group& group) {
     Vec values[kGroup / kLanes], top{};
     LT_UNROLL for (int i = 0; i < kGroup / kLanes; ++i) {
       const Vec v = values[i] = i * kLanes < count ? load(x + i * kLanes, count - i * kLanes) : Vec{};
       top = max(top, abs(v));
       if constexpr (kPairsSaturate && !Codes::kSmall) {
-        // Weights reach 255, so two neighbours of one sign may reach only 128 together.
+        // Weights reach 255, so two adjacent activations of the same sign may sum to at most 128.
         typedef uint64_t Neighbours __attribute__((vector_size(4 * kLanes)));
         top = max(top, abs(v + (Vec)((Neighbours)v >> 32)));
       }
     }
     const float limit = std::max(max_lanes(top), 1e-30f), inverse = 127 / limit;
-    Vec total{};  // carries a NaN or an infinity on, which the codes would lose
+    Vec total{};  // propagates a NaN or an infinity, which the codes would lose
     LT_UNROLL for (int i = 0; i < kGroup / kLanes; ++i) {
       const Vec rounded = values[i] * inverse + kRounder;
       store(group.quads + i * kLanes / 4, low_bytes((Bits)rounded));
@@ -220,13 +220,13 @@ struct Integer {
   }
 
   template <int Tokens>
-  static LT_INLINE void meet(const Bits (&weights)[2][kQuads], const Vec (&scales)[2], const Group* x, Vec* sums) {
+  static LT_INLINE void dot_group(const Bits (&weights)[2][kQuads], const Vec (&scales)[2], const Group* x, Vec* sums) {
     Dot<Codes::kSmall> dots[Tokens][2];
     LT_UNROLL for (int q = 0; q < kQuads; ++q) {
       LT_UNROLL for (int t = 0; t < Tokens; ++t) {
         LT_UNROLL for (int i = 0; i < 2; ++i) {
           dots[t][i].add(weights[i][q], x[t].quads[q] + Bits{});
-          if (Tokens > 1) settle(dots[t][i].sum);
+          if (Tokens > 1) pin_register(dots[t][i].sum);
         }
       }
     }
@@ -239,20 +239,20 @@ struct Integer {
     }
   }
 
-  // Two vectors of a group's weights are decoded into registers, and every token passes by them. So a weight is
-  // decoded once for up to kTokens tokens, and no tile shape depends on their number.
+  // Decodes two vectors of a group's weights into registers, and multiplies every token by them. So a weight is decoded
+  // once for up to kTokens tokens, and no tile shape depends on the token count.
   template <int Count, int Locality>
-  static LT_INLINE void sweep(Matrix matrix, int64_t panel, const Group* x, int64_t stride, int64_t count,
-                              Errand errand, Vec* __restrict sums) {
+  static LT_INLINE void dot_panel(Matrix matrix, int64_t panel, const Group* x, int64_t stride, int64_t count,
+                              ExtraFetch extra, Vec* __restrict sums) {
     GroupCodes codes = codes_of(matrix, panel, 0);
     const Scale* const all_scales = scales_of(matrix, panel);
-    const int64_t errand_step = errand.bytes ? round_up(errand.bytes * kGroup / matrix.inputs, 64) : 0;
+    const int64_t extra_step = extra.bytes ? round_up(extra.bytes * kGroup / matrix.inputs, 64) : 0;
     for (int64_t k = 0; k < matrix.inputs; k += kGroup, codes.first += kGroupBytes, x += stride) {
       const Scale* block_scales = all_scales + k / Scales::kBlock * kPanel;
       __builtin_prefetch(block_scales + 8 * kPanel, 0, Locality);
       LT_UNROLL for (int line = 0; line < Codes::kLines; ++line)
         __builtin_prefetch(codes.at(line / 2, line % 2 * kHalf) + kBytesAhead, 0, Locality);
-      for (int64_t i = 0; i < errand_step; i += 64, errand.data += 64) __builtin_prefetch(errand.data, 0, kToL2);
+      for (int64_t i = 0; i < extra_step; i += 64, extra.data += 64) __builtin_prefetch(extra.data, 0, kToL2);
 
       LT_UNROLL for (int v = 0; v < kVectors; v += 2) {
         Bits weights[2][kQuads];
@@ -260,10 +260,10 @@ struct Integer {
         LT_UNROLL for (int i = 0; i < 2; ++i) Codes::decode(codes, (v + i) * kLanes, weights[i]);
         Scales::decode(block_scales + v * kLanes, scales[0], scales[1]);
         int64_t t = 0;
-        if constexpr (!Count && kTogether > 1)
-          for (; t + kTogether <= count; t += kTogether)
-            meet<kTogether>(weights, scales, x + t, sums + t * kVectors + v);
-        for (; t < (Count ? Count : count); ++t) meet<1>(weights, scales, x + t, sums + t * kVectors + v);
+        if constexpr (!Count && kUnroll > 1)
+          for (; t + kUnroll <= count; t += kUnroll)
+            dot_group<kUnroll>(weights, scales, x + t, sums + t * kVectors + v);
+        for (; t < (Count ? Count : count); ++t) dot_group<1>(weights, scales, x + t, sums + t * kVectors + v);
       }
     }
   }

@@ -1,15 +1,15 @@
-// What each instruction-set variant provides. Every array is contiguous, and the caller has checked its shape.
+// The interface of each instruction-set variant. Every array is contiguous, and the caller has checked its shape.
 //
-// One rule holds throughout: the token count and the thread count may choose how work is tiled, but never the
-// arithmetic or the order of a sum. So a token's result is the same bits in any company.
+// All kernels are batch invariant: the token count and the thread count may change how work is tiled, but never the
+// arithmetic or the order of a sum. So a token's result is bit-identical in any batch.
 #pragma once
 
 #include <cstdint>
 
 namespace lt {
 
-// Matrices are cut into panels of this many columns: in 16 bits, one cache line for each step of a sum.
-// A KV page is a panel too, so this is also the number of positions in a block.
+// A matrix is packed in panels of this many outputs, as in BLAS. A panel's weights for one input are a line, which in
+// 16 bits is one cache line. A KV page is a panel too, so this is also the number of positions in a KV block.
 constexpr int64_t kPanel = 32;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -19,11 +19,11 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 enum class Format { bf16, fp8, fp8_block, int8, nvfp4, mxfp4, f16 };
 
 struct Geometry {
-  int64_t code_bits;
-  int64_t round;        // a panel's inputs are padded to whole rounds, which fill whole lines of every plane
+  int64_t code_bits;    // a code is one stored weight, before scaling
+  int64_t round;        // inputs are padded to a multiple of this, to fill whole lines of every plane (see panel.h)
   int64_t block;        // inputs that share a scale, or 0
-  int64_t scale_bytes;  // of one, as it is stored
-  bool has_factors;     // one more scale for each output
+  int64_t scale_bytes;  // the stored size of one scale
+  bool has_factors;     // whether each output has an extra scale, its factor
 };
 
 constexpr Geometry kGeometries[] = {
@@ -52,7 +52,8 @@ struct Matrix {
     return geometry().has_factors || format == Format::fp8_block ? panels() * kPanel * 4 : 0;
   }
 
-  // [panel][block][column]. In fp8_block 128 outputs share a row of [row][block], and each fused part starts anew.
+  // Scales are [panel][block][column]. In fp8_block they are [row][block], where 128 outputs share a row, and each
+  // fused projection starts a new one.
   static constexpr int64_t kMaxParts = 16;
   int64_t scale_rows() const { return format == Format::fp8_block ? outputs / 128 + kMaxParts : panels() * kPanel; }
   template <class Scale>
@@ -63,7 +64,7 @@ struct Matrix {
 
 // A weight as the package stores it.
 struct Unpacked {
-  const uint8_t* codes;   // [outputs, inputs]; of two 4-bit codes, the first is in the low half of their byte
+  const uint8_t* codes;   // [outputs, inputs]; the first of two 4-bit codes is in the low nibble
   const uint8_t* scales;  // [outputs, blocks]
   const float* factors;   // [outputs]
 };
@@ -71,12 +72,12 @@ struct Unpacked {
 // One token's fused projection: its query heads, then its key heads, then its value heads.
 struct Heads {
   int64_t queries, kv, dim;
-  int64_t window = 0;  // positions that a token sees, its own among them; 0 is all
-  float scale = 0;     // of the scores; 0 is the usual one
+  int64_t window = 0;  // the sliding window, including the token itself; 0 for none
+  float scale = 0;     // multiplies the scores; 0 means 1 / sqrt(dim)
 
   int64_t width() const { return (queries + 2 * kv) * dim; }
   int64_t group() const { return queries / kv; }
-  int64_t first_seen(int64_t position) const { return window && position >= window ? position + 1 - window : 0; }
+  int64_t first_visible(int64_t position) const { return window && position >= window ? position + 1 - window : 0; }
 };
 
 struct Rope {
@@ -96,26 +97,26 @@ struct PagedCache {
   int64_t table_width;
   const int32_t* reach = positions;  // [tokens]: the last position that each token sees
 
-  // A page's keys, or its values. In fp8, four more lines hold a float scale for each position.
+  // The lines in a page's keys, and in its values. In fp8, four more lines hold a float scale for each position.
   int64_t lines(int64_t dim) const { return round_up(dim, kPanel) + (fp8 ? 4 : 0); }
 };
 
-// Some queries of one training sequence, whose tokens may lie anywhere among the rows.
+// A range of queries in one training sequence. Packing may put the sequence's tokens in any rows.
 struct Path {
-  const int32_t* rows;  // by position
+  const int32_t* rows;  // the row of each position
   int64_t first, end;   // the queries' positions
-  bool fp8;             // how the cache rounds
+  bool fp8;             // whether the KV cache rounds to fp8, or else to f16
 };
 
-// One projection's factors in a slot: at `offset`, A as [rank][inputs], then B as [rank][outputs].
+// One projection's LoRA factors in an adapter slot: at `offset`, A as [rank][inputs], then B as [rank][outputs].
 struct LoraEntry {
   int32_t offset, rank;     // a rank of 0 leaves the projection as it is
-  int32_t column, outputs;  // its place among the layer's outputs
+  int32_t column, outputs;  // the projection's range within the fused layer's outputs
   float scale;
 };
 
 struct Adapters {
-  const float* x;        // what A reads: the layer's input or, with dropout, a thinned copy
+  const float* x;        // the input to A: the layer's input, after dropout if there is any
   const int32_t* slots;  // [tokens], -1 for none; null if no token has one
   const float* factors;  // [slots, slot_floats]
   int64_t slot_floats;
@@ -123,25 +124,25 @@ struct Adapters {
   int64_t projections, parts;
 };
 
-// Some of a layer's experts: packed matrices of one shape, at even distances.
+// This rank's experts in a layer: packed matrices of one shape, `stride` bytes apart.
 struct Stack {
-  Matrix matrix;  // the first
+  Matrix matrix;  // the weight of expert `first`
   int64_t first, count, stride;
 
   Matrix operator[](int64_t i) const { return {matrix.data + i * stride, matrix.format, matrix.outputs, matrix.inputs}; }
 };
 
-// A pair is a token with one of its experts. Their results lie in order, a row each.
+// The routing of a batch. A pair is a token with one of its k experts, and has one row of the output.
 struct Routes {
   const int32_t* chosen;  // [tokens, k]
   int64_t tokens, k;
-  bool shared;  // a token's pairs have one row of input between them
+  bool shared;  // whether a token's pairs all read the same input row
 
   int64_t pairs() const { return tokens * k; }
   int64_t input_row(int64_t pair) const { return shared ? pair / k : pair; }
 };
 
-// In the order of `ACTIVATIONS` in ops.py. A gated one takes a row of gates, then one of values. GELU is the tanh form.
+// In the order of `ACTIVATIONS` in ops.py. A gated activation's row is [gate, up]. GELU is the tanh approximation.
 enum class Activation { swiglu, geglu, gelu };
 
 struct Sampling {
@@ -149,7 +150,7 @@ struct Sampling {
   double draw;  // uniform in [0, 1)
 };
 
-// A float matrix, or its transpose: one of the steps is 1.
+// A float matrix or its transpose, so one of the strides is 1.
 struct Strided {
   float* data;
   int64_t row_step, column_step;
@@ -182,7 +183,7 @@ struct Kernels {
   void (*sample)(const float* logits, int64_t rows, int64_t vocab, const Sampling* settings, int64_t* tokens);
 
   void (*linear_backward)(const float* d_out, int64_t tokens, Matrix weight, float* d_x);
-  // Of slot 0. Adds to `d_factors`, and to `d_x` unless it is null.
+  // Handles only adapter slot 0. Adds to `d_factors`, and to `d_x` unless it is null.
   void (*lora_backward)(const float* d_out, int64_t tokens, int64_t inputs, int64_t outputs, const Adapters&,
                         float* d_factors, float* d_x);
   void (*add_norm_backward)(const float* sum, const float* d_normed, const float* d_sum, int64_t tokens, int64_t width,
@@ -199,7 +200,7 @@ struct Kernels {
   void (*expert_linear)(const float* x, Routes, Stack, const Adapters&, float* out);
   void (*combine)(const float* rows, const float* weights, int64_t tokens, int64_t k, int64_t width, float* out);
   void (*expert_linear_backward)(const float* d_out, Routes, Stack, float* d_x);  // a row for each pair
-  // As `lora_backward`. Of the stack, only the shape is read.
+  // Like `lora_backward`. Only the stack's shape is read, not its weights.
   void (*expert_lora_backward)(const float* d_out, Routes, Stack, const Adapters&, float* d_factors, float* d_x);
 
   // Entry i of a block row is in block column `columns[i]`, and is `left[places[i]]`.

@@ -38,7 +38,7 @@ void pack(const Unpacked& weight, Matrix packed) {
 void embed(const int32_t* ids, int64_t tokens, Matrix table, float* out) {
   with_format(table.format, [&]<class F>(F) {
     parallel_for(tokens, [&](int64_t t) {
-      const Matrix local = table;  // so that its geometry is worked out once
+      const Matrix local = table;  // a local copy lets the compiler compute its geometry once
       const float factor = factors_of(table) ? factors_of(table)[ids[t]] : 1;
       for (int64_t k = 0, row = ids[t]; k < local.inputs; ++k)
         out[t * local.inputs + k] = F::value(local, row, k) * factor;
@@ -46,13 +46,13 @@ void embed(const int32_t* ids, int64_t tokens, Matrix table, float* out) {
   });
 }
 
-// One panel's outputs. Token t's row of them starts at `out(t)`.
+// Computes one panel's outputs, with their factors and bias. Token t's output row starts at `out(t)`.
 template <class F, class Activations, class Out>
 LT_INLINE void multiply_panel(Matrix weight, int64_t panel, Activations x, int64_t tokens, const float* bias,
-                              Errand errand, const Out& out) {
+                              ExtraFetch extra, const Out& out) {
   thread_local Scratch<> scratch;
   float* const sums = scratch.reserve(tokens * kPanel);
-  F::multiply(weight, panel, x, tokens, errand, sums);
+  F::multiply(weight, panel, x, tokens, extra, sums);
 
   const float* const factors = factors_of(weight);
   const int64_t columns = columns_of(weight, panel), first = panel * kPanel;
@@ -61,7 +61,7 @@ LT_INLINE void multiply_panel(Matrix weight, int64_t panel, Activations x, int64
     factor[i / kLanes] = (factors ? load(factors + first + i) : splat(1)) * F::kFactor;
     shift[i / kLanes] = bias ? load(bias + first + i, columns - i) : Vec{};
   }
-  for (int64_t t = 0; t < tokens; ++t) {  // rows lie far apart, so each is visited once
+  for (int64_t t = 0; t < tokens; ++t) {  // rows are far apart, so each is visited once
     float* const row = out(t) + first;
     for (int64_t i = 0; i < columns; i += kLanes)
       store(row + i, fma(load(sums + t * kPanel + i), factor[i / kLanes], shift[i / kLanes]), columns - i);
@@ -73,7 +73,7 @@ void linear(const float* x, int64_t tokens, Matrix weight, const float* bias, co
   with_format(weight.format, [&]<class F>(F) {
     const auto activations = F::prepare(x, tokens, weight.inputs);
     parallel_for(weight.panels(), [&](int64_t panel) {
-      multiply_panel<F>(weight, panel, activations, tokens, bias, low_rank.errand(panel, weight.panels()),
+      multiply_panel<F>(weight, panel, activations, tokens, bias, low_rank.prefetch_for(panel, weight.panels()),
                         [out, width = weight.outputs](int64_t t) { return out + t * width; });
     });
   });

@@ -1,5 +1,5 @@
-// A gradient times packed weights, the other way round. The weights are decoded a square at a time as they are needed,
-// so training holds no transposed or unquantized copy. Gradients pass straight through the activations' rounding.
+// The input gradient of `linear`: d_x = d_out * W. The packed weight is decoded one kPanel x kPanel square at a time,
+// so training holds no transposed or dequantized copy. Gradients pass straight through the activations' rounding.
 #pragma once
 
 #include "dense.h"

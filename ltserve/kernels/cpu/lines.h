@@ -1,4 +1,4 @@
-// One step of a panel's depth, kPanel columns wide, in each floating-point format.
+// The line types, one for each floating-point format. A line is one row of a panel: kPanel outputs for one input.
 #pragma once
 
 #include <bit>
@@ -9,7 +9,7 @@
 namespace lt {
 namespace {
 
-// A line is read as pairs of vectors: pair p covers columns from p * kLanes, and the same in the upper half.
+// A line is read as pairs of vectors: pair p is the kLanes columns from p * kLanes, and those kHalf further on.
 constexpr int kHalf = kPanel / 2, kPairs = kHalf / kLanes;
 
 struct FloatLine {
@@ -26,14 +26,14 @@ struct Bf16Pair {
   }
 };
 
-// A pair that is decoded already.
+// A pair that is already decoded.
 struct VecPair {
   Vec halves[2];
 
   LT_INLINE void decode(Vec& low, Vec& high) const { low = halves[0], high = halves[1]; }
 };
 
-// A weight's line can also `stage` a pair: give it in the form that is cheapest to read many times.
+// A weight's line can also `stage` a pair: return it in the form that is cheapest to read many times (see staged.h).
 struct Bf16Line : FloatLine {
   uint16_t words[kHalf][2];
 
@@ -88,7 +88,7 @@ struct F16WeightLine : Bf16Line {
   }
 
  private:
-  // `normal` assumes a leading one, and `subnormal` takes it away again. The right reading is always the smaller.
+  // `normal` assumes a leading one, and `subnormal` takes it away again. The correct value is always the smaller.
   static LT_INLINE Vec widen_upper(Bits words) {
     const Vec normal = (Vec)((words >> 3 & 0x0fffe000) + (112 << 23)), subnormal = normal + normal - 0x1p-14f;
     return (Vec)((Bits)(subnormal < normal ? subnormal : normal) | (words & 0x80000000));
@@ -99,7 +99,7 @@ struct F16WeightLine : Bf16Line {
 
 // E4M3 is decoded by moving its bits into an f16, which is exact for subnormals too, but 256 times too small. The two
 // NaN codes would read as 480, so they are refused when a model is compiled.
-constexpr float kFp8Max = 448, kFp8Shortfall = 256;
+constexpr float kFp8Max = 448, kFp8Rescale = 256;
 
 LT_INLINE void decode_fp8(const uint8_t* codes, Vec& first, Vec& second) {
   const Shorts bits = load_bytes(codes) << 7 & ~0x4000;
@@ -110,7 +110,7 @@ LT_INLINE void decode_fp8(const uint8_t* codes, Vec& first, Vec& second) {
 }
 
 inline float fp8_value(uint8_t code) {
-  return static_cast<float>(c10::Half((code & 0x80) << 8 | (code & 0x7f) << 7, c10::Half::from_bits())) * kFp8Shortfall;
+  return static_cast<float>(c10::Half((code & 0x80) << 8 | (code & 0x7f) << 7, c10::Half::from_bits())) * kFp8Rescale;
 }
 
 struct Fp8Line : FloatLine {
@@ -124,7 +124,7 @@ struct Fp8Line : FloatLine {
     return {(Bits)low >> 16 | (Bits)high};  // bf16 holds every E4M3 value
   }
 
-  // To the nearest, ties to even. No value may be far enough past kFp8Max to round up.
+  // Rounds to nearest even. No value may be so far above kFp8Max that it would round up.
   static LT_INLINE Bytes encode(Vec v) {
     const Bits magnitude = (Bits)abs(v);
     const Bits normal = ((magnitude + 0x7ffff + (magnitude >> 20 & 1)) >> 20) - (120 << 3);
@@ -135,10 +135,10 @@ struct Fp8Line : FloatLine {
 
 #if defined(LT_AVX2)
 
-// The same line, its bits moved straight into float32's, which takes Zen 3 little over half as long. The values are
-// smaller still, by kShortfall, and E4M3's subnormals stay subnormal.
+// Decodes an Fp8Line by moving its bits straight into float32, which is nearly twice as fast on Zen 3. The values come
+// out smaller by a further kRescale, and E4M3's subnormals stay subnormal.
 struct TinyFp8Line : Fp8Line {
-  static constexpr float kShortfall = 0x1p112f;
+  static constexpr float kRescale = 0x1p112f;
 
   LT_INLINE void decode(int pair, Vec& low, Vec& high) const {
     const Bits order = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x01000100 + 0x08800080;  // each code atop a Bf16Pair's half
@@ -151,7 +151,7 @@ struct TinyFp8Line : Fp8Line {
 
 #elif defined(LT_BF16_DOT)
 
-// Two steps of depth at once, for the instruction that multiplies pairs of bf16. A "float" of x is such a pair too.
+// Holds two inputs, for the instruction that multiplies pairs of bf16. Each "float" of x is such a pair too.
 struct Fp8PairLine {
   uint8_t codes[kPanel][2];
 
@@ -165,7 +165,7 @@ struct Fp8PairLine {
   LT_INLINE VecPair stage(int) const { return {{to_bf16(codes[0]), to_bf16(codes[kHalf])}}; }
 
  private:
-  // As short by 256 as Fp8Line's. The instruction flushes subnormals, so E4M3's come from a table, normalized.
+  // 256 times too small, like Fp8Line. The instruction flushes subnormals, so E4M3's come normalized from a table.
   static LT_INLINE Vec to_bf16(const uint8_t* from) {
     constexpr Shorts kSubnormals = {0, 0x3700, 0x3780, 0x37c0, 0x3800, 0x3820, 0x3840, 0x3860};
     const Shorts codes = load_bytes(from), magnitude = codes & 0x7f;

@@ -1,4 +1,4 @@
-// LoRA's part of a linear layer, for any mix of adapters in one batch: x A^T for each token, then times B^T.
+// Multi-LoRA for a linear layer, as in Punica: shrink computes x A^T for each token, which is then multiplied by B^T.
 #pragma once
 
 #include <span>
@@ -10,9 +10,9 @@
 namespace lt {
 namespace {
 
-constexpr int64_t kShrinkTokens = 16;  // in a task
+constexpr int64_t kShrinkTokens = 16;  // tokens in one task
 
-// out[t][r] = scale * (x[t] . factor[r]). A lane sums its own inputs in order, so tiles do not change the bits.
+// out[t][r] = scale * (x[t] . factor[r]). A SIMD lane sums its own inputs in order, so tiling changes no bit.
 template <int Tokens>
 void shrink_tile(Rows<const float> x, Rows<const float> factor, int64_t rank, int64_t depth, float scale,
                  Rows<float> out) {
@@ -44,7 +44,7 @@ inline void shrink(Rows<const float> x, int64_t tokens, Rows<const float> factor
   for (; t < tokens; ++t) shrink_tile<1>(x.from(t), factor, rank, depth, scale, out.from(t));
 }
 
-// For tokens that share the factors at `a`.
+// Adds the LoRA term to `out`, for tokens that share the factors at `a`.
 inline void add_low_rank(Rows<const float> x, int64_t tokens, LoraEntry entry, const float* a, Rows<float> out) {
   const int64_t rank = entry.rank, inputs = x.stride;
   thread_local Scratch<> scratch;
@@ -54,8 +54,8 @@ inline void add_low_rank(Rows<const float> x, int64_t tokens, LoraEntry entry, c
   multiply_dense({{shrunk, rank}, b, rank, {out.data + entry.column, out.stride}, true}, tokens, entry.outputs);
 }
 
-// The low-rank terms of one call of `linear`. With many adapters in a batch their factors rival the base's weights in
-// size, so they are fetched while the base's product keeps the cores busy, and added after it.
+// The LoRA terms of one call of `linear`. With many adapters in a batch, their factors rival the base weight in size,
+// so they are prefetched during the base matmul, and their terms are added after it.
 class LowRank {
  public:
   LowRank(const Adapters& adapters, int64_t tokens, int64_t inputs) : x_{adapters.x, inputs} {
@@ -76,8 +76,8 @@ class LowRank {
     }
   }
 
-  // A panel's share of the factors. With fewer panels than factors, some are left out.
-  Errand errand(int64_t panel, int64_t panels) const {
+  // The part of the factors to prefetch during `panel`. With fewer panels than factors, some are not prefetched.
+  ExtraFetch prefetch_for(int64_t panel, int64_t panels) const {
     if (factors_.empty()) return {};
     const int64_t count = factors_.size(), i = panel * count / panels;
     const int64_t first = ceil_div(i * panels, count), sharing = ceil_div((i + 1) * panels, count) - first;
@@ -102,18 +102,18 @@ class LowRank {
 
   Rows<const float> x_;
   std::vector<Term> terms_;
-  std::vector<std::span<const float>> factors_;  // each pair once
+  std::vector<std::span<const float>> factors_;  // each distinct A and B, once
 };
 
 void lora_backward(const float* d_out, int64_t tokens, int64_t inputs, int64_t outputs, const Adapters& adapter,
                    float* d_factors, float* d_x) {
-  constexpr int64_t kColumns = 4 * kPanel;  // of a factor's gradient, in a task
+  constexpr int64_t kColumns = 4 * kPanel;  // columns of a factor's gradient in one task
   struct Part {
     LoraEntry entry;
     std::vector<float> shrunk, d_shrunk;  // [tokens][rank], each times the scale
   };
   struct Task {
-    Dense product;
+    Dense matmul;
     int64_t rank, columns;
   };
   std::vector<Part> parts;
@@ -137,8 +137,8 @@ void lora_backward(const float* d_out, int64_t tokens, int64_t inputs, int64_t o
   std::vector<Task> tasks;
   const auto add = [&](const float* left, int64_t rank, Rows<const float> right, int64_t width, float* out) {
     for (int64_t i = 0; i < width; i += kColumns) {
-      const Dense product{{left, 1, rank}, {right.data + i, right.stride}, tokens, {out + i, width}, true};
-      tasks.push_back({product, rank, std::min(kColumns, width - i)});
+      const Dense matmul{{left, 1, rank}, {right.data + i, right.stride}, tokens, {out + i, width}, true};
+      tasks.push_back({matmul, rank, std::min(kColumns, width - i)});
     }
   };
   for (const auto& [entry, shrunk, d_shrunk] : parts) {
@@ -146,7 +146,7 @@ void lora_backward(const float* d_out, int64_t tokens, int64_t inputs, int64_t o
     add(d_shrunk.data(), entry.rank, {adapter.x, inputs}, inputs, d_a);
     add(shrunk.data(), entry.rank, {d_out + entry.column, outputs}, entry.outputs, d_a + entry.rank * inputs);
   }
-  parallel_for(tasks.size(), [&](int64_t i) { multiply_dense(tasks[i].product, tasks[i].rank, tasks[i].columns); });
+  parallel_for(tasks.size(), [&](int64_t i) { multiply_dense(tasks[i].matmul, tasks[i].rank, tasks[i].columns); });
 }
 
 }  // namespace

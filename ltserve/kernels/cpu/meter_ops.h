@@ -8,8 +8,8 @@
 namespace lt {
 namespace {
 
-// The kernels' names, and for each call since the last time: its name's index, its weight's address, nanoseconds since
-// it began and that it took, the bytes that tensors held, and whether it was nested.
+// Returns the kernels' names and a row for each call since the previous read: its name's index, its weight's address,
+// its age and duration in nanoseconds, the bytes of live tensors, and whether it was nested. Turns recording on.
 std::tuple<std::vector<std::string>, Tensor> recorded_calls() {
   const auto now = Clock::now();
   const auto nanoseconds = [](Clock::duration time) -> int64_t { return std::chrono::nanoseconds(time).count(); };

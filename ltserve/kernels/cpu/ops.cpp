@@ -23,7 +23,7 @@ void pack(const Tensor& codes, const MaybeTensor& scales, const MaybeTensor& fac
   const Matrix weight = matrix(packed, format, codes.size(0), inputs);
   const Geometry& geometry = weight.geometry();
   TORCH_CHECK(scales.has_value() == (geometry.block > 0) && factors.has_value() == geometry.has_factors,
-              "format ", format, " has other scales than these");
+              "format ", format, " does not match the scales and factors given");
   const int64_t scale_bytes = weight.blocks() * geometry.scale_bytes;
   const Unpacked unpacked{checked<uint8_t>("codes", codes, {kAny, ceil_div(inputs * geometry.code_bits, 8)}),
                           scales ? checked<uint8_t>("scales", *scales, {weight.outputs, scale_bytes}) : nullptr,
@@ -46,7 +46,7 @@ Tensor linear(const Tensor& x, const Tensor& packed, const MaybeTensor& bias, in
   const int64_t tokens = x.size(0), inputs = x.size(1);
   Adapters adapters = adapters_for(x, slots, factors, entries, first, parts,
                                    [&](const Adapters& all, int64_t slot) { check_slot(all, slot, inputs, outputs); });
-  if (thinned) adapters.x = checked<float>("thinned", *thinned, {tokens, inputs});
+  if (thinned) adapters.x = checked<float>("thinned", *thinned, {tokens, inputs});  // `x` after LoRA's dropout
   Tensor out = floats(tokens, outputs);
   if (tokens > 0) {
     run("linear", &Kernels::linear, rows, tokens, matrix(packed, format, outputs, inputs), or_null("bias", bias,
@@ -71,8 +71,8 @@ std::tuple<Tensor, Tensor> reduce_add_norm(const Tensor& x, int64_t tag, const M
 }
 
 Tensor gated_act(const Tensor& gate_up, int64_t kind) {
-  const int64_t width = gate_up.size(-1) / inputs_each(kind);
-  const float* rows = checked<float>("gate_up", gate_up, {kAny, inputs_each(kind) * width});
+  const int64_t width = gate_up.size(-1) / inputs_per_output(kind);
+  const float* rows = checked<float>("gate_up", gate_up, {kAny, inputs_per_output(kind) * width});
   Tensor out = floats(gate_up.size(0), width);
   run("gated_act", &Kernels::gated_act, rows, gate_up.size(0), width, static_cast<Activation>(kind), data(out));
   return out;
@@ -128,17 +128,17 @@ Tensor log_softmax(const Tensor& logits) {
 std::vector<int64_t> sample(const Tensor& logits, at::ArrayRef<double> settings) {
   const float* rows = checked<float>("logits", logits, {kAny, kAny});
   std::vector<int64_t> tokens(logits.size(0));
-  TORCH_CHECK(settings.size() * sizeof(double) == tokens.size() * sizeof(Sampling), "each row takes five settings");
+  TORCH_CHECK(settings.size() * sizeof(double) == tokens.size() * sizeof(Sampling), "each row needs five settings");
   run("sample", &Kernels::sample, rows, logits.size(0), logits.size(1),
       reinterpret_cast<const Sampling*>(settings.data()), tokens.data());
   return tokens;
 }
 
-// Narrowest first.
-std::vector<const Kernels*> runnable() {
+// The variants that this CPU supports, from the most basic to the best.
+std::vector<const Kernels*> supported() {
   std::vector<const Kernels*> found{&portable};
 #if defined(__x86_64__)
-  // Every CPU with these two has F16C, which older compilers cannot ask about.
+  // Every CPU with these two also has F16C, which older compilers cannot test for.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back(&avx2);
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
@@ -158,19 +158,19 @@ std::vector<const Kernels*> runnable() {
 
 std::vector<std::string> variants() {
   std::vector<std::string> names;
-  for (const Kernels* variant : runnable()) names.emplace_back(variant->name);
+  for (const Kernels* variant : supported()) names.emplace_back(variant->name);
   return names;
 }
 
 void configure(const std::string& variant, int64_t thread_count) {
-  const auto all = runnable();
+  const auto all = supported();
   const auto chosen = std::find_if(all.begin(), all.end(), [&](const Kernels* k) { return variant == k->name; });
   TORCH_CHECK(chosen != all.end(), "this CPU cannot run the ", variant, " kernels");
   active = *chosen;
   set_threads(static_cast<int>(thread_count));
 }
 
-// No exception may cross a C entry point. The graph raises its own when it sees the status.
+// No exception may cross a C entry point. The compiled graph raises its own when it sees the status.
 template <class Call>
 int32_t status_of(const Call& call) {
   int32_t status = 0;
@@ -187,7 +187,7 @@ int32_t status_of(const Call& call) {
 
 MaybeTensor maybe(Tensor** handle) { return handle ? MaybeTensor(**handle) : std::nullopt; }
 
-void hand_over(std::tuple<Tensor, Tensor> results, Tensor** first, Tensor** second) {
+void return_pair(std::tuple<Tensor, Tensor> results, Tensor** first, Tensor** second) {
   *first = new Tensor(std::move(std::get<0>(results)));
   *second = new Tensor(std::move(std::get<1>(results)));
 }
@@ -256,7 +256,7 @@ int32_t aoti_torch_cpu_lt_linear(Tensor* x, Tensor* packed, Tensor** bias, int64
 
 int32_t aoti_torch_cpu_lt_add_norm(Tensor* x, Tensor** residual, Tensor* weight, double eps, Tensor** bias,
                                    Tensor** normed, Tensor** sum) {
-  return status_of([&] { hand_over(add_norm(*x, maybe(residual), *weight, eps, maybe(bias)), normed, sum); });
+  return status_of([&] { return_pair(add_norm(*x, maybe(residual), *weight, eps, maybe(bias)), normed, sum); });
 }
 
 int32_t aoti_torch_cpu_lt_all_reduce(Tensor* x, int64_t tag, Tensor** out) {
@@ -266,7 +266,7 @@ int32_t aoti_torch_cpu_lt_all_reduce(Tensor* x, int64_t tag, Tensor** out) {
 int32_t aoti_torch_cpu_lt_reduce_add_norm(Tensor* x, int64_t tag, Tensor** residual, Tensor* weight, double eps,
                                           Tensor** bias, Tensor** normed, Tensor** sum) {
   return status_of([&] {
-    hand_over(reduce_add_norm(*x, tag, maybe(residual), *weight, eps, maybe(bias)), normed, sum);
+    return_pair(reduce_add_norm(*x, tag, maybe(residual), *weight, eps, maybe(bias)), normed, sum);
   });
 }
 
@@ -291,7 +291,7 @@ int32_t aoti_torch_cpu_lt_attention(Tensor* qkv, Tensor* pages, Tensor* position
 
 int32_t aoti_torch_cpu_lt_route(Tensor* logits, int64_t k, int64_t normalize, int64_t layer, Tensor** weights,
                                 Tensor** chosen) {
-  return status_of([&] { hand_over(route(*logits, k, normalize, layer), weights, chosen); });
+  return status_of([&] { return_pair(route(*logits, k, normalize, layer), weights, chosen); });
 }
 
 int32_t aoti_torch_cpu_lt_expert_linear(Tensor* x, Tensor* chosen, Tensor* packed, int64_t format, int64_t outputs,

@@ -1,8 +1,8 @@
-// The one inner product loop: rows of floats times a panel, [depth][kPanel] in some narrow format. Weights, keys and
+// The matmul microkernel: rows of floats times a panel, which is [depth][kPanel] in a narrow format. Weights, keys and
 // values are all stored as panels.
 //
-// A lane is an output column, so nothing is summed across lanes, and each output is one chain of FMAs in order of
-// depth. That is why every tile shape gives the same bits.
+// A SIMD lane is an output column, so nothing is summed across lanes, and each output is one chain of FMAs along the
+// depth. That is why every tile shape gives bit-identical results.
 #pragma once
 
 #include "kernels.h"
@@ -13,9 +13,10 @@
 namespace lt {
 namespace {
 
-// A core's prefetcher runs only so far ahead in each stream. So a weight's lines are dealt out in turn over planes, and
-// a plane runs on into the next panel's. Zen 3 reads a third faster from four than from one, and loses a tenth if we
-// fetch four times as far ahead. Zen 5 reads a tenth faster from two planes, fetched from afar, and Ice Lake from four.
+// The hardware prefetcher runs only so far ahead in each stream. So a weight's lines are interleaved over kPlanes
+// separate regions, called planes, each of which continues into the next panel. Zen 3 reads a third faster from four
+// than from one, and loses a tenth if we prefetch four times as far ahead. Zen 5 reads a tenth faster from two planes
+// with a long prefetch distance, and Ice Lake from four.
 #if defined(LT_BF16_DOT)
 constexpr int64_t kPlanes = 2, kBytesAhead = 2048;
 #else
@@ -27,12 +28,12 @@ inline uint8_t* first_line(Matrix matrix, int64_t panel) {
   return matrix.data + panel * (matrix.panel_bytes() / kPlanes);
 }
 
-// Lines come in rounds of kPlanes. A weight's are dealt over planes far apart; a page's simply follow each other,
-// since several streams within 4 KiB defeat the CPU's prefetcher.
+// A round is kPlanes consecutive lines. In a weight each is in its own plane. In a KV page they are contiguous, since
+// several streams within 4 KiB defeat the hardware prefetcher.
 template <class Line>
 struct Panel {
   Line* lines;
-  int64_t plane = 1, round = kPlanes;  // distances, in lines
+  int64_t plane = 1, round = kPlanes;  // strides, in lines
 
   Line& operator[](int64_t k) const { return lines[k % kPlanes * plane + k / kPlanes * round]; }
 };
@@ -46,29 +47,29 @@ struct Rows {
   Rows from(int64_t row) const { return {data ? (*this)[row] : nullptr, stride}; }
 };
 
-// Other memory that a product fetches as it goes. Fetched all at once, it would hold the core up as reading it does.
-struct Errand {
+// Unrelated memory that a matmul prefetches a little at a time. Prefetching it all at once would stall the core.
+struct ExtraFetch {
   const char* data = nullptr;
   int64_t bytes = 0;
 };
 
 // out = start + x * panel. A null `start` is zero; it may be `out` itself.
 template <class Line>
-struct Product {
+struct Matmul {
   Rows<const float> x;
   Panel<Line> panel;
   int64_t depth;
   Rows<const float> start;
   Rows<float> out;
-  const Line* next;  // a panel of the same shape that starts here is fetched meanwhile
-  Errand errand = {};
+  const Line* next;  // the next panel of the same shape, which is prefetched meanwhile
+  ExtraFetch extra = {};
 };
 
 // With 16 registers, 6 rows by one pair take 12 sums, the pair, a broadcast and the mask. With 32, eight rows give
 // sums enough to hide the FMA's latency, and more would overflow an 8-way L1 set when rows are 4 KiB apart.
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
 
-// With few rows, a tile takes more pairs for the sake of independent sums.
+// With few rows, a tile takes more pairs, so that it has enough independent accumulators.
 constexpr int tile_pairs(int rows) {
   int pairs = kPairs;
   while (pairs * rows > kTileRows) pairs /= 2;
@@ -96,26 +97,26 @@ LT_INLINE bool is_avx2_zen() {
 #endif
 }
 
-// Whether to say, of lines that one row reads once, that they need not be kept. That leaves the rest of the step in
-// cache, which gains 4% on Zen 3; but Ice Lake then reads at little over half its speed.
+// Whether to prefetch with the non-temporal hint when a single row reads each line once. That keeps the rest of the
+// step in cache, which gains 4% on Zen 3, but nearly halves Ice Lake's read speed.
 LT_INLINE bool hints_read_once() { return is_avx2_zen(); }
 
 struct Prefetch {
   const char* at;
   int64_t step;
-  const char *errand, *errand_end;  // a line in each round
+  const char *extra, *extra_end;  // one cache line of this is prefetched in each round
 };
 
 template <class Line>
 LT_INLINE void accumulate(float x, Vec low, Vec high, Vec* sums) {
   sums[0] = Line::multiply_add(splat(x), low, sums[0]);
   sums[1] = Line::multiply_add(splat(x), high, sums[1]);
-  settle(sums[0]);
-  settle(sums[1]);
+  pin_register(sums[0]);
+  pin_register(sums[1]);
 }
 
-// A tile's rows of `x`, as it moves along them. An x86 address adds a stride once or twice for free, so three rows
-// share a pointer. Left free, gcc keeps one for each row and step, and spills them.
+// Walks along a tile's rows of `x`. x86 addressing adds a stride once or twice for free, so three rows share a pointer.
+// Otherwise gcc keeps a pointer for each row and step, and spills them.
 template <int Height>
 class Cursor {
  public:
@@ -126,8 +127,8 @@ class Cursor {
   LT_INLINE float at(int row, int step) const {
     return load<float>(bases_[row / 3] + row % 3 * stride_ + step * sizeof(float));
   }
-  // Emits nothing, but makes the compiler work out each address and load again.
-  LT_INLINE void forget() {
+  // Emits no instruction, but makes the compiler recompute each address and repeat each load.
+  LT_INLINE void force_reload() {
     asm volatile("" : "+r"(stride_));
     LT_UNROLL for (int i = 0; i < kBases; ++i) asm volatile("" : "+r"(bases_[i]));
   }
@@ -142,7 +143,7 @@ class Cursor {
 };
 
 template <int Height, int Width, int Locality, class Line>
-LT_INLINE void tile(const Product<Line>& p, int64_t first_row, int first_pair, Prefetch& prefetch) {
+LT_INLINE void tile(const Matmul<Line>& p, int64_t first_row, int first_pair, Prefetch& prefetch) {
   Cursor<Height> x(p.x.from(first_row));
   const Rows<const float> start = p.start.from(first_row);
   const Rows<float> out = p.out.from(first_row);
@@ -153,7 +154,7 @@ LT_INLINE void tile(const Product<Line>& p, int64_t first_row, int first_pair, P
   }
   const auto add = [&](const Line& line, int i) __attribute__((always_inline)) {
     LT_UNROLL for (int w = 0; w < Width; ++w) {
-      if (Height > 4 || w > 0) x.forget();  // a broadcast kept from the last pair would spill the sums
+      if (Height > 4 || w > 0) x.force_reload();  // keeping the last pair's broadcasts would spill the sums
       Vec low, high;
       line.decode(first_pair + w, low, high);
       LT_UNROLL for (int r = 0; r < Height; ++r) accumulate<Line>(x.at(r, i), low, high, sums[r] + 2 * w);
@@ -161,25 +162,25 @@ LT_INLINE void tile(const Product<Line>& p, int64_t first_row, int first_pair, P
   };
   const Line* lines = p.panel.lines;
   const int64_t depth = p.depth, plane = p.panel.plane, round = p.panel.round, step = prefetch.step;
-  const char *ahead = prefetch.at, *errand = prefetch.errand;
+  const char *ahead = prefetch.at, *extra = prefetch.extra;
   int64_t k = 0;
   for (; k + kPlanes <= depth; k += kPlanes, x.advance(kPlanes), lines += round, ahead += step) {
-    if (Height > 4 && errand < prefetch.errand_end) [[unlikely]]  // fewer rows leave memory no time to spare
-      __builtin_prefetch(std::exchange(errand, errand + 64), 0, kToL2);
+    if (Height > 4 && extra < prefetch.extra_end) [[unlikely]]  // with fewer rows, memory has no bandwidth to spare
+      __builtin_prefetch(std::exchange(extra, extra + 64), 0, kToL2);
     LT_UNROLL for (int i = 0; i < kPlanes; ++i) {
       __builtin_prefetch(ahead + i * plane * sizeof(Line), 0, Locality);
       add(lines[i * plane], i);
     }
   }
   for (; k < depth; ++k, x.advance(1), lines += plane) add(*lines, 0);
-  prefetch.at = ahead, prefetch.errand = errand;
+  prefetch.at = ahead, prefetch.extra = extra;
   LT_UNROLL for (int r = 0; r < Height; ++r) {
     LT_UNROLL for (int v = 0; v < 2 * Width; ++v) store(out[r] + column(v), sums[r][v]);
   }
 }
 
 template <int Height, class Line>
-__attribute__((noinline)) void strip(const Product<Line>& p, int64_t first_row, int64_t height, Prefetch& prefetch) {
+__attribute__((noinline)) void strip(const Matmul<Line>& p, int64_t first_row, int64_t height, Prefetch& prefetch) {
   if constexpr (Height > 1)
     if (height < Height) return strip<Height - 1>(p, first_row, height, prefetch);
   constexpr int kWidth = tile_pairs(Height);
@@ -190,12 +191,12 @@ __attribute__((noinline)) void strip(const Product<Line>& p, int64_t first_row, 
 }
 
 template <class Line>
-LT_INLINE void multiply(const Product<Line>& p, int64_t rows) {
+LT_INLINE void multiply(const Matmul<Line>& p, int64_t rows) {
   const Strips strips(rows);
   // The prefetch is spread over all passes, so that memory is busy for as long as the FMAs are.
   const int64_t passes = strips.count * (kPairs / tile_pairs(strips.least));
   Prefetch prefetch{reinterpret_cast<const char*>(p.next), ceil_div(p.panel.round * sizeof(Line), passes),
-                    p.errand.data, p.errand.data + p.errand.bytes};
+                    p.extra.data, p.extra.data + p.extra.bytes};
   for (int64_t i = 0; i < strips.count; ++i) strip<kTileRows>(p, strips.first(i), strips.height(i), prefetch);
 }
 

@@ -1,4 +1,4 @@
-// The time spent in kernels: always its sum and, while someone is profiling, each call.
+// Records the time spent in kernels: always the total, and each call while profiling is on.
 #pragma once
 
 #include <chrono>
@@ -14,11 +14,11 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 struct Recorder {
-  static constexpr size_t kMostCalls = 1 << 16;  // then whoever asked has gone, or must do with a sample
+  static constexpr size_t kMaxCalls = 1 << 16;  // bounds memory if the profiler stops reading; later calls are lost
 
   struct Call {
     const char* kernel;
-    const void* weight;  // which tells the layer, or null
+    const void* weight;  // identifies the layer; may be null
     Clock::time_point began, ended;
     int64_t live_bytes;
     bool nested;
@@ -27,12 +27,12 @@ struct Recorder {
   Clock::duration total{};
   std::vector<Call> calls;
   bool on = false;
-  std::optional<int64_t> nested;  // during a step in a job's pause: the bytes that are the job's
+  std::optional<int64_t> nested;  // set while a serving step runs inside a paused training step: the job's bytes
 
   void add(const char* kernel, const void* weight, Clock::time_point began) {
     const auto ended = Clock::now();
     total += ended - began;
-    if (!on || calls.size() == kMostCalls) return;
+    if (!on || calls.size() == kMaxCalls) return;
     calls.push_back({kernel, weight, began, ended, Arena::instance().live() - nested.value_or(0), nested.has_value()});
   }
 } recorder;

@@ -1,4 +1,4 @@
-// The ops that treat each token's row on its own: residual and norm, the activation, and the rotary embedding.
+// The per-token ops: residual add with norm, gated activations, and rotary embeddings.
 #pragma once
 
 #include <numbers>
@@ -10,7 +10,7 @@
 namespace lt {
 namespace {
 
-// Rows to a task: a few microseconds of work, below which a second thread costs more than it saves.
+// Rows per task: a few microseconds of work, below which a second thread costs more than it saves.
 constexpr int64_t kRowGrain = 4;
 
 inline void rms_norm(const float* x, int64_t width, const float* weight, float eps, float* out) {
@@ -20,7 +20,7 @@ inline void rms_norm(const float* x, int64_t width, const float* weight, float e
     squares = fma(v, v, squares);
   }
   const float mean = sum_lanes(squares) / width;
-  // An overflow would scale the row to zeros, which look like an answer.
+  // An overflow would silently scale the row to zeros, so it gives NaN instead.
   const float scale = mean < kInfinity ? 1 / std::sqrt(mean + eps) : std::numeric_limits<float>::quiet_NaN();
   for (int64_t i = 0; i < width; i += kLanes)
     store(out + i, load(x + i, width - i) * scale * load(weight + i, width - i), width - i);
@@ -62,11 +62,11 @@ struct Gate {
 };
 
 void gated_act(const float* gate_up, int64_t tokens, int64_t width, Activation kind, float* out) {
-  parallel_for(tokens, std::max<int64_t>(kRowGrain, 8192 / (width + 1)), [&, form = Gate(kind)](int64_t t) {
-    const float *gates = gate_up + form.halves * t * width, *ups = gates + width;
+  parallel_for(tokens, std::max<int64_t>(kRowGrain, 8192 / (width + 1)), [&, act = Gate(kind)](int64_t t) {
+    const float *gates = gate_up + act.halves * t * width, *ups = gates + width;
     for (int64_t i = 0; i < width; i += kLanes) {
-      const Vec gate = load(gates + i, width - i), opened = gate / form.inverse_sigmoid(gate);
-      store(out + t * width + i, form.halves == 2 ? opened * load(ups + i, width - i) : opened, width - i);
+      const Vec gate = load(gates + i, width - i), activated = gate / act.inverse_sigmoid(gate);
+      store(out + t * width + i, act.halves == 2 ? activated * load(ups + i, width - i) : activated, width - i);
     }
   });
 }
@@ -87,7 +87,7 @@ LT_INLINE void sin_cos(float angle, float& sin, float& cos) {
   cos = static_cast<float>(c * c - s * s);
 }
 
-// The query and key heads of one token's row, in place.
+// Rotates the query and key heads of one token's row, in place.
 inline void rotate(float* row, Heads heads, const float* frequencies, int32_t position) {
   for (int64_t i = 0, half = heads.dim / 2; i < half; i += kLanes) {
     // The angle is rounded to a float first, as it was when the model was trained.

@@ -6,8 +6,8 @@
 namespace lt {
 namespace {
 
-// `carried`, if there is one, is added to the result. `out` may be `x` or `d_normed`.
-inline void rms_norm_backward(const float* x, const float* d_normed, const float* carried, int64_t width,
+// `d_residual`, unless null, is added to the result. `out` may alias `x` or `d_normed`.
+inline void rms_norm_backward(const float* x, const float* d_normed, const float* d_residual, int64_t width,
                               const float* weight, float eps, float* out) {
   Vec squares{}, products{};
   for (int64_t i = 0; i < width; i += kLanes) {
@@ -16,10 +16,10 @@ inline void rms_norm_backward(const float* x, const float* d_normed, const float
     products = fma(v, load(d_normed + i, width - i) * load(weight + i, width - i), products);
   }
   const float variance = sum_lanes(squares) / width + eps, scale = 1 / std::sqrt(variance);
-  const float along = sum_lanes(products) / width / variance;
+  const float projection = sum_lanes(products) / width / variance;
   for (int64_t i = 0; i < width; i += kLanes) {
-    const Vec across = load(d_normed + i, width - i) * load(weight + i, width - i) - load(x + i, width - i) * along;
-    store(out + i, fma(across, splat(scale), carried ? load(carried + i, width - i) : Vec{}), width - i);
+    const Vec d_unit = load(d_normed + i, width - i) * load(weight + i, width - i) - load(x + i, width - i) * projection;
+    store(out + i, fma(d_unit, splat(scale), d_residual ? load(d_residual + i, width - i) : Vec{}), width - i);
   }
 }
 
@@ -37,14 +37,14 @@ void add_norm_backward(const float* sum, const float* d_normed, const float* d_s
 
 void gated_act_backward(const float* gate_up, const float* d_out, int64_t tokens, int64_t width, Activation kind,
                         float* d_gate_up) {
-  parallel_for(tokens, kRowGrain, [&, form = Gate(kind)](int64_t t) {
-    for (int64_t i = 0, row = form.halves * t * width; i < width; i += kLanes) {
+  parallel_for(tokens, kRowGrain, [&, act = Gate(kind)](int64_t t) {
+    for (int64_t i = 0, row = act.halves * t * width; i < width; i += kLanes) {
       const Vec gate = load(gate_up + row + i, width - i);
-      const Vec up = form.halves == 2 ? load(gate_up + row + width + i, width - i) : splat(1);
-      const Vec sigmoid = 1 / form.inverse_sigmoid(gate), gradient = load(d_out + t * width + i, width - i) * sigmoid;
-      const Vec slope = form.a + 3 * form.b * gate * gate;
-      store(d_gate_up + row + i, gradient * up * (1 + gate * (1 - sigmoid) * slope), width - i);
-      if (form.halves == 2) store(d_gate_up + row + width + i, gradient * gate, width - i);
+      const Vec up = act.halves == 2 ? load(gate_up + row + width + i, width - i) : splat(1);
+      const Vec sigmoid = 1 / act.inverse_sigmoid(gate), gradient = load(d_out + t * width + i, width - i) * sigmoid;
+      const Vec derivative = act.a + 3 * act.b * gate * gate;
+      store(d_gate_up + row + i, gradient * up * (1 + gate * (1 - sigmoid) * derivative), width - i);
+      if (act.halves == 2) store(d_gate_up + row + width + i, gradient * gate, width - i);
     }
   });
 }

@@ -1,5 +1,5 @@
-// From a row of logits to log-probabilities, or to a token. Nothing is sorted: sorting a vocabulary would take as
-// long as the rest of a decode step.
+// Log-softmax and sampling over rows of logits. Nothing is sorted: sorting a vocabulary would take as long as the rest
+// of a decode step.
 #pragma once
 
 #include <bit>
@@ -55,9 +55,9 @@ inline int64_t argmax(const float* logits, int64_t vocab) {
   return std::find(logits + where, logits + vocab, top) - logits;
 }
 
-// The highest floor in [lowest, 1] that `keeps_enough`, by bisection on the bits, in which positive floats are ordered.
+// The highest cutoff in [lowest, 1] that `keeps_enough`. It bisects on the bits, which order positive floats.
 template <class Predicate>
-float highest_floor(float lowest, Predicate keeps_enough) {
+float highest_cutoff(float lowest, Predicate keeps_enough) {
   uint32_t low = std::bit_cast<uint32_t>(lowest), high = std::bit_cast<uint32_t>(1.f);
   while (low < high) {
     const uint32_t middle = low + (high - low + 1) / 2;
@@ -71,37 +71,37 @@ inline int64_t sample_row(const float* logits, int64_t vocab, const Sampling& se
   const int64_t best = argmax(logits, vocab);
   if (best < 0 || settings.temperature == 0) return best;
 
-  // Weights are relative to the likeliest token's. Each filter is a floor on them, so tokens that tie stay together.
+  // Weights are probabilities relative to the top token's. Each filter is a cutoff on them, so ties stay together.
   thread_local Scratch<> scratch;
   float* const weights = scratch.reserve(vocab);
-  const float sharpness = std::min(1 / settings.temperature, 1e30);
+  const float inv_temp = std::min(1 / settings.temperature, 1e30);
   for (int64_t i = 0; i < vocab; i += kLanes)
-    store(weights + i, exp((load(logits + i, vocab - i) - logits[best]) * sharpness), vocab - i);
-  const auto mass = [&](float floor, int64_t first, int64_t count) {
-    return sum_of(weights + first, count, 0, [&](Vec w) { return w >= floor ? w : Vec{}; });
+    store(weights + i, exp((load(logits + i, vocab - i) - logits[best]) * inv_temp), vocab - i);
+  const auto mass = [&](float cutoff, int64_t first, int64_t count) {
+    return sum_of(weights + first, count, 0, [&](Vec w) { return w >= cutoff ? w : Vec{}; });
   };
 
-  float floor = std::numeric_limits<float>::min();
+  float cutoff = std::numeric_limits<float>::min();
   if (settings.top_k > 0) {
-    floor = highest_floor(floor, [&](float f) {
+    cutoff = highest_cutoff(cutoff, [&](float f) {
       return sum_of(weights, vocab, 0, [&](Vec w) { return w >= f ? splat(1) : Vec{}; }) >= settings.top_k;
     });
   }
   if (settings.top_p < 1) {
-    const double wanted = settings.top_p * mass(floor, 0, vocab);
-    floor = highest_floor(floor, [&](float f) { return mass(f, 0, vocab) >= wanted; });
+    const double wanted = settings.top_p * mass(cutoff, 0, vocab);
+    cutoff = highest_cutoff(cutoff, [&](float f) { return mass(f, 0, vocab) >= wanted; });
   }
-  floor = std::max<float>(floor, settings.min_p);
+  cutoff = std::max<float>(cutoff, settings.min_p);
 
-  double left = settings.draw * mass(floor, 0, vocab);
+  double remaining = settings.draw * mass(cutoff, 0, vocab);
   for (int64_t first = 0; first < vocab; first += kChunk) {
     const int64_t count = std::min(kChunk, vocab - first);
-    if (const double chunk = mass(floor, first, count); left >= chunk) {
-      left -= chunk;
+    if (const double chunk = mass(cutoff, first, count); remaining >= chunk) {
+      remaining -= chunk;
       continue;
     }
     for (int64_t i = first; i < first + count; ++i)
-      if (weights[i] >= floor && (left -= weights[i]) < 0) return i;
+      if (weights[i] >= cutoff && (remaining -= weights[i]) < 0) return i;
   }
   return best;  // rounding left the draw just past the end
 }

@@ -8,7 +8,7 @@
 namespace lt {
 namespace {
 
-// It starts on a cache line, as a vector of floats does not: a load that straddles two lines costs twice.
+// Aligned to a cache line, unlike a std::vector<float>: a load that straddles two lines costs twice as much.
 template <class T = float>
 class Scratch {
  public:

@@ -1,5 +1,5 @@
-// Block-sparse products. A task gathers the blocks of one block row side by side, which leaves a dense product for
-// dense.h's tiles. Nothing is packed ahead of its use: in an experts layer, a weight is used by one block row only.
+// Block-sparse matmuls. A task copies the blocks of one block row side by side, which leaves a dense matmul for
+// dense.h's tiles. Nothing is packed in advance, because in a mixture of experts only one block row uses each weight.
 #pragma once
 
 #include <memory>
@@ -35,7 +35,7 @@ __attribute__((noinline)) void copy_strided(Strided from, int64_t rows, int64_t 
     for (int64_t c = r < row ? whole_columns : 0; c < columns; ++c) *to.at(r, c).data = *from.at(r, c).data;
 }
 
-// Cache lines to fetch a few at a time, between tiles. They lie too far apart for the CPU's own prefetcher.
+// Cache lines to prefetch a few at a time between tiles. They are too far apart for the hardware prefetcher.
 class Lookahead {
  public:
   void add(Strided from, int64_t rows, int64_t columns) {
@@ -67,8 +67,8 @@ struct Gathered {
   }
 };
 
-// out [block, width] = left [block, depth] * right [depth, width]. Each is a function that gives the matrix from some
-// place on, as far as the end of that block.
+// out [block, width] = left [block, depth] * right [depth, width]. Each operand is a function that returns the matrix
+// from a given offset to the end of that block.
 template <class Left, class Right, class Out>
 void multiply_gathered(int64_t block, int64_t depth, int64_t width, Left left, Right right, Out out) {
   Gathered& own = Gathered::of_this_thread();
@@ -100,12 +100,12 @@ void multiply_gathered(int64_t block, int64_t depth, int64_t width, Left left, R
       if (last) pieces(n, kPanel, width, [&](int64_t j, int64_t columns) { ahead.add(out(n + j), block, columns); });
 
       float* const sums = own.sums[depth > kTaskDepth ? n / kPanel : 0][0];
-      const Dense product{{own.left[0], std::ssize(own.left[0])}, {own.right[0], kPanel},
+      const Dense matmul{{own.left[0], std::ssize(own.left[0])}, {own.right[0], kPanel},
                           std::min(kTaskDepth, depth - k), {sums, kPanel}, k > 0};
       for (int64_t i = 0; i < strips.count; ++i) {
         ahead.fetch(i, strips.count);
         for (int64_t column = 0; column < kPanel; column += 2 * kLanes)
-          dense_tile<kTileRows>(product, strips.first(i), strips.height(i), column);
+          dense_tile<kTileRows>(matmul, strips.first(i), strips.height(i), column);
       }
       if (!last) continue;
       pieces(n, kPanel, width, [&](int64_t j, int64_t columns) {

@@ -1,4 +1,4 @@
-// The block-sparse products as PyTorch operators. A tensor of indices can be changed in place, so each call checks them.
+// The block-sparse matmuls as PyTorch operators. Index tensors can be mutated in place, so each call checks them.
 #pragma once
 
 #include <torch/library.h>
@@ -8,7 +8,7 @@
 namespace lt {
 namespace {
 
-// Of the last two dimensions.
+// Views the last two dimensions of `tensor` as a matrix.
 Strided strided_of(const char* name, const Tensor& tensor, int64_t dimensions) {
   TORCH_CHECK(tensor.is_cpu() && tensor.scalar_type() == at::kFloat && tensor.dim() == dimensions &&
                   (tensor.stride(-1) == 1 || tensor.stride(-2) == 1),
@@ -40,7 +40,7 @@ void dsd(const Tensor& left, const Tensor& offsets, const Tensor& columns, const
   TORCH_CHECK(out.size(1) == right.size(1), "out must have ", right.size(1), " columns, not ", out.size(1));
   const int64_t block_rows = out.size(0) / blocks.size;
   const int32_t* starts = indices_below("offset", offsets, block_rows + 1, blocks.count + 1);
-  TORCH_CHECK(std::is_sorted(starts, starts + block_rows + 1), "the offsets must not fall");
+  TORCH_CHECK(std::is_sorted(starts, starts + block_rows + 1), "the offsets must not decrease");
   run("dsd", &Kernels::dsd, blocks, starts,
       indices_below("block column", columns, blocks.count, right.size(0) / blocks.size),
       indices_below("block", places, blocks.count, blocks.count), block_rows, from, out.size(1), to);

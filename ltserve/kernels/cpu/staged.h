@@ -1,5 +1,5 @@
-// The product for many tokens. Both sides are first laid out in the order that the tiles read them, and narrow weights
-// are decoded once. That is a tenth faster for bf16 and a third for FP8; each output's chain of FMAs is the same.
+// The matmul for many tokens. Both operands are first copied into the order that the tiles read, and narrow weights are
+// decoded once. That is a tenth faster for bf16 and a third for FP8, and each output's chain of FMAs is unchanged.
 #pragma once
 
 #include <type_traits>
@@ -10,9 +10,8 @@
 namespace lt {
 namespace {
 
-// From here on there are passes enough to repay the staging, and one to prefetch each plane of the next panel.
-// 16-bit weights have little decoding to save, so they need more; less so on Skylake, where experts of 64 rows
-// gain 8%.
+// From this many tokens, there are enough passes to amortize the staging and to prefetch each plane of the next panel.
+// 16-bit weights have little decoding to save, so they need more, except on Skylake, where 64-row experts gain 8%.
 #if defined(LT_AVX512) && !defined(LT_VNNI)
 constexpr int64_t kManySixteenBitTokens = 32;
 #else
@@ -32,7 +31,7 @@ void interleave_strip(Rows<const float> x, int64_t height, int64_t depth, float*
   }
 }
 
-// Each strip of rows becomes [depth][row], where its first row would have started.
+// Transposes each strip of rows to [depth][row], at the offset where its first row would have started.
 inline Rows<const float> interleave(Rows<const float> x, int64_t tokens, int64_t depth) {
   thread_local Scratch<> scratch;
   float* const out = scratch.reserve(tokens * depth);
@@ -66,7 +65,7 @@ __attribute__((noinline)) void staged_tile(const float* x, int64_t height, const
   }
 }
 
-// `x` is interleaved, and `panel` meets its columns from `first` on. `out` is [tokens][kPanel].
+// Multiplies the columns of the interleaved `x`, from `first` on, by `panel`. `out` is [tokens][kPanel].
 template <class Line>
 void multiply_staged(Rows<const float> x, int64_t tokens, int64_t first, Panel<Line> panel, int64_t depth,
                      const Line* next, float* out) {

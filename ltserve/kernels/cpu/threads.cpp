@@ -13,18 +13,18 @@
 namespace lt {
 namespace {
 
-// Long enough to bridge two ops. Between two steps a helper sleeps, so that the front process wakes on its core and
-// not on the caller's.
+// Long enough to spin from one op to the next. Between steps a helper thread sleeps, so that the front process wakes on
+// the helper's core and not on the calling thread's.
 constexpr auto kSpinTime = std::chrono::microseconds(150);
 
 thread_local bool in_task = false;
 
 // The unclaimed tasks [first, end) of one thread, in one word so that either end is claimed atomically.
-class alignas(128) Share {
+class alignas(128) TaskRange {
  public:
   void assign(uint64_t first, uint64_t end) { range_.store(first << 32 | end, std::memory_order_release); }
 
-  // A task, or -1 if none is left.
+  // Claims a task from one end. Returns -1 if none is left.
   int64_t claim(bool from_front) {
     uint64_t range = range_.load(std::memory_order_relaxed);
     for (;;) {
@@ -42,46 +42,46 @@ class alignas(128) Share {
 
 class Pool {
  public:
-  explicit Pool(int size) : shares_(size) {
+  explicit Pool(int size) : ranges_(size) {
     for (int self = 1; self < size; ++self) helpers_.emplace_back([this, self] { help(self); });
   }
 
   ~Pool() {
     stopping_ = true;
-    announce();
+    wake_helpers();
     for (auto& helper : helpers_) helper.join();
   }
 
-  int size() const { return static_cast<int>(shares_.size()); }
+  int size() const { return static_cast<int>(ranges_.size()); }
 
   void run(int64_t count, void (*call)(const void*, int64_t), const void* body) {
     const std::lock_guard one_caller(caller_);
     call_ = call;
     body_ = body;
     unfinished_.store(count, std::memory_order_relaxed);
-    for (int i = 0; i < size(); ++i) shares_[i].assign(count * i / size(), count * (i + 1) / size());
-    announce();
+    for (int i = 0; i < size(); ++i) ranges_[i].assign(count * i / size(), count * (i + 1) / size());
+    wake_helpers();
     work(0);
     for (int polls = 0; unfinished_.load(std::memory_order_acquire) != 0; polls += polls < kPollsBeforeYield)
       relax(polls);
   }
 
  private:
-  void announce() {
+  void wake_helpers() {
     ++epoch_;
     if (sleepers_ == 0) return;
-    { const std::lock_guard past_their_check(mutex_); }
+    { const std::lock_guard wait_for_sleepers(mutex_); }
     wake_.notify_all();
   }
 
-  // The job is read only after a claim, and cannot end before the claim is reported. So a helper that comes late
-  // simply joins whichever job is current.
+  // `call_` and `body_` are read only after a claim, and the loop cannot end before that task is reported. So a helper
+  // that wakes late simply joins whichever loop is current.
   void work(int self) {
     int64_t finished = 0;
     in_task = true;
     for (int i = 0; i < size(); ++i) {
-      Share& share = shares_[(self + i) % size()];
-      for (int64_t task; (task = share.claim(i == 0)) >= 0; ++finished) call_(body_, task);
+      TaskRange& range = ranges_[(self + i) % size()];
+      for (int64_t task; (task = range.claim(i == 0)) >= 0; ++finished) call_(body_, task);
     }
     in_task = false;
     if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
@@ -107,7 +107,7 @@ class Pool {
     --sleepers_;
   }
 
-  std::vector<Share> shares_;
+  std::vector<TaskRange> ranges_;
   std::vector<std::thread> helpers_;
   alignas(128) std::atomic<uint64_t> epoch_{0};
   void (*call_)(const void*, int64_t) = nullptr;
@@ -122,7 +122,7 @@ class Pool {
 std::unique_ptr<Pool> pool;
 
 // A forked child has none of the helpers, so it could neither use the pool nor join them.
-[[maybe_unused]] const int kLeftAtFork = pthread_atfork(nullptr, nullptr, [] { static_cast<void>(pool.release()); });
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { static_cast<void>(pool.release()); });
 
 }  // namespace
 

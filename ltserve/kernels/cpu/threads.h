@@ -7,7 +7,7 @@
 
 namespace lt {
 
-// Past this many polls, a few microseconds, the wait is not for the next op: let other processes have the core.
+// After this many polls, a few microseconds, the next op is not imminent, so the thread yields its core.
 constexpr int kPollsBeforeYield = 256;
 
 inline void relax(int polls) {
@@ -19,19 +19,19 @@ inline void relax(int polls) {
 #endif
 }
 
-void set_threads(int count);  // the caller included
+void set_threads(int count);  // `count` includes the calling thread
 int threads();
 
 void run_tasks(int64_t count, void (*call)(const void* body, int64_t task), const void* body);
 
-// Calls `body(task)` once for each task in [0, count). Each thread works upwards through its own contiguous share,
-// then takes from the end of the others'. `body` must not throw. A call from within it stays on its thread.
+// Calls `body(task)` once for each task in [0, count). Each thread works through its own contiguous range, then steals
+// from the end of the others'. `body` must not throw. A nested call runs on the calling thread.
 template <class Body>
 void parallel_for(int64_t count, const Body& body) {
   run_tasks(count, [](const void* erased, int64_t task) { (*static_cast<const Body*>(erased))(task); }, &body);
 }
 
-// The same for items too small to be a task each.
+// Like the above, with `grain` items in each task.
 template <class Body>
 void parallel_for(int64_t count, int64_t grain, const Body& body) {
   parallel_for((count + grain - 1) / grain, [&](int64_t task) {

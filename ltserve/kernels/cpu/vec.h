@@ -37,7 +37,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
-typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));  // two a lane
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));  // two per lane
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
@@ -80,7 +80,7 @@ LT_INLINE Shorts load_bytes(const void* from) { return vmovl_s8(load<int8x8_t>(f
 
 #else
 
-// Two for each lane, sign-extended.
+// Loads two bytes for each lane, sign-extended.
 LT_INLINE Shorts load_bytes(const void* from) {
   typedef int8_t Narrow __attribute__((vector_size(2 * kLanes)));
   return __builtin_convertvector(load<Narrow>(from), Shorts);
@@ -104,15 +104,15 @@ LT_INLINE Halves narrow(Vec v) {
 
 #endif
 
-// Emits nothing, but makes the compiler finish `v` here. Left free, gcc reorders an unrolled tile until it spills.
+// Emits no instruction, but forces `v` into a register here. Otherwise gcc reorders an unrolled tile until it spills.
 template <class V>
-LT_INLINE void settle([[maybe_unused]] V& v) {
+LT_INLINE void pin_register([[maybe_unused]] V& v) {
 #if defined(__x86_64__) && !defined(LT_EMULATED)
   asm volatile("" : "+v"(v));
 #endif
 }
 
-// The first `count` lanes at most, the rest `fill`. A row's tail takes the same arithmetic as its body.
+// Loads at most `count` lanes and sets the rest to `fill`, so a row's tail gets the same arithmetic as its body.
 LT_INLINE Vec load(const float* from, int64_t count, float fill = 0) {
   if (count >= kLanes) [[likely]] return load(from);
   Vec v = splat(fill);
@@ -125,7 +125,7 @@ LT_INLINE void store(float* to, Vec v, int64_t count) {
   std::memcpy(to, &v, count * sizeof(float));
 }
 
-LT_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }  // passes over a NaN in `b`
+LT_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }  // ignores a NaN in `b`
 
 LT_INLINE Vec abs(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
 
@@ -139,7 +139,7 @@ LT_INLINE Bytes low_bytes(Bits bits) {
 #endif
 }
 
-// The lanes of `a` and `b` in turn, from `First` on. Both compilers turn this into shuffles.
+// Interleaves the lanes of `a` and `b`, from `First` on. Both gcc and clang compile this to shuffles.
 template <int First, int... Lane>
 LT_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
   return Vec{(Lane % 2 ? b[First + Lane / 2] : a[First + Lane / 2])...};
