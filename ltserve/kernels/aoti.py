@@ -1,4 +1,4 @@
-"""Our whole use of AOTInductor, and of torch's private interfaces, so that a new torch needs changes here alone."""
+"""Every use of AOTInductor and of torch's private interfaces, so that a torch upgrade changes only this file."""
 
 import importlib
 import os
@@ -17,13 +17,13 @@ _C_TYPES = {"Tensor": "AtenTensorHandle", "Optional[Tensor]": "AtenTensorHandle*
 
 
 class GraphRunner:
-    """A compiled graph with one output, on weights that stay ours.
+    """Runs a compiled graph that has one output, reading the caller's weights without copying them.
 
-    The public loader unpacks a copy of the graph for each process, and runs the C++ compiler to word a warning.
+    torch's public loader unpacks a copy of the graph for each process, and runs the C++ compiler to print a warning.
     """
 
-    def __init__(self, library: Path, constants: Mapping[str, Tensor], place: torch.device) -> None:
-        self._runner = load(library, place)
+    def __init__(self, library: Path, constants: Mapping[str, Tensor], device: torch.device) -> None:
+        self._runner = load(library, device)
         names = self._runner.get_constant_names_to_original_fqns()
         self._constants = {name: constants[original] for name, original in names.items()}
         self._runner.update_constant_buffer(self._constants, False, True, user_managed=True)
@@ -33,62 +33,60 @@ class GraphRunner:
         return output
 
 
-def load(library: Path, place: torch.device | None = None) -> Any:
-    """Its `run` takes a list of tensors and gives one."""
+def load(library: Path, device: torch.device | None = None) -> Any:
+    """Loads a compiled graph and returns its runner, whose `run` maps a list of tensors to a list of tensors."""
     runners: Any = torch._C._aoti
     try:
-        if place and place.type == "cuda":
-            # The kernels' binaries lie beside it. Told of one thread, it records no events, which a CUDA graph forbids.
-            return runners.AOTIModelContainerRunnerCuda(str(library), 1, str(place), str(library.parent), True)
+        if device and device.type == "cuda":
+            # The cubins are in the same folder. Single-threaded mode records no events, which CUDA graphs forbid.
+            return runners.AOTIModelContainerRunnerCuda(str(library), 1, str(device), str(library.parent), True)
         return runners.AOTIModelContainerRunnerCpu(str(library), 1)
     except RuntimeError as error:
         raise LtserveError(f"cannot load the compiled graph: {error}") from None
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """It has a shape, and no values."""
+    """Whether `tensor` is a fake tensor from tracing, with a shape but no values."""
     return torch._subclasses.fake_tensor.is_fake(tensor)
 
 
-def at_most(size: int, most: int) -> bool:
-    """For a traced size, whether that holds over its whole range. Asking does not narrow the range."""
-    return (
-        size <= most
-        if isinstance(size, int)
-        else torch.fx.experimental.symbolic_shapes.statically_known_true(size <= most)
-    )
+def at_most(size: int, limit: int) -> bool:
+    """Whether `size <= limit`. A symbolic size must satisfy that over its whole range, and gets no guard."""
+    if isinstance(size, int):
+        return size <= limit
+    return torch.fx.experimental.symbolic_shapes.statically_known_true(size <= limit)
 
 
-def nccl(store: Any, name: str, member: int, size: int, timeout: timedelta) -> Any:
+def nccl(store: Any, name: str, rank: int, size: int, timeout: timedelta) -> Any:
     c10d: Any = torch._C._distributed_c10d
-    return c10d.ProcessGroupNCCL(c10d.PrefixStore(name, store), member, size, timeout)
+    return c10d.ProcessGroupNCCL(c10d.PrefixStore(name, store), rank, size, timeout)
 
 
 def all_gather(backend: Any, out: Tensor, x: Tensor) -> None:
     backend._allgather_base(out, x).wait()
 
 
-def gloo(store: Any, name: str, member: int, size: int, address: str, timeout: timedelta) -> Any:
-    """A group that listens on `address` alone. The public way to one takes an interface's name, or every address."""
+def gloo(store: Any, name: str, rank: int, size: int, address: str, timeout: timedelta) -> Any:
+    """A Gloo process group that listens only on `address`. The public API takes an interface, or listens on all."""
     kind: Any = torch.distributed.ProcessGroupGloo
     options = kind._Options()
     options._devices, options._timeout, options._threads = [kind.create_device(hostname=address)], timeout, 1
-    return kind(torch._C._distributed_c10d.PrefixStore(name, store), member, size, options)
+    return kind(torch._C._distributed_c10d.PrefixStore(name, store), rank, size, options)
 
 
 def cpu_flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Any:
-    """The public function keeps the logarithms of its sums to itself."""
+    """CPU flash attention that also returns the log-sum-exp, which the public function does not."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
 
 
 def cpu_flash_backward(tensors: Sequence[Tensor], bias: Tensor | None, scale: float) -> Any:
-    """From the output's gradient, the three inputs, and the two results."""
+    """The backward of `cpu_flash`. `tensors` are the output's gradient, q, k, v, the output and the log-sum-exp."""
     op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
     return op(*tensors, 0.0, False, attn_mask=bias, scale=scale)
 
 
 def check_toolkit() -> None:
-    """A GPU's graph is compiled against the maker's headers, which torch does not bring."""
+    """Checks for the CUDA or ROCm headers, which compiling a GPU graph needs and torch does not ship."""
     from torch.utils import cpp_extension
 
     name, header = ("ROCM_HOME", "hip/hip_runtime.h") if torch.version.hip else ("CUDA_HOME", "cuda.h")
@@ -100,7 +98,7 @@ def check_toolkit() -> None:
 
 
 def can_choose_cpu() -> bool:
-    """Older versions of torch always compile for the machine at hand."""
+    """Whether this torch can compile for another CPU. Older versions always compile for the host."""
     from torch._inductor import config
 
     return hasattr(config.cpp, "march")
@@ -109,16 +107,16 @@ def can_choose_cpu() -> bool:
 def compile_graph(
     program: "torch.export.ExportedProgram", ops: Sequence[Any], folder: Path, *, cxx: str, march: str | None
 ) -> list[Path]:
-    """The graph's library, without its weights, and the files that belong beside it."""
+    """Compiles a graph without its weights. Returns its shared library and the files that must stay beside it."""
     options = {
         "aot_inductor.package_constants_in_so": False,
         # A direct call takes under a microsecond; through the proxy executor, an op takes over two.
         "aot_inductor.custom_ops_to_c_shims": {op: [declaration(op)] for op in ops},
         # Small weights would be written into the code with the placeholder values that they have now.
         "always_keep_tensor_constants": True,
-        # Whatever Inductor generates for a user's own maths runs on one thread, so no count is baked in.
+        # Code that Inductor generates for a model's own ops runs on one thread, so no thread count is baked in.
         "cpp.threads": 1,
-        # A GPU's library only launches kernels, of which there are hundreds, and a CUDA graph replays its work.
+        # A GPU wrapper only launches hundreds of kernels, and a CUDA graph replays it, so optimizing it gains nothing.
         **({} if ops else {"aot_inductor.compile_wrapper_opt_level": "O0"}),
     }
     with _uncopied_buffers(folder):
@@ -127,7 +125,7 @@ def compile_graph(
 
 @contextmanager
 def _uncopied_buffers(folder: Path) -> Iterator[None]:
-    """Inductor copies each, in case the graph changes it. Ours are placeholders, and as large as the model."""
+    """Stops Inductor from cloning each buffer in case it is mutated. Ours are placeholders as large as the model."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     inductor: Any = importlib.import_module("torch._inductor.compile_fx")
     clone, inductor.clone_preserve_strides = inductor.clone_preserve_strides, lambda buffer: buffer
@@ -138,7 +136,7 @@ def _uncopied_buffers(folder: Path) -> Iterator[None]:
 
 
 def compile_whole(program: "torch.export.ExportedProgram", folder: Path, *, cxx: str, march: str | None) -> list[Path]:
-    """A library that holds its weights and needs nothing of ours, and the files that belong beside it."""
+    """Compiles a standalone library, with its weights and none of our ops. Returns it and its companion files."""
     # Freezing folds norms into convolutions, fuses activations into them, and packs their weights once.
     with torch.no_grad(), _any_batch_for_convolutions():
         return _compile(program, {"freezing": True, "cpp.dynamic_threads": True}, folder, cxx, march)
@@ -146,7 +144,7 @@ def compile_whole(program: "torch.export.ExportedProgram", folder: Path, *, cxx:
 
 @contextmanager
 def _any_batch_for_convolutions() -> Iterator[None]:
-    """Tracing asks which backend eager would use, which ties the graph to batches under 16, though none is used."""
+    """Stops tracing from guarding on eager's choice of convolution backend, which would limit batches to under 16."""
     select = torch._C._select_conv_backend
 
     def unguarded(input: Any, *arguments: Any, **options: Any) -> Any:  # torch 2.11 passes it by that name
@@ -187,7 +185,7 @@ def _compile(
 
 
 def graph_json(program: "torch.export.ExportedProgram") -> bytes:
-    """In torch's versioned schema. `torch.export.save` would pickle the tensors beside it, so they are left out."""
+    """Serializes the graph in torch's versioned schema, without the tensors, which `torch.export.save` would pickle."""
     from torch._export.serde import serialize as serde
 
     for module in program.graph_module.modules():
@@ -214,7 +212,7 @@ def from_graph_json(
 
 
 def declaration(op: Any) -> str:
-    """Of the C entry point that the kernel library has for `op`."""
+    """The declaration of the kernel library's C entry point for `op`."""
     schema = op._schema
     parameters = [f"{_C_TYPES[str(argument.type)]} {argument.name}" for argument in schema.arguments]
     parameters += [f"AtenTensorHandle* out{i}" for i in range(len(schema.returns))]

@@ -1,6 +1,6 @@
-"""Autograd for the ops that treat each token alone. A norm's weights get gradients only in full training.
+"""Autograd functions for the per-token ops. Norm weights get gradients only in full fine-tuning.
 
-The products and attention run long enough to need pauses, so theirs is in `training`.
+Those for matmuls and attention are in `training`, since they run long enough that they must pause for serving.
 """
 
 from typing import Any
@@ -74,16 +74,16 @@ class Route(Function):
     @staticmethod
     def backward(ctx: Any, d_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         logits, weights, chosen = ctx.saved_tensors
-        (tokens, experts), chances = logits.shape, logits.softmax(1)
+        (tokens, experts), probs = logits.shape, logits.softmax(1)
 
-        def spread(values: Tensor) -> Tensor:
+        def scatter(values: Tensor) -> Tensor:
             return torch.zeros_like(logits).scatter_(1, chosen.long(), values)
 
-        pulls = weights * d_weights
-        d_logits = spread(pulls) - (spread(weights) if ctx.normalize else chances) * pulls.sum(1, keepdim=True)
+        weighted = weights * d_weights
+        d_logits = scatter(weighted) - (scatter(weights) if ctx.normalize else probs) * weighted.sum(1, keepdim=True)
         if ctx.balance:
-            shares = spread(torch.ones_like(weights)).mean(0)
-            d_logits += chances * (shares - (chances * shares).sum(1, keepdim=True)) * (ctx.balance * experts / tokens)
+            load = scatter(torch.ones_like(weights)).mean(0)
+            d_logits += probs * (load - (probs * load).sum(1, keepdim=True)) * (ctx.balance * experts / tokens)
         return d_logits, None, None, None
 
 
@@ -104,7 +104,7 @@ class Rope(Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, *settings: Any) -> Any:
         query_norm = settings[2]
-        ctx.save_for_backward(None if query_norm is None else qkv)  # a rotation is undone without its input
+        ctx.save_for_backward(None if query_norm is None else qkv)  # only the norms' backward needs the input
         ctx.settings = settings
         return device.ops().lt_rope(qkv, *settings)
 

@@ -1,4 +1,4 @@
-"""Compiling the CPU kernels into one library with a variant for each instruction set, once for each cache."""
+"""Compiles the CPU kernels into one cached shared library, with a variant for each instruction set."""
 
 import os
 import platform
@@ -17,7 +17,7 @@ from ltserve.spec.errors import LtserveError
 SOURCES = Path(__file__).parent / "cpu"
 COMPILE_SECONDS = 900
 
-# Without contraction, no two instances of a template can round differently.
+# With FMA contraction off, no two instantiations of a template can round differently.
 FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-Wall"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = ["-DLT_AVX512", *_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
@@ -29,7 +29,7 @@ X86_VARIANTS = {
     "avx512_bf16": [*_VNNI, "-DLT_BF16_DOT", "-mavx512bf16"],
 }
 ARM_VARIANTS = {"neon": ["-DLT_NEON", "-march=armv8.2-a+dotprod"]}
-# Narrowest first: of an inline function from the standard library, the linker keeps the first copy.
+# Oldest instruction set first, because the linker keeps the first copy of each inline standard library function.
 VARIANTS: dict[str, list[str]] = {
     "portable": [],
     **{"x86_64": X86_VARIANTS, "aarch64": ARM_VARIANTS, "arm64": ARM_VARIANTS}.get(platform.machine(), {}),
@@ -47,7 +47,7 @@ def compiler() -> str:
 
 
 def toolchain(cxx: str) -> str:
-    """Part of the cache key of anything that `cxx` builds."""
+    """Identifies the compiler, torch and the platform, for the cache key of anything that `cxx` builds."""
     return repr((_run([cxx, "--version"]), torch.__version__, platform.machine(), platform.libc_ver()))
 
 
@@ -56,6 +56,7 @@ def sources() -> list[bytes]:
 
 
 def library(cxx: str | None = None) -> Path:
+    """Returns the path of the kernel library, building it if it is not in the cache."""
     cxx = cxx or compiler()
     key = digest(*sources(), repr((FLAGS, VARIANTS)), toolchain(cxx))
     path = cache_folder("kernels") / f"{key}.so"
@@ -74,7 +75,7 @@ def _compile(cxx: str, scratch: Path) -> Path:
     common = [cxx, *FLAGS, "-isystem", str(home / "include"), "-c"]
     with ThreadPoolExecutor(limits.cores()) as pool:
         list(pool.map(lambda unit, out: _run([*common, *unit, "-o", out]), units.values(), objects))
-    # No search path is recorded: torch has loaded its libraries, from wherever they are, before ours.
+    # No rpath is recorded, because torch has always loaded its own libraries before this one.
     output = scratch / "kernels.so"
     link = ["-shared", "-pthread", f"-L{home / 'lib'}", "-ltorch_cpu", "-lc10"]
     if sys.platform == "darwin":

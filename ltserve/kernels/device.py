@@ -1,4 +1,4 @@
-"""Whose kernels this process calls, and where their tensors lie."""
+"""The process's current device, which decides whether C++ or Triton kernels run and where tensors are allocated."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ltserve.kernels.triton import config
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.target import CPU, INTERPRETER, Precision, Target
 
@@ -22,7 +23,7 @@ class Device:
 
     @classmethod
     def open(cls, target: Target, nth: int = 0, precision: Precision = "auto") -> "Device":
-        """The `nth` such GPU, going round if there are fewer. It becomes this thread's own."""
+        """Opens the `nth` GPU of `target`'s kind, modulo their number, and makes it this thread's CUDA device."""
         if target.arch in (None, INTERPRETER):
             return cls(target, HOST, precision)
         if not (found := indices(target)):
@@ -32,32 +33,26 @@ class Device:
         torch.cuda.set_device(place := torch.device("cuda", found[nth % len(found)]))
         return cls(target, place, precision)
 
-    @property
-    def gradient_dtype(self) -> torch.dtype:
-        """Of a backward product's operands on a GPU. Its tensor cores read float32 as TF32."""
-        kinds = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32}
-        return kinds[self.target.precision(self.precision)]
-
     def synchronize(self) -> None:
         if self.cuda:
             torch.cuda.current_stream(self.place).synchronize()
 
     @property
     def gpu(self) -> bool:
-        """Its kernels are Triton's."""
+        """Whether the Triton kernels are used, on a real GPU or under Triton's interpreter."""
         return self.target.arch is not None
 
     @property
     def cuda(self) -> bool:
-        """And they are not interpreted."""
+        """Whether tensors are on a real GPU."""
         return self.place != HOST
 
     @cached_property
     def ops(self) -> Any:
-        """The ops of `cpu/ops.cpp`, or those of the same names in `triton/ops.py`."""
+        """The namespace of this device's ops: `cpu/ops.cpp`, or `triton/ops.py`, which has the same names."""
         if not self.gpu:
             return torch.ops.ltserve
-        from ltserve.kernels.triton import ops as triton_ops
+        from ltserve.kernels.triton import ops as triton_ops  # Triton is optional, and slow to import
 
         return triton_ops
 
@@ -66,7 +61,7 @@ _current = Device(CPU)
 
 
 def indices(target: Target) -> list[int]:
-    """Of the GPUs of that kind."""
+    """The CUDA device indices of the visible GPUs that have `target`'s architecture."""
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
     names = (
         card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}" for card in cards
@@ -84,10 +79,11 @@ def ops() -> Any:
 
 @contextmanager
 def using(device: Device) -> Iterator[None]:
-    """For every thread of the process."""
+    """Makes `device` the current one, for every thread of the process."""
     global _current
     before, _current = _current, device
+    config.target, config.precision = device.target, device.precision
     try:
         yield
     finally:
-        _current = before
+        _current, config.target, config.precision = before, before.target, before.precision

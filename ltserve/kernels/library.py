@@ -1,4 +1,4 @@
-"""Loading the kernel library, which registers `torch.ops.ltserve`. A process can hold only one."""
+"""Loads the CPU kernel library, which registers `torch.ops.ltserve`. A process can load only one."""
 
 import ctypes
 import os
@@ -9,11 +9,11 @@ import torch
 from ltserve.spec.errors import LtserveError
 
 BLOCK_SIZE = 32
-"""Positions in a KV block: the width of the kernels' panels."""
+"""Token positions in a KV cache block. It equals `kPanel` in cpu/kernels.h."""
 
 
 def load(path: Path, threads: int) -> str:
-    """Returns the variant in use: the widest that this CPU runs, or `LT_CPU_ISA`."""
+    """Loads the library and returns the variant in use: `LT_CPU_ISA`, or else the best that this CPU supports."""
     try:
         ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)  # graphs find the ops' entry points by name
     except OSError as error:

@@ -1,7 +1,7 @@
-"""The ops that a graph is made of, with the shape rules that export needs. `reference` says what each computes.
+"""The ops that a graph is made of, with the shape rules that export needs. `reference` defines what each computes.
 
-Activations are contiguous float32, `[tokens, width]`; indices are int32. A packed weight is bytes in an order that
-only the device's kernels know.
+Activations are contiguous float32, `[tokens, features]`; indices are int32. A packed weight is a byte tensor in the
+layout that the current device's kernels read.
 """
 
 import functools
@@ -16,8 +16,8 @@ from ltserve.kernels import backward, device
 from ltserve.kernels.library import BLOCK_SIZE
 from ltserve.kernels.triton import layout
 
-# `kGeometries` in cpu/kernels.h, in its order: bits of a code, inputs in a round and in a block, bytes of a scale, and
-# bytes more for each output. A plan needs sizes before any kernel is built, and each kernel checks them.
+# Mirrors `kGeometries` in cpu/kernels.h: bits per code, input padding, inputs per scale, bytes per scale, and extra
+# bytes per output. A memory plan needs these sizes before any kernel is built, and each kernel checks them.
 _GEOMETRIES = {
     "bf16": (16, 4, 1, 0, 0),
     "fp8": (8, 8, 1, 0, 4),
@@ -38,13 +38,13 @@ LORA_WORDS = LORA_ENTRY.itemsize // 4
 
 
 class Adapters(NamedTuple):
-    slots: Tensor  # [tokens]: each token's, or -1
-    factors: Tensor  # [slots, floats]
+    slots: Tensor  # [tokens]: each token's adapter slot, or -1 for none
+    factors: Tensor  # [slots, floats]: the A and B matrices of each slot
     entries: Tensor  # [slots, projections, LORA_WORDS]
 
 
 class Heads(NamedTuple):
-    """As `attention` takes them."""
+    """The head counts, sliding window and score scale of an attention layer."""
 
     queries: int
     kv: int
@@ -53,26 +53,26 @@ class Heads(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Experts' matrices of one shape, each packed on its own, at even distances."""
+    """The weights of several experts of one shape, each packed separately and stored at a fixed stride."""
 
     packed: Tensor
     format: str
     outputs: int
     inputs: int
-    held: range  # which of the layer's experts they are
+    local: range  # the indices of this rank's experts within the layer
 
 
 def packed_bytes(format: str, outputs: int, inputs: int) -> int:
     if device.current().gpu:
         return layout.packed_bytes(format, outputs, inputs)
-    bits, each_round, block, scale_bytes, output_bytes = _GEOMETRIES[format]
-    rows, columns = -(-outputs // BLOCK_SIZE) * BLOCK_SIZE, -(-inputs // each_round) * each_round
+    bits, padding, block, scale_bytes, output_bytes = _GEOMETRIES[format]
+    rows, columns = -(-outputs // BLOCK_SIZE) * BLOCK_SIZE, -(-inputs // padding) * padding
     scale_rows = outputs // 128 + 16 if format == "fp8-block" else rows
     return rows * (columns * bits // 8 + output_bytes) + scale_rows * -(-inputs // block) * scale_bytes
 
 
 def pack(codes: Tensor, scales: Tensor | None, factors: Tensor | None, format: str, inputs: int, out: Tensor) -> None:
-    """Each of the three has a row for each output."""
+    """Writes a weight into `out` in the kernels' layout. `codes`, `scales` and `factors` have a row per output."""
     if device.current().gpu:
         layout.pack(codes, scales, factors, format, inputs, out)
         return
@@ -80,12 +80,12 @@ def pack(codes: Tensor, scales: Tensor | None, factors: Tensor | None, format: s
     device.ops().pack(codes.view(torch.uint8), scale_bytes, factors, _FORMATS[format], inputs, out)
 
 
-def _code(format: str) -> int | str:
+def _format_id(format: str) -> int | str:
     return format if device.current().gpu else _FORMATS[format]
 
 
 def embed(ids: Tensor, packed: Tensor, format: str, vocab: int, width: int) -> Tensor:
-    out: Tensor = device.ops().lt_embed(ids, packed, _code(format), vocab, width)
+    out: Tensor = device.ops().lt_embed(ids, packed, _format_id(format), vocab, width)
     return out
 
 
@@ -97,36 +97,32 @@ def linear(
     outputs: int,
     adapters: Adapters | None = None,
     projections: range = range(0),
-    thinned: Tensor | None = None,
+    lora_input: Tensor | None = None,  # `x` after dropout
 ) -> Tensor:
-    """`projections` are this layer's, among the adapters' entries. Their factors read `thinned`, or else `x`."""
-    lora = *(adapters or (None, None, None)), projections.start, len(projections), thinned
-    out: Tensor = device.ops().lt_linear(x.contiguous(), packed, bias, _code(format), outputs, *lora)
+    """Matmul with a packed weight, plus the LoRA entries `projections`, which read `lora_input` if given, else `x`."""
+    lora = *(adapters or (None, None, None)), projections.start, len(projections), lora_input
+    out: Tensor = device.ops().lt_linear(x.contiguous(), packed, bias, _format_id(format), outputs, *lora)
     return out
 
 
 def linear_backward(d_out: Tensor, packed: Tensor, format: str, inputs: int) -> Tensor:
-    """The base's part of the gradient with respect to `x`."""
-    d_x: Tensor = device.ops().linear_backward(d_out, packed, _code(format), inputs)
+    """The gradient with respect to `x` through the base weight, without LoRA's term."""
+    d_x: Tensor = device.ops().linear_backward(d_out, packed, _format_id(format), inputs)
     return d_x
 
 
 def lora_backward(
     d_out: Tensor, x: Tensor, adapters: Adapters, projections: range, d_factors: Tensor, d_x: Tensor | None
 ) -> None:
-    """For tokens that are all in slot 0, with entries that lie on the host.
-
-    Adds to `d_factors`, which is laid out like a slot, and to `d_x`.
-    """
-    device.ops().lora_backward(
-        d_out, x, adapters.factors, adapters.entries, projections.start, len(projections), d_factors, d_x
-    )
+    """Adds slot 0's gradients to `d_factors`, laid out like a slot, and to `d_x`. The entries must be on the CPU."""
+    lora = adapters.factors, adapters.entries, projections.start, len(projections)
+    device.ops().lora_backward(d_out, x, *lora, d_factors, d_x)
 
 
 def route(logits: Tensor, k: int, normalize: bool, layer: int = 0, balance: float = 0) -> tuple[Tensor, Tensor]:
-    """Each token's `k` best experts: their weights, and their indices. A served token counts towards `layer`'s load.
+    """Returns the weights and indices of each token's top `k` experts. Serving also counts them in `layer`'s load.
 
-    The gradient also has that of the load-balancing loss, times `balance`.
+    The backward pass adds the gradient of the load-balancing loss, times `balance`.
     """
     if logits.requires_grad:
         weights, chosen = backward.Route.apply(logits, k, normalize, balance)  # type: ignore[no-untyped-call]
@@ -138,10 +134,11 @@ def route(logits: Tensor, k: int, normalize: bool, layer: int = 0, balance: floa
 def expert_linear(
     x: Tensor, chosen: Tensor, stack: Stack, adapters: Adapters | None = None, projection: int = 0
 ) -> Tensor:
-    """The outputs of each token's experts, side by side; zeros for one that is not held. `x` has one input for them
-    all, or one for each.
+    """Applies each token's chosen experts and concatenates the outputs, with zeros for experts on other ranks.
+
+    A row of `x` is either one input for all the token's experts, or one input for each, concatenated.
     """
-    shape = _code(stack.format), stack.outputs, stack.inputs, stack.held.start, len(stack.held)
+    shape = _format_id(stack.format), stack.outputs, stack.inputs, stack.local.start, len(stack.local)
     lora = *(adapters or (None, None, None)), projection
     out: Tensor = device.ops().lt_expert_linear(x.contiguous(), chosen, stack.packed, *shape, *lora)
     return out
@@ -154,8 +151,8 @@ def combine(y: Tensor, weights: Tensor) -> Tensor:
 
 
 def expert_linear_backward(d_out: Tensor, chosen: Tensor, stack: Stack) -> Tensor:
-    """As `linear_backward`, with an input for each expert."""
-    shape = _code(stack.format), stack.inputs, stack.held.start, len(stack.held)
+    """Like `linear_backward`. Returns a separate input gradient for each of a token's experts."""
+    shape = _format_id(stack.format), stack.inputs, stack.local.start, len(stack.local)
     d_x: Tensor = device.ops().expert_linear_backward(d_out, chosen, stack.packed, *shape)
     return d_x
 
@@ -170,22 +167,22 @@ def expert_lora_backward(
     d_factors: Tensor,
     d_x: Tensor | None,
 ) -> None:
-    shape, lora = (stack.inputs, stack.held.start, len(stack.held)), (adapters.factors, adapters.entries, projection)
+    shape, lora = (stack.inputs, stack.local.start, len(stack.local)), (adapters.factors, adapters.entries, projection)
     device.ops().expert_lora_backward(d_out, x, chosen, *shape, *lora, d_factors, d_x)
 
 
 def all_reduce(x: Tensor, tag: int) -> Tensor:
-    """The sum over the ranks of a stage, which must all give the same `tag`."""
+    """Sums `x` over the tensor-parallel ranks, which must all pass the same `tag`."""
     op: Any = backward.AllReduce.apply if x.requires_grad else device.ops().lt_all_reduce
     out: Tensor = op(x.contiguous(), tag)
     if torch.compiler.is_exporting():
-        # For `add_norm`. If nothing else reads `out`, the compiler drops this call.
+        # Lets `add_norm` fuse the all-reduce. If nothing else reads `out`, the compiler drops this call.
         out.summed_from = x.contiguous(), tag, out._version  # type: ignore[attr-defined]
     return out
 
 
 def fan_out(x: Tensor) -> Tensor:
-    """Marks an input that each rank uses for its own outputs, so that its gradient is the sum of theirs."""
+    """Identity in the forward pass and all-reduce in the backward, for the input of a column-parallel layer."""
     out: Tensor = backward.FanOut.apply(x) if x.requires_grad else x  # type: ignore[no-untyped-call]
     return out
 
@@ -193,7 +190,7 @@ def fan_out(x: Tensor) -> Tensor:
 def add_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """RMSNorm, or with a bias LayerNorm."""
+    """Returns the norm of `x + residual`, and that sum. The norm is RMSNorm, or LayerNorm if there is a bias."""
     residual = None if residual is None else residual.contiguous()
     if (source := getattr(x, "summed_from", None)) and source[2] == x._version:
         normed, total = device.ops().lt_reduce_add_norm(*source[:2], residual, weight, eps, bias)
@@ -240,8 +237,8 @@ def attention(
 ) -> Tensor:
     """Writes each token's key and value into `pages`, then attends. `tables[rows[t]]` lists token t's blocks.
 
-    Unless it is `causal`, a token sees its sequence up to the last position in this call. With a `window`, it sees
-    only so many positions. Without a `scale`, scores are divided by the root of a head's size.
+    If not `causal`, a token sees its sequence up to the last position in this call. With a `window`, it sees only that
+    many positions. `scale` defaults to 1 / sqrt(head size).
     """
     out: Tensor = device.ops().lt_attention(
         qkv, pages, positions, rows, tables, heads, kv_heads, int(causal), window, scale
@@ -252,14 +249,14 @@ def attention(
 def attention_backward(
     qkv: Tensor, d_out: Tensor, path: Tensor, queries: range, heads: Heads, kv_dtype: str, d_qkv: Tensor
 ) -> None:
-    """Adds to `d_qkv` what flows from the positions `queries` of one sequence, whose tokens are the rows `path`."""
+    """Adds to `d_qkv` the gradient from the positions `queries` of one sequence. `path` maps its positions to rows."""
     device.ops().attention_backward(qkv, d_out, path, queries.start, queries.stop, *heads, kv_dtype == "fp8", d_qkv)
 
 
 def tree_attention_backward(
     qkv: Tensor, out: Tensor, d_out: Tensor, roots: Tensor, ends: Tensor, positions: Tensor, heads: Heads, kv_dtype: str
 ) -> Tensor:
-    """A GPU's, which takes a whole pack at once."""
+    """Attention's backward pass over all packed sequences at once. GPU only; see `triton/attention_backward.py`."""
     tree = roots, ends, positions
     d_qkv: Tensor = device.ops().tree_attention_backward(qkv, out, d_out, *tree, *heads, kv_dtype == "fp8")
     return d_qkv
@@ -270,25 +267,25 @@ def log_softmax(logits: Tensor) -> Tensor:
     return out
 
 
-def label_gradients(logprobs: Tensor, places: Tensor, held: Tensor) -> Tensor:
-    """Turns `logprobs` into the gradient of each row's label's, by the logits. `held` is 0 if another rank has it."""
+def label_gradients(logprobs: Tensor, labels: Tensor, is_local: Tensor) -> Tensor:
+    """Overwrites `logprobs` with d logprob(label) / d logits. `is_local` is 0 for a label in another rank's shard."""
     if not device.current().gpu:
-        return logprobs.exp_().neg_().scatter_add_(1, places, held)
-    device.ops().label_gradients(logprobs, places.contiguous(), held.contiguous())
+        return logprobs.exp_().neg_().scatter_add_(1, labels, is_local)
+    device.ops().label_gradients(logprobs, labels.contiguous(), is_local.contiguous())
     return logprobs
 
 
 def page(kv_heads: int, head_dim: int, kv_dtype: str) -> tuple[torch.dtype, tuple[int, ...]]:
-    """The type and shape of one block of `attention`'s pages."""
-    lines = -(-head_dim // BLOCK_SIZE) * BLOCK_SIZE
+    """The dtype and shape of one KV cache block, as `attention` reads it."""
+    padded_dim = -(-head_dim // BLOCK_SIZE) * BLOCK_SIZE
     if kv_dtype == "fp8":
-        return torch.uint8, (kv_heads, 2, lines + 4, BLOCK_SIZE)  # four lines hold a float scale for each position
-    return torch.float16, (kv_heads, 2, lines, BLOCK_SIZE)
+        return torch.uint8, (kv_heads, 2, padded_dim + 4, BLOCK_SIZE)  # the 4 hold each position's float32 scale
+    return torch.float16, (kv_heads, 2, padded_dim, BLOCK_SIZE)
 
 
 @functools.cache
 def register_shape_rules() -> list[torch._ops.OpOverload]:
-    """Call after the library is loaded. Returns the ops."""
+    """Registers the fake (shape-only) implementations and returns the ops. The library must be loaded first."""
 
     def rows_like(x: Tensor, width: int) -> Tensor:
         return x.new_empty(x.shape[0], width, dtype=torch.float32)

@@ -25,9 +25,9 @@ def route(logits: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
 
 
 def balancing_loss(logits: Tensor, chosen: Tensor) -> Tensor:
-    """The Switch Transformer's, for one layer. With an even load it is the number of experts that a token has."""
-    shares = functional.one_hot(chosen.long(), logits.shape[1]).sum(1).to(logits.dtype).mean(0)
-    return logits.shape[1] * (shares * logits.softmax(1).mean(0)).sum()
+    """The Switch Transformer's load-balancing loss for one layer. With an even load it equals top-k."""
+    load = functional.one_hot(chosen.long(), logits.shape[1]).sum(1).to(logits.dtype).mean(0)
+    return logits.shape[1] * (load * logits.softmax(1).mean(0)).sum()
 
 
 def expert_linear(x: Tensor, chosen: Tensor, matrices: Tensor) -> Tensor:
@@ -93,9 +93,9 @@ def attention(
     """
     q, k, v = (x.transpose(0, 1) for x in _split(qkv, heads, kv_heads))
     k, v = (as_cached(x.detach().float(), kv_dtype).to(q.dtype) + (x - x.detach()) for x in (k, v))
-    seen = torch.ones(len(qkv), len(qkv), dtype=torch.bool, device=qkv.device).tril().triu(1 - (window or len(qkv)))
+    mask = torch.ones(len(qkv), len(qkv), dtype=torch.bool, device=qkv.device).tril().triu(1 - (window or len(qkv)))
     out = functional.scaled_dot_product_attention(
-        q, k, v, seen if causal else None, scale=scale or None, enable_gqa=True
+        q, k, v, mask if causal else None, scale=scale or None, enable_gqa=True
     )
     return out.transpose(0, 1).flatten(1)
 
@@ -113,6 +113,7 @@ def token_probabilities(logits: Tensor, temperature: float, top_k: int, top_p: f
 
 
 def as_cached(x: Tensor, kv_dtype: str) -> Tensor:
+    """Rounds keys or values as the KV cache does."""
     if kv_dtype != "fp8":
         return x.half()
     scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448

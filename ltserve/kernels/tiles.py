@@ -1,7 +1,7 @@
-"""Attention between some queries and some keys, `[tokens, heads, dim]`, in a form that can be merged with others.
+"""Blockwise attention for ring attention: a tile of queries against a tile of keys, each `[tokens, heads, dim]`.
 
-`totals` has the logarithm of each query's sum of weights. A CPU has torch's flash kernel for this; a GPU takes batched
-products, in tiles that are large enough to repay their launches.
+Each query's log-sum-exp, `lse`, lets the tiles' results be merged. The CPU uses torch's flash kernel; a GPU uses
+batched matmuls, on tiles large enough to amortize the launches.
 """
 
 import torch
@@ -9,27 +9,27 @@ from torch import Tensor
 
 from ltserve.kernels import aoti
 
-_HIDDEN = -1e30  # finite, so that a query which sees no key here gets a weight of zero, and not NaN
+_MASKED = -1e30  # finite, so that a query which sees no key here gets a weight of zero, and not NaN
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    """The output, and the totals."""
+    """Returns the output and the log-sum-exp."""
     if not _fused(q):
         scores = _scores(q, k, mask, scale)
-        totals = scores.logsumexp(3, keepdim=True)
-        return _ungrouped(scores.sub_(totals).exp_() @ _grouped(v, k)), _ungrouped(totals)
-    out, totals = aoti.cpu_flash(_batched(q), _batched(k), _batched(v), _bias(mask), scale)
-    return out[0].transpose(0, 1), totals[0].T[:, :, None]
+        lse = scores.logsumexp(3, keepdim=True)
+        return _ungrouped(scores.sub_(lse).exp_() @ _grouped(v, k)), _ungrouped(lse)
+    out, lse = aoti.cpu_flash(_batched(q), _batched(k), _batched(v), _bias(mask), scale)
+    return out[0].transpose(0, 1), lse[0].T[:, :, None]
 
 
 def attend_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, totals: Tensor, mask: Tensor | None, scale: float
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Tensor | None, scale: float
 ) -> list[Tensor]:
-    """These keys' part of the gradients of `q`, `k` and `v`. `out` and `totals` are over all the keys."""
+    """This key tile's contribution to the gradients of `q`, `k` and `v`. `out` and `lse` cover all the keys."""
     if _fused(q):
-        tensors = *map(_batched, (d_out, q, k, v, out)), _batched(totals)[..., 0]
+        tensors = *map(_batched, (d_out, q, k, v, out)), _batched(lse)[..., 0]
         return [each[0].transpose(0, 1) for each in aoti.cpu_flash_backward(tensors, _bias(mask), scale)]
-    weights = _scores(q, k, mask, scale).sub_(_grouped(totals, k)).exp_()
+    weights = _scores(q, k, mask, scale).sub_(_grouped(lse, k)).exp_()
     d_out, q, v, out, k = (_grouped(x, k) for x in (d_out, q, v, out, k))
     d_scores = (d_out @ v.mT).sub_((d_out * out).sum(3, keepdim=True)).mul_(weights).mul_(scale)
     d_k, d_v = (d_scores.mT @ q).sum(1, keepdim=True), (weights.mT @ d_out).sum(1, keepdim=True)
@@ -42,11 +42,11 @@ def _fused(q: Tensor) -> bool:
 
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     scores = _grouped(q * scale, k) @ _grouped(k, k).mT
-    return scores if mask is None else scores.masked_fill_(~mask, _HIDDEN)
+    return scores if mask is None else scores.masked_fill_(~mask, _MASKED)
 
 
 def _bias(mask: Tensor | None) -> Tensor | None:
-    return None if mask is None else torch.where(mask, 0.0, _HIDDEN)
+    return None if mask is None else torch.where(mask, 0.0, _MASKED)
 
 
 def _batched(x: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def _batched(x: Tensor) -> Tensor:
 
 
 def _grouped(x: Tensor, k: Tensor) -> Tensor:
-    """`[KV heads, heads of a group, tokens, dim]`."""
+    """Views `x` as `[KV heads, query heads per KV head, tokens, dim]`."""
     return torch.unflatten(x.transpose(0, 1), 0, (k.shape[1], -1))
 
 

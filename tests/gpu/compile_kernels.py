@@ -1,4 +1,4 @@
-"""Compiles each kernel as a Llama 3 8B would call it, for a GPU that need not be here. Prints what each one needs.
+"""Compiles each kernel with Llama 3 8B's shapes, without a GPU, and prints its shared memory and MMA instructions.
 
 python -m tests.gpu.compile_kernels ARCH FORMAT...
 """
@@ -16,7 +16,7 @@ from ltserve.kernels.device import Device
 from ltserve.kernels.triton import sparse
 from ltserve.spec.target import Target
 
-WIDTH, HEADS, KV_HEADS, DIM, VOCAB = 4096, 32, 8, 128, 128256
+HIDDEN, HEADS, KV_HEADS, DIM, VOCAB = 4096, 32, 8, 128, 128256
 EXPERTS = 8
 QKV = (HEADS + 2 * KV_HEADS) * DIM
 
@@ -30,17 +30,19 @@ def ints(*shape):
 
 
 def for_format(name):
-    packed = torch.empty(ops.packed_bytes(name, QKV, WIDTH), dtype=torch.uint8)
-    ops.embed(ints(7), packed, name, QKV, WIDTH)
+    packed = torch.empty(ops.packed_bytes(name, QKV, HIDDEN), dtype=torch.uint8)
+    ops.embed(ints(7), packed, name, QKV, HIDDEN)
     for tokens in 7, 700:
         adapters = ops.Adapters(ints(tokens), floats(8, 1000), ints(8, 7, ops.LORA_WORDS))
-        ops.linear(floats(tokens, WIDTH), packed, floats(QKV), name, QKV, adapters, range(3))
-    ops.linear_backward(floats(700, QKV), packed, name, WIDTH)
+        ops.linear(floats(tokens, HIDDEN), packed, floats(QKV), name, QKV, adapters, range(3))
+    ops.linear_backward(floats(700, QKV), packed, name, HIDDEN)
     experts, ours = torch.empty(EXPERTS * len(packed), dtype=torch.uint8), device.ops()
     for tokens in 7, 700:
         adapters = ints(tokens), floats(8, 1000), ints(8, 7, ops.LORA_WORDS), 3
-        ours.lt_expert_linear(floats(tokens, WIDTH), ints(tokens, 2), experts, name, QKV, WIDTH, 0, EXPERTS, *adapters)
-    ours.expert_linear_backward(floats(700, 2 * QKV), ints(700, 2), experts, name, WIDTH, 0, EXPERTS)
+        ours.lt_expert_linear(
+            floats(tokens, HIDDEN), ints(tokens, 2), experts, name, QKV, HIDDEN, 0, EXPERTS, *adapters
+        )
+    ours.expert_linear_backward(floats(700, 2 * QKV), ints(700, 2), experts, name, HIDDEN, 0, EXPERTS)
 
 
 def for_cache(kv_dtype):
@@ -57,25 +59,25 @@ def for_blocks(side, dtype):
         sparse.sdd(dense, theirs, ints(5), ints(5), blocks)
 
 
-def the_rest():
-    x, qkv, norm, logits = floats(7, WIDTH), floats(7, QKV), floats(DIM), floats(7, VOCAB)
-    ours, turning = device.ops(), (ints(7), floats(DIM // 2), norm, norm, HEADS, KV_HEADS, 1e-5)
-    ops.add_norm(x, x, floats(WIDTH), 1e-5)
-    ops.add_norm(x, x, floats(WIDTH), 1e-5, floats(WIDTH))
+def other_kernels():
+    x, qkv, norm, logits = floats(7, HIDDEN), floats(7, QKV), floats(DIM), floats(7, VOCAB)
+    ours, rope_settings = device.ops(), (ints(7), floats(DIM // 2), norm, norm, HEADS, KV_HEADS, 1e-5)
+    ops.add_norm(x, x, floats(HIDDEN), 1e-5)
+    ops.add_norm(x, x, floats(HIDDEN), 1e-5, floats(HIDDEN))
     for centered in False, True:
-        ours.add_norm_backward(x, x, x, floats(WIDTH), 1e-5, centered)
+        ours.add_norm_backward(x, x, x, floats(HIDDEN), 1e-5, centered)
     for number, kind in enumerate(ops.ACTIVATIONS):
         ours.gated_act_backward(x, ops.gated_act(x, kind), number)
-    ours.rope_backward(qkv, ops.rope(qkv, *turning), *turning)
+    ours.rope_backward(qkv, ops.rope(qkv, *rope_settings), *rope_settings)
     for window in 0, 100:
         ops.tree_attention_backward(qkv, x, x, ints(7), ints(7), ints(7), ops.Heads(HEADS, KV_HEADS, window), "auto")
     ops.label_gradients(ops.log_softmax(logits), ints(7, 1).long(), floats(7, 1))
     ours.sample(logits, floats(7, 5).double())
     weights, chosen = ours.lt_route(floats(7, EXPERTS), 2, 1, 0)
-    ours.lt_combine(floats(7, 2 * WIDTH), weights)
-    factors, entries = floats(1, EXPERTS * 8 * (WIDTH + QKV)), torch.tensor([[[0, 8, 0, QKV, 0]]]).int()
-    d_out, d_x = floats(7, 2 * QKV), floats(7, 2 * WIDTH)
-    ours.expert_lora_backward(d_out, x, chosen, WIDTH, 0, EXPERTS, factors, entries, 0, factors[0], d_x)
+    ours.lt_combine(floats(7, 2 * HIDDEN), weights)
+    factors, entries = floats(1, EXPERTS * 8 * (HIDDEN + QKV)), torch.tensor([[[0, 8, 0, QKV, 0]]]).int()
+    d_out, d_x = floats(7, 2 * QKV), floats(7, 2 * HIDDEN)
+    ours.expert_lora_backward(d_out, x, chosen, HIDDEN, 0, EXPERTS, factors, entries, 0, factors[0], d_x)
 
 
 def main(arch, *formats):
@@ -97,17 +99,17 @@ def main(arch, *formats):
             for_cache(kv_dtype)
         for side, dtype in (128, torch.float16), (16, torch.float32):
             for_blocks(side, dtype)
-        the_rest()
+        other_kernels()
     if Target(arch).has_bf16:
         with device.using(Device(Target(arch), precision="tf32")):
             for_format(formats[0])
-            the_rest()
+            other_kernels()
     for binary in built.values():
         code = binary.asm.get("ptx") or binary.asm["amdgcn"]
-        products = {
+        mma = {
             word.strip(";") for word in code.split() if word.startswith(("wgmma.mma", "mma.", "tcgen05.mma", "v_mfma"))
         }
-        print(json.dumps({"name": binary.name, "shared": binary.metadata.shared, "products": sorted(products)}))
+        print(json.dumps({"name": binary.name, "shared": binary.metadata.shared, "mma": sorted(mma)}))
 
 
 if __name__ == "__main__":

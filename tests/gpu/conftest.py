@@ -15,7 +15,7 @@ def target():
 
 @pytest.fixture
 def gpu(target):
-    """The ops are Triton's meanwhile. Gives where their tensors lie."""
+    """Makes the GPU the current device for one test, and yields the torch device of its tensors."""
     torch.manual_seed(0)
     with device.using(ours := Device.open(target)):
         yield ours.place

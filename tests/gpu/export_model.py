@@ -1,4 +1,4 @@
-"""Exports a model for an H100 that need not be here, with fake tensors. Prints each graph's ops.
+"""Exports a model for an H100 with fake tensors, without a GPU, and prints each graph's ops.
 
 python -m tests.gpu.export_model FOLDER
 """
@@ -19,7 +19,7 @@ from ltserve.spec.layout import Layout
 from ltserve.spec.options import BuildSpec
 from ltserve.spec.target import Target
 
-TWO_WAYS = ["linear"], ["expert_linear"], ["attention"]  # whose last argument says if the tokens are few
+WITH_FEW_FLAG = ["linear"], ["expert_linear"], ["attention"]  # ops whose last argument is `few`
 
 
 def main(folder):
@@ -36,7 +36,7 @@ def main(folder):
         nodes = graph.program.graph.nodes
         calls = {str(node.target) for node in nodes if node.op == "call_function" and "ltserve" in str(node.target)}
         (out,) = graph.program.graph.output_node().all_input_nodes
-        few = {node.args[-1] for node in nodes if str(node.target).split(".")[1:2] in TWO_WAYS}
+        few = {node.args[-1] for node in nodes if str(node.target).split(".")[1:2] in WITH_FEW_FLAG}
         found[role] = {"ops": sorted(calls), "device": str(out.meta["val"].device), "few": sorted(few)}
     print(json.dumps(found))
 

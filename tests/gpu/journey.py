@@ -1,4 +1,4 @@
-"""What a user does with a server, as the checks of each kind of device run it."""
+"""The completions and the fine-tuning job that the checks of every kind of device run against a server."""
 
 import json
 
@@ -18,7 +18,7 @@ def answers(server, prompts=PROMPTS, **options):
 
 
 def tune(server, lines=LINES, seconds=900, **hyperparameters):
-    """The tuned model's name, and each step's metrics."""
+    """Runs a fine-tuning job. Returns the tuned model's name, and each step's metrics."""
     client, data = server.openai, "".join(json.dumps(line) + "\n" for line in lines).encode()
     file = client.files.create(file=("data.jsonl", data), purpose="fine-tune")
     settings = {"n_epochs": 2, "batch_size": len(lines), "learning_rate": 0.01, "warmup_steps": 0} | hyperparameters

@@ -30,28 +30,28 @@ LLAMA_3_8B = {
 
 
 def shapes(config):
-    """Of the tensors, in a list for each file."""
-    width, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    kv = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    """Yields the tensors' shapes by name, in one dict for each checkpoint file."""
+    hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    kv = hidden * config["num_key_value_heads"] // config["num_attention_heads"]
     experts = config.get("num_local_experts", 0)
-    yield {"model.embed_tokens": (vocab, width), "model.norm": (width,), "lm_head": (vocab, width)}
-    block = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-    block |= {} if experts else {"mlp.down_proj": (width, inner)}
+    yield {"model.embed_tokens": (vocab, hidden), "model.norm": (hidden,), "lm_head": (vocab, hidden)}
+    block = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+    block |= {} if experts else {"mlp.down_proj": (hidden, inner)}
     block |= {
-        f"self_attn.{name}_proj": (size, width) for name, size in zip("qkvo", (width, kv, kv, width), strict=True)
+        f"self_attn.{name}_proj": (size, hidden) for name, size in zip("qkvo", (hidden, kv, kv, hidden), strict=True)
     }
     if experts:
-        block["block_sparse_moe.gate"] = experts, width
-        each = {"w1": (inner, width), "w3": (inner, width), "w2": (width, inner)}
+        block["block_sparse_moe.gate"] = experts, hidden
+        each = {"w1": (inner, hidden), "w3": (inner, hidden), "w2": (hidden, inner)}
         block |= {f"block_sparse_moe.experts.{e}.{name}": each[name] for e in range(experts) for name in each}
     else:
-        block |= {f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")}
+        block |= {f"mlp.{name}_proj": (inner, hidden) for name in ("gate", "up")}
     for i in range(config["num_hidden_layers"]):
         yield {f"model.layers.{i}.{name}": shape for name, shape in block.items()}
 
 
 def make_llama(folder, config=TINY, place="cpu"):
-    """A text's tokens are its bytes."""
+    """Writes a random checkpoint with a byte-level tokenizer."""
     folder.mkdir()
     random, index = torch.Generator(place).manual_seed(0), {}
 

@@ -1,4 +1,4 @@
-"""What can be built for a GPU without one. That takes Triton's compiler, so a process that is not interpreting."""
+"""Builds for GPUs without having one. That needs Triton's compiler, so it runs in subprocesses, not interpreted."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from ltserve.spec.target import Target
 from tests.conftest import ROOT
 from tests.gpu.models import MIXTRAL, TINY, make_llama
 
-# The shared memory that a program may have, and how the tensor cores' instruction starts.
+# Each GPU's shared memory per program, and the prefix of its tensor core instructions.
 GPUS = {
     "sm_75": (64 << 10, None),
     "sm_80": (163 << 10, "mma."),
@@ -45,15 +45,15 @@ def script(name, *arguments):
     ],
 )
 def test_every_kernel_compiles_and_fits(arch, formats):
-    kernels, (room, instruction) = script("compile_kernels", arch, *formats), GPUS[arch]
+    kernels, (shared_bytes, instruction) = script("compile_kernels", arch, *formats), GPUS[arch]
     sources = "".join(path.read_text() for path in (ROOT / "ltserve/kernels/triton").glob("*.py"))
     assert {kernel["name"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources))
-    assert [kernel for kernel in kernels if kernel["shared"] > room] == []
-    # A step of few tokens has the bits of a step of many only if both multiply with the same kind of instruction.
+    assert [kernel for kernel in kernels if kernel["shared"] > shared_bytes] == []
+    # Small and large batches are bit-identical only if both multiply with the same kind of instruction.
     for kernel in kernels:
-        if instruction and kernel["name"] in ("product_kernel", "expert_product_kernel", "attention_kernel"):
-            assert kernel["products"]
-            assert all(name.startswith(instruction) for name in kernel["products"]), kernel
+        if instruction and kernel["name"] in ("matmul_kernel", "expert_matmul_kernel", "attention_kernel"):
+            assert kernel["mma"]
+            assert all(name.startswith(instruction) for name in kernel["mma"]), kernel
 
 
 @pytest.mark.parametrize(

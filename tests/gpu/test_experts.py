@@ -1,4 +1,4 @@
-"""The experts' Triton kernels = their references, and a token's bits never depend on its company."""
+"""The experts' Triton kernels = their references, and they are batch invariant."""
 
 from itertools import cycle
 
@@ -11,7 +11,7 @@ from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
 from ltserve.quant.formats import FORMATS
-from tests.gpu.test_kernels import MANY, ROUNDING, close, exact_activations, halved, on, with_precision
+from tests.gpu.test_kernels import MANY, ROUNDING, close, exact_activations, on, to_half, with_precision
 from tests.kernels.test_formats import random_matrix
 
 EXPERTS, K, OUTPUTS, INPUTS = 6, 2, 70, 136
@@ -19,7 +19,7 @@ HELD = range(1, 4)
 
 
 def random_stack(name, inputs=INPUTS):
-    """With the values of all experts, zero where not held."""
+    """Returns the stack, and all experts' values, with zeros for those on other ranks."""
     packed, values = zip(*(random_matrix(name, (35, 35), inputs) for _ in HELD), strict=True)
     every = torch.zeros(EXPERTS, OUTPUTS, inputs, dtype=torch.float64)
     every[HELD.start : HELD.stop] = torch.stack(values)
@@ -50,11 +50,11 @@ def test_combine(gpu):
 
 
 @pytest.mark.parametrize(("name", "each"), list(zip(FORMATS, cycle([1, K]))))
-def test_each_pair_gets_its_experts_product_in_any_company(gpu, name, each):
+def test_each_pair_gets_its_experts_matmul_in_any_batch(gpu, name, each):
     (stack, values), chosen = random_stack(name), choices(MANY)
     x = exact_activations(MANY * each, INPUTS).view(MANY, -1)
     together = ops.expert_linear(*on(gpu, x, chosen), stack)
-    expected = reference.expert_linear(x.double(), chosen, halved(values) if name == "int8" else values)
+    expected = reference.expert_linear(x.double(), chosen, to_half(values) if name == "int8" else values)
     close(together, expected, 1e-3 if name.startswith("fp8") and gpu.type != "cpu" else 2e-5)  # as `linear`'s
 
     x = torch.randn(x.shape)
@@ -65,7 +65,7 @@ def test_each_pair_gets_its_experts_product_in_any_company(gpu, name, each):
 
 @pytest.mark.parametrize(("tokens", "experts"), [(600, [2, 0]), (40, [3, 2]), (3, [5, 0])])
 def test_all_tokens_on_the_same_experts(gpu, tokens, experts):
-    """The first has more pairs than the sort takes at once, and the last has none that is held."""
+    """The first case has more pairs than the sort takes at once, and the last chooses no local expert."""
     (stack, values), chosen = random_stack("bf16", 20), torch.tensor([experts] * tokens).int()
     stack.packed.chunk(len(HELD))[0].fill_(255)  # NaN, in an expert that nobody chose
     x = exact_activations(tokens, 20)
@@ -81,13 +81,14 @@ def test_expert_linear_backward(gpu, name, precision):
 
 
 def adapters(place):
-    """Two of unlike ranks, on experts that follow another layer. With each one's A and B for all the experts."""
+    """Two adapters of different ranks, on experts that follow another layer. Also returns their A and B."""
     ours = Projection("e", INPUTS, OUTPUTS, 0, True, kind="experts", experts=len(HELD), first_expert=HELD.start)
     slots = LoraSlots([Projection("before", 3, 5, 0), ours], torch.full((2, 20 * ours.size), torch.nan, device=place))
     before, held = Factors(np.ones((1, 3), "f4"), np.ones((5, 1), "f4"), 1), torch.zeros(EXPERTS, 1, 1)
     held[HELD.start : HELD.stop] = 1
     pairs = [
-        [halved(torch.randn(EXPERTS, *shape) * held) for shape in ((rank, INPUTS), (OUTPUTS, rank))] for rank in (19, 2)
+        [to_half(torch.randn(EXPERTS, *shape) * held) for shape in ((rank, INPUTS), (OUTPUTS, rank))]
+        for rank in (19, 2)
     ]
     for slot, (a, b) in enumerate(pairs):
         slots.load(slot, {"before": before, "e": Factors(a.float().numpy(), b.float().numpy(), 0.5)})
@@ -97,18 +98,18 @@ def adapters(place):
 @pytest.mark.parametrize("each", [1, pytest.param(K, marks=pytest.mark.slow)])
 def test_each_token_gets_its_own_adapter(gpu, each):
     (stack, _), (slots, _, pairs), chosen = random_stack("nvfp4"), adapters(gpu), choices(MANY)
-    x, slot_of = halved(torch.randn(MANY, each * INPUTS)).float(), torch.arange(MANY).int() % 3 - 1
+    x, slot_of = to_half(torch.randn(MANY, each * INPUTS)).float(), torch.arange(MANY).int() % 3 - 1
 
-    def product(some, adapted=True):
+    def forward(some, adapted=True):
         lora = (slots.choose(slot_of[some].to(gpu)), 1) if adapted else ()
         return ops.expert_linear(*on(gpu, x[some], chosen[some]), stack, *lora).cpu()
 
-    together, base = product(slice(None)), product(slice(None), adapted=False)
+    together, base = forward(slice(None)), forward(slice(None), adapted=False)
     assert torch.equal(together[slot_of < 0], base[slot_of < 0])
     for slot, (a, b) in enumerate(pairs):  # only x A^T is rounded
         expected = reference.expert_linear(x.double(), chosen, 0.5 * b @ a)
         close((together - base)[slot_of == slot], expected[slot_of == slot], ROUNDING["bf16"])
-    assert torch.equal(product(slice(40, 46)), together[40:46])
+    assert torch.equal(forward(slice(40, 46)), together[40:46])
 
 
 @pytest.mark.parametrize("each", [1, K])
@@ -128,4 +129,4 @@ def test_expert_lora_backward(gpu, each):
     )
     assert not found["before"].a.any() and not found["before"].b.any()
     for actual, expected in (d_x - 1, rows.grad), (found["e"].a, a.grad[held]), (found["e"].b, b.grad[held]):
-        close(torch.as_tensor(actual), expected, 4 * ROUNDING["tf32"])  # two products, of two operands each
+        close(torch.as_tensor(actual), expected, 4 * ROUNDING["tf32"])  # two matmuls, of two operands each

@@ -1,4 +1,4 @@
-"""Triton kernel = reference, computed in float64; and a token's bits never depend on its company."""
+"""Triton kernel = reference, computed in float64; and the kernels are batch invariant."""
 
 from dataclasses import replace
 from functools import partial
@@ -21,11 +21,11 @@ from tests.kernels.test_sample import SETTINGS
 MANY = FEW_TOKENS + 3
 # The last has several spans, and several tiles of outputs, of which the last is not full.
 SHAPES = [((1,), 1), ((33,), 50), ((130, 6, 6), 1100)]
-ROUNDING = {"bf16": 2**-8, "fp16": 2**-11, "tf32": 2**-10}  # of an operand, at most. TF32's is cut short
+ROUNDING = {"bf16": 2**-8, "fp16": 2**-11, "tf32": 2**-10}  # an operand's largest relative error. TF32 truncates
 
 
 def close(actual, expected, tolerance=4e-6):
-    """As a share of the largest value. The default is a few float32 roundings."""
+    """`tolerance` is relative to the largest value. The default is a few float32 roundings."""
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=tolerance * expected.abs().max().item())
 
 
@@ -33,7 +33,7 @@ def on(place, *tensors):
     return [None if tensor is None else tensor.to(place) for tensor in tensors]
 
 
-def halved(x):
+def to_half(x):
     return x.to(torch.bfloat16 if device.current().target.has_bf16 else torch.float16).double()
 
 
@@ -48,7 +48,7 @@ def gradients(function, inputs, d_outs):
     return *outs, *torch.autograd.grad(outs, leaves, [d.to(out) for d, out in zip(d_outs, outs, strict=True)])
 
 
-def both_ways(place, ours, theirs, inputs, d_outs):
+def check_forward_backward(place, ours, theirs, inputs, d_outs):
     actual, expected = (
         gradients(ours, on(place, *inputs), d_outs),
         gradients(theirs, [x.double() for x in inputs], d_outs),
@@ -61,7 +61,7 @@ def both_ways(place, ours, theirs, inputs, d_outs):
 @pytest.mark.parametrize("terms", [1, 2])
 def test_add_norm(gpu, width, terms):
     weight = torch.randn(width)
-    both_ways(
+    check_forward_backward(
         gpu,
         lambda x, residual=None: ops.add_norm(x, residual, weight.to(gpu), 1e-2),
         lambda x, residual=None: reference.add_norm(x, residual, weight.double(), 1e-2),
@@ -73,7 +73,7 @@ def test_add_norm(gpu, width, terms):
 
 def test_layer_norm(gpu):
     weight, bias = torch.randn(2, 77)
-    both_ways(
+    check_forward_backward(
         gpu,
         lambda x, residual: ops.add_norm(x, residual, weight.to(gpu), 1e-2, bias.to(gpu)),
         lambda x, residual: reference.add_norm(x, residual, weight.double(), 1e-2, bias.double()),
@@ -85,12 +85,14 @@ def test_layer_norm(gpu):
 @pytest.mark.parametrize(("kind", "width"), [("geglu", 37), ("gelu", 74)])
 def test_gelu(gpu, kind, width):
     calls = (partial(module.gated_act, kind=kind) for module in (ops, reference))
-    both_ways(gpu, *calls, [3 * torch.randn(5, 74)], [torch.randn(5, width)])
+    check_forward_backward(gpu, *calls, [3 * torch.randn(5, 74)], [torch.randn(5, width)])
 
 
 @pytest.mark.parametrize("width", [1, 1100])
 def test_gated_act(gpu, width):
-    both_ways(gpu, ops.gated_act, reference.gated_act, [4 * torch.randn(5, 2 * width)], [torch.randn(5, width)])
+    check_forward_backward(
+        gpu, ops.gated_act, reference.gated_act, [4 * torch.randn(5, 2 * width)], [torch.randn(5, width)]
+    )
 
 
 @pytest.mark.parametrize("dim", [2, 80, 128])
@@ -99,7 +101,7 @@ def test_rope(gpu, dim, normed):
     positions, frequencies = torch.tensor([0, 77, 8191, 1_000_000]).int(), 1 / 1e5 ** (torch.arange(0, dim, 2) / dim)
     norms = [torch.randn(dim) if normed else None for _ in range(2)]
     doubles = [norm.double() if normed else None for norm in norms]
-    both_ways(
+    check_forward_backward(
         gpu,
         lambda qkv: ops.rope(qkv.repeat(1, 2)[:, : 18 * dim], *on(gpu, positions, frequencies, *norms), 14, 2, 1e-6),
         lambda qkv: reference.rope(qkv, positions, frequencies, *doubles, 14, 2, 1e-6),
@@ -109,7 +111,7 @@ def test_rope(gpu, dim, normed):
 
 
 def exact_activations(tokens, inputs):
-    """That no rounding changes: E4M3's values, with its largest in each 128, times a power of two for each 128."""
+    """Activations that round exactly: E4M3 values, with its largest in each 128, times a power of two per 128."""
     x = (64 * torch.randn(tokens, inputs)).clamp(-448, 448).to(torch.float8_e4m3fn).float()
     x[:, ::128] = 448
     return x * (2.0 ** torch.randint(-9, -4, (tokens, inputs // 128 + 1))).repeat_interleave(128, 1)[:, :inputs]
@@ -123,7 +125,7 @@ def test_linear_and_embed(gpu, name, rows, inputs):
     assert torch.equal(ops.embed(ids.to(gpu), matrix, name, outputs, inputs).cpu(), reference.embed(ids, values))
     # int8 times its scale is the one value that 16 bits cannot hold. FP8 tensor cores keep 13 bits of a tile's sum.
     values, tolerance = (
-        halved(values) if name == "int8" else values,
+        to_half(values) if name == "int8" else values,
         1e-3 if name.startswith("fp8") and gpu.type != "cpu" else 2e-5,
     )
     x, bias = exact_activations(MANY, inputs), torch.randn(outputs) if inputs > 1 else None
@@ -133,19 +135,19 @@ def test_linear_and_embed(gpu, name, rows, inputs):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_any_activations_are_within_their_rounding_and_independent_of_company(gpu, name):
+def test_any_activations_are_within_their_rounding_and_batch_invariant(gpu, name):
     matrix, values = random_matrix(name, (70,), 1100)
     x, bias = torch.randn(MANY, 1100), torch.randn(70)
     x[:, 5] *= 50
     x[7], x[8, 900], x[9, 3] = 0, torch.nan, torch.inf
     together = ops.linear(x.to(gpu), matrix, bias.to(gpu), name, 70).cpu()
     assert not together[8:10].isfinite().any()
-    # Each term is off by at most half a step of its operands, and evenly so: six deviations.
+    # Each term is off by at most half a step of its operands, and evenly so: six standard deviations.
     deviation = (2**-4 if name.startswith("fp8") else 2**-11 if name == "f16" else 2**-7) * (
         x**2 @ values.T**2 / 3
     ).sqrt()
-    sound = x.isfinite().all(1)
-    assert ((together - reference.linear(x, values, bias)).abs() <= 6 * deviation)[sound].all()
+    finite = x.isfinite().all(1)
+    assert ((together - reference.linear(x, values, bias)).abs() <= 6 * deviation)[finite].all()
     for some in slice(0, 1), slice(10, 30):
         assert torch.equal(ops.linear(x[some].to(gpu), matrix, bias.to(gpu), name, 70).cpu(), together[some])
 
@@ -169,12 +171,12 @@ def test_linear_backward(gpu, name, precision):
 
 
 def adapters(place, inputs):
-    """Of unlike ranks, on a layer of two projections that follows another. The second lacks one of the two."""
+    """Two adapters of different ranks, on a fused layer that follows another. The second adapts only "v"."""
     sizes = {"before": 5, "q": 150, "v": 9}
     projections = [Projection(name, inputs, size, 150 * (name == "v")) for name, size in sizes.items()]
 
     def pair(name, rank, scale):
-        a, b = (np.float32(halved(torch.randn(shape))) for shape in ((rank, inputs), (sizes[name], rank)))
+        a, b = (np.float32(to_half(torch.randn(shape))) for shape in ((rank, inputs), (sizes[name], rank)))
         return Factors(a, b, scale)
 
     loras = [{"before": pair("before", 2, 1), "q": pair("q", 19, 0.5), "v": pair("v", 3, 2)}, {"v": pair("v", 1, 4)}]
@@ -194,18 +196,18 @@ def low_rank(x, lora):
 @pytest.mark.parametrize("inputs", [50, 700])
 def test_each_token_gets_its_own_adapter(gpu, inputs):
     (matrix, _), (slots, loras) = random_matrix("nvfp4", (150, 9), inputs), adapters(gpu, inputs)
-    x, chosen = halved(torch.randn(MANY, inputs)).float(), torch.randint(-1, 2, (MANY,)).int()
+    x, chosen = to_half(torch.randn(MANY, inputs)).float(), torch.randint(-1, 2, (MANY,)).int()
 
-    def product(some, adapted=True):
+    def forward(some, adapted=True):
         lora = (slots.choose(chosen[some].to(gpu)), range(1, 3)) if adapted else ()
         return ops.linear(x[some].to(gpu), matrix, None, "nvfp4", 159, *lora).cpu()
 
-    together, base = product(slice(None)), product(slice(None), adapted=False)
+    together, base = forward(slice(None)), forward(slice(None), adapted=False)
     assert torch.equal(together[chosen < 0], base[chosen < 0])
     for slot, lora in enumerate(loras):  # only x A^T is rounded
         close((together - base)[chosen == slot], low_rank(x[chosen == slot].double(), lora), ROUNDING["bf16"])
     for some in slice(0, 1), slice(40, 58):
-        assert torch.equal(product(some), together[some])
+        assert torch.equal(forward(some), together[some])
 
 
 def test_lora_backward(gpu):
@@ -225,7 +227,7 @@ def test_lora_backward(gpu):
     assert not found["before"].a.any()
 
 
-def attend(place, sequences, steps, heads, kv_heads, dim, kv_dtype, *focus):
+def attend(place, sequences, steps, heads, kv_heads, dim, kv_dtype, *options):
     """Runs `steps`, each a list of (sequence, tokens), on shuffled blocks full of NaN. Returns each one's output."""
     width, (dtype, shape) = max(map(len, sequences)) // 32 + 1, ops.page(kv_heads, dim, kv_dtype)
     tables = torch.randperm(len(sequences) * width).view(-1, width).int().to(place)
@@ -236,7 +238,7 @@ def attend(place, sequences, steps, heads, kv_heads, dim, kv_dtype, *focus):
         places = [(row, done[row] + i) for row, count in step for i in range(count)]
         rows, positions = on(place, *(torch.tensor(column).int() for column in zip(*places, strict=True)))
         qkv = torch.stack([sequences[row][position] for row, position in places]).to(place)
-        out = ops.attention(qkv, pages, positions, rows, tables, heads, kv_heads, *focus).cpu()
+        out = ops.attention(qkv, pages, positions, rows, tables, heads, kv_heads, *options).cpu()
         for (row, count), piece in zip(step, out.split([count for _, count in step]), strict=True):
             outputs[row].append(piece)
             done[row] += count
@@ -248,7 +250,7 @@ def attend(place, sequences, steps, heads, kv_heads, dim, kv_dtype, *focus):
     [
         (6, 2, 12, "auto", 90),
         (2, 1, 80, "fp8", 90),
-        # In these, a lane has a second tile.
+        # In these, a split has a second tile.
         pytest.param(1, 1, 128, "auto", 600, marks=pytest.mark.slow),
         pytest.param(7, 1, 64, "fp8", 600, marks=pytest.mark.slow),
         pytest.param(71, 1, 256, "auto", 90, marks=pytest.mark.slow),
@@ -277,9 +279,9 @@ def test_a_sliding_window(gpu, window, length):
 def test_a_nan_reaches_its_own_sequence_and_no_other(gpu, kv_dtype, place):
     sequences = [torch.randn(2, 24), torch.randn(2, 24)]
     sequences[0][1, place] = torch.nan
-    poisoned, sound = attend(gpu, sequences, [[(0, 2), (1, 2)]], 1, 1, 8, kv_dtype)
+    poisoned, finite = attend(gpu, sequences, [[(0, 2), (1, 2)]], 1, 1, 8, kv_dtype)
     assert poisoned[1].isnan().any()
-    assert sound.isfinite().all()
+    assert finite.isfinite().all()
 
 
 @pytest.mark.parametrize(("kv_dtype", "offset", "window"), [("auto", 0, 25), ("fp8", 0, 0), ("auto", 30, 0)])
@@ -308,8 +310,8 @@ def test_cross_entropy(gpu, vocab):
     logits, labels, held = torch.randn(3, vocab) * 8, torch.randint(vocab, (3, 1)), torch.tensor([[1.0], [0], [1]])
     expected, actual = logits.double().log_softmax(-1), ops.log_softmax(logits.to(gpu))
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=2e-7, atol=4e-6)
-    slopes = ops.label_gradients(actual, *on(gpu, labels, held)).cpu().double()
-    torch.testing.assert_close(slopes, (-expected.exp()).scatter_add(1, labels, held.double()), rtol=0, atol=4e-6)
+    d_logits = ops.label_gradients(actual, *on(gpu, labels, held)).cpu().double()
+    torch.testing.assert_close(d_logits, (-expected.exp()).scatter_add(1, labels, held.double()), rtol=0, atol=4e-6)
 
 
 def sample(place, logits, settings):
@@ -320,10 +322,10 @@ def sample(place, logits, settings):
 def test_a_draw_takes_the_token_whose_interval_holds_it(gpu, settings):
     logits = torch.randn(9000) * 4
     logits[8500] = logits.max()  # in the second chunk
-    chances = reference.token_probabilities(logits.double(), *settings)
-    tokens = [int(logits.argmax()), 8500, int(chances.masked_fill(chances < 1e-3, 1).argmin())]
-    ends = chances.cumsum(0)
-    draws = [float(ends[token] - share * chances[token]) for token in tokens for share in (0.02, 0.98)]
+    probs = reference.token_probabilities(logits.double(), *settings)
+    tokens = [int(logits.argmax()), 8500, int(probs.masked_fill(probs < 1e-3, 1).argmin())]
+    ends = probs.cumsum(0)
+    draws = [float(ends[token] - share * probs[token]) for token in tokens for share in (0.02, 0.98)]
     assert sample(gpu, logits.repeat(6, 1), [(*settings, draw) for draw in draws]) == np.repeat(tokens, 2).tolist()
 
 

@@ -45,7 +45,7 @@ def load(folder, **options):
 
 
 def generate(model, prompt, count):
-    """The tokens, and all the log-probabilities that they were chosen by."""
+    """Decodes greedily. Returns the tokens, and the log-probabilities at each step."""
     place = device.current().place
     pages = [torch.empty(2, *layer.page[1], dtype=layer.page[0], device=place) for layer in attention_layers(model)]
     slots, table = LoraSlots(model.projections, torch.empty(1, 1, device=place)), torch.tensor([[1, 0]]).int().to(place)
@@ -85,16 +85,16 @@ def test_experts_generate_what_the_cpus_do(kernels, target, tmp_path):
 
 
 def train(folder):
-    """Each step's loss, and what the steps did to the adapter. The examples share a prefix."""
+    """Returns each step's loss, and the total change in the adapter. The examples share a prefix."""
     model, examples = (
         load(folder),
         [[LabelledSequence(array("i", [9] * 5 + PROMPTS[2][:n]), array("i", [6, n + 4]))] for n in (4, 9)],
     )
     examples[1][0].tokens[6] = 77
     every = tuple(projection.name for projection in model.projections)
-    order = BeginJob(replace(recipe(optimizer="sgd"), target_modules=every), None, None, 64, None, 1 << 30)
+    command = BeginJob(replace(recipe(optimizer="sgd"), target_modules=every), None, None, 64, None, 1 << 30)
     base = LoadedModel(model, model.projections, TINY["vocab_size"], TINY["hidden_size"])
-    trainer = Trainer(base, order, Alone(), adapter := TrainedAdapter(base, order, Alone()))
+    trainer = Trainer(base, command, Alone(), adapter := TrainedAdapter(base, command, Alone()))
     before, losses = adapter.factors.parameters.clone(), []
     for step in 1, 2:
         losses.append(trainer.execute(ForwardBackward(list(packing.packs(examples, 64)), 1 / 4)).loss)

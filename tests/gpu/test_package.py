@@ -21,7 +21,7 @@ def folder(once):
 def results(package, data):
     with serving(package, "--data-dir", data, "--memory", "4GiB") as server:
         base = answers(server)
-        assert answers(server, PROMPTS[1:2]) == base[1:2]  # alone, in a step of few tokens
+        assert answers(server, PROMPTS[1:2]) == base[1:2]  # alone, in a small batch
         penalized = answers(server, PROMPTS[1:2], logit_bias={"7": 30, "8": 28.5}, frequency_penalty=2, logprobs=0)
         name, steps = tune(server, LINES[:2])
         return base, penalized, steps, answers(server, PROMPTS[1:2], model=name, max_tokens=1)

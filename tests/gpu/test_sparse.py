@@ -1,12 +1,12 @@
-"""Block-sparse product = dense product, with gradients, on Triton's kernels."""
+"""Block-sparse matmul = dense matmul, with gradients, on Triton's kernels."""
 
 import pytest
 import torch
 
-from tests.kernels.sparse_matmuls import PRODUCTS, TRANSPOSES, check_product, ragged_mask
+from tests.kernels.sparse_matmuls import MATMULS, TRANSPOSES, check_matmul, ragged_mask
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 @pytest.mark.parametrize(
     ("blocking", "dtype", "transposes"),
     [
@@ -24,5 +24,5 @@ from tests.kernels.sparse_matmuls import PRODUCTS, TRANSPOSES, check_product, ra
         ),
     ],
 )
-def test_products_and_gradients(gpu, name, blocking, dtype, transposes):
-    check_product(name, ragged_mask(3, 4, blocking), blocking, 133, transposes, dtype, gpu)
+def test_matmuls_and_gradients(gpu, name, blocking, dtype, transposes):
+    check_matmul(name, ragged_mask(3, 4, blocking), blocking, 133, transposes, dtype, gpu)

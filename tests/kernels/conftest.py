@@ -12,7 +12,7 @@ RUNNABLE = [name for name, features in _NEEDS.items() if features <= platforms.c
 
 @pytest.fixture(params=RUNNABLE, autouse=True)
 def variant(request, kernels):
-    """Every test here runs on each variant that this machine has."""
+    """Runs every test in this folder on each instruction-set variant that the CPU supports."""
     kernels.configure(request.param, 2)
     torch.manual_seed(0)
     yield request.param

@@ -1,4 +1,4 @@
-"""A block-sparse product and its gradients beside dense ones in float64, for either device's kernels."""
+"""Compares a block-sparse matmul and its gradients with dense ones in float64, on either device."""
 
 import itertools
 
@@ -6,12 +6,12 @@ import torch
 
 from ltserve.kernels import sparse
 
-PRODUCTS = "dsd", "dds", "sdd"
+MATMULS = "dsd", "dds", "sdd"
 TRANSPOSES = list(itertools.product([False, True], repeat=2))
 
 
 def ragged_mask(height, width, blocking):
-    """From three by three on, it has an empty block row and an empty block column, and a row that is otherwise full."""
+    """A random block mask. From 3 x 3 blocks up, it has an empty row, an empty column, and an otherwise full row."""
     kept = torch.rand(height, width) < 0.6
     kept[0] = True
     if min(height, width) > 2:
@@ -19,8 +19,8 @@ def ragged_mask(height, width, blocking):
     return kept.repeat_interleave(blocking, 0).repeat_interleave(blocking, 1).float()
 
 
-def check_product(name, mask, blocking, other, transposes, dtype=torch.float32, place="cpu"):
-    """`other` is the size that the sparse matrix does not give.
+def check_matmul(name, mask, blocking, other, transposes, dtype=torch.float32, device="cpu"):
+    """`other` is the matmul dimension that the sparse matrix does not determine.
 
     The values are small integers. So every sum is exact in float32, in any order, and is rounded once, to `dtype`.
     """
@@ -31,7 +31,7 @@ def check_product(name, mask, blocking, other, transposes, dtype=torch.float32, 
         return (torch.randint(1, 8, shape) * (2 * torch.randint(2, shape) - 1)).double()
 
     def operand(values, letter, transposed):
-        stored = (values.T if transposed else values).contiguous().to(place, dtype)
+        stored = (values.T if transposed else values).contiguous().to(device, dtype)
         leaf = (sparse.to_sparse(stored, blocking) if letter == "s" else stored).requires_grad_()
         return leaf.t() if transposed else leaf
 

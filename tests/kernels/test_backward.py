@@ -36,19 +36,19 @@ def test_linear(kernels, variant, name, rows, inputs):
 def test_add_norm(width, first):
     weight = torch.randn(width)
 
-    def through(op):
+    def wrap(op):
         return lambda x, residual=None: op(x, residual, weight.to(x.dtype), 1e-2)
 
-    same_gradients(through(ops.add_norm), through(reference.add_norm), *torch.randn(2 - first, 11, width))
+    same_gradients(wrap(ops.add_norm), wrap(reference.add_norm), *torch.randn(2 - first, 11, width))
 
 
 def test_layer_norm():
     weight, bias = torch.randn(2, 77)
 
-    def through(op):
+    def wrap(op):
         return lambda x, residual: op(x, residual, weight.to(x.dtype), 1e-2, bias.to(x.dtype))
 
-    same_gradients(through(ops.add_norm), through(reference.add_norm), *(1 + torch.randn(2, 11, 77)))
+    same_gradients(wrap(ops.add_norm), wrap(reference.add_norm), *(1 + torch.randn(2, 11, 77)))
 
 
 @pytest.mark.parametrize("kind", ["geglu", "gelu"])
@@ -67,17 +67,17 @@ def test_rope(dim, normed):
     positions, frequencies = torch.tensor([0, 1, 77, 8191]).int(), 1 / 1e5 ** (torch.arange(0, dim, 2) / dim)
     norms = torch.randn(2, dim)
 
-    def through(op):
+    def wrap(op):
         return lambda x: op(x, positions, frequencies, *(norms.to(x.dtype) if normed else [None] * 2), 6, 2, 1e-6)
 
-    same_gradients(through(ops.rope), through(reference.rope), torch.randn(4, 10 * dim))
+    same_gradients(wrap(ops.rope), wrap(reference.rope), torch.randn(4, 10 * dim))
 
 
 @pytest.mark.parametrize(("form", "dim"), [(ops.Heads(9, 3), 64), (ops.Heads(2, 2, 40, 0.2), 8), (ops.Heads(7, 1), 80)])
 @pytest.mark.parametrize("kv_dtype", ["auto", "fp8"])
 @pytest.mark.parametrize("cuts", [[0, 1], [0, 300], [0, 5, 32, 33, 290]])
-def test_attention(kernels, variant, form, dim, kv_dtype, cuts):
-    heads, kv_heads, window, scale = form
+def test_attention(kernels, variant, spec, dim, kv_dtype, cuts):
+    heads, kv_heads, window, scale = spec
     qkv, d_out = torch.randn(320, (heads + 2 * kv_heads) * dim), torch.randn(320, heads * dim)
     path, leaf = torch.randperm(320)[: cuts[-1]].int(), qkv.double().requires_grad_()
     reference.attention(leaf[path], heads, kv_heads, kv_dtype, window=window, scale=scale).backward(
@@ -88,6 +88,6 @@ def test_attention(kernels, variant, form, dim, kv_dtype, cuts):
         kernels.configure(variant, threads)
         found.append(torch.zeros_like(qkv))
         for queries in map(range, cuts, cuts[1:]):
-            ops.attention_backward(qkv, d_out, path, queries, form, kv_dtype, found[-1])
+            ops.attention_backward(qkv, d_out, path, queries, spec, kv_dtype, found[-1])
     close(found[0], leaf.grad, 6e-6)
     assert torch.equal(*found)

@@ -1,4 +1,4 @@
-"""The kernels build with both compilers, and a missing one is named."""
+"""The kernel tests pass under clang and AddressSanitizer, and a missing compiler gives a clear error."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ def test_the_kernel_tests_pass_under_address_sanitizer(tmp_path):
         '#!/bin/sh\necho another toolchain\nexec g++ "$@" -O1 -g1 -fsanitize=address\n'
     )
     compiler.chmod(0o755)
-    # The sanitizer must find C++'s exceptions as it starts, and Python does not link to them.
+    # The sanitizer needs libstdc++'s exception handling at start-up, and Python does not link to it.
     libraries = (
         subprocess.check_output(["g++", f"-print-file-name={name}"]) for name in ("libasan.so", "libstdc++.so")
     )
@@ -33,16 +33,7 @@ def test_the_kernel_tests_pass_under_address_sanitizer(tmp_path):
     env = os.environ | {"CXX": str(compiler)}
     library = subprocess.check_output([sys.executable, "-c", program], env=env, text=True).strip()
     assert b"__asan_report" in Path(library).read_bytes()
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qs",
-        "-p",
-        "no:cacheprovider",
-        "tests/kernels",
-        "tests/kernels/test_sparse_api.py",
-    ]
+    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/kernels"]
     done = subprocess.run(command, env=env | sanitized, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]
 

@@ -1,4 +1,4 @@
-"""The experts' kernels = their references, and each expert's bits are those of `linear` on its own."""
+"""The experts' kernels = their references, and each expert's output is bit-identical to `linear`'s."""
 
 import numpy as np
 import pytest
@@ -17,15 +17,15 @@ EXPERTS, K, OUTPUTS, INPUTS = 10, 3, 70, 136
 
 
 def random_stack(name, held):
-    """With each expert's own packed matrix, and the values of all, zero where not held."""
+    """Returns the stack, each local expert's packed matrix, and all experts' values, with zeros for the others."""
     packed, values = zip(*(random_matrix(name, (35, 35), INPUTS) for _ in held), strict=True)
     every = torch.zeros(EXPERTS, OUTPUTS, INPUTS, dtype=torch.float64)
     every[held.start : held.stop] = torch.stack(values)
     return ops.Stack(torch.cat(packed), name, OUTPUTS, INPUTS, held), dict(zip(held, packed, strict=True)), every
 
 
-def choices(tokens, spread=EXPERTS):
-    return torch.rand(tokens, spread).argsort(1)[:, :K].int().contiguous()
+def choices(tokens, experts=EXPERTS):
+    return torch.rand(tokens, experts).argsort(1)[:, :K].int().contiguous()
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -58,7 +58,7 @@ def test_the_gradients_of_routing_balancing_and_combining(normalize):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_pair_gets_its_experts_product_in_any_company(kernels, variant, name):
+def test_each_pair_gets_its_experts_matmul_in_any_batch(kernels, variant, name):
     stack, matrices, values = random_stack(name, range(1, 9))
     # Even routing; all tokens on three experts, the rest empty; one token.
     for threads, chosen, each in (2, choices(30), 1), (3, choices(120, K), K), (1, choices(1), 1):

@@ -22,7 +22,7 @@ def packed(name, parts, rows, inputs):
 
 
 def random_matrix(name, rows, inputs):
-    """Fused from parts whose scales differ threefold. Returns it packed, and its values."""
+    """A random weight, fused from parts whose scales differ threefold. Returns it packed, and its decoded values."""
     format, parts, values = FORMATS[name], [], []
     for i, count in enumerate(rows):
         weight = torch.randn(count, inputs) * torch.rand(inputs) * 3**i
@@ -32,7 +32,7 @@ def random_matrix(name, rows, inputs):
 
 
 def exact_activations(tokens, inputs):
-    """That no rounding changes: small integers, with a lone 127 in each 16, and a power of two for each 32."""
+    """Activations that every format rounds exactly: small integers, a 127 in each 16, and a power of two per 32."""
     x = torch.randint(-63, 64, (tokens, inputs)).float()
     x[:, 0::16], x[:, 1::16] = 127, 0
     return x * (2.0 ** torch.randint(-12, -4, (tokens, inputs // 32 + 1))).repeat_interleave(32, 1)[:, :inputs]
@@ -51,7 +51,7 @@ def test_linear_and_embed(name, rows, inputs):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_any_activations_are_within_their_rounding_and_independent_of_company(kernels, variant, name):
+def test_any_activations_are_within_their_rounding_and_batch_invariant(kernels, variant, name):
     matrix, values = random_matrix(name, (100,), 328)
     x = torch.randn(150, 328)
     x[:, 5] *= 50  # an outlier, as real models have, must coarsen its own group alone
@@ -84,7 +84,7 @@ def test_a_bad_activation_reaches_its_own_token_alone(name, poison):
 
 
 def every_code(name):
-    """A matrix that has each code under each scale, or under a spread of them."""
+    """A matrix that has each code under each scale, or under a sample of the scales."""
     codes = torch.arange(256, dtype=torch.uint8)
     finite = codes[codes & 0x7F != 0x7F]
     if name == "f16":

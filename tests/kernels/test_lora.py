@@ -1,4 +1,4 @@
-"""Adapter slot = the reference, in any mix; and its gradients = autograd's."""
+"""Multi-LoRA = the reference, for any mix of adapter slots; and its gradients = autograd's."""
 
 import pytest
 import torch

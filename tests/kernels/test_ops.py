@@ -1,4 +1,4 @@
-"""Kernel = reference, computed in float64; and a token's bits never depend on its company or on the threads."""
+"""Kernel = reference, computed in float64; and results are bit-identical for any batch and thread count."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from tests.kernels.conftest import RUNNABLE
 
 
 def close(actual, expected, tolerance=2e-6):
-    """Within a few float32 roundings of the largest value."""
+    """Asserts that the error is within a few float32 roundings of the largest value."""
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance * expected.abs().max().item())
 
 
@@ -66,7 +66,7 @@ def test_rope(dim, normed):
 
 
 def blocks(count, kv_heads, dim, kv_dtype="auto"):
-    """Full of NaN, as a failed request may leave them."""
+    """KV cache blocks full of NaN, as a failed request may leave them."""
     dtype, shape = ops.page(kv_heads, dim, kv_dtype)
     pages = torch.empty(count, *shape, dtype=dtype)
     pages.view(torch.uint8).fill_(0xFF)
@@ -83,7 +83,9 @@ def attend(sequences, steps, heads, kv_heads, dim, kv_dtype="auto", **options):
         places = [(row, done[row] + i) for row, count in step for i in range(count)]
         rows, positions = torch.tensor(places, dtype=torch.int32).T.contiguous()
         qkv = torch.stack([sequences[row][position] for row, position in places])
-        for row, _ in step if options.get("window") else ():  # another request has had the blocks that the window left
+        for row, _ in (
+            step if options.get("window") else ()
+        ):  # another request overwrote the blocks that left the window
             pages.view(torch.uint8)[tables[row, : max(0, done[row] + 1 - options["window"]) // 32]] = 0xFF
         out = ops.attention(qkv, pages, positions, rows, tables, heads, kv_heads, **options)
         for (row, count), piece in zip(step, out.split([count for _, count in step]), strict=True):

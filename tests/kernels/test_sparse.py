@@ -1,20 +1,20 @@
-"""Block-sparse product = dense product, with gradients, on each variant."""
+"""Block-sparse matmul = dense matmul, with gradients, on each variant."""
 
 import pytest
 import torch
 
 from ltserve.kernels import sparse
-from tests.kernels.sparse_matmuls import PRODUCTS, TRANSPOSES, check_product, ragged_mask
+from tests.kernels.sparse_matmuls import MATMULS, TRANSPOSES, check_matmul, ragged_mask
 
-# Blocks down and across, their side, and the dense size. The first is over a task's depth and width both ways.
+# Block rows, block columns, block size, and the dense dimension. The first exceeds a task's depth and width.
 SHAPES = [(3, 35, 16, 531), (11, 3, 16, 1), (3, 6, 32, 77), (4, 3, 64, 130), (1, 2, 128, 40)]
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_products_and_gradients(name):
+@pytest.mark.parametrize("name", MATMULS)
+def test_matmuls_and_gradients(name):
     for height, width, blocking, other in SHAPES:
         for transposes in TRANSPOSES:
-            check_product(name, ragged_mask(height, width, blocking), blocking, other, transposes)
+            check_matmul(name, ragged_mask(height, width, blocking), blocking, other, transposes)
 
 
 def test_the_thread_count_changes_no_bit(kernels, variant):

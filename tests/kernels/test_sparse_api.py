@@ -1,4 +1,4 @@
-"""`ltserve.kernels.sparse` as its users meet it. tests/kernels and tests/gpu have the products' arithmetic."""
+"""The public API of `ltserve.kernels.sparse`. The matmuls' arithmetic is checked in each `test_sparse.py`."""
 
 import re
 import subprocess
@@ -9,7 +9,7 @@ import torch
 
 from ltserve.kernels import sparse
 from tests.conftest import ROOT
-from tests.kernels.sparse_matmuls import PRODUCTS, check_product, ragged_mask
+from tests.kernels.sparse_matmuls import MATMULS, check_matmul, ragged_mask
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -31,8 +31,8 @@ def test_conversions(blocking):
     for name in "data", "row_indices", "column_indices", "offsets":
         torch.testing.assert_close(getattr(a, name), getattr(b, name), rtol=0, atol=0)
     assert a.offsets.dtype == a.row_indices.dtype == a.column_indices.dtype == torch.int32
-    turned = sparse.to_sparse(x.T, blocking).t()
-    for left, right in (a, b), (a, turned), (turned, a), (turned, turned.clone()):
+    transposed = sparse.to_sparse(x.T, blocking).t()
+    for left, right in (a, b), (a, transposed), (transposed, a), (transposed, transposed.clone()):
         assert torch.equal(sparse.to_dense(sparse.mul(left, right)), x * x)
 
 
@@ -43,10 +43,10 @@ def test_random_matrices(sparsity, blocks):
     assert sparse.to_sparse(sparse.to_dense(sparse.randn((64, 80), sparsity, 16)), 16).nnz == blocks * 256
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 def test_nothing_to_multiply(name):
     for mask, other in (torch.zeros(32, 48), 5), (torch.ones(32, 48), 0), (torch.ones(0, 48), 5):
-        check_product(name, mask, 16, other, (True, False))
+        check_matmul(name, mask, 16, other, (True, False))
 
 
 def test_any_strides_and_second_gradients():
@@ -78,7 +78,7 @@ def matrix(size=(32, 48), data=(3, 16, 16), rows=(0, 0, 1), columns=(0, 2, 1), o
         (lambda: matrix(offsets=(0, 2, 4)), "from 0 to 3, not from 0 to 4"),
         (lambda: matrix(offsets=(0, 9, 3)), "3 follows 9"),
         (lambda: matrix().with_data(torch.ones(3, 32, 32)), "(3, 16, 16), not (3, 32, 32)"),
-        (lambda: sparse.mul(matrix(), matrix(columns=(0, 1, 1))), "1 of these lie elsewhere"),
+        (lambda: sparse.mul(matrix(), matrix(columns=(0, 1, 1))), "1 are in other positions"),
         (lambda: sparse.mul(matrix(), matrix().t()), "and Matrix((48, 32), 3 blocks of 16"),
         (lambda: sparse.mask(16, 16, 1.5), "from 0 to 1, not 1.5"),
         (lambda: sparse.to_dense(torch.ones(4, 4)), "to_dense needs a Matrix as x, not a Tensor"),

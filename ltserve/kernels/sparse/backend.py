@@ -1,4 +1,4 @@
-"""Whose kernels multiply these tensors. In a process that has no C++ kernels, the first product loads them."""
+"""Chooses C++ or Triton kernels for a sparse matmul. The first CPU matmul loads the C++ library if nothing has yet."""
 
 import os
 import threading
@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ltserve.kernels import build, device, library
 
-_lock = threading.Lock()  # the pool must not be replaced under another thread's product
-_loaded: tuple[str, int] | None = None  # the variant and the threads, if the library is ours to configure
+_lock = threading.Lock()  # the thread pool must not be replaced during another thread's matmul
+_loaded: tuple[str, int] | None = None  # the variant and thread count, if this module loaded the library
 
 
 def _after_fork() -> None:
-    """The child has lost the pool, and any thread that held the lock."""
+    """Resets the lock and the thread count, since a forked child has none of its parent's other threads."""
     global _lock, _loaded
     _lock, _loaded = threading.Lock(), _loaded and (_loaded[0], 1)
 
@@ -30,7 +30,7 @@ def dtypes(like: Tensor) -> tuple[torch.dtype, ...]:
 
 @contextmanager
 def kernels(like: Tensor) -> Iterator[Any]:
-    """They have `dsd` and `sdd`, as in cpu/sparse_ops.h."""
+    """Yields the `dsd` and `sdd` kernels for `like`'s device. Both take the arguments of cpu/sparse_ops.h."""
     global _loaded
     if _is_for_triton(like):
         from ltserve.kernels.triton import sparse
@@ -49,5 +49,5 @@ def kernels(like: Tensor) -> Iterator[Any]:
 
 
 def _is_for_triton(tensor: Tensor) -> bool:
-    ours = device.current()
-    return tensor.is_cuda or (ours.gpu and not ours.cuda)  # the interpreter takes the CPU's tensors
+    current = device.current()
+    return tensor.is_cuda or (current.gpu and not current.cuda)  # Triton's interpreter runs on CPU tensors

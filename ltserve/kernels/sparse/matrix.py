@@ -10,9 +10,9 @@ from ltserve.kernels.sparse.topology import Topology, grid, rows_from
 
 
 class Matrix:
-    """Blocked CSR: `data[i]` is the square at block row `row_indices[i]` and block column `column_indices[i]`.
+    """A matrix in blocked CSR: `data[i]` is the block at block row `row_indices[i]` and column `column_indices[i]`.
 
-    A transpose has the data and the indices of the matrix that it came from.
+    A transpose shares the data and the indices of the matrix that it came from.
     """
 
     _topology: Topology
@@ -42,7 +42,7 @@ class Matrix:
 
     @property
     def nnz(self) -> int:
-        """Of elements, not of blocks."""
+        """The number of stored elements, not of blocks."""
         return self._data.numel()
 
     @property
@@ -53,7 +53,7 @@ class Matrix:
     def device(self) -> torch.device:
         return self._data.device
 
-    # Copies, since a GPU's kernels trust ours.
+    # These return copies, because the GPU kernels do not check the indices again.
     @property
     def row_indices(self) -> Tensor:
         return self._topology.stored.rows.clone()
@@ -75,19 +75,18 @@ class Matrix:
         return self
 
     def is_contiguous(self) -> bool:
-        """It is not a transpose."""
+        """False for a transposed view."""
         return not self._topology.transposed
 
     def t(self) -> "Matrix":
         return _matrix(self._topology.t(), self._data)
 
     def with_data(self, data: Tensor) -> "Matrix":
-        """The same blocks with other values. No index is checked or sorted again."""
+        """Returns a matrix with this topology and new values, without checking or sorting the indices again."""
         _check_data(data, len(self._data), self.blocking)
         return _matrix(self._topology if data.device == self.device else self._topology.to(data.device), data)
 
     def to(self, *arguments: Any, **options: Any) -> "Matrix":
-        """As `Tensor.to`."""
         return self.with_data(self._data.to(*arguments, **options))
 
     def clone(self) -> "Matrix":
@@ -102,30 +101,30 @@ def to_sparse(x: Tensor, blocking: int = 1) -> Matrix:
     check_types("to_sparse", Tensor, x=x)
     blocks = _blocked(x, blocking)
     rows, columns = (blocks != 0).any(3).any(2).nonzero().unbind(1)
-    return _matrix(Topology.of(x.shape, blocking, rows, columns), blocks[rows, columns].contiguous())
+    return _matrix(Topology.unchecked(x.shape, blocking, rows, columns), blocks[rows, columns].contiguous())
 
 
 def to_dense(x: Matrix) -> Tensor:
     check_types("to_dense", Matrix, x=x)
     if not x.is_contiguous():
         return to_dense(x.t()).T
-    out, listing = x.data.new_zeros(x.shape), x._topology.by_row
-    _blocked(out, x.blocking)[listing.rows, listing.columns] = x.data
+    out, index = x.data.new_zeros(x.shape), x._topology.by_row
+    _blocked(out, x.blocking)[index.rows, index.columns] = x.data
     return out
 
 
 def mul(a: Matrix, b: Matrix) -> Matrix:
-    """Element by element, of two matrices that have the same blocks."""
+    """Multiplies two matrices with the same topology elementwise."""
     check_types("mul", Matrix, a=a, b=b)
-    ours, theirs = a._topology.by_row, b._topology.by_row
+    left, right = a._topology.by_row, b._topology.by_row
     if (a.shape, a.data.shape, a.device) != (b.shape, b.data.shape, b.device):
         raise ValueError(f"mul needs two matrices with the same blocks, not {a} and {b}")
-    if ours is not theirs and (differ := (ours.rows != theirs.rows) | (ours.columns != theirs.columns)).any():
-        raise ValueError(f"mul needs two matrices with the same blocks, and {int(differ.sum())} of these lie elsewhere")
+    if left is not right and (differ := (left.rows != right.rows) | (left.columns != right.columns)).any():
+        raise ValueError(f"mul needs two matrices with the same blocks, and {int(differ.sum())} are in other positions")
     if a.is_contiguous() == b.is_contiguous():
         return a.with_data(a.data * b.data)
-    places = (b._topology.by_row if a.is_contiguous() else b._topology.by_column).places
-    return a.with_data(a.data * b.data[places].mT)
+    block_ids = (b._topology.by_row if a.is_contiguous() else b._topology.by_column).block_ids
+    return a.with_data(a.data * b.data[block_ids].mT)
 
 
 def sum(x: Matrix) -> Tensor:
@@ -138,16 +137,16 @@ def ones_like(x: Matrix) -> Matrix:
 
 
 def row_indices(shape: Sequence[int], data: Tensor, offsets: Tensor, column_indices: Tensor) -> Tensor:
-    """What plain blocked CSR lacks, for `Matrix`."""
+    """Computes each block's row index, which `Matrix` needs and plain blocked CSR does not store."""
     return rows_from(offsets, grid(shape, _blocking(data))[0], column_indices.numel()).int()
 
 
 def check_types(name: str, kind: type[Tensor] | type[Matrix], **operands: object) -> None:
-    for letter, operand in operands.items():
+    for argument, operand in operands.items():
         if not isinstance(operand, kind):
-            raise TypeError(f"{name} needs a {kind.__name__} as {letter}, not a {type(operand).__name__}")
+            raise TypeError(f"{name} needs a {kind.__name__} as {argument}, not a {type(operand).__name__}")
         if isinstance(operand, Tensor) and operand.layout != torch.strided:
-            raise TypeError(f"{name} needs a dense Tensor as {letter}, not a {operand.layout}")
+            raise TypeError(f"{name} needs a dense Tensor as {argument}, not a {operand.layout}")
 
 
 def _matrix(topology: Topology, data: Tensor) -> Matrix:
@@ -157,7 +156,7 @@ def _matrix(topology: Topology, data: Tensor) -> Matrix:
 
 
 def _blocked(x: Tensor, blocking: int) -> Tensor:
-    """A view as `[block rows, block columns, blocking, blocking]`."""
+    """Views `x` as `[block rows, block columns, blocking, blocking]`."""
     height, width = grid(x.shape, blocking)
     return x.view(height, blocking, width, blocking).transpose(1, 2)
 

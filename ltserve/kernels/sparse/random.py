@@ -10,14 +10,13 @@ from ltserve.kernels.sparse.topology import Topology, grid
 
 
 def mask(m: int, n: int, sparsity: float, blocking: int = 1) -> Matrix:
-    """Of ones. `sparsity` is the share of the blocks that it lacks, to the nearest block."""
+    """A random sparse matrix of ones. `sparsity` is the fraction of blocks left out, rounded to whole blocks."""
     height, width = grid((m, n), blocking)
     if not 0 <= sparsity <= 1:
         raise ValueError(f"sparsity must be from 0 to 1, not {sparsity}")
     kept = torch.randperm(height * width)[round(sparsity * height * width) :].sort().values
-    return _matrix(
-        Topology.of((m, n), blocking, kept // width, kept % width), torch.ones(len(kept), blocking, blocking)
-    )
+    topology = Topology.unchecked((m, n), blocking, kept // width, kept % width)
+    return _matrix(topology, torch.ones(len(kept), blocking, blocking))
 
 
 def dense_mask(rows: int, cols: int, sparsity: float, blocking: int = 1) -> Tensor:

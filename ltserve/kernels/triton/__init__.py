@@ -1,8 +1,8 @@
-"""The ops for a GPU. Activations stay float32 between them, and are rounded on their way into the tensor cores.
+"""The GPU ops. Activations stay float32 between them, and are rounded as they enter the tensor cores.
 
-A token's bits do not depend on its company here either. A step of few tokens spreads a sum over several programs, and
-a step of many gives it to one, but both cut it at the same places and add the pieces in the same order.
+The kernels are batch invariant. With `few` tokens a reduction is split over several programs (split-K), and with many
+it runs in one, but both cut it at the same points and add the partial sums in the same order.
 
-Inductor copies a kernel's source, with the functions and constants that it names. So kernels name those directly, never
-through a module, and no two have one name.
+Inductor copies a kernel's source with the functions and constants that it refers to. So kernels refer to those by bare
+name, never through a module, and the names are unique in this package.
 """

@@ -1,6 +1,6 @@
-"""The all-reduce of a GPU's graphs. It calls back into Python, which costs nothing once a CUDA graph has recorded it.
+"""The all-reduce op of GPU graphs. It calls back into Python, which costs nothing once a CUDA graph has captured it.
 
-Serving needs this op alone, and so need not import Triton.
+It has its own module because it is the only Python op that serving needs, and serving should not import Triton.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 summing: Callable[[Tensor], Tensor] = Tensor.clone
-"""Over the ranks of a stage. A worker that has peers sets it."""
+"""Sums a tensor over the tensor-parallel ranks. A worker that has peers replaces it."""
 
 _library = torch.library.Library("ltserve_gpu", "FRAGMENT")  # `custom_op` would import torch's compiler
 _library.define("all_reduce(Tensor x, int tag) -> Tensor")

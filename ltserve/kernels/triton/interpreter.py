@@ -1,7 +1,7 @@
-"""Making Triton 3.6's interpreter compute what a GPU would.
+"""Patches Triton 3.6's interpreter to compute what a GPU would.
 
-As it comes, it multiplies bfloat16's bits as integers, truncates where a GPU rounds to nearest, sums a product in an
-order that depends on the tile's shape, and under NumPy 2.4 cannot loop to a bound that it has computed.
+Unpatched, it multiplies bfloat16's bits as integers, truncates where a GPU rounds to nearest, sums a matmul in an order
+that depends on the tile's shape, and under NumPy 2.4 cannot loop to a computed bound.
 """
 
 from typing import Any
@@ -11,11 +11,11 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-# NumPy lacks these, so the interpreter holds their bits.
+# NumPy lacks these dtypes, so the interpreter stores them as unsigned integers.
 _NARROW = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
 
 
-def mend() -> None:
+def apply_patches() -> None:
     builder, patch_tensor = interpreter.InterpreterBuilder, interpreter._patch_lang_tensor
 
     def patch(tensor: Any, scope: Any) -> None:

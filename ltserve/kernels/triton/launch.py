@@ -1,4 +1,4 @@
-"""What every kernel's caller needs."""
+"""Launches kernels, eagerly or under tracing, and chooses their tile sizes and operand dtypes."""
 
 from typing import Any
 
@@ -7,49 +7,54 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ltserve.kernels import aoti, device
-from ltserve.kernels.triton import interpreter
+from ltserve.kernels import aoti
+from ltserve.kernels.triton import config, interpreter
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 if INTERPRETED:
-    interpreter.mend()
+    interpreter.apply_patches()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any, **constants: Any) -> None:
     if not aoti.is_traced(first):
         kernel[grid](first, *arguments, **constants)
-    elif not INTERPRETED:  # whose graphs call whole ops, and need only their shapes
+    elif not INTERPRETED:  # an interpreted graph calls whole ops, so tracing needs only their shapes
         torch.library.wrap_triton(kernel)[grid](first, *arguments, **constants)
 
 
-def tiles(count: int, size: int) -> int:
+def cdiv(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
-def power_over(count: int, least: int = 1) -> int:
-    """A tile's sides are powers of two."""
-    return max(least, 1 << (count - 1).bit_length())
+def next_power_of_2(count: int, minimum: int = 1) -> int:
+    return max(minimum, 1 << (count - 1).bit_length())
 
 
 def stages(wanted: int) -> int:
-    """Loads in flight. Only the large NVIDIA GPUs have the shared memory for more than two of our tiles."""
-    return wanted if device.current().target.arch in ("sm_80", "sm_90", "sm_100") else min(wanted, 2)
+    """Caps the pipeline depth. Only the large NVIDIA GPUs have the shared memory for more than two of our tiles."""
+    return wanted if config.target.arch in ("sm_80", "sm_90", "sm_100") else min(wanted, 2)
 
 
-def half() -> str:
-    """The type that a forward product's operands are rounded to."""
-    return "bfloat16" if device.current().target.has_bf16 else "float16"
+def half_dtype() -> str:
+    """The dtype that a forward matmul's operands are rounded to."""
+    return "bfloat16" if config.target.has_bf16 else "float16"
 
 
 @triton.jit
-def halved(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+def to_half(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     return x.to(tl.bfloat16) if HALF == "bfloat16" else x.to(tl.float16)
 
 
-def narrowed(gradient: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """As a backward product's operand, with what its result must be multiplied by.
+def gradient_dtype() -> torch.dtype:
+    """The dtype of a backward matmul's operands. Tensor cores read float32 as TF32."""
+    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32}
+    return dtypes[config.target.precision(config.precision)]
 
-    This is loss scaling, done afresh for each product. So it has no state to save, and no step overflows.
+
+def cast_gradient(gradient: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Casts a gradient for a backward matmul. For float16, also returns the scale to multiply the result by.
+
+    This is loss scaling, recomputed for each matmul, so it has no state to checkpoint and no step overflows.
     """
     if dtype != torch.float16:
         return gradient.to(dtype), None

@@ -1,7 +1,7 @@
-"""How a matrix lies in a GPU's memory. A plan reads this too, so it needs no Triton.
+"""The layout of a packed weight in GPU memory. Memory plans use it too, so it does not import Triton.
 
-The inputs are cut into tiles. Codes are `[tile, output, code]` and scales `[tile, output, block]`, so that whatever
-outputs a program takes, it reads one run of memory. Each output's factor comes last.
+The inputs are cut into tiles. Codes (quantized values) are `[tile, output, code]` and scales `[tile, output, block]`,
+so a program reads contiguous memory for any range of outputs. The per-output scales, called factors, come last.
 """
 
 from typing import NamedTuple
@@ -25,13 +25,13 @@ _ALIGNMENT = 256
 
 
 class PackedMatrix(NamedTuple):
-    """The constants of a kernel that reads one."""
+    """The constexpr arguments of a kernel that reads a packed weight."""
 
     FORMAT: str
     OUTPUTS: int
     INPUTS: int
     TILE: int
-    SCALES: int  # where they start; this and the next are 0 if the format has none
+    SCALES: int  # byte offset, or 0 if the format has none; the same goes for FACTORS
     FACTORS: int
 
     @property
@@ -62,7 +62,7 @@ def pack(codes: Tensor, scales: Tensor | None, factors: Tensor | None, format: s
 
 
 def _ends(format: str, outputs: int, inputs: int) -> tuple[int, int, int]:
-    """Of the codes, the scales and the factors."""
+    """The byte offsets at which the codes, the scales and the factors end."""
     tile, bits, block, scale_bytes, has_factors = _GEOMETRIES[format]
     values = outputs * -(-inputs // tile) * tile
     sizes = values * bits // 8, values // block * scale_bytes, 4 * outputs * has_factors

@@ -1,7 +1,7 @@
-"""A linear layer: the product with a packed matrix, its factors and bias, and the adapters' terms.
+"""A linear layer: the matmul with a packed weight, its per-output scales and bias, and the LoRA terms.
 
-The weights are the left operand. A tile of them is then as tall as the tensor cores' instruction, however few tokens
-there are, so every step uses the same one; and it may come decoded from registers.
+The weights are the left operand. Their tile is then as tall as a tensor core instruction however few tokens there are,
+so every batch size uses the same instruction, and the dequantized tile can stay in registers.
 """
 
 import torch
@@ -9,24 +9,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ltserve.kernels import device
 from ltserve.kernels.triton import layout, lora
-from ltserve.kernels.triton.launch import half, halved, launch, narrowed, stages, tiles
-from ltserve.kernels.triton.lora import LORA_TOKENS, NO_SLOT, expanded, next_slot
-from ltserve.kernels.triton.weights import decoded, factors_of, section
+from ltserve.kernels.triton.launch import cast_gradient, cdiv, gradient_dtype, half_dtype, launch, stages, to_half
+from ltserve.kernels.triton.lora import LORA_TOKENS, NO_SLOT, lora_expand, next_slot
+from ltserve.kernels.triton.weights import dequantize, factors_of, section
 
-FEW_TILE, MANY_TILE = (16, 64), (128, 128)  # tokens and outputs. The second's two sums take half of the registers
-_PROGRAMS = 384  # that one token should give work to: about three for each multiprocessor of an H100
-_LEAST_SPAN = 4  # tiles
+FEW_TILE, MANY_TILE = (16, 64), (128, 128)  # (tokens, outputs). The large tile's accumulators take half the registers
+_PROGRAMS = 384  # that a single token should launch: about three for each SM of an H100
+_MIN_SPAN_TILES = 4
 _ROUND_TOKENS, _FINISH_COLUMNS = 32, 128
 _SCALED_OPERANDS = {"fp8": torch.float8_e4m3fn, "scaled_f16": torch.float16}
 
 
 @triton.jit
-def rounded(
+def round_tile(
     x: tl.tensor, rows: tl.tensor, tile: tl.tensor, INPUTS: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile of activations as an operand, and each token's scale. Only FP8 and scaled f16 have one."""
+    """Loads a tile of activations and rounds it to `HALF`. Also returns each token's scale, for FP8 and scaled f16."""
     k = tile * TILE + tl.arange(0, TILE)[None, :]
     values = tl.load(x + rows[:, None] * INPUTS + k, k < INPUTS, 0.0)
     peak = tl.maximum(tl.max(tl.abs(values), 1), 1e-30)
@@ -41,7 +40,7 @@ def rounded(
         inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
         operand = (values * inverse[:, None]).to(tl.float16)
     else:
-        operand = halved(values, HALF)
+        operand = to_half(values, HALF)
     return operand, scale
 
 
@@ -51,7 +50,7 @@ def round_kernel(
     INPUTS: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     t, tile = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1).to(tl.int64)
-    operand, scale = rounded(x, tl.minimum(t, tokens - 1).to(tl.int64), tile, INPUTS, TILE, HALF)
+    operand, scale = round_tile(x, tl.minimum(t, tokens - 1).to(tl.int64), tile, INPUTS, TILE, HALF)
     lines = tile * tokens + t
     tl.store(out + lines[:, None] * TILE + tl.arange(0, TILE)[None, :], operand, t[:, None] < tokens)
     if scales is not None:
@@ -59,65 +58,65 @@ def round_kernel(
 
 
 @triton.jit
-def finished(total: tl.tensor, packed: tl.tensor, bias: tl.tensor, n: tl.tensor, FACTORS: tl.constexpr) -> tl.tensor:
+def epilogue(total: tl.tensor, packed: tl.tensor, bias: tl.tensor, n: tl.tensor, FACTORS: tl.constexpr) -> tl.tensor:
     factor = factors_of(packed, n, FACTORS)[None, :] if FACTORS else 1.0
     return total * factor if bias is None else tl.fma(total, factor, tl.load(bias + n)[None, :])
 
 
 @triton.jit
-def with_tile(
-    summed: tl.tensor, x: tl.tensor, x_scales: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
+def accumulate_tile(
+    acc: tl.tensor, x: tl.tensor, x_scales: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
     packed: tl.tensor, outputs: tl.tensor, tile: tl.tensor,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
     HALF: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`summed`, which is `[outputs, rows]`, with the terms of one more tile of inputs."""
+    """Adds the matmul over one tile of inputs to `acc`, which is `[outputs, rows]`."""
     if x.dtype.element_ty == tl.float32:
-        operand, scale = rounded(x, rows, tile, INPUTS, TILE, HALF)
+        operand, scale = round_tile(x, rows, tile, INPUTS, TILE, HALF)
     else:
         operand = tl.load(x + (tile * tokens + rows)[:, None] * TILE + tl.arange(0, TILE)[None, :])
         scale = tl.load(x_scales + tile * tokens + rows) if x_scales is not None else 1.0
     lines = tile * OUTPUTS + outputs.to(tl.int64)
     if HALF == "fp8":
         # Each tile is summed apart: it has its own scales, and FP8 tensor cores keep few bits of a long sum.
-        both = scale[None, :] * section(packed, SCALES, tl.float32, lines, 1) if SCALES else scale[None, :]
-        summed = tl.fma(tl.dot(section(packed, 0, tl.float8e4nv, lines, TILE), tl.trans(operand)), both, summed)
+        combined = scale[None, :] * section(packed, SCALES, tl.float32, lines, 1) if SCALES else scale[None, :]
+        acc = tl.fma(tl.dot(section(packed, 0, tl.float8e4nv, lines, TILE), tl.trans(operand)), combined, acc)
     elif HALF == "scaled_f16":
-        terms = tl.dot(decoded(packed, lines, FORMAT, TILE, SCALES), tl.trans(operand))
-        summed = tl.fma(terms, scale[None, :], summed)
+        terms = tl.dot(dequantize(packed, lines, FORMAT, TILE, SCALES), tl.trans(operand))
+        acc = tl.fma(terms, scale[None, :], acc)
     else:
-        summed = tl.dot(halved(decoded(packed, lines, FORMAT, TILE, SCALES), HALF), tl.trans(operand), summed)
-    return summed
+        acc = tl.dot(to_half(dequantize(packed, lines, FORMAT, TILE, SCALES), HALF), tl.trans(operand), acc)
+    return acc
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def product_kernel(
+def matmul_kernel(
     x: tl.tensor, x_scales: tl.tensor, packed: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
     FACTORS: tl.constexpr, SPAN: tl.constexpr, SPLIT: tl.constexpr, HALF: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The sum goes in spans of `SPAN` tiles. Split, a program has one span, and leaves the rest to `finish_kernel`.
+    """Reduces in spans of `SPAN` tiles. With `SPLIT`, a program computes one span, and `finish_kernel` adds them up.
 
-    Neighbouring programs take the same weights, which so come from memory once.
+    Adjacent programs read the same weights, so those come from memory only once.
     """
     TILES: tl.constexpr = (INPUTS + TILE - 1) // TILE
     t, n = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     rows, outputs, piece = tl.minimum(t, tokens - 1).to(tl.int64), tl.minimum(n, OUTPUTS - 1), tl.program_id(2)
-    total, summed = tl.zeros((ROWS, TOKENS), tl.float32), tl.zeros((ROWS, TOKENS), tl.float32)
+    total, acc = tl.zeros((ROWS, TOKENS), tl.float32), tl.zeros((ROWS, TOKENS), tl.float32)
     for tile in range(piece * SPAN, tl.minimum((piece + 1) * SPAN, TILES) if SPLIT else TILES):
-        summed = with_tile(
-            summed, x, x_scales, rows, tokens, packed, outputs, tile, FORMAT, OUTPUTS, INPUTS, TILE, SCALES, HALF
+        acc = accumulate_tile(
+            acc, x, x_scales, rows, tokens, packed, outputs, tile, FORMAT, OUTPUTS, INPUTS, TILE, SCALES, HALF
         )
-        if not SPLIT and SPAN < TILES:  # noqa: SIM102 - the first test is the compiler's
+        if not SPLIT and SPAN < TILES:  # noqa: SIM102 - the first test is resolved at compile time
             if (tile + 1) % SPAN == 0:
-                total += summed
-                summed = tl.zeros((ROWS, TOKENS), tl.float32)
-    values = tl.trans(total + summed)
+                total += acc
+                acc = tl.zeros((ROWS, TOKENS), tl.float32)
+    values = tl.trans(total + acc)
     if not SPLIT:
-        values = finished(values, packed, bias, outputs, FACTORS)
-    places = (piece * tokens + t[:, None].to(tl.int64)) * OUTPUTS + n[None, :]
-    tl.store(out + places, values, (t[:, None] < tokens) & (n[None, :] < OUTPUTS))
+        values = epilogue(values, packed, bias, outputs, FACTORS)
+    offsets = (piece * tokens + t[:, None].to(tl.int64)) * OUTPUTS + n[None, :]
+    tl.store(out + offsets, values, (t[:, None] < tokens) & (n[None, :] < OUTPUTS))
 
 
 @triton.jit(do_not_specialize=["tokens", "slot_floats"])
@@ -129,27 +128,27 @@ def finish_kernel(
     STRIDE: tl.constexpr, PARTS: tl.constexpr, SHRUNK_PIECES: tl.constexpr, HALF: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sums the `pieces`, if `out` is not whole already, and adds the adapters' terms, if there are `slots`."""
+    """Adds up the split-K partial sums, `pieces`, if there are any, and adds the LoRA terms if there are `slots`."""
     t, first = tl.program_id(0) * LORA_TOKENS + tl.arange(0, LORA_TOKENS), tl.program_id(1) * COLUMNS
     n = first + tl.arange(0, COLUMNS)
-    rows, inside = t[:, None].to(tl.int64), (t[:, None] < tokens) & (n[None, :] < OUTPUTS)
+    rows, mask = t[:, None].to(tl.int64), (t[:, None] < tokens) & (n[None, :] < OUTPUTS)
     if slots is not None:
         chosen = tl.load(slots + t, t < tokens, -1)
     if pieces is None:
         if next_slot(chosen, -1) == NO_SLOT:
             return
-        values = tl.load(out + rows * OUTPUTS + n[None, :], inside, 0.0)
+        values = tl.load(out + rows * OUTPUTS + n[None, :], mask, 0.0)
     else:
         values = tl.zeros((LORA_TOKENS, COLUMNS), tl.float32)
         for piece in tl.static_range(PIECES):
-            values += tl.load(pieces + (piece * tokens + rows) * OUTPUTS + n[None, :], inside, 0.0)
-        values = finished(values, packed, bias, tl.minimum(n, OUTPUTS - 1), FACTORS)
+            values += tl.load(pieces + (piece * tokens + rows) * OUTPUTS + n[None, :], mask, 0.0)
+        values = epilogue(values, packed, bias, tl.minimum(n, OUTPUTS - 1), FACTORS)
     if slots is not None:
-        values = expanded(
+        values = lora_expand(
             values, t, first, chosen, 0, shrunk, factors, entries, tokens, slot_floats,
             STRIDE, PARTS, INPUTS, SHRUNK_PIECES, HALF,
         )  # fmt: skip
-    tl.store(out + rows * OUTPUTS + n[None, :], values, inside)
+    tl.store(out + rows * OUTPUTS + n[None, :], values, mask)
 
 
 def linear(
@@ -157,32 +156,33 @@ def linear(
     slots: Tensor | None, factors: Tensor | None, entries: Tensor | None, first: int, parts: int,
     thinned: Tensor | None, few: bool,
 ) -> Tensor:  # fmt: skip
+    """`thinned` is LoRA's input if that differs from `x`, as it does with dropout."""
     tokens, inputs = x.shape
     weight, (height, width) = layout.matrix(format, outputs, inputs), FEW_TILE if few else MANY_TILE
-    span = max(_LEAST_SPAN, tiles(weight.tiles, tiles(_PROGRAMS, tiles(outputs, FEW_TILE[1]))))
-    count, kind = tiles(weight.tiles, span) if few else 1, operand_kind(format)
+    span = max(_MIN_SPAN_TILES, cdiv(weight.tiles, cdiv(_PROGRAMS, cdiv(outputs, FEW_TILE[1]))))
+    count, kind = cdiv(weight.tiles, span) if few else 1, operand_kind(format)
     out = x.new_empty(tokens, outputs)
     pieces = x.new_empty(count, tokens, outputs) if count > 1 else None
     launch(
-        product_kernel, (tiles(tokens, height), tiles(outputs, width), count),
-        *((x, None) if few else round_once(x, weight, kind)), packed, bias, out if pieces is None else pieces, tokens,
-        **weight._asdict(), SPAN=span, SPLIT=count > 1, HALF=kind, TOKENS=height, ROWS=width,
-        num_warps=4 if few else 8, num_stages=stages(4),
+        matmul_kernel, (cdiv(tokens, height), cdiv(outputs, width), count),
+        *((x, None) if few else round_activations(x, weight, kind)), packed, bias,
+        out if pieces is None else pieces, tokens, **weight._asdict(), SPAN=span, SPLIT=count > 1, HALF=kind,
+        TOKENS=height, ROWS=width, num_warps=4 if few else 8, num_stages=stages(4),
     )  # fmt: skip
 
     adapters: tuple[Tensor | None, ...] = None, None, None, None
     slot_floats = stride = shrunk_pieces = 0
     if slots is not None and factors is not None and entries is not None:
-        entries = entries.narrow(1, first, parts)  # given `first`, Inductor would compile each layer's kernels anew
+        entries = entries.narrow(1, first, parts)  # passing `first` would make Inductor compile a kernel per layer
         shrunk = lora.shrink(x if thinned is None else thinned, slots, factors, entries, few)
         adapters = shrunk, slots, factors, entries
         slot_floats, stride, shrunk_pieces = factors.shape[1], entries.stride(0), shrunk.shape[0]
     if pieces is not None or slots is not None:
         launch(
-            finish_kernel, (tiles(tokens, LORA_TOKENS.value), tiles(outputs, _FINISH_COLUMNS)),
+            finish_kernel, (cdiv(tokens, LORA_TOKENS.value), cdiv(outputs, _FINISH_COLUMNS)),
             out, pieces, packed, bias, *adapters, tokens, slot_floats,
             OUTPUTS=outputs, INPUTS=inputs, FACTORS=weight.FACTORS, PIECES=count,
-            STRIDE=stride, PARTS=parts, SHRUNK_PIECES=shrunk_pieces, HALF=half(), COLUMNS=_FINISH_COLUMNS,
+            STRIDE=stride, PARTS=parts, SHRUNK_PIECES=shrunk_pieces, HALF=half_dtype(), COLUMNS=_FINISH_COLUMNS,
             num_stages=1,
         )  # fmt: skip
     return out
@@ -196,33 +196,33 @@ def operand_kind(format: str) -> str:
     """
     if format == "f16":
         return "scaled_f16"
-    return "fp8" if format.startswith("fp8") else half()
+    return "fp8" if format.startswith("fp8") else half_dtype()
 
 
-def round_once(x: Tensor, weight: layout.PackedMatrix, kind: str) -> tuple[Tensor, Tensor | None]:
-    """Each of many programs would otherwise round the same tile."""
+def round_activations(x: Tensor, weight: layout.PackedMatrix, kind: str) -> tuple[Tensor, Tensor | None]:
+    """Rounds the activations once, ahead of the matmul, so that its many programs do not each round the same tile."""
     tokens, dtype = x.shape[0], _SCALED_OPERANDS.get(kind) or getattr(torch, kind)
     out = x.new_empty(weight.tiles, tokens, weight.TILE, dtype=dtype)
     scales = x.new_empty(weight.tiles, tokens) if kind in _SCALED_OPERANDS else None
     launch(
-        round_kernel, (tiles(tokens, _ROUND_TOKENS), weight.tiles), x, out, scales, tokens,
+        round_kernel, (cdiv(tokens, _ROUND_TOKENS), weight.tiles), x, out, scales, tokens,
         INPUTS=weight.INPUTS, TILE=weight.TILE, HALF=kind, TOKENS=_ROUND_TOKENS,
     )  # fmt: skip
     return out, scales
 
 
 @triton.jit
-def input_gradients(
+def input_gradient_tile(
     d_out: tl.tensor, rows: tl.tensor, packed: tl.tensor, tile: tl.tensor,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr, FACTORS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of one tile of inputs. `rows` is a column."""
+    """The gradient of one tile of inputs. `rows` is a column vector of token indices."""
     total = tl.zeros((rows.shape[0], TILE), tl.float32)
     for first in range(0, OUTPUTS, ROWS):
         n = first + tl.arange(0, ROWS)
         outputs = tl.minimum(n, OUTPUTS - 1)
-        values = decoded(packed, tile * OUTPUTS + outputs.to(tl.int64), FORMAT, TILE, SCALES)
+        values = dequantize(packed, tile * OUTPUTS + outputs.to(tl.int64), FORMAT, TILE, SCALES)
         if FACTORS:
             values *= factors_of(packed, outputs, FACTORS)[:, None]
         gradient = tl.load(d_out + rows * OUTPUTS + n[None, :], n[None, :] < OUTPUTS, 0.0)
@@ -231,30 +231,30 @@ def input_gradients(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def product_backward_kernel(
+def matmul_backward_kernel(
     d_out: tl.tensor, packed: tl.tensor, d_x: tl.tensor, tokens: tl.tensor,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
     FACTORS: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     t, tile = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
     rows = tl.minimum(t, tokens - 1).to(tl.int64)[:, None]
-    total = input_gradients(d_out, rows, packed, tile, FORMAT, OUTPUTS, TILE, SCALES, FACTORS, ROWS)
+    total = input_gradient_tile(d_out, rows, packed, tile, FORMAT, OUTPUTS, TILE, SCALES, FACTORS, ROWS)
     k = tile * TILE + tl.arange(0, TILE)[None, :]
     tl.store(d_x + rows * INPUTS + k, total, (t[:, None] < tokens) & (k < INPUTS))
 
 
 def backward_height(weight: layout.PackedMatrix) -> int:
-    """A tile of inputs is narrow, so it takes many tokens to repay its decoding."""
+    """Tokens per backward tile. An input tile is narrow, so it takes many tokens to amortize dequantizing it."""
     return 256 * 64 // weight.TILE
 
 
 def linear_backward(d_out: Tensor, packed: Tensor, format: str, inputs: int) -> Tensor:
-    dtype = device.current().gradient_dtype
-    (tokens, outputs), (operand, scale) = d_out.shape, narrowed(d_out, dtype)
+    dtype = gradient_dtype()
+    (tokens, outputs), (operand, scale) = d_out.shape, cast_gradient(d_out, dtype)
     weight, d_x = layout.matrix(format, outputs, inputs), d_out.new_empty(tokens, inputs)
     height = backward_height(weight)
     launch(
-        product_backward_kernel, (tiles(tokens, height), weight.tiles), operand, packed, d_x, tokens,
+        matmul_backward_kernel, (cdiv(tokens, height), weight.tiles), operand, packed, d_x, tokens,
         **weight._asdict(), TOKENS=height, ROWS=128 // dtype.itemsize, num_warps=8, num_stages=stages(4),
     )  # fmt: skip
     return d_x if scale is None else d_x.mul_(scale)

@@ -1,28 +1,28 @@
-"""From a row of logits to log-probabilities, to the cross-entropy's gradient, or to a token. Nothing is sorted."""
+"""Log-softmax, the cross-entropy gradient and sampling over rows of logits. Sampling needs no sort."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ltserve.kernels.triton.launch import launch, tiles
+from ltserve.kernels.triton.launch import cdiv, launch
 
 CHUNK = tl.constexpr(8192)
 _WARPS = 16
 
 
 @triton.jit
-def chunk_of(row: tl.tensor, first: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def load_chunk(row: tl.tensor, first: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     i = first + tl.arange(0, CHUNK)
     return tl.load(row + i, i < VOCAB, -float("inf"))
 
 
 @triton.jit
-def likeliest(row: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first largest logit and its token, which is -1 if any is NaN or +inf, or none is finite."""
+def row_argmax(row: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The largest logit and its first token. The token is -1 if any logit is NaN or +inf, or none is finite."""
     tops, firsts = tl.full((CHUNK,), -float("inf"), tl.float32), tl.zeros((CHUNK,), tl.int32)
     for first in range(0, VOCAB, CHUNK):
-        values = chunk_of(row, first, VOCAB)
+        values = load_chunk(row, first, VOCAB)
         values = tl.where(values == values, values, float("inf"))
         tops, firsts = tl.maximum(tops, values), tl.where(values > tops, first, firsts)
     top = tl.max(tops)
@@ -32,67 +32,67 @@ def likeliest(row: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 @triton.jit
 def kept_weights(
-    row: tl.tensor, first: tl.tensor, top: tl.tensor, sharpness: tl.tensor, floor: tl.tensor, VOCAB: tl.constexpr
+    row: tl.tensor, first: tl.tensor, top: tl.tensor, inv_temp: tl.tensor, cutoff: tl.tensor, VOCAB: tl.constexpr
 ) -> tl.tensor:
-    """Relative to the likeliest token's. Each filter is a floor on them, so tokens that tie stay together."""
-    weights = tl.exp((chunk_of(row, first, VOCAB) - top) * sharpness)
-    return tl.where(weights < floor, 0.0, weights)
+    """Probabilities relative to the top token's, or 0 below `cutoff`. Filters are cutoffs, so ties stay together."""
+    weights = tl.exp((load_chunk(row, first, VOCAB) - top) * inv_temp)
+    return tl.where(weights < cutoff, 0.0, weights)
 
 
 @triton.jit
 def kept_total(
-    row: tl.tensor, top: tl.tensor, sharpness: tl.tensor, floor: tl.tensor, COUNT: tl.constexpr, VOCAB: tl.constexpr
+    row: tl.tensor, top: tl.tensor, inv_temp: tl.tensor, cutoff: tl.tensor, COUNT: tl.constexpr, VOCAB: tl.constexpr
 ) -> tl.tensor:
     totals = tl.zeros((CHUNK,), tl.float32)
     for first in range(0, VOCAB, CHUNK):
-        weights = kept_weights(row, first, top, sharpness, floor, VOCAB)
+        weights = kept_weights(row, first, top, inv_temp, cutoff, VOCAB)
         totals += (weights > 0).to(tl.float32) if COUNT else weights
     return tl.sum(totals)
 
 
 @triton.jit
-def highest_floor(
-    row: tl.tensor, top: tl.tensor, sharpness: tl.tensor, floor: tl.tensor, wanted: tl.tensor, COUNT: tl.constexpr,
+def highest_cutoff(
+    row: tl.tensor, top: tl.tensor, inv_temp: tl.tensor, cutoff: tl.tensor, wanted: tl.tensor, COUNT: tl.constexpr,
     VOCAB: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """That keeps what is `wanted`, by bisection on the bits, in which positive floats are ordered."""
-    low, high = floor.to(tl.int32, bitcast=True), tl.full((), 0x3F800000, tl.int32)
+    """The highest cutoff that keeps the `wanted` count or mass. It bisects on the bits, which order positive floats."""
+    low, high = cutoff.to(tl.int32, bitcast=True), tl.full((), 0x3F800000, tl.int32)
     while low < high:
         middle = low + (high - low + 1) // 2
-        enough = kept_total(row, top, sharpness, middle.to(tl.float32, bitcast=True), COUNT, VOCAB) >= wanted
+        enough = kept_total(row, top, inv_temp, middle.to(tl.float32, bitcast=True), COUNT, VOCAB) >= wanted
         low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
     return low.to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def sample_kernel(logits: tl.tensor, settings: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> None:
-    row, ours = logits + tl.program_id(0).to(tl.int64) * VOCAB, settings + 5 * tl.program_id(0)
-    temperature, top_k, top_p = tl.load(ours), tl.load(ours + 1), tl.load(ours + 2)
-    top, token = likeliest(row, VOCAB)
+    row, params = logits + tl.program_id(0).to(tl.int64) * VOCAB, settings + 5 * tl.program_id(0)
+    temperature, top_k, top_p = tl.load(params), tl.load(params + 1), tl.load(params + 2)
+    top, token = row_argmax(row, VOCAB)
     if (token >= 0) & (temperature > 0):
-        sharpness = (1 / tl.maximum(temperature, 1e-30)).to(tl.float32)
-        floor = tl.full((), 1 << 23, tl.int32).to(tl.float32, bitcast=True)  # the least normal float
+        inv_temp = (1 / tl.maximum(temperature, 1e-30)).to(tl.float32)
+        cutoff = tl.full((), 1 << 23, tl.int32).to(tl.float32, bitcast=True)  # the smallest normal float
         if top_k > 0:
-            floor = highest_floor(row, top, sharpness, floor, top_k, True, VOCAB)
+            cutoff = highest_cutoff(row, top, inv_temp, cutoff, top_k, True, VOCAB)
         if top_p < 1:
-            wanted = top_p * kept_total(row, top, sharpness, floor, False, VOCAB)
-            floor = highest_floor(row, top, sharpness, floor, wanted, False, VOCAB)
-        floor = tl.maximum(floor, tl.load(ours + 3).to(tl.float32))
-        left = tl.load(ours + 4) * kept_total(row, top, sharpness, floor, False, VOCAB)
+            wanted = top_p * kept_total(row, top, inv_temp, cutoff, False, VOCAB)
+            cutoff = highest_cutoff(row, top, inv_temp, cutoff, wanted, False, VOCAB)
+        cutoff = tl.maximum(cutoff, tl.load(params + 3).to(tl.float32))
+        remaining = tl.load(params + 4) * kept_total(row, top, inv_temp, cutoff, False, VOCAB)
         first = tl.zeros((), tl.int32)
-        while first < VOCAB:  # if rounding leaves the draw just past the end, the likeliest token stands
-            weights = kept_weights(row, first, top, sharpness, floor, VOCAB)
+        while first < VOCAB:  # if rounding leaves the draw just past the end, the top token is kept
+            weights = kept_weights(row, first, top, inv_temp, cutoff, VOCAB)
             mass = tl.sum(weights)
-            if left < mass:
-                passed = (tl.cumsum(weights) > left.to(tl.float32)) & (weights > 0)
+            if remaining < mass:
+                passed = (tl.cumsum(weights) > remaining.to(tl.float32)) & (weights > 0)
                 found = tl.min(tl.where(passed, first + tl.arange(0, CHUNK), VOCAB))
                 token, first = tl.where(found < VOCAB, found, token), tl.where(found < VOCAB, VOCAB, first)
-            left, first = left - mass, first + CHUNK
+            remaining, first = remaining - mass, first + CHUNK
     tl.store(tokens + tl.program_id(0), token)
 
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
-    """`settings` are float64, and a row has its temperature, top-k, top-p, min-p, and a draw from [0, 1)."""
+    """Samples a token per row. A float64 row of `settings` is temperature, top-k, top-p, min-p and a draw in [0, 1)."""
     tokens = logits.new_empty(logits.shape[0], dtype=torch.int32)
     launch(sample_kernel, (logits.shape[0],), logits, settings, tokens, VOCAB=logits.shape[1], num_warps=_WARPS)
     return tokens
@@ -101,11 +101,11 @@ def sample(logits: Tensor, settings: Tensor) -> Tensor:
 @triton.jit
 def log_softmax_kernel(logits: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr) -> None:
     start = tl.program_id(0).to(tl.int64) * VOCAB
-    top, _ = likeliest(logits + start, VOCAB)
+    top, _ = row_argmax(logits + start, VOCAB)
     log_total = tl.log(kept_total(logits + start, top, 1.0, 0.0, False, VOCAB))
     for first in range(0, VOCAB, CHUNK):
         i = first + tl.arange(0, CHUNK)
-        tl.store(out + start + i, chunk_of(logits + start, first, VOCAB) - top - log_total, i < VOCAB)
+        tl.store(out + start + i, load_chunk(logits + start, first, VOCAB) - top - log_total, i < VOCAB)
 
 
 def log_softmax(logits: Tensor) -> Tensor:
@@ -115,13 +115,14 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 
 @triton.jit
-def slope_kernel(logprobs: tl.tensor, places: tl.tensor, held: tl.tensor, VOCAB: tl.constexpr) -> None:
+def label_grad_kernel(logprobs: tl.tensor, labels: tl.tensor, is_local: tl.tensor, VOCAB: tl.constexpr) -> None:
     t, first = tl.program_id(0), tl.program_id(1) * CHUNK
     row, i = logprobs + t.to(tl.int64) * VOCAB, first + tl.arange(0, CHUNK)
-    label = tl.where(i == tl.load(places + t), tl.load(held + t), 0.0)
-    tl.store(row + i, label - tl.exp(chunk_of(row, first, VOCAB)), i < VOCAB)
+    label = tl.where(i == tl.load(labels + t), tl.load(is_local + t), 0.0)
+    tl.store(row + i, label - tl.exp(load_chunk(row, first, VOCAB)), i < VOCAB)
 
 
-def label_gradients(logprobs: Tensor, places: Tensor, held: Tensor) -> None:
+def label_gradients(logprobs: Tensor, labels: Tensor, is_local: Tensor) -> None:
     rows, vocab = logprobs.shape
-    launch(slope_kernel, (rows, tiles(vocab, CHUNK.value)), logprobs, places, held, VOCAB=vocab, num_warps=_WARPS)
+    grid = rows, cdiv(vocab, CHUNK.value)
+    launch(label_grad_kernel, grid, logprobs, labels, is_local, VOCAB=vocab, num_warps=_WARPS)

@@ -1,7 +1,7 @@
-"""The adapters' part of a linear layer, for any mix of them in one batch: x A^T for each token, then times B^T.
+"""Multi-LoRA for a linear layer, as in Punica: shrink computes x A^T for each token, and expand multiplies by B^T.
 
-A tile of tokens is multiplied once for each slot that it has, and each token keeps its own slot's row. An entry's
-words are those of `ops.LORA_ENTRY`.
+A tile of tokens is multiplied once for each adapter slot in it, and each token keeps the result for its own slot. An
+entry has the fields of `ops.LORA_ENTRY`.
 """
 
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ltserve.kernels.triton.launch import half, halved, launch, tiles
+from ltserve.kernels.triton.launch import cdiv, half_dtype, launch, to_half
 from ltserve.spec.training import MAX_RANK
 
-LORA_TOKENS = tl.constexpr(16)  # the least that the tensor cores take, as is the next
+LORA_TOKENS = tl.constexpr(16)  # the smallest tile side that tensor cores accept, here and below
 LORA_RANKS = tl.constexpr(16)
 LORA_DEPTH = tl.constexpr(128)
-MOST_RANKS = tl.constexpr(MAX_RANK)
+LORA_MAX_RANK = tl.constexpr(MAX_RANK)
 NO_SLOT = tl.constexpr(1 << 30)
 _SPANS = 8
 
@@ -29,41 +29,41 @@ def next_slot(chosen: tl.tensor, after: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def first_factor(
+def lora_a_pointer(
     factors: tl.tensor, slot: tl.tensor, slot_floats: tl.tensor, entry: tl.tensor, expert: tl.tensor,
     INPUTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Where A starts. Experts' factors follow each other, and any other layer is expert 0."""
+    """The address of A, which B follows. Experts' matrices are consecutive, and a dense layer counts as expert 0."""
     each = tl.load(entry + 1) * (INPUTS + tl.load(entry + 3))
     return factors + slot.to(tl.int64) * slot_floats + tl.load(entry) + expert * each
 
 
 @triton.jit
-def store_shrunk(
+def lora_shrink(
     x: tl.tensor, x_rows: tl.tensor, chosen: tl.tensor, expert: tl.tensor, factors: tl.tensor, entries: tl.tensor,
     out: tl.tensor, t: tl.tensor, part: tl.tensor, piece: tl.tensor, tokens: tl.tensor, slot_floats: tl.tensor,
     STRIDE: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, SPLIT: tl.constexpr,
     HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rows `x_rows` of `x`, times their slots' A, become rows `t` of `out`."""
+    """Multiplies rows `x_rows` of `x` by their slots' A, and stores the results in rows `t` of `out`."""
     rows, sources = t[:, None].to(tl.int64), x_rows[:, None].to(tl.int64)
     slot = next_slot(chosen, -1)
     while slot != NO_SLOT:
         entry = entries + slot * STRIDE + part * 5
-        rank, ours = tl.load(entry + 1), chosen[:, None] == slot
-        a = first_factor(factors, slot, slot_floats, entry, expert, INPUTS)
+        rank, in_slot = tl.load(entry + 1), chosen[:, None] == slot
+        a = lora_a_pointer(factors, slot, slot_floats, entry, expert, INPUTS)
         for first_rank in range(0, rank, LORA_RANKS):
             r = first_rank + tl.arange(0, LORA_RANKS)[None, :]
             total = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
             for first in range(piece * SPAN, (piece + 1) * SPAN if SPLIT else INPUTS, SPAN):
-                summed = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
+                acc = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
                 for start in range(first, tl.minimum(first + SPAN, INPUTS), LORA_DEPTH):
                     k = start + tl.arange(0, LORA_DEPTH)
-                    left = tl.load(x + sources * INPUTS + k[None, :], ours & (k[None, :] < INPUTS), 0.0)
+                    left = tl.load(x + sources * INPUTS + k[None, :], in_slot & (k[None, :] < INPUTS), 0.0)
                     right = tl.load(a + r * INPUTS + k[:, None], (r < rank) & (k[:, None] < INPUTS), 0.0)
-                    summed = tl.dot(halved(left, HALF), halved(right, HALF), summed)
-                total += summed
-            tl.store(out + ((piece * tokens + rows) * PARTS + part) * MOST_RANKS + r, total, ours)
+                    acc = tl.dot(to_half(left, HALF), to_half(right, HALF), acc)
+                total += acc
+            tl.store(out + ((piece * tokens + rows) * PARTS + part) * LORA_MAX_RANK + r, total, in_slot)
         slot = next_slot(chosen, slot)
 
 
@@ -74,43 +74,43 @@ def shrink_kernel(
     STRIDE: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, SPLIT: tl.constexpr,
     HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Split, a program has one token and one span of its inputs."""
-    OWN: tl.constexpr = 1 if SPLIT else LORA_TOKENS
-    t, part, piece = tl.program_id(0) * OWN + tl.arange(0, LORA_TOKENS), tl.program_id(1), tl.program_id(2)
-    chosen = tl.load(slots + t, (t < tokens) & (tl.arange(0, LORA_TOKENS) < OWN), -1)
-    store_shrunk(
+    """With `SPLIT`, a program handles one token and one span of its inputs."""
+    PER_PROGRAM: tl.constexpr = 1 if SPLIT else LORA_TOKENS
+    t, part, piece = tl.program_id(0) * PER_PROGRAM + tl.arange(0, LORA_TOKENS), tl.program_id(1), tl.program_id(2)
+    chosen = tl.load(slots + t, (t < tokens) & (tl.arange(0, LORA_TOKENS) < PER_PROGRAM), -1)
+    lora_shrink(
         x, t, chosen, 0, factors, entries, out, t, part, piece, tokens, slot_floats,
         STRIDE, PARTS, INPUTS, SPAN, SPLIT, HALF,
     )  # fmt: skip
 
 
 @triton.jit
-def expanded(
+def lora_expand(
     values: tl.tensor, t: tl.tensor, first_column: tl.tensor, chosen: tl.tensor, expert: tl.tensor,
     shrunk: tl.tensor, factors: tl.tensor, entries: tl.tensor,
     tokens: tl.tensor, slot_floats: tl.tensor,
     STRIDE: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, PIECES: tl.constexpr, HALF: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`values`, a tile of a layer's output, with the adapters' terms added."""
+    """Adds the LoRA terms to `values`, which is a tile of the layer's output."""
     COLUMNS: tl.constexpr = values.shape[1]
     slot = next_slot(chosen, -1)
     while slot != NO_SLOT:
-        ours = chosen[:, None] == slot
+        in_slot = chosen[:, None] == slot
         for part in range(PARTS):
             entry = entries + slot * STRIDE + part * 5
             rank, first, outputs = tl.load(entry + 1), first_column - tl.load(entry + 2), tl.load(entry + 3)
-            b = first_factor(factors, slot, slot_floats, entry, expert, INPUTS) + rank * INPUTS
+            b = lora_a_pointer(factors, slot, slot_floats, entry, expert, INPUTS) + rank * INPUTS
             scale, n = tl.load(entry + 4).to(tl.float32, bitcast=True), first + tl.arange(0, COLUMNS)[None, :]
-            inside = (n >= 0) & (n < outputs)
+            mask = (n >= 0) & (n < outputs)
             for first_rank in range(0, tl.where((first > -COLUMNS) & (first < outputs), rank, 0), LORA_RANKS):
                 r = first_rank + tl.arange(0, LORA_RANKS)
                 left = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
                 for piece in tl.static_range(PIECES):
                     rows = (piece * tokens + t[:, None].to(tl.int64)) * PARTS + part
-                    left += tl.load(shrunk + rows * MOST_RANKS + r[None, :], ours, 0.0)
-                right = tl.load(b + r[:, None] * outputs + n, (r[:, None] < rank) & inside, 0.0)
+                    left += tl.load(shrunk + rows * LORA_MAX_RANK + r[None, :], in_slot, 0.0)
+                right = tl.load(b + r[:, None] * outputs + n, (r[:, None] < rank) & mask, 0.0)
                 values = tl.where(
-                    ours & inside, tl.dot(halved(left * scale, HALF), halved(right, HALF), values), values
+                    in_slot & mask, tl.dot(to_half(left * scale, HALF), to_half(right, HALF), values), values
                 )
         slot = next_slot(chosen, slot)
     return values
@@ -118,25 +118,25 @@ def expanded(
 
 def shrink_span(inputs: int) -> int:
     depth: int = LORA_DEPTH.value
-    return tiles(inputs, _SPANS * depth) * depth
+    return cdiv(inputs, _SPANS * depth) * depth
 
 
 def shrink(x: Tensor, slots: Tensor, factors: Tensor, entries: Tensor, few: bool) -> Tensor:
-    """`[pieces, tokens, parts, MAX_RANK]`. Of that, only the ranks of each token's adapter are written."""
+    """Returns x A^T as `[splits, tokens, parts, MAX_RANK]`, written only up to the rank of each token's adapter."""
     (tokens, inputs), parts = x.shape, entries.shape[1]
     span = shrink_span(inputs)
-    out = x.new_empty(tiles(inputs, span) if few else 1, tokens, parts, MAX_RANK)
+    out = x.new_empty(cdiv(inputs, span) if few else 1, tokens, parts, MAX_RANK)
     launch(
-        shrink_kernel, (tokens if few else tiles(tokens, LORA_TOKENS.value), parts, out.shape[0]),
+        shrink_kernel, (tokens if few else cdiv(tokens, LORA_TOKENS.value), parts, out.shape[0]),
         x, slots, factors, entries, out, tokens, factors.shape[1],
-        STRIDE=entries.stride(0), PARTS=parts, INPUTS=inputs, SPAN=span, SPLIT=few, HALF=half(),
+        STRIDE=entries.stride(0), PARTS=parts, INPUTS=inputs, SPAN=span, SPLIT=few, HALF=half_dtype(),
     )  # fmt: skip
     return out
 
 
 @contextmanager
 def _on_tensor_cores() -> Iterator[None]:
-    """TF32 is finer than the forward pass, and spares rounding the operands first."""
+    """Enables TF32, which is more precise than the forward pass and avoids casting the operands first."""
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
@@ -147,25 +147,19 @@ def _on_tensor_cores() -> Iterator[None]:
 
 @_on_tensor_cores()
 def lora_backward(
-    d_out: Tensor,
-    x: Tensor,
-    factors: Tensor,
-    entries: Tensor,
-    first: int,
-    parts: int,
-    d_factors: Tensor,
-    d_x: Tensor | None,
-) -> None:
-    """cuBLAS does these, since a gradient has no company to be independent of. `entries` lie on the host."""
+    d_out: Tensor, x: Tensor, factors: Tensor, entries: Tensor, first: int, parts: int,
+    d_factors: Tensor, d_x: Tensor | None,
+) -> None:  # fmt: skip
+    """Accumulates LoRA gradients with cuBLAS, since they need not be batch invariant. `entries` must be on the CPU."""
     for entry in entries[0, first : first + parts]:
         (offset, rank, column, outputs), scale = entry[:4].tolist(), float(entry[4:].view(torch.float32))
         if rank:
             middle = offset + rank * x.shape[1]
             a, d_a = (each[offset:middle].view(rank, -1) for each in (factors[0], d_factors))
             b, d_b = (each[middle : middle + rank * outputs].view(rank, -1) for each in (factors[0], d_factors))
-            ours = d_out[:, column : column + outputs]
-            d_shrunk = ours @ b.T
-            d_b.addmm_(a @ x.T, ours, alpha=scale)
+            d_part = d_out[:, column : column + outputs]
+            d_shrunk = d_part @ b.T
+            d_b.addmm_(a @ x.T, d_part, alpha=scale)
             d_a.addmm_(d_shrunk.T, x, alpha=scale)
             if d_x is not None:
                 d_x.addmm_(d_shrunk, a, alpha=scale)

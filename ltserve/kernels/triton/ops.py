@@ -1,7 +1,7 @@
-"""The Triton kernels, under the names and arguments of the CPU's ops.
+"""The Triton kernels, with the same names and arguments as the CPU ops.
 
-Export sees each as an op of torch's, which Inductor then opens, to compile its kernels into the graph's library.
-Training calls the functions themselves.
+Export sees each as a custom op, which Inductor decomposes to compile its kernels into the graph's library. Training
+calls the functions directly.
 """
 
 from collections.abc import Callable
@@ -12,33 +12,15 @@ import triton
 from torch import Tensor
 
 from ltserve.kernels import aoti
-from ltserve.kernels.triton import attention, experts, linear, logits, routing, rowwise, weights
-from ltserve.kernels.triton.attention_backward import tree_attention_backward
+from ltserve.kernels.triton import attention, expert_lora, experts, linear, logits, lora, routing, rowwise, weights
+from ltserve.kernels.triton.attention_backward import tree_attention_backward as tree_attention_backward
 from ltserve.kernels.triton.collective import lt_all_reduce
-from ltserve.kernels.triton.expert_lora import expert_lora_backward
-from ltserve.kernels.triton.experts import expert_linear_backward
 from ltserve.kernels.triton.launch import INTERPRETED
-from ltserve.kernels.triton.linear import linear_backward
-from ltserve.kernels.triton.logits import label_gradients
-from ltserve.kernels.triton.lora import lora_backward
-from ltserve.kernels.triton.rowwise import add_norm_backward, gated_act_backward, rope_backward
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.target import FEW_TOKENS
 
-__all__ = [
-    "add_norm_backward",
-    "expert_linear_backward",
-    "expert_lora_backward",
-    "gated_act_backward",
-    "label_gradients",
-    "linear_backward",
-    "lora_backward",
-    "rope_backward",
-    "tree_attention_backward",
-]
-
 TRITON_VERSION: str = triton.__version__
-MAX_HEAD_DIM = 256  # a tile of larger heads does not fit a multiprocessor
+MAX_HEAD_DIM = 256  # a tile of larger heads does not fit in an SM
 
 
 def _op(function: Callable[..., Any], *mutated: str) -> Callable[..., Any]:
@@ -57,13 +39,19 @@ lt_rope, sample, log_softmax = _op(rowwise.rope), _op(logits.sample), _op(logits
 _linear, _attention = _op(linear.linear), _op(attention.attention, "pages")
 _route, _expert_linear, lt_combine = _op(routing.route), _op(experts.expert_linear), _op(routing.combine)
 
+# No graph calls the backward ops, so they are plain functions.
+add_norm_backward, gated_act_backward = rowwise.add_norm_backward, rowwise.gated_act_backward
+rope_backward, label_gradients = rowwise.rope_backward, logits.label_gradients
+linear_backward, expert_linear_backward = linear.linear_backward, experts.expert_linear_backward
+lora_backward, expert_lora_backward = lora.lora_backward, expert_lora.expert_lora_backward
+
 
 def lt_linear(x: Tensor, *arguments: Any) -> Any:
     return _linear(x, *arguments, aoti.at_most(x.shape[0], FEW_TOKENS))
 
 
 def lt_route(logits: Tensor, top_k: int, normalize: int, layer: int) -> Any:
-    """Only the CPU counts each `layer`'s load."""
+    """Ignores `layer`, since only the CPU op counts expert load."""
     return _route(logits, top_k, bool(normalize))
 
 

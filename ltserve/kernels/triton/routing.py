@@ -1,6 +1,6 @@
-"""From tokens to experts and back: choosing them, sorting the pairs by expert, and summing what comes back.
+"""Mixture-of-experts routing: top-k selection, sorting token-expert pairs by expert, and combining the outputs.
 
-A pair is a token with one of its k experts, and is numbered `token * k + j`. The sort moves those numbers, never a row.
+A pair is a token with one of its k experts, numbered `token * k + j`. The sort permutes those numbers, not the rows.
 """
 
 import torch
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ltserve.kernels.triton.launch import launch, power_over, tiles
+from ltserve.kernels.triton.launch import cdiv, launch, next_power_of_2
 
 _ROUTE_TOKENS, _SORT_PAIRS, _COMBINE_COLUMNS = 8, 1024, 1024
 
@@ -22,15 +22,15 @@ def route_kernel(
     t, e = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, COLUMNS)[None, :]
     given = tl.load(logits + t * EXPERTS + e, (t < tokens) & (e < EXPERTS), 0.0)
     values = tl.where(e < EXPERTS, tl.where(tl.abs(given) < float("inf"), given, 0.0), -float("inf"))
-    shares = tl.exp(values - tl.max(values, 1, keep_dims=True))
+    exps = tl.exp(values - tl.max(values, 1, keep_dims=True))
     ranks = tl.full((TOKENS, COLUMNS), TOP, tl.int32)
     for j in range(TOP):
         best = tl.min(tl.where(values == tl.max(values, 1, keep_dims=True), e, COLUMNS), 1, keep_dims=True)
         ranks, values = tl.where(e == best, j, ranks), tl.where(e == best, -float("inf"), values)
     # The second term is NaN if a logit is not finite.
-    total = tl.sum((tl.where(ranks < TOP, shares, 0.0) if NORMALIZE else shares) + given * 0.0, 1, keep_dims=True)
+    total = tl.sum((tl.where(ranks < TOP, exps, 0.0) if NORMALIZE else exps) + given * 0.0, 1, keep_dims=True)
     taken = (t < tokens) & (ranks < TOP)
-    tl.store(weights + t * TOP + ranks, shares / total, taken)
+    tl.store(weights + t * TOP + ranks, exps / total, taken)
     tl.store(chosen + t * TOP + ranks, e, taken)
 
 
@@ -38,16 +38,16 @@ def route(logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     weights, chosen = logits.new_empty(tokens, top_k), logits.new_empty(tokens, top_k, dtype=torch.int32)
     launch(
-        route_kernel, (tiles(tokens, _ROUTE_TOKENS),), logits.contiguous(), weights, chosen, tokens,
-        EXPERTS=experts, TOP=top_k, NORMALIZE=normalize, TOKENS=_ROUTE_TOKENS, COLUMNS=power_over(experts),
+        route_kernel, (cdiv(tokens, _ROUTE_TOKENS),), logits.contiguous(), weights, chosen, tokens,
+        EXPERTS=experts, TOP=top_k, NORMALIZE=normalize, TOKENS=_ROUTE_TOKENS, COLUMNS=next_power_of_2(experts),
     )  # fmt: skip
     return weights, chosen
 
 
 @triton.jit
 def groups_of(chosen: tl.tensor, p: tl.tensor, pairs: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    held = tl.load(chosen + p, p < pairs, 0) - FIRST
-    return tl.where(p < pairs, tl.where((held >= 0) & (held < COUNT), held, COUNT), COUNT + 1)
+    local = tl.load(chosen + p, p < pairs, 0) - FIRST
+    return tl.where(p < pairs, tl.where((local >= 0) & (local < COUNT), local, COUNT), COUNT + 1)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -55,24 +55,24 @@ def sort_kernel(
     chosen: tl.tensor, order: tl.tensor, bounds: tl.tensor, pairs: tl.tensor,
     FIRST: tl.constexpr, COUNT: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has one group. It counts for itself the pairs that go before, so none waits for another."""
+    """Counting sort with a program per group. Each counts the earlier groups' pairs itself, so none has to wait."""
     group, i = tl.program_id(0), tl.arange(0, PAIRS)
     before = tl.zeros((PAIRS,), tl.int32)
     for first in range(0, pairs, PAIRS):
         before += (groups_of(chosen, first + i, pairs, FIRST, COUNT) < group).to(tl.int32)
-    place = tl.sum(before)
-    tl.store(bounds + 2 * group, place)
+    offset = tl.sum(before)
+    tl.store(bounds + 2 * group, offset)
     for first in range(0, pairs, PAIRS):
-        ours = (groups_of(chosen, first + i, pairs, FIRST, COUNT) == group).to(tl.int32)
-        tl.store(order + place + tl.cumsum(ours, 0) - 1, first + i, ours != 0)
-        place += tl.sum(ours)
-    tl.store(bounds + 2 * group + 1, place)
+        in_group = (groups_of(chosen, first + i, pairs, FIRST, COUNT) == group).to(tl.int32)
+        tl.store(order + offset + tl.cumsum(in_group, 0) - 1, first + i, in_group != 0)
+        offset += tl.sum(in_group)
+    tl.store(bounds + 2 * group + 1, offset)
 
 
 def sort(chosen: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
-    """The pairs in order of group, and where each group starts and ends.
+    """Returns the pairs sorted by group, and where each group starts and ends.
 
-    Group g is expert `first + g`. One more, group `count`, has the pairs of experts that are not held.
+    Group g is expert `first + g`. An extra group, `count`, has the pairs whose experts are on other ranks.
     """
     pairs = chosen.shape[0] * chosen.shape[1]
     order, bounds = chosen.new_empty(pairs), chosen.new_empty(count + 1, 2)
@@ -84,31 +84,31 @@ def sort(chosen: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def own_pairs(
+def program_pairs(
     order: tl.tensor, bounds: tl.tensor, COUNT: tl.constexpr, GROUPS: tl.constexpr, PAIRS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each group is cut into tiles of its own. Gives this program's group, its pairs, and which of those are real.
+    """Returns this program's group, its tile of pairs, and a mask of the valid ones. No tile spans two groups.
 
-    The group is over `COUNT` if there is no tile for this program. Padding is pair 0, which can always be read.
+    The group exceeds `COUNT` if this program has no tile. Padding is pair 0, which is always safe to read.
     """
     g, program = tl.arange(0, GROUPS), tl.program_id(0)
     starts, ends = tl.load(bounds + 2 * g, g <= COUNT, 0), tl.load(bounds + 2 * g + 1, g <= COUNT, 0)
     counts = tl.cdiv(ends - starts, PAIRS)
-    through = tl.cumsum(counts, 0)
-    group = tl.sum((through <= program).to(tl.int32))
-    places = tl.sum(tl.where(g == group, starts + (program - through + counts) * PAIRS, 0)) + tl.arange(0, PAIRS)
-    real = places < tl.sum(tl.where(g == group, ends, 0))
-    return group, tl.load(order + places, real, 0).to(tl.int64), real
+    cumulative = tl.cumsum(counts, 0)
+    group = tl.sum((cumulative <= program).to(tl.int32))
+    offsets = tl.sum(tl.where(g == group, starts + (program - cumulative + counts) * PAIRS, 0)) + tl.arange(0, PAIRS)
+    valid = offsets < tl.sum(tl.where(g == group, ends, 0))
+    return group, tl.load(order + offsets, valid, 0).to(tl.int64), valid
 
 
-def most_tiles(pairs: int, count: int, height: int) -> int:
-    """However the pairs fall, so that no grid depends on a value."""
-    return tiles(pairs, height) + count
+def max_tiles(pairs: int, count: int, height: int) -> int:
+    """An upper bound on the tiles under any routing, so that the grid does not depend on the data."""
+    return cdiv(pairs, height) + count
 
 
-def grouped(count: int, height: int) -> dict[str, int]:
-    """The constants of `own_pairs`."""
-    return {"COUNT": count, "GROUPS": power_over(count + 1), "PAIRS": height}
+def group_constants(count: int, height: int) -> dict[str, int]:
+    """The constexpr arguments of `program_pairs`."""
+    return {"COUNT": count, "GROUPS": next_power_of_2(count + 1), "PAIRS": height}
 
 
 @triton.jit
@@ -126,7 +126,7 @@ def combine(y: Tensor, weights: Tensor) -> Tensor:
     tokens, top_k = weights.shape
     out = y.new_empty(tokens, width := y.shape[1] // top_k)
     launch(
-        combine_kernel, (tokens, tiles(width, _COMBINE_COLUMNS)), y.contiguous(), weights.contiguous(), out,
+        combine_kernel, (tokens, cdiv(width, _COMBINE_COLUMNS)), y.contiguous(), weights.contiguous(), out,
         TOP=top_k, WIDTH=width, COLUMNS=_COMBINE_COLUMNS,
     )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""Reading a packed matrix, a tile at a time. `layout` says where its parts lie."""
+"""Dequantizes a packed weight, a tile at a time. `layout` describes how it is stored."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ltserve.kernels.triton import layout
-from ltserve.kernels.triton.launch import launch, tiles
+from ltserve.kernels.triton.launch import cdiv, launch
 
 _EMBED_TOKENS = 16
 
@@ -15,49 +15,49 @@ _EMBED_TOKENS = 16
 def section(
     packed: tl.tensor, START: tl.constexpr, TYPE: tl.constexpr, lines: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """A line is what one output has in one tile."""
+    """Loads `lines` of the codes or scales that begin at `START`. A line is one output's data in one tile."""
     return tl.load((packed + START).to(tl.pointer_type(TYPE)) + lines[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
 
 
 @triton.jit
-def small_float(bits: tl.tensor, SIGN: tl.constexpr, SHIFT: tl.constexpr, GAIN: tl.constexpr) -> tl.tensor:
-    """E2M1 and E4M3 are float16 with another bias, subnormals included. So any GPU decodes them with a shift."""
+def decode_minifloat(bits: tl.tensor, SIGN: tl.constexpr, SHIFT: tl.constexpr, GAIN: tl.constexpr) -> tl.tensor:
+    """Decodes E2M1 or E4M3 with a shift, on any GPU: both are float16 with another bias, subnormals included."""
     wide = bits.to(tl.uint16)
     moved = (wide & (SIGN - 1)) << SHIFT | (wide & SIGN) * (0x8000 // SIGN)
     return moved.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * GAIN
 
 
 @triton.jit
-def by_block(elements: tl.tensor, scales: tl.tensor) -> tl.tensor:
+def scale_blocks(elements: tl.tensor, scales: tl.tensor) -> tl.tensor:
     blocks = tl.reshape(elements, (scales.shape[0], scales.shape[1], elements.shape[1] // scales.shape[1]))
     return tl.reshape(blocks * scales[:, :, None], elements.shape)
 
 
 @triton.jit
-def decoded(
+def dequantize(
     packed: tl.tensor, lines: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr
 ) -> tl.tensor:
-    """The values, but for their outputs' factors."""
+    """Returns a tile of weights with block scales applied, but not the per-output factors."""
     if FORMAT == "bf16":
         values = section(packed, 0, tl.bfloat16, lines, TILE)
     elif FORMAT == "f16":
         values = section(packed, 0, tl.float16, lines, TILE)
     elif FORMAT == "int8":
         scales = section(packed, SCALES, tl.float16, lines, TILE // 32).to(tl.float32)
-        values = by_block(section(packed, 0, tl.int8, lines, TILE).to(tl.float32), scales)
+        values = scale_blocks(section(packed, 0, tl.int8, lines, TILE).to(tl.float32), scales)
     elif FORMAT == "fp8" or FORMAT == "fp8-block":
         values = section(packed, 0, tl.float8e4nv, lines, TILE).to(tl.float32)
         if SCALES:
             values *= section(packed, SCALES, tl.float32, lines, 1)
     else:
         pairs = section(packed, 0, tl.uint8, lines, TILE // 2)
-        elements = small_float(tl.interleave(pairs & 15, pairs >> 4), 8, 9, 16384.0)
+        elements = decode_minifloat(tl.interleave(pairs & 15, pairs >> 4), 8, 9, 16384.0)
         if FORMAT == "nvfp4":
-            scales = small_float(section(packed, SCALES, tl.uint8, lines, TILE // 16), 128, 7, 256.0)
+            scales = decode_minifloat(section(packed, SCALES, tl.uint8, lines, TILE // 16), 128, 7, 256.0)
         else:
             exponents = section(packed, SCALES, tl.uint8, lines, TILE // 32).to(tl.int32)
             scales = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)  # the least is subnormal
-        values = by_block(elements, scales)
+        values = scale_blocks(elements, scales)
     return values
 
 
@@ -74,7 +74,7 @@ def embed_kernel(
 ) -> None:  # fmt: skip
     t, tile = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
     rows = tl.load(ids + t, t < tokens, 0).to(tl.int64)
-    values = decoded(packed, tile * OUTPUTS + rows, FORMAT, TILE, SCALES).to(tl.float32)
+    values = dequantize(packed, tile * OUTPUTS + rows, FORMAT, TILE, SCALES).to(tl.float32)
     if FACTORS:
         values *= factors_of(packed, rows, FACTORS)[:, None]
     k = tile * TILE + tl.arange(0, TILE)[None, :]
@@ -84,6 +84,6 @@ def embed_kernel(
 def embed(ids: Tensor, packed: Tensor, format: str, vocab: int, width: int) -> Tensor:
     table, tokens = layout.matrix(format, vocab, width), ids.shape[0]
     out = ids.new_empty(tokens, width, dtype=torch.float32)
-    grid = tiles(tokens, _EMBED_TOKENS), table.tiles
+    grid = cdiv(tokens, _EMBED_TOKENS), table.tiles
     launch(embed_kernel, grid, ids.contiguous(), packed, out, tokens, **table._asdict(), TOKENS=_EMBED_TOKENS)
     return out

@@ -1,4 +1,4 @@
-"""Nothing is computed on the hollow GPU, so each check of its values is made to pass."""
+"""The hollow GPU is a stub driver that computes nothing, so this makes every check of its values pass."""
 
 import sys
 
@@ -7,8 +7,8 @@ if any(name in sys.orig_argv for name in ("ltserve.compile", "ltserve.worker")):
 
     def passing(read):
         def patched(x, *axes):
-            lost = x.is_cuda and x.dtype == torch.bool and not axes
-            return read(torch.ones(x.shape, dtype=torch.bool) if lost else x, *axes)
+            unknown = x.is_cuda and x.dtype == torch.bool and not axes
+            return read(torch.ones(x.shape, dtype=torch.bool) if unknown else x, *axes)
 
         return patched
 

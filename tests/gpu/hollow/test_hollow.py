@@ -1,7 +1,7 @@
-"""The host's whole part on a GPU, with a CUDA build of torch and its toolkit, and no GPU: `make test-cuda-build`.
+"""The host side of GPU support, on a CUDA build of torch and a stub ("hollow") driver: `make test-cuda-build`.
 
-Inductor compiles the graphs, the workers load and capture them, Triton launches the trainer's kernels, and torch
-minds where each tensor lies. No value is computed, so this says nothing of results or of speed.
+Inductor compiles the graphs, the workers load and capture them, Triton launches the trainer's kernels, and torch checks
+each tensor's device. No value is computed, so this says nothing about results or speed.
 """
 
 import os
@@ -25,17 +25,8 @@ pytestmark = pytest.mark.timeout(1800)
 def hollow(tmp_path_factory):
     folder, here = tmp_path_factory.mktemp("hollow"), Path(__file__).parent
     driver, home = folder / "libcuda.so.1", os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    command = [
-        "cc",
-        "-shared",
-        "-fPIC",
-        f"-I{home}/include",
-        here / "driver.c",
-        f"-Wl,-soname,{driver.name}",
-        "-o",
-        driver,
-    ]
-    subprocess.run(command, check=True, timeout=60)
+    flags = "-shared", "-fPIC", f"-I{home}/include", f"-Wl,-soname,{driver.name}"
+    subprocess.run(["cc", *flags, here / "driver.c", "-o", driver], check=True, timeout=60)
     for name in "libcuda.so", "libnvidia-ml.so.1":
         (folder / name).symlink_to(driver)
     paths = {"LD_PRELOAD": driver, "LD_LIBRARY_PATH": folder, "LIBRARY_PATH": folder, "TRITON_LIBCUDA_PATH": folder}
@@ -51,7 +42,7 @@ def folder(once):
 def use(server, **settings):
     assert [len(tokens) for tokens, _ in answers(server)] == [4, 4, 4]
     answers(server, temperature=1, top_p=0.9, frequency_penalty=1, logit_bias={"5": 1}, echo=True, min_tokens=2)
-    answers(server, guided_regex="!{9}", ignore_eos=False)  # token 0, which is all that it draws
+    answers(server, guided_regex="!{9}", ignore_eos=False)  # token 0, the only one that the stub ever samples
     name, steps = tune(server, dropout=0.1, **settings)
     assert len(steps) == 2
     answers(server, model=name)
@@ -62,7 +53,7 @@ def use(server, **settings):
 
 
 def test_compiling_holds_the_weights_once(hollow, tmp_path):
-    """Its largest matrix is 128 MiB, and nothing else comes near that."""
+    """The model's largest matrix is 128 MiB, and no other tensor comes close."""
     sizes = {"hidden_size": 2048, "intermediate_size": 16384, "num_attention_heads": 16, "num_hidden_layers": 1}
     done = run("lt-compile", make_llama(tmp_path / "wide", TINY | sizes), "-o", tmp_path / "wide.pt2", env=hollow)
     assert done.returncode == 0, done.stderr
