@@ -1,93 +1,102 @@
-"""`lt-admin`."""
+"""`lt-admin`: manages the versions behind a name, and backs up and restores a server's data."""
 
+import asyncio
 import getpass
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote
 
-import httpx
-import msgspec
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from ltserve.cli import command
+from ltserve.clients.http import HttpClient
+from ltserve.clients.terminal import escape_controls
 from ltserve.host.files import atomic_write
 from ltserve.spec.errors import LtserveError
 
-QUIET_SECONDS = 300
+IDLE_SECONDS = 300
 
-Url = Annotated[str, typer.Argument(metavar="URL", help="A server, such as http://127.0.0.1:8000.")]
-Name = Annotated[str, typer.Argument(metavar="NAME", help="What clients give as `model`.")]
-Key = Annotated[str | None, typer.Option(envvar=["LT_ADMIN_KEY", "LT_API_KEY"], help="Sent as a bearer token.")]
-Author = Annotated[str | None, typer.Option(help="For the history. By default your login name.")]
-Note = Annotated[str, typer.Option(help="For the history.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the server's reply.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The name that clients send as `model`.")]
+Key = Annotated[str | None, typer.Option(envvar=["LT_ADMIN_KEY", "LT_API_KEY"], help="The server's admin key.")]
+Author = Annotated[str | None, typer.Option(help="The author to record in the history. [default: your login name]")]
+Note = Annotated[str, typer.Option(help="A note to record in the history.")]
+JsonReply = Annotated[bool, typer.Option("--json", help="Print the server's reply as JSON.")]
 
 
 def promote(
-    url: Url,
+    url: command.Url,
     name: Name,
     model: Annotated[
         str | None,
-        typer.Argument(metavar="[MODEL]", help="A job's model, a checkpoint, or a folder in --adapter-dir."),
+        typer.Argument(metavar="[MODEL]", help="A fine-tuned model, a checkpoint or a folder in --adapter-dir."),
     ] = None,
-    canary: Annotated[float | None, typer.Option(metavar="SHARE", help="Give it only this share, such as 0.1.")] = None,
+    canary: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="Send MODEL only this share of NAME's requests, such as 0.1.")
+    ] = None,
     author: Author = None,
     note: Note = "",
     allow_base_mismatch: command.AllowBaseMismatch = False,
     admin_key: Key = None,
-    json: AsJson = False,
+    json: JsonReply = False,
 ) -> None:
-    """Point NAME at MODEL, or without one at its canary."""
+    """Point NAME at MODEL. Without MODEL, promote NAME's canary."""
     if canary is not None and not 0 < canary <= 1:
         raise LtserveError(f"--canary is {canary:g}; give a share above 0 and up to 1")
-    body = {"model": model, "canary": canary, "allow_base_mismatch": allow_base_mismatch} | _signed(author, note)
-    _show(_call(url, admin_key, "POST", f"{_path(name)}/promote", body), json=json)
+    body = {"model": model, "canary": canary, "allow_base_mismatch": allow_base_mismatch} | _attribution(author, note)
+    _show(asyncio.run(_call(url, admin_key, "POST", f"{_path(name)}/promote", body)), json=json)
 
 
 def rollback(
-    url: Url,
+    url: command.Url,
     name: Name,
-    to: Annotated[int | None, typer.Option(min=1, metavar="VERSION", help="Go to this one.")] = None,
+    to: Annotated[int | None, typer.Option(min=1, metavar="VERSION", help="Return to this version.")] = None,
     author: Author = None,
     note: Note = "",
     admin_key: Key = None,
-    json: AsJson = False,
+    json: JsonReply = False,
 ) -> None:
-    """End NAME's canary, or else return to its previous version."""
-    _show(_call(url, admin_key, "POST", f"{_path(name)}/rollback", {"version": to} | _signed(author, note)), json=json)
+    """End NAME's canary. If it has none, return to its previous version."""
+    body = {"version": to} | _attribution(author, note)
+    _show(asyncio.run(_call(url, admin_key, "POST", f"{_path(name)}/rollback", body)), json=json)
 
 
-def versions(url: Url, name: Name, admin_key: Key = None, json: AsJson = False) -> None:
-    """List NAME's versions, with who made each from what data."""
-    _show(_call(url, admin_key, "GET", _path(name)), json=json)
+def versions(url: command.Url, name: Name, admin_key: Key = None, json: JsonReply = False) -> None:
+    """List NAME's versions, with the author and training data of each."""
+    _show(asyncio.run(_call(url, admin_key, "GET", _path(name))), json=json)
 
 
 def backup(
-    url: Url,
-    output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, metavar="FILE", help="A zip file.")],
+    url: command.Url,
+    output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, metavar="FILE", help="The zip to write.")],
     admin_key: Key = None,
 ) -> None:
-    """Copy a running server's data folder and names."""
+    """Save a running server's data folder and names to a zip file."""
     from ltserve.serving.workspace.backup import check
 
-    os.umask(0o077)  # as private as the data folder
-    with _request(url, admin_key, "GET", "/v1/backup") as reply, atomic_write(output) as file:
-        file.writelines(reply.iter_bytes())
-        file.flush()
-        check(Path(file.name))
+    async def download() -> None:
+        async with _connect(url, admin_key) as http, http.stream("GET", "/v1/backup") as chunks:
+            with atomic_write(output) as file:
+                async for chunk in chunks:
+                    file.write(chunk)
+                file.flush()
+                check(Path(file.name))
+
+    os.umask(0o077)  # the backup must be as private as the data folder
+    asyncio.run(download())
     print(f"Wrote {output}")
 
 
 def restore(
-    file: Annotated[Path, typer.Argument(metavar="FILE", exists=True, dir_okay=False, help="A backup.")],
-    data_dir: Annotated[Path, typer.Option(file_okay=False, help="A new or empty folder.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", exists=True, dir_okay=False, help="The backup to restore.")],
+    data_dir: Annotated[
+        Path, typer.Option(file_okay=False, help="The folder to restore into. It must be new or empty.")
+    ],
 ) -> None:
     """Make a data folder from a backup."""
     from ltserve.serving.workspace import backup
@@ -100,37 +109,27 @@ def _path(name: str) -> str:
     return "/v1/names/" + quote(name, safe="").replace(".", "%2E")
 
 
-def _signed(author: str | None, note: str) -> dict[str, Any]:
+def _attribution(author: str | None, note: str) -> dict[str, Any]:
     with suppress(KeyError, OSError):  # a container's user may have no name
         author = author or getpass.getuser()
     return {"author": author, "note": note}
 
 
-@contextmanager
-def _request(url: str, key: str | None, method: str, path: str, body: object = None) -> Iterator[httpx.Response]:
-    address, headers = url.rstrip("/").removesuffix("/v1") + path, {"authorization": f"Bearer {key}"} if key else {}
-    try:
-        with httpx.stream(method, address, json=body, headers=headers, timeout=QUIET_SECONDS) as reply:
-            if not reply.is_success:
-                reason = reply.read().decode(errors="replace")
-                with suppress(ValueError, LookupError, TypeError):
-                    reason = reply.json()["error"]["message"]
-                raise LtserveError(f"{url} answered {reply.status_code}: {_plain(reason):.1000}")
-            yield reply
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError) as error:
-        raise LtserveError(f"the request to {url} failed: {str(error) or repr(error)}") from None
+def _connect(url: str, key: str | None) -> aclosing[HttpClient]:
+    return aclosing(HttpClient(url, key, idle_timeout=IDLE_SECONDS))
 
 
-def _call(url: str, key: str | None, method: str, path: str, body: object = None) -> dict[str, Any]:
-    with _request(url, key, method, path, body) as reply, suppress(msgspec.DecodeError):
-        if (found := msgspec.json.decode(reply.read(), type=dict[str, Any])).get("object") == "name":
-            return found
-    raise LtserveError(f"{url} did not answer as ltserve does")
+async def _call(url: str, key: str | None, method: str, path: str, body: object = None) -> dict[str, Any]:
+    async with _connect(url, key) as http:
+        reply = await http.json(method, path, json=body)
+    if not isinstance(reply, dict) or reply.get("object") != "name":
+        raise LtserveError(f"the reply from {url} does not describe a name; check that it is an ltserve server")
+    return reply
 
 
 def _show(name: dict[str, Any], *, json: bool) -> None:
     if json:
-        print(msgspec.json.format(msgspec.json.encode(name).decode()))
+        command.print_json(name)
         return
     states = {name["live"]: "live"}
     if canary := name["canary"]:
@@ -142,18 +141,13 @@ def _show(name: dict[str, Any], *, json: bool) -> None:
         state = states.get(each["version"], "forgotten" if each["forgotten"] else "")
         made = f"{datetime.fromtimestamp(each['created_at'], UTC):%Y-%m-%d %H:%M}"
         data, source = (each["data_sha256"] or "")[:12], each["source"] or ""
-        table.add_row(
-            *(Text(_plain(cell)) for cell in (each["version"], state, made, each["author"], data, source, each["note"]))
-        )
+        cells = each["version"], state, made, each["author"], data, source, each["note"]
+        table.add_row(*(Text(escape_controls(str(cell))) for cell in cells))
     console = Console()
     (console if console.is_terminal else Console(width=1000)).print(table)
     if name["fault"]:
-        typer.echo(f"warning: this replica does not follow the name: {_plain(name['fault'])}", err=True)
-
-
-def _plain(value: object) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))
+        typer.echo(f"warning: this replica is out of sync with the name: {escape_controls(name['fault'])}", err=True)
 
 
 def main() -> None:
-    command.run(promote, rollback, versions, backup, restore, help="Promote and roll back names, and back servers up.")
+    command.run(promote, rollback, versions, backup, restore, help="Promote and roll back names, and back up servers.")

@@ -1,13 +1,12 @@
-"""`lt-bench`."""
+"""`lt-bench`: measures a server's throughput and latency."""
 
 import asyncio
 import functools
 import sys
+from contextlib import aclosing
 from pathlib import Path
 from typing import Annotated
 
-import httpx
-import msgspec
 import typer
 from rich.console import Console
 from rich.progress import Progress
@@ -18,56 +17,48 @@ from ltserve.clients.bench.client import BenchClient, BenchTarget, Timing
 from ltserve.clients.bench.workload import MAX_REQUESTS, MAX_TOKENS, BenchRequest, read_trace
 from ltserve.spec.errors import LtserveError
 
-Tokens = Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="In each request, without a trace.")]
-
 
 def lt_bench(
-    url: Annotated[str, typer.Argument(metavar="URL", help="The server, such as http://127.0.0.1:8000.")],
+    url: command.Url,
     concurrency: Annotated[
         list[int] | None,
-        typer.Option(min=1, max=10_000, help="Users at once; repeat it for several runs. [default: 1]"),
+        typer.Option(min=1, max=10_000, help="Number of concurrent users. Repeat it for several runs. [default: 1]"),
     ] = None,
     requests: Annotated[
-        int | None, typer.Option(min=1, max=MAX_REQUESTS, help="In each run. By default 4 a user, or the whole trace.")
+        int | None,
+        typer.Option(min=1, max=MAX_REQUESTS, help="Requests in each run. [default: 4 per user, or the whole trace]"),
     ] = None,
-    prompt_tokens: Tokens = 128,
-    output_tokens: Tokens = 64,
+    prompt_tokens: Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="Prompt length, without --trace.")] = 128,
+    output_tokens: Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="Output length, without --trace.")] = 64,
     trace: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A CSV file to replay.")] = None,
-    time_scale: Annotated[float, typer.Option(min=0, max=1e6, help="Multiplies the trace's times.")] = 1,
-    length_scale: Annotated[float, typer.Option(min=0, max=100, help="Multiplies the trace's token counts.")] = 1,
-    model: Annotated[str | None, typer.Option(help="By default the server's first.")] = None,
-    api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token.")] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Use /v1/chat/completions.")] = False,
-    ignore_eos: Annotated[bool, typer.Option(help="Ask for whole lengths; not every server knows how.")] = True,
-    timeout: Annotated[float, typer.Option(min=0.001, max=86400, help="Seconds for one request.")] = 600,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
-    plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw into a .png, .svg or .pdf file.")] = None,
+    time_scale: Annotated[float, typer.Option(min=0, max=1e6, help="Multiply the trace's times by this.")] = 1,
+    length_scale: Annotated[float, typer.Option(min=0, max=100, help="Multiply the trace's lengths by this.")] = 1,
+    model: Annotated[str | None, typer.Option(help="The model to call. [default: the server's first]")] = None,
+    api_key: command.ApiKey = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Call /v1/chat/completions instead of /v1/completions.")] = False,
+    ignore_eos: Annotated[bool, typer.Option(help="Generate past the end token. Some servers refuse this.")] = True,
+    timeout: Annotated[float, typer.Option(min=0.001, max=86400, help="Seconds allowed for one request.")] = 600,
+    json: command.Json = False,
+    plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Save plots to a .png, .svg or .pdf file.")] = None,
 ) -> None:
     """Measure the throughput and latency of any OpenAI-style server. Exits with 1 if a request failed."""
     if plot and (plot.suffix not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise LtserveError(f"--plot {plot} must be a .png, .svg or .pdf file in a folder that exists")
     if trace and concurrency:
         raise LtserveError("a trace sets its own concurrency; give --trace or --concurrency")
-    if requests and requests < max(concurrency or [1]):
-        raise LtserveError(
-            f"--requests {requests} cannot keep {max(concurrency or [1])} users busy; give at least as many"
-        )
+    levels = concurrency or [1]
+    if requests and requests < max(levels):
+        raise LtserveError(f"--requests {requests} cannot keep {max(levels)} users busy; give at least as many")
     loads: dict[int | None, list[BenchRequest]]
     if trace:
         loads = {None: read_trace(trace, limit=requests, time_scale=time_scale, length_scale=length_scale)}
     else:
-        loads = {
-            users: [BenchRequest(prompt_tokens, output_tokens)] * (requests or 4 * users)
-            for users in concurrency or [1]
-        }
-    try:
-        runs = asyncio.run(_measure(BenchTarget(url, model, api_key, chat, ignore_eos, timeout), loads))
-    except (httpx.InvalidURL, UnicodeEncodeError) as error:
-        raise LtserveError(f"the URL or the API key cannot be sent: {error}") from None
+        loads = {users: [BenchRequest(prompt_tokens, output_tokens)] * (requests or 4 * users) for users in levels}
+    runs = asyncio.run(_measure(BenchTarget(url, model, api_key, chat, ignore_eos, timeout), loads))
 
     summaries = [report.summarize(load, timings) for load, timings in runs.items()]
     if json:
-        print(msgspec.json.format(msgspec.json.encode({"runs": summaries}).decode()))
+        command.print_json({"runs": summaries})
     else:
         Console(width=40 + 20 * len(summaries)).print(report.table(summaries))
     if plot:
@@ -78,18 +69,15 @@ def lt_bench(
 
 async def _measure(target: BenchTarget, loads: dict[int | None, list[BenchRequest]]) -> dict[str, list[Timing]]:
     client, runs = BenchClient(target), {}
-    try:
+    async with aclosing(client.http):
         await client.warm_up()
         # Redrawn rarely, since the server may share our cores.
         with Progress(console=Console(stderr=True), transient=True, refresh_per_second=1) as progress:
             for users, calls in loads.items():
                 name = "trace" if users is None else f"{users} at once"
                 done = functools.partial(progress.advance, progress.add_task(name, total=len(calls)))
-                runs[name] = await (
-                    client.replay(calls, done) if users is None else client.closed_loop(calls, users, done)
-                )
-    finally:
-        await client.close()
+                load = client.replay(calls, done) if users is None else client.closed_loop(calls, users, done)
+                runs[name] = await load
     return runs
 
 

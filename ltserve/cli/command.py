@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 
 from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK
@@ -15,69 +16,70 @@ from ltserve.spec import layout, options, target
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import MAX_RANK
 
+Url = Annotated[str, typer.Argument(metavar="URL", help="The server's URL, such as http://127.0.0.1:8000.")]
+ApiKey = Annotated[str | None, typer.Option(help="The server's API key, sent as a bearer token.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint folder, a model.py or a .pt2.")]
-Revision = Annotated[str | None, typer.Option(help="A hub id's branch, tag or commit.")]
-Quant = Annotated[options.Quant | None, typer.Option(help="The weights' format. By default, as the model has it.")]
-KvDtype = Annotated[options.KvDtype | None, typer.Option(help="The KV cache's type; auto is f16.")]
+Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit to use when MODEL is a hub id.")]
+Quant = Annotated[options.Quant | None, typer.Option(help="The format to store weights in. [default: the model's]")]
+KvDtype = Annotated[options.KvDtype | None, typer.Option(help="The data type of the KV cache; auto means f16.")]
 Calibrate = Annotated[
     Path | None,
-    typer.Option(
-        exists=True, dir_okay=False, metavar="TEXT_FILE", help="Round 4-bit weights to suit this text (GPTQ)."
-    ),
+    typer.Option(exists=True, dir_okay=False, metavar="TEXT_FILE", help="Calibrate 4-bit weights on this text (GPTQ)."),
 ]
 Merge = Annotated[
     Path | None,
-    typer.Option(exists=True, file_okay=False, metavar="ADAPTER", help="Bake this adapter in, before quantizing."),
+    typer.Option(exists=True, file_okay=False, metavar="ADAPTER", help="Merge this adapter before quantizing."),
 ]
 AllowBaseMismatch = Annotated[
-    bool, typer.Option("--allow-base-mismatch", help="Accept adapters that were trained on another base.")
+    bool, typer.Option("--allow-base-mismatch", help="Accept adapters that were trained on a different base model.")
 ]
 MaxAdapters = Annotated[
-    int | None, typer.Option(min=0, max=256, help=f"Different adapters in one batch; {MAX_ADAPTERS}.")
+    int | None, typer.Option(min=0, max=256, help=f"The most distinct adapters in a batch. [default: {MAX_ADAPTERS}]")
 ]
-MaxLoraRank = Annotated[int | None, typer.Option(min=1, max=MAX_RANK, help=f"Of a served adapter; {MAX_LORA_RANK}.")]
-Tp = Annotated[int | None, typer.Option(min=1, help="Ranks that split each layer.")]
-Pp = Annotated[int | None, typer.Option(min=1, help="Stages of a pipeline, each with --tp ranks.")]
-Ep = Annotated[bool | None, typer.Option(help="Give each of the --tp ranks whole experts.")]
-Dp = Annotated[int | None, typer.Option(min=1, help="Copies of the model, each with its share of a step's examples.")]
-Cp = Annotated[int | None, typer.Option(min=1, help="Ranks that split each sequence, by ring attention.")]
-Shard = Annotated[layout.Shard | None, typer.Option(help="What those copies split among them: ZeRO's stages 1 to 3.")]
-Full = Annotated[bool, typer.Option("--full", help="Train every weight, in place of an adapter.")]
-Device = Annotated[target.DeviceChoice, typer.Option(help="auto takes a GPU if there is one. cuda means ROCm too.")]
-CudaArch = Annotated[str | None, typer.Option(metavar="ARCH", help="Which kind of GPU, such as sm_90 or gfx942.")]
+MaxLoraRank = Annotated[
+    int | None, typer.Option(min=1, max=MAX_RANK, help=f"The largest LoRA rank served. [default: {MAX_LORA_RANK}]")
+]
+Tp = Annotated[int | None, typer.Option(min=1, help="Tensor parallelism: the number of ranks that split each layer.")]
+Pp = Annotated[int | None, typer.Option(min=1, help="Pipeline parallelism: the number of stages, each of --tp ranks.")]
+Ep = Annotated[bool | None, typer.Option(help="Expert parallelism: give each of the --tp ranks whole experts.")]
+Dp = Annotated[int | None, typer.Option(min=1, help="Data parallelism: the number of model copies that split a batch.")]
+Cp = Annotated[int | None, typer.Option(min=1, help="Context parallelism: the number of ranks that split a sequence.")]
+Shard = Annotated[layout.Shard | None, typer.Option(help="What to shard over the --dp and --cp ranks (ZeRO 1 to 3).")]
+Full = Annotated[bool, typer.Option("--full", help="Train every weight instead of a LoRA adapter.")]
+Device = Annotated[target.DeviceChoice, typer.Option(help="Where to run: auto prefers a GPU, and cuda includes ROCm.")]
+CudaArch = Annotated[str | None, typer.Option(metavar="ARCH", help="The GPU architecture, such as sm_90 or gfx942.")]
 TrainPrecision = Annotated[
-    target.Precision, typer.Option(help="Of a GPU's backward products: bf16 if it has that, or else fp16.")
+    target.Precision, typer.Option(help="The type for a GPU's backward matmuls; auto is bf16 if supported, else fp16.")
 ]
-Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="For all of a host's ranks; its container's cores.")]
-ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file to use in place of the model's.")]
-TemplateDate = Annotated[str | None, typer.Option(help="What the template sees as today: YYYY-MM-DD.")]
-
-
-def size(text: str, least: int = 1) -> int:
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
-    with suppress(ValidationError):
-        if (count := int(TypeAdapter(ByteSize).validate_python(text))) >= least:
-            return count
-    raise typer.BadParameter(f"{text!r} is not a size such as 4GiB or 900MB")
-
-
-TrainMemory = Annotated[
+Threads = Annotated[
     int | None,
-    typer.Option(parser=lambda text: size(text, 0), metavar="SIZE", help="For a job's activations and optimizer."),
+    typer.Option(min=1, max=1024, help="Compute threads, shared by a host's ranks. [default: available cores]"),
 ]
-Memory = Annotated[
-    int | None,
-    typer.Option(parser=size, metavar="SIZE", help="For a host's processes together, or each GPU, such as 4GiB."),
-]
-HostMemory = Annotated[
-    int | None,
-    typer.Option(parser=lambda text: size(text, 0), metavar="SIZE", help="Keeps evicted KV blocks and adapters."),
-]
-MaxModelLen = Annotated[int | None, typer.Option(min=2, help="Prompt and output tokens together.")]
-MaxNumSeqs = Annotated[int, typer.Option(min=1, help="Requests that run at once.")]
+ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file that replaces the model's chat template.")]
+TemplateDate = Annotated[str | None, typer.Option(help="The date that the chat template sees as today (YYYY-MM-DD).")]
+
+
+def size_option(help: str, minimum: int = 1) -> typer.models.OptionInfo:
+    def parse(text: str) -> int:
+        from pydantic import ByteSize, TypeAdapter, ValidationError
+
+        with suppress(ValidationError):
+            if (count := int(TypeAdapter(ByteSize).validate_python(text))) >= minimum:
+                return count
+        raise typer.BadParameter(f"{text!r} is not a size such as 4GiB or 900MB")
+
+    option: typer.models.OptionInfo = typer.Option(parser=parse, metavar="SIZE", help=help)
+    return option
+
+
+TrainMemory = Annotated[int | None, size_option("Memory to reserve for training jobs' activations and optimizer.", 0)]
+Memory = Annotated[int | None, size_option("The memory limit for a host's processes, or for each GPU, such as 4GiB.")]
+HostMemory = Annotated[int | None, size_option("Host RAM in which to keep evicted KV blocks and adapters.", 0)]
+MaxModelLen = Annotated[int | None, typer.Option(min=2, help="The most tokens in a request, prompt plus output.")]
+MaxNumSeqs = Annotated[int, typer.Option(min=1, help="The most requests that run at once.")]
 Speculate = Annotated[
-    options.Speculation | None, typer.Option(help="Guess tokens from the text so far. The output stays the same.")
+    options.Speculation | None, typer.Option(help="Use speculative decoding. The output does not change.")
 ]
 
 
@@ -115,13 +117,17 @@ def build_spec(
     )
 
 
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value).decode()))
+
+
 def _writable(record: logging.LogRecord) -> bool:
-    """A log that nobody reads must not stop a server, so its lines are dropped. Those for requests do not even wait."""
+    """Drops a log line if stderr stays full, so that it cannot block a server. Request logs do not wait at all."""
     return bool(select.select([], [sys.stderr], [], 0 if record.name == "ltserve.requests" else 1)[1])
 
 
 def run(*commands: Callable[..., None], help: str | None = None) -> None:
-    """Several become subcommands."""
+    """Runs a command-line program. Several `commands` become its subcommands."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler()
     handler.addFilter(_writable)

@@ -1,4 +1,4 @@
-"""`lt-compile`."""
+"""`lt-compile`: builds a package from a model."""
 
 from pathlib import Path
 from typing import Annotated
@@ -19,7 +19,7 @@ def lt_compile(
     model: command.Model,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="By default NAME.pt2 here; a .pt2 is rebuilt in place."),
+        typer.Option("--output", "-o", help="The package to write. [default: ./NAME.pt2; a .pt2 is rebuilt in place]"),
     ] = None,
     revision: command.Revision = None,
     quant: command.Quant = None,
@@ -36,9 +36,9 @@ def lt_compile(
     max_lora_rank: command.MaxLoraRank = None,
     check: Annotated[
         Path | None,
-        typer.Option(exists=True, dir_okay=False, metavar="TEXT_FILE", help="Print size and quality against 16 bits."),
+        typer.Option(exists=True, dir_okay=False, metavar="TEXT_FILE", help="Compare with 16 bits on this text."),
     ] = None,
-    inspect: Annotated[bool, typer.Option("--inspect", help="Check a package and print what it holds.")] = False,
+    inspect: Annotated[bool, typer.Option("--inspect", help="Verify the package and print its contents.")] = False,
 ) -> None:
     """Compile MODEL into one self-contained .pt2 package."""
     spec = command.build_spec(
@@ -56,7 +56,7 @@ def lt_compile(
         cuda_arch=cuda_arch,
     )
     if check and (tp or 1) * (pp or 1) > 1:
-        raise LtserveError("--check runs one rank; leave out --tp and --pp")
+        raise LtserveError("--check runs on a single rank; leave out --tp and --pp")
     spec = replace(spec, max_adapters=max_adapters, max_lora_rank=max_lora_rank)
     if not output and (inspect or check) and builds.as_it_is(spec):
         output = Path(model)
@@ -79,7 +79,7 @@ def _default_output(spec: BuildSpec) -> Path:
     if builds.as_it_is(spec):
         return path
     name = path.stem if sources.kind_of(spec) in ("package", "program") else path.resolve().name
-    # A conversion never lands on its source, whose precision it has lost.
+    # The changes go into the name, so that a lossy conversion never overwrites its source.
     changes = [spec.merge and "merged", spec.quant, spec.kv_dtype and f"kv{spec.kv_dtype}"]
     changes += [spec.cuda_arch or spec.device.replace("auto", "")] if sources.kind_of(spec) == "package" else []
     changes += [f"{axis}{size}" for axis, size in (("tp", spec.tp), ("pp", spec.pp)) if size]

@@ -1,4 +1,4 @@
-"""`lt-eval`."""
+"""`lt-eval`: scores a model, and optionally compares it with a baseline."""
 
 import functools
 import math
@@ -17,6 +17,7 @@ from ltserve.cli import command
 from ltserve.clients.evaluation import cases, report, views
 from ltserve.clients.evaluation.measures import Metric
 from ltserve.clients.evaluation.run import EvalTarget, run
+from ltserve.clients.terminal import escape_controls
 from ltserve.host.files import atomic_write
 from ltserve.spec.errors import LtserveError
 from ltserve.text.scorer import Scorer
@@ -25,26 +26,27 @@ WORSE, UNMEASURED, INTERRUPTED = 1, 2, 130
 
 
 def lt_eval(
-    url: Annotated[str, typer.Argument(metavar="URL", help="The server, such as http://127.0.0.1:8000.")],
-    data: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="A JSONL file, as for training.")],
+    url: command.Url,
+    data: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="A JSONL file in the training format.")],
     model: Annotated[str, typer.Option(help="The model to score.")],
-    baseline: Annotated[str | None, typer.Option(help="The model that it must not be worse than.")] = None,
-    margin: Annotated[float, typer.Option(min=0, help="How much worse it may be, in each measure's units.")] = 0.02,
+    baseline: Annotated[str | None, typer.Option(help="A model to compare with. Scoring worse than it fails.")] = None,
+    margin: Annotated[float, typer.Option(min=0, help="The allowed drop from the baseline in each metric.")] = 0.02,
     metric: Annotated[
-        list[Metric] | None, typer.Option(help="A measure that gates; repeat it for several. By default all but loss.")
+        list[Metric] | None,
+        typer.Option(help="A metric that decides pass or fail. Repeat it for several. [default: all but loss]"),
     ] = None,
     scorer: Annotated[
         str | None,
-        typer.Option(metavar="FILE.py[:FUNCTION]", help="score(line, reply) gives a number; more is better."),
+        typer.Option(metavar="FILE.py[:FUNCTION]", help="Your own metric, score(line, reply). Higher is better."),
     ] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(min=1, help="In a reply. By default, enough for the expected answer.")
+        int | None, typer.Option(min=1, help="The most tokens in a reply. [default: enough for the expected answer]")
     ] = None,
-    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Requests at once.")] = 8,
-    timeout: Annotated[float, typer.Option(min=0.001, max=86400, help="Seconds for one request or score.")] = 600,
-    api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token.")] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
-    html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the report as one page.")] = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="The number of concurrent requests.")] = 8,
+    timeout: Annotated[float, typer.Option(min=0.001, max=86400, help="Seconds allowed per request or score.")] = 600,
+    api_key: command.ApiKey = None,
+    json: command.Json = False,
+    html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the report as an HTML page.")] = None,
 ) -> None:
     """Score a model on a training file, through any OpenAI-style server.
 
@@ -52,12 +54,12 @@ def lt_eval(
     """
     with _exit_codes():
         models = [model] if baseline is None else [model, baseline]
-        if not all(models):  # as from a pipeline's unset variable, which must not open the gate
+        if not all(models):  # an unset variable in a CI script must not skip the comparison
             raise LtserveError("--model and --baseline cannot be empty")
         if not math.isfinite(margin + timeout):
             raise LtserveError(f"--margin and --timeout must be finite, not {margin} and {timeout}")
         if metric and not baseline:
-            raise LtserveError("--metric chooses what gates, and there is no gate without --baseline")
+            raise LtserveError("--metric chooses the metrics to compare, so it cannot be used without --baseline")
         if metric and Metric.SCORER in metric and not scorer:
             raise LtserveError("--metric scorer needs --scorer FILE.py")
         if html and not (html.parent.is_dir() and os.access(html.parent, os.W_OK)):
@@ -83,7 +85,7 @@ def lt_eval(
 
 @contextmanager
 def _exit_codes() -> Iterator[None]:
-    """Python, Click and Rich all exit with 1 when something goes wrong, which a pipeline would take for a verdict."""
+    """Makes errors exit with 2. Python, Click and Rich would exit with 1, which here means that the model is worse."""
     try:
         yield
     except KeyboardInterrupt:
@@ -91,7 +93,7 @@ def _exit_codes() -> Iterator[None]:
     except BaseException as error:
         message = str(error) if isinstance(error, LtserveError | OSError) else f"unexpected {error!r}"
         with suppress(OSError):
-            print("error:", views.visible(message, keep="\n"), file=sys.stderr)
+            print("error:", escape_controls(message, keep="\n"), file=sys.stderr)
         sys.exit(UNMEASURED)
 
 

@@ -1,4 +1,4 @@
-"""`lt-profile`."""
+"""`lt-profile`: plans a model's memory, or measures a running server's."""
 
 import asyncio
 import signal
@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import httpx
 import msgspec
 import typer
 from msgspec.structs import replace
@@ -55,8 +54,8 @@ def lt_profile(
     max_num_seqs: command.MaxNumSeqs = 1,
     max_adapters: command.MaxAdapters = None,
     max_lora_rank: command.MaxLoraRank = None,
-    train_tokens: Annotated[int | None, typer.Option(min=16, help="Add a job whose examples are this long.")] = None,
-    rank: Annotated[int, typer.Option(min=1, max=MAX_RANK, help="Of that job's adapter.")] = RANK,
+    train_tokens: Annotated[int | None, typer.Option(min=16, help="Add a job with examples this long.")] = None,
+    rank: Annotated[int, typer.Option(min=1, max=MAX_RANK, help="The LoRA rank of that job.")] = RANK,
     train_memory: command.TrainMemory = None,
     full: command.Full = False,
     dp: command.Dp = None,
@@ -64,13 +63,13 @@ def lt_profile(
     shard: command.Shard = None,
     threads: command.Threads = None,
     speculate: command.Speculate = None,
-    measure: Annotated[bool, typer.Option("--measure", help="Also run the workload on a server of its own.")] = False,
-    seconds: Annotated[float, typer.Option(min=0, max=86400, help="To watch a URL for.")] = 2,
-    api_key: Annotated[str | None, typer.Option(help="The URL's key.")] = None,
-    admin_key: Annotated[str | None, typer.Option(help="Its admin key, if it has one.")] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
-    html: Annotated[Path | None, typer.Option(dir_okay=False, metavar="FILE", help="Write a report.")] = None,
-    trace: Annotated[Path | None, typer.Option(dir_okay=False, metavar="FILE", help="Write one for Perfetto.")] = None,
+    measure: Annotated[bool, typer.Option("--measure", help="Also run the workload and measure it.")] = False,
+    seconds: Annotated[float, typer.Option(min=0, max=86400, help="Seconds to watch the server at URL.")] = 2,
+    api_key: command.ApiKey = None,
+    admin_key: Annotated[str | None, typer.Option(help="The server's admin key, if it has one.")] = None,
+    json: command.Json = False,
+    html: Annotated[Path | None, typer.Option(dir_okay=False, metavar="FILE", help="Write an HTML report.")] = None,
+    trace: Annotated[Path | None, typer.Option(dir_okay=False, metavar="FILE", help="Write a Perfetto trace.")] = None,
 ) -> None:
     """Plan MODEL's memory from its config, or look at the server at URL. Exits with 1 if the workload does not fit.
 
@@ -87,9 +86,7 @@ def lt_profile(
         raise LtserveError("--measure starts a server of its own, so it takes no URL")
     parallelism = DataParallelism(dp or 1, cp or 1, shard) if full or dp or cp or shard else None
     if parallelism and (live or trace or not train_tokens):
-        raise LtserveError(
-            "--full, --dp, --cp and --shard plan a job: they need MODEL and --train-tokens, and no --trace"
-        )
+        raise LtserveError("--full, --dp, --cp and --shard need MODEL and --train-tokens, and cannot take --trace")
 
     plan, recorder = None, None
     if live:
@@ -108,12 +105,12 @@ def lt_profile(
             host_memory=host_memory or 0,
         )
         if measure:
-            accelerators.choose(device, cuda_arch)  # a plan needs no GPU, and this does
+            accelerators.choose(device, cuda_arch)  # fails early without the GPU, which only measuring needs
         work = Workload(max_num_seqs, max_model_len or 0, max_adapters or 0, train_tokens, rank)
         if parallelism:
             plan, recorder = _job(spec, options, Workload(0, 0, 0, train_tokens, rank, parallelism, full), measure)
         elif not (plan := _plan(spec, options, work)).fault and measure:
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # by an exception, which ends the server too
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # raises, so that the server is stopped too
             package = language_model(builds.obtain(spec), "--measure")
             recorder = asyncio.run(memory_probe.measure_workload(package, options, plan.workload))
 
@@ -125,7 +122,7 @@ def lt_profile(
         with atomic_write(trace) as file:
             file.write(msgspec.json.encode(recorder.trace()))
     if json:
-        print(msgspec.json.format(msgspec.json.encode(report).decode()))
+        command.print_json(report)
     else:
         _show(report)
     if plan and not report.fits:
@@ -159,24 +156,18 @@ def _job(spec: BuildSpec, options: EngineOptions, work: Workload, measure: bool)
         return plan, None
     answer = launch.run(RankJob(spec, MemoryProbe(tokens, work.train_rank), work.parallelism, work.full, options))
     readings = msgspec.json.decode(answer, type=list[MemoryReading])
-    (recorder := Recorder()).note(
-        {f"rank {i}": Ledger.of(str(i), each) for i, each in enumerate(readings)}, plan.memory
-    )
+    recorder = Recorder()
+    recorder.note({f"rank {i}": Ledger.of(str(i), each) for i, each in enumerate(readings)}, plan.memory)
     return plan, recorder
 
 
 async def _watch(url: str, key: str | None, seconds: float) -> Recorder:
-    try:
-        async with watch.ProfileClient(url, key) as server:
-            if not 0 <= (server.base_url.port or 0) <= 65535:
-                raise httpx.InvalidURL("its port is not between 0 and 65535")
-            return await watch.record(server, asyncio.sleep(seconds))
-    except (httpx.InvalidURL, UnicodeEncodeError) as error:
-        raise LtserveError(f"the URL or the key cannot be sent: {error}") from None
+    async with watch.connect(url, key) as server:
+        return await watch.record(server, asyncio.sleep(seconds))
 
 
 def _show(report: Report) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, width=10_000)  # a cut number would mislead
+    console = Console(markup=False, highlight=False, emoji=False, width=10_000)  # so no number is truncated
     for table in report.tables():
         cells = zip(table.header, table.footer or [""] * len(table.header), strict=True)
         columns = (Column(*pair, justify="right" if i else "left") for i, pair in enumerate(cells))

@@ -1,4 +1,4 @@
-"""`lt-serve`."""
+"""`lt-serve`: parses the options, starts the models and runs the server."""
 
 import asyncio
 import os
@@ -21,10 +21,10 @@ from ltserve.spec.layout import Cluster
 from ltserve.spec.options import GRPC_PORT, BuildSpec, EngineOptions, MetricsPrefix, ServerOptions
 
 _ENGINE, _SERVER = EngineOptions(), ServerOptions()
-LEAST_SECRET = 16
+MIN_SECRET_LENGTH = 16
 
 
-def _span(unit: str, help: str) -> typer.models.OptionInfo:
+def _duration(unit: str, help: str) -> typer.models.OptionInfo:
     def parse(text: str) -> float:
         if not 0 < float(text) <= 1e6:
             raise typer.BadParameter(f"{text} is not a number of {unit.lower()} above 0 and up to a million")
@@ -44,11 +44,11 @@ def _adapters(flags: list[str]) -> dict[str, Path]:
 
 
 def _cluster(secret: str | None, port: int, seconds: int) -> Cluster | None:
-    """From the variables that torchrun sets, where each of its processes stands for a host."""
+    """Reads the cluster from torchrun's environment variables. Each torchrun process stands for one host."""
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return None
-    if len(secret or "") < LEAST_SECRET:
-        raise LtserveError(f"several hosts need the same LT_WORKER_SECRET, of at least {LEAST_SECRET} characters")
+    if len(secret or "") < MIN_SECRET_LENGTH:
+        raise LtserveError(f"several hosts need the same LT_WORKER_SECRET, of at least {MIN_SECRET_LENGTH} characters")
     names = {"host": "RANK", "hosts": "WORLD_SIZE", "address": "MASTER_ADDR"}
     given = {field: os.environ.get(name) for field, name in names.items()}
     with suppress(ValueError):
@@ -61,7 +61,7 @@ def _cluster(secret: str | None, port: int, seconds: int) -> Cluster | None:
 def lt_serve(
     models: Annotated[
         list[str],
-        typer.Argument(metavar="MODEL...", help="Each a hub id, a checkpoint folder, a model.py or a .pt2."),
+        typer.Argument(metavar="MODEL...", help="Hub ids, checkpoint folders, model.py files or .pt2 packages."),
     ],
     revision: command.Revision = None,
     quant: command.Quant = None,
@@ -74,52 +74,51 @@ def lt_serve(
     device: command.Device = "auto",
     cuda_arch: command.CudaArch = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = _SERVER.host,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = _SERVER.port,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port; 0 picks a free one.")] = _SERVER.port,
     grpc_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help=f"0 picks a free one. By default {GRPC_PORT}, if it is free.")
+        int | None,
+        typer.Option(min=0, max=65535, help=f"The gRPC port; 0 picks a free one. [default: {GRPC_PORT} if free]"),
     ] = None,
     ssl_certfile: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="A PEM chain, for TLS on both ports.")
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A PEM certificate chain, for TLS on both ports.")
     ] = None,
-    ssl_keyfile: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="Its private key.")] = None,
+    ssl_keyfile: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="The TLS private key.")] = None,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(help="Once for each MODEL, in order. By default the hub id or the file's name.")
+        list[str] | None, typer.Option(help="The name of each MODEL, in order. [default: its hub id or file name]")
     ] = None,
     threads: command.Threads = None,
     max_model_len: command.MaxModelLen = None,
     max_num_seqs: command.MaxNumSeqs = _ENGINE.max_num_seqs,
     max_waiting: Annotated[
-        int, typer.Option(min=1, help="Requests that may queue; more get 429.")
+        int, typer.Option(min=1, help="The most requests that may queue. Further ones get HTTP 429.")
     ] = _ENGINE.max_waiting,
-    request_timeout: Annotated[float, _span("SECONDS", "For a request, with its time in the queue.")] = 3600,
-    drain_timeout: Annotated[float, _span("SECONDS", "For running requests, after SIGTERM.")] = _SERVER.drain_timeout,
+    request_timeout: Annotated[float, _duration("SECONDS", "Time allowed for a request, including queueing.")] = 3600,
+    drain_timeout: Annotated[float, _duration("SECONDS", "Time allowed to drain on SIGTERM.")] = _SERVER.drain_timeout,
     memory: command.Memory = None,
     host_memory: command.HostMemory = None,
     speculate: command.Speculate = None,
     chat_template: command.ChatTemplate = None,
     template_date: command.TemplateDate = None,
     api_key: Annotated[str | None, typer.Option(help="Require this bearer token.")] = None,
-    admin_key: Annotated[str | None, typer.Option(help="Only this token may train or change adapters.")] = None,
+    admin_key: Annotated[str | None, typer.Option(help="Require this token to train or change adapters.")] = None,
     allowed_origins: Annotated[
         list[str] | None, typer.Option(metavar="ORIGIN,...", help="Let web pages from these origins call the server.")
     ] = None,
     allowed_hosts: Annotated[
-        list[str] | None, typer.Option(metavar="NAME,...", help="Answer to these host names too, as behind a proxy.")
+        list[str] | None, typer.Option(metavar="NAME,...", help="Also accept these Host names, as behind a proxy.")
     ] = None,
     data_dir: Annotated[
         Path | None,
-        typer.Option(file_okay=False, help="Keeps files, jobs and adapters. By default, in the user's data directory."),
+        typer.Option(file_okay=False, help="Where to store files, jobs and adapters. [default: user data directory]"),
     ] = None,
-    max_disk: Annotated[
-        int | None, typer.Option(parser=command.size, metavar="SIZE", help="For the data folder; more gets 507.")
-    ] = None,
-    keep_files: Annotated[float | None, _span("DAYS", "Delete uploads and results after so long.")] = None,
-    keep_checkpoints: Annotated[float | None, _span("DAYS", "Delete them so long after their job has ended.")] = None,
-    keep_responses: Annotated[float, _span("DAYS", "Delete stored responses after so long.")] = _SERVER.keep_responses,
+    max_disk: Annotated[int | None, command.size_option("The data folder's size limit. More gets HTTP 507.")] = None,
+    keep_files: Annotated[float | None, _duration("DAYS", "Delete uploads and results after this many days.")] = None,
+    keep_checkpoints: Annotated[float | None, _duration("DAYS", "Delete checkpoints this long after a job.")] = None,
+    keep_responses: Annotated[float, _duration("DAYS", "Delete responses at this age.")] = _SERVER.keep_responses,
     adapter: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="Serve a PEFT adapter.")] = None,
     adapter_dir: Annotated[
         str | None,  # not a Path, which Click would look for on a mount that may hang
-        typer.Option(metavar="DIRECTORY", help="For adapters to load live, and for names. Replicas share it."),
+        typer.Option(metavar="DIRECTORY", help="A folder of loadable adapters and names, which replicas may share."),
     ] = None,
     allow_base_mismatch: command.AllowBaseMismatch = False,
     max_adapters: command.MaxAdapters = None,
@@ -127,26 +126,26 @@ def lt_serve(
     train_memory: command.TrainMemory = None,
     train_precision: command.TrainPrecision = "auto",
     train_share: Annotated[
-        float, typer.Option(min=0.01, max=0.99, help="A job's share of the time while requests are running.")
+        float, typer.Option(min=0.01, max=0.99, help="The share of time that a job gets while requests are running.")
     ] = _ENGINE.train_share,
     metrics_prefix: Annotated[
-        MetricsPrefix, typer.Option(help="vllm suits dashboards and gateways that were made for it.")
+        MetricsPrefix, typer.Option(help="The prefix of metric names. Use vllm with tools made for vLLM.")
     ] = _SERVER.metrics_prefix,
-    log_requests: Annotated[bool, typer.Option(help="A line of JSON for each, without its text.")] = True,
+    log_requests: Annotated[bool, typer.Option(help="Log a line of JSON for each request, without its text.")] = True,
     otlp_traces_endpoint: Annotated[
-        str | None, typer.Option(metavar="URL", help="Send a span for each request there, as OTLP over HTTP.")
+        str | None, typer.Option(metavar="URL", help="Send a span for each request to this OTLP/HTTP endpoint.")
     ] = None,
     worker_secret: Annotated[
-        str | None, typer.Option(help="Under torchrun: what the hosts prove to each other.")
+        str | None, typer.Option(help="The secret with which hosts authenticate each other under torchrun.")
     ] = None,
     worker_port: Annotated[
-        int, typer.Option(min=1, max=65535, help="Under torchrun: where host 0 meets them.")
+        int, typer.Option(min=1, max=65535, help="The port where host 0 accepts the other hosts under torchrun.")
     ] = 29600,
     rendezvous_timeout: Annotated[
         int, typer.Option(min=1, max=1500, help="Seconds to wait for the other hosts.")
     ] = 300,
 ) -> None:
-    """Serve each MODEL over HTTP and gRPC. Anything but a .pt2 is first compiled into a cache.
+    """Serve each MODEL over HTTP and gRPC. A model that is not a .pt2 is first compiled and cached.
 
     Compile options apply to the first MODEL. Those for adapters, training and memory apply to the first language model.
     """
@@ -169,7 +168,7 @@ def lt_serve(
     cluster = _cluster(worker_secret, worker_port, rendezvous_timeout)
     specs = [spec, *(BuildSpec(other, device="cpu" if device == "cpu" else "auto") for other in models[1:])]
     if cluster and len(specs) > 1:
-        raise LtserveError("several hosts serve one MODEL")
+        raise LtserveError(f"serving on several hosts takes one MODEL, and {len(specs)} were given")
     if cluster and cluster.host:
         from ltserve.executor.follower import Follower
 
@@ -240,7 +239,7 @@ def lt_serve(
     else:
         threading.Thread(target=start, daemon=True).start()  # `/live` must answer during a compile
 
-    from ltserve.serving.server import serve  # only now, so that it loads while the worker imports torch
+    from ltserve.serving.server import serve  # imported late, to overlap with the worker's import of torch
 
     serve(started, models, listener, options)
 
@@ -250,9 +249,7 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
-        raise LtserveError(
-            f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port"
-        ) from None
+        raise LtserveError(f"cannot listen on {host}:{port}: {error.strerror}; change --host or --port") from None
 
 
 def main() -> None:

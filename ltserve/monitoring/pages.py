@@ -27,13 +27,13 @@ def report(report: Report) -> str:
     return _page("report", verdict=list(report.verdict()), tables=list(report.tables()), data=data)
 
 
-def still(template: str, **values: object) -> str:
-    """A page in the same style with no script, from the text of a template that extends `page.html`."""
+def static_page(template: str, **values: object) -> str:
+    """Renders a page in the same style but with no script, from the text of a template that extends `page.html`."""
     return _templates().from_string(template).render(values)
 
 
 def _page(name: str, **values: object) -> str:
-    """Its policy lets no script run but its own, should markup ever slip through."""
+    """Renders a page whose Content Security Policy allows only its own script, in case markup is ever injected."""
     script = _asset("charts.js") + _asset(f"{name}.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return _templates().get_template(f"{name}.html").render(values, script=script, digest=digest)

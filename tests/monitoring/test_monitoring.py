@@ -1,4 +1,4 @@
-"""The metrics, and what `deploy/` makes of them."""
+"""The metrics, and the dashboard and alerts in `deploy/` that use them."""
 
 import json
 import re
@@ -32,7 +32,7 @@ def samples(text):
 
 @pytest.fixture
 def with_gpus(monkeypatch):
-    """A scrape beside two made-up GPUs, the second of which keeps its utilization to itself."""
+    """The samples of a scrape with two fake GPUs, the second of which does not report its utilization."""
 
     def utilization(index):
         if index:
@@ -95,7 +95,7 @@ def test_a_live_server_is_profiled_with_its_key(tiny_package):
         assert "403" in refusal("lt-profile", server.url, "--api-key", "user")
         done = run("lt-profile", server.url, "--admin-key", "admin", "--seconds", 0)
         assert re.search(r"weights +6 +0", done.stdout), done.stdout + done.stderr
-    assert "cannot read /profile" in refusal("lt-profile", server.url)
+    assert "/profile failed" in refusal("lt-profile", server.url)
 
 
 @pytest.mark.slow

@@ -16,17 +16,17 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 @pytest.fixture
 def page():
-    """It must meet no error, open no dialog, and ask for nothing beyond loopback."""
-    chromium, faults = shutil.which("chromium") or shutil.which("chromium-browser"), []
+    """A browser page that fails the test on a script error, a dialog, or a request beyond loopback."""
+    chromium, errors = shutil.which("chromium") or shutil.which("chromium-browser"), []
     assert chromium, "these tests need chromium on PATH"
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page()
-        page.on("pageerror", faults.append)
-        page.on("dialog", lambda dialog: (faults.append(dialog), dialog.dismiss()))
-        page.on("request", lambda it: it.url.startswith(("http://127.0.0.1:", "file:")) or faults.append(it.url))
+        page.on("pageerror", errors.append)
+        page.on("dialog", lambda dialog: (errors.append(dialog), dialog.dismiss()))
+        page.on("request", lambda it: it.url.startswith(("http://127.0.0.1:", "file:")) or errors.append(it.url))
         expect.set_options(timeout=60_000)
         yield page
-    assert faults == []
+    assert errors == []
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Sending a workload, and timing each streamed reply."""
+"""Sends a workload, and times each streamed reply."""
 
 import asyncio
 import time
@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import httpx
 import msgspec
 
 from ltserve.clients.bench.workload import BenchRequest
+from ltserve.clients.http import HttpClient
 from ltserve.spec.errors import LtserveError
 
 
@@ -25,10 +25,10 @@ class BenchTarget:
 
 @dataclass
 class Timing:
-    """Seconds are counted from when the request was due, so a late client cannot hide a slow server."""
+    """One request's timing. Seconds count from when it was due, so that a late client cannot hide a slow server."""
 
     due: float
-    arrivals: list[float] = field(default_factory=list)  # of the chunks that had text
+    arrivals: list[float] = field(default_factory=list)  # when each chunk with text arrived
     total: float = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
@@ -58,29 +58,21 @@ class _Chunk(msgspec.Struct):
 
 class BenchClient:
     def __init__(self, target: BenchTarget) -> None:
-        if not 0 <= (httpx.URL(target.url).port or 0) <= 65535:
-            raise LtserveError(f"the port of {target.url} is not between 0 and 65535")
-        self._target = target
-        self.model = target.model
-        self._http = httpx.AsyncClient(
-            base_url=target.url.rstrip("/").removesuffix("/v1"),
-            headers={"authorization": f"Bearer {target.api_key}"} if target.api_key else {},
-            timeout=target.timeout,
-            # A connection for each request: some servers close theirs after a stream without saying so.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        self._target, self.model = target, target.model
+        # Each request gets a new connection, because some servers close theirs after a stream without saying so.
+        self.http = HttpClient(
+            target.url, target.api_key, deadline=target.timeout, max_connections=None, max_keepalive=0
         )
 
     async def warm_up(self) -> None:
-        """Finds the model, and raises if the server cannot answer at all."""
+        """Chooses the model and sends a trial request, raising if the server cannot answer at all."""
         try:
-            self.model = self.model or (await self._http.get("/v1/models")).raise_for_status().json()["data"][0]["id"]
-        except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
-            raise LtserveError(f"cannot list the models at {self._target.url}: {str(error) or repr(error)}") from None
+            self.model = self.model or (await self.http.json("GET", "/v1/models"))["data"][0]["id"]
+        except (LtserveError, LookupError, TypeError) as error:
+            reason = error if isinstance(error, LtserveError) else "the reply names no model; give --model"
+            raise LtserveError(f"cannot list the models at {self._target.url}: {reason}") from None
         if error_text := (await self._send(BenchRequest(8, 2), time.perf_counter(), 0)).error:
             raise LtserveError(f"a trial request to {self._target.url} failed: {error_text}")
-
-    async def close(self) -> None:
-        await self._http.aclose()
 
     async def closed_loop(
         self, calls: Sequence[BenchRequest], concurrency: int, done: Callable[[], None]
@@ -97,7 +89,7 @@ class BenchClient:
         return timings
 
     async def replay(self, calls: Sequence[BenchRequest], done: Callable[[], None]) -> list[Timing]:
-        """Each request is sent at its time, however many are still open."""
+        """Sends each request at its scheduled time, however many are still in flight."""
         began, tasks = time.perf_counter(), []
         for call in calls:
             await asyncio.sleep(began + call.at - time.perf_counter())
@@ -108,12 +100,9 @@ class BenchClient:
     async def _send(self, call: BenchRequest, began: float, due: float) -> Timing:
         timing = Timing(due)
         try:
-            async with asyncio.timeout(self._target.timeout):
-                await self._stream(call, began + due, timing)
-        except (TimeoutError, httpx.TimeoutException):
-            timing.error = f"no whole reply within {self._target.timeout:g} s"
-        except (httpx.HTTPError, msgspec.DecodeError, LtserveError) as error:
-            timing.error = (str(error) or repr(error))[:300]
+            await self._stream(call, began + due, timing)
+        except (msgspec.DecodeError, LtserveError) as error:
+            timing.error = str(error)[:300]
         timing.total = time.perf_counter() - began - due
         return timing
 
@@ -123,14 +112,10 @@ class BenchClient:
         body |= {"messages": [{"role": "user", "content": prompt}]} if target.chat else {"prompt": prompt}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"ignore_eos": True} if target.ignore_eos else {}
+        path = "/v1/chat/completions" if target.chat else "/v1/completions"
         usage, finished = None, None
-        async with self._http.stream(
-            "POST", "/v1/chat/completions" if target.chat else "/v1/completions", json=body
-        ) as reply:
-            if not reply.is_success:
-                await reply.aread()
-                raise LtserveError(f"HTTP {reply.status_code}: {reply.text}")
-            async for line in _lines(reply):
+        async with self.http.stream("POST", path, json=body) as chunks:
+            async for line in _lines(chunks):
                 if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
                     continue
                 chunk, now = msgspec.json.decode(data, type=_Chunk), time.perf_counter() - start
@@ -142,14 +127,14 @@ class BenchClient:
                 usage = chunk.usage or usage
         if finished is None or usage is None:
             raise LtserveError("the stream ended without a finish reason or without usage, so its tokens are unknown")
-        timing.arrivals = timing.arrivals or [finished]  # every token may have been one without text
+        timing.arrivals = timing.arrivals or [finished]  # all its tokens may have had no text
         timing.prompt_tokens, timing.output_tokens = usage.prompt_tokens, usage.completion_tokens
 
 
-async def _lines(reply: httpx.Response) -> AsyncIterator[bytes]:
-    """Split as bytes: `aiter_lines` also splits at characters such as U+2028, which a model may well write."""
+async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Splits at newlines only. httpx's `aiter_lines` also splits at characters such as U+2028, which models write."""
     rest = b""
-    async for data in reply.aiter_bytes():
+    async for data in chunks:
         *lines, rest = (rest + data).split(b"\n")
         for line in lines:
             yield line

@@ -1,4 +1,4 @@
-"""Putting a planned workload through a real `lt-serve`, to see what it takes."""
+"""Runs a planned workload on a real `lt-serve`, to measure its memory."""
 
 import asyncio
 import contextlib
@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import httpx
 import msgspec
 
-from ltserve.clients.bench.watch import ProfileClient, record
+from ltserve.clients.bench.watch import connect, record
 from ltserve.clients.bench.workload import BenchRequest
+from ltserve.clients.http import ConnectionFailed, ErrorReply, HttpClient
 from ltserve.package.adapter import AdapterFiles, Lora, TrainingRecord
 from ltserve.package.lora_config import LoraConfig
 from ltserve.package.reader import Package
@@ -28,7 +28,7 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.step import ANSWER_SECONDS
 
-DECODED = 16  # of each request's tokens
+OUTPUT_TOKENS = 16  # for each request; the rest of its length is prompt
 STOP_SECONDS = 30
 WORK_SECONDS = 24 * 3600
 _PASSED_ON = ("threads", "memory", "host_memory", "speculate", "max_adapters", "max_lora_rank", "train_memory")
@@ -39,18 +39,14 @@ async def measure_workload(package: Package, options: EngineOptions, work: Workl
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as scratch:
         folder, key = Path(scratch), secrets.token_hex(16)
-        flags = {name: getattr(options, name) for name in _PASSED_ON} | {"data_dir": folder / "data", "grpc_port": 0}
-        flags |= {
-            "port": port,
-            "max_model_len": work.tokens,
-            "max_num_seqs": work.sequences,
-            "max_waiting": work.sequences,
-        }
+        flags = {name: getattr(options, name) for name in _PASSED_ON}
+        flags |= {"data_dir": folder / "data", "port": port, "grpc_port": 0}
+        flags |= {"max_model_len": work.tokens, "max_num_seqs": work.sequences, "max_waiting": work.sequences}
         arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
         adapters = _write_adapters(package, options.max_lora_rank, work.adapters, folder)
         arguments += (f"--adapter={name}={folder / name}" for name in adapters)
-        with _serving([package.name, f"--data-dir={folder / 'data'}", *arguments], key) as process:
-            async with ProfileClient(f"http://127.0.0.1:{port}", key, proxies=False) as server:
+        with _serving([package.name, *arguments], key) as process:
+            async with connect(f"http://127.0.0.1:{port}", key, use_proxies=False) as server:
                 try:
                     await asyncio.wait_for(_await_health(server, process), ANSWER_SECONDS)
                     return await asyncio.wait_for(record(server, _load(server, package, work, adapters)), WORK_SECONDS)
@@ -73,11 +69,11 @@ def _serving(arguments: list[str], key: str) -> Iterator[subprocess.Popen[bytes]
         process.wait(STOP_SECONDS)
 
 
-async def _await_health(server: ProfileClient, process: subprocess.Popen[bytes]) -> None:
+async def _await_health(server: HttpClient, process: subprocess.Popen[bytes]) -> None:
     while process.poll() is None:
-        with contextlib.suppress(httpx.TransportError):
-            if (await server.get("/health")).is_success:
-                return
+        with contextlib.suppress(ConnectionFailed, ErrorReply):
+            await server.read("GET", "/health")
+            return
         await asyncio.sleep(0.1)
     raise LtserveError("the server did not start")
 
@@ -92,24 +88,19 @@ def _write_adapters(package: Package, rank: int | None, count: int, folder: Path
     return [f"adapter-{seed}" for seed in range(count)]
 
 
-async def _load(server: ProfileClient, package: Package, work: Workload, adapters: list[str]) -> None:
-    base, native, decoded = package.manifest.name, package.native(), min(DECODED, work.tokens - 1)
+async def _load(server: HttpClient, package: Package, work: Workload, adapters: list[str]) -> None:
+    base, native, decoded = package.manifest.name, package.native(), min(OUTPUT_TOKENS, work.tokens - 1)
     vocabulary, length = range(package.manifest.vocab_size), work.tokens - decoded
     prompts = [random.choices(vocabulary, k=length) for _ in range(work.sequences)]
 
     async def complete(model: str, prompt: list[int], **options: Any) -> None:
         body = {"model": model, "prompt": prompt, "ignore_eos": True, "temperature": 0, **options}
-        await server.ask("POST", "/v1/completions", json=body, timeout=WORK_SECONDS)
+        await server.json("POST", "/v1/completions", json=body, timeout=WORK_SECONDS)
 
     async def score() -> None:
-        """With all the logits that a step may hold."""
-        await complete(
-            base,
-            prompts[0][: head_rows(len(vocabulary), native.platform.target) + 1],
-            max_tokens=1,
-            echo=True,
-            logprobs=0,
-        )
+        """Scores a prompt long enough to fill the largest logits tensor that a step may hold."""
+        rows = head_rows(len(vocabulary), native.platform.target)
+        await complete(base, prompts[0][: rows + 1], max_tokens=1, echo=True, logprobs=0)
 
     await score()
     for name in adapters:
@@ -120,21 +111,21 @@ async def _load(server: ProfileClient, package: Package, work: Workload, adapter
         while not job["finished_at"]:
             await asyncio.sleep(0.05)
             await score()
-            job = await server.ask("GET", f"/v1/fine_tuning/jobs/{job['id']}")
+            job = await server.json("GET", f"/v1/fine_tuning/jobs/{job['id']}")
         if job["status"] != "succeeded":
             raise LtserveError(f"the job failed: {job['error']['message']}")
 
 
-async def _start_job(server: ProfileClient, package: Package, tokens: int, rank: int) -> Any:
-    """Its packs are as full as any can be: a longest example, and all the company that fits."""
+async def _start_job(server: HttpClient, package: Package, tokens: int, rank: int) -> Any:
+    """Starts a job with the largest possible packs: one longest example, and as many more tokens as fit beside it."""
     base, stages, room = package.manifest.name, package.manifest.layout.pp, package.native().max_tokens
-    company = [tokens] * (room // tokens) + [room % tokens - 4]
-    sizes = [size for size in (tokens, *company) if size > 0] * stages
+    filler = [tokens] * (room // tokens) + [room % tokens - 4]
+    sizes = [size for size in (tokens, *filler) if size > 0] * stages
     lines = (
         {"prompt": BenchRequest(1, 0).prompt(), "completion": f" {BenchRequest(size, 0).prompt()}"} for size in sizes
     )
     upload = {"file": ("workload.jsonl", msgspec.json.Encoder().encode_lines(lines))}
-    file = await server.ask("POST", "/v1/files", data={"purpose": "fine-tune"}, files=upload)
+    file = await server.json("POST", "/v1/files", data={"purpose": "fine-tune"}, files=upload)
     settings = {"n_epochs": 2, "batch_size": min(len(sizes), 256), "max_length": tokens, "rank": rank}
     body = {"model": base, "training_file": file["id"], "hyperparameters": settings}
-    return await server.ask("POST", "/v1/fine_tuning/jobs", json=body)
+    return await server.json("POST", "/v1/fine_tuning/jobs", json=body)

@@ -1,4 +1,4 @@
-"""From timings to figures, and their table and plot."""
+"""Summarizes timings as figures, a table and a plot."""
 
 import itertools
 from collections import Counter
@@ -21,7 +21,7 @@ LATENCIES = {
 
 
 class Summary(Struct, frozen=True):
-    """Of one run. Rates and latencies count only the requests that succeeded."""
+    """The figures of one run. Rates and latencies count only the requests that succeeded."""
 
     load: str
     requests: int
@@ -84,7 +84,7 @@ def table(summaries: list[Summary]) -> Table:
 
 
 def plot(runs: dict[str, list[Timing]], path: Path) -> None:
-    """Throughput, and the whole distribution of two latencies. The path's suffix chooses the file type."""
+    """Plots throughput and the distributions of two latencies. The path's suffix chooses the file type."""
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure(figsize=(13, 4), layout="constrained")

@@ -1,59 +1,46 @@
-"""Recording a live server."""
+"""Records the memory and kernel calls of a running server."""
 
 import asyncio
 from collections.abc import Awaitable
+from contextlib import aclosing
 from typing import Any
 
-import httpx
 import msgspec
 
+from ltserve.clients.http import HttpClient
 from ltserve.host.tasks import race
-from ltserve.profiling import snapshot
 from ltserve.profiling.recording import Recorder
-from ltserve.profiling.snapshot import Snapshot
+from ltserve.profiling.snapshot import FORMAT, Snapshot
 from ltserve.spec.errors import LtserveError
 
 POLL_SECONDS = 0.25
 REPLY_SECONDS = 30
 
 
-class ProfileClient(httpx.AsyncClient):
-    def __init__(self, url: str, key: str | None, *, proxies: bool = True) -> None:
-        super().__init__(
-            base_url=url.rstrip("/").removesuffix("/v1"),
-            headers={"authorization": f"Bearer {key}"} if key else {},
-            timeout=REPLY_SECONDS,
-            trust_env=proxies,
-        )
-
-    async def ask(self, method: str, path: str, **arguments: Any) -> Any:
-        try:
-            reply = await self.request(method, path, **arguments)
-            if not reply.is_success:
-                raise LtserveError(f"{reply.url} answered {reply.status_code}: {reply.text:.500}")
-            return reply.json()
-        except (httpx.HTTPError, ValueError) as error:
-            raise LtserveError(f"cannot read {path} at {self.base_url}: {str(error) or repr(error)}") from None
-
-    async def snapshot(self, *, kernels: bool) -> Snapshot:
-        fields = await self.ask("GET", "/profile", params={"kernels": kernels})
-        try:
-            if (version := msgspec.convert(fields, dict[str, Any]).get("format")) != snapshot.FORMAT:
-                raise LtserveError(f"the server's profile has format {version!r:.20}, and ours is {snapshot.FORMAT}")
-            return msgspec.convert(fields, Snapshot)
-        except msgspec.ValidationError as error:
-            raise LtserveError(f"{self.base_url} did not answer with a profile: {error}") from None
+def connect(url: str, key: str | None, *, use_proxies: bool = True) -> aclosing[HttpClient]:
+    return aclosing(HttpClient(url, key, idle_timeout=REPLY_SECONDS, use_proxies=use_proxies))
 
 
-async def record(server: ProfileClient, meanwhile: Awaitable[object]) -> Recorder:
+async def record(server: HttpClient, until: Awaitable[object]) -> Recorder:
+    """Polls the server's profile until `until` finishes."""
     recorder = Recorder()
 
     async def poll() -> None:
-        await server.snapshot(kernels=True)  # starts the workers' logs, and drops what an earlier caller left there
+        await _snapshot(server)  # starts the workers' kernel logs, and discards what an earlier caller left in them
         while True:
-            recorder.add(await server.snapshot(kernels=True))
+            recorder.add(await _snapshot(server))
             await asyncio.sleep(POLL_SECONDS)
 
-    await race(poll(), meanwhile)
-    recorder.add(await server.snapshot(kernels=True))
+    await race(poll(), until)
+    recorder.add(await _snapshot(server))
     return recorder
+
+
+async def _snapshot(server: HttpClient) -> Snapshot:
+    fields = await server.json("GET", "/profile", params={"kernels": True})
+    try:
+        if (version := msgspec.convert(fields, dict[str, Any]).get("format")) != FORMAT:
+            raise LtserveError(f"the server's profile has format {version!r:.20}, and this ltserve reads {FORMAT}")
+        return msgspec.convert(fields, Snapshot)
+    except msgspec.ValidationError as error:
+        raise LtserveError(f"{server.url} did not answer with a profile: {error}") from None

@@ -27,12 +27,12 @@ class BenchRequest:
     at: float = 0  # seconds from the start
 
     def prompt(self) -> str:
-        """New each time, so that no prefix cache helps."""
+        """A new random prompt on each call, so that no prefix cache helps."""
         return " ".join(random.choices(_WORDS.split(), k=self.prompt_tokens))
 
 
 def read_trace(path: Path, *, limit: int | None, time_scale: float, length_scale: float) -> list[BenchRequest]:
-    """The first `limit` rows of a CSV file with `COLUMNS`, as in Azure's LLM inference traces."""
+    """Reads the first `limit` rows of a CSV file with `COLUMNS`, as in Azure's LLM inference traces."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             reader = csv.reader(file, skipinitialspace=True, strict=True)

@@ -1,1 +1,1 @@
-"""Scoring models on a training file, through any OpenAI-style server."""
+"""Scores models on a training file, through any OpenAI-style server."""

@@ -1,4 +1,4 @@
-"""A training file as questions with their expected answers."""
+"""Reads a training file as questions with their expected answers."""
 
 import json
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ltserve.text.messages import Message, declarations
 
 Json = dict[str, Any]
 
-SPARE_TOKENS = 64  # for the end marker, and for the marks around reasoning or a call
+SPARE_TOKENS = 64  # for the end marker, and for the markers around reasoning or a tool call
 MAX_DEFAULT_TOKENS = 4096
 
 
@@ -28,9 +28,9 @@ class AssistantTurn:
 @dataclass(frozen=True)
 class Case:
     line: int
-    source: Json  # the line, of which a chat's messages end with this answer
-    request: Json  # what asks for the answer: `prompt`, or `messages` and their options
-    message: Json  # the answer, as a server takes it
+    source: Json  # the file's line, with a chat's messages cut off after this answer
+    request: Json  # the request for the answer: `prompt`, or `messages` and their options
+    message: Json  # the expected answer, in the API's format
     expected: AssistantTurn
 
     @property
@@ -43,7 +43,7 @@ class Case:
 
     @property
     def max_tokens(self) -> int:
-        """No token is shorter than a byte, so a right answer fits whatever the tokenizer."""
+        """A limit that fits the correct answer with any tokenizer, since no token is shorter than a byte."""
         written = str(self.expected) + (self.message.get("reasoning_content") or "")
         return min(len(written.encode()) + SPARE_TOKENS * (1 + len(self.expected.calls)), MAX_DEFAULT_TOKENS)
 
@@ -57,7 +57,7 @@ def read(path: Path) -> list[Case]:
 
 
 def as_text(arguments: str | Json) -> str:
-    """Files and some servers give a call's arguments as an object, and the API as its text."""
+    """A tool call's arguments as JSON text, as the API has them. Files and some servers give an object instead."""
     return (arguments or "{}") if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
@@ -99,7 +99,7 @@ def _chat_case(number: int, source: Json, chat: Chat, messages: list[Json]) -> C
 
 
 def _sendable(message: Message) -> Json:
-    """Without `weight`, and checked as a template would have it."""
+    """Converts a message to the API's format, dropping `weight` and validating it as for a chat template."""
     if message.role == "assistant" and message.content is None and not message.tool_calls:
         raise LtserveError("an assistant message needs `content` or `tool_calls`")
     fields = message.for_template()

@@ -12,13 +12,13 @@ Interval = tuple[float, float]
 
 
 def wilson(rate: float, count: int) -> Interval:
-    spread = NormalDist().inv_cdf(0.975) ** 2 / count
-    centre, half = rate + spread / 2, math.sqrt(spread * rate * (1 - rate) + spread**2 / 4)
-    return max(0.0, (centre - half) / (1 + spread)), min(1.0, (centre + half) / (1 + spread))
+    z2_over_n = NormalDist().inv_cdf(0.975) ** 2 / count
+    centre, half = rate + z2_over_n / 2, math.sqrt(z2_over_n * rate * (1 - rate) + z2_over_n**2 / 4)
+    return max(0.0, (centre - half) / (1 + z2_over_n)), min(1.0, (centre + half) / (1 + z2_over_n))
 
 
 def bootstrap(values: Sequence[float], weights: Sequence[int], lines: Sequence[int]) -> Interval | None:
-    """Of the weighted mean. Lines are drawn whole, since the turns of one chat are not independent."""
+    """An interval for the weighted mean. It resamples whole lines, since the turns of a chat are not independent."""
     groups = np.unique(lines, return_inverse=True)[1]
     totals, sizes = np.bincount(groups, np.multiply(values, weights)), np.bincount(groups, weights)
     if (count := len(totals)) < 2:

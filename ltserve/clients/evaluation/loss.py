@@ -1,4 +1,4 @@
-"""The log-probabilities of an expected answer. Whatever cannot be checked is `Unsupported`, and never a guess."""
+"""Gets the log-probabilities of an expected answer. If they cannot be verified, it raises `Unsupported`."""
 
 import bisect
 import math
@@ -12,7 +12,7 @@ from ltserve.clients.evaluation.client import EvalClient, Unsupported
 # Some servers refuse a `max_tokens` of 0 or take it for no limit, and take a `logprobs` of 0 for none.
 _ECHO = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
 _NO_ECHO = "the server does not give a prompt's log-probabilities for `echo`"
-_SEAM = "the answer's tokens do not begin where the prompt's end"
+_NO_BOUNDARY = "the answer's tokens do not begin where the prompt's end"
 
 
 class _Tokens(Struct):
@@ -44,7 +44,7 @@ class LossScorer:
     def __init__(self, client: EvalClient) -> None:
         self._client = client
         self._end_marker: int | None = None
-        self._refusals: dict[bool, str] = {}  # for chats, and for pairs
+        self._refusals: dict[bool, str] = {}  # why scoring is unsupported, keyed by `is_chat`
 
     async def probe(self, *, chat: bool) -> None:
         """Finds out once what the server can do, so that one that cannot score is not asked for every case."""
@@ -62,7 +62,7 @@ class LossScorer:
         return await (self._chat(case) if case.is_chat else self._pair(case.question, case.expected.text))
 
     async def _find_end_marker(self) -> int:
-        """No route names it. It is the first token after an answer at which the model stops when made to write it."""
+        """Finds the end-of-turn token, which no route reports, by forcing each token after an answer in turn."""
         question = {"role": "user", "content": "Hi"}
         prompt = await self._tokenize({"messages": [question]}, prompting=True)
         await self._echo(prompt, 1)
@@ -80,7 +80,7 @@ class LossScorer:
         prompt = await self._tokenize(asked, prompting=True)
         whole = await self._tokenize(asked | {"messages": [*asked["messages"], case.message]}, prompting=False)
         if whole[: len(prompt)] != prompt:
-            raise Unsupported(_SEAM)
+            raise Unsupported(_NO_BOUNDARY)
         if self._end_marker is None or self._end_marker not in whole[len(prompt) :]:
             raise Unsupported("the chat template closes this answer with another end marker")
         return await self._echo(whole[: whole.index(self._end_marker, len(prompt)) + 1], len(prompt))
@@ -106,9 +106,9 @@ class LossScorer:
             raise Unsupported(_NO_ECHO)
         start, end = bisect.bisect_left(offsets, len(prompt)), bisect.bisect_left(offsets, len(text))
         if start == end or offsets[start] != len(prompt):
-            raise Unsupported(_SEAM)
+            raise Unsupported(_NO_BOUNDARY)
         for token, offset in zip(tokens[start:end], offsets[start:end], strict=True):
-            # Some servers count the spelling of a BOS. A part of a character has a label in place of its text.
+            # Some servers count the BOS token's text. A partial character is shown as a label, not as text.
             if token.isascii() and not token.startswith(("bytes:", "token_id:")) and not text.startswith(token, offset):
                 raise Unsupported("the server's `text_offset` does not match the text")
         return _checked(scored.token_logprobs[start:end])

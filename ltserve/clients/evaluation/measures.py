@@ -1,4 +1,4 @@
-"""Judging one reply. A measure is left out where it makes no sense."""
+"""Scores one reply. A metric is left out where it does not apply."""
 
 import json
 from collections import Counter
@@ -22,21 +22,21 @@ class Metric(StrEnum):
         return self not in (Metric.SCORER, Metric.LOSS)
 
     def decline(self, difference: float) -> float:
-        """How much worse a model is whose value is higher by `difference`."""
+        """How much worse a model is than the baseline, given its value minus the baseline's."""
         return difference if self is Metric.LOSS else -difference
 
 
 def rates(case: Case, given: AssistantTurn) -> dict[Metric, float]:
-    expected, right = case.expected, {}
+    expected, correct = case.expected, {}
     if not expected.calls:
-        right[Metric.EXACT] = given.text.strip() == expected.text.strip()
+        correct[Metric.EXACT] = given.text.strip() == expected.text.strip()
     if _value(expected.text) is not None:
-        right[Metric.JSON] = _value(given.text) is not None
+        correct[Metric.JSON] = _value(given.text) is not None
     if expected.calls or "tools" in case.request:
-        right[Metric.TOOL] = sorted(name for name, _ in given.calls) == sorted(name for name, _ in expected.calls)
+        correct[Metric.TOOL] = sorted(name for name, _ in given.calls) == sorted(name for name, _ in expected.calls)
     if expected.calls:
-        right[Metric.ARGUMENTS] = _calls(given) == _calls(expected)
-    return {measure: float(value) for measure, value in right.items()}
+        correct[Metric.ARGUMENTS] = _calls(given) == _calls(expected)
+    return {metric: float(value) for metric, value in correct.items()}
 
 
 def _calls(answer: AssistantTurn) -> Counter[Hashable]:
@@ -44,7 +44,7 @@ def _calls(answer: AssistantTurn) -> Counter[Hashable]:
 
 
 def _value(text: str) -> Hashable:
-    """An object or array in a form that is equal when the JSON values are. None for anything else."""
+    """Parses a JSON object or array into a hashable form that compares by value. Anything else gives None."""
     try:
         value = json.loads(text, parse_constant=_refuse)
         return _frozen(value) if isinstance(value, dict | list) else None

@@ -1,4 +1,4 @@
-"""Putting every case to every model."""
+"""Runs every case on every model."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from ltserve.clients.evaluation import measures
 from ltserve.clients.evaluation.cases import Case
-from ltserve.clients.evaluation.client import EvalClient, ModelReply, Unsupported, connect
+from ltserve.clients.evaluation.client import EvalClient, ModelReply, Unsupported
 from ltserve.clients.evaluation.loss import LossScorer
 from ltserve.clients.evaluation.measures import Metric
+from ltserve.clients.http import HttpClient
 from ltserve.spec.errors import LtserveError
 from ltserve.text.scorer import Scorer
 
@@ -27,8 +28,8 @@ class EvalTarget:
 class CaseResult:
     reply: ModelReply
     scores: dict[Metric, float]
-    tokens: int = 0  # that the loss is the mean of
-    no_loss: str | None = None  # why
+    tokens: int = 0  # how many the loss is averaged over
+    no_loss: str | None = None  # why there is no loss
 
 
 @dataclass
@@ -41,8 +42,8 @@ class ModelResults:
 def run(
     target: EvalTarget, models: list[str], cases: list[Case], scorer: Scorer | None, done: Callable[[], None]
 ) -> list[ModelResults]:
-    http = connect(target.url, target.api_key)
-    clients = [EvalClient(http, model, target.timeout) for model in models]
+    http = HttpClient(target.url, target.api_key, deadline=target.timeout, max_connections=None, max_keepalive=None)
+    clients = [EvalClient(http, model) for model in models]
     runs = [ModelResults(client, LossScorer(client)) for client in clients]
     with asyncio.Runner() as loop:
         try:
@@ -62,7 +63,7 @@ async def _probe(runs: list[ModelResults], cases: list[Case]) -> None:
     firsts = {case.is_chat: case for case in reversed(cases)}
     for each in runs:
         for case in firsts.values():
-            with _naming(case, each):
+            with _error_context(case, each):
                 await each.loss.probe(chat=case.is_chat)
 
 
@@ -73,7 +74,7 @@ async def _ask_all(
 
     async def user() -> None:
         for index, each in queue:
-            with _naming(cases[index], each):
+            with _error_context(cases[index], each):
                 each.outcomes[index] = await _ask(each, cases[index], target.max_tokens)
             done()
 
@@ -99,12 +100,12 @@ def _score(scorer: Scorer, runs: list[ModelResults], cases: list[Case], indices:
     for index in indices:
         for each in runs:
             outcome = each.outcomes[index]
-            with _naming(cases[index], each):
+            with _error_context(cases[index], each):
                 outcome.scores[Metric.SCORER] = scorer(cases[index].source, outcome.reply.message)
 
 
 @contextmanager
-def _naming(case: Case, run: ModelResults) -> Iterator[None]:
+def _error_context(case: Case, run: ModelResults) -> Iterator[None]:
     try:
         yield
     except LtserveError as error:

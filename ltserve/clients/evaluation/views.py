@@ -1,4 +1,4 @@
-"""A report in a terminal, as a page and as JSON."""
+"""Renders a report for a terminal, as an HTML page or as JSON."""
 
 import json
 from importlib.resources import files
@@ -10,26 +10,22 @@ from rich.table import Column, Table
 
 from ltserve.clients.evaluation.measures import Metric
 from ltserve.clients.evaluation.report import Estimate, EvalReport, Regression
+from ltserve.clients.terminal import escape_controls
 from ltserve.monitoring import pages
 
 TERMINAL_EXAMPLES, TERMINAL_CHARACTERS = 5, 200
 PAGE_EXAMPLES, PAGE_CHARACTERS = 500, 4000
 
 
-def visible(text: str, keep: str = "") -> str:
-    """Control characters are spelled out, so that no file or model can drive a terminal or reorder a line."""
-    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
-
-
 def as_json(report: EvalReport) -> str:
-    """In ASCII, so that it is valid in any locale and has no control characters."""
+    """Encodes the report in ASCII, so that it is valid in any locale and has no control characters."""
     return json.dumps(msgspec.to_builtins(report), indent=2)
 
 
 def terminal(report: EvalReport) -> str:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 160  # a pipeline's log has no width to keep to
+        console.width = 160  # a CI log has no width limit
     header, *rows = _table(report)
     table = Table(*(Column(name, overflow="fold") for name in header), box=box.SIMPLE_HEAD)
     for cells, row in zip(rows, report.measures.values(), strict=True):
@@ -40,42 +36,39 @@ def terminal(report: EvalReport) -> str:
         for regression in report.regressions[:TERMINAL_EXAMPLES]:
             console.print("\n" + _title(regression))
             for label, text in _texts(regression, TERMINAL_CHARACTERS):
-                console.print(f"  {label:<9} {visible(text)}", soft_wrap=True)
+                console.print(f"  {label:<9} {text}", soft_wrap=True)
         console.print(table)
         for note in _notes(report):
             console.print(note, soft_wrap=True)
         for warning in report.warnings:
-            console.print(f"warning: {visible(warning)}", style="yellow", soft_wrap=True)
+            console.print(f"warning: {escape_controls(warning)}", style="yellow", soft_wrap=True)
         console.print(_verdict(report), style="bold red" if report.verdict == "worse" else "bold", soft_wrap=True)
     return captured.get()
 
 
 def page(report: EvalReport) -> str:
     header, *rows = _table(report)
-    return pages.still(
+    return pages.static_page(
         (files("ltserve.clients.evaluation") / "report.html").read_text("utf-8"),
         verdict=_verdict(report),
         worse=report.verdict == "worse",
         notes=_notes(report),
-        warnings=map(visible, report.warnings),
+        warnings=map(escape_controls, report.warnings),
         header=header,
         rows=zip(rows, report.measures.values(), strict=True),
         heading=_heading(report, PAGE_EXAMPLES),
-        examples=[
-            (_title(each), [(label, visible(text, keep="\n\t")) for label, text in _texts(each, PAGE_CHARACTERS)])
-            for each in report.regressions[:PAGE_EXAMPLES]
-        ],
+        examples=[(_title(each), _texts(each, PAGE_CHARACTERS, "\n\t")) for each in report.regressions[:PAGE_EXAMPLES]],
     )
 
 
 def _verdict(report: EvalReport) -> str:
-    name = visible(report.model.name)
+    name = escape_controls(report.model.name)
     if not report.baseline:
-        return f"Measured {name}. With no --baseline, nothing gates."
-    baseline, margin = visible(report.baseline.name), f"the margin of {report.margin:g}"
-    if worse := [measure for measure, row in report.measures.items() if row.worse]:
+        return f"Measured {name}. Give --baseline to compare it with another model and pass or fail it."
+    baseline, margin = escape_controls(report.baseline.name), f"the margin of {report.margin:g}"
+    if worse := [metric for metric, row in report.measures.items() if row.worse]:
         return f"Worse: {name} is behind {baseline} by more than {margin} on {', '.join(worse)}."
-    gates = [measure for measure, row in report.measures.items() if row.gates]
+    gates = [metric for metric, row in report.measures.items() if row.gates]
     return f"Passed: {name} is not behind {baseline} by more than {margin} on {', '.join(gates)}."
 
 
@@ -83,15 +76,15 @@ def _notes(report: EvalReport) -> list[str]:
     notes = [f"Lines: {report.lines}. Cases: {report.cases}. In brackets, 95% confidence intervals."]
     for model in filter(None, (report.model, report.baseline)):
         if versions := ", ".join(f"{name} ({count} requests)" for name, count in model.fingerprints.items()):
-            notes.append(visible(f"{model.name} answered as {versions}."))
+            notes.append(escape_controls(f"{model.name} answered as {versions}."))
     return notes
 
 
 def _table(report: EvalReport) -> list[list[str]]:
-    """Tuned models' names are too long for headings, and the verdict gives them."""
+    """The header and rows. The header omits the models' names, which are long and appear in the verdict."""
     rows = [["Metric", "Cases", "Model"] + (["Baseline", "Difference", "Gate"] if report.baseline else [])]
-    for measure, row in report.measures.items():
-        rows.append([measure, str(row.cases), _estimate(row.model)])
+    for metric, row in report.measures.items():
+        rows.append([metric, str(row.cases), _estimate(row.model)])
         if row.baseline and row.difference:
             gate = "worse" if row.worse else "passed" if row.gates else ""
             rows[-1] += [_estimate(row.baseline), _estimate(row.difference, "+"), gate]
@@ -109,17 +102,17 @@ def _heading(report: EvalReport, shown: int) -> str:
 
 
 def _title(regression: Regression) -> str:
-    def change(measure: Metric) -> str:
-        return f"{measure} from {regression.baseline.scores[measure]:.4g} to {regression.model.scores[measure]:.4g}"
+    def change(metric: Metric) -> str:
+        return f"{metric} from {regression.baseline.scores[metric]:.4g} to {regression.model.scores[metric]:.4g}"
 
     return f"Line {regression.line}: {', '.join(map(change, regression.measures))}"
 
 
-def _texts(regression: Regression, most: int) -> list[tuple[str, str]]:
+def _texts(regression: Regression, limit: int, keep: str = "") -> list[tuple[str, str]]:
     texts = {
         "Asked": regression.question,
         "Expected": regression.expected,
         "Model": regression.model.reply,
         "Baseline": regression.baseline.reply,
     }
-    return [(label, text[:most] + "..." * (len(text) > most)) for label, text in texts.items()]
+    return [(label, escape_controls(text[:limit], keep) + "..." * (len(text) > limit)) for label, text in texts.items()]

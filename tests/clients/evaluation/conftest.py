@@ -13,7 +13,7 @@ from tests.adapters import jsonl
 
 
 class Foreign(ThreadingHTTPServer):
-    """Someone else's server. A route takes a request's body, and gives a reply's, or a status and a reply's."""
+    """A mock OpenAI-style server. A route maps a request's body to a reply's body, or to a status and a body."""
 
     request_queue_size = 64
 
@@ -45,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append((self.path, body))
         self.server.authorization = self.headers["authorization"]
         reply = self.server.routes.get(self.path, lambda _: (404, {"error": {"message": "No such route"}}))(body)
-        if reply is not None:  # which drops the connection
+        if reply is not None:  # None drops the connection
             status, reply = reply if isinstance(reply, tuple) else (200, reply)
             self.send_response(status)
             self.end_headers()
@@ -65,8 +65,8 @@ def foreign():
 
 @pytest.fixture
 def evaluate(tmp_path, monkeypatch):
-    """The command in this process, which spares each test an interpreter's start and the pauses between retries."""
-    monkeypatch.setattr(client, "PAUSES", (0,) * len(client.PAUSES))
+    """Runs the command in this process, which spares each test an interpreter's start and the retry delays."""
+    monkeypatch.setattr(client, "RETRY_DELAYS", (0,) * len(client.RETRY_DELAYS))
     monkeypatch.setattr(sys, "path", [*sys.path])
     app = typer.Typer()
     app.command()(lt_eval)

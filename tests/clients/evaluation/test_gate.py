@@ -52,7 +52,7 @@ def test_the_command_reports_and_keeps_text_as_text(foreign, tmp_path):
     assert json.loads(done.stdout)["regressions"][0]["model"]["reply"] == hostile
 
 
-def test_a_scorer_gates_and_sees_each_turns_line(foreign, report, tmp_path):
+def test_a_scorer_decides_the_verdict_and_sees_each_turns_line(foreign, report, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def brevity(line, reply):\n"
         "    print('noise')\n"
@@ -85,7 +85,7 @@ def test_a_broken_scorer_is_found_at_once(foreign, failure, tmp_path, body, mess
     assert len(foreign.asked(CHAT)) <= 1
 
 
-def test_a_busy_server_is_asked_again_and_a_change_of_version_is_told(foreign, report):
+def test_a_busy_server_is_retried_and_a_change_of_version_is_reported(foreign, report):
     replies = iter([(429, {}), None, (503, {}), *(YES | {"system_fingerprint": name} for name in "aab")])
     foreign.routes[CHAT] = lambda _: next(replies)
     result = report(foreign.url, ROWS[:3], "--concurrency", 1)
@@ -97,9 +97,9 @@ def test_a_busy_server_is_asked_again_and_a_change_of_version_is_told(foreign, r
 @pytest.mark.parametrize(
     ("reply", "message", "tries"),
     [
-        ((503, b"busy"), "HTTP 503: busy", 5),
-        (None, "cannot reach 127.0.0.1", 5),
-        ((500, {"error": {"message": "\x1b[2J"}}), r"HTTP 500: \x1b[2J", 1),
+        ((503, b"busy"), "HTTP 503 from /v1/chat/completions: busy", 5),
+        (None, "the request to 127.0.0.1", 5),
+        ((500, {"error": {"message": "\x1b[2J"}}), r"HTTP 500 from /v1/chat/completions: \x1b[2J", 1),
         (b"<html>", "malformed", 1),
         ({"choices": []}, "malformed", 1),
         ({"choices": [{}]}, "malformed", 1),
@@ -132,7 +132,7 @@ def test_one_failed_request_means_no_verdict(foreign, failure, reply, message, t
         (ROWS[:1], ["--baseline", "old", "--metric", "tool"], "applies to no case"),
         (ROWS[:1], ["--scorer", "absent.py"], "must exist"),
         (ROWS[:1], ["--html", "absent/page.html"], "folder that exists"),
-        (ROWS[:1], ["--html", "x" * 250], "too long"),  # its draft's name is, which is found only on writing
+        (ROWS[:1], ["--html", "x" * 250], "too long"),  # the temporary file's name is too long
         (ROWS[:1], ["--api-key", "secret\n"], "cannot be sent"),
     ],
 )
@@ -145,14 +145,14 @@ def test_bad_input_is_never_a_verdict(foreign, failure, monkeypatch, tmp_path, r
 def test_an_absent_server_or_model_is_never_a_verdict(tiny_server, failure):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        assert "cannot reach" in failure(f"http://127.0.0.1:{closed.getsockname()[1]}", ROWS)
+        assert "/tokenize failed" in failure(f"http://127.0.0.1:{closed.getsockname()[1]}", ROWS)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        assert "no reply within 0.1 s" in failure(f"http://127.0.0.1:{silent.getsockname()[1]}", ROWS, "--timeout", 0.1)
+        assert "within 0.1 s" in failure(f"http://127.0.0.1:{silent.getsockname()[1]}", ROWS, "--timeout", 0.1)
     assert "not a server's URL" in failure(tiny_server.url.removeprefix("http://"), ROWS)
-    assert "model absent: /v1/chat/completions gave HTTP 404" in failure(tiny_server.url, ROWS, model="absent")
+    assert "model absent: HTTP 404 from /v1/chat/completions" in failure(tiny_server.url, ROWS, model="absent")
 
 
-def test_a_fault_of_our_own_is_never_a_verdict(foreign, failure, monkeypatch):
+def test_an_internal_error_is_never_a_verdict(foreign, failure, monkeypatch):
     foreign.chats(lambda *_: "yes")
     monkeypatch.setattr("ltserve.clients.evaluation.measures.rates", lambda *_: 1 / 0)
     assert "unexpected ZeroDivisionError" in failure(foreign.url, ROWS)

@@ -1,4 +1,4 @@
-"""The loss is the trainer's, or there is none."""
+"""The reported loss equals the trainer's, and is left out where that cannot be guaranteed."""
 
 import pytest
 
@@ -69,7 +69,7 @@ def echoing(loss_of, bos=""):
 
 
 @pytest.mark.parametrize(("new", "code"), [(1.5, 0), (2.01, 0), (2.03, 1)])
-def test_the_loss_gates_when_nothing_else_can(foreign, report, new, code):
+def test_the_loss_decides_when_nothing_else_can(foreign, report, new, code):
     foreign.routes["/v1/completions"] = echoing({"new": new, "old": 2})
     result = report(foreign.url, [PAIR], "--baseline", "old", code=code)
     assert [name for name, row in result["measures"].items() if row["gates"]] == ["loss"]
@@ -83,14 +83,14 @@ def test_the_loss_gates_when_nothing_else_can(foreign, report, new, code):
         ([PAIR | {"completion": '{"summary": "Fine"}'}], "{}", ["json", "loss"]),
     ],
 )
-def test_a_lucky_match_or_the_right_form_does_not_open_the_gate(foreign, report, rows, reply, gates):
+def test_a_lucky_match_or_the_right_form_is_not_enough_to_pass(foreign, report, rows, reply, gates):
     echo = echoing({"new": 3, "old": 2})
     foreign.routes["/v1/completions"] = lambda body: echo(body) if body.get("echo") else {"choices": [{"text": reply}]}
     result = report(foreign.url, rows, "--baseline", "old", code=1)
     assert [name for name, row in result["measures"].items() if row["gates"]] == gates
 
 
-def test_the_loss_does_not_gate_beside_a_rate(foreign, report):
+def test_the_loss_does_not_decide_beside_a_rate(foreign, report):
     foreign.routes["/v1/completions"] = echoing({"new": 3, "old": 2})
     result = report(foreign.url, [PAIR | {"completion": "?"}], "--baseline", "old")
     assert (result["measures"]["loss"]["difference"]["value"], result["regressions"]) == (1, [])
@@ -111,7 +111,7 @@ IGNORING_BIAS = {
 @pytest.mark.parametrize(
     ("row", "routes", "reason"),
     [
-        (chat("?", "!"), {}, "/tokenize gave HTTP 404: No such route"),
+        (chat("?", "!"), {}, "HTTP 404 from /tokenize: No such route"),
         (chat("?", "!"), {"/tokenize": lambda _: {"tokens": []}}, "malformed"),
         (chat("?", "!"), {"/tokenize": lambda _: {"tokens": [1, 2]}, "/v1/completions": ignoring_echo}, "`echo`"),
         (chat("?", "!"), IGNORING_BIAS, "`logit_bias`"),

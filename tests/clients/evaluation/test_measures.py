@@ -75,10 +75,10 @@ def test_each_weighted_answer_is_asked_for_with_the_true_history(foreign, report
     assert foreign.asked("/v1/chat/completions")[-1]["max_tokens"] == 7
 
 
-@pytest.mark.parametrize(("right", "count"), [(0, 1), (3, 10), (50, 50), (640, 700)])
-def test_wilsons_interval_is_scipys(right, count):
-    truth = stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert intervals.wilson(right / count, count) == pytest.approx(tuple(truth), abs=1e-12)
+@pytest.mark.parametrize(("correct", "count"), [(0, 1), (3, 10), (50, 50), (640, 700)])
+def test_wilsons_interval_is_scipys(correct, count):
+    truth = stats.binomtest(correct, count).proportion_ci(method="wilson")
+    assert intervals.wilson(correct / count, count) == pytest.approx(tuple(truth), abs=1e-12)
 
 
 def test_the_bootstrap_is_scipys_and_draws_whole_lines():
