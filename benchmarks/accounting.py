@@ -16,7 +16,7 @@ ROUNDS, TOKENS = 20, 50
 
 
 def stream(client: httpx.Client, *, read: bool) -> tuple[float, int]:
-    """Its seconds, and the readings meanwhile."""
+    """Runs one completion, and returns its seconds and how many readings were taken meanwhile."""
     began, readings = time.perf_counter(), 0
     with ThreadPoolExecutor(1) as pool:
         body = {"model": "m", "prompt": [100], "max_tokens": TOKENS, "ignore_eos": True, "temperature": 0}

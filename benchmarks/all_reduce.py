@@ -18,7 +18,7 @@ from ltserve.parallel import mesh
 from ltserve.spec.layout import Layout
 from ltserve.spec.step import RankPlacement
 
-WIDTH, CALLS = 960, 100
+HIDDEN, CALLS = 960, 100
 
 
 class Chain(torch.nn.Module):
@@ -40,7 +40,7 @@ def microseconds(call: Callable[[], object], rounds: int) -> float:
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
     library.load(build.library(), 1)
-    x, called = torch.zeros(1, WIDTH), ops.register_shape_rules()
+    x, called = torch.zeros(1, HIDDEN), ops.register_shape_rules()
     files = aoti.compile_graph(torch.export.export(Chain(), (x,)), called, folder, cxx=build.compiler(), march=None)
     graph, shared = aoti.GraphRunner(next(file for file in files if file.suffix == ".so"), {}), os.memfd_create("bench")
     rank = 0 if (child := os.fork()) else 1

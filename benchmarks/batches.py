@@ -21,7 +21,7 @@ def question(words: int) -> dict[str, object]:
 
 
 def first_token(client: httpx.Client, words: int) -> float:
-    """The median, in milliseconds, of requests that come one at a time."""
+    """The median time to first token, in milliseconds, of requests that come one at a time."""
     waits = []
     for _ in range(PROBES):
         time.sleep(random.uniform(0.02, 0.1))
@@ -49,8 +49,8 @@ def main(package: str) -> None:
             )
             upload = {"file": ("in.jsonl", "\n".join(map(json.dumps, lines)))}
             file = client.post("/v1/files", data={"purpose": "batch"}, files=upload).json()
-            order = {"input_file_id": file["id"], "endpoint": "/v1/chat/completions", "completion_window": "24h"}
-            batch, began = f"/v1/batches/{client.post('/v1/batches', json=order).json()['id']}", time.perf_counter()
+            request = {"input_file_id": file["id"], "endpoint": "/v1/chat/completions", "completion_window": "24h"}
+            batch, began = f"/v1/batches/{client.post('/v1/batches', json=request).json()['id']}", time.perf_counter()
             during = first_token(client, words)
             done, busy = client.get(batch).json()["request_counts"]["completed"], time.perf_counter()
             print(f"{words:3} words: {before:.1f} ms alone, {during:.1f} ms beside the batch, {during / before:.2f}x")

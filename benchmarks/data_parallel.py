@@ -15,8 +15,8 @@ ROUNDS = 3
 def main(package: str, data: str, *options: str) -> None:
     rates: dict[tuple[str, ...], list[float]] = {(): [], ("--dp", "2"): []}
     for _ in range(ROUNDS):
-        for spread, found in rates.items():
-            said, *_ = tune(Path(package), Path(data), "--threads", "2", *options, *spread)
+        for layout, found in rates.items():
+            said, *_ = tune(Path(package), Path(data), "--threads", "2", *options, *layout)
             found.append(float(said.split()[-2]))
     one, two = map(statistics.median, rates.values())
     print(f"one rank {one:.0f} tokens/s, --dp 2 {two:.0f} tokens/s, {two / one:.2f}x")

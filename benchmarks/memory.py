@@ -1,6 +1,6 @@
 """Planned against measured memory, serving and training: python benchmarks/memory.py PACKAGE...
 
-The system's measure is taken twice: by the server's own processes, and from outside by psutil.
+Memory is measured twice: by the server's own processes, and from outside by psutil.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ WORKLOADS = {"serving": SERVING, "training": [*SERVING, "--train-tokens", "128"]
 
 
 def profile(package: str, options: list[str]) -> tuple[dict, int]:
-    """The report, and the most that the server's processes were seen to hold together."""
+    """Returns `lt-profile`'s report, and the peak total memory of the server's processes as psutil saw it."""
     command, seen = [Path(sys.executable).with_name("lt-profile"), package, "--measure", "--json", *options], 0
     with tempfile.TemporaryFile() as out, psutil.Popen(command, stdout=out, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
@@ -37,10 +37,12 @@ def main() -> None:
         for name, options in WORKLOADS.items():
             report, seen = profile(package, options)
             planned, measured = report["plan"]["peak"], report["measured"]["peak"]
-            lost = sum(abs(process["held"]["unaccounted"]) for process in report["measured"]["processes"].values())
+            unaccounted = sum(
+                abs(process["held"]["unaccounted"]) for process in report["measured"]["processes"].values()
+            )
             sizes = " | ".join(str(size >> 20) for size in (planned, measured, seen))
             print(
-                f"| {Path(package).stem} | {name} | {sizes} | {planned / seen - 1:+.1%} | {lost / seen:.1%} |",
+                f"| {Path(package).stem} | {name} | {sizes} | {planned / seen - 1:+.1%} | {unaccounted / seen:.1%} |",
                 flush=True,
             )
 

@@ -26,7 +26,7 @@ TEXT = (Path(__file__).parents[1] / "LICENSE").read_text()
 
 
 def bandwidth() -> float:
-    """Bytes a second that all cores read."""
+    """The memory bandwidth of all cores together, in bytes a second."""
     data, seconds = torch.from_numpy(np.ones(2**28, np.float32)), []
     for _ in range(15):
         began = time.perf_counter()
@@ -36,13 +36,13 @@ def bandwidth() -> float:
 
 
 def active_bytes(package: Package, top_k: int) -> float:
-    """What one token reads. The embedding counts as the head, to which it is tied."""
+    """The bytes of weights that one token reads. The embedding counts as the head, to which it is tied."""
     weights = package.native().ranks[0].weights
     return sum(held_bytes(spec) * (top_k / spec.stacked if spec.stacked > 1 else 1) for spec in weights)
 
 
 def ours(address: str, ids: list[int], new: int) -> list[float]:
-    """When each token came, from the start."""
+    """The arrival time of each token, in seconds from the start."""
     body = {"prompt": ids, "max_tokens": new, "ignore_eos": True, "temperature": 0, "return_token_ids": True}
     with httpx.Client(timeout=600) as client:
         began, times = time.perf_counter(), []

@@ -20,7 +20,7 @@ from torch.nn import functional
 from ltserve import parallel
 from ltserve.training.distributed.world import interface_of
 
-TOKENS, WIDTH, INNER, HEADS, KV_HEADS, HEAD_DIM = 4096, 1024, 2048, 16, 4, 64
+TOKENS, HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM = 4096, 1024, 2048, 16, 4, 64
 Work = Callable[[], Tensor]
 
 
@@ -37,13 +37,13 @@ def cases(rank: int, ranks: int) -> Iterator[tuple[str, Work, Work]]:
     def randn(*shape: int) -> Tensor:
         return torch.randn(shape, requires_grad=True)
 
-    x, up = randn(TOKENS // ranks, WIDTH), randn(WIDTH, INNER // ranks)
-    y, down = randn(TOKENS, INNER // ranks), randn(INNER // ranks, WIDTH)
+    x, up = randn(TOKENS // ranks, HIDDEN), randn(HIDDEN, INNER // ranks)
+    y, down = randn(TOKENS, INNER // ranks), randn(INNER // ranks, HIDDEN)
     yield "all_gather", lambda: parallel.all_gather(x), lambda: gathered(x)
-    yield "with a product", lambda: parallel.all_gather(x, product=lambda rows: rows @ up), lambda: gathered(x) @ up
+    yield "with a matmul", lambda: parallel.all_gather(x, product=lambda rows: rows @ up), lambda: gathered(x) @ up
     yield "reduce_scatter", lambda: parallel.reduce_scatter(y), lambda: scattered(y)
     yield (
-        "with a product",
+        "with a matmul",
         lambda: parallel.reduce_scatter(y, product=lambda rows: rows @ down),
         lambda: scattered(y @ down),
     )

@@ -26,7 +26,7 @@ TOKENS = 256
 
 @contextlib.contextmanager
 def cold_server(package: Path) -> Iterator[tuple[httpx.Client, psutil.Process, float]]:
-    """With no compiler, no cache and no hub. Yields once it has produced a token, with the seconds that took."""
+    """Starts a server with no compiler, cache or hub. Yields after its first token, with the seconds that took."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with (

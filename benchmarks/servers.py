@@ -11,7 +11,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def running(package: str, *options: str) -> Iterator[tuple[str, str]]:
-    """Yields its HTTP and gRPC addresses. The model is named `m`."""
+    """Runs `lt-serve`, and yields its HTTP and gRPC addresses. The model is named `m`."""
     command = [Path(sys.executable).with_name("lt-serve"), package, "--port", "0", "--grpc-port", "0", *options]
     command += ["--served-model-name", "m"]
     with (

@@ -18,17 +18,17 @@ IDLE_SECONDS, JOB_SECONDS = 10, 3600
 
 
 def accuracy(client: OpenAI, model: str, test: Path) -> float:
-    def is_right(line: str) -> bool:
+    def is_correct(line: str) -> bool:
         *prompt, answer = json.loads(line)["messages"]
         reply = client.chat.completions.create(model=model, messages=prompt, temperature=0, max_tokens=16)
         return reply.choices[0].message.content.strip() == answer["content"]
 
     with ThreadPoolExecutor(16) as pool:
-        return statistics.mean(pool.map(is_right, test.read_text(encoding="utf-8").splitlines()))
+        return statistics.mean(pool.map(is_correct, test.read_text(encoding="utf-8").splitlines()))
 
 
 def stream(client: OpenAI, model: str, stop: threading.Event) -> list[float]:
-    """The gaps between tokens, in seconds."""
+    """Streams replies until `stop` is set, and returns the gaps between tokens in seconds."""
     gaps, messages = [], [{"role": "user", "content": "Tell me a long story."}]
     while not stop.is_set():
         chunks = client.chat.completions.create(
@@ -40,7 +40,7 @@ def stream(client: OpenAI, model: str, stop: threading.Event) -> list[float]:
 
 
 def tune(client: OpenAI, model: str, train: Path) -> tuple[str, float]:
-    """The result's name, and the tokens a second of its steps."""
+    """Runs a job, and returns the tuned model's name and the training speed in tokens a second."""
     file, jobs = client.files.create(file=train, purpose="fine-tune"), client.fine_tuning.jobs
     job = jobs.create(model=model, training_file=file.id, seed=0, hyperparameters={"n_epochs": 1})
     while not (job := jobs.retrieve(job.id)).finished_at and time.time() < job.created_at + JOB_SECONDS:

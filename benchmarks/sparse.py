@@ -1,4 +1,4 @@
-"""The six block-sparse products of an experts layer beside `torch.bmm` on the same work, and time against sparsity.
+"""The six block-sparse matmuls of an experts layer beside `torch.bmm` on the same work, and time against sparsity.
 
 Usage: python benchmarks/sparse.py      on an idle machine.
 """
@@ -13,13 +13,13 @@ import torch
 
 from ltserve.kernels import sparse
 
-LAYER = 4096, 1024, 512, 32  # tokens, width, an expert's width, and experts
+LAYER = 4096, 1024, 512, 32  # tokens, hidden size, expert size and number of experts
 SPARSITIES = 0, 0.5, 0.75, 0.9
 PAUSE = 0.02  # seconds in which one pool's threads stop spinning, before the other's start
 
 
 def medians(works: Sequence[Callable[[], object]], device: str, rounds: int) -> list[float]:
-    """Seconds for each. They take turns, so that a change in the machine's speed falls on all."""
+    """The median seconds of each of `works`. They take turns, so that a change in the machine's speed affects all."""
     times, repeats = [[] for _ in works], 10 if device == "cuda" else 1
     for _ in range(1 + rounds):
         for work, own in zip(works, times, strict=True):
@@ -36,17 +36,17 @@ def dtype_on(device: str) -> torch.dtype:
     return torch.float16 if device == "cuda" else torch.float32
 
 
-def six_products(layer: Sequence[int], device: str, blocking: int, rounds: int) -> Iterator[tuple[str, float, float]]:
-    """Each one's name, its seconds, and those of `bmm`. Tokens are routed evenly."""
-    tokens, width, inner, experts = layer
+def six_matmuls(layer: Sequence[int], device: str, blocking: int, rounds: int) -> Iterator[tuple[str, float, float]]:
+    """Yields each matmul's name, its seconds, and the seconds of `bmm`. Tokens are routed evenly."""
+    tokens, hidden, inner, experts = layer
     randn, share = partial(torch.randn, device=device, dtype=dtype_on(device)), tokens // experts
     kept = sparse.to_sparse(torch.block_diag(*torch.ones(experts, share // blocking, inner // blocking)))
     data = randn(kept.nnz, blocking, blocking)
     h = sparse.Matrix((tokens, experts * inner), data, kept.row_indices, kept.column_indices, kept.offsets)
-    x, up, down = randn(tokens, width), randn(width, experts * inner), randn(experts * inner, width)
-    xs, hs = x.view(experts, share, width), data.view(experts, share, inner)
-    ups, downs = up.view(experts, width, inner), down.view(experts, inner, width)
-    products = {
+    x, up, down = randn(tokens, hidden), randn(hidden, experts * inner), randn(experts * inner, hidden)
+    xs, hs = x.view(experts, share, hidden), data.view(experts, share, inner)
+    ups, downs = up.view(experts, hidden, inner), down.view(experts, inner, hidden)
+    matmuls = {
         "up, forward (sdd)": (lambda: sparse.sdd(x, up, h), xs, ups),
         "up, input's gradient (dsd)": (lambda: sparse.dsd(h, up.T), hs, ups.mT),
         "up, weight's gradient (dds)": (lambda: sparse.dds(x.T, h), xs.mT, hs),
@@ -54,22 +54,22 @@ def six_products(layer: Sequence[int], device: str, blocking: int, rounds: int) 
         "down, input's gradient (sdd)": (lambda: sparse.sdd(x, down.T, h), xs, downs.mT),
         "down, weight's gradient (dsd)": (lambda: sparse.dsd(h.t(), x), hs.mT, xs),
     }
-    for name, (ours, a, b) in products.items():
+    for name, (ours, a, b) in matmuls.items():
         yield name, *medians([ours, partial(torch.bmm, a, b)], device, rounds)
 
 
 def by_sparsity(side: int, device: str, blocking: int, rounds: int) -> Iterator[tuple[str, list[float]]]:
-    """Each product's seconds at each of `SPARSITIES`, on square matrices."""
+    """Each matmul's seconds at each of `SPARSITIES`, on square matrices."""
     x = torch.randn(side, side, device=device, dtype=dtype_on(device))
     matrices = [sparse.randn(x.shape, sparsity, blocking).to(x) for sparsity in SPARSITIES]
-    products = {"dsd": lambda a: sparse.dsd(a, x), "dds": partial(sparse.dds, x), "sdd": partial(sparse.sdd, x, x)}
-    for name, product in products.items():
-        yield name, medians([partial(product, a) for a in matrices], device, rounds)
+    matmuls = {"dsd": lambda a: sparse.dsd(a, x), "dds": partial(sparse.dds, x), "sdd": partial(sparse.sdd, x, x)}
+    for name, matmul in matmuls.items():
+        yield name, medians([partial(matmul, a) for a in matrices], device, rounds)
 
 
 def main(device: str, blocking: int, rounds: int) -> None:
-    print("| Product | Ours, ms | bmm, ms | Our speed, of bmm's |\n|---|---|---|---|")
-    rows = list(six_products(LAYER, device, blocking, rounds))
+    print("| Matmul | Ours, ms | bmm, ms | Our speed, of bmm's |\n|---|---|---|---|")
+    rows = list(six_matmuls(LAYER, device, blocking, rounds))
     for name, ours, theirs in *rows, ("All six", sum(row[1] for row in rows), sum(row[2] for row in rows)):
         print(f"| {name} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {theirs / ours:.0%} |")
     print("\n| Sparsity |", *(f"{sparsity:.0%} |" for sparsity in SPARSITIES))

@@ -41,7 +41,7 @@ CASES = {
 
 
 def decode(url: str, case: dict[str, object]) -> tuple[list[int], float]:
-    """The tokens, and how many came each second after the first."""
+    """Returns the generated tokens, and the tokens a second after the first."""
     tokens, first = [], 0.0
     body = case | {"stream": True, "return_token_ids": True}
     with httpx.stream("POST", f"{url}/v1/chat/completions", json=body, timeout=300) as reply:
@@ -55,10 +55,10 @@ def decode(url: str, case: dict[str, object]) -> tuple[list[int], float]:
 def main(plain: str, speculating: str, rounds: int) -> None:
     for name, case in CASES.items():
         pairs = [(decode(plain, case), decode(speculating, case)) for _ in range(rounds)]
-        if any(without[0] != guessed[0] for without, guessed in pairs):
+        if any(without[0] != drafted[0] for without, drafted in pairs):
             raise SystemExit(f"the two servers gave different tokens for the {name} case")
         rates = [statistics.median(pair[side][1] for pair in pairs) for side in range(2)]
-        ratio = statistics.median(guessed[1] / without[1] for without, guessed in pairs)
+        ratio = statistics.median(drafted[1] / without[1] for without, drafted in pairs)
         print(f"{name:10} {len(pairs[0][0][0])} tokens  {rates[0]:.1f} -> {rates[1]:.1f} tok/s  ratio {ratio:.2f}")
 
 

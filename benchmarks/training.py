@@ -19,7 +19,7 @@ SECONDS = 3600
 
 
 def tune(package: Path, data: Path, *options: str) -> tuple[str, float, float]:
-    """What it printed, its seconds from start to exit, and the sum of its processes' peaks in MiB."""
+    """Runs `lt-tune`, and returns its summary line, its total seconds, and the sum of its processes' peaks in MiB."""
     peaks: dict[int, int] = {}
     with tempfile.TemporaryDirectory() as out:
         command = [Path(sys.executable).with_name("lt-tune"), package, "--data", data, "-o", out, "--epochs", "1"]

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.sparse import SPARSITIES, by_sparsity, six_products
+from benchmarks.sparse import SPARSITIES, by_sparsity, six_matmuls
 from ltserve.host import accelerators
 from ltserve.kernels import build, device, library, ops
 from ltserve.kernels.device import Device
@@ -30,7 +30,7 @@ GPU = DEVICE == "cuda"
 CONFIG, MODEL = models.LLAMA_3_8B if GPU else models.TINY, FOLDER / "model"
 PROMPT, DECODED, EXAMPLE = (2048, 128, 512) if GPU else (256, 64, 64)  # tokens
 EXAMPLES, STEPS, RANK = 8, 4, 8
-# Tokens, width, an expert's width, and experts: those of MegaBlocks' benchmark.
+# Tokens, hidden size, expert size and number of experts, as in MegaBlocks' benchmark.
 EXPERT_LAYERS = [(65536, 512, 2048, 64), (32768, 768, 3072, 64), (8192, 1024, 4096, 64), (8192, 4096, 16384, 4)]
 
 
@@ -43,7 +43,7 @@ def tokens(count: int, seed: int) -> list[int]:
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
-    """For one call: the median of three rounds, after one that warms up."""
+    """The seconds for one call: the median of three rounds, after one that warms up."""
     times = []
     for _ in range(4):
         began = time.perf_counter()
@@ -78,13 +78,13 @@ def compile(quant: str) -> None:
 
 
 def roofs() -> None:
-    """And what our product, whose bits do not depend on the batch, costs against the library's."""
+    """Measures the roofline (copy bandwidth and FLOP/s), and our batch-invariant matmul against torch's."""
     target, name = accelerators.choose(DEVICE, None)[0], torch.cuda.get_device_name() if GPU else "the CPU"
     say({"machine": f"{name}, torch {torch.__version__}"})
     side, halves = 8192 if GPU else 512, {"dtype": torch.bfloat16, "device": DEVICE}
     source, copy, square = *torch.ones(2, 16 * side * side, **halves), torch.randn(side, side, **halves)
     say({"copy bytes/s": 2 * source.nbytes / seconds(lambda: copy.copy_(source), 10)})  # read, and written
-    say({"product FLOP/s": 2 * side**3 / seconds(lambda: square @ square, 10)})
+    say({"matmul FLOP/s": 2 * side**3 / seconds(lambda: square @ square, 10)})
     if not GPU:
         library.load(build.library(), torch.get_num_threads())
     with device.using(Device.open(target)):
@@ -94,13 +94,13 @@ def roofs() -> None:
         for x in torch.randn(1 + PROMPT, side // 2, device=DEVICE).split([1, PROMPT]):
             ours = seconds(lambda x=x: ops.linear(x, packed, None, "bf16", len(weight)), 10)
             theirs = seconds(lambda x=x: x.bfloat16() @ weight.T, 10)
-            say({f"our product's time on {len(x)} tokens, of the library's": ours / theirs})
+            say({f"our matmul's time on {len(x)} tokens, of the library's": ours / theirs})
 
 
 def sparse() -> None:
     shares = []
     for layer in EXPERT_LAYERS if GPU else [(256, 64, 128, 2)]:
-        rows = list(six_products(layer, DEVICE, 128, 3))
+        rows = list(six_matmuls(layer, DEVICE, 128, 3))
         say({f"sparse {name} at {layer}, of bmm": theirs / ours for name, ours, theirs in rows})
         shares.append(sum(row[2] for row in rows) / sum(row[1] for row in rows))
     say({"slowest sparse layer, of bmm": min(shares)})
@@ -112,8 +112,8 @@ def serve(quant: str) -> None:
     (rank,) = Package.open(path := FOLDER / f"{quant}.pt2").native().ranks
     matrices = {spec.parts[0].name: spec for spec in rank.weights if spec.layout == "packed"}
     with device.using(Device(Package.open(path).manifest.target)):
-        read = rank.weight_bytes - packed_bytes(matrices["model.embed_tokens.weight"])  # of which a token takes a row
-    products = sum(
+        read = rank.weight_bytes - packed_bytes(matrices["model.embed_tokens.weight"])  # a token reads only one row
+    parameters = sum(
         math.prod(part.shape) for name, spec in matrices.items() if ".layers." in name for part in spec.parts
     )
     began, seeds = time.perf_counter(), iter(range(1, 100))
@@ -124,7 +124,7 @@ def serve(quant: str) -> None:
         )
         say({f"{quant} tokens/s": rate, f"{quant} bytes/s": rate * read})
         prefill = seconds(lambda: server.complete(tokens(PROMPT, next(seeds)), max_tokens=1))  # never from the cache
-        say({f"{quant} prefill FLOP/s": 2 * products * PROMPT / prefill})
+        say({f"{quant} prefill FLOP/s": 2 * parameters * PROMPT / prefill})
         (ledger,) = server.http.get("/profile").json()["models"][0]["ledgers"]
         say({f"{quant} unaccounted": abs(ledger["held"]["unaccounted"]) / ledger["system"]})
         if quant == "bf16":
@@ -144,7 +144,7 @@ def _reference() -> Any:
 
 @torch.no_grad()
 def transformers(warm_up: str = "") -> None:
-    """A first run fills Inductor's cache."""
+    """Measures compiled transformers. A `warm_up` run only fills Inductor's cache."""
     from transformers import CompileConfig
 
     model, ids, compiling = (
@@ -162,7 +162,7 @@ def transformers(warm_up: str = "") -> None:
 
 
 def peft() -> None:
-    """bfloat16 under autocast, with float32 adapters, a fused optimizer, and no recomputation."""
+    """Measures PEFT in bfloat16 under autocast, with float32 adapters, a fused optimizer, and no recomputation."""
     from peft import LoraConfig, get_peft_model
 
     model = get_peft_model(_reference(), LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")).train()

@@ -1,4 +1,4 @@
-"""What `/metrics` answers. Labels and the prefix are added at each scrape, so that recording pays nothing for them."""
+"""Renders `/metrics`. Labels and the prefix are added at each scrape, so that recording pays nothing for them."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ def render(prefix: str, snapshot: Snapshot, models: Mapping[str, list[Metric]]) 
     return generate_latest(_Merged(f"{prefix}:", groups))
 
 
-def gauge(name: str, meaning: str, rows: Iterable[tuple[dict[str, str], float]]) -> Metric:
-    family = GaugeMetricFamily(name, meaning)
+def gauge(name: str, help_text: str, rows: Iterable[tuple[dict[str, str], float]]) -> Metric:
+    family = GaugeMetricFamily(name, help_text)
     for labels, value in rows:
         family.add_sample(name, labels, value)
     return family
@@ -30,11 +30,13 @@ def _memory(ledgers: list[Ledger]) -> list[Metric]:
     places = [({"rank": ledger.rank, "device": ledger.device}, ledger) for ledger in ledgers]
     held = ((at | {"purpose": purpose}, size) for at, ledger in places for purpose, size in ledger.held.items())
     peaks = ((at | {"purpose": purpose}, size) for at, ledger in places for purpose, size in ledger.peaks.items())
+    system = ((at, ledger.system) for at, ledger in places)
+    system_peaks = ((at, ledger.system_peak) for at, ledger in places)
     return [
-        gauge("memory_bytes", "By purpose. They add up to the system's count.", held),
-        gauge("memory_peak_bytes", "The most that a purpose has held.", peaks),
-        gauge("memory_system_bytes", "The system's count.", ((at, ledger.system) for at, ledger in places)),
-        gauge("memory_system_peak_bytes", "Its peak.", ((at, ledger.system_peak) for at, ledger in places)),
+        gauge("memory_bytes", "Memory of the process by purpose, in bytes. It sums to memory_system_bytes.", held),
+        gauge("memory_peak_bytes", "Peak memory of the process for each purpose, in bytes.", peaks),
+        gauge("memory_system_bytes", "Memory of the process as the OS or GPU driver counts it, in bytes.", system),
+        gauge("memory_system_peak_bytes", "Peak of memory_system_bytes since the process started.", system_peaks),
     ]
 
 
@@ -43,9 +45,9 @@ def _devices(snapshot: Snapshot) -> list[Metric]:
     capacities = [({"device": "cpu"}, snapshot.capacity), *((at, gpu.total) for at, gpu in cards)]
     busy = ((at, gpu.utilization) for at, gpu in cards if gpu.utilization is not None)
     return [
-        gauge("memory_capacity_bytes", "--memory, or all that there is.", capacities),
-        gauge("gpu_memory_used_bytes", "By every process.", ((at, gpu.used) for at, gpu in cards)),
-        gauge("gpu_utilization", "Share of the time that a kernel ran, 0 to 1.", busy),
+        gauge("memory_capacity_bytes", "Bytes available: --memory, or the container's or GPU's total.", capacities),
+        gauge("gpu_memory_used_bytes", "GPU bytes used by all processes.", ((at, gpu.used) for at, gpu in cards)),
+        gauge("gpu_utilization", "Share of the time that the GPU was running a kernel, 0 to 1.", busy),
     ]
 
 

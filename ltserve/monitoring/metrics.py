@@ -30,7 +30,7 @@ class Load:
 
 @dataclass(slots=True)
 class Timeline:
-    """Of one request."""
+    """When one request reached each stage, on the monotonic clock."""
 
     arrived: float = field(default_factory=time.monotonic)
     scheduled: float | None = None
@@ -39,18 +39,18 @@ class Timeline:
     tokens: int = 0
 
 
-class _Shared:
-    """What every kind of model counts."""
+class _CommonMetrics:
+    """The metrics that every kind of model has."""
 
     def __init__(self, running: Callable[[], int], waiting: Callable[[], int]) -> None:
         self._registry = CollectorRegistry()
         self._gauge("num_requests_running", "Requests being computed.").set_function(running)
         self._gauge("num_requests_waiting", "Requests in the queue.").set_function(waiting)
-        self._finished = self._counter("request_success", "Requests ended, by reason.", "finished_reason")
+        self._finished = self._counter("request_success", "Requests finished, by finish reason.", "finished_reason")
         for reason in ("stop", "length", "abort", "error"):
             self._finished.labels(reason)
-        self._restarts = self._counter("worker_restarts", "Workers that died or were ended as stuck.")
-        self._total = self._histogram("e2e_request_latency_seconds", "From arrival to the end.")
+        self._restarts = self._counter("worker_restarts", "Restarts of workers that crashed or hung.")
+        self._total = self._histogram("e2e_request_latency_seconds", "Seconds from a request's arrival to its end.")
 
     def worker_lost(self) -> None:
         self._restarts.inc()
@@ -59,27 +59,25 @@ class _Shared:
         return list(self._registry.collect())
 
     def values(self, names: Sequence[str]) -> dict[str, float]:
-        """Of those samples. One that this kind of model does not count is zero."""
+        """The current values of the named samples. One that this kind of model does not have is zero."""
         found = {sample.name: sample.value for family in self._registry.collect() for sample in family.samples}
         return {name: found.get(name, 0) for name in names}
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(name, meaning, labels, registry=self._registry)
+    def _counter(self, name: str, help_text: str, *labels: str) -> Counter:
+        return Counter(name, help_text, labels, registry=self._registry)
 
-    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
-        return Gauge(name, meaning, labels, registry=self._registry)
+    def _gauge(self, name: str, help_text: str, *labels: str) -> Gauge:
+        return Gauge(name, help_text, labels, registry=self._registry)
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
+    def _histogram(self, name: str, help_text: str) -> Histogram:
         buckets: Sequence[float] = _SECONDS if name.endswith("_seconds") else _COUNTS
-        return Histogram(name, meaning, buckets=buckets, registry=self._registry)
+        return Histogram(name, help_text, buckets=buckets, registry=self._registry)
 
 
-class BatchMetrics(_Shared):
+class BatchMetrics(_CommonMetrics):
     def __init__(self, load: Callable[[], tuple[int, int]]) -> None:
         super().__init__(lambda: load()[0], lambda: load()[1])
-        self.dispatched = self._histogram(
-            "batch_size", "A tensor model's rows in a batch, or an encoder's tokens."
-        ).observe
+        self.dispatched = self._histogram("batch_size", "Rows in a batch, or tokens for an encoder.").observe
 
     def finished(self, reason: str, seconds: float) -> None:
         self._finished.labels(reason).inc()
@@ -87,44 +85,44 @@ class BatchMetrics(_Shared):
             self._total.observe(seconds)
 
 
-class Metrics(_Shared):
+class Metrics(_CommonMetrics):
     def __init__(self, load: Callable[[], Load], *, block_size: int, blocks: int) -> None:
         super().__init__(lambda: load().running, lambda: load().waiting)
         self._load, self.versions = load, VersionMetrics(self._registry, _SECONDS)
         counter, gauge, histogram = self._counter, self._gauge, self._histogram
         gauge("kv_cache_usage_perc", "Share of KV blocks in use, 0 to 1.").set_function(lambda: load().kv_usage)
-        gauge("cache_config_info", "The KV pool.", "block_size", "num_gpu_blocks").labels(block_size, blocks).set(1)
-        gauge("kv_cache_tokens", "That the KV pool can hold now.").set_function(lambda: load().kv_tokens)
-        gauge("step_token_budget", "Halved whenever a step runs out of memory.").set_function(
-            lambda: load().step_tokens
-        )
-        gauge("training_borrowed_bytes", "Of the KV pool, by a job.").set_function(lambda: load().borrowed_bytes)
+        info = gauge("cache_config_info", "Always 1. Its labels describe the KV cache.", "block_size", "num_gpu_blocks")
+        info.labels(block_size, blocks).set(1)
+        gauge("kv_cache_tokens", "Tokens that the KV cache can hold now.").set_function(lambda: load().kv_tokens)
+        budget = gauge("step_token_budget", "Most tokens in a step. It is halved whenever a step runs out of memory.")
+        budget.set_function(lambda: load().step_tokens)
+        gauge("training_borrowed_bytes", "KV cache bytes lent to a job.").set_function(lambda: load().borrowed_bytes)
         self.adapter_loads = {"disk": 0, "host": 0}
         self.expert_load: dict[int, list[int]] = {}
         self.ran_out = counter("out_of_memory", "Workers that ran out of memory.").inc
-        self._training_steps = counter("training_steps", "Optimizer steps.")
-        self._training_tokens = counter("training_tokens", "Tokens trained on.")
-        self._training_loss = gauge("training_loss", "Of the latest step.")
+        self._training_steps = counter("training_steps", "Optimizer steps taken by fine-tuning jobs.")
+        self._training_tokens = counter("training_tokens", "Tokens that fine-tuning jobs have trained on.")
+        self._training_loss = gauge("training_loss", "Loss of the latest training step.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens processed.")
-        self._cached_tokens = counter("prompt_tokens_cached", "Prompt tokens that were not computed.")
+        self._cached_tokens = counter("prompt_tokens_cached", "Prompt tokens served from the prefix cache.")
         self._cache_queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache.")
         self._cache_hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.")
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
-        self._drafts = counter("spec_decode_num_drafts", "Times that a request's next tokens were guessed.")
-        self._guessed = counter("spec_decode_num_draft_tokens", "Tokens guessed.")
-        self._accepted = counter("spec_decode_num_accepted_tokens", "Tokens guessed right.")
-        self._kernel_seconds = counter("kernel_seconds", "Time that steps spent inside the kernels.")
-        self._step_tokens = histogram("iteration_tokens_total", "Tokens in a step.")
-        self._to_first = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self._between = histogram("inter_token_latency_seconds", "Between a request's tokens.")
-        self._per_token = histogram("request_time_per_output_token_seconds", "A request's mean time between tokens.")
-        self._queue = histogram("request_queue_time_seconds", "From arrival to the first step.")
-        self._inference = histogram("request_inference_time_seconds", "From the first step to the end.")
-        self._prefill = histogram("request_prefill_time_seconds", "From the first step to the first token.")
-        self._decode = histogram("request_decode_time_seconds", "From the first token to the last.")
-        self._prompt_length = histogram("request_prompt_tokens", "A request's prompt tokens.")
-        self._output_length = histogram("request_generation_tokens", "A request's generated tokens.")
-        self._max_tokens = histogram("request_params_max_tokens", "A request's max_tokens.")
+        self._drafts = counter("spec_decode_num_drafts", "Drafts proposed by speculative decoding.")
+        self._draft_tokens = counter("spec_decode_num_draft_tokens", "Draft tokens proposed.")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
+        self._kernel_seconds = counter("kernel_seconds", "Seconds that steps spent inside the kernels.")
+        self._step_tokens = histogram("iteration_tokens_total", "Tokens processed in each engine step.")
+        self._to_first = histogram("time_to_first_token_seconds", "Seconds from arrival to the first token.")
+        self._between = histogram("inter_token_latency_seconds", "Seconds between a request's consecutive tokens.")
+        self._per_token = histogram("request_time_per_output_token_seconds", "A request's mean seconds per token.")
+        self._queue = histogram("request_queue_time_seconds", "Seconds from a request's arrival to its first step.")
+        self._inference = histogram("request_inference_time_seconds", "Seconds from a request's first step to its end.")
+        self._prefill = histogram("request_prefill_time_seconds", "Seconds from the first step to the first token.")
+        self._decode = histogram("request_decode_time_seconds", "Seconds from a request's first token to its last.")
+        self._prompt_length = histogram("request_prompt_tokens", "Prompt tokens in each request.")
+        self._output_length = histogram("request_generation_tokens", "Tokens generated for each request.")
+        self._max_tokens = histogram("request_params_max_tokens", "The max_tokens parameter of each request.")
 
     def scheduled(self, timeline: Timeline) -> None:
         if timeline.scheduled is None:
@@ -137,7 +135,7 @@ class Metrics(_Shared):
         for chunk, outcome in zip(plan.chunks, result.chunks, strict=True):
             if chunk.draw and chunk.draw.draft and outcome.finite:
                 self._drafts.inc()
-                self._guessed.inc(chunk.draw.draft)
+                self._draft_tokens.inc(chunk.draw.draft)
                 self._accepted.inc(len(outcome.tokens) - 1)
 
     def produced(self, timeline: Timeline, request: Request, output: Output) -> None:
@@ -176,10 +174,10 @@ class Metrics(_Shared):
 
     def families(self) -> list[Metric]:
         load = self._load()
-        loads = CounterMetricFamily("adapter_loads", "Adapters put into a slot.", labels=["source"])
+        loads = CounterMetricFamily("adapter_loads", "Adapters loaded into a slot, by source.", labels=["source"])
         for source, count in self.adapter_loads.items():
             loads.add_metric([source], count)
-        experts = CounterMetricFamily("expert_tokens", "Tokens that an expert has served.", labels=["layer", "expert"])
+        experts = CounterMetricFamily("expert_tokens", "Tokens routed to each expert.", labels=["layer", "expert"])
         for layer, counts in self.expert_load.items():
             for expert, count in enumerate(counts):
                 experts.add_metric([str(layer), str(expert)], count)
@@ -187,7 +185,7 @@ class Metrics(_Shared):
             experts,
             *super().families(),
             CounterMetricFamily("num_preemptions", "Requests sent back to the queue for lack of KV.", load.preemptions),
-            CounterMetricFamily("host_cache_hits", "Tokens whose KV came back from the host.", load.restored_tokens),
-            CounterMetricFamily("training_recalls", "Times that a job gave way to a request.", load.recalls),
+            CounterMetricFamily("host_cache_hits", "Tokens whose KV was restored from RAM.", load.restored_tokens),
+            CounterMetricFamily("training_recalls", "Times that requests reclaimed memory from a job.", load.recalls),
             loads,
         ]

@@ -1,4 +1,4 @@
-"""Who is asking, for the work that one request does, and what is said of it afterwards."""
+"""The context of the current request: who sent it, and what the request log will record about it."""
 
 import re
 import secrets
@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 class RequestContext:
     id: str = ""
     address: str = ""
-    file: str | None = None  # the batch's, for one of its lines
+    file: str | None = None  # the batch's file, if the request is a line of a batch
     began: int = field(default_factory=time.time_ns)
-    # For the log, so never a user's text.
+    # These are logged, so they must never hold a user's text.
     model: str | None = None
     version: int | None = None
     input_tokens: int = 0
@@ -26,7 +26,7 @@ class RequestContext:
         return cls(given_id if given_id and usable else f"req_{secrets.token_hex(16)}", address)
 
 
-REQUEST_CONTEXT: ContextVar[RequestContext] = ContextVar("caller")
+REQUEST_CONTEXT: ContextVar[RequestContext] = ContextVar("request_context")
 
 
 def current() -> RequestContext:

@@ -1,4 +1,4 @@
-"""OpenTelemetry's spans, sent from its own thread. It also reads its usual `OTEL_*` variables."""
+"""Exports OpenTelemetry spans from a background thread. The SDK also reads its usual `OTEL_*` variables."""
 
 import os
 from typing import Any
@@ -30,7 +30,7 @@ class Traces:
         self._tracer = provider.get_tracer("ltserve")
 
     def add(self, entry: dict[str, Any], began: int, parent: str | None) -> str:
-        """Of a request that has just ended. Returns its trace's id."""
+        """Adds a span for a request that has just ended, and returns its trace id."""
         names = _ATTRIBUTES | {"status": _STATUS[entry["protocol"]]}
         span = self._tracer.start_span(
             entry["route"] or entry["protocol"],

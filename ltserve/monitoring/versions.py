@@ -1,4 +1,4 @@
-"""Requests by the name that was called and the version that answered, in a bounded number of series."""
+"""Counts requests by the name that was called and the version that answered, in a bounded number of series."""
 
 import time
 from collections import OrderedDict
@@ -7,21 +7,28 @@ from collections.abc import Sequence
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 MAX_PAIRS = 128
-IDLE_SECONDS = 3600  # after which a pair may lose its place to a new one
+IDLE_SECONDS = 3600  # after this long unused, a (name, version) pair may be evicted for a new one
 OTHER = "other", ""
 OUTCOMES = "ok", "error", "timeout", "overloaded", "abort"
+_LATENCIES = {
+    "time_to_first_token": "Seconds to the first token of requests outside batches, by name and version.",
+    "e2e_request_latency": "Seconds to the end of requests outside batches, by name and version.",
+}
 
 
 class VersionMetrics:
     def __init__(self, registry: CollectorRegistry, buckets: Sequence[float]) -> None:
         pair = "name", "version"
-        self._requests = Counter("version_requests", "Requests, by outcome.", [*pair, "outcome"], registry=registry)
+        self._requests = Counter(
+            "version_requests", "Requests to each version of a name, by outcome.", [*pair, "outcome"], registry=registry
+        )
         self._tokens = [
-            Counter(f"version_{kind}_tokens", "Tokens.", pair, registry=registry) for kind in ("prompt", "generation")
+            Counter(f"version_{kind}_tokens", f"{kind.title()} tokens, by name and version.", pair, registry=registry)
+            for kind in ("prompt", "generation")
         ]
         self._waits = [
-            Histogram(f"version_{kind}_seconds", "Of live requests.", pair, buckets=buckets, registry=registry)
-            for kind in ("time_to_first_token", "e2e_request_latency")
+            Histogram(f"version_{kind}_seconds", help_text, pair, buckets=buckets, registry=registry)
+            for kind, help_text in _LATENCIES.items()
         ]
         self._used: OrderedDict[tuple[str, str], float] = OrderedDict()
         self._open(OTHER)
@@ -50,7 +57,7 @@ class VersionMetrics:
         return pair
 
     def _open(self, pair: tuple[str, str]) -> None:
-        """At zero, or Prometheus would not see the first error as an increase."""
+        """Starts the pair's series at zero, or Prometheus would not see the first error as an increase."""
         for outcome in OUTCOMES:
             self._requests.labels(*pair, outcome)
         for family in *self._tokens, *self._waits:

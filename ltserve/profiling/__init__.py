@@ -1,1 +1,1 @@
-"""What the server reports about itself."""
+"""Where memory goes: the plan, the ledgers that measure it, and the report that compares them."""

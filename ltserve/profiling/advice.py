@@ -1,4 +1,4 @@
-"""Changes that would make a workload fit, in the order of what they cost."""
+"""Changes that would make a workload fit, cheapest first."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -12,8 +12,8 @@ from ltserve.spec.options import BuildSpec, EngineOptions
 
 Outline = Callable[[list[BuildSpec]], list[ModelShape | str]]
 
-_MOST_MIB = 1 << 30
-_LESS = (  # an option, its field of the workload, and the least that is of any use
+_MAX_MIB = 1 << 30
+_REDUCIBLE = (  # each option, its field in the workload, and its smallest useful value
     ("--max-num-seqs", "sequences", 1),
     ("--max-adapters", "adapters", 1),
     ("--max-model-len", "tokens", 256),
@@ -31,8 +31,8 @@ def advise(
         options = replace(options, max_adapters=changes.get("adapters", options.max_adapters))
         return not forecast(shape, options, replace(work, **changes)).fault
 
-    def most(field: str, least: int) -> int:
-        """Of that field, or 0 if not even `least` fits."""
+    def largest(field: str, least: int) -> int:
+        """The largest value of `field` that fits, or 0 if not even `least` does."""
         values = range(least, getattr(work, field) or 0)
         count = bisect_left(values, True, key=lambda value: not fits(shape, options, **{field: value}))
         return values[count - 1] if count else 0
@@ -47,10 +47,10 @@ def advise(
     if options.host_memory and fits(options=replace(options, host_memory=0)):
         yield "--host-memory 0"
     yield from first("--kv-dtype fp8") + first("--quant int8") or first("--quant int8 --kv-dtype fp8")
-    yield from (f"{flag} {value}" for flag, field, least in _LESS if (value := most(field, least)))
+    yield from (f"{flag} {value}" for flag, field, least in _REDUCIBLE if (value := largest(field, least)))
     yield from first("--quant nvfp4", "--quant nvfp4 --kv-dtype fp8")
     yield from first(*(flags for flags in builds if flags.startswith("--tp")))
-    sizes = range(1, _MOST_MIB)
+    sizes = range(1, _MAX_MIB)
     enough = bisect_left(sizes, True, key=lambda size: fits(options=replace(options, memory=size * MIB)))
     if enough < len(sizes):
         yield f"--memory {sizes[enough]}MiB"
@@ -65,6 +65,6 @@ def _builds(spec: BuildSpec, shape: ModelShape) -> dict[str, BuildSpec]:
             if (quant or kv_dtype) and quant != shape.quant and kv_dtype != shape.kv_dtype:
                 flags = [f"--quant {quant}"] * bool(quant) + ["--kv-dtype fp8"] * bool(kv_dtype)
                 builds[" ".join(flags)] = replace(spec, quant=quant or spec.quant, kv_dtype=kv_dtype or spec.kv_dtype)
-    if shape.target.arch:  # on one CPU, more ranks only take more
+    if shape.target.arch:  # on a CPU, more ranks only take more memory
         builds |= {f"--tp {shape.layout.tp * times}": replace(spec, tp=shape.layout.tp * times) for times in (2, 4)}
     return builds

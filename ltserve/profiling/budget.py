@@ -1,4 +1,4 @@
-"""What a job takes on one rank, and how many blocks it must recompute to fit. The plan and the trainer share it."""
+"""A job's memory on one rank, and how many blocks it must recompute to fit. The plan and the trainer share it."""
 
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -11,29 +11,26 @@ from ltserve.spec.memory import Bytes
 from ltserve.spec.target import Target
 from ltserve.spec.training import BeginJob
 
-LEAST_HEAD_ROWS, LEAST_TRAINED_HEAD_ROWS = 32, 256  # in training
+MIN_HEAD_ROWS, MIN_TRAINED_HEAD_ROWS = 32, 256  # rows of logits in a chunk of the loss, for a frozen and a trained head
 
-WORKING_BLOCKS = 2
-"""A block's passes take up to this many times what it keeps: its outputs, their gradients, and slices being joined."""
-
-REDUCING_COPIES = 2
-"""Of a gradient, while FSDP sums it over the ranks."""
-
-GAPS = 1 / 16
-"""Between tensors in the arena, for each byte that they take."""
+WORKING_BLOCKS = 2  # a running block takes this many times what it saves: outputs, gradients and slices being joined
+REDUCING_COPIES = 2  # copies of a gradient that exist while FSDP reduces it over the ranks
+GAPS = 1 / 16  # bytes lost between tensors in the arena, for each byte that they take
 
 
 def head_rows(vocab_size: int, target: Target, trains: bool = False) -> int:
-    """A head that `trains` adds to all of its gradient for each slice."""
-    return max(LEAST_TRAINED_HEAD_ROWS if trains else LEAST_HEAD_ROWS, target.head_rows(vocab_size))
+    """Rows of logits to compute at once. A head that `trains` gets more, as each chunk adds to its whole gradient."""
+    return max(MIN_TRAINED_HEAD_ROWS if trains else MIN_HEAD_ROWS, target.head_rows(vocab_size))
 
 
 def pack_extra_tokens(shape: ModelShape, parallelism: DataParallelism, full: bool) -> int:
-    """Tokens in a pass beside its largest example. One that converts or gathers every weight must repay that."""
+    """Tokens packed beside a pass's longest example. A pass that converts or gathers every weight gets more."""
     return shape.max_tokens * (4 if full or parallelism.shard == "weights" else 1)
 
 
 class Shortfall(LtserveError):
+    """A job does not fit in its memory. It `needs` at least this many bytes on a rank."""
+
     def __init__(self, message: str, needs: int) -> None:
         super().__init__(message)
         self.needs = needs
@@ -41,21 +38,20 @@ class Shortfall(LtserveError):
 
 @dataclass(frozen=True)
 class JobSize:
-    floats: int  # that train
+    floats: int  # trainable parameters
     tokens: int  # in its largest pass
-    recompute: bool | None = None  # None: as few blocks as fit
-    moments: int = 2  # that the optimizer keeps
-    slots: int = 1  # DPO from an adapter keeps that too
+    recompute: bool | None = None  # None recomputes as few blocks as the memory allows
+    moments: int = 2  # values that the optimizer keeps for each parameter
+    slots: int = 1  # adapter slots; DPO from an adapter also keeps it as the reference
     full: bool = False
     parallelism: DataParallelism = field(default_factory=DataParallelism)
 
     @classmethod
-    def of(cls, order: BeginJob, floats: int, parallelism: DataParallelism) -> Self:
-        recipe = order.recipe
-        slots = 2 if order.start and recipe.method == "dpo" else 1
-        return cls(
-            floats, order.tokens, order.recompute, 2 * (recipe.optimizer == "adamw"), slots, recipe.full, parallelism
-        )
+    def of(cls, command: BeginJob, floats: int, parallelism: DataParallelism) -> Self:
+        recipe = command.recipe
+        slots = 2 if command.start and recipe.method == "dpo" else 1
+        moments = 2 if recipe.optimizer == "adamw" else 0
+        return cls(floats, command.tokens, command.recompute, moments, slots, recipe.full, parallelism)
 
 
 @dataclass(frozen=True)
@@ -63,80 +59,79 @@ class TrainingBudget:
     job: JobSize
     layout: Layout
     rank: int
-    own_floats: int  # that train, in this rank's layers
+    own_floats: int  # trainable parameters in this rank's layers
     blocks: int
-    kept: int  # bytes, by all the blocks for a token
-    width: int
+    kept: int  # bytes that all the blocks save for the backward pass, for each token
+    hidden_size: int
     vocab_size: int
     target: Target
 
     @classmethod
     def planned(cls, job: JobSize, shape: ModelShape, rank: int) -> Self:
-        """The trainer measures what a token keeps. For our own architectures that is close to this."""
+        """Estimates the budget from the shape. The trainer measures `kept`, which is close for built-in models."""
         share = shape.ranks[rank]
         ours, whole = (sum(p.size for p in each.projections) for each in (share, shape))
         own, kept = job.floats * ours // max(1, whole), token_bytes(share.projections)
         own = share.weight_bytes // 2 if job.full else own
-        return cls(
-            job, shape.layout, rank, own, max(1, share.layers), kept, shape.width, shape.vocab_size, shape.target
-        )
+        blocks = max(1, share.layers)
+        return cls(job, shape.layout, rank, own, blocks, kept, shape.width, shape.vocab_size, shape.target)
 
     def at(self, tokens: int) -> Self:
         return replace(self, job=replace(self.job, tokens=tokens))
 
     @property
     def state(self) -> Bytes:
-        """One of several ranks has the whole adapter and its gradient, its own part of each, and that part's places."""
+        """Memory kept between steps. A split model's rank has the whole adapter and gradient, its part, and indices."""
         whole, own, parallelism = 4 * self.job.floats, 4 * self.own_floats, self.job.parallelism
         shards = parallelism.copies if parallelism.shard else 1
         if self.job.full:
             return full_state(own, own // shards, self.job.moments, parallelism, offloaded=bool(self.target.arch))
-        apart = self.layout.size > 1
+        split = self.layout.size > 1
         return {
-            "adapters": self.job.slots * own + apart * (whole + 2 * own),
-            "gradients": own + apart * whole,
+            "adapters": self.job.slots * own + split * (whole + 2 * own),
+            "gradients": own + split * whole,
             "optimizer": self.job.moments * whole // shards,
         }
 
     def activations(self, recomputed: int) -> int:
-        """With what a pass gathers or converts of the weights."""
+        """Peak bytes of a forward and backward pass, including the weights that it gathers or converts."""
         each, passes = self.kept // self.blocks, self.layout.pp - self.layout.stage(self.rank)
-        held = each * (self.blocks - recomputed) + 2 * 4 * self.width * recomputed
+        held = each * (self.blocks - recomputed) + 2 * 4 * self.hidden_size * recomputed
         tokens = -(-self.job.tokens // self.job.parallelism.cp)
         rows = min(tokens, head_rows(self.vocab_size, self.target, self.job.full))
         copies = 4 if self.target.arch else 2  # a GPU also scales and rounds their gradient
         logits = copies * 4 * rows * self.vocab_size // self.layout.tp if passes == 1 else 0
         working = tokens * each * (WORKING_BLOCKS + bool(recomputed))
         if not self.job.full:
-            return tokens * passes * held + max(working, logits + tokens * 4 * 4 * self.width)
-        head, shard = 4 * self.vocab_size * self.width // self.layout.tp, self.job.parallelism.shard
+            return tokens * passes * held + max(working, logits + tokens * 4 * 4 * self.hidden_size)
+        head, shard = 4 * self.vocab_size * self.hidden_size // self.layout.tp, self.job.parallelism.shard
         gathered = (shard == "weights") * head // 2 + (shard in ("gradients", "weights")) * head
         widened = 0 if self.target.arch else head
         working += REDUCING_COPIES * 4 * self.own_floats // self.blocks * bool(shard)
-        passing = tokens * passes * held + max(working, widened + logits + tokens * 4 * 4 * self.width)
+        passing = tokens * passes * held + max(working, widened + logits + tokens * 4 * 4 * self.hidden_size)
         return gathered + max(passing, REDUCING_COPIES * head)
 
     def total(self, recomputed: int) -> int:
         # safetensors copies an adapter's state twice; no pass runs meanwhile.
         saving = 0 if self.job.full else 2 * (1 + self.job.moments) * 4 * self.job.floats
-        here = sum(size for purpose, size in self.state.items() if purpose != "offloaded")
-        return here + max(int(self.activations(recomputed) * (1 + GAPS)), saving)
+        return on_device(self.state) + max(int(self.activations(recomputed) * (1 + GAPS)), saving)
 
     @property
-    def choices(self) -> range:
-        """Of blocks to recompute."""
+    def recompute_options(self) -> range:
+        """The numbers of blocks that this job may recompute."""
         forced = self.blocks * bool(self.job.recompute)
         return range(self.blocks + 1) if self.job.recompute is None else range(forced, forced + 1)
 
     @property
     def least(self) -> int:
-        return min(map(self.total, self.choices))
+        return min(map(self.total, self.recompute_options))
 
     def recomputed(self, limit: int) -> int:
-        for count in self.choices:
+        """The fewest blocks to recompute for the job to fit in `limit` bytes."""
+        for count in self.recompute_options:
             if self.total(count) <= limit:
                 return count
-        state, full = sum(size for purpose, size in self.state.items() if purpose != "offloaded"), self.job.full
+        state, full = on_device(self.state), self.job.full
         raise Shortfall(
             f"the job needs {mib(self.least)} on a rank, and training has {limit >> 20}MiB: {mib(state)} for the "
             f"{'model' if full else 'adapter'}, its gradient and the optimizer, "
@@ -151,8 +146,12 @@ class TrainingBudget:
         )
 
 
+def on_device(held: Bytes) -> int:
+    return sum(size for purpose, size in held.items() if purpose != "offloaded")
+
+
 def full_state(own: int, shard: int, moments: int, parallelism: DataParallelism, *, offloaded: bool) -> Bytes:
-    """From the float32 bytes of a rank's layers, and of its shard of them. Passes read a copy in 16 bits."""
+    """Full fine-tuning's state, from the float32 bytes of a rank's layers and shard. Passes read a 16-bit copy."""
     rounded = 0 if parallelism.shard == "weights" else own // 2
     summing = 0 if parallelism.shard in ("gradients", "weights") else own
     if offloaded:
@@ -165,6 +164,6 @@ def out_of_memory(held: Bytes) -> str:
 
 
 def needs(job: JobSize, shape: ModelShape) -> tuple[int, int]:
-    """For each rank: the least that will do, and what it takes at full speed."""
+    """The bytes that a job needs on each rank: the minimum, and the amount at which it runs at full speed."""
     budgets = [TrainingBudget.planned(job, shape, rank) for rank in range(shape.layout.size)]
-    return max(each.least for each in budgets), max(each.total(each.choices[0]) for each in budgets)
+    return max(each.least for each in budgets), max(each.total(each.recompute_options[0]) for each in budgets)

@@ -1,4 +1,4 @@
-"""Sharing out the memory: from the options, the model's shape and the container's limits to the size of each pool."""
+"""Sizes each memory pool from the options, the model's shape and the container's limits."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from ltserve.spec.layout import Cluster, DataParallelism, Layout
 from ltserve.spec.memory import Bytes
 from ltserve.spec.options import EngineOptions
 
-GPU_SHARE = 0.9  # of its memory, without --memory. The rest is for the driver, and for what the plan has wrong
-GPU_TRAINING_SHARE = 0.4  # of what is left beside one context, without --train-memory
+GPU_SHARE = 0.9  # the share of a GPU's memory used without --memory. The rest covers the driver and errors in the plan
+GPU_TRAINING_SHARE = 0.4  # training's share of what is left after one context's KV, without --train-memory
 
 
 class InsufficientMemory(LtserveError):
-    """Memory. Any other mistake in the options is a plain error."""
+    """The options need more memory than there is. Any other mistake in them is a plain `LtserveError`."""
 
     def __init__(self, cause: str, remedy: str, shortfall: int) -> None:
         super().__init__(f"{cause}; {remedy}")
@@ -27,10 +27,10 @@ class InsufficientMemory(LtserveError):
 
 @dataclass(frozen=True)
 class Capacity:
-    limit: int  # for ranks that share their memory: a host's, or the one on a GPU
-    ranks: int  # that do
-    block_bytes: int  # on all of them
-    spare: int  # beside the weights and the runtime
+    limit: int  # bytes for the ranks that share one memory: a host's or a GPU's
+    ranks: int  # how many ranks share it
+    block_bytes: int  # the size of a KV block, summed over those ranks
+    spare: int  # bytes left after the weights and the runtime
     blocks: int
     max_model_len: int
     adapter_slots: int
@@ -42,16 +42,15 @@ class Capacity:
     warnings: list[str]
 
     def blocks_for(self, size: int) -> int:
-        """That would free `size` bytes for each rank."""
+        """How many KV blocks must be given up to free `size` bytes on each rank."""
         return -(-size * self.ranks // self.block_bytes)
 
 
 def ranks_each(layout: Layout, cluster: Cluster | None) -> int:
-    """On a host."""
     ranks, hosts = layout.size, cluster.hosts if cluster else 1
     if ranks % hosts:
         fitting = ", ".join(str(count) for count in range(1, ranks + 1) if ranks % count == 0)
-        raise LtserveError(f"--tp times --pp is {ranks}, which {hosts} hosts cannot share evenly; it suits {fitting}")
+        raise LtserveError(f"--tp times --pp is {ranks}, which {hosts} hosts cannot share evenly; use {fitting} hosts")
     return ranks // hosts
 
 
@@ -60,18 +59,18 @@ def threads_each(threads: int | None, ranks: int) -> int:
 
 
 def for_training_alone(shape: ModelShape) -> int:
+    """The default --train-memory when workers only train: three quarters of what the weights and runtime leave."""
     groups = _groups(shape, None, len(accelerators.usable(shape.target)))
     return max(0, default_limit(shape) - sum(_fullest(shape, groups).values())) * 3 // 4
 
 
 def for_ranks_alone(
-    shape: ModelShape, parallelism: DataParallelism, neighbours: int, options: EngineOptions, *, full: bool
+    shape: ModelShape, parallelism: DataParallelism, local_ranks: int, options: EngineOptions, *, full: bool
 ) -> int:
-    """For the job of each of a host's ranks. Weights that train are part of it."""
-    frozen = max(share.weight_bytes for share in shape.ranks) // (
-        parallelism.copies if parallelism.shard == "weights" else 1
-    )
-    runtime, sharers = (overheads.CUDA_RUNTIME, 1) if shape.target.arch else (overheads.RANK_RUNTIME, neighbours)
+    """The bytes that each of a host's ranks may use for a distributed job, including any trainable weights."""
+    shards = parallelism.copies if parallelism.shard == "weights" else 1
+    frozen = max(share.weight_bytes for share in shape.ranks) // shards
+    runtime, sharers = (overheads.CUDA_RUNTIME, 1) if shape.target.arch else (overheads.RANK_RUNTIME, local_ranks)
     if options.train_memory is not None:
         return options.train_memory // sharers
     return max(0, (options.memory or default_limit(shape)) // sharers - runtime - frozen * (not full)) * 7 // 8
@@ -82,7 +81,7 @@ def present(shape: ModelShape) -> int:
     if not shape.target.arch:
         return limits.memory()
     if not (found := accelerators.usable(shape.target)):
-        raise LtserveError("this machine has no such GPU to ask; give the size of one, such as --memory 80GiB")
+        raise LtserveError("this machine has no such GPU to read the memory size from; give it, such as --memory 80GiB")
     return min(each.memory for each in found)
 
 
@@ -91,7 +90,7 @@ def default_limit(shape: ModelShape) -> int:
 
 
 def plan(options: EngineOptions, shape: ModelShape, *, gpus: int | None = None) -> Capacity:
-    """If a host has fewer `gpus` than ranks, they share."""
+    """Divides the memory among the KV pool, adapters and training. With fewer `gpus` than ranks, ranks share them."""
     context, limit, device = shape.context_length, options.memory or default_limit(shape), shape.target.device
     if (options.max_model_len or 0) > context:
         raise LtserveError(f"--max-model-len is {options.max_model_len}, and the model's context is {context}")
@@ -104,12 +103,12 @@ def plan(options: EngineOptions, shape: ModelShape, *, gpus: int | None = None) 
     slot_floats = max(1, *(adapter_floats(share.projections, lora_rank) for share in shape.ranks))
     slot_bytes = 4 * slot_floats * count
     reserved: Bytes = {"adapters": slot_bytes * bool(asked), "offloaded": options.host_memory * (device == "cpu")}
-    passing = 4 * adapter_floats(shape.projections, lora_rank) if asked and device == "cpu" else 0
-    headroom, training = overheads.headroom(count, passing), options.train_memory or 0
+    loading = 4 * adapter_floats(shape.projections, lora_rank) if asked and device == "cpu" else 0
+    headroom, training = overheads.headroom(count, loading), options.train_memory or 0
     taken = sum(fixed.values()) + sum(reserved.values()) + headroom
-    # Left to ourselves, we take half of what remains, as our neighbours need memory too. A GPU is ours alone.
-    ours = options.memory or (device == "cuda" and options.language_models == 1)
-    spare = (limit - taken - training) // (1 if ours else 2 * options.language_models)
+    # Without --memory, take half of what remains, since other processes need memory too. A GPU is not shared.
+    exclusive = options.memory or (device == "cuda" and options.language_models == 1)
+    spare = (limit - taken - training) // (1 if exclusive else 2 * options.language_models)
     length = options.max_model_len or max(2, shape.longest_in(spare // block_bytes))
     if (least := shape.blocks(length) * block_bytes) > spare:
         wanted = options.max_model_len or context
@@ -118,7 +117,7 @@ def plan(options: EngineOptions, shape: ModelShape, *, gpus: int | None = None) 
             f"{mib(limit)} of memory is too little for {breakdown(fixed, reserved)}, headroom {mib(headroom)}, "
             + (f"--train-memory {mib(training)}, " if training else "")
             + f"and {mib(kv)} for the KV of {wanted} tokens"
-            + ("" if ours else ", as without --memory a server takes only half of what remains"),
+            + ("" if exclusive else ", as without --memory a server takes only half of what remains"),
             f"give --memory {mib(taken + training + kv)} or more"
             + (", or lower --max-model-len" if options.max_model_len else ", or less for a shorter context"),
             least - spare,
@@ -133,7 +132,7 @@ def plan(options: EngineOptions, shape: ModelShape, *, gpus: int | None = None) 
         warnings.append(f"Memory allows {slots} adapters at once, of the {asked} asked for; see --memory")
     spare -= max(0, slots - 1) * slot_bytes
     borrows = options.train_memory is None and bool(options.memory) and device == "cpu"
-    if options.train_memory is None and device == "cuda":  # whose pool cannot give part of its memory back
+    if options.train_memory is None and device == "cuda":  # a GPU's KV pool cannot lend part of its memory
         training = int((spare - least) * GPU_TRAINING_SHARE) * bool(slots)
         spare -= training
     elif options.train_memory is None and not borrows:
@@ -158,7 +157,7 @@ def plan(options: EngineOptions, shape: ModelShape, *, gpus: int | None = None) 
 
 
 def grant(capacity: Capacity, shape: ModelShape, least: int, most: int) -> int:
-    """For each rank of a job that needs `least`, and is fastest with `most`. If it is less, the job cannot run."""
+    """The bytes for each rank of a job that needs `least` and is fastest with `most`. It may be under `least`."""
     if capacity.train_bytes is not None:
         return capacity.train_bytes
     idle = min(capacity.blocks // 2, capacity.blocks - shape.blocks(capacity.max_model_len))
@@ -167,7 +166,7 @@ def grant(capacity: Capacity, shape: ModelShape, least: int, most: int) -> int:
 
 
 def _groups(shape: ModelShape, cluster: Cluster | None, gpus: int | None = None) -> list[range]:
-    """Of ranks that share their memory."""
+    """Groups the ranks that share one memory: a host's or a GPU's."""
     size, each = shape.layout.size, ranks_each(shape.layout, cluster)
     if not shape.target.arch:
         return [range(first, first + each) for first in range(0, size, each)]
@@ -176,7 +175,7 @@ def _groups(shape: ModelShape, cluster: Cluster | None, gpus: int | None = None)
 
 
 def _fullest(shape: ModelShape, groups: list[range]) -> Bytes:
-    """Hosts and GPUs are taken to be alike, so the one with the most to hold decides."""
+    """The fixed memory of the fullest group, which decides because hosts and GPUs are assumed to be alike."""
     return max((_fixed(shape, group) for group in groups), key=lambda each: sum(each.values()))
 
 

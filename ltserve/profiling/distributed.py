@@ -1,4 +1,4 @@
-"""What the ranks of a job that `lt-tune` spreads would take, if one host held them all."""
+"""Forecasts the memory of a distributed `lt-tune` job, with all its ranks on one host."""
 
 from collections import Counter
 
@@ -36,21 +36,20 @@ def forecast(shape: ModelShape, options: EngineOptions, work: Workload) -> Forec
         held["runtime"] = overheads.CUDA_RUNTIME if gpu else overheads.RANK_RUNTIME
         held["libraries"] = 0 if gpu else overheads.RANK_LIBRARIES // (parallelism.copies * size)
         processes[f"rank {rank}"], recomputed = dict(+held), max(recomputed, count)
-    totals = [sum(size for purpose, size in held.items() if purpose != "offloaded") for held in processes.values()]
+    totals = [budget.on_device(held) for held in processes.values()]
     peak, memory = max(totals) if gpu else sum(totals), options.memory or capacity.default_limit(shape)
     if fault:  # one rank cannot use what another has left
         margins = [margin for margin in margins if margin < 0]
     elif peak > memory:  # ranks take what --train-memory grants, whether or not it is there
-        fault = "the job would take more memory than there is; " + (
-            "raise --memory" if options.train_memory is None else "lower --train-memory, or raise --memory"
-        )
+        remedy = "raise --memory" if options.train_memory is None else "lower --train-memory, or raise --memory"
+        fault = f"the job would take more memory than there is; {remedy}"
     limit = usable(memory, peak, min(margins) if gpu else sum(margins))
     described = shape.name, shape.quant, shape.kv_dtype, shape.layout, shape.target.device, work
     return Forecast(*described, memory, limit, peak, processes, 0, 0, recomputed, fault)
 
 
 def _gathered(shape: ModelShape, rank: int) -> int:
-    """Of frozen weights during a pass: the embedding and the head, and a block."""
+    """The bytes of frozen weights that a pass gathers at once: the embedding and the head, and one block."""
     share = shape.ranks[rank]
     blocks = sum(each.experts * each.inputs * each.outputs for each in share.projections)
     outer = shape.vocab_size * shape.width // shape.layout.tp

@@ -1,4 +1,4 @@
-"""What a workload would take, and whether a server with the same options would hold it."""
+"""Forecasts a workload's memory, and whether a server with the same options would hold it."""
 
 import sys
 from collections import Counter
@@ -20,14 +20,14 @@ from ltserve.spec.target import Device
 
 
 class Workload(Struct, frozen=True):
-    """All of it at once."""
+    """Requests, adapters and a training job that are all in memory at once."""
 
     sequences: int
-    tokens: int  # in each
+    tokens: int  # in each sequence
     adapters: int
     train_tokens: int | None  # in a job's longest example
     train_rank: int
-    parallelism: DataParallelism | None = None  # then it is a job of `lt-tune`'s alone
+    parallelism: DataParallelism | None = None  # if set, the workload is only a distributed `lt-tune` job
     full: bool = False
 
 
@@ -42,9 +42,9 @@ class Forecast(Struct, frozen=True):
     limit: int  # the part of it that this workload may take; it fits if and only if the peak is no larger
     peak: int
     processes: dict[str, Bytes]  # at that peak
-    kv_tokens: int  # that there is room for, at any concurrency
-    kv_tokens_needed: int  # by the workload, in whole blocks
-    recomputed: int | None  # blocks, by the job on a rank
+    kv_tokens: int  # how many the KV pool could hold, at any concurrency
+    kv_tokens_needed: int  # how many the workload takes, in whole blocks
+    recomputed: int | None  # how many blocks the job recomputes on a rank
     fault: str | None  # why it does not fit
     advice: list[str] = []  # changes that would make it fit, cheapest first
 
@@ -64,7 +64,7 @@ def forecast(shape: ModelShape, options: EngineOptions, work: Workload) -> Forec
         sizes = capacity.plan(options, shape)
         granted = capacity.grant(sizes, shape, least, most) if job else 0
         pool = sizes.blocks - (sizes.blocks_for(granted) if sizes.train_bytes is None else 0)
-        fault = _fault(shape, work, sizes, pool, least, granted)
+        fault = _why_no_fit(shape, work, sizes, pool, least, granted)
         room = capacity.plan(replace(options, max_num_seqs=sys.maxsize), shape).blocks - sizes.blocks + pool
         kv_shortfall, slots = (blocks - room) * block_bytes, sizes.adapter_slots
     except InsufficientMemory as error:
@@ -116,7 +116,7 @@ def _lora_rank(shape: ModelShape, options: EngineOptions) -> int:
     return options.max_lora_rank or shape.max_lora_rank
 
 
-def _fault(shape: ModelShape, work: Workload, sizes: Capacity, pool: int, least: int, granted: int) -> str | None:
+def _why_no_fit(shape: ModelShape, work: Workload, sizes: Capacity, pool: int, least: int, granted: int) -> str | None:
     if granted < least:
         return f"the job needs {mib(least)} on a rank, and training would have {granted >> 20}MiB"
     if sizes.adapter_slots < work.adapters:

@@ -11,7 +11,7 @@ class Gpu(Struct, frozen=True):
     device: str
     used: int  # by every process
     total: int
-    utilization: float | None  # 0 to 1; a MIG device does not tell
+    utilization: float | None  # 0 to 1; a MIG device does not report it
 
 
 def read() -> list[Gpu]:
@@ -23,14 +23,14 @@ def read() -> list[Gpu]:
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
             busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
         except pynvml.NVMLError:
-            pass  # a scrape must not fail with a GPU
+            pass  # a failing GPU must not fail the scrape
         if memory:
             found.append(Gpu(f"cuda:{index}", memory.used, memory.total, busy))
     return found
 
 
 def used_by_us(uuid: str) -> int | None:
-    """Of that GPU. In a container, the driver may know this process by another number."""
+    """This process's bytes on that GPU, if known. In a container, the driver may list it under another pid."""
     if not _count():
         return None
     try:

@@ -1,4 +1,4 @@
-"""One process's memory by purpose, beside the system's count of it."""
+"""One process's memory by purpose, reconciled with the total that the OS or GPU driver reports."""
 
 from collections import Counter
 from typing import Self, get_args
@@ -17,7 +17,7 @@ class Ledger(Struct, frozen=True, omit_defaults=True):
     rank: str  # a number, or FRONT
     device: str
     held: Bytes  # it adds up to `system`, so "unaccounted" may be negative
-    peaks: Bytes  # each at its own time
+    peaks: Bytes  # each purpose's own peak; they need not coincide
     system: int
     system_peak: int
     kernels: KernelLog | None = None
@@ -26,7 +26,7 @@ class Ledger(Struct, frozen=True, omit_defaults=True):
     def of(
         cls, rank: str, reading: MemoryReading, *, in_use: int = 0, cached: int = 0, most: tuple[int, int] = (0, 0)
     ) -> Self:
-        """`most` has the peaks of the two before it. A block takes no memory until it is written."""
+        """`in_use` and `cached` are KV bytes, and `most` has their peaks. A block takes no memory until written."""
         held: Bytes = dict.fromkeys(PURPOSES, 0) | reading.held
         held["kv_in_use"] = min(in_use, touched := held["kv_free"])
         held["kv_cached"] = min(cached, touched - held["kv_in_use"])
@@ -38,7 +38,7 @@ class Ledger(Struct, frozen=True, omit_defaults=True):
 
 
 class Account:
-    """Of this process. What it holds when the account is opened is its runtime, once and for all."""
+    """Tracks this process's memory and its peaks. What the process holds when this is created counts as runtime."""
 
     def __init__(self) -> None:
         self.runtime = usage().private

@@ -1,4 +1,4 @@
-"""What each process takes before it has any request. The constants are measured: see docs/performance.md."""
+"""The memory that each process takes before any request. For the measurements, see docs/reference/performance.md."""
 
 from ltserve.host import accelerators
 from ltserve.profiling.budget import GAPS
@@ -7,37 +7,37 @@ from ltserve.spec.memory import Bytes
 from ltserve.spec.training import MAX_RANK
 
 MIB = 1 << 20
-GPU_BUILD = 125 * MIB * bool(accelerators.torch_builds())  # that such a torch adds to each of the next two, unused
+GPU_BUILD = 125 * MIB * bool(accelerators.torch_builds())  # what a GPU build of torch adds, even unused
 WORKER_RUNTIME, WORKER_LIBRARIES = 160 * MIB + GPU_BUILD, 84 * MIB + GPU_BUILD
-RANK_RUNTIME, RANK_LIBRARIES = 220 * MIB + GPU_BUILD, 120 * MIB + GPU_BUILD  # a spread job uses more of torch
+RANK_RUNTIME, RANK_LIBRARIES = 220 * MIB + GPU_BUILD, 120 * MIB + GPU_BUILD  # distributed jobs use more of torch
 FRONT_RUNTIME, FRONT_LIBRARIES = 52 * MIB, 26 * MIB
 TOKENIZER_BYTES = 500  # for each token of the vocabulary
-CUDA_RUNTIME = 1024 * MIB  # a guess at the context with cuBLAS and NCCL
+CUDA_RUNTIME = 1024 * MIB  # an estimate of the CUDA context with cuBLAS and NCCL
 MARGIN = 24 * MIB  # for each process
-SEAT_BYTES = 2 * MIB  # for a rank in a group
+GROUP_BYTES = 2 * MIB  # for each process group that a rank belongs to
 
 
 def front(shape: ModelShape) -> Bytes:
     return {"runtime": FRONT_RUNTIME + TOKENIZER_BYTES * shape.vocab_size, "libraries": FRONT_LIBRARIES}
 
 
-def worker(shape: ModelShape, rank: int, neighbours: int) -> Bytes:
+def worker(shape: ModelShape, rank: int, local_ranks: int) -> Bytes:
     layout, device = shape.layout, shape.target.device
     groups = (layout.size > 1) + (layout.tp > 1) + 3 * (layout.pp > 1)
     return {
         "weights": shape.ranks[rank].weight_bytes,
         "activations": step(shape),
-        "communication": groups * SEAT_BYTES,
+        "communication": groups * GROUP_BYTES,
         "runtime": WORKER_RUNTIME if device == "cpu" else CUDA_RUNTIME,
-        "libraries": WORKER_LIBRARIES // neighbours if device == "cpu" else 0,
+        "libraries": WORKER_LIBRARIES // local_ranks if device == "cpu" else 0,
     }
 
 
 def step(shape: ModelShape) -> int:
-    """The tensors of the largest step: a block's at work, or logits with their log-probabilities and gathered parts."""
+    """The bytes of the largest step: a block's activations, or the logits with their log-probabilities and shards."""
     block = max(token_bytes(share.projections) // max(1, share.layers) for share in shape.ranks)
     states = 4 * shape.width * (3 + shape.layout.tp)
-    if shape.target.arch:  # a product's rounded inputs, and room for three adapters' terms at any rank
+    if shape.target.arch:  # a matmul's rounded inputs, and room for three adapters' terms at any rank
         block += block // 2 + 3 * 4 * MAX_RANK
     rows = min(shape.max_tokens, shape.target.head_rows(shape.vocab_size))
     logits = 4 * rows * shape.vocab_size * (2 if shape.layout.tp == 1 else 3)
@@ -45,5 +45,5 @@ def step(shape: ModelShape) -> int:
 
 
 def headroom(ranks: int, adapter_bytes: int) -> int:
-    """For what no ledger counts: requests and their text, the kernels' scratch, and an adapter on its way in."""
+    """Bytes kept for what no ledger counts: requests and their text, kernel scratch, and an adapter being loaded."""
     return (1 + ranks) * (MARGIN + adapter_bytes)

@@ -1,4 +1,4 @@
-"""A server's snapshots over a while, added up."""
+"""Accumulates a server's snapshots into peaks, kernel totals and a timeline."""
 
 from collections import Counter
 
@@ -8,8 +8,8 @@ from ltserve.profiling.ledger import Ledger
 from ltserve.profiling.snapshot import Snapshot
 from ltserve.spec.memory import Bytes, KernelCall
 
-MOST_MOMENTS = 1000  # then every other one is dropped
-MOST_CALLS = 100_000
+MAX_POINTS = 1000  # beyond this, every other point of the timeline is dropped
+MAX_CALLS = 100_000
 
 
 class TimelinePoint(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Process(Struct):
     layer_peaks: dict[str, int] = {}
 
     def at_peak(self) -> Bytes:
-        """Readings are taken between steps, when what their activations took lies free."""
+        """The memory by purpose at the peak. Readings fall between steps, when freed activations show as slack."""
         held = self.held
         moved = min(held["slack"], self.peaks["activations"] - held["activations"])
         return held | {"activations": held["activations"] + moved, "slack": held["slack"] - moved}
@@ -40,14 +40,13 @@ class Process(Struct):
             for kernel, count in log.calls.items():
                 self.kernel_calls[kernel] += count
                 self.kernel_seconds[kernel] = self.kernel_seconds.get(kernel, 0) + log.seconds[kernel]
-            self.layer_peaks = {
-                name: max(size, self.layer_peaks.get(name, 0)) for name, size in log.layer_peaks.items()
-            }
+            before = self.layer_peaks
+            self.layer_peaks = {name: max(size, before.get(name, 0)) for name, size in log.layer_peaks.items()}
 
 
 class Recording(Struct):
     capacity: int = 0
-    peak: int = 0  # the sum of the processes' own
+    peak: int = 0  # the sum of the processes' peaks
     processes: dict[str, Process] = {}
     timeline: list[TimelinePoint] = []
 
@@ -65,7 +64,7 @@ class Recorder:
         recording = self.recording
         for name, ledger in ledgers.items():
             recording.processes.setdefault(name, Process({}, {}, 0, 0)).add(ledger)
-            if ledger.kernels and sum(map(len, self.calls.values())) < MOST_CALLS:
+            if ledger.kernels and sum(map(len, self.calls.values())) < MAX_CALLS:
                 self.calls.setdefault(name, []).extend(ledger.kernels.latest)
         recording.capacity = capacity
         recording.peak = sum(process.system_peak for process in recording.processes.values())
@@ -73,20 +72,20 @@ class Recorder:
             held = {name: {p: size for p, size in ledger.held.items() if size} for name, ledger in ledgers.items()}
             recording.timeline.append(TimelinePoint(time, held))
         self._seen += 1
-        if len(recording.timeline) > MOST_MOMENTS:
+        if len(recording.timeline) > MAX_POINTS:
             recording.timeline, self._stride = recording.timeline[::2], 2 * self._stride
 
     def trace(self) -> dict[str, object]:
-        """In Chrome's trace event format, which Perfetto opens."""
+        """The recording in Chrome's trace event format, which Perfetto opens."""
         events: list[dict[str, object]] = []
         timeline = self.recording.timeline
         for pid, name in enumerate(self.recording.processes, 1):
             events.append({"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}})
-            moments = [moment for moment in timeline if name in moment.held]
-            zeros = {purpose: 0 for moment in moments for purpose in moment.held[name]}
-            for moment in moments:
-                at = (moment.time - timeline[0].time) * 1e6
-                events.append({"ph": "C", "pid": pid, "name": "bytes", "ts": at, "args": zeros | moment.held[name]})
+            points = [point for point in timeline if name in point.held]
+            zeros = {purpose: 0 for point in points for purpose in point.held[name]}
+            for point in points:
+                at = (point.time - timeline[0].time) * 1e6
+                events.append({"ph": "C", "pid": pid, "name": "bytes", "ts": at, "args": zeros | point.held[name]})
             for call in self.calls.get(name, []):
                 times = {"ts": round(max(0, call.began - timeline[0].time) * 1e6), "dur": int(call.seconds * 1e6)}
                 events.append({"ph": "X", "pid": pid, "tid": pid, "name": call.kernel, "cat": call.layer, **times})

@@ -37,10 +37,8 @@ class Report(Struct, frozen=True):
     def verdict(self) -> Iterator[str]:
         plan, measured = self.plan, self.measured
         if plan and (parallelism := plan.workload.parallelism):
-            work, trainable = (
-                plan.workload,
-                "every weight" if plan.workload.full else f"rank {plan.workload.train_rank}",
-            )
+            work = plan.workload
+            trainable = "every weight" if work.full else f"rank {work.train_rank}"
             yield (
                 f"{plan.model} in {plan.quant}, dp {parallelism.dp}, cp {parallelism.cp}, "
                 f"tp {plan.layout.tp}, pp {plan.layout.pp}, sharding {parallelism.shard or 'nothing'}: "
@@ -65,16 +63,15 @@ class Report(Struct, frozen=True):
             if plan.memory - plan.limit >= MIB:
                 yield f"The rest of its {_mib(plan.memory)} MiB is headroom, or is set aside for other uses"
         if measured:
-            lost = sum(abs(process.held["unaccounted"]) for process in measured.processes.values())
+            unaccounted = sum(abs(process.held["unaccounted"]) for process in measured.processes.values())
             peak, memory = (_measured_peak(plan, measured), plan.memory) if plan else (measured.peak, measured.capacity)
             against = f", so the plan is off by {plan.peak / peak - 1:+.1%}" if plan else ""
-            lost_share = lost / sum(process.system for process in measured.processes.values())
+            share = unaccounted / sum(process.system for process in measured.processes.values())
             yield (
-                f"Peak since the start: {_mib_of(peak, memory)}{against}; "
-                f"{lost_share:.1%} of what was seen is unaccounted"
+                f"Peak since the start: {_mib_of(peak, memory)}{against}; {share:.1%} of what was seen is unaccounted"
             )
         if plan:
-            yield "It fits" if self.fits else f"It does not fit: {plan.fault or 'it took more than the plan foresaw'}"
+            yield "It fits" if self.fits else f"It does not fit: {plan.fault or 'it took more memory than planned'}"
             if plan.advice:
                 yield f"Any one of these would make it fit, cheapest first: {'; '.join(plan.advice)}"
 
@@ -97,7 +94,7 @@ class Report(Struct, frozen=True):
                 held = measured[name].at_peak() if planned else measured[name].held
                 columns[f"{name} measured" if planned else name] = _rows(held, split_kv=not planned)
         labels = [label for label in next(iter(columns.values())) if any(each[label] for each in columns.values())]
-        # A GPU's total is set against its own memory, and what it has offloaded lies on the host.
+        # Offloaded memory is on the host, so it is left out of a GPU's total.
         apart = "offloaded" in labels and self.plan is not None and self.plan.device == "cuda"
         totals = [column.total() - apart * column["offloaded"] for column in columns.values()]
         return Table(
@@ -135,7 +132,7 @@ def _kernels(processes: dict[str, Process]) -> Table:
 
 
 def _mib_of(peak: int, limit: int) -> str:
-    """A peak beside its limit. Rounding never hides that the peak is the larger."""
+    """Formats a peak and its limit. Rounding never hides that the peak is the larger."""
     shown, most = round(peak / MIB), round(limit / MIB)
     return f"{shown:,} of {min(most, shown - 1) if peak > limit else most:,} MiB"
 

@@ -13,11 +13,11 @@ from ltserve.spec.target import CPU, Target
 
 
 class RankShape(Struct, frozen=True):
-    """One rank's."""
+    """The part of a model that one rank holds."""
 
     weight_bytes: int
     block_bytes: int
-    layers: int  # that attend
+    layers: int  # attention layers
     projections: list[Projection]
 
 
@@ -27,7 +27,7 @@ class ModelShape(Struct, frozen=True):
     kv_dtype: str
     layout: Layout
     ranks: list[RankShape]
-    projections: list[Projection]  # of the whole
+    projections: list[Projection]  # of the whole model
     width: int
     vocab_size: int
     context_length: int
@@ -36,7 +36,7 @@ class ModelShape(Struct, frozen=True):
     max_adapters: int = MAX_ADAPTERS
     max_lora_rank: int = MAX_LORA_RANK
     target: Target = CPU
-    windows: list[int] = field(default_factory=lambda: [0])  # of each cache group
+    windows: list[int] = field(default_factory=lambda: [0])  # each cache group's sliding window; 0 is full attention
 
     @classmethod
     def of(cls, manifest: Manifest, native: NativeCode) -> Self:
@@ -45,10 +45,7 @@ class ModelShape(Struct, frozen=True):
             manifest.quant,
             manifest.kv_dtype,
             manifest.layout,
-            [
-                RankShape(rank.weight_bytes, rank.block_bytes, len(rank.cache.states), rank.projections)
-                for rank in native.ranks
-            ],
+            [RankShape(r.weight_bytes, r.block_bytes, len(r.cache.states), r.projections) for r in native.ranks],
             native.projections,
             native.width,
             manifest.vocab_size,
@@ -87,5 +84,5 @@ def adapter_floats(projections: Iterable[Projection], rank: int) -> int:
 
 
 def token_bytes(projections: Iterable[Projection]) -> int:
-    """What these layers read and write for a token. Those that are computed as one share their input."""
+    """The bytes that these layers read and write for each token. Fused projections share their input."""
     return 4 * sum(each.uses * (each.outputs + (0 if each.column else each.inputs)) for each in projections)

@@ -1,4 +1,4 @@
-"""A server at one moment: what `/profile` answers."""
+"""A server at one moment: the reply of `/profile`."""
 
 from msgspec import Struct
 
@@ -39,7 +39,7 @@ class Snapshot(Struct, frozen=True):
 
     @property
     def ledgers(self) -> dict[str, Ledger]:
-        """Each process's, by a title."""
+        """Each process's ledger, keyed by its title in reports."""
         named = len(self.models) > 1
         ranks = ((f"{model.name} " * named, ledger) for model in self.models for ledger in model.ledgers)
         return {f"{name}rank {ledger.rank}": ledger for name, ledger in ranks} | {self.front.rank: self.front}

@@ -22,7 +22,7 @@ FIXED = sum(overheads.front(SHAPE).values()) + sum(overheads.worker(SHAPE, 0, 1)
 
 @pytest.fixture(autouse=True)
 def container(monkeypatch):
-    """With room for 200 blocks."""
+    """Fakes a container with room for 200 blocks."""
     monkeypatch.setattr(limits, "memory", lambda: FIXED + overheads.headroom(1, 0) + 200 * MIB)
 
 
@@ -32,7 +32,7 @@ def test_by_default_the_pool_takes_half_of_what_the_container_has_left():
     assert capacity.plan(EngineOptions(max_num_seqs=1), SHAPE).blocks == 64
 
 
-def test_a_context_that_memory_cannot_hold_is_lowered_aloud_unless_it_was_asked_for():
+def test_a_context_that_memory_cannot_hold_is_lowered_with_a_warning_unless_it_was_asked_for():
     long = replace(SHAPE, context_length=8192)
     sizes = capacity.plan(EngineOptions(max_adapters=0), long)
     assert sizes.max_model_len == 3200

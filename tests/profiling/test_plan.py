@@ -18,10 +18,10 @@ from tests.checkpoints import TINY, VARIETIES
 from tests.harness import SMOL, compile_package, refusal, run
 
 GIB = 1 << 30
-WIDTH, INNER, LAYERS, KV, VOCAB = 8192, 28672, 80, 8 * 128, 128256
+HIDDEN, INNER, LAYERS, KV, VOCAB = 8192, 28672, 80, 8 * 128, 128256
 LLAMA_70B = {
     "model_type": "llama",
-    "hidden_size": WIDTH,
+    "hidden_size": HIDDEN,
     "intermediate_size": INNER,
     "num_hidden_layers": LAYERS,
     "num_attention_heads": 64,
@@ -30,7 +30,7 @@ LLAMA_70B = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": False,
 }
-IN_BLOCKS = LAYERS * WIDTH * (2 * WIDTH + 2 * KV + 3 * INNER)
+IN_BLOCKS = LAYERS * HIDDEN * (2 * HIDDEN + 2 * KV + 3 * INNER)
 
 
 def config_only(folder, **changes):
@@ -44,10 +44,10 @@ def profile(*arguments, status=0):
     return json.loads(done.stdout)
 
 
-def test_70b_on_four_gpus_is_the_arithmetic(tmp_path):
+def test_the_plan_for_70b_on_four_gpus_matches_the_arithmetic(tmp_path):
     options = "--device", "cuda", "--tp", 4, "--memory", "80GiB", "--max-model-len", 8192, "--max-num-seqs", 32
     plan = profile(config_only(tmp_path), *options, "--max-adapters", 0)["plan"]
-    weights = 2 * (IN_BLOCKS + 2 * VOCAB * WIDTH) // 4 + 4 * WIDTH * (2 * LAYERS + 1)  # norms are whole, in float32
+    weights = 2 * (IN_BLOCKS + 2 * VOCAB * HIDDEN) // 4 + 4 * HIDDEN * (2 * LAYERS + 1)  # norms are whole, in float32
     token = LAYERS * 2 * KV * 2 // 4
     assert list(plan["processes"]) == [f"rank {rank}" for rank in range(4)]
     for held in plan["processes"].values():
@@ -56,7 +56,7 @@ def test_70b_on_four_gpus_is_the_arithmetic(tmp_path):
         assert sum(held.values()) == plan["peak"]
     assert plan["fault"] is None
     # Three slices of logits, of half a GiB each, seven copies of 2,048 hidden states, and a sixteenth for gaps.
-    assert held["activations"] == pytest.approx((3 * GIB / 2 + 7 * 2048 * 4 * WIDTH) * 17 / 16, rel=0.01)
+    assert held["activations"] == pytest.approx((3 * GIB / 2 + 7 * 2048 * 4 * HIDDEN) * 17 / 16, rel=0.01)
     left = 79 * GIB - weights - held["activations"]
     assert (left - 0.1 * GIB) / token < plan["kv_tokens"] < left / token
 
@@ -94,7 +94,7 @@ def test_a_ready_made_checkpoint_is_planned_in_its_own_format(tmp_path):
     recipe = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     shape = outline.shape_of(BuildSpec(str(config_only(tmp_path, quantization_config=recipe))))
     assert shape.quant == "fp8-block"
-    assert shape.ranks[0].weight_bytes == pytest.approx(IN_BLOCKS + 4 * VOCAB * WIDTH, rel=0.002)
+    assert shape.ranks[0].weight_bytes == pytest.approx(IN_BLOCKS + 4 * VOCAB * HIDDEN, rel=0.002)
 
 
 @pytest.mark.parametrize("kind", VARIETIES)
@@ -145,7 +145,7 @@ def check(report):
 
 
 @pytest.mark.slow
-def test_measuring_sets_the_system_beside_the_plan(smol_package, tmp_path):
+def test_measured_memory_matches_the_plan(smol_package, tmp_path):
     workload = "--max-model-len", 300, "--max-num-seqs", 2, "--max-adapters", 2, "--train-tokens", 64
     report = profile(smol_package, "--measure", *workload, "--trace", tmp_path / "trace.json")
     check(report)

@@ -1,4 +1,4 @@
-"""`--memory`, and what happens at its edge."""
+"""A server stays within `--memory`, and degrades gracefully near that limit."""
 
 import asyncio
 import contextlib

@@ -6,7 +6,7 @@ const JOBS = "v1/fine_tuning/jobs";
 let apiKey = ""; // never stored: a reload asks again
 let asking = new AbortController();
 const history = [];
-const curves = new Map(); // of jobs that are not running, which do not change
+const curves = new Map(); // the events of finished jobs, which no longer change
 
 async function call(path, options = {}) {
   const headers = apiKey ? { authorization: `Bearer ${apiKey}` } : {};
@@ -128,7 +128,7 @@ async function answer(side, content, signal) {
       }
     }
   } catch (error) {
-    if (signal.reason?.name === "AbortError") return; // a newer message has the box now
+    if (signal.reason?.name === "AbortError") return; // a newer message has replaced this one
     out.classList.add("bad");
     out.replaceChildren(error.message);
   }
