@@ -43,7 +43,7 @@ if "ltserve.worker" in sys.orig_argv:
     import socket
     socket.socket.recv = gated("hang", gated("kernel", socket.socket.recv))
 else:
-    from ltserve.engine import supervisor
+    from ltserve.executor import supervisor
     supervisor.STALL_SECONDS, supervisor.KILL_SECONDS = 2, {KILL_SECONDS}
     supervisor.ANSWER_SECONDS = int(os.environ.get("ANSWER_SECONDS", supervisor.ANSWER_SECONDS))
 """
@@ -92,20 +92,20 @@ def test_how_long_ranks_that_use_no_cpu_are_waited_for(states, seconds, monkeypa
         def __init__(self, spec):
             polls.append(0)
 
-        async def listen(self, hear):
+        async def listen(self, on_answer):
             await asyncio.Event().wait()
 
         def activity(self):
             polls[-1] += 1  # the supervisor asks once a second
             return [Activity(0, state) for state in states]
 
-        def fault(self):
+        def training_error(self):
             return None
 
         def close(self):
             return -9
 
-    monkeypatch.setattr(supervisor, "Pool", SilentPool)
+    monkeypatch.setattr(supervisor, "WorkerPool", SilentPool)
     monkeypatch.setattr(asyncio, "sleep", lambda _: sleep(0))
     with pytest.raises(LtserveError, match="died 3 times in a row"):
         asyncio.run(supervisor.Supervisor(None).run(print, print, lambda: False, print))
