@@ -1,1 +1,1 @@
-"""The front process's half of generation: all request state, the scheduler, and the worker's supervision."""
+"""Request state, scheduling and KV cache management. All of it runs in the front process (the API server)."""

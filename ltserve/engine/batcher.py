@@ -1,4 +1,4 @@
-"""The door to models that answer in one pass. Whatever waits while the worker is busy becomes its next batch."""
+"""Dynamic batching for embedding and tensor models: what arrives while the worker is busy forms its next batch."""
 
 import asyncio
 import logging
@@ -12,13 +12,13 @@ from ltserve.monitoring.metrics import BatchMetrics
 from ltserve.package.reader import AnyPackage, Package
 from ltserve.profiling import capacity
 from ltserve.profiling.ledger import Ledger
-from ltserve.spec.call import Array, Call, Returned, Signature
+from ltserve.spec.call import Array, Call, CallResult, Signature
 from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError, Overloaded, TimedOut, Unavailable, mib
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.step import Ready, WorkerSpec
 
 MAX_WAITING_BYTES = 1 << 30
-MAX_LOSSES = 2  # workers that may die while an item is alone with them
+MAX_CRASHES = 2  # an item fails once this many workers have crashed while running it alone
 
 log = logging.getLogger("ltserve")
 
@@ -27,7 +27,7 @@ log = logging.getLogger("ltserve")
 class _PendingCall:
     waiting: deque["_Item"]
     results: list[list[Array]]
-    left: int
+    remaining: int
     done: asyncio.Future[None]
 
 
@@ -38,7 +38,7 @@ class _Item:
     inputs: list[Array]
     size: int  # in tokens or rows
     suspect: bool = False  # it was in a batch that failed, and now runs alone
-    losses: int = 0
+    crashes: int = 0
 
 
 class Batcher:
@@ -52,7 +52,7 @@ class Batcher:
         self._threads, self._max_waiting = capacity.threads_each(options.threads, 1), options.max_waiting
         self._supervisor = Supervisor(WorkerSpec(package.fd, package.name, package.digest, self._threads))
         self.ready = self._supervisor.ready
-        self._turns: deque[_PendingCall] = deque()  # those with items waiting
+        self._queue: deque[_PendingCall] = deque()  # requests with waiting items, in round-robin order
         self._running: list[_Item] = []
         self._requests: set[_PendingCall] = set()
         self._bytes, self._timeout = 0, options.request_timeout
@@ -67,25 +67,25 @@ class Batcher:
 
     async def run(self) -> None:
         """Drives the worker until cancelled. Raises LtserveError if no worker can serve."""
-        await self._supervisor.run(self._on_ready, self._on_result, self._on_lost, self._on_end)
+        await self._supervisor.run(self._on_ready, self._on_result, self._on_crash, self._on_end)
 
     async def call(self, items: Sequence[list[Array]]) -> list[list[Array]]:
-        """The outputs for each item's inputs, which the caller has checked. Cancelling drops those still waiting."""
+        """Returns the outputs for each item's inputs, which the caller has checked. Cancelling drops waiting items."""
         size = sum(len(array.data) for item in items for array in item)
         self._supervisor.check_running()
-        if len(self._turns) >= self._max_waiting or self._bytes + size > MAX_WAITING_BYTES:
-            raise Overloaded(f"{len(self._turns)} requests of {mib(self._bytes)} are waiting; try again later")
+        if len(self._queue) >= self._max_waiting or self._bytes + size > MAX_WAITING_BYTES:
+            raise Overloaded(f"{len(self._queue)} requests of {mib(self._bytes)} are waiting; try again later")
         request = _PendingCall(deque(), [[] for _ in items], len(items), asyncio.get_running_loop().create_future())
         request.waiting += (
             _Item(request, i, item, item[0].shape[0] if self.signature.batched else 1) for i, item in enumerate(items)
         )
         self._requests.add(request)
-        self._turns.append(request)
+        self._queue.append(request)
         self._bytes += size
         began, reason = time.monotonic(), "abort"
         try:
             self._dispatch()
-            await asyncio.wait_for(request.done, self._timeout)  # without one, the supervisor's deadlines bound it
+            await asyncio.wait_for(request.done, self._timeout)  # with no timeout, the supervisor's deadlines apply
             reason = "stop"
             return request.results
         except TimeoutError:
@@ -101,19 +101,19 @@ class Batcher:
             self.metrics.finished(reason, time.monotonic() - began)
 
     def _dispatch(self) -> None:
-        """Requests take turns, an item each, so a large one does not hold up the small."""
+        """Sends the next batch. Requests take turns, one item each, so a large one does not hold up small ones."""
         if self._running or not self._supervisor.up:
             return
         room = self._batch_size
-        while self._turns:
-            item = self._turns[0].waiting[0]
+        while self._queue:
+            item = self._queue[0].waiting[0]
             if self._running and (item.size > room or item.suspect or self._running[0].suspect):
                 break
-            request = self._turns.popleft()
+            request = self._queue.popleft()
             self._running.append(request.waiting.popleft())
             room -= item.size
             if request.waiting:
-                self._turns.append(request)
+                self._queue.append(request)
         if self._running:
             self._supervisor.send(Call([item.inputs for item in self._running]))
             self.metrics.dispatched(self._batch_size - room)
@@ -123,16 +123,16 @@ class Batcher:
         log.info("Worker ready: %s kernels, %d threads", ready.variant, self._threads)
         self._dispatch()
 
-    def _on_result(self, returned: Returned) -> None:
+    def _on_result(self, result: CallResult) -> None:
         items, self._running = self._running, []
-        if returned.fault is None:
-            for item, outputs in zip(items, returned.items, strict=True):
+        if result.error is None:
+            for item, outputs in zip(items, result.items, strict=True):
                 request = item.request
-                request.results[item.index], request.left = outputs, request.left - 1
-                if not request.left and not request.done.done():
+                request.results[item.index], request.remaining = outputs, request.remaining - 1
+                if not request.remaining and not request.done.done():
                     request.done.set_result(None)
         elif len(items) == 1:
-            self._fail(items[0].request, InvalidRequest(f"The model failed on this input: {returned.fault}"))
+            self._fail(items[0].request, InvalidRequest(f"The model failed on this input: {result.error}"))
         else:
             self._retry_alone(items)
         self._dispatch()
@@ -141,15 +141,14 @@ class Batcher:
         for request in self._requests:
             self._fail(request, Unavailable(cause))
 
-    def _on_lost(self) -> bool:
+    def _on_crash(self) -> bool:
         items, self._running = self._running, []
         self.metrics.worker_lost()
         if len(items) == 1:
-            items[0].losses += 1
-            if items[0].losses == MAX_LOSSES:
-                self._fail(
-                    items[0].request, GenerationFailed(f"{MAX_LOSSES} workers died while computing this request")
-                )
+            items[0].crashes += 1
+            if items[0].crashes == MAX_CRASHES:
+                error = GenerationFailed(f"{MAX_CRASHES} workers died while computing this request")
+                self._fail(items[0].request, error)
         self._retry_alone(items)
         return len(items) == 1
 
@@ -157,7 +156,7 @@ class Batcher:
         for item in reversed(items):
             if not (request := item.request).done.done():
                 if not request.waiting:
-                    self._turns.appendleft(request)
+                    self._queue.appendleft(request)
                 item.suspect = True
                 request.waiting.appendleft(item)
 
@@ -169,7 +168,7 @@ class Batcher:
     def _withdraw(self, request: _PendingCall) -> None:
         if request.waiting:
             request.waiting.clear()
-            self._turns.remove(request)
+            self._queue.remove(request)
 
     def _load(self) -> tuple[int, int]:
         running = {item.request for item in self._running} & self._requests

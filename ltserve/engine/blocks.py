@@ -1,4 +1,4 @@
-"""Who holds each KV block. The free list is the prefix cache, and what it evicts moves to the host's pool."""
+"""The pool of KV blocks. Its free list doubles as the prefix cache, and evicted blocks are offloaded to the host."""
 
 from collections import OrderedDict
 
@@ -7,27 +7,27 @@ from ltserve.spec.step import BlockCopy, PagingPlan
 
 class BlockPool:
     def __init__(self, size: int, host_size: int = 0) -> None:
-        self.size = self.limit = size  # blocks from `limit` on are lent out, or will be once they are released
+        self.size = self.limit = size  # blocks from `limit` on are lent to training, or will be once released
         self.used = self.most_used = self.most_cached = self.restored = 0
         self._references = [0] * size
-        # Taken from the front: blocks that hold nothing worth keeping, then cached ones, least recently used first.
-        # Emptied blocks go before those never used, so memory is touched only when the pool really grows.
+        # Allocation order: empty blocks, then cached ones, least recently used first.
+        # Freed blocks go before those never used, so that new memory is touched only when it is needed.
         self._free = OrderedDict.fromkeys(range(size))
-        self._blocks: dict[bytes, int] = {}
+        self._blocks: dict[bytes, int] = {}  # the prefix cache, from content hash to block
         self._keys: dict[int, bytes] = {}
-        self.cached = 0  # of the free ones
-        # Places by key, least recently used first. An empty place goes by its number.
-        self._host: OrderedDict[bytes | int, int] = OrderedDict((place, place) for place in range(host_size))
-        self._moves: list[BlockCopy] = []
-        self._overdue = 0  # in use beyond the limit
-        self.kept = size  # as the worker was last told
+        self.cached = 0  # free blocks that are in the prefix cache
+        # Host blocks by key, least recently used first. An empty one is keyed by its own number.
+        self._host: OrderedDict[bytes | int, int] = OrderedDict((i, i) for i in range(host_size))
+        self._copies: list[BlockCopy] = []
+        self._used_beyond_limit = 0  # blocks beyond the limit that are still in use
+        self.kept = size  # how many blocks the worker was last told to keep in memory
 
     @property
     def free(self) -> int:
         return len(self._free)
 
-    def emptied(self) -> "BlockPool":
-        """For a new worker."""
+    def fresh_copy(self) -> "BlockPool":
+        """Returns an empty pool with the same size, limit and statistics, for a restarted worker."""
         pool = BlockPool(self.size, len(self._host))
         pool.most_used, pool.most_cached, pool.restored = self.most_used, self.most_cached, self.restored
         pool.resize(self.limit)
@@ -41,26 +41,26 @@ class BlockPool:
         return new + sum(key not in self._blocks or self._blocks[key] in self._free for key in keys)
 
     def acquire(self, keys: list[bytes], new: int) -> list[int]:
-        """References the blocks with those contents, followed by `new` empty ones."""
-        # Both are taken out of harm's way before anything is evicted.
-        away = {key: self._host.pop(key) for key in keys if key not in self._blocks}
+        """Takes a reference to the cached block for each key, and to `new` empty blocks. Returns them in that order."""
+        # Protect the wanted blocks, on the host and in the free list, before anything is evicted.
+        offloaded = {key: self._host.pop(key) for key in keys if key not in self._blocks}
         for key in keys:
-            if key not in away and self._blocks[key] in self._free:
+            if key not in offloaded and self._blocks[key] in self._free:
                 del self._free[self._blocks[key]]
                 self.cached -= 1
-        for key, place in away.items():
+        for key, host_block in offloaded.items():
             self.publish(block := self._take(), key)
-            self._moves.append(BlockCopy(block, place, to_host=False))
-            self._host[key] = place
+            self._copies.append(BlockCopy(block, host_block, to_host=False))
+            self._host[key] = host_block
         blocks = [self._blocks[key] for key in keys] + [self._take() for _ in range(new)]
         for block in blocks:
             self.used += not self._references[block]
             self._references[block] += 1
-        self.most_used, self.restored = max(self.most_used, self.used), self.restored + len(away)
+        self.most_used, self.restored = max(self.most_used, self.used), self.restored + len(offloaded)
         return blocks
 
     def publish(self, block: int, key: bytes) -> None:
-        """Makes a full block findable, unless another with the same contents already is."""
+        """Adds a full block to the prefix cache, unless the cache already has a block with the same contents."""
         if key not in self._blocks and block < self.limit:
             self._blocks[key], self._keys[block] = block, key
 
@@ -71,7 +71,7 @@ class BlockPool:
                 continue
             self.used -= 1
             if block >= self.limit:
-                self._overdue -= 1
+                self._used_beyond_limit -= 1
             else:
                 self._free[block] = None
                 self._free.move_to_end(block, last=block in self._keys)
@@ -81,26 +81,26 @@ class BlockPool:
     def resize(self, limit: int) -> None:
         for block in range(limit, self.limit):
             if self._references[block]:
-                self._overdue += 1
+                self._used_beyond_limit += 1
             else:
                 del self._free[block]
                 self.cached -= block in self._keys
-            self._evict(block)  # in use too, or a prompt that all share would keep it for ever
+            self._evict(block)  # even if it is in use, or a prefix that all requests share would pin it for ever
         for block in reversed(range(self.limit, limit)):
             if self._references[block]:
-                self._overdue -= 1
+                self._used_beyond_limit -= 1
             else:
                 self._free[block] = None
                 self._free.move_to_end(block, last=False)
         self.limit = limit
 
-    def paging(self) -> PagingPlan | None:
-        """What the worker must do before its next step. Each call's result must reach it."""
-        kept = max(self.limit, self.kept) if self._overdue else self.limit
-        if not self._moves and kept == self.kept:
+    def take_paging(self) -> PagingPlan | None:
+        """Returns the copies and resizing due before the worker's next step. The caller must send every result."""
+        kept = max(self.limit, self.kept) if self._used_beyond_limit else self.limit
+        if not self._copies and kept == self.kept:
             return None
-        moves, self._moves, self.kept = self._moves, [], kept
-        return PagingPlan(moves, kept)
+        copies, self._copies, self.kept = self._copies, [], kept
+        return PagingPlan(copies, kept)
 
     def _take(self) -> int:
         block, _ = self._free.popitem(last=False)
@@ -116,4 +116,4 @@ class BlockPool:
             self._host.move_to_end(key)
         elif self._host:
             self._host[key] = self._host.popitem(last=False)[1]
-            self._moves.append(BlockCopy(block, self._host[key], to_host=True))
+            self._copies.append(BlockCopy(block, self._host[key], to_host=True))

@@ -1,6 +1,7 @@
 """The cache manager: which blocks each sequence holds, for every kind of layer state. See `spec/state.py`."""
 
 from collections.abc import Sequence as Items
+from itertools import islice
 
 from ltserve.engine.blocks import BlockPool
 from ltserve.engine.sequence import Sequence
@@ -9,8 +10,8 @@ from ltserve.spec.step import BlockTable
 
 
 class CacheManager:
-    """A paged group holds blocks for all of a sequence. A window group holds them for one window, and for a longer
-    chunk if they are free. What it leaves behind stays in the prefix cache until it is evicted.
+    """A paged group holds blocks for the whole sequence. A window group holds blocks for one window, and for a longer
+    chunk if any are free. Blocks that leave the window stay in the prefix cache until they are evicted.
     """
 
     def __init__(self, pool: BlockPool, block_size: int, windows: Items[int]) -> None:
@@ -18,7 +19,7 @@ class CacheManager:
         self.pool, self._block_size, self._windows = pool, block_size, windows
 
     def cached_blocks(self, sequence: Sequence) -> int:
-        """The length, in blocks, of the longest prefix after which the sequence can go on from the prefix cache."""
+        """The length, in blocks, of the longest prefix that the sequence can reuse from the prefix cache."""
         longest, missing = 0, [-1] * len(self._windows)  # each group's latest block that is not cached
         for block in range(sequence.reusable // self._block_size):
             for group, window in enumerate(self._windows):
@@ -26,7 +27,7 @@ class CacheManager:
                     if not window:
                         return longest
                     missing[group] = block
-            if all(latest < first for latest, first in zip(missing, self._firsts(block + 1), strict=True)):
+            if all(latest < first for latest, first in zip(missing, self._first_blocks(block + 1), strict=True)):
                 longest = block + 1
         return longest
 
@@ -40,27 +41,27 @@ class CacheManager:
         )
 
     def admit(self, sequence: Sequence, cached: int) -> bool:
-        """Gives it its `cached` prefix and all the blocks that its prompt needs, or else nothing.
+        """Allocates the sequence's `cached` prefix and every block that its prompt needs, or else nothing.
 
-        Taking them one by one could get a long prompt preempted again and again near its end.
+        Allocating step by step could get a long prompt preempted again and again near its end.
         """
-        firsts, tokens = self._firsts(cached), cached * self._block_size
+        firsts, tokens = self._first_blocks(cached), cached * self._block_size
         keys = [[self._key(sequence, group, i) for i in range(first, cached)] for group, first in enumerate(firsts)]
         groups = zip(firsts, self._windows, strict=True)
         new = [self._needed_end(sequence.length, tokens, first, window) - cached for first, window in groups]
-        all_keys = [key for some in keys for key in some]
+        all_keys = [key for group_keys in keys for key in group_keys]
         if self.pool.cost(all_keys, sum(new)) > self.pool.free:
             return False
         blocks = self.pool.acquire(all_keys, sum(new))
         shared, empty = iter(blocks), iter(blocks[len(all_keys) :])
         sequence.tables = [
-            BlockTable(first, [*(next(shared) for _ in some), *(next(empty) for _ in range(count))])
-            for first, some, count in zip(firsts, keys, new, strict=True)
+            BlockTable(first, [*islice(shared, cached - first), *islice(empty, count)])
+            for first, count in zip(firsts, new, strict=True)
         ]
         sequence.rewind(tokens)
         return True
 
-    def lacking(self, sequence: Sequence) -> list[int]:
+    def blocks_needed(self, sequence: Sequence) -> list[int]:
         """For each group, how many more blocks a running sequence must have before it can go on."""
         length, scheduled = sequence.length, sequence.scheduled
         return [
@@ -73,23 +74,23 @@ class CacheManager:
             if count:
                 table.blocks += self.pool.acquire([], count)
 
-    def cover(self, sequence: Sequence, tokens: int) -> int:
-        """Takes blocks for its first `tokens` while any are free. Returns how many of those tokens have blocks."""
+    def allocate_up_to(self, sequence: Sequence, tokens: int) -> int:
+        """Allocates blocks for the first `tokens` tokens while any are free. Returns how many tokens have blocks."""
         while (end := min(table.end for table in sequence.tables)) * self._block_size < tokens:
             if sum(counts := [int(table.end == end) for table in sequence.tables]) > self.pool.free:
                 return end * self._block_size
             self.grow(sequence, counts)
         return tokens
 
-    def confirm(self, sequence: Sequence, start: int) -> None:
-        """After a step that began at `start`: publishes the blocks that are now full, and frees those left behind."""
+    def commit(self, sequence: Sequence, start: int) -> None:
+        """Caches the blocks that a step from position `start` has filled, and frees those that left the window."""
         for group, (table, window) in enumerate(zip(sequence.tables, self._windows, strict=True)):
             for block in range(start // self._block_size, sequence.confirmed // self._block_size):
                 self.pool.publish(table.blocks[block - table.first], self._key(sequence, group, block))
             # A step in flight may still list them, but it begins later and so does not read them.
-            if passed := first_block(sequence.confirmed, window, self._block_size) - table.first:
-                self.pool.release(table.blocks[:passed])
-                table.first, table.blocks = table.first + passed, table.blocks[passed:]
+            if expired := first_block(sequence.confirmed, window, self._block_size) - table.first:
+                self.pool.release(table.blocks[:expired])
+                table.first, table.blocks = table.first + expired, table.blocks[expired:]
 
     def release(self, sequence: Sequence) -> None:
         for table in sequence.tables:
@@ -97,12 +98,12 @@ class CacheManager:
         sequence.tables = []
 
     def _needed_end(self, length: int, scheduled: int, first: int, window: int) -> int:
-        """The end of the blocks that a group must hold: a whole window's, and the one for the next token."""
+        """The index up to which a group must have blocks: enough for a whole window, and for the next token."""
         size = self._block_size
         return min(-(-length // size), max(first + blocks_held(length, window, size), scheduled // size + 1))
 
-    def _firsts(self, blocks: int) -> list[int]:
-        """Each group's earliest block that is read by the token that follows so many blocks."""
+    def _first_blocks(self, blocks: int) -> list[int]:
+        """For each group, the earliest block that is read by the first token after a prefix of `blocks` blocks."""
         return [first_block(blocks * self._block_size, window, self._block_size) for window in self._windows]
 
     def _key(self, sequence: Sequence, group: int, block: int) -> bytes:

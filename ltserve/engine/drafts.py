@@ -1,21 +1,21 @@
-"""Guessing a sequence's next tokens from an earlier place where its last few tokens stood."""
+"""N-gram speculation: draft tokens are copied from the last place where the sequence's latest tokens occurred."""
 
-GRAM = 3  # shorter matches are mostly chance
+NGRAM = 3  # shorter matches are mostly chance
 
 
 class NgramDrafter:
     def __init__(self) -> None:
         self._ends: dict[tuple[int, ...], int] = {}  # where each n-gram last ended
-        self._indexed = GRAM
+        self._indexed = NGRAM
 
-    def propose(self, tokens: list[int], most: int) -> list[int]:
-        """`tokens` may only have grown since the last call. The longer the match, the more is risked on it."""
+    def propose(self, tokens: list[int], limit: int) -> list[int]:
+        """Returns up to `limit` draft tokens, more for a longer match. Between calls, `tokens` may only grow."""
         for end in range(self._indexed, len(tokens)):
-            self._ends[tuple(tokens[end - GRAM : end])] = end
+            self._ends[tuple(tokens[end - NGRAM : end])] = end
         self._indexed = max(self._indexed, len(tokens))
-        if most < 1 or (end := self._ends.get(tuple(tokens[-GRAM:]), 0)) == 0:
+        if limit < 1 or (end := self._ends.get(tuple(tokens[-NGRAM:]), 0)) == 0:
             return []
         count = 1
-        while count < most and end >= GRAM + count and tokens[end - GRAM - count] == tokens[-GRAM - count]:
+        while count < limit and end >= NGRAM + count and tokens[end - NGRAM - count] == tokens[-NGRAM - count]:
             count += 1
         return tokens[end : end + count]

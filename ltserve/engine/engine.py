@@ -1,4 +1,8 @@
-"""The door to generation: requests in, outputs out. Everything here runs on one event loop."""
+"""The entry point for text generation: requests go in, and tokens come out. Everything runs on one event loop.
+
+`submit` queues sequences in the scheduler, and `_dispatch` sends its plans through the supervisor to the workers.
+`_on_result` applies each step's result, hands the new tokens to the caller's `Generation`, and dispatches again.
+"""
 
 import asyncio
 import itertools
@@ -37,14 +41,12 @@ class Engine:
             raise LtserveError(f"--memory is {mib(options.memory or 0)}, and {holder} has {mib(present)}")
         gpus = len(accelerators.usable(manifest.target)) if gpu else None
         self.capacity = sizes = capacity.plan(options, self._shape, gpus=gpus)
-        neighbours, sequences = (
-            capacity.ranks_each(manifest.layout, options.cluster),
-            min(options.max_num_seqs, native.max_tokens),
-        )
-        self._promised = bool(options.memory) and not gpu  # on a GPU, torch's allocator keeps the promise
+        local_ranks = capacity.ranks_each(manifest.layout, options.cluster)
+        sequences = min(options.max_num_seqs, native.max_tokens)
+        self._enforce_memory = bool(options.memory) and not gpu  # on a GPU, torch's allocator enforces it
         for warning in sizes.warnings:
             log.warning(warning)
-        self._threads = capacity.threads_each(options.threads, neighbours)
+        self._threads = capacity.threads_each(options.threads, local_ranks)
         self._supervisor = Supervisor(
             WorkerSpec(
                 package.fd,
@@ -57,13 +59,13 @@ class Engine:
                 host_blocks=sizes.host_blocks,
                 host_slots=sizes.host_slots,
                 arena_bytes=sizes.spare + overheads.step(self._shape),
-                step_bytes=overheads.step(self._shape) if self._promised else None,
+                step_bytes=overheads.step(self._shape) if self._enforce_memory else None,
                 train_share=options.train_share,
                 max_sequences=sequences,
                 table_width=self._shape.table_width(sizes.max_model_len),
                 gpu_bytes=options.memory and options.memory // sizes.ranks - overheads.CUDA_RUNTIME,
                 precision=manifest.target.precision(options.train_precision),
-                place=RankPlacement((0, neighbours)),
+                place=RankPlacement((0, local_ranks)),
             ),
             Rendezvous(options.cluster, package.model_digest) if options.cluster else None,
         )
@@ -116,16 +118,17 @@ class Engine:
 
     async def run(self) -> None:
         """Drives the worker until cancelled. Raises LtserveError if no worker can serve."""
-        await self._supervisor.run(self._on_ready, self._on_result, self._on_lost, self._on_end)
+        await self._supervisor.run(self._on_ready, self._on_result, self._on_crash, self._on_end)
 
     def submit(self, requests: Iterable[Request]) -> Generation:
-        """Admits all or none. The caller has checked that each fits the vocabulary and `max_model_len`."""
+        """Queues all the requests or none. The caller has checked each against the vocabulary and `max_model_len`."""
         self._supervisor.check_running()
         call = next(self._calls)
         sequences = [Sequence(request, index, call) for index, request in enumerate(requests)]
-        if not sequences[0].request.background:  # which limits itself
+        background = sequences[0].request.background
+        if not background:  # background work limits its own queue
             self._check_queue(sequences[0].request.client, len(sequences))
-        generation = Generation(sequences, self._end, None if sequences[0].request.background else self._timeout)
+        generation = Generation(sequences, self._end, None if background else self._timeout)
         for sequence in sequences:
             self._live[sequence] = generation, Timeline()
         self._scheduler.waiting += sequences
@@ -133,15 +136,14 @@ class Engine:
         return generation
 
     def _check_queue(self, client: str, count: int) -> None:
-        """A full queue has a quarter more for those who have little of it, so that one client cannot close it."""
+        """Refuses if the queue is full. Light users may overfill it by a quarter, so no client can lock others out."""
         if len(self._scheduler.waiting) + count <= self.max_waiting:
             return
         clients = [each.request.client for each in self._scheduler.waiting if not each.request.background]
-        modest = clients.count(client) + count <= self.max_waiting // 16
-        if len(clients) + count > self.max_waiting + modest * self.max_waiting // 4:
-            raise Overloaded(
-                f"{len(clients)} requests are waiting, and the queue holds {self.max_waiting}; try again later"
-            )
+        light_user = clients.count(client) + count <= self.max_waiting // 16
+        if len(clients) + count > self.max_waiting + light_user * self.max_waiting // 4:
+            queued = f"{len(clients)} requests are waiting, and the queue holds {self.max_waiting}"
+            raise Overloaded(f"{queued}; try again later")
 
     def _dispatch(self) -> None:
         while self._supervisor.up and (plan := self._scheduler.plan()):
@@ -149,13 +151,13 @@ class Engine:
             for sequence in self._scheduler.in_flight[-1][1]:
                 self.metrics.scheduled(self._live[sequence][1])
         if self._supervisor.up:
-            self.lender.review()
+            self.lender.check_reclaim()
 
     def _end(self, sequence: Sequence, reason: str) -> None:
         if sequence in self._live:
             self._scheduler.finish(sequence)
             self._record_end(sequence, reason)
-            if not self._scheduler.in_flight:  # or the next result will do it
+            if not self._scheduler.in_flight:  # otherwise the next result dispatches
                 asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _record_end(self, sequence: Sequence, reason: str) -> None:
@@ -163,17 +165,12 @@ class Engine:
 
     def _on_ready(self, ready: Ready) -> None:
         excess = ready.runtime - overheads.WORKER_RUNTIME - overheads.MARGIN // 4
-        if self._promised and excess > 0 and not self._started:
-            self.lender.withhold(excess)
+        if self._enforce_memory and excess > 0 and not self._started:
+            self.lender.shrink_pool(excess)
         self._started = True
-        log.info(
-            "Workers ready: tp %d, pp %d, %s kernels, %d threads each, KV for %d tokens",
-            self.manifest.layout.tp,
-            self.manifest.layout.pp,
-            ready.variant,
-            self._threads,
-            self.load().kv_tokens,
-        )
+        layout, kv_tokens = self.manifest.layout, self.load().kv_tokens
+        message = "Workers ready: tp %d, pp %d, %s kernels, %d threads each, KV for %d tokens"
+        log.info(message, layout.tp, layout.pp, ready.variant, self._threads, kv_tokens)
         self._dispatch()
 
     def _on_result(self, step: StepResult) -> None:
@@ -196,24 +193,21 @@ class Engine:
         for generation, _ in self._live.values():
             generation.put(Unavailable(cause))
 
-    def _on_lost(self) -> bool:
-        charged, shed, cause = len(self._scheduler.present) == 1, False, "died"
+    def _on_crash(self) -> bool:
+        """Requeues what the crashed workers were running. Returns whether one request or the step size is to blame."""
+        ran_alone, halved, cause = len(self._scheduler.sequences_in_flight) == 1, False, "died"
         self.metrics.worker_lost()
-        if report := self._supervisor.ran_out:
-            shed, cause = report.in_step and self._scheduler.shed(), "ran out of memory"
+        if report := self._supervisor.oom_report:
+            halved, cause = report.in_step and self._scheduler.halve_step_size(), "ran out of memory"
             self.metrics.ran_out()
-            log.error(
-                "Rank %d ran out of memory, holding %s. Steps now have %d tokens at most",
-                report.rank,
-                breakdown(self._ledger(report.rank, report.reading).held),
-                self._scheduler.max_tokens,
-            )
-        for sequence in self._scheduler.forget_worker(blame=not shed):
-            self._live[sequence][0].put(
-                GenerationFailed(f"{sequence.losses} workers {cause} while computing this request")
-            )
+            held = breakdown(self._ledger(report.rank, report.reading).held)
+            message = "Rank %d ran out of memory, holding %s. Steps now have %d tokens at most"
+            log.error(message, report.rank, held, self._scheduler.max_tokens)
+        for sequence in self._scheduler.reset_after_crash(blame=not halved):
+            error = GenerationFailed(f"{sequence.crashes} workers {cause} while computing this request")
+            self._live[sequence][0].put(error)
             self._record_end(sequence, "error")
-        return charged or shed
+        return ran_alone or halved
 
     def _ledger(self, rank: int, reading: MemoryReading) -> Ledger:
         pool, size = self._scheduler.pool, self._shape.ranks[rank].block_bytes

@@ -1,17 +1,19 @@
-"""Who goes first: so that no huge prompt, greedy client or batch keeps the others waiting."""
+"""Scheduling policy, so that no huge prompt, greedy client or batch job keeps other requests waiting.
+
+A "live" request is one that a client is waiting for, as opposed to background work such as a batch job.
+"""
 
 from collections import Counter, deque
 from collections.abc import Iterable
 
 from ltserve.engine.sequence import Sequence
 
-LEAST_BACKGROUND_TOKENS = 4
-CALM_STEPS = 1000
-"""Of background work alone, some seconds' worth. It then stops holding back for live requests."""
+MIN_BACKGROUND_TOKENS = 4
+QUIET_STEPS = 1000  # after this many steps without a live request (some seconds), background work is not throttled
 
 
 class AdmissionOrder:
-    """Of sequences, given those that are running."""
+    """Ranks waiting sequences, so that the client with the fewest running goes first."""
 
     def __init__(self, running: list[Sequence]) -> None:
         self._running = running
@@ -19,11 +21,11 @@ class AdmissionOrder:
         self._calls = Counter(each.call for each in running)
 
     def first(self, waiting: Iterable[Sequence]) -> Sequence | None:
-        """Live before background, then whoever has the fewest running, then the oldest."""
+        """The next to admit: live before background, then the client and call with fewest running, then the oldest."""
         return min(waiting, key=self._rank, default=None)
 
-    def rival(self, waiting: Sequence) -> Sequence | None:
-        """The running one that should make room for it, if one should. The other never then wants the place back."""
+    def victim_for(self, waiting: Sequence) -> Sequence | None:
+        """The running sequence to preempt for `waiting`, if any. The margin of one keeps them from swapping back."""
         if waiting.request.background or not (last := max(reversed(self._running), key=self._rank, default=None)):
             return None
         if last.request.background or self._rank(last)[1] > self._rank(waiting)[1] + 1:
@@ -37,42 +39,44 @@ class AdmissionOrder:
 
 
 class TokenBudget:
-    """Shares out each step's tokens.
+    """Divides each step's tokens among the sequences.
 
-    A live request waits for the steps in flight as it arrives. So background work puts into a step only half of what
-    the shortest recent prompt took, and nothing beside a live prompt.
+    A new live request must wait for the steps in flight. So background work adds at most half of the shortest recent
+    live prompt to a step, and nothing to a step that has a live prompt.
     """
 
     def __init__(self) -> None:
-        self._prompts: deque[int] = deque(maxlen=8)
-        self._calm = 0
+        self._prompt_lengths: deque[int] = deque(maxlen=8)
+        self._quiet_steps = 0
 
     def admitted(self, sequence: Sequence) -> None:
         if not sequence.request.background and not sequence.generated:
-            self._prompts.append(sequence.gap)
-            self._calm = 0
+            self._prompt_lengths.append(sequence.unscheduled)
+            self._quiet_steps = 0
 
-    def of(self, ready: list[Sequence], budget: int, *, queued: bool) -> dict[Sequence, int]:
-        """`ready` is oldest first. A step is `queued` if another is in flight."""
-        live = _share([each for each in ready if not each.request.background], budget)
+    def allocate(self, ready: list[Sequence], budget: int, *, queued: bool) -> dict[Sequence, int]:
+        """Returns how many tokens each sequence gets. `ready` is oldest first. `queued` means a step is in flight."""
+        live = _divide([each for each in ready if not each.request.background], budget)
         if not (background := [each for each in ready if each.request.background]):
             return live
-        wary = bool(self._prompts) and (bool(live) or self._calm < CALM_STEPS)
-        if any(not each.generated and not each.draws_in_flight for each in live) or (wary and queued and not live):
+        throttled = bool(self._prompt_lengths) and (bool(live) or self._quiet_steps < QUIET_STEPS)
+        live_prompt = any(not each.generated and not each.samples_in_flight for each in live)
+        if live_prompt or (throttled and queued and not live):
             return live
-        self._calm, left = 0 if live else self._calm + 1, budget - sum(live.values())
-        return live | _share(
-            background, min(left, max(LEAST_BACKGROUND_TOKENS, min(self._prompts) // 2)) if wary else left
-        )
+        self._quiet_steps, left = 0 if live else self._quiet_steps + 1, budget - sum(live.values())
+        if throttled:
+            left = min(left, max(MIN_BACKGROUND_TOKENS, min(self._prompt_lengths) // 2))
+        return live | _divide(background, left)
 
 
-def _share(sequences: list[Sequence], budget: int) -> dict[Sequence, int]:
-    """The shortest gap first, so streams keep their pace. But the oldest prompt gets half of what those leave."""
-    oldest = next((each for each in sequences if each.gap > 1), None)
-    kept = min(oldest.gap, max(0, budget - sum(each.gap == 1 for each in sequences) + 1) // 2) if oldest else 0
-    portions = {}
-    for sequence in sorted(sequences, key=lambda each: each.gap):
-        kept *= sequence is not oldest
-        if count := min(sequence.gap, budget - kept):
-            portions[sequence], budget = count, budget - count
-    return portions
+def _divide(sequences: list[Sequence], budget: int) -> dict[Sequence, int]:
+    """Serves the shortest first, so decoding keeps its pace. The oldest prompt gets half of what decoding leaves."""
+    oldest = next((each for each in sequences if each.unscheduled > 1), None)
+    decoding = sum(each.unscheduled == 1 for each in sequences)
+    reserved = min(oldest.unscheduled, max(0, budget - decoding + 1) // 2) if oldest else 0
+    counts = {}
+    for sequence in sorted(sequences, key=lambda each: each.unscheduled):
+        reserved = 0 if sequence is oldest else reserved
+        if count := min(sequence.unscheduled, budget - reserved):
+            counts[sequence], budget = count, budget - count
+    return counts

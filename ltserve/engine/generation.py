@@ -1,4 +1,4 @@
-"""A caller's end of its requests."""
+"""The stream of outputs that `Engine.submit` returns."""
 
 import asyncio
 from collections import deque
@@ -65,7 +65,7 @@ class Generation:
         self._arrived.set()
 
     def _expire(self, seconds: float) -> None:
-        """What has finished is read as usual, since its outputs come before the error."""
+        """Times out the unfinished requests. Finished ones are read as usual, as their outputs precede the error."""
         self.put(TimedOut(seconds))
         for sequence in self._open.values():
             self._end(sequence, "error")

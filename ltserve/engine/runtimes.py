@@ -1,4 +1,4 @@
-"""Starting the workers of each package."""
+"""Creates an `Engine` for each language model, and a `Batcher` for each model that answers in one pass."""
 
 from collections.abc import Sequence
 
@@ -13,14 +13,13 @@ Runtime = Engine | Batcher
 
 
 def start(packages: Sequence[AnyPackage], options: EngineOptions) -> list[Runtime]:
-    """The first language model has the adapters, the jobs, and the options that size it."""
+    """Starts each package's workers. Adapters, jobs and the memory options apply to the first language model only."""
     language = [each for each in packages if isinstance(each, Package) and each.manifest.kind == "language"]
     if options.cluster:
         language_model(packages[0], "serving on several hosts")
     first = replace(options, language_models=len(language))
-    others = replace(
-        first, memory=None, max_model_len=None, max_adapters=0, train_memory=0, host_memory=0, train_precision="auto"
-    )
+    no_adapters = replace(first, max_adapters=0, train_memory=0, train_precision="auto")
+    others = replace(no_adapters, memory=None, max_model_len=None, host_memory=0)
     return [
         Engine(package, first if package is language[0] else others)
         if isinstance(package, Package) and package in language

@@ -1,4 +1,7 @@
-"""Deciding what each step computes. It knows tokens and block ids: no tensors, no text and no clock."""
+"""Decides what each step computes. It deals in tokens and block ids: no tensors, no text and no clock.
+
+`plan` allocates blocks, admits waiting sequences and builds the next step. `apply` takes in that step's result.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -10,18 +13,18 @@ from ltserve.engine.fairness import AdmissionOrder, TokenBudget
 from ltserve.engine.sequence import Sequence
 from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError
 from ltserve.spec.request import Adapter, Output
-from ltserve.spec.step import Masks, StepPlan, StepResult
+from ltserve.spec.step import Chunk, ChunkResult, Masks, StepPlan, StepResult
 
 STEPS_IN_FLIGHT = 2
-"""One runs and one waits, so the worker never waits for us. PENDING can reach back no further. A pipeline has one
-for each stage, and no PENDING.
+"""One step runs while the next is queued, so the worker never waits for the scheduler. PENDING reaches back only one
+step, so there can be no more. Pipeline parallelism has a step in flight for each stage, and does not use PENDING.
 """
 
 SPECULATIVE_TOKENS = 8
-"""In a step with guesses. Up to about here they ride on weights that must be read anyway; beyond, they cost."""
+"""The most tokens in a speculative step. Up to about here a step is memory-bound, so draft tokens are nearly free."""
 
-MAX_LOSSES = 2
-"""A sequence that workers keep dying on would otherwise be retried for ever. Only steps that it ran alone count."""
+MAX_CRASHES = 2
+"""A sequence fails once this many workers have crashed on steps that it ran alone, or it would be retried for ever."""
 
 
 class Scheduler:
@@ -46,9 +49,9 @@ class Scheduler:
         self.max_tokens, self._max_sequences = max_tokens, max_sequences
         self._max_adapters, self._speculate = max_adapters, speculate
         self._stages, self._steps = stages, 0
-        self._suspects: list[Sequence] = []  # were in flight when a worker died. Each runs alone, up to its next token
-        self._guessing = False  # the step in flight has guesses, so where its sequences stand is not known
-        self._portions = TokenBudget()
+        self._suspects: list[Sequence] = []  # in flight at a crash; each runs alone until its next token
+        self._speculating = False  # the step in flight has draft tokens, so the next positions are unknown
+        self._budget = TokenBudget()
 
     @property
     def pool(self) -> BlockPool:
@@ -57,114 +60,116 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step, if one can be sent now."""
         depth = max(STEPS_IN_FLIGHT, self._stages)
-        if len(self.in_flight) == depth or (self.in_flight and self._guessing) or not self._make_room():
+        if len(self.in_flight) == depth or (self.in_flight and self._speculating) or not self._make_room():
             return None
         if not self._suspects and not self._admit_waiting():
             return None
-        drafts = self._drafts()
+        drafts = self._propose_drafts()
         if drafts and self.in_flight:
-            return None  # a guess is likely to follow the token on its way; with none in sight, we run ahead as ever
-        portions = self._portions.of(self._ready(bool(drafts)), self.max_tokens, queued=bool(self.in_flight))
-        members, chunks, spare = list(portions), [], self.max_tokens - sum(portions.values())
-        for sequence, count in portions.items():
-            # A chunk is cut to the blocks that are free. Nobody is preempted for a longer one, or for a draft.
+            return None  # wait for the pending token, since a draft will probably follow it
+        counts = self._budget.allocate(self._ready(bool(drafts)), self.max_tokens, queued=bool(self.in_flight))
+        members, chunks, spare = list(counts), [], self.max_tokens - sum(counts.values())
+        for sequence, count in counts.items():
+            # A chunk is cut to the free blocks. No sequence is preempted for a longer chunk or for a draft.
             draft, start = drafts.get(sequence, [])[:spare], sequence.scheduled
-            covered = self._cache.cover(sequence, start + count + len(draft)) - start
+            covered = self._cache.allocate_up_to(sequence, start + count + len(draft)) - start
             chunks.append(sequence.next_chunk(min(count, covered), draft[: max(0, covered - count)]))
             spare -= max(0, len(chunks[-1].tokens) - count)
-        self._guessing = bool(drafts)
-        if not (paging := self.pool.paging()) and not chunks:
+        self._speculating = bool(drafts)
+        if not (paging := self.pool.take_paging()) and not chunks:
             return None
         self._steps += 1
         self.in_flight.append((plan := StepPlan(self._steps, chunks, paging), members))
         return plan
 
     def apply(self, step: StepResult) -> list[tuple[Sequence, Output | LtserveError]]:
+        """Takes in the oldest step's result. Returns the new output, or the error, of each sequence that has one."""
         plan, members = self.in_flight.popleft()
         assert step.number == plan.number, "steps run in order"
         events: list[tuple[Sequence, Output | LtserveError]] = []
         for i, (sequence, chunk, result) in enumerate(zip(members, plan.chunks, step.chunks, strict=True)):
             sequence.in_flight -= 1
-            sequence.draws_in_flight -= chunk.draw is not None
+            sequence.samples_in_flight -= chunk.draw is not None
             if sequence.done:
                 self._release(sequence)
-            elif i in step.faults:
-                events.append((sequence, GenerationFailed(step.faults[i])))
-                self.finish(sequence)
-            elif not result.finite and chunk.draw and chunk.draw.draft:
-                sequence.drafter = None  # a wrong guess may be to blame, and guesses must not change the outcome
-                sequence.rewind(chunk.start)
-            elif not result.finite:
-                events.append(
-                    (sequence, GenerationFailed("the model computed NaN or infinite values for this request"))
-                )
-                self.finish(sequence)
-            else:
-                output = sequence.accept(chunk, result)
-                self._cache.confirm(sequence, chunk.start)
-                if output:
-                    self._acquit(sequence)
-                    guide = None if output.finish_reason else sequence.request.guide
-                    fault = guide and guide.advance(output.tokens)
-                    events.append((sequence, InvalidRequest(fault) if fault else output))
-                    if output.finish_reason or fault:
-                        self.finish(sequence)
+            elif event := self._advance(sequence, chunk, result, step.errors.get(i)):
+                events.append((sequence, event))
+                if isinstance(event, LtserveError) or event.finish_reason:
+                    self.finish(sequence)
         return events
 
+    def _advance(
+        self, sequence: Sequence, chunk: Chunk, result: ChunkResult, error: str | None
+    ) -> Output | LtserveError | None:
+        if error is not None:
+            return GenerationFailed(error)
+        if not result.finite and chunk.draw and chunk.draw.draft:
+            sequence.drafter = None  # retry without drafts: a wrong draft token must not fail the request
+            sequence.rewind(chunk.start)
+            return None
+        if not result.finite:
+            return GenerationFailed("the model computed NaN or infinite values for this request")
+        output = sequence.accept(chunk, result)
+        self._cache.commit(sequence, chunk.start)
+        if output:
+            self._clear_suspect(sequence)
+            guide = None if output.finish_reason else sequence.request.guide
+            if guide and (error := guide.advance(output.tokens)):
+                return InvalidRequest(error)
+        return output
+
     def masks(self) -> Masks | None:
-        """To send after each `apply`, and before another plan."""
+        """The grammar masks that the step in flight is waiting for. Send them after `apply`, before another plan."""
         plan, members = self.in_flight[0] if self.in_flight else (StepPlan(0, []), [])
-        owed = [
-            each for each, chunk in zip(members, plan.chunks, strict=True) if chunk.draw and chunk.draw.allowed is None
-        ]
-        guides = {each.id: each.request.guide for each in owed if each.request.guide and not each.done}
-        return Masks({key: guide.allowed([])[0] for key, guide in guides.items()}) if owed else None
+        pairs = zip(members, plan.chunks, strict=True)
+        unmasked = [each for each, chunk in pairs if chunk.draw and chunk.draw.allowed is None]
+        guides = {each.id: each.request.guide for each in unmasked if each.request.guide and not each.done}
+        return Masks({key: guide.allowed([])[0] for key, guide in guides.items()}) if unmasked else None
 
     def finish(self, sequence: Sequence) -> None:
-        """Ends a sequence, for whatever reason and wherever it is."""
+        """Ends a sequence, whether it is waiting, running or in flight."""
         if not sequence.done:
             sequence.done = True
-            self._acquit(sequence)
+            self._clear_suspect(sequence)
             (self.running if sequence.tables else self.waiting).remove(sequence)
             self._release(sequence)
 
     @property
-    def present(self) -> list[Sequence]:
-        """In the steps in flight."""
+    def sequences_in_flight(self) -> list[Sequence]:
         return list(dict.fromkeys(member for _, members in self.in_flight for member in members))
 
-    def shed(self) -> bool:
-        """Halves the steps from now on, if they can be smaller."""
+    def halve_step_size(self) -> bool:
+        """Halves `max_tokens` after a step has run out of memory. Returns False if it was already 1."""
         before, self.max_tokens = self.max_tokens, max(1, self.max_tokens // 2)
         self._max_sequences = min(self._max_sequences, self.max_tokens)
         return self.max_tokens < before
 
-    def forget_worker(self, *, blame: bool = True) -> list[Sequence]:
-        """Its pages and steps are gone. Every sequence starts again from its tokens, but for those returned."""
-        if len(present := self.present) == 1 and blame:
-            present[0].losses += 1
-        self._suspects += (sequence for sequence in present if not sequence.done and sequence not in self._suspects)
-        for sequence in *self.running, *present:
-            sequence.tables, sequence.in_flight, sequence.draws_in_flight = [], 0, 0
+    def reset_after_crash(self, *, blame: bool = True) -> list[Sequence]:
+        """Requeues every sequence, as the KV cache is gone. Returns those that end for crashing too many workers."""
+        if len(affected := self.sequences_in_flight) == 1 and blame:
+            affected[0].crashes += 1
+        self._suspects += (sequence for sequence in affected if not sequence.done and sequence not in self._suspects)
+        for sequence in *self.running, *affected:
+            sequence.tables, sequence.in_flight, sequence.samples_in_flight = [], 0, 0
             sequence.rewind(0)
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
         self.in_flight.clear()
-        self._cache.pool = self.pool.emptied()
-        fatal = [sequence for sequence in self.waiting if sequence.losses == MAX_LOSSES]
-        for sequence in fatal:
+        self._cache.pool = self.pool.fresh_copy()
+        failed = [sequence for sequence in self.waiting if sequence.crashes == MAX_CRASHES]
+        for sequence in failed:
             self.finish(sequence)
-        return fatal
+        return failed
 
     def _make_room(self) -> bool:
-        """Gives every running sequence the blocks that it lacks, at the expense of the youngest if need be."""
-        lacking = {sequence: counts for sequence in self.running if any(counts := self._cache.lacking(sequence))}
-        while sum(map(sum, lacking.values())) > self.pool.free:
+        """Allocates the blocks that running sequences need, preempting background work and the youngest if need be."""
+        needed = {sequence: counts for sequence in self.running if any(counts := self._cache.blocks_needed(sequence))}
+        while sum(map(sum, needed.values())) > self.pool.free:
             if self.in_flight:
-                return False  # those steps name the blocks that we would take, and may free others
+                return False  # the steps in flight use the blocks that we would take, and may free others
             self._preempt(victim := max(reversed(self.running), key=lambda sequence: sequence.request.background))
-            lacking.pop(victim, None)
-        for sequence, counts in lacking.items():
+            needed.pop(victim, None)
+        for sequence, counts in needed.items():
             self._cache.grow(sequence, counts)
         return True
 
@@ -175,73 +180,73 @@ class Scheduler:
         self.waiting.appendleft(victim)
         self.preemptions += 1
 
-    def _drafts(self) -> dict[Sequence, list[int]]:
-        most = SPECULATIVE_TOKENS // len(self.running) - 1 if self._speculate and self.running else 0
-        return {sequence: draft for sequence in self.running if most > 0 and (draft := sequence.propose(most))}
+    def _propose_drafts(self) -> dict[Sequence, list[int]]:
+        limit = SPECULATIVE_TOKENS // len(self.running) - 1 if self._speculate and self.running else 0
+        return {sequence: draft for sequence in self.running if limit > 0 and (draft := sequence.propose(limit))}
 
-    def _ready(self, guessing: bool) -> list[Sequence]:
-        """Those that the next step may take, oldest first."""
-        ready = [sequence for sequence in (self._on_trial() if self._suspects else self.running) if sequence.gap]
+    def _ready(self, speculating: bool) -> list[Sequence]:
+        """The sequences that may join the next step, oldest first."""
+        candidates = self._isolate_suspect() if self._suspects else self.running
+        ready = [sequence for sequence in candidates if sequence.unscheduled]
         if self._stages == 1:
             return ready
-        ready = [each for each in ready if not each.draws_in_flight]  # the first stage cannot fill in the last's token
-        # Each stage should have a step to run. But a step with guesses flies alone, so it takes everyone.
-        most = None if guessing else -(-len(self.running) // self._stages)
-        return sorted(ready, key=lambda each: each.request.background)[:most]
+        ready = [each for each in ready if not each.samples_in_flight]  # only the last stage knows a pending token
+        # Split the batch so that each stage has a step to run. A speculative step runs alone, so it takes all.
+        limit = None if speculating else -(-len(self.running) // self._stages)
+        return sorted(ready, key=lambda each: each.request.background)[:limit]
 
     def _admit_waiting(self) -> bool:
-        """False if one must make room for another, and cannot while it is in flight."""
-        passed: set[int] = set()
-        while self.waiting and (sequence := self._next(standing := AdmissionOrder(self.running), passed)):
+        """Admits sequences while they fit. Returns False if it must preempt one that is still in flight."""
+        deferred: set[int] = set()  # ids of the prompts whose next block a running sequence is computing
+        while self.waiting and (sequence := self._next_waiting(order := AdmissionOrder(self.running), deferred)):
             holder = self._slot_holder(sequence)
-            if (cached := self._cached(sequence)) is None:
-                passed.add(id(sequence.request.prompt))
+            if (cached := self._cache_hit(sequence)) is None:
+                deferred.add(id(sequence.request.prompt))
             elif not holder and len(self.running) < self._max_sequences and self._admit(sequence, cached):
-                self._portions.admitted(sequence)
-            elif not (rival := holder or standing.rival(sequence)):
+                self._budget.admitted(sequence)
+            elif not (victim := holder or order.victim_for(sequence)):
                 break
-            elif rival.in_flight:
+            elif victim.in_flight:
                 return False
             else:
-                self._preempt(rival)
+                self._preempt(victim)
         return True
 
-    def _on_trial(self) -> Iterator[Sequence]:
+    def _isolate_suspect(self) -> Iterator[Sequence]:
+        """Yields the first suspect alone, so that another crash can be blamed on it."""
         suspect = self._suspects[0]
-        if not suspect.tables and ((cached := self._cached(suspect)) is None or not self._admit(suspect, cached)):
-            yield from self.running  # until they have made room
+        if not suspect.tables and ((cached := self._cache_hit(suspect)) is None or not self._admit(suspect, cached)):
+            yield from self.running  # the suspect does not fit until some of these finish
         elif all(members == [suspect] for _, members in self.in_flight):
             yield suspect
 
-    def _acquit(self, sequence: Sequence) -> None:
+    def _clear_suspect(self, sequence: Sequence) -> None:
         if sequence in self._suspects:
             self._suspects.remove(sequence)
 
-    def _next(self, standing: AdmissionOrder, passed: set[int]) -> Sequence | None:
-        """While the first in line waits for an adapter slot, only the base's requests pass it: they keep none busy."""
-        line = [sequence for sequence in self.waiting if id(sequence.request.prompt) not in passed]
-        if (first := standing.first(line)) and first.request.adapter:
+    def _next_waiting(self, order: AdmissionOrder, deferred: set[int]) -> Sequence | None:
+        """The next to admit. While it waits for an adapter slot, only requests without an adapter may overtake it."""
+        candidates = [sequence for sequence in self.waiting if id(sequence.request.prompt) not in deferred]
+        if (first := order.first(candidates)) and first.request.adapter:
             others = self._adapters(background=first.request.background) - {first.request.adapter}
             if len(others) >= self._max_adapters:
-                return standing.first(sequence for sequence in line if not sequence.request.adapter)
+                return order.first(sequence for sequence in candidates if not sequence.request.adapter)
         return first
 
     def _adapters(self, *, background: bool) -> set[Adapter | None]:
-        """That are running, with or without those of background work."""
+        """The adapters of the running sequences, with or without those of background work."""
         return {each.request.adapter for each in self.running if background or not each.request.background} - {None}
 
     def _slot_holder(self, sequence: Sequence) -> Sequence | None:
-        """Background work that must leave before `sequence` can have an adapter slot."""
-        if (
-            not (adapter := sequence.request.adapter)
-            or len(self._adapters(background=True) - {adapter}) < self._max_adapters
-        ):
+        """The background sequence to preempt so that `sequence` can have an adapter slot. None if a slot is free."""
+        adapter = sequence.request.adapter
+        if not adapter or len(others := self._adapters(background=True) - {adapter}) < self._max_adapters:
             return None
-        spare = self._adapters(background=True) - self._adapters(background=False) - {adapter}
+        spare = others - self._adapters(background=False)
         return next(each for each in reversed(self.running) if each.request.adapter in spare)
 
-    def _cached(self, sequence: Sequence) -> int | None:
-        """How many of its blocks the prefix cache has. None if the next is on its way, as for another choice."""
+    def _cache_hit(self, sequence: Sequence) -> int | None:
+        """The prefix-cache hit in blocks, or None to wait because a running sequence is computing the next block."""
         cached = self._cache.cached_blocks(sequence)
         peers = (other for other in self.running if other.request.background <= sequence.request.background)
         return None if any(self._cache.is_computing_next(other, sequence, cached) for other in peers) else cached
@@ -256,6 +261,6 @@ class Scheduler:
         return True
 
     def _release(self, sequence: Sequence) -> None:
-        """The one way that blocks go back, and only once no step names them."""
+        """Frees a sequence's blocks, unless a step in flight uses them. Then `apply` calls this again."""
         if not sequence.in_flight:
             self._cache.release(sequence)

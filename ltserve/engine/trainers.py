@@ -1,4 +1,4 @@
-"""A server's workers as a job sees them: orders go to the supervisor, and memory comes from the lender."""
+"""What a fine-tuning job uses to train on a server's workers: it sends them commands, and borrows their memory."""
 
 import asyncio
 
@@ -12,35 +12,35 @@ from ltserve.spec.training import BeginJob, TrainResult
 
 
 class WorkerTrainers:
-    def __init__(self, supervisor: Supervisor, lender: TrainingMemory, metrics: Metrics) -> None:
-        self._supervisor, self._lender = supervisor, lender
-        self.train, self.trained = supervisor.order, metrics.trained
-        self._repaid = asyncio.Event()  # the last job's memory
-        self._repaid.set()
+    def __init__(self, supervisor: Supervisor, memory: TrainingMemory, metrics: Metrics) -> None:
+        self._supervisor, self._memory = supervisor, memory
+        self.train, self.trained = supervisor.execute, metrics.trained
+        self._released = asyncio.Event()  # set once the previous job's memory is back in the KV pool
+        self._released.set()
 
     @property
     def recalled(self) -> bool:
-        return self._lender.recalled
+        return self._memory.recalled
 
     @property
     def keeps_waiting(self) -> bool:
-        return self._lender.keeps_waiting
+        return self._memory.keeps_waiting
 
-    async def begin_training(self, order: BeginJob, job: JobSize) -> TrainResult:
-        """With as much memory as the plan gives it, or as the worker then says that it needs."""
-        await self._repaid.wait()
-        outcome, given = TrainResult(), -1
-        while outcome.needs or given < 0:
-            if (size := self._lender.grant(job, outcome.needs)) <= given:
+    async def begin_training(self, command: BeginJob, job: JobSize) -> TrainResult:
+        """Begins a job with the planned memory, and again with more if the worker reports that it needs more."""
+        await self._released.wait()
+        result, given = TrainResult(), -1
+        while result.needs or given < 0:
+            if (size := self._memory.grant(job, result.needs)) <= given:
                 break
-            await self._lender.borrow(given := size)
-            outcome = await self.train(replace(order, memory=size))
-        return outcome
+            await self._memory.borrow(given := size)
+            result = await self.train(replace(command, memory=size))
+        return result
 
     def end_training(self) -> None:
-        def repay() -> None:
-            self._lender.lend(0)
-            self._repaid.set()
+        def release() -> None:
+            self._memory.lend(0)
+            self._released.set()
 
-        self._repaid.clear()
-        self._supervisor.end_training(repay)
+        self._released.clear()
+        self._supervisor.end_training(release)

@@ -1,4 +1,4 @@
-"""A job's memory. Under `--memory` it is borrowed from the KV pool, and recalled if a request cannot do without it."""
+"""Memory for training. Under `--memory` it is borrowed from the KV pool, and reclaimed if a request needs it."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,19 +15,19 @@ from ltserve.spec.errors import LtserveError, mib
 class TrainingMemory:
     def __init__(self, scheduler: Scheduler, sizes: Capacity, shape: ModelShape, dispatch: Callable[[], None]) -> None:
         self._scheduler, self._sizes, self._shape, self._dispatch = scheduler, sizes, shape, dispatch
-        self.blocks = 0  # lent
+        self.blocks = 0  # KV blocks lent to the job
         self.recalled = False
         self.recalls = 0
-        self._changed: asyncio.Event | None = None  # while a job waits
+        self._changed: asyncio.Event | None = None  # exists only while a job waits for memory
 
-    def withhold(self, size: int) -> None:
-        """From the pool for good, as each rank's runtime has turned out so much larger than the plan allows for."""
+    def shrink_pool(self, size: int) -> None:
+        """Shrinks the KV pool for good, because each rank's runtime takes `size` bytes more than was planned."""
         sizes = self._sizes
         left, length = sizes.blocks - sizes.blocks_for(size), sizes.max_model_len
-        if (lacking := self._shape.blocks(length) - left) > 0:
+        if (missing := self._shape.blocks(length) - left) > 0:
             raise LtserveError(
                 f"this build of torch takes {mib(size)} more than planned; "
-                f"give --memory {mib(sizes.limit + lacking * sizes.block_bytes)} with --max-model-len {length}"
+                f"give --memory {mib(sizes.limit + missing * sizes.block_bytes)} with --max-model-len {length}"
                 + (f", or only --max-model-len {longest}" if (longest := self._shape.longest_in(left)) else "")
             )
         self._sizes = replace(sizes, blocks=left)
@@ -38,7 +38,7 @@ class TrainingMemory:
         return self._changed is not None
 
     def grant(self, job: JobSize, at_least: int = 0) -> int:
-        """Bytes for each rank. Refuses a job that could never fit."""
+        """Returns the bytes that the job gets on each rank. Raises an error if it could never fit."""
         least, most = budget.needs(job, self._shape)
         size = capacity.grant(self._sizes, self._shape, max(least, at_least), most)
         for rank in range(self._shape.layout.size):
@@ -46,7 +46,7 @@ class TrainingMemory:
         return size
 
     async def borrow(self, size: int) -> None:
-        """Waits until every request fits in what would be left, and then for those that use what is to be lent."""
+        """Waits until each request fits in the smaller pool, then shrinks it and waits for the lent blocks' release."""
         if self._sizes.train_bytes is not None:
             return
         scheduler, left = self._scheduler, self._sizes.blocks - self._sizes.blocks_for(size)
@@ -54,25 +54,25 @@ class TrainingMemory:
         def all_fit() -> bool:
             return all(self._shape.blocks(each.length) <= left for each in (*scheduler.running, *scheduler.waiting))
 
-        self.lend(0)  # what an attempt that failed still has
-        await self._until(all_fit)
+        self.lend(0)  # return what a failed attempt still holds
+        await self._wait_until(all_fit)
         self.lend(self._sizes.blocks - left)
-        await self._until(lambda: scheduler.pool.kept <= left)
+        await self._wait_until(lambda: scheduler.pool.kept <= left)
 
     def lend(self, blocks: int) -> None:
         self.blocks, self.recalled = blocks, False
         self._scheduler.pool.resize(self._sizes.blocks - blocks)
         self._dispatch()
 
-    def review(self) -> None:
-        """After the scheduler has sent all that it can."""
+    def check_reclaim(self) -> None:
+        """Reclaims the job's memory if requests are waiting and none can run. Call it after each dispatch."""
         if self._changed:
             self._changed.set()
         if self.blocks and not self.recalled and self._scheduler.waiting and not self._scheduler.in_flight:
             self.recalled, self.recalls = True, self.recalls + 1
 
-    async def _until(self, ready: Callable[[], bool]) -> None:
-        """Serving comes first, so this lasts for as long as such requests keep coming, or until the job is stopped."""
+    async def _wait_until(self, ready: Callable[[], bool]) -> None:
+        """Waits without a deadline: serving comes first, so only stopping the job ends the wait early."""
         try:
             while not ready():
                 self._changed = asyncio.Event()

@@ -1,4 +1,4 @@
-"""A host other than the first. It runs its ranks for the front process, one generation after another."""
+"""Runs on every host but host 0: starts that host's ranks, and relays messages to and from the front process."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ltserve.executor import frames
+from ltserve.executor.frames import WorkerCrashed
 from ltserve.executor.pool import WorkerPool
 from ltserve.host.tasks import race
 from ltserve.package.reader import Package
@@ -24,9 +25,9 @@ from ltserve.spec.step import Masks, StepPlan, WorkerSpec, frame
 from ltserve.spec.training import TrainCommand
 
 _RETRY_SECONDS = 0.2
-_ASSIGNMENT_SECONDS = 30  # then the connection may be dead, and we make another
+_ASSIGNMENT_SECONDS = 30  # after this the connection may be dead, so we reconnect
 _challenges, _replies = msgspec.msgpack.Decoder(Challenge), msgspec.msgpack.Decoder(Assignment | Shutdown)
-_orders = msgspec.msgpack.Decoder(StepPlan | Masks | MeasureMemory | TrainCommand | Heartbeat | Shutdown)
+_commands = msgspec.msgpack.Decoder(StepPlan | Masks | MeasureMemory | TrainCommand | Heartbeat | Shutdown)
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 log = logging.getLogger("ltserve")
@@ -40,11 +41,11 @@ class Follower:
     def __init__(self, package: Package, cluster: Cluster, threads: int | None) -> None:
         self._package, self._cluster = package, cluster
         self._threads = capacity.threads_each(threads, capacity.ranks_each(package.manifest.layout, cluster))
-        package.native()  # a misfit is told here, on the host that has it
+        package.native()  # raises here if the package does not suit this host
         self._working = asyncio.Lock()
 
     async def run(self, drain_seconds: float) -> None:
-        """Until the front process dismisses us, or a signal."""
+        """Runs until the front process sends `Shutdown`, or a signal arrives."""
         signals = asyncio.Semaphore(0)
         for number in signal.SIGINT, signal.SIGTERM:
             asyncio.get_running_loop().add_signal_handler(number, signals.release)
@@ -52,16 +53,16 @@ class Follower:
             await race(self._follow(), self._drain_on(signals, drain_seconds))
 
     async def _drain_on(self, signals: asyncio.Semaphore, seconds: float) -> None:
-        """A launcher signals every host at once, and the front process needs us while it drains."""
+        """Delays the exit after a signal: a launcher signals all hosts at once, and host 0 needs us while it drains."""
         await signals.acquire()
         await race(self._working.acquire(), signals.acquire(), asyncio.sleep(seconds + 2))
 
     async def _follow(self) -> None:
         while True:
             streams, spec = await self._join()
-            log.info("Running ranks %d to %d", spec.place.neighbours[0], spec.place.neighbours[1] - 1)
+            log.info("Running ranks %d to %d", spec.place.local_ranks[0], spec.place.local_ranks[1] - 1)
             async with self._working:
-                with contextlib.closing(WorkerPool(spec)) as pool, contextlib.suppress(frames.WorkerLost, TimeoutError):
+                with contextlib.closing(WorkerPool(spec)) as pool, contextlib.suppress(WorkerCrashed, TimeoutError):
                     try:
                         await self._relay(pool, *streams)
                     finally:
@@ -69,18 +70,18 @@ class Follower:
             log.warning("This generation of workers has ended; joining the next")
 
     async def _relay(self, pool: WorkerPool, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        async def execute() -> None:
+        async def forward() -> None:
             while True:
-                message = _unless_dismissed(await asyncio.wait_for(frames.read(reader, _orders), hosts.SILENCE_SECONDS))
-                if not isinstance(message, Heartbeat):
+                message = await asyncio.wait_for(frames.read(reader, _commands), hosts.SILENCE_SECONDS)
+                if not isinstance(_raise_on_shutdown(message), Heartbeat):
                     pool.send(frame(message))
 
-        async def pulse() -> None:
+        async def send_heartbeats() -> None:
             while not writer.is_closing():
-                writer.write(frame(Heartbeat(pool.activity(), pool.fault())))
+                writer.write(frame(Heartbeat(pool.activity(), pool.training_error())))
                 await asyncio.sleep(hosts.HEARTBEAT_SECONDS)
 
-        await race(execute(), pool.listen(lambda answer: writer.write(frame(answer))), pulse())
+        await race(forward(), pool.listen(lambda answer: writer.write(frame(answer))), send_heartbeats())
 
     async def _join(self) -> tuple[Streams, WorkerSpec]:
         cluster, cause = self._cluster, "it has not answered"
@@ -88,8 +89,8 @@ class Follower:
             async with asyncio.timeout(cluster.seconds):
                 while True:
                     try:
-                        return await self._greet()
-                    except (OSError, frames.WorkerLost) as error:  # a step's own timeout too
+                        return await self._handshake()
+                    except (OSError, WorkerCrashed) as error:  # includes the handshake's own timeouts
                         cause = str(error) or cause
                     await asyncio.sleep(_RETRY_SECONDS)
         raise LtserveError(
@@ -97,16 +98,16 @@ class Follower:
             f"{cause}; if it runs, its log says who else is missing"
         )
 
-    async def _greet(self) -> tuple[Streams, WorkerSpec]:
+    async def _handshake(self) -> tuple[Streams, WorkerSpec]:
         cluster, package, nonce = self._cluster, self._package, secrets.token_bytes(32)
         connecting = asyncio.open_connection(cluster.address, cluster.port)
-        reader, writer = await asyncio.wait_for(connecting, hosts.GREETING_SECONDS)
+        reader, writer = await asyncio.wait_for(connecting, hosts.HANDSHAKE_SECONDS)
         try:
             async with asyncio.timeout(_ASSIGNMENT_SECONDS):
-                challenge = await frames.read(reader, _challenges, hosts.GREETING_BYTES)
+                challenge = await frames.read(reader, _challenges, hosts.HANDSHAKE_BYTES)
                 proof = hosts.proof(cluster.secret, "host", challenge.nonce)
                 writer.write(frame(Hello(cluster.host, cluster.hosts, package.model_digest, nonce, proof)))
-                reply = _unless_dismissed(await frames.read(reader, _replies, hosts.GREETING_BYTES))
+                reply = _raise_on_shutdown(await frames.read(reader, _replies, hosts.HANDSHAKE_BYTES))
             assert isinstance(reply, Assignment)
             if not hmac.compare_digest(reply.proof, hosts.proof(cluster.secret, "front", nonce)):
                 raise LtserveError(f"whatever listens at {cluster.address}:{cluster.port} does not know our secret")
@@ -118,7 +119,7 @@ class Follower:
         return (reader, writer), replace(reply.spec, **ours, threads=self._threads, place=place)
 
 
-def _unless_dismissed(message: msgspec.Struct) -> msgspec.Struct:
+def _raise_on_shutdown(message: msgspec.Struct) -> msgspec.Struct:
     if isinstance(message, Shutdown):
-        raise LtserveError(message.fault) if message.fault else _ShutdownRequested
+        raise LtserveError(message.error) if message.error else _ShutdownRequested
     return message

@@ -1,4 +1,4 @@
-"""The front process's side of a cluster: gathering the other hosts for each generation, and talking to them."""
+"""The front process's side of a cluster: it gathers the other hosts whenever workers start, and talks to them."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from ltserve.spec.layout import Cluster
 from ltserve.spec.step import WorkerSpec, frame
 
 _REMINDER_SECONDS = 15
-_greetings, _answers = msgspec.msgpack.Decoder(Hello), msgspec.msgpack.Decoder(Answer | Heartbeat)
+_hellos, _answers = msgspec.msgpack.Decoder(Hello), msgspec.msgpack.Decoder(Answer | Heartbeat)
 
 log = logging.getLogger("ltserve")
 
@@ -29,34 +29,34 @@ log = logging.getLogger("ltserve")
 class Host:
     def __init__(self, hello: Hello, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.hello, self._reader, self._writer = hello, reader, writer
-        self._pulse = Heartbeat([Activity()], None)
+        self._heartbeat = Heartbeat([Activity()], None)
 
-    async def listen(self, hear: Callable[[Answer], None]) -> None:
+    async def listen(self, on_answer: Callable[[Answer], None]) -> None:
         while True:
             try:
                 async with asyncio.timeout(hosts.SILENCE_SECONDS):
                     message = await frames.read(self._reader, _answers)
             except TimeoutError:
                 log.warning("Host %d has been silent for %d s", self.hello.host, hosts.SILENCE_SECONDS)
-                raise frames.WorkerLost from None
+                raise frames.WorkerCrashed from None
             if isinstance(message, Heartbeat):
-                self._pulse = message
+                self._heartbeat = message
                 self.send(frame(message))
             else:
-                hear(message)
+                on_answer(message)
 
     def send(self, frame: bytes) -> None:
         if not self._writer.is_closing():
             self._writer.write(frame)
 
     def activity(self) -> list[Activity]:
-        return self._pulse.activity
+        return self._heartbeat.activity
 
-    def fault(self) -> str | None:
-        return self._pulse.fault
+    def training_error(self) -> str | None:
+        return self._heartbeat.training_error
 
     def close(self) -> None:
-        """The host then ends its workers, and comes back."""
+        """Disconnects, which makes the host end its workers and join again."""
         self._writer.close()
 
 
@@ -64,39 +64,37 @@ class Rendezvous:
     def __init__(self, cluster: Cluster, model_digest: str) -> None:
         self._cluster, self._model_digest = cluster, model_digest
         self._listener, self._store = self._listen(cluster.port), socket.socket()
-        self._present: dict[int, Host] = {}
+        self._joined: dict[int, Host] = {}
         self._refused = ""
         self._bound = self._listener.getsockname()[0]
         if ipaddress.ip_address(self._bound).is_loopback and cluster.address not in (self._bound, "localhost"):
-            log.warning(
-                "%s is %s here, which no other machine can reach; set MASTER_ADDR", cluster.address, self._bound
-            )
+            message = "%s is %s here, which no other machine can reach; set MASTER_ADDR"
+            log.warning(message, cluster.address, self._bound)
 
-    def place(self, spec: WorkerSpec) -> WorkerSpec:
-        """For a new generation. Its ranks find each other in a store of their own, so none can meet an earlier one."""
+    def prepare(self, spec: WorkerSpec) -> WorkerSpec:
+        """Opens a new store for a new generation of workers, so that its ranks cannot meet those of an earlier one."""
         self._store.close()
-        for host in self._present.values():
+        for host in self._joined.values():
             host.close()
-        self._store, self._present = self._listen(0), {}
+        self._store, self._joined = self._listen(0), {}
         address, port = self._store.getsockname()[:2]
-        return replace(
-            spec, place=replace(spec.place, address=address, store=(address, port), store_fd=self._store.fileno())
-        )
+        place = replace(spec.place, address=address, store=(address, port), store_fd=self._store.fileno())
+        return replace(spec, place=place)
 
     async def gather(self, spec: WorkerSpec) -> list[Host]:
         cluster, arrived, loop = self._cluster, asyncio.Event(), asyncio.get_running_loop()
 
-        async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            if not (host := await self._greet(reader, writer)) or not server.is_serving():
+        async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            if not (host := await self._handshake(reader, writer)) or not server.is_serving():
                 return writer.close()
-            if earlier := self._present.get(host.hello.host):
+            if earlier := self._joined.get(host.hello.host):
                 earlier.close()
-            self._present[host.hello.host] = host
+            self._joined[host.hello.host] = host
             return arrived.set()
 
-        server, deadline = await asyncio.start_server(greet, sock=self._listener.dup()), loop.time() + cluster.seconds
+        server, deadline = await asyncio.start_server(accept, sock=self._listener.dup()), loop.time() + cluster.seconds
         with contextlib.closing(server):
-            while missing := [str(host) for host in range(1, cluster.hosts) if host not in self._present]:
+            while missing := [str(host) for host in range(1, cluster.hosts) if host not in self._joined]:
                 awaited = f"host {', '.join(missing)} of {cluster.hosts}, at {self._bound}:{cluster.port}"
                 if (left := deadline - loop.time()) <= 0:
                     raise LtserveError(f"waited {cluster.seconds} s in vain for {awaited}{self._refused}")
@@ -104,39 +102,37 @@ class Rendezvous:
                 arrived.clear()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(arrived.wait(), min(left, _REMINDER_SECONDS))
-        each = spec.place.neighbours[1]
-        for number, host in self._present.items():
-            place = replace(spec.place, neighbours=(number * each, (number + 1) * each), store_fd=None)
-            host.send(
-                frame(Assignment(replace(spec, place=place), hosts.proof(cluster.secret, "front", host.hello.nonce)))
-            )
-        return [host for _, host in sorted(self._present.items())]
+        per_host = spec.place.local_ranks[1]
+        for number, host in self._joined.items():
+            place = replace(spec.place, local_ranks=(number * per_host, (number + 1) * per_host), store_fd=None)
+            proof = hosts.proof(cluster.secret, "front", host.hello.nonce)
+            host.send(frame(Assignment(replace(spec, place=place), proof)))
+        return [host for _, host in sorted(self._joined.items())]
 
-    def dismiss(self, fault: str | None) -> None:
-        for host in self._present.values():
-            host.send(frame(Shutdown(fault)))
+    def shut_down(self, error: str | None) -> None:
+        for host in self._joined.values():
+            host.send(frame(Shutdown(error)))
             host.close()
 
-    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Host | None:
+    async def _handshake(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Host | None:
         cluster, nonce = self._cluster, secrets.token_bytes(32)
         writer.write(frame(Challenge(nonce)))
         try:
-            hello = await asyncio.wait_for(
-                frames.read(reader, _greetings, hosts.GREETING_BYTES), hosts.GREETING_SECONDS
-            )
-        except (frames.WorkerLost, TimeoutError):
+            async with asyncio.timeout(hosts.HANDSHAKE_SECONDS):
+                hello = await frames.read(reader, _hellos, hosts.HANDSHAKE_BYTES)
+        except (frames.WorkerCrashed, TimeoutError):
             return None
         if not hmac.compare_digest(hello.proof, hosts.proof(cluster.secret, "host", nonce)):
-            fault = "its --worker-secret differs from host 0's"
+            reason = "its --worker-secret differs from host 0's"
         elif hello.hosts != cluster.hosts or not 0 < hello.host < cluster.hosts:
-            fault = f"it is host {hello.host} of {hello.hosts}, and host 0 counts {cluster.hosts}"
+            reason = f"it is host {hello.host} of {hello.hosts}, and host 0 counts {cluster.hosts}"
         elif hello.model_digest != self._model_digest:
-            fault = "its model, layout or release differs from host 0's; copy the same package to every host"
+            reason = "its model, layout or release differs from host 0's; copy the same package to every host"
         else:
             return Host(hello, reader, writer)
-        self._refused = f"; one from {writer.get_extra_info('peername')[0]} was refused: {fault}"
-        log.warning("Refused a host: %s", fault)
-        writer.write(frame(Shutdown(f"this host was refused: {fault}")))
+        self._refused = f"; one from {writer.get_extra_info('peername')[0]} was refused: {reason}"
+        log.warning("Refused a host: %s", reason)
+        writer.write(frame(Shutdown(f"this host was refused: {reason}")))
         return None
 
     def _listen(self, port: int) -> socket.socket:

@@ -1,4 +1,7 @@
-"""One generation of ranks, as if they were one worker. All get every message, and their answers are merged."""
+"""Presents all ranks as one worker: each gets every message, and their answers are merged.
+
+The ranks start and end together. Each such set of processes is called a generation.
+"""
 
 import contextlib
 import os
@@ -22,30 +25,29 @@ from ltserve.spec.training import TrainResult
 class PoolMember(Protocol):
     """A worker, or another host's pool."""
 
-    async def listen(self, hear: Callable[[Answer], None]) -> None:
-        """Ends only by raising `Lost`, or what `hear` raises."""
+    async def listen(self, on_answer: Callable[[Answer], None]) -> None:
+        """Passes on each answer. It ends only by raising `WorkerCrashed`, or what `on_answer` raises."""
 
     def send(self, frame: bytes) -> None: ...
 
     def activity(self) -> list[Activity]: ...
 
-    def fault(self) -> str | None: ...
+    def training_error(self) -> str | None: ...
 
 
 class WorkerPool:
-    """This host's workers start at once."""
-
     def __init__(self, spec: WorkerSpec) -> None:
-        ranks = range(*spec.place.neighbours)
-        self._shared, self._meeting = _nameless(), _nameless()
-        fds = {"shared_fd": self._shared.fileno(), "rendezvous_fd": self._meeting.fileno()}
+        """Starts this host's workers at once."""
+        ranks = range(*spec.place.local_ranks)
+        self._shared, self._rendezvous = _memory_file(), _memory_file()
+        fds = {"shared_fd": self._shared.fileno(), "rendezvous_fd": self._rendezvous.fileno()}
         places = (replace(spec.place, rank=rank, **fds) for rank in ranks)
         self._workers = [Worker(replace(spec, place=place)) for place in places]
         self.members: list[PoolMember] = [*self._workers]
         self._unmerged: dict[type, dict[int, deque[Any]]] = defaultdict(lambda: defaultdict(deque))
 
-    async def listen(self, hear: Callable[[Answer], None]) -> None:
-        await race(*(member.listen(partial(self._hear, i, hear)) for i, member in enumerate(self.members)))
+    async def listen(self, on_answer: Callable[[Answer], None]) -> None:
+        await race(*(member.listen(partial(self._collect, i, on_answer)) for i, member in enumerate(self.members)))
 
     def send(self, frame: bytes) -> None:
         for member in self.members:
@@ -54,10 +56,10 @@ class WorkerPool:
     def activity(self) -> list[Activity]:
         return [worker for member in self.members for worker in member.activity()]
 
-    def fault(self) -> str | None:
-        """What some ranks have said of a training order that others never answered."""
-        faults = [queue[0].fault for queue in self._unmerged[TrainResult].values() if queue]
-        return next(filter(None, faults + [member.fault() for member in self.members]), None)
+    def training_error(self) -> str | None:
+        """The error that some ranks reported for a training command that the others never answered."""
+        errors = [queue[0].fault for queue in self._unmerged[TrainResult].values() if queue]
+        return next(filter(None, errors + [member.training_error() for member in self.members]), None)
 
     def close(self) -> int:
         """Ends this host's workers. Returns the status of one that ended on its own, if one did."""
@@ -67,21 +69,21 @@ class WorkerPool:
             worker.kill()
         statuses = [worker.close() for worker in self._workers]
         self._shared.close()
-        self._meeting.close()
+        self._rendezvous.close()
         return next((status for status in statuses if status != -signal.SIGKILL), statuses[0])
 
-    def _hear(self, member: int, hear: Callable[[Answer], None], answer: Answer) -> None:
+    def _collect(self, member: int, on_answer: Callable[[Answer], None], answer: Answer) -> None:
         if len(self.members) == 1 or isinstance(answer, FatalError | OutOfMemory):
-            return hear(answer)
+            return on_answer(answer)
         queues = self._unmerged[type(answer)]
         queues[member].append(answer)
         if all(queues[i] for i in range(len(self.members))):
-            hear(_merge([queues[i].popleft() for i in range(len(self.members))]))
+            on_answer(_merge([queues[i].popleft() for i in range(len(self.members))]))
         return None
 
 
-def _nameless() -> IO[bytes]:
-    """It takes none of /dev/shm, and no kill can leave it behind."""
+def _memory_file() -> IO[bytes]:
+    """An unnamed in-memory file. It does not count against /dev/shm, and cannot be left behind by a kill."""
     return os.fdopen(os.memfd_create("ltserve"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
@@ -89,13 +91,12 @@ def _merge(parts: Sequence[Any]) -> Answer:
     match parts[0]:
         case StepResult(number=number):
             chunks: Any = next((part.chunks for part in parts if part.chunks), [])
-            faults = {i: fault for part in parts for i, fault in part.faults.items()}
-            return StepResult(number, chunks, max(part.kernel_seconds for part in parts), faults)
+            errors = {i: error for part in parts for i, error in part.errors.items()}
+            return StepResult(number, chunks, max(part.kernel_seconds for part in parts), errors)
         case Ready(variant=variant):
             if other := next((part.variant for part in parts if part.variant != variant), None):
-                return FatalError(
-                    f"the ranks must round alike, and run {variant} and {other}; set LT_CPU_ISA on each host"
-                )
+                cause = f"the ranks use different kernels ({variant} and {other}), so their results would differ"
+                return FatalError(f"{cause}; set LT_CPU_ISA on each host")
             return Ready(variant, runtime=max(part.runtime for part in parts))
         case MemoryReadings():
             return MemoryReadings([reading for part in parts for reading in part.ranks])

@@ -1,4 +1,4 @@
-"""Keeping the workers alive: starting them, noticing that one is dead or stuck, and starting them all anew."""
+"""Keeps the workers alive: starts them, notices when one is dead or stuck, and then restarts them all."""
 
 import asyncio
 import contextlib
@@ -11,13 +11,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ltserve.executor.frames import WorkerLost
+from ltserve.executor.frames import WorkerCrashed
 from ltserve.executor.hosts import Rendezvous
 from ltserve.executor.pool import WorkerPool
 from ltserve.executor.worker import Answer
 from ltserve.host.tasks import race
 from ltserve.profiling import budget
-from ltserve.spec.call import Call, Returned
+from ltserve.spec.call import Call, CallResult
 from ltserve.spec.errors import LtserveError, Unavailable
 from ltserve.spec.hosts import Activity
 from ltserve.spec.memory import MeasureMemory, MemoryReading, MemoryReadings, OutOfMemory
@@ -28,9 +28,9 @@ from ltserve.spec.training import EndJob, TrainCommand, TrainResult
 # slow fsync is no stall, and only ANSWER_SECONDS limits it.
 STALL_SECONDS = 3
 KILL_SECONDS = 30
-MEASURE_SECONDS = 0.5  # then the last readings will do
+MEASURE_SECONDS = 0.5  # after this, the previous memory readings are returned
 WAITING_CPU = 0.05  # of a core: the most that a frozen worker's peers use as they wait for it
-CRASH_LOOP = 3  # generations in a row that die young, without finishing a step
+CRASH_LOOP = 3  # give up after this many early crashes in a row, with no step finished
 YOUNG_SECONDS = 60
 
 log = logging.getLogger("ltserve")
@@ -41,15 +41,15 @@ class Supervisor:
         self._spec, self._rendezvous = spec, rendezvous
         self._start()
         self.up = self._stalled = self._ended = False
-        self._owed = 1  # answers; the first is Ready
+        self._owed = 1  # answers that the workers owe; the first is Ready
         self._owing = asyncio.Event()
         self._answers = 0
         self._ready = asyncio.Event()
-        self._outcomes: deque[asyncio.Future[TrainResult]] = deque()
+        self._train_results: deque[asyncio.Future[TrainResult]] = deque()
         self._readings: list[MemoryReading] = []
         self._measuring: asyncio.Future[None] | None = None
         self._asked = 0.0
-        self.ran_out: OutOfMemory | None = None  # if that is how the last generation ended
+        self.oom_report: OutOfMemory | None = None  # set if the last generation ran out of memory
 
     async def ready(self) -> None:
         while not self.up:
@@ -60,24 +60,24 @@ class Supervisor:
         self._owed += not isinstance(message, Masks)
         self._owing.set()
 
-    async def order(self, order: TrainCommand) -> TrainResult:
-        """For the trainer. A worker that dies meanwhile leaves its job orphaned."""
+    async def execute(self, command: TrainCommand) -> TrainResult:
+        """Runs a training command. If a worker crashes meanwhile, the result is marked `orphaned`."""
         await self.ready()
-        return await asyncio.shield(self._post(order))
+        return await asyncio.shield(self._send_command(command))
 
     def end_training(self, then: Callable[[], None]) -> None:
         """Calls `then` once the job's memory is free."""
         if self.up:
-            self._post(EndJob()).add_done_callback(lambda _: then())
+            self._send_command(EndJob()).add_done_callback(lambda _: then())
         else:
             then()
 
     async def measure(self, *, kernels: bool = False) -> list[MemoryReading]:
-        """By rank, or none while there are no workers. They answer between two steps."""
+        """Returns each rank's memory reading, or none while the workers are down. They answer between two steps."""
         if self.up and not self._measuring:
             self._measuring, self._asked = asyncio.get_running_loop().create_future(), time.monotonic()
             self._pool.send(frame(MeasureMemory(kernels)))
-        # A log that came late is handed over before the next can replace it.
+        # A kernel log that arrived late is returned before the next one can replace it.
         if self._measuring and not (kernels and any(reading.kernels for reading in self._readings)):
             await asyncio.wait([self._measuring], timeout=max(0, self._asked + MEASURE_SECONDS - time.monotonic()))
         readings = self._readings
@@ -85,15 +85,15 @@ class Supervisor:
             self._readings = [replace(reading, kernels=None) for reading in readings]
         return readings
 
-    def _measured(self, readings: list[MemoryReading]) -> None:
+    def _on_readings(self, readings: list[MemoryReading]) -> None:
         if self._measuring:
             self._measuring.set_result(None)
         self._readings, self._measuring = readings, None
 
-    def _post(self, order: TrainCommand) -> asyncio.Future[TrainResult]:
-        self._outcomes.append(outcome := asyncio.get_running_loop().create_future())
-        self.send(order)
-        return outcome
+    def _send_command(self, command: TrainCommand) -> asyncio.Future[TrainResult]:
+        self._train_results.append(result := asyncio.get_running_loop().create_future())
+        self.send(command)
+        return result
 
     @property
     def healthy(self) -> bool:
@@ -103,44 +103,45 @@ class Supervisor:
         self,
         on_ready: Callable[[Ready], None],
         on_result: Callable[[Any], None],
-        on_lost: Callable[[], bool],
+        on_crash: Callable[[], bool],
         on_end: Callable[[str], None],
     ) -> None:
-        """Ends only by cancellation, or with an LtserveError if no worker can serve.
+        """Runs until cancelled. Raises LtserveError if no worker can serve.
 
-        `on_result` gets the answer to each step or call. `on_lost` says whether one request is charged with a death.
-        `on_end` gets the cause to give those that are left.
+        `on_result` gets the answer to each step or call. `on_crash` returns whether the crash is explained by a
+        request. `on_end` gets the reason to report to unfinished requests.
         """
-        cause, fault = "the server is shutting down", None
+        cause, failure = "the server is shutting down", None
         try:
-            await self._run(partial(self._hear, on_ready, on_result), on_lost)
+            await self._run(partial(self._on_answer, on_ready, on_result), on_crash)
         except LtserveError as error:
-            cause, fault = str(error), f"host 0 gave up: {error}"
+            cause, failure = str(error), f"host 0 gave up: {error}"
             raise
         finally:
             self._ended = True
             on_end(cause)
             if self._rendezvous:
-                self._rendezvous.dismiss(fault)
+                self._rendezvous.shut_down(failure)
 
     def check_running(self) -> None:
         if self._ended:
             raise Unavailable("the engine has stopped")
 
-    async def _run(self, hear: Callable[[Answer], None], on_lost: Callable[[], bool]) -> None:
+    async def _run(self, on_answer: Callable[[Answer], None], on_crash: Callable[[], bool]) -> None:
         crashes = 0
         while True:
-            self._owed, self._answers, self.ran_out = 1, 0, None
-            status = await self._run_generation(hear)
-            # A request or a job that kills workers is failed by its own count, and must not end the server.
-            charged = on_lost() or bool(self._outcomes)
-            useful = self._answers > 1 or (self._answers and not self._owed and self._is_old())
-            fault = self._pool.fault()
-            if self.ran_out and not self.ran_out.in_step:
-                fault = budget.out_of_memory(self.ran_out.reading.held)
-            while self._outcomes:
-                self._outcomes.popleft().set_result(TrainResult(fault, orphaned=not fault))
-            crashes = 0 if useful or charged else crashes + 1
+            self._owed, self._answers, self.oom_report = 1, 0, None
+            status = await self._run_generation(on_answer)
+            # A request or a job that crashes workers has its own limit of retries, and must not end the server.
+            explained = on_crash() or bool(self._train_results)
+            young = time.monotonic() - self._started <= YOUNG_SECONDS
+            useful = self._answers > 1 or (self._answers and not self._owed and not young)
+            job_error = self._pool.training_error()
+            if self.oom_report and not self.oom_report.in_step:
+                job_error = budget.out_of_memory(self.oom_report.reading.held)
+            while self._train_results:
+                self._train_results.popleft().set_result(TrainResult(job_error, orphaned=not job_error))
+            crashes = 0 if useful or explained else crashes + 1
             if crashes == CRASH_LOOP:
                 raise LtserveError(
                     f"a worker died {crashes} times in a row, last with status {status}; "
@@ -150,37 +151,37 @@ class Supervisor:
             self._start()
 
     def _start(self) -> None:
-        self._spec = self._rendezvous.place(self._spec) if self._rendezvous else self._spec
+        self._spec = self._rendezvous.prepare(self._spec) if self._rendezvous else self._spec
         self._pool, self._started = WorkerPool(self._spec), time.monotonic()
 
-    async def _run_generation(self, hear: Callable[[Answer], None]) -> int:
+    async def _run_generation(self, on_answer: Callable[[Answer], None]) -> int:
         try:
             if self._rendezvous:
                 self._pool.members += await self._rendezvous.gather(self._spec)
-            with contextlib.suppress(WorkerLost):
-                await race(self._pool.listen(hear), self._watch())
+            with contextlib.suppress(WorkerCrashed):
+                await race(self._pool.listen(on_answer), self._watch())
         finally:
             self.up = self._stalled = False
             self._ready.clear()
-            self._measured([])
+            self._on_readings([])
             status = self._pool.close()
         return status
 
-    def _hear(self, on_ready: Callable[[Ready], None], on_result: Callable[[Any], None], answer: Answer) -> None:
-        if isinstance(answer, MemoryReadings):  # nobody is owed these, and they are no sign of progress
-            self._measured(answer.ranks)
+    def _on_answer(self, on_ready: Callable[[Ready], None], on_result: Callable[[Any], None], answer: Answer) -> None:
+        if isinstance(answer, MemoryReadings):  # these are not counted as owed, and are no sign of progress
+            self._on_readings(answer.ranks)
             return
         if isinstance(answer, OutOfMemory):
-            self.ran_out = answer
-            raise WorkerLost
+            self.oom_report = answer
+            raise WorkerCrashed
         self._owed -= 1
         self._answers += 1
         self._stalled = False
         match answer:
-            case StepResult() | Returned():
+            case StepResult() | CallResult():
                 on_result(answer)
             case TrainResult():
-                self._outcomes.popleft().set_result(answer)
+                self._train_results.popleft().set_result(answer)
             case Ready():
                 self.up = True
                 self._ready.set()
@@ -189,7 +190,7 @@ class Supervisor:
                 raise LtserveError(answer.message)
 
     async def _watch(self) -> None:
-        """Counts its own ticks, not the clock, so that a pause of the whole server is not held against the worker."""
+        """Detects stalled workers. It counts ticks, not clock time, so a pause of the whole server is not a stall."""
         answers, activity, unanswered, stalled, frozen = -1, [Activity()], 0, 0, 0
         while True:
             if not self._owed:
@@ -208,7 +209,4 @@ class Supervisor:
             unanswered, self._stalled = unanswered + 1, stalled >= STALL_SECONDS
             if frozen >= KILL_SECONDS or unanswered >= ANSWER_SECONDS:
                 log.warning("A worker has not answered for %d s; ending it", unanswered)
-                raise WorkerLost
-
-    def _is_old(self) -> bool:
-        return time.monotonic() - self._started > YOUNG_SECONDS
+                raise WorkerCrashed

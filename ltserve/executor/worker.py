@@ -1,4 +1,4 @@
-"""A handle on one worker process. It knows no tokens."""
+"""A handle on one worker process. It passes messages without looking at them."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ import psutil
 
 from ltserve.executor import frames
 from ltserve.host import accelerators, allocator, children, usage
-from ltserve.spec.call import Returned
+from ltserve.spec.call import CallResult
 from ltserve.spec.hosts import Activity, DiskWait
 from ltserve.spec.memory import MemoryReadings, OutOfMemory
 from ltserve.spec.step import FatalError, Ready, StepResult, WorkerSpec
@@ -23,20 +23,20 @@ _ENVIRONMENT = {
     # The kernels bring their own threads.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    **children.BRIEF_SPINS,  # for a tensor model, which runs on torch's
+    **children.BRIEF_SPINS,  # for a tensor model, which uses torch's threads
     **allocator.ENVIRONMENT,
     **accelerators.ENVIRONMENT,
 }
 _REAP_SECONDS = 30
 
-Answer = Ready | FatalError | StepResult | TrainResult | Returned | MemoryReadings | OutOfMemory
+Answer = Ready | FatalError | StepResult | TrainResult | CallResult | MemoryReadings | OutOfMemory
 _decoder = msgspec.msgpack.Decoder(Answer | DiskWait)
 
 log = logging.getLogger("ltserve")
 
 
 class Worker:
-    """Starts at once, even before there is an event loop: its import of torch is most of a server's start."""
+    """Spawns the process at once, even before there is an event loop: importing torch is most of a server's start."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self._socket, theirs = socket.socketpair()
@@ -47,14 +47,14 @@ class Worker:
         self._writer: asyncio.StreamWriter | None = None
         self._waits_for_disk = True  # it begins by reading torch and the package
 
-    async def listen(self, hear: Callable[[Answer], None]) -> None:
+    async def listen(self, on_answer: Callable[[Answer], None]) -> None:
         reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         while True:
             message = await frames.read(reader, _decoder)
             if isinstance(message, DiskWait):
                 self._waits_for_disk = message.waiting
             else:
-                hear(message)
+                on_answer(message)
 
     def send(self, frame: bytes) -> None:
         if self._writer and not self._writer.is_closing():  # if it is, `listen` is about to say so
@@ -71,14 +71,14 @@ class Worker:
             return [Activity(seconds, "blocked" if usage.in_disk_sleep(process.pid) else "running")]
         return [Activity()]
 
-    def fault(self) -> None:
-        """Its own come as answers."""
+    def training_error(self) -> None:
+        """A single worker has no unmerged answers: its errors arrive in its `TrainResult`."""
 
     def kill(self) -> None:
         self._process.kill()
 
     def close(self) -> int:
-        """Returns its exit status."""
+        """Kills the process, and returns its exit status."""
         self.kill()
         (self._writer or self._socket).close()
         assert self._process.stdin

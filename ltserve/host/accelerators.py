@@ -1,4 +1,4 @@
-"""The GPUs that torch could use, found without importing it, and the choice among them."""
+"""Finds the GPUs that torch could use, without importing torch, and chooses among them."""
 
 import importlib.util
 import os
@@ -32,22 +32,23 @@ def usable(target: Target) -> list[Accelerator]:
 
 
 def choose(device: DeviceChoice, arch: str | None) -> tuple[Target, str]:
-    """With the reason."""
+    """Returns the target for `--device` and `--cuda-arch`, and the reason for choosing it."""
     if device == "cpu":
         if arch:
             raise LtserveError(f"--cuda-arch {arch} is for a GPU, and --device is cpu")
         return CPU, "--device is cpu"
-    found, lack = survey()
+    found, why_none = survey()
     if fitting := [each for each in found if not arch or each.target == named(arch)]:
         return fitting[0].target, f"this machine has {fitting[0].name}"
     if arch:
+        here = ", ".join(sorted({str(each.target.arch) for each in found}))
         raise LtserveError(
             f"--cuda-arch {arch} needs such a GPU here, since torch runs each kernel as it compiles a graph, and "
-            + (f"this machine has {', '.join(sorted({str(each.target.arch) for each in found}))}" if found else lack)
+            + (f"this machine has {here}" if found else why_none)
         )
     if device == "cuda":
-        raise LtserveError(f"--device cuda needs a GPU, and {lack}; use --device cpu")
-    return CPU, lack
+        raise LtserveError(f"--device cuda needs a GPU, and {why_none}; use --device cpu")
+    return CPU, why_none
 
 
 def named(arch: str) -> Target:
@@ -60,14 +61,14 @@ def named(arch: str) -> Target:
 
 @cache
 def survey() -> tuple[list[Accelerator], str]:
-    """Those that can be used, or else why none can."""
+    """Returns the usable GPUs and, if there are none, the reason."""
     if os.environ.get("TRITON_INTERPRET") == "1":
         return [Accelerator(Target(INTERPRETER), "TRITON_INTERPRET set", limits.memory())], ""
     if not (builds := torch_builds()):
         return [], "the installed torch is built for the CPU alone"
-    maker, present = ("NVIDIA", list(_nvidia())) if builds[0].startswith("cuda") else ("AMD", _amd())
+    vendor, present = ("NVIDIA", list(_nvidia())) if builds[0].startswith("cuda") else ("AMD", _amd())
     if not present:
-        return [], f"no {maker} GPU is visible"
+        return [], f"no {vendor} GPU is visible"
     if not (found := [each for each in present if each.target.supported]):
         return [], f"Triton does not support the {present[0].name}, which is {present[0].target.arch}"
     if not importlib.util.find_spec("triton"):
@@ -76,7 +77,7 @@ def survey() -> tuple[list[Accelerator], str]:
 
 
 def torch_builds() -> list[str]:
-    """Such as cuda13.0 or hip7.1."""
+    """The GPU runtimes that the installed torch was built for, such as cuda13.0 or hip7.1."""
     spec = importlib.util.find_spec("torch")
     assert spec and spec.origin
     versions = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
@@ -86,7 +87,7 @@ def torch_builds() -> list[str]:
 def _nvidia() -> Iterator[Accelerator]:
     import pynvml  # type: ignore[import-untyped]  # a CPU's start need not wait for it
 
-    with suppress(pynvml.NVMLError):  # there is no driver. Or the list has a wrong entry, where CUDA stops too
+    with suppress(pynvml.NVMLError):  # no driver, or a bad entry in the list, at which CUDA stops too
         pynvml.nvmlInit()
         cards = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
         for name in _visible("CUDA_VISIBLE_DEVICES", len(cards)):
@@ -106,7 +107,7 @@ def _nvidia() -> Iterator[Accelerator]:
 def _amd() -> list[Accelerator]:
     found = []
     for node in sorted(_AMD_NODES.glob("*"), key=lambda node: int(node.name)):
-        with suppress(OSError):  # a container may not read those that it was not given
+        with suppress(OSError):  # a container cannot read the nodes of GPUs that it was not given
             if version := _number(node / "properties", "gfx_target_version"):
                 arch = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
                 memory = _number(node / "mem_banks/0/properties", "size_in_bytes")

@@ -13,11 +13,11 @@ BRIEF_SPINS = {"GOMP_SPINCOUNT": "1000"}
 
 
 def spawn(
-    module: str, orders: msgspec.Struct, *, stdout: int, env: Mapping[str, str] = {}, fds: Sequence[int] = ()
+    module: str, config: msgspec.Struct, *, stdout: int, env: Mapping[str, str] = {}, fds: Sequence[int] = ()
 ) -> subprocess.Popen[bytes]:
     """Run `module`, which answers on its standard output. `env` gives defaults for its environment."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, msgspec.json.encode(orders).decode()],
+        [sys.executable, "-P", "-m", module, msgspec.json.encode(config).decode()],
         stdin=subprocess.PIPE,  # never written: the system closes it when we are gone
         stdout=stdout,
         pass_fds=fds,

@@ -1,4 +1,4 @@
-"""The cache folder, and writing files that others may be reading."""
+"""The cache folder, locks, and atomic writes of files that other processes may be reading."""
 
 import fcntl
 import hashlib
@@ -15,17 +15,17 @@ from ltserve.spec.errors import LtserveError
 
 LOCK_SECONDS = 24 * 3600  # longer than any compile: calibrating a large model on a CPU takes hours
 
-_drafts: set[Path] = set()
+_temporaries: set[Path] = set()
 
 
 def cache_folder(purpose: str) -> Path:
-    """A folder of ours that can be written and that native code can load from."""
+    """Returns a writable cache folder from which native code can be loaded."""
     if chosen := os.environ.get("LT_CACHE_DIR"):
         roots = [Path(chosen)]
     else:
         home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 - never raises
         roots = [home / "ltserve", Path(os.environ.get("TMPDIR") or "/tmp") / f"ltserve-{os.getuid()}"]
-    faults = []
+    errors = []
     for root in roots:
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -37,24 +37,24 @@ def cache_folder(purpose: str) -> Path:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            faults.append(f"{root}: {error.strerror}")
+            errors.append(f"{root}: {error.strerror}")
         else:
             return folder
     raise LtserveError(
-        f"found no folder for native code ({'; '.join(faults)}); "
+        f"found no folder for native code ({'; '.join(errors)}); "
         "set LT_CACHE_DIR to a writable folder that is not mounted noexec"
     )
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """`path` gets the whole of what is written, or stays as it was."""
-    with _draft(path) as draft:
-        with draft.open("xb") as file:
+    """Yields a temporary file that replaces `path` on success. On failure `path` stays as it was."""
+    with _temporary(path) as temporary:
+        with temporary.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
         sync_folder(path.parent)
 
 
@@ -68,25 +68,25 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    with _draft(parent / "scratch") as folder:
+    with _temporary(parent / "scratch") as folder:
         folder.mkdir()
         yield folder
 
 
 def abandon_drafts() -> None:
-    """For a process that is about to end without unwinding."""
-    for draft in list(_drafts):
-        _remove(draft)
+    """Removes all temporary files, for a process that is about to exit without unwinding its stack."""
+    for temporary in list(_temporaries):
+        _remove(temporary)
 
 
 @contextmanager
-def _draft(beside: Path) -> Iterator[Path]:
-    _drafts.add(draft := beside.with_name(f".{beside.name}.{secrets.token_hex(4)}.tmp"))
+def _temporary(beside: Path) -> Iterator[Path]:
+    _temporaries.add(temporary := beside.with_name(f".{beside.name}.{secrets.token_hex(4)}.tmp"))
     try:
-        yield draft
+        yield temporary
     finally:
-        _remove(draft)
-        _drafts.remove(draft)
+        _remove(temporary)
+        _temporaries.remove(temporary)
 
 
 def _remove(path: Path) -> None:
@@ -97,7 +97,7 @@ def _remove(path: Path) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Makes a rename in it outlast a power cut."""
+    """Fsyncs a folder, so that a rename in it survives a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -106,7 +106,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def size_on_disk(folder: Path) -> int:
-    """Of all the files under it, which may come and go meanwhile."""
+    """The total size of the files under `folder`, which may come and go meanwhile."""
     total = 0
     for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
         with suppress(FileNotFoundError):
@@ -115,7 +115,7 @@ def size_on_disk(folder: Path) -> int:
 
 
 def own_folder(folder: Path) -> BinaryIO | None:
-    """Claims it until the result is closed or this process ends. None if another process has it."""
+    """Locks a folder until the result is closed or this process ends. Returns None if another process has it."""
     lock = (folder / ".lock").open("ab")
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -127,7 +127,7 @@ def own_folder(folder: Path) -> BinaryIO | None:
 
 @contextmanager
 def locked(path: Path, seconds: int = LOCK_SECONDS) -> Iterator[None]:
-    """Only one process at a time makes `path`."""
+    """Holds a file lock, so that only one process at a time creates `path`."""
     import filelock  # serving a package takes no lock, and need not pay for this import
 
     try:

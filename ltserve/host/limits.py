@@ -17,9 +17,7 @@ def cores(root: Path = Path("/")) -> int:
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for group in _cgroups(root, "cpu"):
-        quota = (
-            _numbers(group / "cpu.max") + _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
-        )
+        quota = [n for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for n in _numbers(group / name)]
         if len(quota) == 2:
             limits.append(quota[0] // quota[1])  # rounded down: a throttled thread stalls all the others
     return max(1, min(limits))
@@ -33,7 +31,7 @@ def memory(root: Path = Path("/")) -> int:
 
 
 def claim_descriptors() -> int:
-    """Raises the soft limit, which is commonly 1,024, and gives it."""
+    """Raises the soft limit on open files, which is commonly 1,024, and returns the new limit."""
     soft, hard = (sys.maxsize if each < 0 else each for each in resource.getrlimit(resource.RLIMIT_NOFILE))
     if soft < (wanted := min(hard, _DESCRIPTORS)):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
@@ -52,5 +50,5 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _numbers(file: Path) -> list[int]:
-    """Leaves out `max` and `-1`, which mean no limit."""
+    """The numbers in a cgroup file, without `max` and `-1`, which mean no limit."""
     return [int(word) for word in file.read_text().split() if word.isdigit()] if file.exists() else []

@@ -34,12 +34,12 @@ class Mount:
         return self._outcome(result, 0)
 
     def call(self, work: Callable[[], T]) -> T:
-        """The same, for a caller that has no event loop."""
+        """Like `run`, for a caller that has no event loop."""
         return self._outcome(self._start(work), self._seconds)
 
     def _start(self, work: Callable[[], T]) -> Future[T]:
         if self._overdue and not self._overdue.done():
-            raise self._silent()
+            raise self._timeout_error()
         result: Future[T] = Future()
         result.set_running_or_notify_cancel()
 
@@ -55,11 +55,11 @@ class Mount:
     def _outcome(self, result: Future[T], seconds: float) -> T:
         try:
             return result.result(seconds)
-        except OSError as error:  # the timeout is one too
+        except OSError as error:  # TimeoutError is an OSError too
             if result.done():
                 raise StorageFailed(f"{self.folder} cannot be used: {error}") from None
             self._overdue = result  # type: ignore[assignment]
-            raise self._silent() from None
+            raise self._timeout_error() from None
 
-    def _silent(self) -> StorageFailed:
+    def _timeout_error(self) -> StorageFailed:
         return StorageFailed(f"{self.folder} has not answered for {self._seconds:g} s; a change may yet take effect")

@@ -1,4 +1,4 @@
-"""Runs coroutines against each other."""
+"""Helpers for asyncio tasks."""
 
 import asyncio
 from collections.abc import Awaitable

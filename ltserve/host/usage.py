@@ -1,4 +1,4 @@
-"""The system's own account of a process: its memory, and whether it waits for the disk."""
+"""What the operating system reports about a process: its memory, and whether it is waiting for the disk."""
 
 import ctypes
 import mmap
@@ -33,7 +33,7 @@ def usage() -> MemoryUsage:
     sizes = {name: int(kib) << 10 for name, kib in lines}
     if "Pss_Anon" not in sizes:  # before Linux 5.3, and elsewhere
         return MemoryUsage(size := psutil.Process().memory_info().rss, 0, 0, size)
-    # The kernel keeps a peak only of the undivided size.
+    # The kernel records a peak only for RSS, so add its drop since then to the current PSS.
     peak = sizes["Pss"] + max(0, sizes["VmHWM"] - sizes["Rss"])
     return MemoryUsage(sizes["Pss_Anon"], sizes["Pss_File"], sizes["Pss_Shmem"], peak)
 
@@ -57,6 +57,6 @@ def in_disk_sleep(pid: int) -> bool:
 
 @cache
 def page_size() -> int:
-    """In which a mapping that asks for huge pages takes memory."""
+    """The unit in which a mapping that asks for huge pages becomes resident."""
     switch, size = _HUGE_PAGES / "enabled", _HUGE_PAGES / "hpage_pmd_size"
     return int(size.read_text()) if size.exists() and "[never]" not in switch.read_text() else mmap.PAGESIZE

@@ -1,6 +1,6 @@
-"""Ranks: how sizes are shared out among them, and how they reach each other.
+"""Model parallelism: how tensors are split among ranks, and how the ranks communicate.
 
-These names are public. They work on any group of torch.distributed, and have gradients.
+The names exported here are public. They work on any torch.distributed group, and are differentiable.
 """
 
 from ltserve.parallel.ring import ring_attention, zigzag

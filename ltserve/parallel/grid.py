@@ -1,4 +1,4 @@
-"""A training rank's groups in torch.distributed. A stage's ranks are neighbours, then a copy's, then a lane's."""
+"""A training rank's torch.distributed groups. From innermost to outermost, ranks are ordered by tp, pp, cp and dp."""
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
@@ -15,7 +15,7 @@ from ltserve.spec.layout import DataParallelism, Layout
 from ltserve.spec.step import ANSWER_SECONDS
 
 TIMEOUT = timedelta(seconds=ANSWER_SECONDS)
-_BUCKET = 1 << 22  # values: enough to repay a collective's latency
+_BUCKET = 1 << 22  # elements: enough to amortize a collective's latency
 
 
 class Grid:
@@ -24,31 +24,30 @@ class Grid:
         self.copy, part = divmod(self.rank, layout.size)
         self.dp_rank = self.copy // parallelism.cp
         ranks = torch.arange(parallelism.copies * layout.size).view(parallelism.dp, parallelism.cp, layout.size)
-        self.data = self._group(ranks.flatten(0, 1).T.tolist())  # those with the same part of the model
-        self.ring = self._group(ranks.mT.flatten(0, 1).tolist())  # and the same examples
+        self.data = self._group(ranks.flatten(0, 1).T.tolist())  # ranks with the same shard of the model
+        self.ring = self._group(ranks.mT.flatten(0, 1).tolist())  # context parallelism: same shard and examples
         self.stage = self._group(ranks.view(-1, layout.tp).tolist())
         self.alone = self._group(ranks.view(-1, 1).tolist())
         self.mesh = self._mesh(part) if layout.size > 1 else Mesh()
 
     @property
     def reports_loss(self) -> bool:
-        """For its lane."""
+        """Whether this process reports the loss of its data-parallel rank."""
         return self.mesh.reports_loss and self.copy % self.parallelism.cp == 0
 
     def within_copy(self, parts: Sequence[int]) -> ProcessGroup | None:
-        """Every rank must ask for the same groups in the same order, whether it is in them or not."""
+        """Creates a group of those ranks within each replica. All ranks must make the same calls, members or not."""
         size = self.layout.size
-        return self._ours(
-            [[first + part for part in parts] for first in range(0, self.parallelism.copies * size, size)]
-        )
+        firsts = range(0, self.parallelism.copies * size, size)
+        return self._new_groups([[first + part for part in parts] for first in firsts])
 
     def _group(self, members: Iterable[list[int]]) -> ProcessGroup:
-        ours = self._ours(members)
+        ours = self._new_groups(members)
         assert ours
         return ours
 
-    def _ours(self, members: Iterable[list[int]]) -> ProcessGroup | None:
-        groups = [(self.rank in some, distributed.new_group(some, TIMEOUT)) for some in members]
+    def _new_groups(self, members: Iterable[list[int]]) -> ProcessGroup | None:
+        groups = [(self.rank in ranks, distributed.new_group(ranks, TIMEOUT)) for ranks in members]
         return next((group for ours, group in groups if ours), None)
 
     def _mesh(self, part: int) -> Mesh:
@@ -62,7 +61,7 @@ class Grid:
             stage = Nccl(Gloo(self.stage), ours.place, self.stage) if ours.cuda else link(self.stage)
             collective.summing = stage.sum
         elif layout.tp > 1:
-            (stage := Gloo(self.stage)).serve_graphs()
+            (stage := Gloo(self.stage)).register_for_graphs()
         incoming: dict[Lane, Link] = {}
         outgoing: dict[Lane, Link] = {}
         for earlier in range(layout.size - layout.tp):
@@ -75,14 +74,14 @@ class Grid:
 
 
 def add_up(tensor: Tensor, group: ProcessGroup | None = None) -> Tensor:
-    """In place."""
+    """Sums `tensor` over the group, in place."""
     if distributed.get_world_size(group) > 1:
         distributed.all_reduce(tensor, group=group)
     return tensor
 
 
 def in_buckets(tensors: Iterable[Tensor], change: Callable[[Tensor], object]) -> None:
-    """Calls `change`, which works in place, on a few large tensors in place of many small ones."""
+    """Applies the in-place `change` to a few flattened buckets instead of to many small tensors."""
     buckets: list[list[Tensor]] = []
     for tensor in tensors:
         if not buckets or buckets[-1][0].device != tensor.device or sum(map(Tensor.numel, buckets[-1])) > _BUCKET:

@@ -1,7 +1,6 @@
-"""A few ranks that pass float32 tensors: through shared memory on one host, through Gloo between hosts, and
-through NCCL between GPUs.
+"""Collectives on float32 tensors: shared memory within a host, Gloo between hosts, and NCCL between GPUs.
 
-A failure to reach a peer ends the process. No caller could mend it, and the supervisor starts the ranks anew.
+Failing to reach a peer ends the process. No caller could recover, and the supervisor restarts all ranks.
 """
 
 import os
@@ -23,14 +22,14 @@ _ops = torch.ops.ltserve
 
 class Group(ABC):
     size: int
-    capturable = False  # in a CUDA graph
+    capturable = False  # whether its collectives can be captured in a CUDA graph
 
     @abstractmethod
     def gather(self, x: Tensor) -> Tensor:
-        """Every member's `x`, stacked in their order. The shapes are the same."""
+        """All-gather: returns every member's `x`, stacked in rank order. All must have the same shape."""
 
     def sum(self, x: Tensor) -> Tensor:
-        """In a fixed order, so the bits depend on neither the size of `x` nor the transport."""
+        """All-reduce in a fixed order, so that the result depends on neither the size of `x` nor the transport."""
         total, *others = self.gather(x).unbind()
         for other in others:
             total += other
@@ -38,7 +37,7 @@ class Group(ABC):
 
 
 class Link(Group):
-    """It can also carry matrices from its first member to its second, if it is used for nothing else."""
+    """A group that can instead send matrices from its first member to its second, if it is used for nothing else."""
 
     @abstractmethod
     def send(self, x: Tensor) -> None: ...
@@ -47,11 +46,11 @@ class Link(Group):
     def receive(self, rows: int, columns: int) -> Tensor: ...
 
     def post(self, x: Tensor) -> None:
-        """Sends from another thread, as two stages that each waited to send would wait for ever."""
+        """Sends from another thread, since two stages that both blocked on a send would deadlock."""
         self._sender.submit(self._deliver, x)
 
     def _deliver(self, x: Tensor) -> None:
-        with _or_give_up():
+        with _exit_on_error():
             self.send(x)
 
     @cached_property
@@ -68,21 +67,21 @@ class SingleRank(Group):
 
 class SharedMemory(Link):
     def __init__(self, memory: Tensor, offset: int, member: int, size: int) -> None:
-        self._place, self._member, self.size = (memory, offset), member, size
+        self._buffer, self._member, self.size = (memory, offset), member, size
 
     def gather(self, x: Tensor) -> Tensor:
-        out: Tensor = _ops.shared_gather(*self._place, self._member, self.size, x.reshape(-1).contiguous())
+        out: Tensor = _ops.shared_gather(*self._buffer, self._member, self.size, x.reshape(-1).contiguous())
         return out.view(self.size, *x.shape)
 
     def send(self, x: Tensor) -> None:
-        _ops.shared_send(*self._place, x.contiguous())
+        _ops.shared_send(*self._buffer, x.contiguous())
 
     def receive(self, rows: int, columns: int) -> Tensor:
-        out: Tensor = _ops.shared_receive(*self._place, rows, columns)
+        out: Tensor = _ops.shared_receive(*self._buffer, rows, columns)
         return out
 
-    def serve_graphs(self) -> None:
-        _ops.join_tensor_group(*self._place, self._member, self.size)
+    def register_for_graphs(self) -> None:
+        _ops.join_tensor_group(*self._buffer, self._member, self.size)
 
 
 class Gloo(Link):
@@ -91,26 +90,26 @@ class Gloo(Link):
 
     def gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size, *x.shape)
-        with _or_give_up():
+        with _exit_on_error():
             self._backend.allgather([list(out)], [x.contiguous()]).wait()
         return out
 
     def send(self, x: Tensor) -> None:
-        with _or_give_up():
+        with _exit_on_error():
             self._backend.send([x.contiguous()], 1 - self._backend.rank(), 0).wait()
 
     def receive(self, rows: int, columns: int) -> Tensor:
         out = torch.empty(rows, columns)
-        with _or_give_up():
+        with _exit_on_error():
             self._backend.recv([out], 1 - self._backend.rank(), 0).wait()
         return out
 
-    def serve_graphs(self) -> None:
+    def register_for_graphs(self) -> None:
         torch.library.impl("ltserve::remote_gather", "CPU", self._gather_tagged)
         _ops.join_tensor_group(None, 0, self._backend.rank(), self.size)
 
     def _gather_tagged(self, x: Tensor, tag: int) -> Tensor:
-        with _or_give_up():
+        with _exit_on_error():
             parts = self.gather(torch.cat([x.flatten(), x.new_full((1,), tag)]))
             if (parts[:, -1] != tag).any():
                 raise RuntimeError("its peer is in another collective")
@@ -118,10 +117,10 @@ class Gloo(Link):
 
 
 class HostStaged(Link):
-    """For tensors on a GPU, which make the journey through the host's group."""
+    """Moves GPU tensors by copying them to the host and using a CPU group."""
 
     def __init__(self, host: Link, place: torch.device) -> None:
-        self._host, self._place, self.size = host, place, host.size
+        self._host, self._device, self.size = host, place, host.size
 
     def gather(self, x: Tensor) -> Tensor:
         return self._host.gather(x.cpu()).to(x.device)
@@ -130,11 +129,11 @@ class HostStaged(Link):
         self._host.send(x.cpu())
 
     def receive(self, rows: int, columns: int) -> Tensor:
-        return self._host.receive(rows, columns).to(self._place)
+        return self._host.receive(rows, columns).to(self._device)
 
 
 class Nccl(HostStaged):
-    """It gathers where an all-reduce would move less, as that sums in an order which depends on the tensor's size."""
+    """Sums by all-gather although all-reduce would move less, since NCCL's order of summation depends on the size."""
 
     capturable = True
 
@@ -146,23 +145,23 @@ class Nccl(HostStaged):
         if x.is_cpu:
             return super().gather(x)
         out = x.new_empty(self.size, *x.shape)
-        with _or_give_up():
+        with _exit_on_error():
             aoti.all_gather(self._backend, out.view(-1), x.contiguous().view(-1))
         return out
 
     def send(self, x: Tensor) -> None:
-        with _or_give_up():
+        with _exit_on_error():
             self._backend.send([x.contiguous()], 1, 0).wait()
 
     def receive(self, rows: int, columns: int) -> Tensor:
-        out = torch.empty(rows, columns, device=self._place)
-        with _or_give_up():
+        out = torch.empty(rows, columns, device=self._device)
+        with _exit_on_error():
             self._backend.recv([out], 0, 0).wait()
         return out
 
 
 @contextmanager
-def _or_give_up() -> Iterator[None]:
+def _exit_on_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""One rank's groups."""
+"""One rank's communication groups for tensor and pipeline parallelism."""
 
 import mmap
 import os
@@ -19,7 +19,7 @@ from ltserve.spec.step import ANSWER_SECONDS, RankPlacement
 Lane = Literal["serving", "forward", "backward"]
 """Serving steps run in the middle of training passes, so each kind of traffic has links of its own."""
 
-_LANES: tuple[Lane, ...] = get_args(Lane)
+_TRAFFIC: tuple[Lane, ...] = get_args(Lane)
 _TIMEOUT = timedelta(seconds=ANSWER_SECONDS)
 _HEADER_BYTES = 128  # for the abort flag
 
@@ -28,41 +28,38 @@ _HEADER_BYTES = 128  # for the abort flag
 class Mesh:
     layout: Layout = field(default_factory=Layout)
     rank: int = 0
-    stage: Group = field(default_factory=SingleRank)  # the ranks that split this one's layers
+    stage: Group = field(default_factory=SingleRank)  # the tensor-parallel group
     world: Group = field(default_factory=SingleRank)
     incoming: dict[Lane, Link] = field(default_factory=dict)
     outgoing: dict[Lane, Link] = field(default_factory=dict)
 
     @property
     def reports_loss(self) -> bool:
-        return self.rank == self.layout.speaker
+        """Whether this is the last stage's first rank, which reports tokens and losses to the front process."""
+        return self.rank == self.layout.size - self.layout.tp
 
 
 def connect(layout: Layout, place: RankPlacement) -> Mesh:
-    """Waits for the ranks on other hosts. All make their groups in one order, so none waits in a circle."""
+    """Creates the groups, waiting for other hosts. All ranks create them in one order, so they cannot deadlock."""
     if layout.size == 1:
         return Mesh()
-    groups, here = list(_groups(layout)), range(*place.neighbours)
+    groups, here = list(_groups(layout)), range(*place.local_ranks)
     offsets, size = {}, _HEADER_BYTES
     for name, members in groups:
         if all(member in here for member in members):
             offsets[name, members], size = size, size + len(members) * torch.ops.ltserve.seat_bytes()
     os.ftruncate(place.shared_fd, size)
     memory = torch.frombuffer(mmap.mmap(place.shared_fd, size), dtype=torch.uint8)
+    is_master = place.rank == 0
     store = place.store and torch.distributed.TCPStore(  # type: ignore[attr-defined]
-        *place.store,
-        None,
-        place.rank == 0,
-        _TIMEOUT,
-        False,
-        master_listen_fd=place.store_fd if place.rank == 0 else None,
+        *place.store, None, is_master, _TIMEOUT, False, master_listen_fd=place.store_fd if is_master else None
     )
 
     made: dict[tuple[str, int], Link] = {}
     for name, members in groups:
         if place.rank in members:
             member = members.index(place.rank)
-            made[name, member if name in _LANES else 0] = (
+            made[name, member if name in _TRAFFIC else 0] = (
                 SharedMemory(memory, offsets[name, members], member, len(members))
                 if (name, members) in offsets
                 else Gloo(aoti.gloo(store, f"{name} {members}", member, len(members), place.address, _TIMEOUT))
@@ -70,21 +67,21 @@ def connect(layout: Layout, place: RankPlacement) -> Mesh:
     links = _for_gpus(made, ours, layout, place, store) if (ours := device.current()).gpu else made
     stage = links.get(("stage", 0), SingleRank())
     if isinstance(stage, SharedMemory | Gloo):
-        stage.serve_graphs()
+        stage.register_for_graphs()
     elif isinstance(stage, HostStaged):
         collective.summing = stage.sum
-    outgoing, incoming = ({lane: links[lane, end] for lane in _LANES if (lane, end) in links} for end in (0, 1))
+    outgoing, incoming = ({kind: links[kind, end] for kind in _TRAFFIC if (kind, end) in links} for end in (0, 1))
     return Mesh(layout, place.rank, stage, links["world", 0], incoming, outgoing)
 
 
 def _for_gpus(
     hosts: dict[tuple[str, int], Link], ours: Device, layout: Layout, place: RankPlacement, store: Any
 ) -> dict[tuple[str, int], Link]:
-    """NCCL needs a GPU for each rank. It gets the groups of the compute thread alone, since two threads could start
-    their calls in different orders on two ranks, which would wait for ever.
+    """Wraps the CPU groups for GPU tensors. NCCL is used if each rank has its own GPU, and only for the compute
+    thread's groups: two threads could issue their calls in different orders on two ranks, and deadlock.
     """
     links: dict[tuple[str, int], Link] = {key: HostStaged(link, ours.place) for key, link in hosts.items()}
-    enough = ours.cuda and len(device.indices(ours.target)) >= len(range(*place.neighbours))
+    enough = ours.cuda and len(device.indices(ours.target)) >= len(range(*place.local_ranks))
     if not hosts["world", 0].gather(torch.tensor([float(enough)])).all():
         return links
     if not store:
@@ -94,7 +91,7 @@ def _for_gpus(
         if name in ("stage", "serving") and place.rank in members:
             member = members.index(place.rank)
             backend = aoti.nccl(store, f"nccl {name} {members}", member, len(members), _TIMEOUT)
-            key = name, member if name in _LANES else 0
+            key = name, member if name in _TRAFFIC else 0
             links[key] = Nccl(hosts[key], ours.place, backend)
     return links
 

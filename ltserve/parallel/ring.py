@@ -1,4 +1,4 @@
-"""Ring attention: queries stay, and keys and values go round the ranks while the last ones are being attended to."""
+"""Ring attention: queries stay on their rank, while keys and values travel round the ring, overlapped with compute."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,8 +46,8 @@ def ring_attention(
         raise ValueError(f"q, k and v must be [tokens, heads, dim], and are {[list(x.shape) for x in (q, k, v)]}")
     if positions.shape != (count,) or ends.shape != (count,) or bool((ends <= torch.arange(count)).any()):
         raise ValueError(f"positions and ends need a value for each of the {count} tokens, and each must see itself")
-    sight = _CausalMask(group, positions, ends, window, q.device)
-    out: Tensor = _Ring.apply(q, k, v, sight, scale or q.shape[2] ** -0.5)  # type: ignore[no-untyped-call]
+    causal = _CausalMask(group, positions, ends, window, q.device)
+    out: Tensor = _Ring.apply(q, k, v, causal, scale or q.shape[2] ** -0.5)  # type: ignore[no-untyped-call]
     return out
 
 
@@ -60,29 +60,29 @@ class _CausalMask:
     place: torch.device
 
     def tiles(self, step: int) -> Iterator[tuple[slice, slice, Tensor | None]]:
-        """Our queries, keys of the rank `step` behind, and which see which, unless all do. Blind pairs are left out."""
+        """Yields (queries, keys, mask) for the rank `step` behind. Empty tiles are skipped; full ones have no mask."""
         rank, size = distributed.get_rank(self.group), distributed.get_world_size(self.group)
-        ours = list(self._runs(rank, size))
-        for keys, seen in self._runs((rank - step) % size, size):
-            ends, keys_at = self.ends[seen], self.positions[seen]
+        ours = list(self._spans(rank, size))
+        for keys, key_span in self._spans((rank - step) % size, size):
+            ends, keys_at = self.ends[key_span], self.positions[key_span]
             first_end, last_end = map(int, ends.aminmax())
-            for queries, seeing in ours:
-                if seeing.stop <= seen.start or seeing.start >= last_end:
+            for queries, query_span in ours:
+                if query_span.stop <= key_span.start or query_span.start >= last_end:
                     continue
-                queries_at = self.positions[seeing]
+                queries_at = self.positions[query_span]
                 near = not self.window or int(queries_at.max() - keys_at.min()) < self.window
-                if near and seen.stop <= seeing.start and seeing.stop <= first_end:
+                if near and key_span.stop <= query_span.start and query_span.stop <= first_end:
                     yield queries, keys, None
                     continue
-                rows = torch.arange(seeing.start, seeing.stop)[:, None]
-                mask = (torch.arange(seen.start, seen.stop) <= rows) & (rows < ends)
+                rows = torch.arange(query_span.start, query_span.stop)[:, None]
+                mask = (torch.arange(key_span.start, key_span.stop) <= rows) & (rows < ends)
                 if self.window:
                     mask &= queries_at[:, None] - keys_at < self.window
                 if mask.any():
                     yield queries, keys, mask.to(self.place)
 
-    def _runs(self, rank: int, size: int) -> Iterator[tuple[slice, slice]]:
-        """Among that rank's tokens, and among all."""
+    def _spans(self, rank: int, size: int) -> Iterator[tuple[slice, slice]]:
+        """Yields each of a rank's tiles as a slice of its own tokens, and as a slice of all tokens."""
         tokens, tile = zigzag(len(self.ends), rank, size), _TILE if self.place.type == "cpu" else _GPU_TILE
         half = len(tokens) // 2
         for start in 0, half:
@@ -93,32 +93,32 @@ class _CausalMask:
 
 class _Ring(Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sight: _CausalMask, scale: float) -> Tensor:
-        out, totals, own = q.new_zeros(q.shape), q.new_full((*q.shape[:2], 1), -torch.inf), torch.stack([k, v])
-        for step, kv in enumerate(_circulating(own, sight.group)):
-            for queries, keys, mask in sight.tiles(step):
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, causal: _CausalMask, scale: float) -> Tensor:
+        out, lse, own = q.new_zeros(q.shape), q.new_full((*q.shape[:2], 1), -torch.inf), torch.stack([k, v])
+        for step, kv in enumerate(_circulating(own, causal.group)):
+            for queries, keys, mask in causal.tiles(step):
                 part, total = tiles.attend(q[queries], kv[0, keys], kv[1, keys], mask, scale)
-                totals[queries] = both = torch.logaddexp(totals[queries], total)
+                lse[queries] = both = torch.logaddexp(lse[queries], total)
                 out[queries].lerp_(part, (total - both).exp_())
-        ctx.save_for_backward(q, *own, out, totals)
-        ctx.sight, ctx.scale = sight, scale
+        ctx.save_for_backward(q, *own, out, lse)
+        ctx.causal, ctx.scale = causal, scale
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        """The keys' gradients follow them round the ring, one step behind, and so end at home."""
-        (q, k, v, out, totals), sight = ctx.saved_tensors, ctx.sight
+        """The KV gradients follow the keys round the ring, one step behind, and so end on the rank that owns them."""
+        (q, k, v, out, lse), causal = ctx.saved_tensors, ctx.causal
         d_q, d_out, earlier = torch.zeros_like(q), d_out.contiguous(), None
-        for step, kv in enumerate(_circulating(torch.stack([k, v]), sight.group)):
+        for step, kv in enumerate(_circulating(torch.stack([k, v]), causal.group)):
             d_kv = torch.zeros_like(kv)
-            for at, keys, mask in sight.tiles(step):
+            for at, keys, mask in causal.tiles(step):
                 inputs = q[at], kv[0, keys], kv[1, keys]
-                found = tiles.attend_backward(d_out[at], *inputs, out[at], totals[at], mask, ctx.scale)
+                found = tiles.attend_backward(d_out[at], *inputs, out[at], lse[at], mask, ctx.scale)
                 for total, part in zip((d_q[at], *d_kv[:, keys]), found, strict=True):
                     total += part
             if earlier:
                 d_kv += earlier.wait()
-            earlier = Transfer(d_kv, sight.group) if distributed.get_world_size(sight.group) > 1 else None
+            earlier = Transfer(d_kv, causal.group) if distributed.get_world_size(causal.group) > 1 else None
         return d_q, *(earlier.wait() if earlier else d_kv), None, None
 
 

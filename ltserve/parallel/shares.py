@@ -1,9 +1,9 @@
-"""Who gets what. Nothing needs to divide evenly."""
+"""Which rows, heads and layers each rank gets. Nothing needs to divide evenly."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-_PANEL = 32  # the kernels' width, and most formats' block
+_PANEL = 32  # the columns in a kernel's tile, and most formats' block size
 
 
 def of_units(total: int, share: int, shares: int) -> range:
@@ -11,14 +11,14 @@ def of_units(total: int, share: int, shares: int) -> range:
 
 
 def of_width(total: int, share: int, shares: int) -> range:
-    """In whole panels, if there are enough to keep the shares close. Later ranks get more, as earlier do of heads."""
+    """Splits in whole panels if that stays balanced. Later ranks get the extra, as earlier ones get extra heads."""
     unit = _PANEL if total >= 4 * _PANEL * shares else 1
     first, end = (unit * (-(-total // unit) * i // shares) for i in (share, share + 1))
     return range(first, min(end, total))
 
 
 def of_heads(heads: int, kv_heads: int, share: int, shares: int) -> tuple[range, range]:
-    """Query heads, and the KV heads that they read. Ranks that outnumber those hold copies, and split a group."""
+    """Returns a rank's query heads and KV heads. With more ranks than KV heads, ranks replicate a KV head."""
     group = heads // kv_heads
     if shares <= kv_heads:
         kv = of_units(kv_heads, share, shares)
@@ -30,7 +30,7 @@ def of_heads(heads: int, kv_heads: int, share: int, shares: int) -> tuple[range,
 
 
 def of_blocks(costs: Sequence[float], last: float, stages: int) -> list[range]:
-    """Runs of nearly equal cost, none empty. The last stage has a cost of `last` besides."""
+    """Splits the blocks into non-empty stages of nearly equal cost. The last stage has an extra cost of `last`."""
     before, cuts = list(accumulate(costs, initial=0)), [0]
     for stage in range(1, stages):
         target = (before[-1] + last) * stage / stages

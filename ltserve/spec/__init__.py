@@ -1,1 +1,1 @@
-"""The values that cross the system's seams: a request, a step, its result, a build, and the errors."""
+"""The data types that the parts of the system exchange: requests, steps, results, build options and errors."""

@@ -1,4 +1,4 @@
-"""What the front process and a worker say to each other about a model that answers in one pass."""
+"""Messages between the front process and the worker of a model that answers in one pass."""
 
 import math
 
@@ -19,7 +19,7 @@ DATATYPES = {
     "FP32": ("float32", 4),
     "FP64": ("float64", 8),
 }
-"""By their names in the Open Inference Protocol: torch's name for each, and its size."""
+"""Torch's name and the size in bytes of each datatype of the Open Inference Protocol."""
 
 DATATYPE_OF = {dtype: datatype for datatype, (dtype, _) in DATATYPES.items()}
 
@@ -36,14 +36,14 @@ class Port(Struct, frozen=True, omit_defaults=True):
     name: str
     datatype: str
     shape: tuple[int, ...]  # -1 where the size may vary
-    strides: tuple[int, ...] | None = None  # if the graph does not read it row-major
-    table_rows: int | None = None  # if its values are indices. The graph would end its process on one out of range
+    strides: tuple[int, ...] | None = None  # set if the graph does not read it row-major
+    table_rows: int | None = None  # set if it indexes a table: an index out of range would abort the worker
 
 
 class FreeSize(Struct, frozen=True):
-    """One that a request chooses. The graph reads it from the first place and assumes it of the others."""
+    """A dimension whose size the request chooses. The graph reads it at the first place, and assumes the rest match."""
 
-    places: list[tuple[int, int]]  # an input and its axis
+    places: list[tuple[int, int]]  # (input, axis) pairs
     least: int
     most: int
 
@@ -56,12 +56,12 @@ class Signature(Struct, frozen=True):
 
 
 class Call(Struct, frozen=True, array_like=True, tag=True):
-    items: list[list[Array]]  # each has a request's inputs, or a text's tokens
+    items: list[list[Array]]  # each is a request's inputs, or a text's tokens
 
 
-class Returned(Struct, frozen=True, array_like=True, tag=True):
+class CallResult(Struct, frozen=True, array_like=True, tag=True):
     items: list[list[Array]]
-    fault: str | None = None  # in place of all the items
+    error: str | None = None  # if set, the whole batch failed
 
 
 def byte_count(datatype: str, shape: tuple[int, ...]) -> int:

@@ -9,7 +9,7 @@ class LtserveError(Exception):
 
 
 class InvalidRequest(LtserveError):
-    """The request is at fault, and sending it again will not help."""
+    """The request is wrong, and sending it again will not help."""
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -18,11 +18,11 @@ class InvalidRequest(LtserveError):
 
 
 class NotFound(InvalidRequest):
-    """It names a model, a file or a job that does not exist."""
+    """The request names a model, a file or a job that does not exist."""
 
 
 class TooLarge(LtserveError):
-    """The request is over a limit of size."""
+    """The request is over a size limit."""
 
 
 class Unauthenticated(LtserveError):
@@ -42,7 +42,7 @@ class Overloaded(LtserveError):
 
 
 class Unavailable(LtserveError):
-    """The server is not taking requests: it is starting, shutting down, or has lost its worker for good."""
+    """The server is not taking requests: it is starting or shutting down, or its workers keep crashing."""
 
 
 class TimedOut(LtserveError):

@@ -1,6 +1,6 @@
-"""What the front process and another host say to each other, around the steps that pass between them.
+"""The handshake and heartbeats between the front process and the other hosts.
 
-Each proves that it knows the secret, on a nonce of the other's. The secret itself is never sent.
+Each side proves that it knows the secret with an HMAC of the other's nonce. The secret itself is never sent.
 """
 
 import hmac
@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from ltserve.spec.step import WorkerSpec
 
-GREETING_BYTES = 4096  # the most that is read from a peer before it has proved itself
-GREETING_SECONDS = 5
+HANDSHAKE_BYTES = 4096  # the most that is read from a peer before it is authenticated
+HANDSHAKE_SECONDS = 5
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 1, 6
 
 
@@ -47,14 +47,14 @@ class Activity(Struct, frozen=True, array_like=True):
 
 
 class Heartbeat(Struct, frozen=True, array_like=True, tag=True):
-    """The front process answers each, so that either side notices a cut link."""
+    """Sent by each other host and echoed by the front process, so that either side notices a cut link."""
 
     activity: list[Activity]
-    fault: str | None  # of a training order that only some of its ranks have answered
+    training_error: str | None  # from a training command that only some of the host's ranks have answered
 
 
 class Shutdown(Struct, frozen=True, array_like=True, tag=True):
-    fault: str | None = None
+    error: str | None = None
 
 
 def proof(secret: str, role: str, nonce: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""How a model is spread over ranks, and ranks over hosts."""
+"""How a model is split over ranks, and how ranks are placed on hosts."""
 
 from typing import Literal
 
@@ -9,11 +9,11 @@ Shard = Literal["optimizer", "gradients", "weights"]  # ZeRO's stages: each also
 
 
 class Layout(Struct, frozen=True):
-    """A stage's ranks are neighbours, since they talk most and neighbours share a host."""
+    """Tensor and pipeline parallelism. A stage's ranks are consecutive: they talk most, and so should share a host."""
 
     tp: int = 1
     pp: int = 1
-    ep: bool = False  # the ranks of a stage hold whole experts, and not a part of each
+    ep: bool = False  # expert parallelism: each rank holds whole experts instead of a slice of each
 
     @property
     def size(self) -> int:
@@ -23,21 +23,16 @@ class Layout(Struct, frozen=True):
         return rank // self.tp
 
     def share(self, rank: int) -> int:
-        """Which of its stage's it has."""
+        """The rank's index within its tensor-parallel group."""
         return rank % self.tp
-
-    @property
-    def speaker(self) -> int:
-        """The rank whose tokens and losses the front process hears."""
-        return self.size - self.tp
 
 
 class DataParallelism(Struct, frozen=True):
-    """How a job shares its work among copies of a layout."""
+    """How a job divides its work among replicas of a `Layout`."""
 
-    dp: int = 1  # lanes, each with examples of its own
-    cp: int = 1  # copies in a lane, which split its tokens
-    shard: Shard | None = None  # over all the copies
+    dp: int = 1  # data-parallel ranks, each with its own examples
+    cp: int = 1  # context parallelism: replicas that split the tokens of one data-parallel rank
+    shard: Shard | None = None  # what is sharded over all the replicas
 
     @property
     def copies(self) -> int:
@@ -45,11 +40,11 @@ class DataParallelism(Struct, frozen=True):
 
 
 class Cluster(Struct, frozen=True):
-    """Host 0 runs the front process. Every host runs an equal run of ranks."""
+    """A server on several hosts. Host 0 runs the front process, and each host runs an equal range of ranks."""
 
     host: int
     hosts: int
     address: str  # host 0's
     port: int
     secret: str
-    seconds: int  # for all to arrive
+    seconds: int  # how long to wait for all hosts to join

@@ -1,4 +1,4 @@
-"""What the front process asks a worker about its memory, and what it hears."""
+"""Messages about a worker's memory use and kernel timings."""
 
 from typing import Literal
 
@@ -24,7 +24,7 @@ Bytes = dict[Purpose, int]
 
 
 class MeasureMemory(Struct, frozen=True, array_like=True, tag=True):
-    kernels: bool  # report the calls since the last such question, and record until the next
+    kernels: bool  # also report the kernel calls since the last such message, and keep recording
 
 
 class KernelCall(Struct, frozen=True, array_like=True):
@@ -37,18 +37,18 @@ class KernelCall(Struct, frozen=True, array_like=True):
 class KernelLog(Struct, frozen=True):
     calls: dict[str, int]  # by kernel
     seconds: dict[str, float]
-    layer_peaks: dict[str, int]  # the most that activations took while each ran, in the model's order
+    layer_peaks: dict[str, int]  # peak activation bytes while each layer ran, in the model's order
     latest: list[KernelCall]
 
 
 class MemoryReading(Struct, frozen=True):
-    """Of one process. A worker cannot tell what its KV blocks hold, so it calls them all free."""
+    """One process's memory by purpose. A worker cannot tell what its KV blocks hold, so it reports them all as free."""
 
     held: Bytes
     peaks: Bytes
-    system: int  # as the system counts it
+    system: int  # the total as the operating system or the GPU driver counts it
     system_peak: int
-    adapter_loads: dict[str, int] = {}  # by where they came from
+    adapter_loads: dict[str, int] = {}  # by source: disk or host
     kernels: KernelLog | None = None
     device: str = "cpu"
     expert_load: dict[int, list[int]] = {}  # by layer, the tokens that each expert has served
@@ -59,8 +59,8 @@ class MemoryReadings(Struct, frozen=True, array_like=True, tag=True):
 
 
 class OutOfMemory(Struct, frozen=True, array_like=True, tag=True):
-    """A worker's last words: its peers may be in the middle of an exchange, so all start anew."""
+    """A worker's last message before it exits. Its peers may be in the middle of a collective, so all are restarted."""
 
     rank: int
     reading: MemoryReading
-    in_step: bool  # or else in a job
+    in_step: bool  # in a serving step, as opposed to a training job

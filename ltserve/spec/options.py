@@ -1,4 +1,4 @@
-"""What the commands' options become."""
+"""The parsed options of the commands."""
 
 from pathlib import Path
 from typing import Literal
@@ -21,17 +21,17 @@ class BuildSpec(Struct, frozen=True):
 
     model: str  # a hub id, a checkpoint folder, a model.py or a package
     revision: str | None = None
-    # Left out, these stay as the model has them.
+    # If None, these two stay as the model has them.
     quant: Quant | None = None
     kv_dtype: KvDtype | None = None
     calibrate: str | None = None  # a text file
     merge: str | None = None  # an adapter's folder
     allow_base_mismatch: bool = False
-    max_adapters: int | None = None  # these two only set what a server of the package assumes
+    max_adapters: int | None = None  # these two only set the defaults for serving the package
     max_lora_rank: int | None = None
-    tp: int | None = None  # left out, these stay as a package has them
+    tp: int | None = None  # if None, `tp`, `pp` and `ep` stay as a package has them
     pp: int | None = None
-    device: DeviceChoice = "auto"  # which leaves a package on the one that it was built for, if that is here
+    device: DeviceChoice = "auto"  # "auto" keeps a package's own device, if this machine has it
     cuda_arch: str | None = None
     ep: bool | None = None
 
@@ -41,29 +41,29 @@ class BuildSpec(Struct, frozen=True):
 
 
 class BuildJob(Struct, frozen=True, tag=True):
-    """The compiler process's orders."""
+    """Tells the compiler process to build a package."""
 
     spec: BuildSpec
-    output: str | None  # without one, it only reports a digest of what it would build
+    output: str | None  # if None, only report a digest of what would be built
 
 
 class CheckJob(Struct, frozen=True, tag=True):
-    """Or these: to compare a package with the model that it came from."""
+    """Tells the compiler process to compare a package with the model that it was built from."""
 
     package: str
     source: BuildSpec
-    text: str  # a file
+    text: str  # the path of a text file
 
 
 class OutlineJob(Struct, frozen=True, tag=True):
-    """Or these: to tell the shape of each of these models, without their weights."""
+    """Tells the compiler process to report each model's shape, without loading its weights."""
 
     specs: list[BuildSpec]
     output: str
 
 
 class EngineOptions(Struct, frozen=True):
-    """`None` is sized from the container's limits and the model."""
+    """A size that is `None` is derived from the container's limits and the model."""
 
     threads: int | None = None
     memory: int | None = None  # bytes for a host's processes together, or for each GPU
@@ -74,10 +74,10 @@ class EngineOptions(Struct, frozen=True):
     max_adapters: int | None = None  # these two default to the package's
     max_lora_rank: int | None = None
     train_memory: int | None = None
-    train_share: float = 0.5  # of the worker's time, while requests are running too
+    train_share: float = 0.5  # training's fraction of the worker's time while requests are running too
     cluster: Cluster | None = None
     host_memory: int = 0  # for evicted KV blocks and adapters
-    language_models: int = 1  # that share the container's memory
+    language_models: int = 1  # how many share the container's memory
     train_precision: Precision = "auto"
     request_timeout: float | None = None  # seconds from admission
 
@@ -85,7 +85,7 @@ class EngineOptions(Struct, frozen=True):
 class ServerOptions(Struct, frozen=True):
     host: str = "127.0.0.1"
     port: int = 8000
-    served_model_names: list[str] = []  # of the first so many models
+    served_model_names: list[str] = []  # for the models in order; there may be fewer names than models
     chat_template: Path | None = None
     template_date: str | None = None  # ISO 8601: what a chat template sees as today
     api_key: str | None = None
@@ -94,7 +94,7 @@ class ServerOptions(Struct, frozen=True):
     adapters: dict[str, Path] = {}
     adapter_dir: Path | None = None
     allow_base_mismatch: bool = False
-    grpc_port: int | None = None  # left out, it is GRPC_PORT, or a free one if that is taken
+    grpc_port: int | None = None  # if None, GRPC_PORT, or a free port if that is taken
     ssl_certfile: Path | None = None
     ssl_keyfile: Path | None = None
     metrics_prefix: MetricsPrefix = "ltserve"
@@ -102,7 +102,7 @@ class ServerOptions(Struct, frozen=True):
     otlp_traces_endpoint: str | None = None
     drain_timeout: float = 25  # leaves time to exit within the 30 s that Kubernetes allows by default
     max_disk: int | None = None
-    # In days.
+    # Retention periods, in days.
     keep_files: float | None = None
     keep_checkpoints: float | None = None
     keep_responses: float = 30  # as at OpenAI

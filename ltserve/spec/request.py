@@ -1,4 +1,4 @@
-"""What the engine is asked, and what it answers. Tokens only: text stays in the service."""
+"""The engine's requests and outputs. They hold only tokens: text is handled in `serving/`."""
 
 from typing import Literal, Protocol
 
@@ -18,7 +18,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
     min_p: float = 0.0
-    seed: int = 0  # a signed 64-bit value; a draw depends on the seed, the choice and the position alone
+    seed: int = 0  # signed 64-bit; the random number depends only on the seed, the choice and the position
     choice: int = 0
 
     @property
@@ -30,17 +30,17 @@ class Adapter(Struct, frozen=True, array_like=True, weakref=True):
     """One version of a LoRA adapter. Its folder stays as it is for as long as the front process holds this object."""
 
     digest: str
-    folder: str  # empty for the adapter in training, as it is now
+    folder: str  # empty for the current weights of the adapter in training
 
 
 class Guide(Protocol):
-    """One request's place in its grammar."""
+    """One request's grammar state, for structured output."""
 
     def allowed(self, draft: list[int]) -> list[bytes]:
-        """A bit for each token that may come next, and the same after each of the `draft`'s, as far as those fit."""
+        """Returns a bitmask of the tokens allowed next, and another after each draft token until one is not allowed."""
 
     def advance(self, tokens: list[int]) -> str | None:
-        """Returns why it cannot go on, if it cannot."""
+        """Consumes the sampled tokens. Returns an error message if the grammar cannot continue."""
 
 
 class Request(Struct, frozen=True):
@@ -51,12 +51,12 @@ class Request(Struct, frozen=True):
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()  # the end-of-sequence tokens too, unless they are ignored
     min_tokens: int = 0  # until then, `stop_ids` cannot be sampled
-    logprobs: int | None = None  # score each new token, with this many of the likeliest beside it
+    logprobs: int | None = None  # return each new token's logprob, with this many top alternatives
     prompt_logprobs: int | None = None  # the same for the prompt
     adapter: Adapter | None = None
     guide: Guide | None = None
-    client: str = ""  # each gets a fair share
-    background: bool = False  # it gives way to all that are not
+    client: str = ""  # the scheduler gives each client a fair share
+    background: bool = False  # low priority: it yields to every request that is not background
 
 
 class Score(Struct, frozen=True, array_like=True):
@@ -71,7 +71,7 @@ class Output(Struct, frozen=True):
 
     index: int  # of the request, among those submitted together
     tokens: list[int]  # a stop token is included
-    scores: list[Score]  # one a token, or none if not asked for
+    scores: list[Score]  # one for each token, or none if not asked for
     prompt_scores: list[Score]  # in the first output alone: one for each prompt token after the first
-    cached_tokens: int  # of the prompt, found in the prefix cache
+    cached_tokens: int  # prompt tokens that were found in the prefix cache
     finish_reason: FinishReason | None

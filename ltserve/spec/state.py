@@ -8,7 +8,6 @@ that leaves a sliding window can serve any of them next.
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
 
 from msgspec import Struct
 
@@ -16,16 +15,14 @@ _ITEM_BYTES = {"float16": 2, "uint8": 1}
 
 
 class StateSpec(Struct, frozen=True):
-    """A layer's keys and values, stored as one page for each block of positions."""
+    """A layer's keys and values, stored as one page for each block of positions.
+
+    "Paged" state has no window and is freed with its sequence. "Window" state is freed as it leaves the window.
+    """
 
     dtype: str
     shape: tuple[int, ...]  # of one page
-    window: int = 0  # how many positions a token sees, its own among them; 0 if it sees all
-
-    @property
-    def kind(self) -> Literal["paged", "window"]:
-        """Paged state is freed with its sequence, and window state as its blocks leave the window."""
-        return "window" if self.window else "paged"
+    window: int = 0  # the sliding window, which includes the token itself; 0 for full attention
 
     @property
     def page_bytes(self) -> int:
@@ -86,6 +83,6 @@ def first_block(position: int, window: int, block_size: int) -> int:
 
 
 def blocks_held(tokens: int, window: int, block_size: int) -> int:
-    """The most blocks that one group needs at a time, for a sequence of so many tokens."""
+    """The most blocks that one group needs at a time, for a sequence of length `tokens`."""
     whole = math.ceil(tokens / block_size)
     return min(whole, math.ceil((window - 1) / block_size) + 1) if window else whole

@@ -1,7 +1,7 @@
-"""What the front process and a worker say to each other.
+"""Messages between the front process and a language model's workers.
 
-Steps are numbered, run in order and self-contained: between them a worker keeps only its KV pages, the tokens
-that it sampled last, and a cache of adapters.
+Steps are numbered, run in order and are self-contained. Between steps a worker keeps only its KV pages, the tokens that
+it sampled last, and a cache of adapters.
 """
 
 import struct
@@ -13,18 +13,17 @@ from ltserve.spec.call import Signature
 from ltserve.spec.request import Adapter, Sampling, Score
 from ltserve.spec.target import Precision
 
-ANSWER_SECONDS = 1800
-"""For a worker's start and for each step, however busy it is."""
+ANSWER_SECONDS = 1800  # the deadline for a worker's start and for each step, however busy the worker is
 
 PENDING = -1
-"""Stands for the token that the previous step sampled for the same sequence, so that steps can be sent ahead."""
+"""A placeholder for the token that the previous step samples for the same sequence, so steps can be sent ahead."""
 
 
 class SampleRequest(Struct, frozen=True, array_like=True):
-    """Sample the token that follows a chunk.
+    """How to sample the token that follows a chunk.
 
-    If its last `draft` tokens are guesses, sample before each of them too, and keep the samples up to the first that
-    differs from its guess. They are the tokens that a step for each would have given.
+    If the chunk ends in `draft` draft tokens, the worker samples at each of their positions too, and keeps the samples
+    up to the first that differs from its draft token. The result is the same as decoding one token at a time.
     """
 
     sampling: Sampling
@@ -32,14 +31,14 @@ class SampleRequest(Struct, frozen=True, array_like=True):
     history: list[int] = []  # every token up to the chunk's end if a penalty reads them; the last may be PENDING
     prompt_length: int = 0
     banned: list[int] = []
-    banned_until: int = 0  # the first position that may hold one of them
+    banned_until: int = 0  # the first position at which a banned token may be sampled
     draft: int = 0
-    # Under a grammar, for each sample: a bit for each token, the first in the lowest. After PENDING, `Masks` has it.
+    # A grammar's token bitmask for each sample, lowest bit first. None after PENDING: it follows in `Masks`.
     allowed: list[bytes] | None = []
 
 
 class Scoring(Struct, frozen=True, array_like=True):
-    """Score `targets`, which follow the chunk's tokens from `offset` on."""
+    """Asks for the logprobs of `targets`, the prompt tokens that follow the chunk's tokens from `offset` on."""
 
     offset: int
     targets: list[int]
@@ -49,7 +48,7 @@ class Scoring(Struct, frozen=True, array_like=True):
 class BlockTable(Struct, array_like=True):
     """The blocks that hold a sequence's positions in one cache group."""
 
-    first: int  # how many earlier ones have left the group's sliding window
+    first: int  # the index of `blocks[0]` in the sequence; earlier blocks have left the sliding window
     blocks: list[int]
 
     @property
@@ -70,32 +69,32 @@ class Chunk(Struct, frozen=True, array_like=True):
 
 
 class BlockCopy(Struct, frozen=True, array_like=True):
-    """Copy a KV block to a place in the host's pool, or back."""
+    """Copies a KV block to the host's offload pool, or back."""
 
     block: int
-    place: int
+    host_block: int
     to_host: bool
 
 
 class PagingPlan(Struct, frozen=True, array_like=True):
-    moves: list[BlockCopy]  # in order
-    blocks: int  # those from here on are then unused, and their memory goes back to the system
+    copies: list[BlockCopy]  # to be made in order
+    blocks: int  # how many to keep; the memory of later blocks goes back to the system
 
 
 class StepPlan(Struct, frozen=True, array_like=True, tag=True):
     number: int
-    chunks: list[Chunk]  # there may be none beside `paging`, which comes first
+    chunks: list[Chunk]  # may be empty if there is `paging`, which is done first
     paging: PagingPlan | None = None
 
 
 class Masks(Struct, frozen=True, array_like=True, tag=True):
-    """For the step that was sent ahead, once the tokens before it are known. Its forward pass runs meanwhile."""
+    """Grammar masks for a step that was sent ahead. They are computed while its forward pass runs."""
 
-    allowed: dict[int, bytes]  # by sequence, but for those that have ended
+    allowed: dict[int, bytes]  # by sequence id, without the sequences that have ended
 
 
 class ChunkResult(Struct, array_like=True):
-    finite: bool = True  # if not, the rest means nothing, and neither does the KV that the chunk wrote
+    finite: bool = True  # if False, the other fields and the KV that the chunk wrote are invalid
     tokens: list[int] = []
     scores: list[Score] = []
     prompt_scores: list[Score] = []
@@ -103,25 +102,25 @@ class ChunkResult(Struct, array_like=True):
 
 class StepResult(Struct, frozen=True, array_like=True, tag=True):
     number: int
-    chunks: list[ChunkResult]  # of several ranks, only one gives them
+    chunks: list[ChunkResult]  # empty on all ranks but one
     kernel_seconds: float
-    faults: dict[int, str] = {}  # the chunks whose adapters could not be loaded; their results and KV mean nothing
+    errors: dict[int, str] = {}  # by chunk, why its adapter could not be loaded; its result and KV are invalid
 
 
 class RankPlacement(Struct, frozen=True):
-    """Where a worker stands among the ranks."""
+    """A worker's rank, and how it reaches the other ranks."""
 
-    neighbours: tuple[int, int] = (0, 1)  # the first and the end of those on its host
+    local_ranks: tuple[int, int] = (0, 1)  # the start and stop of the range of ranks on this host
     rank: int = 0
-    shared_fd: int = -1  # their memory
-    rendezvous_fd: int = -1  # a file for them to find each other through, if there is no `store`
-    address: str = ""  # these three are for several hosts: its own, and that of the store that rank 0 keeps
+    shared_fd: int = -1  # memory that the local ranks share
+    rendezvous_fd: int = -1  # a file through which they find each other, if there is no `store`
+    address: str = ""  # these three are for several hosts: this host's address, and rank 0's TCPStore
     store: tuple[str, int] | None = None
     store_fd: int | None = None
 
 
 class WorkerSpec(Struct, frozen=True):
-    """A worker's orders at its start."""
+    """The configuration that a worker is started with."""
 
     package_fd: int
     package_name: str
@@ -134,20 +133,20 @@ class WorkerSpec(Struct, frozen=True):
     host_blocks: int = 0
     host_slots: int = 0
     arena_bytes: int = 0  # the most that its tensors could ever take
-    step_bytes: int | None = None  # that they may take beside a job's, if there is a promise to keep
+    step_bytes: int | None = None  # the limit on a step's tensors, beside a job's, if --memory is enforced
     train_share: float = 0
     # These four are for a GPU.
     max_sequences: int = 1
     table_width: int = 1
-    gpu_bytes: int | None = None  # that torch may take, if there is a promise to keep
+    gpu_bytes: int | None = None  # the limit on torch's allocator, if --memory is given
     precision: Precision = "auto"
     place: RankPlacement = RankPlacement()
 
 
 class Ready(Struct, frozen=True, array_like=True, tag=True):
-    variant: str  # of the kernels
-    signature: Signature | None = None  # of a tensor model
-    runtime: int = 0  # bytes, of the rank with the most
+    variant: str  # which kernels were loaded, such as avx2
+    signature: Signature | None = None  # only for a tensor model
+    runtime: int = 0  # bytes taken before the model was loaded; the maximum over the ranks
 
 
 class FatalError(Struct, frozen=True, array_like=True, tag=True):
@@ -157,6 +156,11 @@ class FatalError(Struct, frozen=True, array_like=True, tag=True):
 
 
 FRAME_HEADER = struct.Struct("<I")
+
+
+def warm_up_plan(cache_groups: int) -> StepPlan:
+    tables = [BlockTable(0, [0]) for _ in range(cache_groups)]
+    return StepPlan(-1, [Chunk(-1, 0, [0], tables, SampleRequest(Sampling()))])
 
 
 def frame(message: Struct) -> bytes:

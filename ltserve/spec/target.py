@@ -8,12 +8,12 @@ from ltserve.spec.errors import LtserveError
 
 Device = Literal["cpu", "cuda"]  # as in torch, "cuda" is AMD's GPUs too
 DeviceChoice = Literal["auto", "cpu", "cuda"]
-Precision = Literal["auto", "bf16", "fp16", "tf32"]  # of a backward product's operands
+Precision = Literal["auto", "bf16", "fp16", "tf32"]  # of the operands of backward matmuls
 INTERPRETER = "interpreter"
 """Stands in for a GPU under `TRITON_INTERPRET=1`: its kernels run on the CPU's tensors, very slowly."""
 
 FEW_TOKENS = 64
-"""Up to here a GPU's step waits for memory, and its kernels split their sums to give every multiprocessor work."""
+"""Up to this many tokens a GPU step is memory-bound, and kernels split their reductions to occupy every SM."""
 
 _FP8_SINCE, _BF16_SINCE, _OLDEST = 89, 80, 75
 
@@ -30,13 +30,15 @@ class Target(Struct, frozen=True):
 
     @property
     def step_tokens(self) -> int:
-        """Products are at full speed by then, and running streams wait for a whole step. A training pack holds this
-        many beside its largest example. The interpreter needs only enough for both kinds of step.
+        """The most tokens in a step. Matmuls are at full speed by then, and running streams wait for a whole step.
+
+        A training pack holds this many beside its largest example. The interpreter needs only enough to exceed
+        FEW_TOKENS.
         """
         return {None: 256, INTERPRETER: FEW_TOKENS + 8}.get(self.arch, 2048)
 
     def head_rows(self, vocab_size: int) -> int:
-        """Whose logits exist at one time. A GPU needs many rows to repay reading the head."""
+        """How many rows of logits are computed at a time. A GPU needs many to amortize reading the LM head."""
         return max(1, ((512 if self.arch else 12) << 20) // (4 * vocab_size))
 
     @property

@@ -16,7 +16,7 @@ def main() -> None:
     # A service manager signals every process at once, and the front process needs us while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     channel = socket.socket(fileno=children.begin(on_orphaned=lambda: os._exit(1)))
-    gc.disable()  # until loaded: collecting during torch's import finds nothing, and slows it by a fifth
+    gc.disable()  # until the model is loaded: collections find nothing in torch's import, and slow it by a fifth
     from ltserve.worker.loop import serve
 
     try:

@@ -1,4 +1,4 @@
-"""Which adapter is in which slot. A step names its adapters, and those not here replace the least recently used."""
+"""The worker's LRU cache of LoRA adapters: slots on the device, backed by slots in host memory and then by disk."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
@@ -20,7 +20,7 @@ class AdapterSlots:
         shape = (slots, slot_floats) if slots else (1, 1)
         self.region = region([4 * shape[0] * shape[1]], place)
         self.slots = LoraSlots(projections, self.region.tensors[0].view(torch.float32).view(shape))
-        # By digest, least recently used first. An empty slot goes by its number.
+        # Slots by adapter digest, least recently used first. An empty slot is keyed by its own number.
         self.held: OrderedDict[str | int, int] = OrderedDict((slot, slot) for slot in range(slots))
 
     def replace_oldest(self, digest: str) -> int:
@@ -37,13 +37,13 @@ class AdapterCache:
         self.lent = False
 
     def lend(self) -> LoraSlots:
-        """To a job that samples from its own adapter, which is in slot 0. No other can be served meanwhile."""
+        """Lends the slots to a job that samples from its own adapter, in slot 0. No other can be served meanwhile."""
         self.own.held = OrderedDict((slot, slot) for slot in self.own.held.values())
         self.lent = True
         return self.slots
 
     def admit(self, adapters: Collection[Adapter]) -> dict[Adapter, int | str]:
-        """Each one's slot, or why it could not be loaded. The scheduler never names more than there are slots."""
+        """Returns each adapter's slot, or why it could not be loaded. A step never has more adapters than slots."""
         for adapter in adapters:
             if adapter.digest in self.own.held:
                 self.own.held.move_to_end(adapter.digest)
@@ -57,9 +57,9 @@ class AdapterCache:
             return 0 if self.lent else own.held[digest]
         oldest, slot = next(iter(own.held.items()))
         if digest in host.held:
-            place = host.held.pop(digest)
-            own.slots.swap(slot, host.slots, place)
-            host.held[oldest] = place  # no slot is empty by the time that one has been evicted
+            host_slot = host.held.pop(digest)
+            own.slots.swap(slot, host.slots, host_slot)
+            host.held[oldest] = host_slot  # `oldest` is an adapter: once one has been evicted, no slot is empty
             self.loads["host"] += 1
         else:
             try:

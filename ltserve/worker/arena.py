@@ -1,4 +1,4 @@
-"""The memory that a language model's worker makes its tensors in: see kernels/cpu/arena.h."""
+"""The allocator for a CPU worker's activations and training state. See kernels/cpu/arena.h."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ class Arena:
     def __init__(self, size: int, step_bytes: int | None, account: Account) -> None:
         self._region, self._step_bytes, self._account = Region([size]), step_bytes, account
         self._job: Bytes = {}
-        self._refused, self._reach = False, 0
+        self._refused, self._high_water = False, 0
         _ops.open_arena(self._region.tensors[0])
         allocator.keep_little()
         self.grant(0)
@@ -28,7 +28,7 @@ class Arena:
         return sum(self._job.values())
 
     def grant(self, size: int) -> None:
-        """To a job. It cannot reach a step's share, so it is the job that fails if it takes too much."""
+        """Gives a job `size` bytes. It cannot use the memory kept for steps, so only the job fails if it takes more."""
         self._granted = size
         self._limit(stepping=not size)
         self.trim()
@@ -49,18 +49,18 @@ class Arena:
         allocator.trim()
 
     def label(self, job: Bytes) -> None:
-        """So much is a job's state from now on, and not activations."""
+        """Records how much of the arena is a job's state, so that it is not reported as activations."""
         self._tally(max(self.job_bytes, sum(job.values())))
         self._job = job
         self._account.note(job)
 
     def held(self) -> Bytes:
-        live = min(self._tally(self.job_bytes), resident := self._region.resident([self._reach]))
+        live = min(self._tally(self.job_bytes), resident := self._region.resident([self._high_water]))
         self._account.note({"slack": resident - live})
         return self._job | {"activations": max(0, live - self.job_bytes), "slack": resident - live}
 
-    def ran_out(self, error: BaseException) -> bool:
-        """Whether that is what `error` means. A graph raises its own errors in place of the allocator's."""
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        """Whether `error` came from a failed allocation. A graph raises its own errors in place of the allocator's."""
         self._tally(self.job_bytes)
         refused, self._refused = self._refused, False
         return refused or isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
@@ -70,7 +70,7 @@ class Arena:
             _ops.limit_arena(MARGIN // 2 + self._granted + stepping * self._step_bytes)
 
     def _tally(self, job_bytes: int) -> int:
-        live, peak, refused, self._reach = _ops.arena_counts()
+        live, peak, refused, self._high_water = _ops.arena_counts()
         self._account.note({"activations": max(0, peak - job_bytes)})
         self._refused |= bool(refused)
         return int(live)

@@ -1,4 +1,4 @@
-"""The worker's end of its socket, on which serving steps and the trainer take turns."""
+"""The worker's end of its socket. It shares the main thread's time between serving steps and training."""
 
 import select
 import socket
@@ -19,18 +19,18 @@ from ltserve.spec.training import TrainCommand
 
 T = TypeVar("T")
 
-FOLLOW_SECONDS = 0.002  # to wait for a step that the front process can plan only from the last one's result
-PAUSES_AHEAD = 8  # of its GPU that a trainer may run: enough to keep it busy, and few for a step to wait behind
+NEXT_STEP_SECONDS = 0.002  # how long to wait for a step that can be planned only from the previous one's result
+PAUSES_AHEAD = 8  # how far training may run ahead of the GPU: enough to keep it busy, without delaying steps
 
 _decoder = msgspec.msgpack.Decoder(StepPlan | Masks | MeasureMemory | TrainCommand)
 
 
-class ServingFault(BaseException):
-    """Passes by a job's handlers: what goes wrong in a step ends the worker, in a pause as at any other time."""
+class StepFailure(BaseException):
+    """An error in a serving step. It bypasses a job's error handlers, so it ends the worker even during training."""
 
 
 class Channel:
-    """Every rank gets the same messages in the same order. The first of a stage decides when its ranks take one."""
+    """Every rank gets the same messages in the same order. A stage's first rank decides when its ranks read one."""
 
     def __init__(
         self,
@@ -41,68 +41,70 @@ class Channel:
     ) -> None:
         self._connection, self._run = connection, run
         self._stage, self._decides = mesh.stage, mesh.layout.share(mesh.rank) == 0
-        self._orders: deque[TrainCommand] = deque()
-        self._passed: deque[StepPlan | MeasureMemory | TrainCommand] = deque()
+        self._commands: deque[TrainCommand] = deque()
+        self._backlog: deque[StepPlan | MeasureMemory | TrainCommand] = deque()
         self._owed_per_second = (1 - train_share) / train_share
-        self._owed = 0.0  # seconds that serving has earned
+        self._owed = 0.0  # seconds that training owes to serving
         self._since = time.perf_counter()
         self._launched: deque[torch.Event | torch.cuda.Event] = deque()
         self._thread = ThreadPoolExecutor(1)
-        self._rung, self._bell = socket.socketpair()
+        self._wake_reader, self._wake_writer = socket.socketpair()
 
-    def next_order(self) -> TrainCommand:
-        """Serves until there is one."""
-        while not self._orders:
-            self._take()
+    def next_command(self) -> TrainCommand:
+        """Runs serving steps until a training command arrives, and returns it."""
+        while not self._commands:
+            self._handle_next()
         self._since = time.perf_counter()
-        return self._orders.popleft()
+        return self._commands.popleft()
 
     def pause(self) -> None:
+        """Called between pieces of training work. Runs waiting steps until serving has had its share of the time."""
         if device.current().cuda:
             self._launched.append(torch.cuda.current_stream().record_event())
             if len(self._launched) > PAUSES_AHEAD:
                 self._launched.popleft().synchronize()
         began = time.perf_counter()
         self._owed += (began - self._since) * self._owed_per_second
-        patience = 0.0
-        while self._agree(self._decides and self._owed > 0 and bool(_ready([self._connection], patience))):
-            self._take()
+        timeout = 0.0
+        while self._broadcast(self._decides and self._owed > 0 and bool(_readable([self._connection], timeout))):
+            self._handle_next()
             now = time.perf_counter()
-            self._owed, began, patience = self._owed - (now - began), now, FOLLOW_SECONDS
-        self._owed = min(0, self._owed)  # time that serving had no use for is not saved up
+            self._owed, began, timeout = self._owed - (now - began), now, NEXT_STEP_SECONDS
+        self._owed = min(0, self._owed)  # unused serving time does not accumulate
         self._since = time.perf_counter()
 
     def aside(self, work: Callable[[], T]) -> T:
-        """The supervisor's deadlines bound its waits."""
+        """Runs `work` on another thread, and serves steps meanwhile. The supervisor's deadlines bound the wait."""
         done = self._thread.submit(work)
-        done.add_done_callback(lambda _: self._bell.send(b"!"))
-        while self._agree(self._decides and self._rung not in _ready([self._connection, self._rung], None)):
-            self._take()
-        self._rung.recv(1)
+        done.add_done_callback(lambda _: self._wake_writer.send(b"!"))
+        sockets = [self._connection, self._wake_reader]
+        while self._broadcast(self._decides and self._wake_reader not in _readable(sockets, None)):
+            self._handle_next()
+        self._wake_reader.recv(1)
         self._since = time.perf_counter()
         return done.result()
 
     def masks(self) -> Masks:
-        """In the middle of a step. What came before them is taken after it."""
+        """Waits, within a step, for its grammar masks. Messages that arrive first are handled after the step."""
         while not isinstance(message := _decoder.decode(read_frame(self._connection)), Masks):
-            self._passed.append(message)
+            self._backlog.append(message)
         return message
 
-    def _agree(self, choice: bool) -> bool:
+    def _broadcast(self, choice: bool) -> bool:
         return choice if self._stage.size == 1 else bool(self._stage.gather(torch.tensor([float(choice)]))[0])
 
-    def _take(self) -> None:
+    def _handle_next(self) -> None:
         try:
-            self._passed.append(_decoder.decode(read_frame(self._connection)))
-            while self._passed:
-                if isinstance(message := self._passed.popleft(), StepPlan | MeasureMemory):
+            self._backlog.append(_decoder.decode(read_frame(self._connection)))
+            while self._backlog:
+                if isinstance(message := self._backlog.popleft(), StepPlan | MeasureMemory):
                     self._connection.sendall(frame(self._run(message)))
                 else:
-                    self._orders.append(message)
+                    self._commands.append(message)
         except ConnectionError:
             raise SystemExit from None
         except Exception as error:
-            raise ServingFault from error
+            raise StepFailure from error
 
 
 def read_frame(connection: socket.socket) -> bytes:
@@ -118,5 +120,5 @@ def _read(connection: socket.socket, size: int) -> bytes:
     return data
 
 
-def _ready(sockets: list[socket.socket], seconds: float | None) -> list[socket.socket]:
+def _readable(sockets: list[socket.socket], seconds: float | None) -> list[socket.socket]:
     return select.select(sockets, [], [], seconds)[0]

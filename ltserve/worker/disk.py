@@ -1,4 +1,4 @@
-"""Telling the supervisor when a worker may be waiting for the disk, so that it is not taken for frozen."""
+"""Tells the supervisor when a worker may be waiting for the disk, so that it is not mistaken for a frozen one."""
 
 import socket
 from collections.abc import Iterator

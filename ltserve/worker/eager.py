@@ -1,4 +1,4 @@
-"""A package's model as ordinary modules, on the very tensors that its graphs read."""
+"""Builds a package's model as eager PyTorch modules for training. They share the compiled graphs' weights."""
 
 import contextlib
 from operator import attrgetter
@@ -14,7 +14,7 @@ from ltserve.spec.errors import LtserveError
 from ltserve.worker.graphs import Graphs
 from ltserve.worker.pages import Pages
 
-TOLERANCE = 0.1  # of a row's norm: it looks for other values, not for other rounding
+TOLERANCE = 0.1  # relative to the output's norm: it is meant to catch different weights, not rounding
 
 
 def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
@@ -22,7 +22,7 @@ def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
     loaded = dict(zip(graphs.rank.weights, graphs.weights, strict=True))
     for spec, data in loaded.items():
         if spec.layout == "plain":
-            with contextlib.suppress(AttributeError):  # a constant within `forward`; `check` sees if it has changed
+            with contextlib.suppress(AttributeError):  # a constant inside `forward`; `check` notices if it differs
                 attrgetter(spec.parts[0].name.removeprefix(OWN))(whole).data = data
     for layer in attention_layers(whole):
         layer.kv_dtype = manifest.kv_dtype
@@ -35,10 +35,8 @@ def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
 def check(model: LanguageModel, graphs: Graphs) -> None:
     ids = torch.arange(2, dtype=torch.int32, device=graphs.device.place)
     first = ids if model.first else torch.randn(2, graphs.rank.carried, generator=torch.Generator().manual_seed(0))
-    inputs, pages = (
-        (first.to(ids.device), ids, ids * 0, graphs.same_tables(ids[None] * 0)),
-        Pages(graphs.rank, 1).tensors,
-    )
+    inputs = first.to(ids.device), ids, ids * 0, graphs.same_tables(ids[None] * 0)
+    pages = Pages(graphs.rank, 1).tensors
     served = graphs.stage(*inputs, pages)
     served = graphs.head(served) if model.last else served
     eager = model.head(model(*inputs, *graphs.no_adapters(len(ids)), *pages))

@@ -1,4 +1,4 @@
-"""Running one batch of texts through an encoder, without padding, and pooling each."""
+"""Runs a batch of texts through an encoder, without padding, and pools each into an embedding."""
 
 from collections.abc import Callable
 
@@ -25,10 +25,10 @@ _POOL: dict[Pooling, Callable[[Floats], Floats]] = {
 }
 
 
-class Encoding:
+class EmbeddingRunner:
     def __init__(self, package: Package) -> None:
         self._graphs, self._settings = Graphs(package), SentenceSettings.load(package.text_files())
-        self._pages = shared_pages(self._graphs.rank, self._graphs.native.max_tokens)  # at worst a block a token
+        self._pages = shared_pages(self._graphs.rank, self._graphs.native.max_tokens)  # at worst one block per token
 
     def answer(self, items: list[list[Array]]) -> list[list[Array]]:
         lengths = np.array([tokens.shape[0] for (tokens,) in items])

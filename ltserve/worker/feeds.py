@@ -1,4 +1,4 @@
-"""Getting a step's tokens to its stage."""
+"""Builds a step's input tensors (token ids, positions, block tables, adapter slots), and runs the graph on them."""
 
 import math
 from collections.abc import Callable
@@ -15,13 +15,13 @@ from ltserve.spec.target import FEW_TOKENS
 from ltserve.worker.graphs import Graphs
 
 RECORDED = (1, 2, 4, 8, 16, 32, 48, FEW_TOKENS)
-"""Sizes of step that have a CUDA graph. A smaller step is padded, which changes no token's bits."""
+"""The step sizes that have a CUDA graph. Other small steps are padded, which does not change any token's result."""
 
 
 class Tokens(NamedTuple):
     ids: list[int]
     positions: list[int]
-    rows: list[int]
+    rows: list[int]  # each token's row in the block tables
 
     @classmethod
     def of(cls, chunks: list[Chunk], first_row: int = 0) -> "Tokens":
@@ -38,7 +38,7 @@ class InputBuilder:
         self._graphs, self._pages, self._slots = graphs, pages, slots
 
     def run(self, chunks: list[Chunk], slots: list[int] | None, carried: Tensor | None) -> Tensor:
-        """`slots` has each token's adapter, and `carried` what the stage before sent."""
+        """Returns the hidden states. `slots` has each token's adapter, and `carried` is the previous stage's output."""
         ids, positions, rows = map(_indices, Tokens.of(chunks))
         width = max(table.end for chunk in chunks for table in chunk.tables)
         filled = np.zeros((len(chunks[0].tables), len(chunks), width), np.int32)
@@ -49,28 +49,28 @@ class InputBuilder:
 
 
 class GpuInputBuilder(InputBuilder):
-    """Every step goes through one pinned buffer, in one copy. The GPU must have finished the step before.
+    """Uploads each step's inputs in one copy from one pinned buffer. The GPU must have finished the previous step.
 
-    Padding has the first row of the tables, which names the last block of `pages`. Nothing else uses that block.
+    Padding tokens use row 0 of the block tables, which points at the last block of `pages`. Nothing else uses it.
     """
 
     def __init__(
         self, graphs: Graphs, pages: list[Tensor], slots: LoraSlots, sequences: int, width: int, *, capturable: bool
     ) -> None:
         super().__init__(graphs, pages, slots)
-        device, most = graphs.device, graphs.native.max_tokens
+        device, max_tokens = graphs.device, graphs.native.max_tokens
         shape = len(graphs.native.windows), 1 + sequences, -(-width // 4) * 4  # each table starts on 16 bytes
-        self._host = torch.zeros(4 * most + math.prod(shape), dtype=torch.int32, pin_memory=device.cuda)
-        self._columns = self._host.numpy()[: 4 * most].reshape(4, most)
-        self._tables = self._host.numpy()[4 * most :].reshape(shape)
+        self._host = torch.zeros(4 * max_tokens + math.prod(shape), dtype=torch.int32, pin_memory=device.cuda)
+        self._columns = self._host.numpy()[: 4 * max_tokens].reshape(4, max_tokens)
+        self._tables = self._host.numpy()[4 * max_tokens :].reshape(shape)
         self._tables[:, 0] = len(pages[0]) - 1 if pages else 0
         self._columns[3] = -1
         self._buffer = self._host.to(device.place, copy=True)
-        self._carried = torch.zeros(most, graphs.rank.carried, device=device.place)
+        self._carried = torch.zeros(max_tokens, graphs.rank.carried, device=device.place)
         self._replays: dict[int, Callable[[], Tensor]] = {size: partial(self._stage, size) for size in RECORDED}
         if device.cuda and capturable:
-            pool = torch.cuda.graph_pool_handle()  # they can share it, as each result is used before the next step
-            self._replays = {size: _recorded(self._replays[size], pool) for size in reversed(RECORDED)}
+            pool = torch.cuda.graph_pool_handle()  # the graphs share it, as each result is used before the next step
+            self._replays = {size: _capture(self._replays[size], pool) for size in reversed(RECORDED)}
 
     def run(self, chunks: list[Chunk], slots: list[int] | None, carried: Tensor | None) -> Tensor:
         tokens = Tokens.of(chunks, first_row=1)
@@ -99,10 +99,10 @@ def _fill_tables(tables: np.ndarray, chunks: list[Chunk]) -> None:
             tables[group, row, table.first : table.end] = table.blocks
 
 
-def _recorded(run: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
-    run()  # loads its kernels and connects its ranks, which a capture may not do
+def _capture(run: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
+    run()  # warm up: a capture may not load kernels or connect ranks
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has a thread that watches
+    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has a watchdog thread
         out = run()
 
     def replay() -> Tensor:

@@ -11,7 +11,7 @@ from ltserve.spec.step import StepPlan, StepResult
 
 
 class GpuAccount(Account):
-    """Its runtime is the context and cuBLAS. What loaded kernels, CUDA graphs and NCCL take later is unaccounted."""
+    """Counts the CUDA context and cuBLAS as runtime. What kernels, CUDA graphs and NCCL take later is unaccounted."""
 
     def __init__(self, place: torch.device, limit: int | None) -> None:
         super().__init__()
@@ -23,19 +23,19 @@ class GpuAccount(Account):
             torch.cuda.set_per_process_memory_fraction(min(1, limit / card.total_memory), place)
 
     def read(self, held: Bytes) -> MemoryReading:
-        held = held | {"runtime": self.runtime, "offloaded": 0}  # that is on the host
+        held = held | {"runtime": self.runtime, "offloaded": 0}  # offloaded data is on the host
         self.note(held)
         self._peak = max(self._peak, system := self._system())
         return MemoryReading(held, dict(self._peaks), system, self._peak, device=str(self._place))
 
     def _system(self) -> int:
-        """If the driver will not say what this process has, other processes' memory is counted too."""
+        """This process's GPU memory. If the driver does not report it, other processes' memory is counted too."""
         free, total = torch.cuda.mem_get_info(self._place)
         return gpus.used_by_us(self._uuid) or total - free
 
 
 class GpuArena:
-    """What `Arena` is on a CPU. All that torch hands out beyond the `fixed` bytes is a step's or a job's."""
+    """The GPU's counterpart of `Arena`. All that torch allocates beyond `fixed` bytes belongs to a step or a job."""
 
     def __init__(self, fixed: int, account: Account) -> None:
         self._fixed, self._account = fixed, account
@@ -67,8 +67,8 @@ class GpuArena:
         torch.cuda.reset_peak_memory_stats()
         return self._job | {"activations": max(0, live - known), "slack": torch.cuda.memory_reserved() - live}
 
-    def ran_out(self, error: BaseException) -> bool:
-        """A graph raises its own errors in place of the allocator's, which counts them."""
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        """Whether an allocation has failed. A graph hides the allocator's error, so this reads its counter."""
         refused: bool = torch.cuda.memory_stats()["num_ooms"] > 0
         torch.cuda.reset_accumulated_memory_stats()
         return refused

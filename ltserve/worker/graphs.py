@@ -18,7 +18,7 @@ from ltserve.worker import weights
 
 
 def unpack(package: Package, members: Sequence[str]) -> Path:
-    """A folder that holds `members`. All workers share one copy, named by its contents, so a kill leaves no litter."""
+    """Extracts `members` to a folder named by their contents. Workers share it, so a kill leaves nothing stray."""
     contents = {PurePosixPath(member).name: package.read(member) for member in members}
     folder = cache_folder("native") / digest(*contents, *contents.values())
     folder.mkdir(exist_ok=True)
@@ -30,12 +30,12 @@ def unpack(package: Package, members: Sequence[str]) -> Path:
 
 
 def load_kernels(package: Package, threads: int) -> str:
-    """Returns the variant in use."""
+    """Loads the package's CPU kernels, and returns the variant in use, such as avx2."""
     return library.load(unpack(package, [KERNELS]) / PurePosixPath(KERNELS).name, threads)
 
 
 class Graphs:
-    """The graphs trust their inputs, and would read a wrong type or stride without a word. So they are checked here."""
+    """Runs the graphs after checking their inputs, since a graph would silently misread a wrong dtype or stride."""
 
     def __init__(self, package: Package, rank: int = 0) -> None:
         self.native = package.native()
@@ -56,7 +56,7 @@ class Graphs:
         pages: list[Tensor],
         adapters: ops.Adapters | None = None,
     ) -> Tensor:
-        """From token ids, or what the stage before gave. Writes the tokens' keys and values into `pages`."""
+        """Runs this rank's layers on token ids, or on the previous stage's output. Writes their KV into `pages`."""
         tokens = self._count(inputs)
         adapters = adapters or self.no_adapters(tokens)
         if carried := self.rank.carried:
@@ -70,14 +70,14 @@ class Graphs:
         return self._runner("stage", "few_stage", tokens).run([inputs, positions, rows, *tables, *adapters, *pages])
 
     def same_tables(self, table: Tensor) -> list[Tensor]:
-        """One table for all cache groups. It suits a step of whole sequences, whose pages no later step reads."""
+        """Uses one table for all cache groups. This is only valid for whole sequences whose KV no later step reads."""
         return [table] * len(self.native.windows)
 
     def no_adapters(self, tokens: int) -> ops.Adapters:
         return self._empty.choose(torch.from_numpy(np.full(tokens, -1, np.int32)).to(self.device.place))
 
     def head(self, hidden: Tensor) -> Tensor:
-        """This rank's share of the logits."""
+        """Runs the LM head, and returns this rank's shard of the logits."""
         _check("hidden", hidden, torch.float32, (self._count(hidden), self.native.width))
         return self._runner("head", "few_head", len(hidden)).run([hidden])
 
@@ -86,7 +86,7 @@ class Graphs:
         return runner.run([logits]) if runner else ops.log_softmax(logits)
 
     def sample(self, logits: Tensor, settings: list[float]) -> list[int]:
-        """Each row has five settings. One that is not finite gets -1."""
+        """Samples a token per row, or -1 if it is not finite. `settings` has five numbers for each row."""
         if runner := self._runners.get("sample"):
             table = torch.tensor(settings, dtype=torch.float64).view(len(logits), -1)
             return runner.run([logits, table.to(logits.device, non_blocking=True)]).tolist()

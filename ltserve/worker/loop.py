@@ -1,4 +1,4 @@
-"""A worker's life: load, say so, then answer each message until the front process hangs up."""
+"""A worker's main loop: load the model, send `Ready`, then answer each message until the front process hangs up."""
 
 import gc
 import socket
@@ -16,46 +16,34 @@ from ltserve.package.pt2 import Pt2
 from ltserve.package.reader import AnyPackage, Package, package_in
 from ltserve.parallel.mesh import connect
 from ltserve.profiling.ledger import Account
-from ltserve.spec.call import Array, Call, Returned
+from ltserve.spec.call import Array, Call, CallResult
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import MeasureMemory, MemoryReadings, OutOfMemory
-from ltserve.spec.request import Sampling
-from ltserve.spec.step import (
-    BlockTable,
-    Chunk,
-    FatalError,
-    Masks,
-    Ready,
-    SampleRequest,
-    StepPlan,
-    StepResult,
-    WorkerSpec,
-    frame,
-)
+from ltserve.spec.step import FatalError, Masks, Ready, StepPlan, StepResult, WorkerSpec, frame, warm_up_plan
 from ltserve.spec.training import BeginJob, SaveResult, SaveState, TrainResult
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
-from ltserve.worker.channel import Channel, ServingFault, read_frame
+from ltserve.worker.channel import Channel, StepFailure, read_frame
 from ltserve.worker.disk import DiskWaits
 from ltserve.worker.feeds import GpuInputBuilder, InputBuilder
 from ltserve.worker.gpu_memory import GpuAccount, GpuArena
 from ltserve.worker.graphs import Graphs, load_kernels
-from ltserve.worker.jobs import JobSlot
+from ltserve.worker.jobs import JobExecutor
 from ltserve.worker.meter import Meter
 from ltserve.worker.pages import Pages
 from ltserve.worker.steps import ModelRunner
 from ltserve.worker.tensor_graph import TensorGraph
 
 Items = list[list[Array]]
-Answers = Callable[[], msgspec.Struct]  # waits for the next message that needs one
+Replier = Callable[[], msgspec.Struct]  # handles messages until it has a reply to send
 
 _decoder = msgspec.msgpack.Decoder(Call | MeasureMemory)
 
 
 def serve(spec: WorkerSpec, connection: socket.socket) -> None:
-    with ExitStack() as lasting:
+    with ExitStack() as stack:
         try:
-            ready, answer = _load(package_in(Pt2(spec.package_fd, spec.package_name)), spec, connection, lasting)
+            ready, answer = _load(package_in(Pt2(spec.package_fd, spec.package_name)), spec, connection, stack)
         except (LtserveError, OSError) as error:
             connection.sendall(frame(FatalError(str(error))))
             return
@@ -70,41 +58,39 @@ def serve(spec: WorkerSpec, connection: socket.socket) -> None:
             connection.sendall(frame(answer()))
 
 
-def _load(
-    package: AnyPackage, spec: WorkerSpec, connection: socket.socket, lasting: ExitStack
-) -> tuple[Ready, Answers]:
+def _load(package: AnyPackage, spec: WorkerSpec, connection: socket.socket, stack: ExitStack) -> tuple[Ready, Replier]:
     if package.digest != spec.package_digest:
         raise LtserveError(f"{package.name} was overwritten in place while in use; replace a package by renaming")
     if not isinstance(package, Package):
         torch.set_num_threads(spec.threads)
         account, graph = Account(), TensorGraph(package)
-        return Ready("PyTorch's", graph.signature()), _calls(graph.answer, account, connection)
+        return Ready("PyTorch's", graph.signature()), _one_pass_model(graph.answer, account, connection)
     target = package.native().platform.target
     torch.set_num_threads(1)  # the kernels have their own threads, and torch's would compete with them
     variant, account = load_kernels(package, spec.threads), Account()
     if package.manifest.kind == "embedding":
-        from ltserve.worker.embedding import Encoding  # a language model's start need not wait for the tokenizers
+        from ltserve.worker.embedding import EmbeddingRunner  # here, as importing the tokenizers is slow
 
-        return Ready(variant), _calls(Encoding(package).answer, account, connection)
-    ours = Device.open(target, spec.place.rank - spec.place.neighbours[0], spec.precision)
-    lasting.enter_context(device.using(ours))
+        return Ready(variant), _one_pass_model(EmbeddingRunner(package).answer, account, connection)
+    ours = Device.open(target, spec.place.rank - spec.place.local_ranks[0], spec.precision)
+    stack.enter_context(device.using(ours))
     if ours.cuda:
         account = GpuAccount(ours.place, spec.gpu_bytes)
-        lasting.enter_context(torch.autograd.set_multithreading_enabled(False))  # a backward pass serves in its pauses
-    return Ready(target.arch or variant, runtime=account.runtime), _steps(package, spec, account, connection)
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # steps run inside backward
+    return Ready(target.arch or variant, runtime=account.runtime), _language_model(package, spec, account, connection)
 
 
-def _steps(package: Package, spec: WorkerSpec, account: Account, connection: socket.socket) -> Answers:
+def _language_model(package: Package, spec: WorkerSpec, account: Account, connection: socket.socket) -> Replier:
     graphs, disk = Graphs(package, spec.place.rank), DiskWaits(connection)
-    disk.loaded()  # the wait for the other ranks is not the disk's doing
+    disk.loaded()  # waiting for the other ranks is not a disk wait
     mesh = connect(package.manifest.layout, spec.place)
     adapters = AdapterCache(graphs.native, mesh.rank, spec.adapter_slots, spec.host_slots, spec.slot_floats)
     pages, host = Pages(graphs.rank, spec.blocks + graphs.device.gpu), Pages(graphs.rank, spec.host_blocks, device.HOST)
-    fed, sizes = (graphs, pages.tensors, adapters.slots), (spec.max_sequences, spec.table_width)
-    feed = GpuInputBuilder(*fed, *sizes, capturable=mesh.stage.capturable) if graphs.device.gpu else InputBuilder(*fed)
-    runner = ModelRunner(graphs, feed, adapters, pages, host, package.manifest.vocab_size, mesh, disk)
-    tables = [BlockTable(0, [0]) for _ in graphs.native.windows]
-    runner.run(StepPlan(-1, [Chunk(-1, 0, [0], tables, SampleRequest(Sampling()))]), lambda: Masks({}))
+    inputs, sizes = (graphs, pages.tensors, adapters.slots), (spec.max_sequences, spec.table_width)
+    gpu = graphs.device.gpu
+    builder = GpuInputBuilder(*inputs, *sizes, capturable=mesh.stage.capturable) if gpu else InputBuilder(*inputs)
+    runner = ModelRunner(graphs, builder, adapters, pages, host, package.manifest.vocab_size, mesh, disk)
+    runner.run(warm_up_plan(len(graphs.native.windows)), lambda: Masks({}))
     arena = (
         GpuArena(graphs.rank.weight_bytes + pages.resident() + adapters.own.region.resident(), account)
         if graphs.device.cuda
@@ -118,35 +104,35 @@ def _steps(package: Package, spec: WorkerSpec, account: Account, connection: soc
         return arena.step(lambda plan: runner.run(plan, channel.masks), message)
 
     channel: Channel = Channel(connection, run, spec.train_share, mesh)
-    job = JobSlot(package, graphs, mesh, arena, channel, adapters)
+    job = JobExecutor(package, graphs, mesh, arena, channel, adapters)
 
     def answer() -> TrainResult:
         try:
-            order = channel.next_order()
-            with disk.waiting() if isinstance(order, BeginJob | SaveState | SaveResult) else nullcontext():
-                return job.execute(order)
-        except (ServingFault, Exception) as error:
-            if not arena.ran_out(error):
+            command = channel.next_command()
+            with disk.waiting() if isinstance(command, BeginJob | SaveState | SaveResult) else nullcontext():
+                return job.execute(command)
+        except (StepFailure, Exception) as error:
+            if not arena.is_out_of_memory(error):
                 raise
-            connection.sendall(frame(OutOfMemory(mesh.rank, meter.read(), isinstance(error, ServingFault))))
+            connection.sendall(frame(OutOfMemory(mesh.rank, meter.read(), isinstance(error, StepFailure))))
             raise SystemExit from None
 
     return answer
 
 
-def _calls(run: Callable[[Items], Items], account: Account, connection: socket.socket) -> Answers:
-    """Such a model's tensors are torch's own business, so its weights are told by what loading them took."""
+def _one_pass_model(run: Callable[[Items], Items], account: Account, connection: socket.socket) -> Replier:
+    """Serves a model that answers in one pass. Torch owns its tensors, so its weights' size is what loading took."""
     DiskWaits(connection).loaded()
     allocator.trim()
     weights = max(0, usage().private - account.runtime)
 
-    def answer() -> Returned | MemoryReadings:
+    def answer() -> CallResult | MemoryReadings:
         message = _decoder.decode(read_frame(connection))
         if isinstance(message, MeasureMemory):
             return MemoryReadings([account.read({"weights": weights})])
         try:
-            return Returned(run(message.items))
-        except RuntimeError as error:  # how a graph refuses a value, such as an index out of range
-            return Returned([], f"{error!s:.500}")
+            return CallResult(run(message.items))
+        except RuntimeError as error:  # a graph raises this for a bad value, such as an index out of range
+            return CallResult([], f"{error!s:.500}")
 
     return answer

@@ -14,7 +14,7 @@ def region(sizes: list[int], place: torch.device) -> "Region | GpuRegion":
 
 
 class GpuRegion:
-    """All of it is taken at once, and for good."""
+    """Byte tensors on a GPU, allocated at once and never freed."""
 
     def __init__(self, sizes: list[int], place: torch.device) -> None:
         self.tensors = [torch.empty(size, dtype=torch.uint8, device=place) for size in sizes]
@@ -37,7 +37,7 @@ class Region:
         self.tensors = [self._whole[offset : offset + size] for offset, size in zip(self._offsets, sizes, strict=True)]
 
     def resident(self, used: list[int] | None = None) -> int:
-        """If only so much of each tensor was ever `used`, the gigabytes beyond need not be asked about."""
+        """Returns the resident bytes. `used` has each tensor's high-water mark, which saves scanning the rest."""
         page, base, total, done = usage.page_size(), self._whole.data_ptr(), 0, 0
         for offset, size in zip(self._offsets, used or map(len, self.tensors), strict=True):
             first = max(done, (base + offset) // page * page - base)
@@ -46,7 +46,7 @@ class Region:
         return total
 
     def keep(self, sizes: list[int]) -> None:
-        """Gives back all but so much of each tensor. Huge pages are turned off there, or one would fill it again."""
+        """Frees each tensor beyond its first `sizes` bytes, and disables huge pages there, which would refill it."""
         self._advise("MADV_HUGEPAGE", 0, len(self._map))
         for offset, size, tensor in zip(self._offsets, sizes, self.tensors, strict=True):
             first, end = -(-(offset + size) // mmap.PAGESIZE), (offset + len(tensor)) // mmap.PAGESIZE

@@ -1,4 +1,4 @@
-"""A language model's worker, read: its memory by purpose, and its kernels' calls."""
+"""Measures a language model's worker: its memory by purpose, and its kernel calls."""
 
 import re
 import time
@@ -31,11 +31,9 @@ class Meter:
         self._account, self._arena, self._adapters, self._pages, self._host = account, arena, adapters, pages, host
         self._weight_bytes = sum(weight.nbytes for weight in graphs.weights)
         pairs = zip(graphs.rank.weights, graphs.weights, strict=True)
-        self._layers = {
-            weight.data_ptr(): _layer(spec.parts[0].name) for spec, weight in pairs if spec.layout == "packed"
-        }
+        self._layers = {data.data_ptr(): _layer(spec.parts[0].name) for spec, data in pairs if spec.layout == "packed"}
         head = graphs.rank.graphs["head"].constants.values() if "head" in graphs.rank.graphs else ()
-        self._mixtures = range(sum(each.kind == "router" for each in graphs.native.projections))
+        self._moe_layers = range(sum(each.kind == "router" for each in graphs.native.projections))
         self._timed = not graphs.device.gpu
         self._head = [graphs.weights[i].data_ptr() for i in head]
 
@@ -46,7 +44,7 @@ class Meter:
         held["offloaded"] = self._host.resident() + self._adapters.host.region.resident()
         reading = self._account.read(held)
         log = self._log() if kernels and self._timed else None
-        load = {layer: counts for layer in self._mixtures if (counts := torch.ops.ltserve.expert_load(layer))}
+        load = {layer: counts for layer in self._moe_layers if (counts := torch.ops.ltserve.expert_load(layer))}
         return replace(reading, adapter_loads=dict(self._adapters.loads), kernels=log, expert_load=load)
 
     def _log(self) -> KernelLog:
@@ -74,5 +72,5 @@ class Meter:
 
 
 def _layer(name: str) -> str:
-    """A block goes by its number."""
+    """Shortens a weight's name to its layer's. All weights of a transformer block get the block's name."""
     return re.sub(r"(\.\d+)\..*|\.weight$", r"\1", name)

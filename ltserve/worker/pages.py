@@ -1,11 +1,11 @@
-"""A rank's KV blocks, and the host's pool that evicted ones move to."""
+"""The tensors that hold a rank's KV blocks, on the device or in the host's offload pool."""
 
 import torch
 from torch import Tensor
 
 from ltserve.kernels import device
 from ltserve.package.manifest import Rank
-from ltserve.spec.step import BlockCopy, PagingPlan
+from ltserve.spec.step import PagingPlan
 from ltserve.worker.memory import Region, region
 
 
@@ -15,37 +15,34 @@ class Pages:
         self._sizes = [spec.page_bytes for spec in specs]
         self._region = region([blocks * size for size in self._sizes], place or device.current().place)
         self._kept = blocks
-        self._reach = 0  # no block from here on has been written
+        self._high_water = 0  # no block from here on has been written
         self._distinct = [
             space.view(getattr(torch, spec.dtype)).view(blocks, *spec.shape)
             for space, spec in zip(self._region.tensors, specs, strict=True)
         ]
         self.tensors = [self._distinct[i] for i in rank.cache.tensor_of_layer]  # one for each layer
 
-    def use(self, block: int) -> None:
-        self._reach = max(self._reach, block + 1)
+    def mark_used(self, block: int) -> None:
+        self._high_water = max(self._high_water, block + 1)
 
     def resident(self) -> int:
-        return self._region.resident([self._reach * size for size in self._sizes])
+        return self._region.resident([self._high_water * size for size in self._sizes])
 
-    def rearrange(self, paging: PagingPlan, host: "Pages") -> None:
-        for move in paging.moves:
-            self._copy(move, host)
+    def apply_paging(self, paging: PagingPlan, host: "Pages") -> None:
+        for copy in paging.copies:
+            self.mark_used(copy.block)
+            host.mark_used(copy.host_block)
+            for ours, theirs in zip(self._distinct, host._distinct, strict=True):
+                if copy.to_host:
+                    theirs[copy.host_block] = ours[copy.block]
+                else:
+                    ours[copy.block] = theirs[copy.host_block]
         if paging.blocks != self._kept and isinstance(self._region, Region):
             self._kept = paging.blocks
             self._region.keep([paging.blocks * size for size in self._sizes])
 
-    def _copy(self, move: BlockCopy, host: "Pages") -> None:
-        self.use(move.block)
-        host.use(move.place)
-        for ours, theirs in zip(self._distinct, host._distinct, strict=True):
-            if move.to_host:
-                theirs[move.place] = ours[move.block]
-            else:
-                ours[move.block] = theirs[move.place]
-
 
 def shared_pages(rank: Rank, blocks: int) -> list[Tensor]:
-    """For whole sequences in one step. Each layer then reads only what it has just written, so all can share."""
+    """Pages shared by all layers, for whole sequences in one step: a layer then reads only what it has just written."""
     shared = dict(zip(rank.cache.states, Pages(rank, blocks).tensors, strict=True))
     return [shared[state] for state in rank.cache.states]

@@ -13,34 +13,32 @@ from ltserve.spec.request import Sampling, Score
 from ltserve.spec.step import SampleRequest
 from ltserve.worker.graphs import Graphs
 
-Drawn = tuple[int, Score | None]
+Sampled = tuple[int, Score | None]
 """A token, or -1 if the logits were not finite, and its score if one was asked for."""
 
-# For the eight tokens that each byte of a mask stands for.
+# Maps each byte of a grammar mask to the logit biases of its eight tokens.
 _BIASES = np.array([[0 if octet >> bit & 1 else -np.inf for bit in range(8)] for octet in range(256)], np.float32)
 
 
-def draw(graphs: Graphs, logits: Tensor, rows: list[tuple[SampleRequest, int, int]]) -> list[Drawn]:
-    """Each row comes with the position that its token will take, and its turn among its chunk's.
-
-    Overwrites `logits`."""
+def draw(graphs: Graphs, logits: Tensor, rows: list[tuple[SampleRequest, int, int]]) -> list[Sampled]:
+    """Samples each row of `logits`, overwriting it. `rows` has its request, position and index within its chunk."""
     settings: list[float] = []
     wanted: dict[int, tuple[Tensor, int]] = {}
-    for i, (order, position, turn) in enumerate(rows):
-        sampling = order.sampling
-        if order.logprobs is not None:
-            wanted[i] = graphs.log_softmax(logits[i : i + 1].clone()), order.logprobs
-        if sampling.logit_bias or order.history or position < order.banned_until:
-            _adjust_where_they_lie(logits[i], order, position)
-        if order.allowed:
-            forbid(logits[i], order.allowed[turn])
-        chance = uniform(sampling, position) if sampling.temperature else 0
-        settings += sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, chance
-    drawn: list[Drawn] = [(token, None) for token in graphs.sample(logits, settings)]
+    for i, (request, position, index) in enumerate(rows):
+        sampling = request.sampling
+        if request.logprobs is not None:
+            wanted[i] = graphs.log_softmax(logits[i : i + 1].clone()), request.logprobs
+        if sampling.logit_bias or request.history or position < request.banned_until:
+            _adjust_on_device(logits[i], request, position)
+        if request.allowed:
+            apply_mask(logits[i], request.allowed[index])
+        random = uniform(sampling, position) if sampling.temperature else 0
+        settings += sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, random
+    sampled: list[Sampled] = [(token, None) for token in graphs.sample(logits, settings)]
     for i, (logprobs, alternatives) in wanted.items():
-        (scored,) = scores(logprobs, [max(0, drawn[i][0])], alternatives)
-        drawn[i] = drawn[i][0] if is_finite(scored) else -1, scored
-    return drawn
+        (scored,) = scores(logprobs, [max(0, sampled[i][0])], alternatives)
+        sampled[i] = sampled[i][0] if is_finite(scored) else -1, scored
+    return sampled
 
 
 def uniform(sampling: Sampling, position: int) -> float:
@@ -62,15 +60,15 @@ def adjust(logits: np.ndarray, draw: SampleRequest, position: int) -> None:
         logits[draw.banned] = -np.inf
 
 
-def forbid(logits: Tensor, allowed: bytes) -> None:
-    """By adding, so that a NaN is not hidden."""
+def apply_mask(logits: Tensor, allowed: bytes) -> None:
+    """Applies a grammar mask. It adds -inf instead of assigning it, so that a NaN is not hidden."""
     octets = np.frombuffer(allowed, np.uint8)
     if logits.is_cpu:
         row = logits.numpy()
         row += _BIASES.take(octets, axis=0).ravel()[: len(row)]
     else:
-        there = torch.from_numpy(octets.astype(np.int32)).to(logits.device)
-        logits += _biases_at(logits.device).index_select(0, there).view(-1)[: len(logits)]
+        indices = torch.from_numpy(octets.astype(np.int32)).to(logits.device)
+        logits += _biases_at(logits.device).index_select(0, indices).view(-1)[: len(logits)]
 
 
 @cache
@@ -78,19 +76,19 @@ def _biases_at(place: torch.device) -> Tensor:
     return torch.from_numpy(_BIASES).to(place)
 
 
-def _adjust_where_they_lie(logits: Tensor, draw: SampleRequest, position: int) -> None:
+def _adjust_on_device(logits: Tensor, draw: SampleRequest, position: int) -> None:
     if logits.is_cpu:
         adjust(logits.numpy(), draw, position)
         return
     touched = torch.tensor(list({*draw.sampling.logit_bias, *draw.history[:position], *draw.banned}), dtype=torch.int64)
-    row, there = torch.empty(len(logits)), touched.to(logits.device)
-    row[touched] = logits[there].cpu()
+    row, indices = torch.empty(len(logits)), touched.to(logits.device)
+    row[touched] = logits[indices].cpu()
     adjust(row.numpy(), draw, position)
-    logits[there] = row[touched].to(logits.device)
+    logits[indices] = row[touched].to(logits.device)
 
 
 def scores(logprobs: Tensor, tokens: list[int], alternatives: int) -> list[Score]:
-    """Of a token in each row."""
+    """Returns the logprob of one token in each row, with that row's top alternatives."""
     own = logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None])[:, 0]
     values, ids = logprobs.topk(min(alternatives, logprobs.shape[1]))
     rows = zip(own.tolist(), ids.tolist(), values.tolist(), strict=True)

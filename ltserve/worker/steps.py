@@ -1,4 +1,4 @@
-"""Running one step: the stage on all its tokens, then the head on the rows that need logits."""
+"""Runs one step: this rank's layers on all its tokens, then the LM head and the sampler on the rows that need them."""
 
 import time
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class ModelRunner:
     def __init__(
         self,
         graphs: Graphs,
-        feed: InputBuilder,
+        builder: InputBuilder,
         adapters: AdapterCache,
         pages: Pages,
         host: Pages,
@@ -35,7 +35,7 @@ class ModelRunner:
         mesh: Mesh,
         disk: DiskWaits,
     ) -> None:
-        self._graphs, self._feed, self._adapters, self._mesh = graphs, feed, adapters, mesh
+        self._graphs, self._builder, self._adapters, self._mesh = graphs, builder, adapters, mesh
         self._shares = [len(shares.of_width(vocab_size, i, mesh.stage.size)) for i in range(mesh.stage.size)]
         self._pages, self._host, self._disk = pages, host, disk
         self._head_rows = graphs.device.target.head_rows(vocab_size)
@@ -45,25 +45,25 @@ class ModelRunner:
     def run(self, plan: StepPlan, masks: Callable[[], Masks]) -> StepResult:
         chunks, mesh = plan.chunks, self._mesh
         if plan.paging:
-            self._pages.rearrange(plan.paging, self._host)
+            self._pages.apply_paging(plan.paging, self._host)
         if not chunks:
             return StepResult(plan.number, [], 0)
         for chunk in chunks:
             self._fill_pending(chunk)
-        self._pages.use(max(max(table.blocks) for chunk in chunks for table in chunk.tables))
-        (slots, faults), carried = self._choose_adapters(chunks), None
-        if earlier := mesh.incoming.get("serving"):
-            carried = earlier.receive(sum(len(chunk.tokens) for chunk in chunks), self._graphs.rank.carried)
+        self._pages.mark_used(max(max(table.blocks) for chunk in chunks for table in chunk.tables))
+        (slots, errors), carried = self._choose_adapters(chunks), None
+        if previous := mesh.incoming.get("serving"):
+            carried = previous.receive(sum(len(chunk.tokens) for chunk in chunks), self._graphs.rank.carried)
         began = time.perf_counter()
-        hidden, results = self._feed.run(chunks, slots, carried), []
-        if onward := mesh.outgoing.get("serving"):
-            onward.send(hidden)
+        hidden, results = self._builder.run(chunks, slots, carried), []
+        if following := mesh.outgoing.get("serving"):
+            following.send(hidden)
         else:
-            results = self._finish(_masked(chunks, masks), hidden)
-        return StepResult(plan.number, results if mesh.reports_loss else [], self._seconds_since(began), faults)
+            results = self._finish(_with_masks(chunks, masks), hidden)
+        return StepResult(plan.number, results if mesh.reports_loss else [], self._seconds_since(began), errors)
 
     def _seconds_since(self, began: float) -> float:
-        """In kernels. A GPU's are not timed one by one."""
+        """The step's time in kernels. GPU kernels are not timed one by one, so there it is the time since `began`."""
         if self._graphs.device.gpu:
             self._graphs.device.synchronize()
             return time.perf_counter() - began
@@ -71,14 +71,14 @@ class ModelRunner:
         return float(self._kernel_seconds - before)
 
     def _finish(self, chunks: list[Chunk], hidden: Tensor) -> list[ChunkResult]:
-        """Every rank of the last stage draws the same tokens from the same bits, so none waits to be told them."""
+        """Scores and samples. The last stage's ranks have identical logits, so they need not broadcast tokens."""
         results = [ChunkResult() for _ in chunks]
-        drawing = list(zip(chunks, results, strict=True))
-        # In decoding every row is drawn from, and the sampler's own check for NaN is enough.
+        to_sample = list(zip(chunks, results, strict=True))
+        # When decoding, every row is sampled from, and the sampler's own check for NaN is enough.
         if not all(chunk.draw and len(chunk.tokens) == 1 + chunk.draw.draft and not chunk.scoring for chunk in chunks):
-            hidden, drawing = self._read_prompts(hidden, drawing)
-        self._draw(hidden, drawing)
-        self._sampled = {chunk.sequence: result.tokens[-1] for chunk, result in drawing if result.tokens}
+            hidden, to_sample = self._process_prompts(hidden, to_sample)
+        self._sample(hidden, to_sample)
+        self._sampled = {chunk.sequence: result.tokens[-1] for chunk, result in to_sample if result.tokens}
         return results
 
     def _choose_adapters(self, chunks: list[Chunk]) -> tuple[list[int] | None, dict[int, str]]:
@@ -87,13 +87,13 @@ class ModelRunner:
         absent = any(adapter.folder and adapter.digest not in self._adapters.own.held for adapter in named)
         with self._disk.waiting() if absent else nullcontext():
             admitted = self._adapters.admit(named)
-        slots, faults = [], {}
+        slots, errors = [], {}
         for i, chunk in enumerate(chunks):
             slot = admitted[chunk.adapter] if chunk.adapter else -1
             if isinstance(slot, str):
-                faults[i] = slot
+                errors[i] = slot
             slots += [-1 if isinstance(slot, str) else slot] * len(chunk.tokens)
-        return slots, faults
+        return slots, errors
 
     def _logits(self, hidden: Tensor) -> Tensor:
         ours = self._graphs.head(hidden)
@@ -102,41 +102,39 @@ class ModelRunner:
         parts = self._mesh.stage.gather(functional.pad(ours, (0, max(self._shares) - ours.shape[1])))
         return torch.cat([part[:, :size] for part, size in zip(parts, self._shares, strict=True)], dim=1)
 
-    def _draw(self, hidden: Tensor, drawing: list[Pair]) -> None:
-        rows = [
-            (chunk.draw, at, turn) for chunk, _ in drawing if chunk.draw for turn, at in enumerate(_positions(chunk))
-        ]
-        drawn: list[sampling.Drawn] = []
+    def _sample(self, hidden: Tensor, to_sample: list[Pair]) -> None:
+        rows = [(chunk.draw, at, i) for chunk, _ in to_sample if chunk.draw for i, at in enumerate(_positions(chunk))]
+        sampled: list[sampling.Sampled] = []
         for i in range(0, len(rows), self._head_rows):
-            some = slice(i, i + self._head_rows)
-            logits = self._logits(hidden[some].clone() if len(rows) > self._head_rows else hidden)
-            drawn += sampling.draw(self._graphs, logits, rows[some])
-            del logits  # before the next are made
+            part = slice(i, i + self._head_rows)
+            logits = self._logits(hidden[part].clone() if len(rows) > self._head_rows else hidden)
+            sampled += sampling.draw(self._graphs, logits, rows[part])
+            del logits  # free them before the next slice is computed
         end = 0
-        for chunk, result in drawing:
+        for chunk, result in to_sample:
             first, end = end, end + len(_positions(chunk))
-            guesses = chunk.tokens[len(chunk.tokens) - (end - first - 1) :]
-            for (token, score), guess in zip(drawn[first:end], [*guesses, None], strict=True):
+            drafts = chunk.tokens[len(chunk.tokens) - (end - first - 1) :]
+            for (token, score), draft_token in zip(sampled[first:end], [*drafts, None], strict=True):
                 if token < 0:
                     result.finite = False
                     break
                 result.tokens.append(token)
                 result.scores += [score] if score else []
-                if token != guess:
+                if token != draft_token:
                     break
 
     def _fill_pending(self, chunk: Chunk) -> None:
         if chunk.tokens[-1] == PENDING:
-            # If the draw failed, so has the request, and any token will do for a result that nobody reads.
+            # If sampling failed, so has the request: nobody reads this result, and any token will do.
             chunk.tokens[-1] = self._sampled.get(chunk.sequence, 0)
             if chunk.draw and chunk.draw.history:
                 chunk.draw.history[-1] = chunk.tokens[-1]
 
-    def _read_prompts(self, hidden: Tensor, pairs: list[Pair]) -> tuple[Tensor, list[Pair]]:
-        """Checks and scores each chunk. Returns those that draw, with the hidden states that they draw from."""
+    def _process_prompts(self, hidden: Tensor, pairs: list[Pair]) -> tuple[Tensor, list[Pair]]:
+        """Checks each chunk for NaN, and scores its prompt. Returns the hidden states and the chunks to sample."""
         # A NaN in a token's keys or values reaches its own hidden state, so this also guards the prefix cache.
         finite = (np.isfinite(hidden.numpy()) if hidden.is_cpu else hidden.isfinite()).all(1).tolist()
-        drawing: list[Pair] = []
+        to_sample: list[Pair] = []
         last_rows: list[int] = []
         end = 0
         for chunk, result in pairs:
@@ -145,9 +143,9 @@ class ModelRunner:
             if result.finite and chunk.scoring:
                 self._score(hidden[first:end], chunk.scoring, result)
             if result.finite and chunk.draw:
-                drawing.append((chunk, result))
+                to_sample.append((chunk, result))
                 last_rows += range(end - 1 - chunk.draw.draft, end)
-        return hidden[last_rows], drawing
+        return hidden[last_rows], to_sample
 
     def _score(self, hidden: Tensor, scoring: Scoring, result: ChunkResult) -> None:
         hidden = hidden[scoring.offset : scoring.offset + len(scoring.targets)]
@@ -159,19 +157,19 @@ class ModelRunner:
         result.finite = all(map(sampling.is_finite, result.prompt_scores))
 
 
-def _masked(chunks: list[Chunk], masks: Callable[[], Masks]) -> list[Chunk]:
+def _with_masks(chunks: list[Chunk], masks: Callable[[], Masks]) -> list[Chunk]:
     if not any(chunk.draw and chunk.draw.allowed is None for chunk in chunks):
         return chunks
-    late = masks().allowed
+    allowed_by_id = masks().allowed
     return [
-        replace(chunk, draw=replace(chunk.draw, allowed=[late[chunk.sequence]]))
-        if chunk.draw and chunk.sequence in late
+        replace(chunk, draw=replace(chunk.draw, allowed=[allowed_by_id[chunk.sequence]]))
+        if chunk.draw and chunk.sequence in allowed_by_id
         else chunk
         for chunk in chunks
     ]
 
 
 def _positions(chunk: Chunk) -> range:
-    """That the chunk's draws would fill."""
+    """The positions of the tokens that the chunk samples."""
     end = chunk.start + len(chunk.tokens)
     return range(end - chunk.draw.draft, end + 1) if chunk.draw else range(0)

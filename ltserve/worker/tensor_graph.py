@@ -16,11 +16,11 @@ from ltserve.spec.errors import LtserveError
 
 
 class TensorGraph:
-    """It trusts its inputs, which the front process checks against the signature."""
+    """Runs the graph without checking its inputs, which the front process has checked against the signature."""
 
     def __init__(self, package: TensorPackage | StockPackage) -> None:
         self._signature, files = package.native(), package.graph_files()
-        # The library holds the weights, so it is not kept. Under a fixed name, what a kill leaves is used again.
+        # The library contains the weights, so it is deleted once loaded. A fixed name lets us clean up after a kill.
         folder = cache_folder("native") / f"loading-{package.digest}"
         with locked(folder):
             shutil.rmtree(folder, ignore_errors=True)
@@ -48,7 +48,7 @@ class TensorGraph:
         return [list(map(_array, parts)) for parts in zip(*(y.split(rows) for y in outputs), strict=True)]
 
     def signature(self) -> Signature:
-        """Whole. A package from PyTorch's packager is run on zeros to show its outputs."""
+        """The signature with its outputs. A package from PyTorch's own packager is run on zeros to find them."""
         known = self._signature
         if known.outputs:
             return known
@@ -61,9 +61,9 @@ class TensorGraph:
             outputs = list(map(_array, self.run(zeros)))
         except RuntimeError as error:
             raise LtserveError(f"the model fails on inputs of zeros: {error}") from None
-        shapes = ((-1,) * len(y.shape) if known.free else y.shape for y in outputs)
         ports = [
-            Port(f"output{i}", y.datatype, shape) for i, (y, shape) in enumerate(zip(outputs, shapes, strict=True))
+            Port(f"output{i}", y.datatype, (-1,) * len(y.shape) if known.free else y.shape)
+            for i, y in enumerate(outputs)
         ]
         return replace(known, outputs=ports)
 
@@ -74,7 +74,7 @@ def _dtype(datatype: str) -> torch.dtype:
 
 
 def _tensor(arrays: Sequence[Array]) -> Tensor:
-    """Joined along the first axis, in memory that is aligned as the graph assumes."""
+    """Concatenates arrays along the first axis, in memory that is aligned as the graph assumes."""
     first = arrays[0]
     shape = (sum(array.shape[0] for array in arrays), *first.shape[1:]) if first.shape else ()
     tensor, offset = torch.empty(shape, dtype=_dtype(first.datatype)), 0

@@ -1,4 +1,4 @@
-"""From stored tensors to the ones that graphs read, without holding them all twice."""
+"""Loads stored weights into the packed form that the graphs read, without holding them all twice."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,13 +16,13 @@ from ltserve.package.reader import Package
 from ltserve.quant.formats import CODES, FORMATS, Stored
 from ltserve.worker.memory import region
 
-_LINE = 64  # each expert starts on one
-GPU_READERS = 8  # one thread checks the checksums at a gigabyte a second, and a GPU leaves the cores idle
+_CACHE_LINE = 64  # bytes in a cache line; each expert starts on one
+GPU_READERS = 8  # one thread verifies only a gigabyte a second, and a GPU server's cores are idle
 
 
 def packed_bytes(spec: WeightSpec) -> int:
     one = ops.packed_bytes(spec.format, spec.rows // spec.stacked, spec.parts[0].held[1])
-    return one if spec.stacked == 1 else spec.stacked * -(-one // _LINE) * _LINE
+    return one if spec.stacked == 1 else spec.stacked * -(-one // _CACHE_LINE) * _CACHE_LINE
 
 
 def held_bytes(spec: WeightSpec) -> int:
@@ -42,7 +42,7 @@ def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
     def one(spec: WeightSpec) -> Tensor:
         return prepare(spec, (read(part, spec.format) for part in spec.parts), spaces.get(spec))
 
-    # The largest go first, so that their passing copies fit in the memory that the rest have yet to take.
+    # The largest go first, so that their temporary copies fit in the memory that the rest have yet to take.
     order = sorted(specs, key=lambda spec: -sizes.get(spec, 0))
     with ThreadPoolExecutor(min(GPU_READERS, limits.cores())) as readers:
         loaded = dict(zip(order, (readers.map if device.current().cuda else map)(one, order), strict=True))
@@ -50,7 +50,7 @@ def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
 
 
 def prepare(spec: WeightSpec, stored: Iterable[Stored], space: Tensor | None = None) -> Tensor:
-    """Joins what the rank holds of each part, with its own scales. A matrix is packed into `space`, if there is one."""
+    """Joins the rank's shard of each part, with its own scales. A matrix is packed into `space`, if that is given."""
     rows, place = [slice(*part.rows or (None,)) for part in spec.parts], device.current().place
     if spec.stacked > 1:
         stack = torch.zeros(packed_bytes(spec), dtype=torch.uint8, device=place) if space is None else space

@@ -65,13 +65,13 @@ def test_at_another_thread_count(smol_package, alone, threads):
 def test_after_preemption(smol_package, smol_server, alone):
     for style in range(2):
         length = smol_server.http.post("/tokenize", json={"prompt": prompt(style)}).json()["count"]
-        # Room for our request and for its elder's first block: when the elder grows, ours must give way.
+        # Room for our request and the older one's first block: when that one grows, ours is preempted.
         blocks = -(-(length + 40) // 32)
         memory = memory_for(smol_package, blocks)
         with serving(smol_package, "--memory", memory) as server, ThreadPoolExecutor(1) as pool:
-            elder = pool.submit(server.complete, [100], max_tokens=90, ignore_eos=True)
+            older = pool.submit(server.complete, [100], max_tokens=90, ignore_eos=True)
             wait_until(lambda: server.metric("num_requests_running"))
             assert ask(server, style)[0] == alone[style]
-            assert elder.result()["usage"]["completion_tokens"] == 90
+            assert older.result()["usage"]["completion_tokens"] == 90
             assert server.metric("num_preemptions_total") > 0
             assert server.metric("kv_cache_usage_perc") == 0

@@ -6,7 +6,7 @@ from collections import deque
 import msgspec
 import pytest
 
-from ltserve.engine.fairness import CALM_STEPS
+from ltserve.engine.fairness import QUIET_STEPS
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
 from ltserve.spec.errors import GenerationFailed
@@ -33,7 +33,7 @@ class Parity:
 
 
 def choose(context, choice, banned):
-    """Mostly in a rut, so that guesses are often right."""
+    """Mostly predictable, so that draft tokens are often accepted."""
     likely = context[-1] + 1 if (chance := hash((*context, choice))) % 5 else chance // 5
     return next(token for i in range(VOCAB) if (token := (likely + i) % VOCAB) not in banned)
 
@@ -74,7 +74,7 @@ class Worker:
     def step(self):
         plan = self.plans.popleft()
         if plan.paging:
-            self.rearrange(plan.paging)
+            self.apply_paging(plan.paging)
         assert len({chunk.adapter for chunk in plan.chunks} - {None}) <= SLOTS
         for chunk in plan.chunks:
             self.computed += len(chunk.tokens)
@@ -90,13 +90,13 @@ class Worker:
         self.sampled = {c.sequence: r.tokens[-1] for c, r in zip(plan.chunks, results, strict=True) if r.tokens}
         return StepResult(plan.number, results, 0)
 
-    def rearrange(self, paging):
-        for move in paging.moves:
-            slots = [(move.block, i) for i in range(SIZE)]
-            if move.to_host:
-                self.host[move.place] = [(self.slots[slot], self.writers[slot]) for slot in slots]
+    def apply_paging(self, paging):
+        for copy in paging.copies:
+            slots = [(copy.block, i) for i in range(SIZE)]
+            if copy.to_host:
+                self.host[copy.host_block] = [(self.slots[slot], self.writers[slot]) for slot in slots]
             else:
-                for slot, contents in zip(slots, self.host[move.place], strict=True):
+                for slot, contents in zip(slots, self.host[copy.host_block], strict=True):
                     self.slots[slot], self.writers[slot] = contents
         self.slots = {slot: token for slot, token in self.slots.items() if slot[0] < paging.blocks}
 
@@ -110,7 +110,7 @@ class Worker:
         context = list(context)
         if POISON in context or (
             chunk.draw and chunk.draw.draft and hash(tuple(context)) % 50 == 0
-        ):  # a guess overflows
+        ):  # a draft token overflows
             return ChunkResult(finite=False)
         result = ChunkResult()
         if scoring := chunk.scoring:
@@ -181,14 +181,11 @@ class Bench:
 @pytest.mark.parametrize("seed", range(30))
 @pytest.mark.parametrize("speculate", [False, True])
 @pytest.mark.parametrize("stages", [1, 3])
-def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, stages):
+def test_any_load_gives_undisturbed_answers_and_leaks_no_block(seed, speculate, stages):
     host_blocks, windows = [0, 3, 40][seed % 3], [(0,), (0, 6, 6), (0,), (21,), (0, 2, 17)][seed % 5]
     blocks = sum(blocks_held(16 * SIZE, window, SIZE) for window in windows)  # for one sequence of the longest
-    rng, bench, cancelled = (
-        random.Random(seed),
-        Bench(blocks, speculate=speculate, stages=stages, host_blocks=host_blocks, windows=windows),
-        set(),
-    )
+    rng, cancelled = random.Random(seed), set()
+    bench = Bench(blocks, speculate=speculate, stages=stages, host_blocks=host_blocks, windows=windows)
     prefixes = [rng.choices(range(VOCAB), k=24) for _ in range(3)]
     for call in range(200):
         prompt = rng.choice(prefixes)[: rng.randrange(25)] + rng.choices(range(VOCAB), k=rng.randint(1, 9))
@@ -212,9 +209,9 @@ def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, 
             cancelled.add(victim := rng.choice(live))
             bench.scheduler.finish(victim)
         if rng.random() < 0.02:
-            cancelled.update(bench.scheduler.forget_worker())
+            cancelled.update(bench.scheduler.reset_after_crash())
             bench.worker = Worker(bench.worker.windows)
-        if seed % 2 and rng.random() < 0.2:  # a job borrows, or gives back
+        if seed % 2 and rng.random() < 0.2:  # a job borrows blocks, or returns them
             bench.scheduler.pool.resize(rng.choice([blocks, blocks, rng.randint(1, blocks - 1)]))
     bench.scheduler.pool.resize(blocks)
     bench.drain()
@@ -234,7 +231,7 @@ def test_any_load_gives_undisturbed_answers_and_loses_no_block(seed, speculate, 
     pool = bench.scheduler.pool
     assert pool.free == pool.size
     assert not any(pool._references)
-    assert (pool.used, pool.cached, pool._overdue, len(pool._host)) == (0, len(pool._keys), 0, host_blocks)
+    assert (pool.used, pool.cached, pool._used_beyond_limit, len(pool._host)) == (0, len(pool._keys), 0, host_blocks)
     assert pool.restored or host_blocks < 40
     assert bench.scheduler.preemptions
     assert speculate == any(
@@ -305,7 +302,7 @@ def steps_until_answered(bench, sequence):
     raise AssertionError("it starves")
 
 
-def test_a_short_prompt_passes_huge_ones_which_still_get_on():
+def test_a_short_prompt_overtakes_huge_ones_which_still_progress():
     bench = Bench(blocks=400)
     huge = [bench.submit(Request([token] * 300, 1)) for token in (1, 1, 2)]
     bench.advance()
@@ -344,7 +341,7 @@ def test_nobody_is_preempted_for_a_choice_that_must_wait_for_its_twin():
     assert bench.scheduler.preemptions <= 1
 
 
-def test_background_work_holds_back_while_live_requests_are_about():
+def test_background_work_is_throttled_after_recent_live_requests():
     bench = Bench(blocks=4000, max_tokens=100)
     bench.submit(Request([1] * 9000, 1, background=True))
 
@@ -357,7 +354,7 @@ def test_background_work_holds_back_while_live_requests_are_about():
     assert next_steps() == [[100], [100]]
     bench.submit(Request([2] * 12, 2))
     assert [next_steps() for _ in range(4)] == [[[100], [12]], [[12], [1, 6]], [[1, 6]], [[6]]]
-    for _ in range(CALM_STEPS):
+    for _ in range(QUIET_STEPS):
         bench.advance()
     assert next_steps() == [[100], [100]]
 
@@ -380,7 +377,7 @@ def test_a_pipeline_gets_a_step_for_each_stage():
 
 
 @pytest.mark.parametrize("stages", [1, 2])
-def test_no_stream_starves_while_another_is_guessed_at(stages):
+def test_no_stream_starves_while_another_speculates(stages):
     bench = Bench(blocks=400, max_tokens=100, stages=stages, speculate=True)
     streams = [bench.submit(Request([*range(VOCAB)] * (3 + i), 300)) for i in range(2)]
     for _ in range(40):
@@ -389,20 +386,19 @@ def test_no_stream_starves_while_another_is_guessed_at(stages):
 
 
 @pytest.mark.parametrize("stages", [1, 2])
-@pytest.mark.parametrize("place", [0, 2, 4])
-def test_a_request_that_kills_workers_is_failed_alone(stages, place):
+@pytest.mark.parametrize("index", [0, 2, 4])
+def test_a_request_that_kills_workers_is_failed_alone(stages, index):
     bench, given_up, deaths = Bench(blocks=64, stages=stages), [], 0
     sequences = [bench.submit(Request([token] * 3, 20)) for token in range(5)]
-    deadly = sequences.pop(place)
+    deadly = sequences.pop(index)
     while bench.scheduler.running or bench.scheduler.waiting:
         while plan := bench.scheduler.plan():
             bench.worker.send(plan)
         if any(c.sequence == deadly.id and c.start + len(c.tokens) > 9 for c in bench.worker.plans[0].chunks):
-            given_up, deaths, bench.worker = given_up + bench.scheduler.forget_worker(), deaths + 1, Worker((0,))
+            given_up, deaths, bench.worker = given_up + bench.scheduler.reset_after_crash(), deaths + 1, Worker((0,))
         else:
             bench.advance()
-    assert (given_up, deaths) == ([deadly], 3)  # once in company, and twice alone
+    assert (given_up, deaths) == ([deadly], 3)  # once in a batch, and twice alone
     for sequence in sequences:
-        assert [token for output in bench.events[sequence] for token in output.tokens] == undisturbed(sequence.request)[
-            0
-        ]
+        tokens = [token for output in bench.events[sequence] for token in output.tokens]
+        assert tokens == undisturbed(sequence.request)[0]

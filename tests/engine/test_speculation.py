@@ -35,7 +35,7 @@ def test_the_same_bits_with_and_without(smol_package, smol_server):
         assert server.metric("kv_cache_usage_perc") == 0
 
 
-def test_a_longer_match_risks_a_longer_draft():
+def test_a_longer_match_gives_a_longer_draft():
     text = list(range(20))
     assert [NgramDrafter().propose([*text, 99, *text[8 - matched : 8]], 4) for matched in (2, 3, 5, 8)] == [
         [],

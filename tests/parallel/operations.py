@@ -24,7 +24,7 @@ def leaves(*tensors):
     return [each.detach().clone().requires_grad_() for each in tensors]
 
 
-def products(rank, multiplies):
+def matmuls(rank, multiplies):
     x, w = leaves(
         torch.randn(RANKS, 3, 5), torch.randn(RANKS, 5, 5) if multiplies else torch.eye(5).repeat(RANKS, 1, 1)
     )
@@ -61,7 +61,7 @@ def main(rank, file):
     torch.manual_seed(0)
     distributed.init_process_group("gloo", store=distributed.FileStore(file, RANKS), rank=rank, world_size=RANKS)
     for multiplies in False, True:
-        products(rank, multiplies)
+        matmuls(rank, multiplies)
     for fused, case in product([True, False], product([24, 200], [None, 7], [False, True])):
         with (
             mock.patch("ltserve.kernels.tiles._fused", return_value=fused),

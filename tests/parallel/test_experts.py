@@ -41,7 +41,7 @@ def test_each_rank_holds_half_the_experts_and_together_they_are_transformers(ser
     agree_but_for_ties(served_logprobs(server, IDS, model="theirs"), adapted, IDS)
 
 
-def test_company_changes_nothing_and_the_load_is_counted(server):
+def test_batching_changes_nothing_and_the_load_is_counted(server):
     def ask(seed):
         options = {"max_tokens": 8, "seed": 0, "logprobs": 0, "ignore_eos": True}
         return server.complete(random_ids(5 + seed, seed), model=[server.model, "theirs"][seed % 2], **options)[

@@ -1,4 +1,4 @@
-"""Sharded = single, on one host and on several; and a lost rank is only a pause."""
+"""Sharded = single, on one host and on several; and a crashed rank causes only a pause."""
 
 import random
 import time
@@ -45,15 +45,15 @@ def test_a_grid_of_ranks_agrees_with_one(grid, single):
     same_logprobs(grid, single, "a")
 
 
-def test_company_the_prefix_cache_and_speculation_change_no_bit(grid, undisturbed):
+def test_batching_the_prefix_cache_and_speculation_change_no_bit(grid, undisturbed):
     reply = grid.complete(random_ids(68, 7), model="a", max_tokens=150, seed=7, ignore_eos=True, logprobs=0)
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 64
     assert reply["choices"][0]["logprobs"]["token_logprobs"] == [score for _, score in undisturbed[7]]
     options = {"temperature": 0, "logit_bias": {"77": 100}, "logprobs": 0, "return_token_ids": True}
     accepted = grid.metric("spec_decode_num_accepted_tokens_total")
-    (guessed,) = grid.complete([77] * 5, max_tokens=40, **options)["choices"]
+    (speculated,) = grid.complete([77] * 5, max_tokens=40, **options)["choices"]
     assert grid.metric("spec_decode_num_accepted_tokens_total") > accepted
-    assert guessed["logprobs"]["token_logprobs"] == served_logprobs(grid, [77] * 45)[4:].tolist()
+    assert speculated["logprobs"]["token_logprobs"] == served_logprobs(grid, [77] * 45)[4:].tolist()
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_job_that_cannot_run_leaves_the_ranks_in_step(grid, undisturbed):
     assert (streams(grid, model="a"), grid.workers()) == (undisturbed, workers)
 
 
-def test_streams_and_a_job_share_the_ranks_and_survive_the_loss_of_one(grid, undisturbed):
+def test_streams_and_a_job_share_the_ranks_and_survive_a_crash(grid, undisturbed):
     def version(job):
         return grid.openai.models.retrieve(finish(grid, job).fine_tuned_model).system_fingerprint
 

@@ -18,7 +18,7 @@ for mark in range(3000):
     try:
         held[mark] = torch.full((rng.choice([1, 5000, rng.randrange(1, MIB)]),), mark, dtype=torch.int32)
     except torch.OutOfMemoryError as error:
-        assert arena.ran_out(error)
+        assert arena.is_out_of_memory(error)
         refusals += 1
     if mark % 100 == 0:
         arena.trim()
@@ -28,7 +28,7 @@ for mark in range(3000):
     sizes, large = arena.held(), sum(t.nbytes for t in held.values() if t.nbytes >= 16 << 10)
     assert large <= sizes["activations"] <= large + 128 * len(held)
     assert sizes["activations"] + sizes["slack"] <= 34 * MIB
-assert refusals and not arena.ran_out(RuntimeError())
+assert refusals and not arena.is_out_of_memory(RuntimeError())
 held.clear()
 arena.grant(244 * MIB)
 assert arena.held() == {"activations": 0, "slack": 0}

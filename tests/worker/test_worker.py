@@ -1,4 +1,4 @@
-"""The worker's side of the seam, called directly."""
+"""The worker's graphs and sampler, called directly."""
 
 import os
 import shutil
@@ -43,7 +43,7 @@ def test_bias_penalties_and_bans_apply_in_order():
     assert logits.tolist() == [(2 + 4) / 2, -2 * 2, 2 / 2 - 2 * 0.25 - 0.5, 2 / 2 - 0.25 - 0.5, 2 - 1, -np.inf]
 
 
-def test_draws_are_uniform_and_depend_on_seed_choice_and_position():
+def test_random_numbers_are_uniform_and_depend_on_seed_choice_and_position():
     draws = [
         sampling.uniform(Sampling(seed=s, choice=c), p) for s in range(-5, 5) for c in range(10) for p in range(100)
     ]
