@@ -1,4 +1,4 @@
-# The last stage serves a package, and `--target compiler` makes one. See docs/deployment.md.
+# The last stage serves a package, and `--target compiler` makes one. See docs/guides/deployment.md.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS install

@@ -42,7 +42,8 @@ def main(folder: Path) -> None:
     library.load(build.library(), 1)
     x, called = torch.zeros(1, HIDDEN), ops.register_shape_rules()
     files = aoti.compile_graph(torch.export.export(Chain(), (x,)), called, folder, cxx=build.compiler(), march=None)
-    graph, shared = aoti.GraphRunner(next(file for file in files if file.suffix == ".so"), {}), os.memfd_create("bench")
+    graph = aoti.GraphRunner(next(file for file in files if file.suffix == ".so"), {}, torch.device("cpu"))
+    shared = os.memfd_create("bench")
     rank = 0 if (child := os.fork()) else 1
     _connected = mesh.connect(Layout(tp=2), RankPlacement((0, 2), rank, shared))
     ours = microseconds(lambda: graph.run([x]), 2000) / CALLS

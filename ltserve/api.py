@@ -68,7 +68,7 @@ def load(
         raise LtserveError("threads must be 1 to 1024, and max_model_len 2 or more")
     folders = {name: Path(path) for name, path in (adapters or {}).items()}
     hosting = Hosting([spec.model], ServerOptions(adapters=folders), temporary=True)
-    if not isinstance(package := builds.obtain(spec), Package):
+    if not isinstance(package := builds.get_or_build(spec), Package):
         raise LtserveError(f"{spec.model} is a tensor model; load its package with torch._inductor.aoti_load_package")
     if max_model_len and package.manifest.kind != "language":
         raise LtserveError(f"max_model_len is for a language model, and {spec.model} is an embedding model")

@@ -1,4 +1,4 @@
-# One model over two hosts. They need the Secret `ltserve` and the claim `ltserve-models`: see docs/deployment.md.
+# One model over two hosts. They need the Secret `ltserve` and the claim `ltserve-models`: see docs/guides/deployment.md.
 # Host 0 has a StatefulSet of its own, since only it has a port to probe. replicas.yaml explains what the files share.
 apiVersion: apps/v1
 kind: StatefulSet

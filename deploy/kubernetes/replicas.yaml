@@ -1,4 +1,4 @@
-# Replicas of one model. They need the Secret `ltserve` and the claim `ltserve-models`: see docs/deployment.md.
+# Replicas of one model. They need the Secret `ltserve` and the claim `ltserve-models`: see docs/guides/deployment.md.
 apiVersion: apps/v1
 kind: StatefulSet # a data folder has one owner
 metadata:

@@ -85,7 +85,7 @@ def backup(
                 async for chunk in chunks:
                     file.write(chunk)
                 file.flush()
-                check(Path(file.name))
+                check(Path(file.name), "the server's reply")
 
     os.umask(0o077)  # the backup must be as private as the data folder
     asyncio.run(download())

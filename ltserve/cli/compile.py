@@ -58,15 +58,15 @@ def lt_compile(
     if check and (tp or 1) * (pp or 1) > 1:
         raise LtserveError("--check runs on a single rank; leave out --tp and --pp")
     spec = replace(spec, max_adapters=max_adapters, max_lora_rank=max_lora_rank)
-    if not output and (inspect or check) and builds.as_it_is(spec):
+    if not output and (inspect or check) and builds.prebuilt(spec):
         output = Path(model)
     elif not output and inspect and not check:
-        print(summary(builds.obtain(spec)))
+        print(summary(builds.get_or_build(spec)))
         return
     else:
         output = output or _default_output(spec)
         builds.compile_to(spec, output)
-        builds.announce(spec, open_any(output))
+        builds.log_device(spec, open_any(output))
         print(f"Wrote {output} ({output.stat().st_size / 1e6:.0f} MB)")
     if inspect:
         print(summary(open_any(output)))
@@ -76,7 +76,7 @@ def lt_compile(
 
 def _default_output(spec: BuildSpec) -> Path:
     path = Path(spec.model)
-    if builds.as_it_is(spec):
+    if builds.prebuilt(spec):
         return path
     name = path.stem if sources.kind_of(spec) in ("package", "program") else path.resolve().name
     # The changes go into the name, so that a lossy conversion never overwrites its source.

@@ -84,7 +84,7 @@ def lt_profile(
         raise LtserveError("a plan has nothing to trace; add --measure, or give a server's URL")
     if measure and live:
         raise LtserveError("--measure starts a server of its own, so it takes no URL")
-    parallelism = DataParallelism(dp or 1, cp or 1, shard) if full or dp or cp or shard else None
+    parallelism = DataParallelism(dp or 1, cp or 1, shard) if launch.needs_ranks(dp, cp, shard, full=full) else None
     if parallelism and (live or trace or not train_tokens):
         raise LtserveError("--full, --dp, --cp and --shard need MODEL and --train-tokens, and cannot take --trace")
 
@@ -111,7 +111,7 @@ def lt_profile(
             plan, recorder = _job(spec, options, Workload(0, 0, 0, train_tokens, rank, parallelism, full), measure)
         elif not (plan := _plan(spec, options, work)).fault and measure:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # raises, so that the server is stopped too
-            package = language_model(builds.obtain(spec), "--measure")
+            package = language_model(builds.get_or_build(spec), "--measure")
             recorder = asyncio.run(memory_probe.measure_workload(package, options, plan.workload))
 
     report = Report.of(plan, recorder.recording if recorder else None)
@@ -154,7 +154,7 @@ def _job(spec: BuildSpec, options: EngineOptions, work: Workload, measure: bool)
     plan = ranks.forecast(shape, options, work)
     if plan.fault or not measure:
         return plan, None
-    answer = launch.run(RankJob(spec, MemoryProbe(tokens, work.train_rank), work.parallelism, work.full, options))
+    answer = launch.run(RankJob(spec, MemoryProbe(tokens, work.train_rank, work.full), work.parallelism, options))
     readings = msgspec.json.decode(answer, type=list[MemoryReading])
     recorder = Recorder()
     recorder.note({f"rank {i}": Ledger.of(str(i), each) for i, each in enumerate(readings)}, plan.memory)

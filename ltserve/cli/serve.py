@@ -172,7 +172,7 @@ def lt_serve(
     if cluster and cluster.host:
         from ltserve.executor.follower import Follower
 
-        package = language_model(builds.obtain(spec), "serving on several hosts")
+        package = language_model(builds.get_or_build(spec), "serving on several hosts")
         asyncio.run(Follower(package, cluster, threads).run(drain_timeout))
         return
     engine_options = EngineOptions(
@@ -224,16 +224,16 @@ def lt_serve(
     def run(packages: list[AnyPackage]) -> None:
         running = runtimes.start(packages, engine_options)
         for pair in zip(specs, packages, strict=True):
-            builds.announce(*pair)
+            builds.log_device(*pair)
         started.set_result(running)
 
     def start() -> None:
         try:
-            run([builds.obtain(each) for each in specs])
+            run([builds.get_or_build(each) for each in specs])
         except Exception as error:
             started.set_exception(error)
 
-    found = [builds.as_it_is(each) for each in specs]
+    found = [builds.prebuilt(each) for each in specs]
     if all(found):
         run(list(filter(None, found)))
     else:

@@ -177,7 +177,7 @@ def lt_tune(
     else:
         replication = Replication(lighthouse.removeprefix("http://"), replica_timeout) if lighthouse else None
         parallelism = launch.data_parallelism(launch.layout_of(spec), dp, cp, shard)
-        if summary := launch.run(RankJob(spec, task, parallelism, full, options, replication)):
+        if summary := launch.run(RankJob(spec, task, parallelism, options, replication)):
             print(summary)
 
 
@@ -189,13 +189,13 @@ def _run_on_workers(task: TuningTask, spec: BuildSpec, options: EngineOptions, s
     """Trains in an engine's workers, as a server does."""
     files, context = builds.text_files(spec)
     job = _read(task, files, context)  # first, so that bad data is refused before a long compile
-    package = language_model(builds.obtain(spec), "fine-tuning")
+    package = language_model(builds.get_or_build(spec), "fine-tuning")
     shape = ModelShape.of(package.manifest, package.native())
-    builds.announce(spec, package)
+    builds.log_device(spec, package)
     if shape.context_length != context:  # a config.json may leave it to the architecture's default
         job = _read(task, files, shape.context_length)
     if options.train_memory is None:
-        options = replace(options, train_memory=capacity.for_training_alone(shape))
+        options = replace(options, train_memory=capacity.default_train_bytes(shape))
     if not (scorer and task.rewards):
         engine = Engine(package, replace(options, max_model_len=2, max_num_seqs=1, max_adapters=0))
         return job.run(BaseModelInfo.of(engine), partial(JobDriver, engine.trainers), engine)

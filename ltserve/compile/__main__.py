@@ -28,7 +28,7 @@ def main() -> None:
 
 def _abandon(*_: object) -> None:
     """Exits directly, because torch's C++ calls back into Python and would turn an exception into its own error."""
-    files.abandon_drafts()
+    files.remove_temporaries()
     os._exit(1)
 
 

@@ -114,7 +114,7 @@ def _build_language_model(job: BuildJob, loaded: program.Program, old: Manifest 
     with atomic_write(Path(job.output)) as file:
         title = "Calibrating and writing the weights" if samples else "Writing the weights"
         with stage(title) as show, archive.writing(file) as out:
-            for name, tensor in tensors.stored(store, exported, moments, target_device.place):
+            for name, tensor in tensors.stored(store, exported, moments, target_device.torch_device):
                 show(name)
                 out.add_tensor(name, tensor)
             weights_digest = store.weights_digest
@@ -153,7 +153,7 @@ def _build_language_model(job: BuildJob, loaded: program.Program, old: Manifest 
         with stage("Checking compiled against eager"), device.using(target_device):
             for rank in range(layout.size):
                 with program.wrapping_errors("running the compiled model", (RuntimeError,)):
-                    verify(Package.open(Path(file.name)), rank, sharding.part_of(model, layout, rank))
+                    verify(Package.open(Path(file.name)), rank, sharding.shard_for_rank(model, layout, rank))
                 gc.collect()  # the next rank needs this one's memory
     return identity
 

@@ -23,7 +23,7 @@ from ltserve.text.files import read_json
 _CLEAN_UP_SECONDS = 30
 _ENVIRONMENT = {
     "AOT_INDUCTOR_ENABLE_LINE_TABLES": "0",  # they take a fifth of a graph's compile time
-    **children.BRIEF_SPINS,
+    **children.SHORT_SPIN_ENV,
     **accelerators.ENVIRONMENT,
 }
 
@@ -51,7 +51,7 @@ def check(package: Path, source: BuildSpec, text: Path) -> str:
     return _run(CheckJob(str(package), source, str(text)))
 
 
-def as_it_is(spec: BuildSpec) -> AnyPackage | None:
+def prebuilt(spec: BuildSpec) -> AnyPackage | None:
     """Returns the package that `spec` names, if it names one and needs no rebuild."""
     if sources.kind_of(spec) != "package" or spec.calibrate or spec.merge:
         return None
@@ -61,12 +61,12 @@ def as_it_is(spec: BuildSpec) -> AnyPackage | None:
         return None if changes or (spec.tp or 1) * (spec.pp or 1) > 1 else package
     same = satisfies(package.manifest.quant, spec.quant) and spec.kv_dtype in (None, package.manifest.kv_dtype)
     same = same and package.manifest.layout == spec.layout(package.manifest.layout)
-    built, gpus = package.manifest.target, accelerators.survey()[0] if spec.device == "cuda" else []
+    built, gpus = package.manifest.target, accelerators.detect()[0] if spec.device == "cuda" else []
     same = same and spec.device in ("auto", built.device) and (not gpus or bool(accelerators.usable(built)))
-    return package if same and (not spec.cuda_arch or accelerators.named(spec.cuda_arch) == built) else None
+    return package if same and (not spec.cuda_arch or accelerators.parse_arch(spec.cuda_arch) == built) else None
 
 
-def announce(spec: BuildSpec, package: AnyPackage) -> None:
+def log_device(spec: BuildSpec, package: AnyPackage) -> None:
     """Logs which device the package is for, and why."""
     if not isinstance(package, Package) or package.manifest.kind != "language":
         built, reason = CPU, "only language models run on a GPU"
@@ -77,9 +77,9 @@ def announce(spec: BuildSpec, package: AnyPackage) -> None:
     log.info("Device: %s, as %s", built, reason)
 
 
-def obtain(spec: BuildSpec) -> AnyPackage:
+def get_or_build(spec: BuildSpec) -> AnyPackage:
     """Returns the package that `spec` names, or one compiled from the source's current contents and cached."""
-    if package := as_it_is(spec):
+    if package := prebuilt(spec):
         return package
     kind = sources.kind_of(spec)
     # A source keeps only its latest package for each set of options, so retraining every week does not fill the disk.
@@ -119,7 +119,7 @@ def obtain(spec: BuildSpec) -> AnyPackage:
 
 def shape(spec: BuildSpec) -> ModelShape:
     """Returns the shape of the package that `spec` names or would compile to."""
-    if found := as_it_is(spec):
+    if found := prebuilt(spec):
         package = language_model(found, "a plan")
         return ModelShape.of(package.manifest, package.native())
     (outlined,) = outline([spec])
@@ -139,7 +139,7 @@ def text_files(spec: BuildSpec) -> tuple[dict[str, bytes], int]:
     """Returns the config, tokenizer and template files, and the context length. Only a `model.py` is compiled first."""
     kind = sources.kind_of(spec)
     if kind in ("package", "program"):
-        package = language_model(open_any(Path(spec.model)) if kind == "package" else obtain(spec), "fine-tuning")
+        package = language_model(open_any(Path(spec.model)) if kind == "package" else get_or_build(spec), "fine-tuning")
         return package.text_files(), package.manifest.context_length
     folder = Path(spec.model)
     if kind == "hub":

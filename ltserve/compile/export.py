@@ -52,8 +52,8 @@ class Export:
 def export(model: LanguageModel, carried: int = 0, whole: Export | None = None) -> Export:
     """Traces `model`. For a shard or a copy on a GPU, `whole` is the export of the model that it came from."""
     model.eval().requires_grad_(False)
-    declared, zeros = weights_of(model), partial(torch.zeros, device=device.current().place)
-    empty = partial(torch.empty, device=device.current().place)
+    declared, zeros = weights_of(model), partial(torch.zeros, device=device.current().torch_device)
+    empty = partial(torch.empty, device=device.current().torch_device)
     for weight in declared:
         spec = weight.spec  # on a CPU the memory is never touched, so the model need not fit
         weight.data = empty(packed_bytes(spec), dtype=torch.uint8) if spec.layout == "packed" else empty(spec.rows)

@@ -59,7 +59,7 @@ def describe(
     if not table:
         raise LtserveError(f"{spec.model} has no layers.Embedding to tell its sizes by; compile it, and profile that")
     with device.using(Device(target)):
-        shares = [_rank_shape(sharding.part_of(model, layout, rank)) for rank in range(layout.size)]
+        shares = [_rank_shape(sharding.shard_for_rank(model, layout, rank)) for rank in range(layout.size)]
     return ModelShape(
         store.name,
         main_format(weight.spec.format for weight in matrices),
@@ -79,8 +79,8 @@ def describe(
 
 def _target(spec: BuildSpec) -> Target:
     """Returns the target to plan for. With `--device cuda` and no GPU named or found, it is one with every format."""
-    if spec.device != "cpu" and (spec.cuda_arch or (spec.device == "cuda" and not accelerators.survey()[0])):
-        return accelerators.named(spec.cuda_arch or "sm_90")
+    if spec.device != "cpu" and (spec.cuda_arch or (spec.device == "cuda" and not accelerators.detect()[0])):
+        return accelerators.parse_arch(spec.cuda_arch or "sm_90")
     return accelerators.choose(spec.device, spec.cuda_arch)[0]
 
 

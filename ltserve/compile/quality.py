@@ -91,7 +91,7 @@ def _scored_rows(hidden: list[Tensor]) -> Iterator[Tensor]:
 
 
 def _served(graphs: Graphs, sequences: list[Tensor]) -> Iterator[Tensor]:
-    count = partial(torch.arange, dtype=torch.int32, device=graphs.device.place)
+    count = partial(torch.arange, dtype=torch.int32, device=graphs.device.torch_device)
     table = count(layerwise.WINDOW // graphs.native.block_size)[None]
     groups = len(graphs.native.windows)
     pages, tables = Pages(graphs.rank, groups * table.numel()).tensors, [table * groups + i for i in range(groups)]

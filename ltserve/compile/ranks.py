@@ -48,7 +48,7 @@ def _traces(model: LanguageModel, whole: Export, layout: Layout) -> Iterator[Tra
         return
     widths: list[int] = []
     for rank in range(layout.size):
-        part = sharding.part_of(model, layout, rank)
+        part = sharding.shard_for_rank(model, layout, rank)
         exported = export(part, 0 if part.first else widths[rank - layout.tp], whole)
         widths.append(exported.width)
         yield part, exported

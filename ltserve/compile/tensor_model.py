@@ -21,7 +21,7 @@ from ltserve.models.tensor_model import TensorModel, datatype_of
 from ltserve.package import graph_inputs, platforms, tensor_package
 from ltserve.package.pt2 import Pt2
 from ltserve.package.tensor_package import EXAMPLE, EXPORTED, TENSORS, TensorManifest, TensorPackage
-from ltserve.spec.call import FreeSize, Port, Signature
+from ltserve.spec.call import DynamicDim, Signature, TensorPort
 from ltserve.spec.errors import LtserveError
 from ltserve.worker.tensor_graph import TensorGraph
 
@@ -135,9 +135,9 @@ def _signature(model: TensorModel, program: ExportedProgram) -> Signature:
         if not value.ndim or str(value.shape[0]) != batch or not all(isinstance(n, int) for n in value.shape[1:]):
             shape = ", ".join(str(size).replace(batch, "batch") for size in value.shape)
             raise LtserveError(f"the output {name!r} has the shape [{shape}]; it needs the batch, then fixed sizes")
-        outputs.append(Port(name, datatype_of(name, value), (-1, *value.shape[1:])))
+        outputs.append(TensorPort(name, datatype_of(name, value), (-1, *value.shape[1:])))
     inputs = [
-        Port(
+        TensorPort(
             name,
             datatype_of(name, x),
             (-1, *x.shape[1:]),
@@ -145,7 +145,7 @@ def _signature(model: TensorModel, program: ExportedProgram) -> Signature:
         )
         for (name, x), node in zip(model.inputs.items(), program.graph_signature.user_inputs, strict=True)
     ]
-    return Signature(inputs, outputs, [FreeSize([(i, 0) for i in range(len(inputs))], 1, MAX_BATCH)], batched=True)
+    return Signature(inputs, outputs, [DynamicDim([(i, 0) for i in range(len(inputs))], 1, MAX_BATCH)], batched=True)
 
 
 def _table_rows(node: torch.fx.Node) -> int | None:

@@ -13,7 +13,7 @@ from ltserve.models.store import TensorStore
 from ltserve.package.manifest import OWN, WeightPart, WeightSpec
 from ltserve.quant.formats import CODES, FLOATS, FORMATS, ScaledFormat, SixteenBit
 from ltserve.quant.rounding import quantize
-from ltserve.spec.errors import LtserveError, some
+from ltserve.spec.errors import LtserveError, format_names
 
 
 def check_names(store: TensorStore, weights: Iterable[WeightSpec]) -> None:
@@ -21,7 +21,7 @@ def check_names(store: TensorStore, weights: Iterable[WeightSpec]) -> None:
     names = {part.name for spec in weights if spec.layout != "plain" for part in spec.parts}
     needed = {name + end for name in names for end in (FORMATS[given[name]].suffixes if name in given else [CODES])}
     if missing := needed - present:
-        raise LtserveError(f"the checkpoint lacks tensors that the model needs: {some(missing)}")
+        raise LtserveError(f"the checkpoint lacks tensors that the model needs: {format_names(missing)}")
     # Old checkpoints hold rotary frequencies, which transformers also computes afresh from the config.
     extra = present - needed
     unused = {name for name in extra if not name.startswith(OWN) and not name.endswith("rotary_emb.inv_freq")}
@@ -34,7 +34,7 @@ def check_names(store: TensorStore, weights: Iterable[WeightSpec]) -> None:
             )
         unused.remove("lm_head.weight")
     if unused:
-        raise LtserveError(f"the checkpoint has tensors that the model would ignore: {some(unused)}")
+        raise LtserveError(f"the checkpoint has tensors that the model would ignore: {format_names(unused)}")
 
 
 def restore_own(store: TensorStore, own: Mapping[str, Tensor]) -> None:

@@ -32,7 +32,7 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
     for weight in weights_of(model):
         weight.data = loaded.get(weight.spec, weight.data)
 
-    place, quantized = graphs.device.place, package.manifest.matrices or package.manifest.kv_dtype != "auto"
+    place, quantized = graphs.device.torch_device, package.manifest.matrices or package.manifest.kv_dtype != "auto"
     compare = functools.partial(
         _compare, tolerance=QUANTIZED_TOLERANCE if quantized else GPU_TOLERANCE if graphs.device.gpu else TOLERANCE
     )

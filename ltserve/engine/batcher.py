@@ -49,7 +49,7 @@ class Batcher:
         else:
             self.signature = package.native()
             self._batch_size = min(options.max_num_seqs, self.signature.free[0].most) if self.signature.batched else 1
-        self._threads, self._max_waiting = capacity.threads_each(options.threads, 1), options.max_waiting
+        self._threads, self._max_waiting = capacity.threads_per_rank(options.threads, 1), options.max_waiting
         self._supervisor = Supervisor(WorkerSpec(package.fd, package.name, package.digest, self._threads))
         self.ready = self._supervisor.ready
         self._queue: deque[_PendingCall] = deque()  # requests with waiting items, in round-robin order
@@ -143,7 +143,7 @@ class Batcher:
 
     def _on_crash(self) -> bool:
         items, self._running = self._running, []
-        self.metrics.worker_lost()
+        self.metrics.worker_crashed()
         if len(items) == 1:
             items[0].crashes += 1
             if items[0].crashes == MAX_CRASHES:

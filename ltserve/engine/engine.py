@@ -36,17 +36,17 @@ class Engine:
         manifest, native = package.manifest, package.native()
         self.package, self.manifest, self.native, self.digest = package, manifest, native, package.digest
         self._shape, gpu = ModelShape.of(manifest, native), bool(manifest.target.arch)
-        if (options.memory or 0) > (present := capacity.present(self._shape)):
+        if (options.memory or 0) > (device_memory := capacity.device_memory(self._shape)):
             holder = "the GPU" if gpu else "this container"
-            raise LtserveError(f"--memory is {mib(options.memory or 0)}, and {holder} has {mib(present)}")
+            raise LtserveError(f"--memory is {mib(options.memory or 0)}, and {holder} has {mib(device_memory)}")
         gpus = len(accelerators.usable(manifest.target)) if gpu else None
         self.capacity = sizes = capacity.plan(options, self._shape, gpus=gpus)
-        local_ranks = capacity.ranks_each(manifest.layout, options.cluster)
+        local_ranks = capacity.ranks_per_host(manifest.layout, options.cluster)
         sequences = min(options.max_num_seqs, native.max_tokens)
         self._enforce_memory = bool(options.memory) and not gpu  # on a GPU, torch's allocator enforces it
         for warning in sizes.warnings:
             log.warning(warning)
-        self._threads = capacity.threads_each(options.threads, local_ranks)
+        self._threads = capacity.threads_per_rank(options.threads, local_ranks)
         self._supervisor = Supervisor(
             WorkerSpec(
                 package.fd,
@@ -83,9 +83,9 @@ class Engine:
             stages=manifest.layout.pp,
             speculate=options.speculate is not None,
         )
-        self.lender = TrainingMemory(self._scheduler, sizes, self._shape, self._dispatch)
+        self.training_memory = TrainingMemory(self._scheduler, sizes, self._shape, self._dispatch)
         self.metrics = Metrics(self.load, block_size=native.block_size, blocks=sizes.blocks)
-        self.trainers = WorkerTrainers(self._supervisor, self.lender, self.metrics)
+        self.trainers = WorkerTrainers(self._supervisor, self.training_memory, self.metrics)
         self._live: dict[Sequence, tuple[Generation, Timeline]] = {}
         self._started, self._calls, self._timeout = False, itertools.count(), options.request_timeout
 
@@ -104,10 +104,10 @@ class Engine:
             kv_tokens=self._shape.tokens_in(pool.limit, self.max_model_len),
             kv_usage=1 - pool.free / pool.limit,
             step_tokens=scheduler.max_tokens,
-            borrowed_bytes=self.lender.blocks * self.capacity.block_bytes,
+            borrowed_bytes=self.training_memory.blocks * self.capacity.block_bytes,
             preemptions=scheduler.preemptions,
             restored_tokens=pool.restored * size // len(self.native.windows),
-            recalls=self.lender.recalls,
+            reclaims=self.training_memory.reclaims,
         )
 
     async def ledgers(self, *, kernels: bool = False) -> list[Ledger]:
@@ -151,7 +151,7 @@ class Engine:
             for sequence in self._scheduler.in_flight[-1][1]:
                 self.metrics.scheduled(self._live[sequence][1])
         if self._supervisor.up:
-            self.lender.check_reclaim()
+            self.training_memory.check_reclaim()
 
     def _end(self, sequence: Sequence, reason: str) -> None:
         if sequence in self._live:
@@ -166,7 +166,7 @@ class Engine:
     def _on_ready(self, ready: Ready) -> None:
         excess = ready.runtime - overheads.WORKER_RUNTIME - overheads.MARGIN // 4
         if self._enforce_memory and excess > 0 and not self._started:
-            self.lender.shrink_pool(excess)
+            self.training_memory.shrink_pool(excess)
         self._started = True
         layout, kv_tokens = self.manifest.layout, self.load().kv_tokens
         message = "Workers ready: tp %d, pp %d, %s kernels, %d threads each, KV for %d tokens"
@@ -196,10 +196,10 @@ class Engine:
     def _on_crash(self) -> bool:
         """Requeues what the crashed workers were running. Returns whether one request or the step size is to blame."""
         ran_alone, halved, cause = len(self._scheduler.sequences_in_flight) == 1, False, "died"
-        self.metrics.worker_lost()
+        self.metrics.worker_crashed()
         if report := self._supervisor.oom_report:
             halved, cause = report.in_step and self._scheduler.halve_step_size(), "ran out of memory"
-            self.metrics.ran_out()
+            self.metrics.worker_out_of_memory()
             held = breakdown(self._ledger(report.rank, report.reading).held)
             message = "Rank %d ran out of memory, holding %s. Steps now have %d tokens at most"
             log.error(message, report.rank, held, self._scheduler.max_tokens)

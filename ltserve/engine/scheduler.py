@@ -89,7 +89,7 @@ class Scheduler:
         events: list[tuple[Sequence, Output | LtserveError]] = []
         for i, (sequence, chunk, result) in enumerate(zip(members, plan.chunks, step.chunks, strict=True)):
             sequence.in_flight -= 1
-            sequence.samples_in_flight -= chunk.draw is not None
+            sequence.samples_in_flight -= chunk.sample is not None
             if sequence.done:
                 self._release(sequence)
             elif event := self._advance(sequence, chunk, result, step.errors.get(i)):
@@ -103,7 +103,7 @@ class Scheduler:
     ) -> Output | LtserveError | None:
         if error is not None:
             return GenerationFailed(error)
-        if not result.finite and chunk.draw and chunk.draw.draft:
+        if not result.finite and chunk.sample and chunk.sample.draft:
             sequence.drafter = None  # retry without drafts: a wrong draft token must not fail the request
             sequence.rewind(chunk.start)
             return None
@@ -122,7 +122,7 @@ class Scheduler:
         """The grammar masks that the step in flight is waiting for. Send them after `apply`, before another plan."""
         plan, members = self.in_flight[0] if self.in_flight else (StepPlan(0, []), [])
         pairs = zip(members, plan.chunks, strict=True)
-        unmasked = [each for each, chunk in pairs if chunk.draw and chunk.draw.allowed is None]
+        unmasked = [each for each, chunk in pairs if chunk.sample and chunk.sample.allowed is None]
         guides = {each.id: each.request.guide for each in unmasked if each.request.guide and not each.done}
         return Masks({key: guide.allowed([])[0] for key, guide in guides.items()}) if unmasked else None
 

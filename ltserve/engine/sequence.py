@@ -86,18 +86,18 @@ class Sequence:
             allowed = None if self.samples_in_flight else guide.allowed(draft)  # None: `Scheduler.masks` sends it later
         draft = draft[: len(allowed) - 1] if allowed else draft
         unconfirmed = [PENDING] * self.samples_in_flight + draft
-        draw = self._sample_request(unconfirmed, len(draft), allowed) if samples else None
+        sample = self._sample_request(unconfirmed, len(draft), allowed) if samples else None
         tokens, scoring = self.tokens[start:end] + unconfirmed, self._scoring(start, end)
         tables = [BlockTable(table.first, table.blocks[:]) for table in self.tables]
-        chunk = Chunk(self.id, start, tokens, tables, draw, scoring, self.request.adapter)
+        chunk = Chunk(self.id, start, tokens, tables, sample, scoring, self.request.adapter)
         self.scheduled = end
         self.in_flight += 1
-        self.samples_in_flight += draw is not None
+        self.samples_in_flight += sample is not None
         return chunk
 
     def accept(self, chunk: Chunk, result: ChunkResult) -> Output | None:
         self._prompt_scores += result.prompt_scores
-        self.confirmed = chunk.start + len(chunk.tokens) - (chunk.draw.draft if chunk.draw else 0)
+        self.confirmed = chunk.start + len(chunk.tokens) - (chunk.sample.draft if chunk.sample else 0)
         reason: FinishReason | None = None
         tokens = result.tokens
         if not tokens:

@@ -19,12 +19,12 @@ class WorkerTrainers:
         self._released.set()
 
     @property
-    def recalled(self) -> bool:
-        return self._memory.recalled
+    def reclaimed(self) -> bool:
+        return self._memory.reclaimed
 
     @property
-    def keeps_waiting(self) -> bool:
-        return self._memory.keeps_waiting
+    def waiting_for_memory(self) -> bool:
+        return self._memory.waiting_for_memory
 
     async def begin_training(self, command: BeginJob, job: JobSize) -> TrainResult:
         """Begins a job with the planned memory, and again with more if the worker reports that it needs more."""

@@ -16,8 +16,8 @@ class TrainingMemory:
     def __init__(self, scheduler: Scheduler, sizes: Capacity, shape: ModelShape, dispatch: Callable[[], None]) -> None:
         self._scheduler, self._sizes, self._shape, self._dispatch = scheduler, sizes, shape, dispatch
         self.blocks = 0  # KV blocks lent to the job
-        self.recalled = False
-        self.recalls = 0
+        self.reclaimed = False
+        self.reclaims = 0
         self._changed: asyncio.Event | None = None  # exists only while a job waits for memory
 
     def shrink_pool(self, size: int) -> None:
@@ -34,7 +34,7 @@ class TrainingMemory:
         self._scheduler.pool.resize(left)
 
     @property
-    def keeps_waiting(self) -> bool:
+    def waiting_for_memory(self) -> bool:
         return self._changed is not None
 
     def grant(self, job: JobSize, at_least: int = 0) -> int:
@@ -60,7 +60,7 @@ class TrainingMemory:
         await self._wait_until(lambda: scheduler.pool.kept <= left)
 
     def lend(self, blocks: int) -> None:
-        self.blocks, self.recalled = blocks, False
+        self.blocks, self.reclaimed = blocks, False
         self._scheduler.pool.resize(self._sizes.blocks - blocks)
         self._dispatch()
 
@@ -68,8 +68,8 @@ class TrainingMemory:
         """Reclaims the job's memory if requests are waiting and none can run. Call it after each dispatch."""
         if self._changed:
             self._changed.set()
-        if self.blocks and not self.recalled and self._scheduler.waiting and not self._scheduler.in_flight:
-            self.recalled, self.recalls = True, self.recalls + 1
+        if self.blocks and not self.reclaimed and self._scheduler.waiting and not self._scheduler.in_flight:
+            self.reclaimed, self.reclaims = True, self.reclaims + 1
 
     async def _wait_until(self, ready: Callable[[], bool]) -> None:
         """Waits without a deadline: serving comes first, so only stopping the job ends the wait early."""

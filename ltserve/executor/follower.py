@@ -40,7 +40,7 @@ class _ShutdownRequested(Exception):
 class Follower:
     def __init__(self, package: Package, cluster: Cluster, threads: int | None) -> None:
         self._package, self._cluster = package, cluster
-        self._threads = capacity.threads_each(threads, capacity.ranks_each(package.manifest.layout, cluster))
+        self._threads = capacity.threads_per_rank(threads, capacity.ranks_per_host(package.manifest.layout, cluster))
         package.native()  # raises here if the package does not suit this host
         self._working = asyncio.Lock()
 

@@ -97,7 +97,7 @@ def _loadable(spec: BuildSpec) -> BuildSpec:
         return replace(spec, revision=sources.hub_commit(spec.model, spec.revision))
     if kind == "folder" and spec.quant in (None, *SIXTEEN_BIT):
         return spec
-    found = builds.as_it_is(replace(spec, tp=None, pp=None, ep=None, kv_dtype=None)) or builds.obtain(spec)
+    found = builds.prebuilt(replace(spec, tp=None, pp=None, ep=None, kv_dtype=None)) or builds.get_or_build(spec)
     package = language_model(found, "fine-tuning")
     package.native()  # refuses a package that this machine cannot run
     built = package.manifest.target.device  # a package stays on its device, as in a worker

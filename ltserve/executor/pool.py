@@ -105,7 +105,7 @@ def _merge(parts: Sequence[Any]) -> Answer:
                 fault=next((part.fault for part in parts if part.fault), None),
                 orphaned=any(part.orphaned for part in parts),
                 loss=sum(part.loss for part in parts),
-                right=sum(part.right for part in parts),
+                correct=sum(part.correct for part in parts),
                 gradient_norm=parts[0].gradient_norm,
                 note=parts[0].note,
                 needs=max(part.needs for part in parts),

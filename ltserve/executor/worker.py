@@ -23,7 +23,7 @@ _ENVIRONMENT = {
     # The kernels bring their own threads.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    **children.BRIEF_SPINS,  # for a tensor model, which uses torch's threads
+    **children.SHORT_SPIN_ENV,  # for a tensor model, which uses torch's threads
     **allocator.ENVIRONMENT,
     **accelerators.ENVIRONMENT,
 }

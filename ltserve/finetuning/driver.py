@@ -50,11 +50,11 @@ class Trainers(Protocol):
         """Sends them a command, and returns the result."""
 
     @property
-    def recalled(self) -> bool:
+    def reclaimed(self) -> bool:
         """Whether a request needs the memory that the job has borrowed."""
 
     @property
-    def keeps_waiting(self) -> bool: ...
+    def waiting_for_memory(self) -> bool: ...
 
     async def begin_training(self, command: BeginJob, job: JobSize) -> TrainResult: ...
 
@@ -176,7 +176,7 @@ class JobDriver:
 
     async def _explain_waiting(self, listener: Listener) -> None:
         await asyncio.sleep(PATIENCE_SECONDS)
-        if self._trainers.keeps_waiting:
+        if self._trainers.waiting_for_memory:
             await listener.note("Waiting for memory that requests are using; see --memory and --train-memory")
         await asyncio.Event().wait()
 
@@ -191,7 +191,7 @@ class JobDriver:
         if not (done := await self._learn(examples, 1 / units, OptimizerStep(number, rate))):
             return None
         tokens = sum(len(sequence.tokens) for example in examples for sequence in example)
-        return Step(number, done.loss / units, done.right / units, rate, done.gradient_norm, tokens, _since(began))
+        return Step(number, done.loss / units, done.correct / units, rate, done.gradient_norm, tokens, _since(began))
 
     async def _learn(self, examples: list[Example], weight: float, update: OptimizerStep) -> TrainResult | None:
         result = await self._forward_backward(self.plan.packs(examples), weight, update.step)
@@ -201,7 +201,7 @@ class JobDriver:
         assert self.plan.data.validation
         examples = self.plan.data.validation.examples
         units, found = self.plan.units(examples), await self._forward_backward(self.plan.packs(examples), None, 0)
-        return Validation(self.progress.step, found.loss / units, found.right / units)
+        return Validation(self.progress.step, found.loss / units, found.correct / units)
 
     async def _forward_backward(
         self, packs: Iterable[list[Row]], weight: float | None, step: int, first: int = 0
@@ -213,12 +213,12 @@ class JobDriver:
             self._check_stop()
             more, turn = await self._execute(ForwardBackward(some, weight, (step, turn))), turn + len(some)
             total = TrainResult(
-                loss=total.loss + more.loss, right=total.right + more.right, drift=max(total.drift, more.drift)
+                loss=total.loss + more.loss, correct=total.correct + more.correct, drift=max(total.drift, more.drift)
             )
         return total
 
     def _check_stop(self) -> None:
-        if self._stopping.is_set() or self._trainers.recalled:
+        if self._stopping.is_set() or self._trainers.reclaimed:
             raise _Stopped
 
     async def _check_forward(self) -> None:

@@ -18,7 +18,7 @@ from ltserve.engine.engine import Engine
 from ltserve.finetuning.driver import JobDriver, JobMismatch
 from ltserve.finetuning.plan import BaseModelInfo, JobData, JobPlan, JobRequest
 from ltserve.finetuning.progress import NAME, Progress, Step, Validation
-from ltserve.host.files import atomic_write, own_folder, write_files
+from ltserve.host.files import atomic_write, lock_folder, write_files
 from ltserve.host.tasks import race
 from ltserve.package.adapter import TOKENIZER_FILES, AdapterFiles
 from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS, TEMPLATE, TEXT_FILES, WEIGHTS
@@ -82,7 +82,7 @@ class LocalJob:
             check_adapter(self.start, base.shape.name, base.files)
         plan, folder = JobPlan(self._request, self.data, base, MAX_RANK), self._folder
         folder.mkdir(parents=True, exist_ok=True)
-        if not (lock := own_folder(folder)):
+        if not (lock := lock_folder(folder)):
             raise LtserveError(f"another process is training into {folder}")
         with lock:
             run = _open(partial(driver, plan), folder, self._task.overwrite)

@@ -132,7 +132,7 @@ class JobPlan:
             request.seed,
             shape,
             examples=len(training),
-            width=model.width,
+            width=model.hidden_size,
             length=data.training.max_length,
             balance=recipes.balance(request.settings, model.projections if request.full else adapted, base_model.files),
             full=request.full,

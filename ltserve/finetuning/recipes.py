@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from ltserve.package.lora_config import LoraConfig, is_named
 from ltserve.package.manifest import Projection
-from ltserve.spec.errors import LtserveError, some
+from ltserve.spec.errors import LtserveError, format_names
 from ltserve.spec.training import GrpoSettings, Method, Recipe, Settings
 from ltserve.text.files import read_json
 
@@ -59,7 +59,9 @@ def shape(
         raise LtserveError("this model's blocks have no Linear layer to adapt")
     for target in targets:
         if not any(is_named(projection, [target]) for projection in projections):
-            raise LtserveError(f"target_modules names {target!r}, which this model lacks; it has {some(kinds, 20)}")
+            raise LtserveError(
+                f"target_modules names {target!r}, which this model lacks; it has {format_names(kinds, 20)}"
+            )
     return LoraConfig(targets, rank, settings.alpha or 2 * rank)
 
 

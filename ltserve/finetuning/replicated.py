@@ -33,5 +33,5 @@ class ReplicatedDriver(JobDriver):
         share = packing.shares(examples, self._quorum.size)[self._quorum.replica_rank]
         packs = list(self.plan.packs(share)) or [[] for _ in range(self.plan.base_model.parallelism.dp)]
         result = await self._forward_backward(packs, weight, update.step, first=self._quorum.replica_rank << 32)
-        done: TrainResult | None = await self._trainers.train(Commit(update, result.loss, result.right))
+        done: TrainResult | None = await self._trainers.train(Commit(update, result.loss, result.correct))
         return done

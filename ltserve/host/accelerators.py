@@ -28,7 +28,7 @@ class Accelerator:
 
 
 def usable(target: Target) -> list[Accelerator]:
-    return [each for each in survey()[0] if each.target == target]
+    return [each for each in detect()[0] if each.target == target]
 
 
 def choose(device: DeviceChoice, arch: str | None) -> tuple[Target, str]:
@@ -37,8 +37,8 @@ def choose(device: DeviceChoice, arch: str | None) -> tuple[Target, str]:
         if arch:
             raise LtserveError(f"--cuda-arch {arch} is for a GPU, and --device is cpu")
         return CPU, "--device is cpu"
-    found, why_none = survey()
-    if fitting := [each for each in found if not arch or each.target == named(arch)]:
+    found, why_none = detect()
+    if fitting := [each for each in found if not arch or each.target == parse_arch(arch)]:
         return fitting[0].target, f"this machine has {fitting[0].name}"
     if arch:
         here = ", ".join(sorted({str(each.target.arch) for each in found}))
@@ -51,7 +51,7 @@ def choose(device: DeviceChoice, arch: str | None) -> tuple[Target, str]:
     return CPU, why_none
 
 
-def named(arch: str) -> Target:
+def parse_arch(arch: str) -> Target:
     if found := re.fullmatch(r"(?:sm_?)?(\d\d?)\.?(\d)a?", arch):
         return Target(f"sm_{found[1]}{found[2]}")
     if re.fullmatch(r"gfx[\da-f]{3,4}", arch):
@@ -60,7 +60,7 @@ def named(arch: str) -> Target:
 
 
 @cache
-def survey() -> tuple[list[Accelerator], str]:
+def detect() -> tuple[list[Accelerator], str]:
     """Returns the usable GPUs and, if there are none, the reason."""
     if os.environ.get("TRITON_INTERPRET") == "1":
         return [Accelerator(Target(INTERPRETER), "TRITON_INTERPRET set", limits.memory())], ""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 # OpenMP spins for milliseconds by default. Beside another busy process, torch's small ops then take 20 times as long.
-BRIEF_SPINS = {"GOMP_SPINCOUNT": "1000"}
+SHORT_SPIN_ENV = {"GOMP_SPINCOUNT": "1000"}
 
 
 def spawn(

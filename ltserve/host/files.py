@@ -73,10 +73,10 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         yield folder
 
 
-def abandon_drafts() -> None:
+def remove_temporaries() -> None:
     """Removes all temporary files, for a process that is about to exit without unwinding its stack."""
     for temporary in list(_temporaries):
-        _remove(temporary)
+        remove(temporary)
 
 
 @contextmanager
@@ -85,11 +85,11 @@ def _temporary(beside: Path) -> Iterator[Path]:
     try:
         yield temporary
     finally:
-        _remove(temporary)
+        remove(temporary)
         _temporaries.remove(temporary)
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -114,7 +114,7 @@ def size_on_disk(folder: Path) -> int:
     return total
 
 
-def own_folder(folder: Path) -> BinaryIO | None:
+def lock_folder(folder: Path) -> BinaryIO | None:
     """Locks a folder until the result is closed or this process ends. Returns None if another process has it."""
     lock = (folder / ".lock").open("ab")
     try:

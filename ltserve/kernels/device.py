@@ -18,7 +18,7 @@ HOST = torch.device("cpu")
 @dataclass(frozen=True)
 class Device:
     target: Target
-    place: torch.device = HOST
+    torch_device: torch.device = HOST
     precision: Precision = "auto"
 
     @classmethod
@@ -30,12 +30,12 @@ class Device:
             raise LtserveError(
                 f"torch cannot open {target} here; check that the driver suits torch {torch.__version__}"
             )
-        torch.cuda.set_device(place := torch.device("cuda", found[nth % len(found)]))
-        return cls(target, place, precision)
+        torch.cuda.set_device(torch_device := torch.device("cuda", found[nth % len(found)]))
+        return cls(target, torch_device, precision)
 
     def synchronize(self) -> None:
         if self.cuda:
-            torch.cuda.current_stream(self.place).synchronize()
+            torch.cuda.current_stream(self.torch_device).synchronize()
 
     @property
     def gpu(self) -> bool:
@@ -45,7 +45,7 @@ class Device:
     @property
     def cuda(self) -> bool:
         """Whether tensors are on a real GPU."""
-        return self.place != HOST
+        return self.torch_device != HOST
 
     @cached_property
     def ops(self) -> Any:

@@ -52,7 +52,7 @@ class Heads(NamedTuple):
     scale: float = 0.0
 
 
-class Stack(NamedTuple):
+class ExpertStack(NamedTuple):
     """The weights of several experts of one shape, each packed separately and stored at a fixed stride."""
 
     packed: Tensor
@@ -132,7 +132,7 @@ def route(logits: Tensor, k: int, normalize: bool, layer: int = 0, balance: floa
 
 
 def expert_linear(
-    x: Tensor, chosen: Tensor, stack: Stack, adapters: Adapters | None = None, projection: int = 0
+    x: Tensor, chosen: Tensor, stack: ExpertStack, adapters: Adapters | None = None, projection: int = 0
 ) -> Tensor:
     """Applies each token's chosen experts and concatenates the outputs, with zeros for experts on other ranks.
 
@@ -150,7 +150,7 @@ def combine(y: Tensor, weights: Tensor) -> Tensor:
     return out
 
 
-def expert_linear_backward(d_out: Tensor, chosen: Tensor, stack: Stack) -> Tensor:
+def expert_linear_backward(d_out: Tensor, chosen: Tensor, stack: ExpertStack) -> Tensor:
     """Like `linear_backward`. Returns a separate input gradient for each of a token's experts."""
     shape = _format_id(stack.format), stack.inputs, stack.local.start, len(stack.local)
     d_x: Tensor = device.ops().expert_linear_backward(d_out, chosen, stack.packed, *shape)
@@ -161,7 +161,7 @@ def expert_lora_backward(
     d_out: Tensor,
     x: Tensor,
     chosen: Tensor,
-    stack: Stack,
+    stack: ExpertStack,
     adapters: Adapters,
     projection: int,
     d_factors: Tensor,

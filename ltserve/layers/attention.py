@@ -63,7 +63,7 @@ class Attention(nn.Module):
         self.heads, self.kv_heads, self.eps = heads, kv_heads, qk_norm_eps or 0.0
         self.head_dim, self.kv_dtype, self.causal = dim, "auto", True
         self.cache_group = 0  # the model assigns it
-        self.work = heads * dim  # multiply-accumulates for one query and one key
+        self.macs = heads * dim  # multiply-accumulates for one query and one key
         self.register_buffer("frequencies", None if frequencies is None else frequencies.float().contiguous())
         sizes = {f"{name}.q_proj": heads * dim, f"{name}.k_proj": kv_heads * dim, f"{name}.v_proj": kv_heads * dim}
         self.qkv = Linear(width, sizes, bias=qkv_bias)
@@ -72,7 +72,7 @@ class Attention(nn.Module):
         self.out = Linear(heads * dim, {f"{name}.o_proj": width}, bias=out_bias)
 
     @property
-    def form(self) -> ops.Heads:
+    def head_config(self) -> ops.Heads:
         return ops.Heads(self.heads, self.kv_heads, self.window, self.scale)
 
     @property
@@ -95,6 +95,6 @@ class Attention(nn.Module):
         heads = shares.of_heads(self.heads, self.kv_heads, share, ranks)
         queries, kv = (range(span.start * self.head_dim, span.stop * self.head_dim) for span in heads)
         self.heads, self.kv_heads = map(len, heads)
-        self.work //= ranks
+        self.macs //= ranks
         self.qkv.keep_outputs([queries, kv, kv], ranks)
         self.out.keep_inputs(queries, ranks, tag)

@@ -20,7 +20,7 @@ class Batch(ABC):
     positions: Tensor  # [tokens]
 
     @abstractmethod
-    def multiply(self, layer: Linear, x: Tensor) -> Tensor: ...
+    def matmul(self, layer: Linear, x: Tensor) -> Tensor: ...
 
     @abstractmethod
     def expert_matmul(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor: ...
@@ -28,18 +28,18 @@ class Batch(ABC):
     @abstractmethod
     def attend(self, layer: Attention, qkv: Tensor) -> Tensor: ...
 
-    def project(self, layer: Linear, x: Tensor) -> Tensor:
-        """Runs `multiply` along with the collectives that a tensor-parallel layer needs."""
-        return layer.with_collectives(x, partial(self.multiply, layer))
+    def parallel_matmul(self, layer: Linear, x: Tensor) -> Tensor:
+        """Runs `matmul` along with the collectives that a tensor-parallel layer needs."""
+        return layer.with_collectives(x, partial(self.matmul, layer))
 
     def look_up(self, layer: Embedding, ids: Tensor) -> Tensor:
         return layer.rows(ids)
 
-    def summed(self, x: Tensor, tag: int) -> Tensor:
+    def sum_over_ranks(self, x: Tensor, tag: int) -> Tensor:
         """Sums `x` over the tensor-parallel ranks of a pipeline stage."""
         return ops.all_reduce(x, tag)
 
-    def balancing(self, router: Linear) -> float:
+    def balance_weight(self, router: Linear) -> float:
         """Returns the weight of the router's load-balancing loss."""
         return 0
 
@@ -54,14 +54,14 @@ class PagedBatch(Batch):
     pages: dict[Attention, Tensor]  # the KV cache of each layer that has yet to run
     adapters: ops.Adapters | None = None
 
-    def multiply(self, layer: Linear, x: Tensor) -> Tensor:
-        return layer.product(x, self.adapters)
+    def matmul(self, layer: Linear, x: Tensor) -> Tensor:
+        return layer.matmul(x, self.adapters)
 
     def expert_matmul(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
-        return layer.product(x, chosen, self.adapters)
+        return layer.matmul(x, chosen, self.adapters)
 
     def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
         if (pages := self.pages.pop(layer, None)) is None:
             raise LtserveError("an Attention layer runs twice and would overwrite its own cache; make one for each use")
         table = self.tables[layer.cache_group]
-        return ops.attention(qkv, pages, self.positions, self.rows, table, *layer.form, causal=layer.causal)
+        return ops.attention(qkv, pages, self.positions, self.rows, table, *layer.head_config, causal=layer.causal)

@@ -20,9 +20,9 @@ _GATED: dict[str, ops.Activation] = {"silu": "swiglu", "gelu": "geglu"}
 class DenseBackend(Protocol):
     """The part of `Batch` that `Embedding` and `Linear` use."""
 
-    def project(self, layer: "Linear", x: Tensor) -> Tensor: ...
+    def parallel_matmul(self, layer: "Linear", x: Tensor) -> Tensor: ...
     def look_up(self, layer: "Embedding", ids: Tensor) -> Tensor: ...
-    def summed(self, x: Tensor, tag: int) -> Tensor: ...
+    def sum_over_ranks(self, x: Tensor, tag: int) -> Tensor: ...
 
 
 class Embedding(nn.Module):
@@ -40,7 +40,7 @@ class Embedding(nn.Module):
         indices = ids - self._held.start
         clamped = indices.clamp(0, len(self._held) - 1)
         local = look_up(clamped) * (indices == clamped)[:, None]
-        return (self.batch.summed if self.batch else ops.all_reduce)(local, self._tag)
+        return (self.batch.sum_over_ranks if self.batch else ops.all_reduce)(local, self._tag)
 
     def rows(self, indices: Tensor) -> Tensor:
         return ops.embed(indices, self.weight.data, self.weight.spec.format, len(self._held), self.width)
@@ -64,14 +64,14 @@ class Linear(nn.Module):
         self.projections = range(0)  # set by the model: this layer's indices in its list of projections
         self.batch: DenseBackend | None = None  # set by the model during a forward pass
         self.split: Literal["outputs", "inputs"] | None = None  # column-parallel or row-parallel
-        self.work = self.inputs * self.outputs  # multiply-accumulates per token, averaged so that all ranks agree
+        self.macs = self.inputs * self.outputs  # multiply-accumulates per token, averaged so that all ranks agree
         self._padding = self._tag = 0
         self._peft_name: str | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         check_width(self, x, self.inputs - self._padding)
         x = functional.pad(x, (self._padding, 0)) if self._padding else x
-        return self.with_collectives(x, self.product) if self.batch is None else self.batch.project(self, x)
+        return self.with_collectives(x, self.matmul) if self.batch is None else self.batch.parallel_matmul(self, x)
 
     def with_collectives(self, x: Tensor, matmul: Callable[[Tensor], Tensor]) -> Tensor:
         out = matmul(ops.fan_out(x) if self.split == "outputs" else x)
@@ -93,19 +93,19 @@ class Linear(nn.Module):
 
     def keep_outputs(self, spans: Sequence[range], ranks: int) -> None:
         """Makes the layer column-parallel, keeping one span of each projection's outputs."""
-        self.split, self.outputs, self.work = "outputs", sum(map(len, spans)), self.work // ranks
+        self.split, self.outputs, self.macs = "outputs", sum(map(len, spans)), self.macs // ranks
         for weight in filter(None, (self.weight, self.bias)):
             weight.keep("rows", spans)
 
     def keep_inputs(self, span: range, ranks: int, tag: int) -> None:
         """Makes the layer row-parallel. If `span` starts inside a quantization block, zeros pad the inputs to it."""
         self._padding = span.start % (FORMATS[self.weight.spec.format].block_columns or 1)
-        self.split, self.inputs, self.work, self._tag = "inputs", self._padding + len(span), self.work // ranks, tag
+        self.split, self.inputs, self.macs, self._tag = "inputs", self._padding + len(span), self.macs // ranks, tag
         self.weight.keep("columns", [range(span.start - self._padding, span.stop)])
         if span.start:
             self.bias = None  # only the first rank adds it, so that the all-reduce counts it once
 
-    def product(self, x: Tensor, adapters: ops.Adapters | None = None, lora_input: Tensor | None = None) -> Tensor:
+    def matmul(self, x: Tensor, adapters: ops.Adapters | None = None, lora_input: Tensor | None = None) -> Tensor:
         lora = (adapters, self.projections, lora_input) if self.projections else ()
         return ops.linear(x, self.weight.data, data(self.bias), self.weight.spec.format, self.outputs, *lora)
 

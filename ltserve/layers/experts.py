@@ -20,7 +20,7 @@ class ExpertBackend(Protocol):
     """The part of `Batch` that `Experts` uses."""
 
     def expert_matmul(self, layer: "ExpertLinear", x: Tensor, chosen: Tensor) -> Tensor: ...
-    def balancing(self, router: Linear) -> float: ...
+    def balance_weight(self, router: Linear) -> float: ...
 
 
 class Router(Linear):
@@ -41,19 +41,19 @@ class ExpertLinear(nn.Module):
         self.name, self.split, self._padding = name, False, 0
         self.projections = range(0)
         self.batch: ExpertBackend | None = None
-        self.work = top_k * inputs * self.outputs
-        self.spread = experts // top_k  # the number of tokens at which each expert gets about one
+        self.macs = top_k * inputs * self.outputs
+        self.sparsity = experts // top_k  # the number of tokens at which each expert gets about one
 
     @property
-    def stack(self) -> ops.Stack:
-        return ops.Stack(self.weight.data, self.weight.spec.format, self.outputs, self.inputs, self.held)
+    def stack(self) -> ops.ExpertStack:
+        return ops.ExpertStack(self.weight.data, self.weight.spec.format, self.outputs, self.inputs, self.held)
 
     def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
         if self._padding:
             x = functional.pad(x.unflatten(1, (self.top_k, -1)), (self._padding, 0)).flatten(1)
-        return self.product(x, chosen) if self.batch is None else self.batch.expert_matmul(self, x, chosen)
+        return self.matmul(x, chosen) if self.batch is None else self.batch.expert_matmul(self, x, chosen)
 
-    def product(self, x: Tensor, chosen: Tensor, adapters: ops.Adapters | None = None) -> Tensor:
+    def matmul(self, x: Tensor, chosen: Tensor, adapters: ops.Adapters | None = None) -> Tensor:
         return ops.expert_linear(x, chosen, self.stack, adapters if self.projections else None, self.projections.start)
 
     def lora_targets(self) -> dict[Projection, Sequence[WeightPart]]:
@@ -64,18 +64,18 @@ class ExpertLinear(nn.Module):
     def keep_experts(self, held: range, ranks: int) -> None:
         parts = (part for matrix in self.weight.spec.matrices[held.start : held.stop] for part in matrix.parts)
         self.weight.spec = replace(self.weight.spec, parts=tuple(parts), stacked=len(held))
-        self.held, self.split, self.work = held, True, self.work // ranks
+        self.held, self.split, self.macs = held, True, self.macs // ranks
 
     def keep_outputs(self, span: range, ranks: int) -> None:
         parts = len(self.weight.spec.parts)
         self.weight.keep("rows", [span] * parts)
-        self.outputs, self.split, self.work = parts // len(self.held) * len(span), True, self.work // ranks
+        self.outputs, self.split, self.macs = parts // len(self.held) * len(span), True, self.macs // ranks
 
     def keep_inputs(self, span: range, ranks: int) -> None:
         """Keeps a span of each expert's inputs, padded to the start of a quantization block as in `Linear`."""
         self._padding = span.start % (FORMATS[self.weight.spec.format].block_columns or 1)
         self.weight.keep("columns", [range(span.start - self._padding, span.stop)] * len(self.held))
-        self.inputs, self.split, self.work = self._padding + len(span), True, self.work // ranks
+        self.inputs, self.split, self.macs = self._padding + len(span), True, self.macs // ranks
 
 
 class Experts(nn.Module):
@@ -114,7 +114,7 @@ class Experts(nn.Module):
         self.gate_up.name, self.down.name = f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj"
 
     def forward(self, x: Tensor) -> Tensor:
-        balance = self.gate_up.batch.balancing(self.router) if self.gate_up.batch else 0
+        balance = self.gate_up.batch.balance_weight(self.router) if self.gate_up.batch else 0
         weights, chosen = ops.route(self.router(x), self.top_k, self.normalize, self.number, balance)
         local, weights = (ops.fan_out(x), ops.fan_out(weights)) if self._tag else (x, weights)
         gate_up = self.gate_up(local, chosen)

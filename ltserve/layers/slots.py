@@ -12,7 +12,7 @@ from ltserve.package.manifest import Projection
 from ltserve.spec.errors import LtserveError
 
 
-def part_for(projections: Sequence[Projection], factors: Mapping[str, Factors]) -> dict[str, Factors]:
+def shard_factors(projections: Sequence[Projection], factors: Mapping[str, Factors]) -> dict[str, Factors]:
     """Returns this rank's factors: part of A and all of B in a row-parallel layer, and the reverse otherwise."""
     held = {projection.name: projection for projection in projections}
     return {name: _part(pair, held[name]) for name, pair in factors.items() if name in held}
@@ -36,34 +36,34 @@ class LoraSlots:
         self.factors = factors
         self._projections = projections
         self._entries = np.zeros((len(factors), len(projections)), ops.LORA_ENTRY)
-        self.listed = torch.from_numpy(self._entries.view(np.int32).reshape(*self._entries.shape, ops.LORA_WORDS))
-        self.entries = self.listed.to(factors.device)  # on a CPU this is `listed` itself
+        self.host_entries = torch.from_numpy(self._entries.view(np.int32).reshape(*self._entries.shape, ops.LORA_WORDS))
+        self.entries = self.host_entries.to(factors.device)  # on a CPU this is `host_entries` itself
 
     def choose(self, slots: Tensor) -> ops.Adapters:
         """Returns the kernels' adapter arguments, given each token's slot. Slot -1 means no adapter."""
         return ops.Adapters(slots, self.factors, self.entries)
 
     def check(self, factors: Mapping[str, Factors]) -> None:
-        if (size := size_of(part_for(self._projections, factors))) > self.factors.shape[1]:
+        if (size := size_of(shard_factors(self._projections, factors))) > self.factors.shape[1]:
             raise LtserveError(f"the adapter has {size} values, and a slot holds {self.factors.shape[1]}")
 
     def swap(self, slot: int, other: "LoraSlots", place: int) -> None:
-        for mine, theirs in (self.factors, other.factors), (self.listed, other.listed):
+        for mine, theirs in (self.factors, other.factors), (self.host_entries, other.host_entries):
             # Swapping in chunks needs no third slot.
             for a, b in zip(mine[slot].split(1 << 16), theirs[place].split(1 << 16), strict=True):
                 a[:], b[:] = b.clone(), a.clone()
-        self.entries[slot], other.entries[place] = self.listed[slot], other.listed[place]
+        self.entries[slot], other.entries[place] = self.host_entries[slot], other.host_entries[place]
 
     def load(self, slot: int, factors: Mapping[str, Factors]) -> None:
         """Copies this rank's shard of an adapter into `slot`."""
-        factors = part_for(self._projections, factors)
+        factors = shard_factors(self._projections, factors)
         offsets = self.fill(self.factors[slot], factors)
         self._entries[slot] = 0
         for i, projection in enumerate(self._projections):
             if pair := factors.get(projection.name):
                 entry = offsets[projection.name], pair.rank, projection.column, projection.outputs, pair.scale
                 self._entries[slot, i] = entry
-        self.entries[slot] = self.listed[slot]
+        self.entries[slot] = self.host_entries[slot]
 
     @classmethod
     def fill(cls, row: Tensor, factors: Mapping[str, Factors]) -> dict[str, int]:

@@ -60,22 +60,22 @@ class LanguageModel(nn.Module):
         """Returns the hidden states. The head is a separate graph, since few tokens need logits."""
         by_layer = dict(zip(attention_layers(self), pages, strict=True))
         batch = PagedBatch(positions, rows, tables, by_layer, ops.Adapters(slots, factors, entries))
-        with self.running(batch):
-            state = self.enter(inputs)
+        with self.using_batch(batch):
+            state = self.stage_input(inputs)
             for block in self.blocks:
                 state = block(*state, batch)
-            return self.leave(state)
+            return self.stage_output(state)
 
     @property
     def cache_layout(self) -> CacheLayout:
         layers = attention_layers(self)
         return CacheLayout([layer.state for layer in layers], [layer.cache_group for layer in layers])
 
-    def enter(self, inputs: Tensor) -> State:
+    def stage_input(self, inputs: Tensor) -> State:
         """Returns the first block's inputs, from token ids or from the previous pipeline stage's output."""
         return (self.embed(inputs), None) if self.first else inputs.chunk(2, dim=1)
 
-    def leave(self, state: State) -> Tensor:
+    def stage_output(self, state: State) -> Tensor:
         x, residual = state
         if self.last:
             hidden: Tensor = self.norm(x, residual)[0]
@@ -101,7 +101,7 @@ class LanguageModel(nn.Module):
             layer.projections = range(first, len(self.projections))
 
     @contextmanager
-    def running(self, batch: Batch) -> Iterator[None]:
+    def using_batch(self, batch: Batch) -> Iterator[None]:
         """Attaches `batch` to every layer with a matrix, so that a model's own code need not pass adapters around."""
         layers = [module for module in self.modules() if isinstance(module, Linear | ExpertLinear | Embedding)]
         for layer in layers:

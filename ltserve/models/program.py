@@ -36,12 +36,12 @@ def load(spec: BuildSpec) -> Program | TensorModel:
         case "program":
             return _execute(path.read_bytes(), path.absolute())
         case "package":
-            return of_package(Package.open(path))
+            return from_package(Package.open(path))
         case _:
             return Program(from_pretrained(spec.model, revision=spec.revision))
 
 
-def of_package(package: Package) -> Program:
+def from_package(package: Package) -> Program:
     """Builds the model that a package holds, with each matrix in the format that it is stored in."""
     with overriding_store(store := PackageStore(package)):
         if PROGRAM in package.manifest.checksums:

@@ -36,9 +36,9 @@ def check(model: LanguageModel, layout: Layout) -> None:
         raise LtserveError(f"--tp {tp} needs {unit} for each rank, and this model has {most}; use 1 to {most}")
 
 
-def part_of(whole: LanguageModel, layout: Layout, rank: int) -> LanguageModel:
+def shard_for_rank(whole: LanguageModel, layout: Layout, rank: int) -> LanguageModel:
     """Returns one rank's shard of `whole`, whose formats must be set. It shares tensors, or copies them to the GPU."""
-    place = device.current().place
+    place = device.current().torch_device
     if layout.size == 1 and place == device.HOST:
         return whole
     attributes = (value for layer in whole.modules() for value in vars(layer).values() if isinstance(value, Tensor))
@@ -48,7 +48,7 @@ def part_of(whole: LanguageModel, layout: Layout, rank: int) -> LanguageModel:
     model = copy.deepcopy(whole, {id(whole.checkpoint): whole.checkpoint, **shared})
     stages = shares.of_blocks(list(map(_cost, model.blocks)), HEAD_WEIGHT * _cost(model.head), layout.pp)
     if layout.tp > 1:
-        share = layout.share(rank), layout.tp
+        share = layout.tp_rank(rank), layout.tp
         # Any other layer is replicated on every rank, which is always correct.
         for tag, layer in enumerate(list(model.modules()), 1):  # listed first, as some ranks drop a bias
             if type(layer) in (Attention, MLP, GatedMLP, Embedding):

@@ -25,7 +25,7 @@ class Load:
     borrowed_bytes: int
     preemptions: int
     restored_tokens: int
-    recalls: int
+    reclaims: int
 
 
 @dataclass(slots=True)
@@ -52,7 +52,7 @@ class _CommonMetrics:
         self._restarts = self._counter("worker_restarts", "Restarts of workers that crashed or hung.")
         self._total = self._histogram("e2e_request_latency_seconds", "Seconds from a request's arrival to its end.")
 
-    def worker_lost(self) -> None:
+    def worker_crashed(self) -> None:
         self._restarts.inc()
 
     def families(self) -> list[Metric]:
@@ -99,7 +99,7 @@ class Metrics(_CommonMetrics):
         gauge("training_borrowed_bytes", "KV cache bytes lent to a job.").set_function(lambda: load().borrowed_bytes)
         self.adapter_loads = {"disk": 0, "host": 0}
         self.expert_load: dict[int, list[int]] = {}
-        self.ran_out = counter("out_of_memory", "Workers that ran out of memory.").inc
+        self.worker_out_of_memory = counter("out_of_memory", "Workers that ran out of memory.").inc
         self._training_steps = counter("training_steps", "Optimizer steps taken by fine-tuning jobs.")
         self._training_tokens = counter("training_tokens", "Tokens that fine-tuning jobs have trained on.")
         self._training_loss = gauge("training_loss", "Loss of the latest training step.")
@@ -133,9 +133,9 @@ class Metrics(_CommonMetrics):
         self._step_tokens.observe(sum(len(chunk.tokens) for chunk in plan.chunks))
         self._kernel_seconds.inc(result.kernel_seconds)
         for chunk, outcome in zip(plan.chunks, result.chunks, strict=True):
-            if chunk.draw and chunk.draw.draft and outcome.finite:
+            if chunk.sample and chunk.sample.draft and outcome.finite:
                 self._drafts.inc()
-                self._draft_tokens.inc(chunk.draw.draft)
+                self._draft_tokens.inc(chunk.sample.draft)
                 self._accepted.inc(len(outcome.tokens) - 1)
 
     def produced(self, timeline: Timeline, request: Request, output: Output) -> None:
@@ -186,6 +186,6 @@ class Metrics(_CommonMetrics):
             *super().families(),
             CounterMetricFamily("num_preemptions", "Requests sent back to the queue for lack of KV.", load.preemptions),
             CounterMetricFamily("host_cache_hits", "Tokens whose KV was restored from RAM.", load.restored_tokens),
-            CounterMetricFamily("training_recalls", "Times that requests reclaimed memory from a job.", load.recalls),
+            CounterMetricFamily("training_recalls", "Times that requests reclaimed memory from a job.", load.reclaims),
             loads,
         ]

@@ -20,7 +20,7 @@ from ltserve.package.lora_config import LoraConfig
 from ltserve.package.manifest import Projection
 from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS, TEMPLATE, TOOL_TEMPLATE
 from ltserve.package.templates import TEMPLATE_SOURCES, find_templates
-from ltserve.spec.errors import LtserveError, some
+from ltserve.spec.errors import LtserveError, format_names
 from ltserve.spec.request import Adapter
 
 RECORD_FORMAT = 1
@@ -91,10 +91,10 @@ class Lora:
 
     def check_base(self, base_digest: str) -> None:
         if self.record and self.record.base_digest != base_digest:
-            raise LtserveError(other_base(self.record.base_digest, base_digest))
+            raise LtserveError(base_mismatch_message(self.record.base_digest, base_digest))
 
 
-def other_base(theirs: str, ours: str) -> str:
+def base_mismatch_message(theirs: str, ours: str) -> str:
     return (
         f"the adapter belongs to another base model, whose digest is {theirs:.12} where this one's is {ours:.12}; "
         "train it again, or pass --allow-base-mismatch"
@@ -181,11 +181,12 @@ class AdapterFiles:
         needed = {name for names in stored for name in names}
         if unused := tensors.keys() - needed:
             raise LtserveError(
-                f"the adapter has tensors that would be ignored: {some(unused)}; supported are lora_A and lora_B of "
-                "the projections in this model's blocks that target_modules or target_parameters names"
+                f"the adapter has tensors that would be ignored: {format_names(unused)}; "
+                "supported are lora_A and lora_B of the projections in this model's blocks "
+                "that target_modules or target_parameters names"
             )
         if missing := needed - tensors.keys():
-            raise LtserveError(f"the adapter lacks tensors that its target_modules call for: {some(missing)}")
+            raise LtserveError(f"the adapter lacks tensors that its target_modules call for: {format_names(missing)}")
         if not targeted:
             raise LtserveError("the adapter matches no projection of this model")
         factors = {}

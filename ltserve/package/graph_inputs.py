@@ -8,7 +8,7 @@ spec just how the inputs nest. No other file parses that C++, and code that we d
 import math
 import re
 
-from ltserve.spec.call import DATATYPE_OF, FreeSize, Port
+from ltserve.spec.call import DATATYPE_OF, DynamicDim, TensorPort
 from ltserve.spec.errors import LtserveError
 
 _NUMBER = r"(\d{1,18})L*"
@@ -16,16 +16,16 @@ _KNOWN_CHECK = re.compile(r"\d+L* != \w+_(size|stride)\[\d+]|\w+_size\[\d+] [<>]
 _UNBOUNDED = 2**31 - 1
 
 
-def read(source: str) -> tuple[list[Port], list[FreeSize]]:
+def read(source: str) -> tuple[list[TensorPort], list[DynamicDim]]:
     if not (counts := re.search(rf": AOTInductorModelBase\({_NUMBER},\s*\d+,\s*{_NUMBER},[^{{]*?(\w+)\) {{", source)):
         raise _unrecognized("the model's constructor")
     if int(counts[2]) and counts[3] != "true":
         raise LtserveError("its weights are not in its library, as they are by default")
-    free: list[FreeSize] = []
+    free: list[DynamicDim] = []
     return [_port(source, number, free) for number in range(int(counts[1]))], free
 
 
-def _port(source: str, number: int, free: list[FreeSize]) -> Port:
+def _port(source: str, number: int, free: list[DynamicDim]) -> TensorPort:
     """Describes one input, and adds its dynamic sizes to `free`."""
     name = f"input{number}"
     found = re.search(rf"void check_input_{number}\(.*?ConstantHandle (\w+) =(.*?)\n}}", source, re.DOTALL)
@@ -54,7 +54,7 @@ def _port(source: str, number: int, free: list[FreeSize]) -> Port:
         # A size that the graph never reads equals an earlier one, and only the bounds tell which.
         alike = [other for other in free if other.most == most and max(2, other.least) == max(2, least)]
         if axis in read:
-            free.append(FreeSize([(number, axis)], least, most))
+            free.append(DynamicDim([(number, axis)], least, most))
         elif len(alike) == 1:
             alike[0].places.append((number, axis))
         elif alike:
@@ -65,10 +65,10 @@ def _port(source: str, number: int, free: list[FreeSize]) -> Port:
         shape[axis] == 1 or (-1 not in shape[axis + 1 :] and stride == math.prod(shape[axis + 1 :]))
         for axis, stride in strides.items()
     ):
-        return Port(name, DATATYPE_OF[dtype[1]], shape)
+        return TensorPort(name, DATATYPE_OF[dtype[1]], shape)
     if len(strides) < rank or 0 in strides.values():
         raise LtserveError(f"{name} was traced with an example that is not contiguous")
-    return Port(name, DATATYPE_OF[dtype[1]], shape, tuple(strides[axis] for axis in range(rank)))
+    return TensorPort(name, DATATYPE_OF[dtype[1]], shape, tuple(strides[axis] for axis in range(rank)))
 
 
 def _unrecognized(what: str) -> LtserveError:

@@ -23,11 +23,11 @@ def describe(cpu_features: list[str], binaries: Iterable[bytes], target: Target 
     return Platform(torch_version(target), target.device, *system, target.arch)
 
 
-def misfit(needed: Platform) -> str | None:
+def incompatibility(needed: Platform) -> str | None:
     if (needed.os, needed.machine) != (sys.platform, platform.machine()):
         return f"it was built for {needed.os} on {needed.machine}, and this is {sys.platform} on {platform.machine()}"
     if needed.device != "cpu" and not accelerators.usable(needed.target):
-        found, lack = accelerators.survey()
+        found, lack = accelerators.detect()
         built = needed.target if needed.gpu_arch else f"the device {needed.device}"
         return f"it was built for {built}, and {f'this machine has {found[0].target}' if found else lack}"
     if needed.torch != (installed := torch_version(needed.target)):

@@ -54,7 +54,7 @@ class Package:
         if self.manifest.native_version != NATIVE_VERSION:
             raise self._pt2.incompatible(f"it was compiled by ltserve {self.manifest.release}, whose kernels differ")
         native = self._pt2.decode(bytes(self.manifest.native), NativeCode)
-        if reason := platforms.misfit(native.platform):
+        if reason := platforms.incompatibility(native.platform):
             raise self._pt2.incompatible(reason)
         return native
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ltserve.host.files import digest
-from ltserve.spec.errors import LtserveError, some
+from ltserve.spec.errors import LtserveError, format_names
 from ltserve.spec.options import BuildSpec
 
 Kind = Literal["package", "program", "folder", "hub"]
@@ -71,8 +71,8 @@ def hub_folder(repository: str, commit: str, names: list[str]) -> Path:
             except Exception as error:
                 raise LtserveError(
                     f"the hub's cache may hold only a part of {repository}: it does not know whether the model has "
-                    f"{some(unknown, len(unknown))}, and {_why_unavailable(error)}; run this once where the hub can be "
-                    f"reached, or give {folder} as the model if you know that it is complete"
+                    f"{format_names(unknown, len(unknown))}, and {_why_unavailable(error)}; run this once where the "
+                    f"hub can be reached, or give {folder} as the model if you know that it is complete"
                 ) from None
             for name in set(unknown).intersection(listed):
                 _download(hf_hub_download, repository, filename=name, revision=commit)

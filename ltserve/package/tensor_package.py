@@ -37,7 +37,7 @@ class TensorPackage:
 
     def native(self) -> Signature:
         """Returns the compiled graph's signature. Raises if this machine cannot run it."""
-        if reason := platforms.misfit(self.manifest.platform):
+        if reason := platforms.incompatibility(self.manifest.platform):
             raise self._pt2.incompatible(reason)
         return self.manifest.signature
 

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from ltserve.kernels import device
 from ltserve.kernels.triton import collective
 from ltserve.parallel.groups import Gloo, Group, HostStaged, Link, Nccl, SingleRank
-from ltserve.parallel.mesh import Lane, Mesh
+from ltserve.parallel.mesh import Mesh, Traffic
 from ltserve.spec.layout import DataParallelism, Layout
 from ltserve.spec.step import ANSWER_SECONDS
 
@@ -35,7 +35,7 @@ class Grid:
         """Whether this process reports the loss of its data-parallel rank."""
         return self.mesh.reports_loss and self.copy % self.parallelism.cp == 0
 
-    def within_copy(self, parts: Sequence[int]) -> ProcessGroup | None:
+    def group_in_replica(self, parts: Sequence[int]) -> ProcessGroup | None:
         """Creates a group of those ranks within each replica. All ranks must make the same calls, members or not."""
         size = self.layout.size
         firsts = range(0, self.parallelism.copies * size, size)
@@ -54,26 +54,26 @@ class Grid:
         layout, ours = self.layout, device.current()
 
         def link(group: ProcessGroup | None) -> Link:
-            return HostStaged(Gloo(group), ours.place) if ours.gpu else Gloo(group)
+            return HostStaged(Gloo(group), ours.torch_device) if ours.gpu else Gloo(group)
 
         stage: Group = SingleRank()
         if layout.tp > 1 and ours.gpu:
-            stage = Nccl(Gloo(self.stage), ours.place, self.stage) if ours.cuda else link(self.stage)
-            collective.summing = stage.sum
+            stage = Nccl(Gloo(self.stage), ours.torch_device, self.stage) if ours.cuda else link(self.stage)
+            collective.sum_over_ranks = stage.sum
         elif layout.tp > 1:
             (stage := Gloo(self.stage)).register_for_graphs()
-        incoming: dict[Lane, Link] = {}
-        outgoing: dict[Lane, Link] = {}
+        incoming: dict[Traffic, Link] = {}
+        outgoing: dict[Traffic, Link] = {}
         for earlier in range(layout.size - layout.tp):
-            forward, backward = (self.within_copy((earlier, earlier + layout.tp)) for _ in range(2))
+            forward, backward = (self.group_in_replica((earlier, earlier + layout.tp)) for _ in range(2))
             if part == earlier:
                 outgoing["forward"], incoming["backward"] = link(forward), link(backward)
             elif forward:
                 incoming["forward"], outgoing["backward"] = link(forward), link(backward)
-        return Mesh(layout, part, stage, link(self.within_copy(range(layout.size))), incoming, outgoing)
+        return Mesh(layout, part, stage, link(self.group_in_replica(range(layout.size))), incoming, outgoing)
 
 
-def add_up(tensor: Tensor, group: ProcessGroup | None = None) -> Tensor:
+def all_reduce_sum(tensor: Tensor, group: ProcessGroup | None = None) -> Tensor:
     """Sums `tensor` over the group, in place."""
     if distributed.get_world_size(group) > 1:
         distributed.all_reduce(tensor, group=group)

@@ -16,10 +16,10 @@ from ltserve.parallel.groups import Gloo, Group, HostStaged, Link, Nccl, SharedM
 from ltserve.spec.layout import Layout
 from ltserve.spec.step import ANSWER_SECONDS, RankPlacement
 
-Lane = Literal["serving", "forward", "backward"]
+Traffic = Literal["serving", "forward", "backward"]
 """Serving steps run in the middle of training passes, so each kind of traffic has links of its own."""
 
-_TRAFFIC: tuple[Lane, ...] = get_args(Lane)
+_TRAFFIC: tuple[Traffic, ...] = get_args(Traffic)
 _TIMEOUT = timedelta(seconds=ANSWER_SECONDS)
 _HEADER_BYTES = 128  # for the abort flag
 
@@ -30,8 +30,8 @@ class Mesh:
     rank: int = 0
     stage: Group = field(default_factory=SingleRank)  # the tensor-parallel group
     world: Group = field(default_factory=SingleRank)
-    incoming: dict[Lane, Link] = field(default_factory=dict)
-    outgoing: dict[Lane, Link] = field(default_factory=dict)
+    incoming: dict[Traffic, Link] = field(default_factory=dict)
+    outgoing: dict[Traffic, Link] = field(default_factory=dict)
 
     @property
     def reports_loss(self) -> bool:
@@ -69,7 +69,7 @@ def connect(layout: Layout, place: RankPlacement) -> Mesh:
     if isinstance(stage, SharedMemory | Gloo):
         stage.register_for_graphs()
     elif isinstance(stage, HostStaged):
-        collective.summing = stage.sum
+        collective.sum_over_ranks = stage.sum
     outgoing, incoming = ({kind: links[kind, end] for kind in _TRAFFIC if (kind, end) in links} for end in (0, 1))
     return Mesh(layout, place.rank, stage, links["world", 0], incoming, outgoing)
 
@@ -80,7 +80,7 @@ def _for_gpus(
     """Wraps the CPU groups for GPU tensors. NCCL is used if each rank has its own GPU, and only for the compute
     thread's groups: two threads could issue their calls in different orders on two ranks, and deadlock.
     """
-    links: dict[tuple[str, int], Link] = {key: HostStaged(link, ours.place) for key, link in hosts.items()}
+    links: dict[tuple[str, int], Link] = {key: HostStaged(link, ours.torch_device) for key, link in hosts.items()}
     enough = ours.cuda and len(device.indices(ours.target)) >= len(range(*place.local_ranks))
     if not hosts["world", 0].gather(torch.tensor([float(enough)])).all():
         return links
@@ -92,7 +92,7 @@ def _for_gpus(
             member = members.index(place.rank)
             backend = aoti.nccl(store, f"nccl {name} {members}", member, len(members), _TIMEOUT)
             key = name, member if name in _TRAFFIC else 0
-            links[key] = Nccl(hosts[key], ours.place, backend)
+            links[key] = Nccl(hosts[key], ours.torch_device, backend)
     return links
 
 

@@ -74,7 +74,7 @@ class TrainingBudget:
         own, kept = job.floats * ours // max(1, whole), token_bytes(share.projections)
         own = share.weight_bytes // 2 if job.full else own
         blocks = max(1, share.layers)
-        return cls(job, shape.layout, rank, own, blocks, kept, shape.width, shape.vocab_size, shape.target)
+        return cls(job, shape.layout, rank, own, blocks, kept, shape.hidden_size, shape.vocab_size, shape.target)
 
     def at(self, tokens: int) -> Self:
         return replace(self, job=replace(self.job, tokens=tokens))

@@ -46,7 +46,7 @@ class Capacity:
         return -(-size * self.ranks // self.block_bytes)
 
 
-def ranks_each(layout: Layout, cluster: Cluster | None) -> int:
+def ranks_per_host(layout: Layout, cluster: Cluster | None) -> int:
     ranks, hosts = layout.size, cluster.hosts if cluster else 1
     if ranks % hosts:
         fitting = ", ".join(str(count) for count in range(1, ranks + 1) if ranks % count == 0)
@@ -54,17 +54,17 @@ def ranks_each(layout: Layout, cluster: Cluster | None) -> int:
     return ranks // hosts
 
 
-def threads_each(threads: int | None, ranks: int) -> int:
+def threads_per_rank(threads: int | None, ranks: int) -> int:
     return max(1, (threads or limits.cores()) // ranks)
 
 
-def for_training_alone(shape: ModelShape) -> int:
+def default_train_bytes(shape: ModelShape) -> int:
     """The default --train-memory when workers only train: three quarters of what the weights and runtime leave."""
     groups = _groups(shape, None, len(accelerators.usable(shape.target)))
     return max(0, default_limit(shape) - sum(_fullest(shape, groups).values())) * 3 // 4
 
 
-def for_ranks_alone(
+def distributed_train_bytes(
     shape: ModelShape, parallelism: DataParallelism, local_ranks: int, options: EngineOptions, *, full: bool
 ) -> int:
     """The bytes that each of a host's ranks may use for a distributed job, including any trainable weights."""
@@ -76,7 +76,7 @@ def for_ranks_alone(
     return max(0, (options.memory or default_limit(shape)) // sharers - runtime - frozen * (not full)) * 7 // 8
 
 
-def present(shape: ModelShape) -> int:
+def device_memory(shape: ModelShape) -> int:
     """The memory of the container, or of a GPU."""
     if not shape.target.arch:
         return limits.memory()
@@ -86,7 +86,7 @@ def present(shape: ModelShape) -> int:
 
 
 def default_limit(shape: ModelShape) -> int:
-    return int(present(shape) * GPU_SHARE) if shape.target.arch else present(shape)
+    return int(device_memory(shape) * GPU_SHARE) if shape.target.arch else device_memory(shape)
 
 
 def plan(options: EngineOptions, shape: ModelShape, *, gpus: int | None = None) -> Capacity:
@@ -167,7 +167,7 @@ def grant(capacity: Capacity, shape: ModelShape, least: int, most: int) -> int:
 
 def _groups(shape: ModelShape, cluster: Cluster | None, gpus: int | None = None) -> list[range]:
     """Groups the ranks that share one memory: a host's or a GPU's."""
-    size, each = shape.layout.size, ranks_each(shape.layout, cluster)
+    size, each = shape.layout.size, ranks_per_host(shape.layout, cluster)
     if not shape.target.arch:
         return [range(first, first + each) for first in range(0, size, each)]
     step = min(gpus or each, each)

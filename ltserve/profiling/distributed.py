@@ -15,7 +15,7 @@ def forecast(shape: ModelShape, options: EngineOptions, work: Workload) -> Forec
     assert parallelism and work.train_tokens
     tokens = work.train_tokens + budget.pack_extra_tokens(shape, parallelism, work.full)
     job = JobSize(adapter_floats(shape.projections, work.train_rank), tokens, full=work.full, parallelism=parallelism)
-    granted = capacity.for_ranks_alone(shape, parallelism, parallelism.copies * size, options, full=work.full)
+    granted = capacity.distributed_train_bytes(shape, parallelism, parallelism.copies * size, options, full=work.full)
     processes: dict[str, Bytes] = {}
     recomputed, fault, margins = 0, None, []
     for rank in range(parallelism.copies * size):
@@ -52,5 +52,5 @@ def _gathered(shape: ModelShape, rank: int) -> int:
     """The bytes of frozen weights that a pass gathers at once: the embedding and the head, and one block."""
     share = shape.ranks[rank]
     blocks = sum(each.experts * each.inputs * each.outputs for each in share.projections)
-    outer = shape.vocab_size * shape.width // shape.layout.tp
+    outer = shape.vocab_size * shape.hidden_size // shape.layout.tp
     return share.weight_bytes * (outer + blocks // max(1, share.layers)) // (outer + blocks)

@@ -29,7 +29,7 @@ def read() -> list[Gpu]:
     return found
 
 
-def used_by_us(uuid: str) -> int | None:
+def used_by_process(uuid: str) -> int | None:
     """This process's bytes on that GPU, if known. In a container, the driver may list it under another pid."""
     if not _count():
         return None

@@ -36,7 +36,7 @@ def worker(shape: ModelShape, rank: int, local_ranks: int) -> Bytes:
 def step(shape: ModelShape) -> int:
     """The bytes of the largest step: a block's activations, or the logits with their log-probabilities and shards."""
     block = max(token_bytes(share.projections) // max(1, share.layers) for share in shape.ranks)
-    states = 4 * shape.width * (3 + shape.layout.tp)
+    states = 4 * shape.hidden_size * (3 + shape.layout.tp)
     if shape.target.arch:  # a matmul's rounded inputs, and room for three adapters' terms at any rank
         block += block // 2 + 3 * 4 * MAX_RANK
     rows = min(shape.max_tokens, shape.target.head_rows(shape.vocab_size))

@@ -28,7 +28,7 @@ class ModelShape(Struct, frozen=True):
     layout: Layout
     ranks: list[RankShape]
     projections: list[Projection]  # of the whole model
-    width: int
+    hidden_size: int
     vocab_size: int
     context_length: int
     block_size: int

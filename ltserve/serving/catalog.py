@@ -22,7 +22,7 @@ from ltserve.serving.monitor import Monitor
 from ltserve.serving.storage.records import AdapterRecord
 from ltserve.serving.storage.store import DataStore
 from ltserve.serving.workspace.workspace import Workspace
-from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, some
+from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, format_names
 from ltserve.spec.options import ServerOptions
 from ltserve.text.model import TemplateChoice
 
@@ -55,7 +55,9 @@ class Catalog:
         given = options.served_model_names
         names = given + [_default_name(*each) for each in zip(runtimes, sources, strict=True)][len(given) :]
         if duplicates := {name for name in names if names.count(name) > 1}:
-            raise LtserveError(f"two models are named {some(duplicates)}; give --served-model-name once for each MODEL")
+            raise LtserveError(
+                f"two models are named {format_names(duplicates)}; give --served-model-name once for each MODEL"
+            )
         options, offload = replace(options, served_model_names=names), Offload()
         self.models: dict[str, Served] = {}
         self.workspace: Workspace | None = None
@@ -69,9 +71,9 @@ class Catalog:
             elif self.workspace:
                 self.models[name] = LanguageService(name, runtime, offload, None, TemplateChoice())
             else:
-                library = AdapterCatalog(store := open_store(runtime.manifest.weights_digest), runtime, name, options)
-                service = LanguageService(name, runtime, offload, library, template)
-                self.models[name], self.workspace = service, Workspace(service, store, library, options)
+                adapters = AdapterCatalog(store := open_store(runtime.manifest.weights_digest), runtime, name, options)
+                service = LanguageService(name, runtime, offload, adapters, template)
+                self.models[name], self.workspace = service, Workspace(service, store, adapters, options)
         self._primary = self.workspace.service if self.workspace else None
         if not self._primary and (options.adapters or options.adapter_dir or options.chat_template):
             raise LtserveError("--adapter, --adapter-dir and --chat-template need a language model, and none is served")
@@ -84,7 +86,7 @@ class Catalog:
         """Return the model with this name. An adapter's name gives its base model."""
         if name in self.models:
             return self.models[name]
-        if self.workspace and self.workspace.library.has(name):
+        if self.workspace and self.workspace.adapters.has(name):
             return self.workspace.service
         raise NotFound(
             f"The model {name!r:.200} does not exist; this server has {', '.join(map(repr, self.models))}"
@@ -118,14 +120,14 @@ class Catalog:
         return {"count": len(ids), "max_model_len": model.max_model_len, "tokens": ids, "token_strs": pieces}
 
     def cards(self) -> list[Card]:
-        adapters = self.workspace.library.served() if self.workspace else []
+        adapters = self.workspace.adapters.served() if self.workspace else []
         others = [self.adapter_card(adapter) for adapter in adapters if adapter.id not in self.models]
         return [*map(self.card, self.models), *others]
 
     def card(self, name: str) -> Card:
         model = self.named(name)
         if self.workspace and name not in self.models:
-            return self.adapter_card(self.workspace.library.get(name))
+            return self.adapter_card(self.workspace.adapters.get(name))
         return {
             "id": name,
             "created": self._created,

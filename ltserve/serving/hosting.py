@@ -47,11 +47,11 @@ class Hosting:
             arguments = runtimes, self._sources, open_store, self._template, self._options
             catalog = await asyncio.to_thread(Catalog, *arguments)
             if workspace := catalog.workspace:
-                await workspace.library.add_flagged()
-                await workspace.replica.start()
+                await workspace.adapters.load_static()
+                await workspace.follower.start()
             on_open(catalog)
             # A request's adapter version is fixed when it is queued, so promotions are followed while the workers load.
-            await race(run_background_tasks(catalog), *([workspace.replica.run()] if workspace else []))
+            await race(run_background_tasks(catalog), *([workspace.follower.run()] if workspace else []))
 
         async def run_background_tasks(catalog: Catalog) -> None:
             await catalog.ready()

@@ -40,7 +40,7 @@ class Lifecycle:
             if not model.engine.healthy:
                 raise Unavailable("A worker is starting, or is making no progress")
         # Damage to a job's old models or checkpoints does not justify taking the replica out of service.
-        if name is None and catalog.workspace and catalog.workspace.library.damage(of_jobs=False):
+        if name is None and catalog.workspace and catalog.workspace.adapters.damage_reports(include_jobs=False):
             raise Unavailable("An adapter is damaged on this server's disk; /v1/names says which")
 
     def is_healthy(self, name: str | None = None) -> bool:

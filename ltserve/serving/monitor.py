@@ -46,7 +46,7 @@ class Monitor:
             jobs = Counter(job.status for job in workspace.jobs.all())
             disk = workspace.store.used / workspace.store.limit if workspace.store.limit else 0
             by_status = [({"status": status}, jobs[status]) for status in get_args(Status)]
-            adapters, errors = len(workspace.library.served()), len(workspace.faults)
+            adapters, errors = len(workspace.adapters.served()), len(workspace.faults)
             families[workspace.service.name] += [
                 exposition.gauge("training_jobs", "Number of fine-tuning jobs, by status.", by_status),
                 exposition.gauge("adapters", "Number of adapters that requests can name.", [({}, adapters)]),

@@ -30,7 +30,7 @@ class Array(Struct, frozen=True, array_like=True):
     data: bytes  # row-major, little-endian
 
 
-class Port(Struct, frozen=True, omit_defaults=True):
+class TensorPort(Struct, frozen=True, omit_defaults=True):
     """An input or an output of a model."""
 
     name: str
@@ -40,7 +40,7 @@ class Port(Struct, frozen=True, omit_defaults=True):
     table_rows: int | None = None  # set if it indexes a table: an index out of range would abort the worker
 
 
-class FreeSize(Struct, frozen=True):
+class DynamicDim(Struct, frozen=True):
     """A dimension whose size the request chooses. The graph reads it at the first place, and assumes the rest match."""
 
     places: list[tuple[int, int]]  # (input, axis) pairs
@@ -49,9 +49,9 @@ class FreeSize(Struct, frozen=True):
 
 
 class Signature(Struct, frozen=True):
-    inputs: list[Port]
-    outputs: list[Port]
-    free: list[FreeSize]
+    inputs: list[TensorPort]
+    outputs: list[TensorPort]
+    free: list[DynamicDim]
     batched: bool  # rows along the first axis are known to be independent, so requests may share a call
 
 

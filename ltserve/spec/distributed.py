@@ -35,6 +35,7 @@ class MemoryProbe(Struct, frozen=True, tag=True):
 
     tokens: int  # in the longest example
     rank: int
+    full: bool
 
 
 class Replication(Struct, frozen=True):
@@ -56,7 +57,6 @@ class RankJob(Struct, frozen=True):
     spec: BuildSpec
     task: TuningTask | MemoryProbe
     parallelism: DataParallelism
-    full: bool
     options: EngineOptions  # ranks read only the threads, the memory and the precision
     replication: Replication | None = None
     rendezvous: FileRendezvous | None = None
@@ -75,7 +75,7 @@ class Commit(Struct, frozen=True, array_like=True, tag=True):
 
     update: OptimizerStep
     loss: float
-    right: int
+    correct: int
 
 
 RankCommand = TrainCommand | JoinQuorum | Commit | MeasureMemory

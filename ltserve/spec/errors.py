@@ -58,6 +58,6 @@ def mib(size: int) -> str:
     return f"{math.ceil(size / 2**20)}MiB"
 
 
-def some(names: Collection[str], shown: int = 5) -> str:
+def format_names(names: Collection[str], shown: int = 5) -> str:
     listed = ", ".join(f"{name:.200}" for name in sorted(names)[:shown])
     return listed + (f" and {len(names) - shown} more" if len(names) > shown else "")

@@ -22,7 +22,7 @@ class Layout(Struct, frozen=True):
     def stage(self, rank: int) -> int:
         return rank // self.tp
 
-    def share(self, rank: int) -> int:
+    def tp_rank(self, rank: int) -> int:
         """The rank's index within its tensor-parallel group."""
         return rank % self.tp
 

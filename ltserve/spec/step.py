@@ -63,7 +63,7 @@ class Chunk(Struct, frozen=True, array_like=True):
     start: int  # position of the first token
     tokens: list[int]  # the last may be PENDING
     tables: list[BlockTable]  # one for each cache group, with every position that these tokens read or write
-    draw: SampleRequest | None = None
+    sample: SampleRequest | None = None
     scoring: Scoring | None = None
     adapter: Adapter | None = None
 

@@ -140,7 +140,7 @@ class TrainResult(Struct, frozen=True, array_like=True, tag=True):
     fault: str | None = None  # why the job cannot go on
     orphaned: bool = False  # this worker never began the job: it has replaced the one that did
     loss: float = 0  # summed
-    right: int = 0  # labels that were the likeliest token, or pairs whose preferred answer was the likelier
+    correct: int = 0  # labels that were the likeliest token, or pairs whose preferred answer was the likelier
     gradient_norm: float = 0  # before clipping
     note: str = ""  # for the user
     needs: int = 0  # the bytes needed on each rank, if `BeginJob` granted too few

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ltserve.spec.errors import LtserveError, some
+from ltserve.spec.errors import LtserveError, format_names
 from ltserve.spec.training import Method
 from ltserve.text.examples import Chat, LabelledSequence, Labeller, Pair, Preference, RawPrompt
 
@@ -80,7 +80,7 @@ class Dataset:
             reason = _DROP_REASONS[self.method or "supervised"]
             yield f"{_lines(self.dropped_lines)} dropped, with {reason}"
         if self.ignored_keys:
-            yield f"these keys were ignored: {some([ascii(key) for key in self.ignored_keys])}"
+            yield f"these keys were ignored: {format_names([ascii(key) for key in self.ignored_keys])}"
 
     def add(self, number: int, sequences: list[LabelledSequence]) -> None:
         # A chat's later answers teach nothing wrong if they are cut away whole.

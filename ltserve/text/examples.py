@@ -73,7 +73,7 @@ class Labeller:
         self, tokenizer: Tokenizer, template: ChatTemplate | None, eos_ids: frozenset[int], context: int
     ) -> None:
         self._tokenizer, self.template, self._eos_ids = tokenizer, template, eos_ids
-        self._encode = partial(tokenizer.encode, most=max(MAX_TEXT_TOKENS, context))
+        self._encode = partial(tokenizer.encode, limit=max(MAX_TEXT_TOKENS, context))
         named = tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))
         self._eos = named if named in eos_ids else min(eos_ids, default=None)
 

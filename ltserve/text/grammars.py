@@ -11,7 +11,7 @@ from ltserve.spec.errors import InvalidRequest
 from ltserve.text.messages import FunctionDeclaration
 from ltserve.text.reply_parser import ReplyFormat
 from ltserve.text.schemas import schema_text
-from ltserve.text.tools import AFTER_THOUGHT, END_THINK, MARKS, MISTRAL, PYTHON_TAG, THINK, ToolFormat
+from ltserve.text.tools import AFTER_THOUGHT, END_THINK, MARKERS, MISTRAL, PYTHON_TAG, THINK, ToolFormat
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 
@@ -25,7 +25,7 @@ class OutputFormat(Struct, frozen=True):
 class CallConstraint(Struct, frozen=True):
     functions: list[FunctionDeclaration]
     forced: bool
-    several: bool
+    parallel: bool
 
 
 class GrammarSource(Struct, frozen=True):
@@ -47,7 +47,7 @@ def source(
         return GrammarSource(format, None)
 
     def literal(text: str) -> str:
-        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, MARKS))})", text))
+        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, MARKERS))})", text))
         return " ".join(f"<[{special[piece]}]>" if piece in special else json.dumps(piece) for piece in pieces)
 
     free = not format and not (calls and calls.forced)
@@ -81,7 +81,7 @@ def _call_rules(calls: CallConstraint, tool_format: ToolFormat, literal: Callabl
     schemas = {each.name: schema_text(_arguments(each, calls.forced), "tools") for each in calls.functions}
     numbers = {schema: i for i, schema in enumerate(dict.fromkeys(schemas.values()))}
     choices = (f"{literal(name + tool_format.middle)} arguments_{numbers[schema]}" for name, schema in schemas.items())
-    more = f"({literal(tool_format.between)} call)*" if calls.several and tool_format.between else ""
+    more = f"({literal(tool_format.between)} call)*" if calls.parallel and tool_format.between else ""
     space = '" "? ' * (tool_format == MISTRAL)  # its older tokenizers begin each text with one
     return [
         f"calls: {space}{literal(tool_format.opening)} call {more} {literal(tool_format.closing)}",

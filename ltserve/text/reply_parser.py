@@ -27,12 +27,12 @@ class ReplyFormat(Struct, frozen=True):
     may_think: bool = False
     thinking: bool = False  # the prompt has already opened the reasoning
     tool_format: ToolFormat | None = None
-    formatted: bool = False  # a grammar fixes every byte of the text, so none may be added or dropped
+    constrained: bool = False  # a grammar fixes every byte of the text, so none may be added or dropped
 
     @property
     def leading(self) -> bool:
         """Whether tool calls are recognized only at the start of the answer."""
-        return bool(self.tool_format and (self.tool_format.leading or self.formatted))
+        return bool(self.tool_format and (self.tool_format.leading or self.constrained))
 
 
 class ReplyParser:
@@ -80,7 +80,7 @@ class ReplyParser:
 
     @property
     def _start(self) -> str:
-        return self._held if self._reply_format.formatted else self._held.lstrip()
+        return self._held if self._reply_format.constrained else self._held.lstrip()
 
     def _reply_begins(self) -> bool:
         if self._reply_format.may_think and self._start.startswith(self._think):
@@ -97,7 +97,7 @@ class ReplyParser:
         return found and self._go(self._thought_ends, len(self._end_think))
 
     def _thought_ends(self) -> bool:
-        if self._reply_format.formatted:
+        if self._reply_format.constrained:
             return len(self._held) >= len(AFTER_THOUGHT) and self._go(self._answer, len(AFTER_THOUGHT))
         self._held = self._held.lstrip()
         return bool(self._held) and self._go(self._answer)

@@ -114,7 +114,7 @@ class SentenceTokenizer:
         if self.settings.lower_case:
             steps = [normalizers.Lowercase(), self._backend.normalizer]
             self._backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        self.added: int = self._backend.num_special_tokens_to_add(False)
+        self.num_special_tokens: int = self._backend.num_special_tokens_to_add(False)
 
     def encode(self, text: str, limit: int | None = None, *, add_special_tokens: bool = True) -> list[int]:
         """Tokenizes the default prompt and `text`, truncated to `limit` tokens including the special ones."""
@@ -123,7 +123,7 @@ class SentenceTokenizer:
             text = truncate_roughly(self._backend, text, limit, from_end=side == "left")
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         if limit is not None:
-            encoding.truncate(limit - self.added, direction=side)
+            encoding.truncate(limit - self.num_special_tokens, direction=side)
         ids: list[int] = self._backend.post_process(encoding, None, add_special_tokens).ids
         return ids
 

@@ -50,7 +50,7 @@ class ChatTemplate:
         self.source = _with_tool_support(source, for_tools, self.tools)
         self._template = _compile(self._environment, self.source)
         self._knows_developer = re.search(r"""["']developer["']""", self.source) is not None
-        self.reasons = calls.END_THINK in self.source
+        self.supports_reasoning = calls.END_THINK in self.source
 
     @classmethod
     def load(cls, files: Mapping[str, bytes], tokenizer: Tokenizer, *, now: datetime | None = None) -> Self | None:
@@ -96,7 +96,7 @@ class ChatTemplate:
         listed, written = name in asked, called.count(name) > asked.count(name) or "probe_key" in called
         if listed and written:
             return ToolSupport(calls.detect_format(called, name, '{"probe_key": 1}'), listed, written)
-        if listed and (named := next((each for each in calls.CONVENTIONS if each.marker in source), None)):
+        if listed and (named := next((each for each in calls.TOOL_FORMATS if each.marker in source), None)):
             return ToolSupport(named, listed, written)
         has_system = "Be brief" in rendered({"role": "system", "content": "Be brief"}, question)
         return ToolSupport(calls.HERMES, False, written, has_system)

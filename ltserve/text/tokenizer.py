@@ -80,13 +80,13 @@ class Tokenizer:
             token.content for token in control.values() if token.normalized or len(token.content) < 2
         )
 
-    def encode(self, text: str, *, add_special_tokens: bool, most: int | None = None) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, limit: int | None = None) -> list[int]:
         """Tokenizes `text`. A control token's spelling becomes that token, unless it went through `quote`.
 
-        Raises `TooManyTokens` early if the text is sure to have over `most` tokens. A result may still have more.
+        Raises `TooManyTokens` early if the text is sure to have over `limit` tokens. A result may still have more.
         """
-        if most is not None and len(truncate_roughly(self._backend, text, most)) < len(text):
-            raise TooManyTokens(f"it has over {most} tokens")
+        if limit is not None and len(truncate_roughly(self._backend, text, limit)) < len(text):
+            raise TooManyTokens(f"it has over {limit} tokens")
         # Unlike `encode`, the batch call releases the GIL and computes no offsets.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids

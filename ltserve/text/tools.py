@@ -32,22 +32,22 @@ LLAMA = ToolFormat("Llama 3", _NAME, "", '", "parameters": ', None, "}", leading
 MISTRAL = ToolFormat("Mistral", "[TOOL_CALLS]", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
 MISTRAL_ARGS = ToolFormat("Mistral", "[TOOL_CALLS]", "", "[ARGS]", "[TOOL_CALLS]", "", before_name="[TOOL_CALLS]")
 GRANITE = ToolFormat("Granite", "<|tool_call|>", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]")
-CONVENTIONS = HERMES, MISTRAL, MISTRAL_ARGS, GRANITE, LLAMA
+TOOL_FORMATS = HERMES, MISTRAL, MISTRAL_ARGS, GRANITE, LLAMA
 
 THINK, END_THINK, AFTER_THOUGHT = "<think>", "</think>", "\n\n"
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
-MARKS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", THINK, END_THINK, PYTHON_TAG
+MARKERS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", THINK, END_THINK, PYTHON_TAG
 """The markers that a tokenizer may have as single tokens, even as control tokens."""
 
 
-def control_marks(tokenizer: Tokenizer) -> dict[str, int]:
-    ids = {mark: tokenizer.token_id(mark) for mark in MARKS}
+def control_markers(tokenizer: Tokenizer) -> dict[str, int]:
+    ids = {mark: tokenizer.token_id(mark) for mark in MARKERS}
     return {mark: token for mark, token in ids.items() if token is not None and token in tokenizer.control_ids}
 
 
 def detect_format(rendered: str, name: str, arguments: str) -> ToolFormat | None:
     """The tool format in which a template has rendered the given call."""
-    for each in CONVENTIONS:
+    for each in TOOL_FORMATS:
         if re.search(f"{re.escape(each.marker)} ?{re.escape(each.opening + name + each.middle + arguments)}", rendered):
             return each
     return None

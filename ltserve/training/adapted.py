@@ -38,9 +38,9 @@ class AdaptedBatch(PackedBatch):
         self.slots, self.gradient, self.dropout = factors.slots, factors.slot_gradient, dropout
         self.chosen = torch.full_like(self.positions, slot)
         self._seed, self._calls = seed + (self.ring.rank() if self.ring else 0), Counter[Linear]()
-        self._adapted: list[int] = self.slots.listed[0, :, 1].tolist()
+        self._adapted: list[int] = self.slots.host_entries[0, :, 1].tolist()
 
-    def multiply(self, layer: Linear, x: Tensor) -> Tensor:
+    def matmul(self, layer: Linear, x: Tensor) -> Tensor:
         out: Tensor = _LoraMatmul.apply(x.contiguous(), self._anchor_for(layer), self, layer, self._share(layer))  # type: ignore[no-untyped-call]
         return out
 
@@ -48,7 +48,7 @@ class AdaptedBatch(PackedBatch):
         out: Tensor = _ExpertMatmul.apply(x.contiguous(), self._anchor_for(layer), self, layer, chosen)  # type: ignore[no-untyped-call]
         return out
 
-    def balancing(self, router: Linear) -> float:
+    def balance_weight(self, router: Linear) -> float:
         return 0 if self._anchor_for(router) is None else self._balance
 
     def _anchor_for(self, layer: Linear | ExpertLinear) -> Tensor | None:
@@ -75,7 +75,7 @@ class _LoraMatmul(Function):
         ctx.save_for_backward(dropped if adapted else None)
         ctx.batch, ctx.layer, ctx.share = batch, layer, share
         pieces = [
-            layer.product(x[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None, dropped[rows])
+            layer.matmul(x[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None, dropped[rows])
             for rows in batch.slices(len(x), _matmul_rows(layer))
         ]
         return joined(pieces)
@@ -85,7 +85,7 @@ class _LoraMatmul(Function):
         batch, layer, (x,) = ctx.batch, ctx.layer, ctx.saved_tensors
         wanted, d_out = ctx.needs_input_grad[0], d_out.contiguous()
         d_dropped = torch.zeros_like(x) if wanted and x is not None and batch.dropout else None
-        adapters = ops.Adapters(batch.chosen, batch.slots.factors, batch.slots.listed)
+        adapters = ops.Adapters(batch.chosen, batch.slots.factors, batch.slots.host_entries)
         weight, pieces = layer.weight, []
         for rows in batch.slices(len(d_out), _matmul_rows(layer)):
             d_x = None
@@ -109,7 +109,7 @@ class _ExpertMatmul(Function):
         ctx.save_for_backward(x if adapted else None, chosen)
         ctx.batch, ctx.layer, ctx.width = batch, layer, x.shape[1]
         pieces = [
-            layer.product(x[rows], chosen[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None)
+            layer.matmul(x[rows], chosen[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None)
             for rows in batch.slices(len(x), _expert_rows(layer))
         ]
         return joined(pieces)
@@ -117,7 +117,7 @@ class _ExpertMatmul(Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         batch, layer, (x, chosen), d_out = ctx.batch, ctx.layer, ctx.saved_tensors, d_out.contiguous()
-        adapters, pieces = ops.Adapters(batch.chosen, batch.slots.factors, batch.slots.listed), []
+        adapters, pieces = ops.Adapters(batch.chosen, batch.slots.factors, batch.slots.host_entries), []
         for rows in batch.slices(len(d_out), _expert_rows(layer)):
             d_x = (
                 ops.expert_linear_backward(d_out[rows], chosen[rows], layer.stack) if ctx.needs_input_grad[0] else None
@@ -133,9 +133,9 @@ class _ExpertMatmul(Function):
 def _matmul_rows(layer: Linear | ExpertLinear) -> int:
     if device.current().gpu:
         return sys.maxsize
-    return min(MOST_ROWS, max(LEAST_ROWS, int(SLICE_FLOPS / (2 * layer.work))))
+    return min(MOST_ROWS, max(LEAST_ROWS, int(SLICE_FLOPS / (2 * layer.macs))))
 
 
 def _expert_rows(layer: ExpertLinear) -> int:
     """Rows in a slice: each expert needs enough to repay reading its weights, even if the slice takes longer."""
-    return max(_matmul_rows(layer), LEAST_ROWS // 2 * layer.spread)
+    return max(_matmul_rows(layer), LEAST_ROWS // 2 * layer.sparsity)

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ltserve.host.files import atomic_write
-from ltserve.layers.slots import LoraSlots, part_for, size_of
+from ltserve.layers.slots import LoraSlots, shard_factors, size_of
 from ltserve.package.adapter import AdapterFiles, Factors, Lora, TrainingRecord
 from ltserve.package.lora_config import LoraConfig
 from ltserve.parallel import shares
-from ltserve.parallel.grid import add_up
+from ltserve.parallel.grid import all_reduce_sum
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import Bytes
 from ltserve.spec.training import BeginJob, OptimizerStep, Row, SaveResult
@@ -29,13 +29,13 @@ class TrainedAdapter:
         self, base: LoadedModel, command: BeginJob, sharing: ThreadSharing, lent: LoraSlots | None = None
     ) -> None:
         self._base, self._recipe, self._sharing = base, command.recipe, sharing
-        self._start = sharing.aside(lambda: self._starting_point(command))
-        self.size, self.own = self._start.size, size_of(part_for(base.model.projections, self._start.factors))
+        self._start = sharing.run_in_background(lambda: self._starting_point(command))
+        self.size, self.own = self._start.size, size_of(shard_factors(base.model.projections, self._start.factors))
         self._reference = REFERENCE if command.start and command.recipe.method == "dpo" else BASE
         self._sharded = base.grid if base.parallelism.shard else None
         own = shares.of_units(self.size, *(self._sharded.copy, base.parallelism.copies) if self._sharded else (0, 1))
         self._ours = slice(own.start, own.stop)
-        self.factors, self._optimizer = sharing.aside(lambda: self._restore(command.state, lent))
+        self.factors, self._optimizer = sharing.run_in_background(lambda: self._restore(command.state, lent))
         self._start = Lora(self._start.config, self._trained())  # on a CPU this frees the first copy
         self.held: Bytes = {**self.factors.held, "optimizer": self._optimizer.held}
 
@@ -45,9 +45,9 @@ class TrainedAdapter:
 
     def collect(self) -> list[Tensor]:
         if self._base.mesh.world.size > 1:
-            self._sharing.aside(self.factors.collect)
+            self._sharing.run_in_background(self.factors.collect)
         if grid := self._base.grid:
-            add_up(self.factors.gradient, grid.data)
+            all_reduce_sum(self.factors.gradient, grid.data)
         return [self.factors.gradient]
 
     def step(self, command: OptimizerStep) -> float:
@@ -107,8 +107,8 @@ class TrainedAdapter:
             return ours
         whole = ours.new_zeros(self.size)
         whole[self._ours] = ours
-        return add_up(whole, self._sharded.data)
+        return all_reduce_sum(whole, self._sharded.data)
 
     def _write(self, write: Callable[[], None]) -> None:
         """Only rank 0 writes, since it shares the front process's host."""
-        self._sharing.aside(write if (self._base.grid or self._base.mesh).rank == 0 else lambda: None)
+        self._sharing.run_in_background(write if (self._base.grid or self._base.mesh).rank == 0 else lambda: None)

@@ -38,16 +38,16 @@ class PackedBatch(Batch):
         # Autograd runs a backward only if an input requires a gradient, and the weights' gradients are kept outside it.
         self._grad_anchor = torch.empty(0, requires_grad=True)
 
-    def project(self, layer: Linear, x: Tensor) -> Tensor:
+    def parallel_matmul(self, layer: Linear, x: Tensor) -> Tensor:
         if not (self._stage and layer.split):
-            return super().project(layer, x)
+            return super().parallel_matmul(layer, x)
         if layer is self._head:  # its input comes from `gathered`, whose backward sums the ranks' gradients
-            return self.multiply(layer, x)
+            return self.matmul(layer, x)
         exchange = parallel.all_gather if layer.split == "outputs" else parallel.reduce_scatter
-        return exchange(x, self._stage, product=partial(self.multiply, layer))
+        return exchange(x, self._stage, product=partial(self.matmul, layer))
 
-    def summed(self, x: Tensor, tag: int) -> Tensor:
-        return parallel.reduce_scatter(x, self._stage) if self._stage else super().summed(x, tag)
+    def sum_over_ranks(self, x: Tensor, tag: int) -> Tensor:
+        return parallel.reduce_scatter(x, self._stage) if self._stage else super().sum_over_ranks(x, tag)
 
     def gathered(self, x: Tensor) -> Tensor:
         """Under sequence parallelism, gathers all the tokens from the ranks' shares."""
@@ -82,7 +82,7 @@ class _Attention(Function):
         repeats, longest = len(paging.tokens) > len(qkv), max(len(path) for path, _ in batch.pack.paths)
         repeated = qkv.index_select(0, paging.tokens) if repeats else qkv
         pieces = [
-            ops.attention(repeated[at], pages, paging.positions[at], paging.rows[at], paging.tables, *layer.form)
+            ops.attention(repeated[at], pages, paging.positions[at], paging.rows[at], paging.tables, *layer.head_config)
             for at in batch.slices(len(repeated), _query_rows(layer, longest, matmuls=2))
         ]
         out = joined(pieces).index_select(0, paging.firsts) if repeats else joined(pieces)
@@ -94,17 +94,17 @@ class _Attention(Function):
         batch, layer, (qkv, out), d_out = ctx.batch, ctx.layer, ctx.saved_tensors, d_out.contiguous()
         if out is not None:
             tree = batch.pack.roots, batch.pack.ends, batch.positions
-            return ops.tree_attention_backward(qkv, out, d_out, *tree, layer.form, layer.kv_dtype), None, None
+            return ops.tree_attention_backward(qkv, out, d_out, *tree, layer.head_config, layer.kv_dtype), None, None
         d_qkv = torch.zeros_like(qkv)
         for path, first in batch.pack.paths:
             for at in batch.slices(len(path) - first, _query_rows(layer, len(path), matmuls=5)):
                 queries = range(first + at.start, first + at.stop)
-                ops.attention_backward(qkv, d_out, path, queries, layer.form, layer.kv_dtype, d_qkv)
+                ops.attention_backward(qkv, d_out, path, queries, layer.head_config, layer.kv_dtype, d_qkv)
         return d_qkv, None, None
 
 
 def _query_rows(layer: Attention, length: int, matmuls: int) -> int:
-    return sys.maxsize if device.current().gpu else max(8, int(SLICE_FLOPS / (2 * matmuls * length * layer.work)))
+    return sys.maxsize if device.current().gpu else max(8, int(SLICE_FLOPS / (2 * matmuls * length * layer.macs)))
 
 
 def joined(pieces: list[Tensor]) -> Tensor:

@@ -32,7 +32,7 @@ def gradient_of(matrix: Tensor) -> Tensor:
 
 
 class DenseBatch(PackedBatch):
-    def multiply(self, layer: Linear, x: Tensor) -> Tensor:
+    def matmul(self, layer: Linear, x: Tensor) -> Tensor:
         out = self._dense(x, layer.weight, range(len(layer.weight.spec.parts)))
         return out if layer.bias is None else out + layer.bias.data
 
@@ -49,7 +49,7 @@ class DenseBatch(PackedBatch):
         out: Tensor = _LookUp.apply(ids, self._grad_anchor, layer.weight)  # type: ignore[no-untyped-call]
         return out
 
-    def balancing(self, router: Linear) -> float:
+    def balance_weight(self, router: Linear) -> float:
         return self._balance
 
     def _dense(self, x: Tensor, weight: Weight, parts: range) -> Tensor:

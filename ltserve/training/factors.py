@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ltserve.kernels import device
-from ltserve.layers.slots import LoraSlots, part_for, size_of
+from ltserve.layers.slots import LoraSlots, shard_factors, size_of
 from ltserve.package.adapter import Factors
 from ltserve.spec.memory import Bytes
 from ltserve.training.base import LoadedModel
@@ -25,7 +25,7 @@ class TrainedFactors:
     ) -> None:
         """If serving has `lent` its slots, as in GRPO, requests read the very factors that are being trained."""
         self._mesh, projections = base.mesh, base.model.projections
-        part, zeros = part_for(projections, start), partial(torch.zeros, device=device.current().place)
+        part, zeros = shard_factors(projections, start), partial(torch.zeros, device=device.current().torch_device)
         self.slots = lent or LoraSlots(projections, zeros(1 + with_reference, max(1, size_of(part))))
         self.slots.check(start)
         self._own_bytes = 0 if lent else self.slots.factors.nbytes
@@ -41,9 +41,9 @@ class TrainedFactors:
         self.parameters, self.gradient = zeros(size_of(start)), zeros(size_of(start))
         LoraSlots.fill(self.parameters, start)
         self._places = zeros(size_of(part), dtype=torch.int64)  # where the slot's values lie in `parameters`
-        LoraSlots.fill(self._places, part_for(projections, LoraSlots.view(torch.arange(size_of(start)), start)))
+        LoraSlots.fill(self._places, shard_factors(projections, LoraSlots.view(torch.arange(size_of(start)), start)))
         # All the ranks of a stage find the same gradient for a replicated layer, so only the first one's counts.
-        copies = {each.name for each in projections if not each.split and self._mesh.layout.share(self._mesh.rank)}
+        copies = {each.name for each in projections if not each.split and self._mesh.layout.tp_rank(self._mesh.rank)}
         pieces = self._filled(self.slot_gradient).split([pair.a.size + pair.b.size for pair in part.values()])
         self._copies = [piece for name, piece in zip(part, pieces, strict=True) if name in copies]
 

@@ -13,7 +13,7 @@ from torch import Tensor, distributed
 from ltserve.kernels import device
 from ltserve.models import saving
 from ltserve.package.manifest import WeightPart
-from ltserve.parallel.grid import add_up, in_buckets
+from ltserve.parallel.grid import all_reduce_sum, in_buckets
 from ltserve.profiling.budget import full_state
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import BeginJob, OptimizerStep, Row, SaveResult
@@ -50,16 +50,16 @@ class TrainedWeights:
     def collect(self) -> list[Tensor]:
         self._fsdp.collect()
         vectors = (shard.gradient for shard in self._shards if len(shard.part.shape) == 1)  # FSDP holds only matrices
-        in_buckets(vectors, partial(add_up, group=self._grid.data))
+        in_buckets(vectors, partial(all_reduce_sum, group=self._grid.data))
         for replicas, some in groupby(
             (shard for shard in self._shards if shard.replicas), lambda shard: shard.replicas
         ):
-            in_buckets((shard.gradient.div_(shard.repeats) for shard in some), partial(add_up, group=replicas))
+            in_buckets((shard.gradient.div_(shard.repeats) for shard in some), partial(all_reduce_sum, group=replicas))
         return [shard.gradient for shard in self._shards]
 
     def step(self, command: OptimizerStep) -> float:
         squares = sum(float(shard.gradient.norm(dim=-1).double().square().sum()) for shard in self._counted())
-        norm = math.sqrt(add_up(torch.tensor(squares, dtype=torch.float64)))
+        norm = math.sqrt(all_reduce_sum(torch.tensor(squares, dtype=torch.float64)))
         clipping = clipping_for(norm, self._recipe, command.step)
         for shard in self._shards:
             if shard.values.numel():

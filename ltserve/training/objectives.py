@@ -23,7 +23,7 @@ class CrossEntropyLoss:
         return -torch.ones_like(logprobs)
 
     def result(self, scores: Scores) -> TrainResult:
-        return TrainResult(loss=-float(scores.logprobs.double().sum()), right=scores.right)
+        return TrainResult(loss=-float(scores.logprobs.double().sum()), correct=scores.correct)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class DpoLoss:
     def result(self, scores: Scores) -> TrainResult:
         found = margins(scores.logprobs, self.rows)
         loss = functional.softplus(-self.beta * (found - self.reference)).sum()
-        return TrainResult(loss=float(loss), right=int((found > 0).sum()))
+        return TrainResult(loss=float(loss), correct=int((found > 0).sum()))
 
 
 class GrpoLoss:

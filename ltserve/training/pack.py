@@ -90,4 +90,4 @@ def _paging(paths: list[tuple[Tensor, int]]) -> PackPages:
 
 
 def _indices(values: list[int], place: torch.device | None = None) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int32)).to(place or device.current().place)
+    return torch.from_numpy(np.array(values, np.int32)).to(place or device.current().torch_device)

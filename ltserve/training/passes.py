@@ -16,9 +16,9 @@ class TrainingPass:
 
     def __init__(self, model: LanguageModel, batch: PackedBatch, inputs: Tensor, recomputed: int | None) -> None:
         self._model, self.batch = model, batch
-        with model.running(batch), torch.no_grad():
+        with model.using_batch(batch), torch.no_grad():
             with torch.set_grad_enabled(recomputed is not None):
-                self._entered = model.enter(inputs)  # requires a gradient if the embedding trains
+                self._entered = model.stage_input(inputs)  # requires a gradient if the embedding trains
             self._input_requires_grad = not model.first or any(
                 each is not None and each.requires_grad for each in self._entered
             )
@@ -29,13 +29,13 @@ class TrainingPass:
                 state = self._entry = self._pop()
                 for block in model.blocks[recomputed or 0 :]:
                     state = block(*state, batch)
-                out = model.leave(state)
+                out = model.stage_output(state)
                 # The last stage keeps only the tokens that predict a label.
                 self.out = batch.gathered(out).index_select(0, batch.pack.predicting) if model.last else out
 
     def backward(self, gradient: Tensor) -> Tensor | None:
         """Accumulates the weights' gradients. Returns the gradient of the inputs, unless they were token ids."""
-        with self._model.running(self.batch):
+        with self._model.using_batch(self.batch):
             backward((self.out,), (gradient,))
             while self._states:
                 gradients, self._entry = _gradients(self._entry), self._pop()

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from ltserve.parallel.mesh import Lane
+from ltserve.parallel.mesh import Traffic
 from ltserve.training import loss
 from ltserve.training.base import LoadedModel
 from ltserve.training.batch import PackedBatch
@@ -24,7 +24,7 @@ class ThreadSharing(Protocol):
     def pause(self) -> None:
         """Runs the serving steps that are due."""
 
-    def aside(self, work: Callable[[], T]) -> T:
+    def run_in_background(self, work: Callable[[], T]) -> T:
         """Serves while another thread does `work`, which calls no kernel and none of the stage's collectives."""
 
 
@@ -75,6 +75,6 @@ class Pipeline:
         if earlier is not None:
             self._mesh.outgoing["backward"].post(earlier)
 
-    def _receive(self, direction: Lane, rows: int, columns: int) -> Tensor:
+    def _receive(self, direction: Traffic, rows: int, columns: int) -> Tensor:
         """Serves while it waits, since the other stage may be waiting for our part of a serving step."""
-        return self._sharing.aside(lambda: self._mesh.incoming[direction].receive(rows, columns))
+        return self._sharing.run_in_background(lambda: self._mesh.incoming[direction].receive(rows, columns))

@@ -76,7 +76,7 @@ class Trainer:
         ]  # only the last stage has any
         return TrainResult(
             loss=sum(each.loss for each in found),
-            right=sum(each.right for each in found),
+            correct=sum(each.correct for each in found),
             drift=max((each.drift for each in found), default=0),
         )
 

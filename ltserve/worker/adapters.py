@@ -30,7 +30,7 @@ class AdapterSlots:
 
 class AdapterCache:
     def __init__(self, native: NativeCode, rank: int, slots: int, host_slots: int, slot_floats: int) -> None:
-        self.own = AdapterSlots(native.ranks[rank].projections, slots, slot_floats, device.current().place)
+        self.own = AdapterSlots(native.ranks[rank].projections, slots, slot_floats, device.current().torch_device)
         self.host = AdapterSlots(native.ranks[rank].projections, host_slots, slot_floats, device.HOST)
         self.slots, self._projections = self.own.slots, native.projections
         self.loads = Counter(disk=0, host=0)

@@ -40,7 +40,7 @@ class Channel:
         mesh: Mesh,
     ) -> None:
         self._connection, self._run = connection, run
-        self._stage, self._decides = mesh.stage, mesh.layout.share(mesh.rank) == 0
+        self._stage, self._decides = mesh.stage, mesh.layout.tp_rank(mesh.rank) == 0
         self._commands: deque[TrainCommand] = deque()
         self._backlog: deque[StepPlan | MeasureMemory | TrainCommand] = deque()
         self._owed_per_second = (1 - train_share) / train_share
@@ -73,7 +73,7 @@ class Channel:
         self._owed = min(0, self._owed)  # unused serving time does not accumulate
         self._since = time.perf_counter()
 
-    def aside(self, work: Callable[[], T]) -> T:
+    def run_in_background(self, work: Callable[[], T]) -> T:
         """Runs `work` on another thread, and serves steps meanwhile. The supervisor's deadlines bound the wait."""
         done = self._thread.submit(work)
         done.add_done_callback(lambda _: self._wake_writer.send(b"!"))

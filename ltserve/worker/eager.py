@@ -18,7 +18,7 @@ TOLERANCE = 0.1  # relative to the output's norm: it is meant to catch different
 
 
 def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
-    whole, manifest = program.of_package(package).model.eval().requires_grad_(False), package.manifest
+    whole, manifest = program.from_package(package).model.eval().requires_grad_(False), package.manifest
     loaded = dict(zip(graphs.rank.weights, graphs.weights, strict=True))
     for spec, data in loaded.items():
         if spec.layout == "plain":
@@ -26,14 +26,14 @@ def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
                 attrgetter(spec.parts[0].name.removeprefix(OWN))(whole).data = data
     for layer in attention_layers(whole):
         layer.kv_dtype = manifest.kv_dtype
-    model = sharding.part_of(whole, manifest.layout, rank)
+    model = sharding.shard_for_rank(whole, manifest.layout, rank)
     for weight in weights_of(model):
         weight.data = loaded.get(weight.spec, weight.data)
     return model
 
 
 def check(model: LanguageModel, graphs: Graphs) -> None:
-    ids = torch.arange(2, dtype=torch.int32, device=graphs.device.place)
+    ids = torch.arange(2, dtype=torch.int32, device=graphs.device.torch_device)
     first = ids if model.first else torch.randn(2, graphs.rank.carried, generator=torch.Generator().manual_seed(0))
     inputs = first.to(ids.device), ids, ids * 0, graphs.same_tables(ids[None] * 0)
     pages = Pages(graphs.rank, 1).tensors

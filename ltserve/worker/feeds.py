@@ -14,7 +14,7 @@ from ltserve.spec.step import Chunk
 from ltserve.spec.target import FEW_TOKENS
 from ltserve.worker.graphs import Graphs
 
-RECORDED = (1, 2, 4, 8, 16, 32, 48, FEW_TOKENS)
+CUDA_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, FEW_TOKENS)
 """The step sizes that have a CUDA graph. Other small steps are padded, which does not change any token's result."""
 
 
@@ -65,17 +65,17 @@ class GpuInputBuilder(InputBuilder):
         self._tables = self._host.numpy()[4 * max_tokens :].reshape(shape)
         self._tables[:, 0] = len(pages[0]) - 1 if pages else 0
         self._columns[3] = -1
-        self._buffer = self._host.to(device.place, copy=True)
-        self._carried = torch.zeros(max_tokens, graphs.rank.carried, device=device.place)
-        self._replays: dict[int, Callable[[], Tensor]] = {size: partial(self._stage, size) for size in RECORDED}
+        self._buffer = self._host.to(device.torch_device, copy=True)
+        self._carried = torch.zeros(max_tokens, graphs.rank.carried, device=device.torch_device)
+        self._replays: dict[int, Callable[[], Tensor]] = {size: partial(self._stage, size) for size in CUDA_GRAPH_SIZES}
         if device.cuda and capturable:
             pool = torch.cuda.graph_pool_handle()  # the graphs share it, as each result is used before the next step
-            self._replays = {size: _capture(self._replays[size], pool) for size in reversed(RECORDED)}
+            self._replays = {size: _capture(self._replays[size], pool) for size in reversed(CUDA_GRAPH_SIZES)}
 
     def run(self, chunks: list[Chunk], slots: list[int] | None, carried: Tensor | None) -> Tensor:
         tokens = Tokens.of(chunks, first_row=1)
         count = len(tokens.ids)
-        size = next((size for size in RECORDED if size >= count), count)
+        size = next((size for size in CUDA_GRAPH_SIZES if size >= count), count)
         self._columns[:3, :size], self._columns[3, :size] = 0, -1
         self._columns[:3, :count], self._columns[3, :count] = tokens, slots or -1
         _fill_tables(self._tables[:, 1:], chunks)

@@ -31,7 +31,7 @@ class GpuAccount(Account):
     def _system(self) -> int:
         """This process's GPU memory. If the driver does not report it, other processes' memory is counted too."""
         free, total = torch.cuda.mem_get_info(self._place)
-        return gpus.used_by_us(self._uuid) or total - free
+        return gpus.used_by_process(self._uuid) or total - free
 
 
 class GpuArena:

@@ -45,7 +45,7 @@ class Graphs:
         if self.device.gpu and not self.device.cuda:
             _ = self.device.ops  # an interpreted graph calls each op in Python, and looks for them as it loads
         self._runners = {role: self._load(package, graph) for role, graph in ours.graphs.items()}
-        self._empty = LoraSlots(ours.projections, torch.empty(1, 1, device=self.device.place))
+        self._empty = LoraSlots(ours.projections, torch.empty(1, 1, device=self.device.torch_device))
 
     def stage(
         self,
@@ -74,7 +74,7 @@ class Graphs:
         return [table] * len(self.native.windows)
 
     def no_adapters(self, tokens: int) -> ops.Adapters:
-        return self._empty.choose(torch.from_numpy(np.full(tokens, -1, np.int32)).to(self.device.place))
+        return self._empty.choose(torch.from_numpy(np.full(tokens, -1, np.int32)).to(self.device.torch_device))
 
     def head(self, hidden: Tensor) -> Tensor:
         """Runs the LM head, and returns this rank's shard of the logits."""
@@ -105,7 +105,7 @@ class Graphs:
         member = PurePosixPath(graph.library)
         folder = unpack(package, package.members(f"{member.parent}/"))
         constants = {name: self.weights[i] for name, i in graph.constants.items()}
-        return GraphRunner(folder / member.name, constants, self.device.place)
+        return GraphRunner(folder / member.name, constants, self.device.torch_device)
 
 
 def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
@@ -115,4 +115,4 @@ def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]
             f"not {tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()}"
         )
     if tensor.is_cuda != device.current().cuda:
-        raise ValueError(f"{name} must be on {device.current().place}, not on {tensor.device}")
+        raise ValueError(f"{name} must be on {device.current().torch_device}, not on {tensor.device}")

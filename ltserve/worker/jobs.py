@@ -79,7 +79,7 @@ class JobExecutor:
     @cached_property
     def _base(self) -> LoadedModel:
         """The eager model. It is built for the first job, so that a server which never trains pays nothing."""
-        model = self._channel.aside(lambda: eager.build(self._package, self._graphs, self._mesh.rank))
+        model = self._channel.run_in_background(lambda: eager.build(self._package, self._graphs, self._mesh.rank))
         eager.check(model, self._graphs)
         native, vocab_size = self._graphs.native, self._package.manifest.vocab_size
         return LoadedModel(model, native.projections, vocab_size, native.width, self._graphs.rank.carried, self._mesh)

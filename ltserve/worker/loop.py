@@ -75,7 +75,7 @@ def _load(package: AnyPackage, spec: WorkerSpec, connection: socket.socket, stac
     ours = Device.open(target, spec.place.rank - spec.place.local_ranks[0], spec.precision)
     stack.enter_context(device.using(ours))
     if ours.cuda:
-        account = GpuAccount(ours.place, spec.gpu_bytes)
+        account = GpuAccount(ours.torch_device, spec.gpu_bytes)
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # steps run inside backward
     return Ready(target.arch or variant, runtime=account.runtime), _language_model(package, spec, account, connection)
 

@@ -20,7 +20,7 @@ Sampled = tuple[int, Score | None]
 _BIASES = np.array([[0 if octet >> bit & 1 else -np.inf for bit in range(8)] for octet in range(256)], np.float32)
 
 
-def draw(graphs: Graphs, logits: Tensor, rows: list[tuple[SampleRequest, int, int]]) -> list[Sampled]:
+def sample(graphs: Graphs, logits: Tensor, rows: list[tuple[SampleRequest, int, int]]) -> list[Sampled]:
     """Samples each row of `logits`, overwriting it. `rows` has its request, position and index within its chunk."""
     settings: list[float] = []
     wanted: dict[int, tuple[Tensor, int]] = {}
@@ -46,18 +46,18 @@ def uniform(sampling: Sampling, position: int) -> float:
     return (int.from_bytes(hashlib.sha256(key).digest()[:8]) >> 11) / 2**53
 
 
-def adjust(logits: np.ndarray, draw: SampleRequest, position: int) -> None:
-    sampling, history = draw.sampling, draw.history[:position]
+def adjust(logits: np.ndarray, sample: SampleRequest, position: int) -> None:
+    sampling, history = sample.sampling, sample.history[:position]
     logits[list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
     if sampling.repetition_penalty != 1:
         seen = logits[history]
         with np.errstate(all="ignore"):  # an overflow fails the request in the sampler
             logits[history] = np.where(seen > 0, seen / sampling.repetition_penalty, seen * sampling.repetition_penalty)
-    if output := history[draw.prompt_length :]:
+    if output := history[sample.prompt_length :]:
         tokens, counts = np.unique(output, return_counts=True)
         logits[tokens] -= (counts * sampling.frequency_penalty + sampling.presence_penalty).astype(np.float32)
-    if position < draw.banned_until:
-        logits[draw.banned] = -np.inf
+    if position < sample.banned_until:
+        logits[sample.banned] = -np.inf
 
 
 def apply_mask(logits: Tensor, allowed: bytes) -> None:
@@ -76,14 +76,16 @@ def _biases_at(place: torch.device) -> Tensor:
     return torch.from_numpy(_BIASES).to(place)
 
 
-def _adjust_on_device(logits: Tensor, draw: SampleRequest, position: int) -> None:
+def _adjust_on_device(logits: Tensor, sample: SampleRequest, position: int) -> None:
     if logits.is_cpu:
-        adjust(logits.numpy(), draw, position)
+        adjust(logits.numpy(), sample, position)
         return
-    touched = torch.tensor(list({*draw.sampling.logit_bias, *draw.history[:position], *draw.banned}), dtype=torch.int64)
+    touched = torch.tensor(
+        list({*sample.sampling.logit_bias, *sample.history[:position], *sample.banned}), dtype=torch.int64
+    )
     row, indices = torch.empty(len(logits)), touched.to(logits.device)
     row[touched] = logits[indices].cpu()
-    adjust(row.numpy(), draw, position)
+    adjust(row.numpy(), sample, position)
     logits[indices] = row[touched].to(logits.device)
 
 

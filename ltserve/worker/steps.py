@@ -75,7 +75,9 @@ class ModelRunner:
         results = [ChunkResult() for _ in chunks]
         to_sample = list(zip(chunks, results, strict=True))
         # When decoding, every row is sampled from, and the sampler's own check for NaN is enough.
-        if not all(chunk.draw and len(chunk.tokens) == 1 + chunk.draw.draft and not chunk.scoring for chunk in chunks):
+        if not all(
+            chunk.sample and len(chunk.tokens) == 1 + chunk.sample.draft and not chunk.scoring for chunk in chunks
+        ):
             hidden, to_sample = self._process_prompts(hidden, to_sample)
         self._sample(hidden, to_sample)
         self._sampled = {chunk.sequence: result.tokens[-1] for chunk, result in to_sample if result.tokens}
@@ -103,12 +105,14 @@ class ModelRunner:
         return torch.cat([part[:, :size] for part, size in zip(parts, self._shares, strict=True)], dim=1)
 
     def _sample(self, hidden: Tensor, to_sample: list[Pair]) -> None:
-        rows = [(chunk.draw, at, i) for chunk, _ in to_sample if chunk.draw for i, at in enumerate(_positions(chunk))]
+        rows = [
+            (chunk.sample, at, i) for chunk, _ in to_sample if chunk.sample for i, at in enumerate(_positions(chunk))
+        ]
         sampled: list[sampling.Sampled] = []
         for i in range(0, len(rows), self._head_rows):
             part = slice(i, i + self._head_rows)
             logits = self._logits(hidden[part].clone() if len(rows) > self._head_rows else hidden)
-            sampled += sampling.draw(self._graphs, logits, rows[part])
+            sampled += sampling.sample(self._graphs, logits, rows[part])
             del logits  # free them before the next slice is computed
         end = 0
         for chunk, result in to_sample:
@@ -127,8 +131,8 @@ class ModelRunner:
         if chunk.tokens[-1] == PENDING:
             # If sampling failed, so has the request: nobody reads this result, and any token will do.
             chunk.tokens[-1] = self._sampled.get(chunk.sequence, 0)
-            if chunk.draw and chunk.draw.history:
-                chunk.draw.history[-1] = chunk.tokens[-1]
+            if chunk.sample and chunk.sample.history:
+                chunk.sample.history[-1] = chunk.tokens[-1]
 
     def _process_prompts(self, hidden: Tensor, pairs: list[Pair]) -> tuple[Tensor, list[Pair]]:
         """Checks each chunk for NaN, and scores its prompt. Returns the hidden states and the chunks to sample."""
@@ -142,9 +146,9 @@ class ModelRunner:
             result.finite = all(finite[first:end])
             if result.finite and chunk.scoring:
                 self._score(hidden[first:end], chunk.scoring, result)
-            if result.finite and chunk.draw:
+            if result.finite and chunk.sample:
                 to_sample.append((chunk, result))
-                last_rows += range(end - 1 - chunk.draw.draft, end)
+                last_rows += range(end - 1 - chunk.sample.draft, end)
         return hidden[last_rows], to_sample
 
     def _score(self, hidden: Tensor, scoring: Scoring, result: ChunkResult) -> None:
@@ -158,12 +162,12 @@ class ModelRunner:
 
 
 def _with_masks(chunks: list[Chunk], masks: Callable[[], Masks]) -> list[Chunk]:
-    if not any(chunk.draw and chunk.draw.allowed is None for chunk in chunks):
+    if not any(chunk.sample and chunk.sample.allowed is None for chunk in chunks):
         return chunks
     allowed_by_id = masks().allowed
     return [
-        replace(chunk, draw=replace(chunk.draw, allowed=[allowed_by_id[chunk.sequence]]))
-        if chunk.draw and chunk.sequence in allowed_by_id
+        replace(chunk, sample=replace(chunk.sample, allowed=[allowed_by_id[chunk.sequence]]))
+        if chunk.sample and chunk.sequence in allowed_by_id
         else chunk
         for chunk in chunks
     ]
@@ -172,4 +176,4 @@ def _with_masks(chunks: list[Chunk], masks: Callable[[], Masks]) -> list[Chunk]:
 def _positions(chunk: Chunk) -> range:
     """The positions of the tokens that the chunk samples."""
     end = chunk.start + len(chunk.tokens)
-    return range(end - chunk.draw.draft, end + 1) if chunk.draw else range(0)
+    return range(end - chunk.sample.draft, end + 1) if chunk.sample else range(0)

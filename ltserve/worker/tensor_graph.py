@@ -11,7 +11,7 @@ from ltserve.host.files import cache_folder, locked
 from ltserve.kernels import aoti
 from ltserve.package.stock import StockPackage
 from ltserve.package.tensor_package import TensorPackage
-from ltserve.spec.call import DATATYPE_OF, DATATYPES, Array, Port, Signature
+from ltserve.spec.call import DATATYPE_OF, DATATYPES, Array, Signature, TensorPort
 from ltserve.spec.errors import LtserveError
 
 
@@ -62,7 +62,7 @@ class TensorGraph:
         except RuntimeError as error:
             raise LtserveError(f"the model fails on inputs of zeros: {error}") from None
         ports = [
-            Port(f"output{i}", y.datatype, (-1,) * len(y.shape) if known.free else y.shape)
+            TensorPort(f"output{i}", y.datatype, (-1,) * len(y.shape) if known.free else y.shape)
             for i, y in enumerate(outputs)
         ]
         return replace(known, outputs=ports)

@@ -31,7 +31,7 @@ def held_bytes(spec: WeightSpec) -> int:
 
 def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
     sizes = {spec: packed_bytes(spec) for spec in specs if spec.layout == "packed"}
-    spaces = dict(zip(sizes, region(list(sizes.values()), device.current().place).tensors, strict=True))
+    spaces = dict(zip(sizes, region(list(sizes.values()), device.current().torch_device).tensors, strict=True))
 
     def read(part: WeightPart, format: str) -> Stored:
         names = {suffix: part.name + suffix for suffix in FORMATS[format].suffixes}
@@ -51,7 +51,7 @@ def load(package: Package, specs: Sequence[WeightSpec]) -> list[Tensor]:
 
 def prepare(spec: WeightSpec, stored: Iterable[Stored], space: Tensor | None = None) -> Tensor:
     """Joins the rank's shard of each part, with its own scales. A matrix is packed into `space`, if that is given."""
-    rows, place = [slice(*part.rows or (None,)) for part in spec.parts], device.current().place
+    rows, place = [slice(*part.rows or (None,)) for part in spec.parts], device.current().torch_device
     if spec.stacked > 1:
         stack = torch.zeros(packed_bytes(spec), dtype=torch.uint8, device=place) if space is None else space
         stored = iter(stored)

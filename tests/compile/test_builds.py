@@ -17,7 +17,7 @@ def test_a_change_to_any_source_file_compiles_anew(tiny_folder, tmp_path, monkey
 
     def cached_path():
         with pytest.raises(Compiling) as raised:
-            builds.obtain(BuildSpec(str(tiny_folder), device="cpu"))
+            builds.get_or_build(BuildSpec(str(tiny_folder), device="cpu"))
         return str(raised.value)
 
     monkeypatch.setenv("LT_CACHE_DIR", str(tmp_path / "cache"))

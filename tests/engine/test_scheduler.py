@@ -109,21 +109,21 @@ class Worker:
                 assert self.slots[slot_of(table, position)] == context[: position + 1], "stale KV is read"
         context = list(context)
         if POISON in context or (
-            chunk.draw and chunk.draw.draft and hash(tuple(context)) % 50 == 0
+            chunk.sample and chunk.sample.draft and hash(tuple(context)) % 50 == 0
         ):  # a draft token overflows
             return ChunkResult(finite=False)
         result = ChunkResult()
         if scoring := chunk.scoring:
             first = chunk.start + scoring.offset + 1
             result.prompt_scores = [score([*context[:end], t]) for end, t in enumerate(scoring.targets, first)]
-        if draw := chunk.draw:
-            if draw.sampling.reads_history:
-                assert [context[-1] if token == PENDING else token for token in draw.history] == context
-            for turn, end in enumerate(range(len(context) - draw.draft, len(context) + 1)):
-                banned = draw.banned * (end < draw.banned_until)
-                allowed = [self.late.get(chunk.sequence, b"\0")] if draw.allowed is None else draw.allowed
+        if sample := chunk.sample:
+            if sample.sampling.reads_history:
+                assert [context[-1] if token == PENDING else token for token in sample.history] == context
+            for turn, end in enumerate(range(len(context) - sample.draft, len(context) + 1)):
+                banned = sample.banned * (end < sample.banned_until)
+                allowed = [self.late.get(chunk.sequence, b"\0")] if sample.allowed is None else sample.allowed
                 banned += range(1 - allowed[turn][0], VOCAB, 2) if allowed else ()
-                result.tokens.append(choose(context[:end], draw.sampling.choice, banned))
+                result.tokens.append(choose(context[:end], sample.sampling.choice, banned))
                 if result.tokens[-1:] != context[end : end + 1]:
                     break
         return result

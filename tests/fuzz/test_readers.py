@@ -125,10 +125,18 @@ def read_reply(reply_format, pieces):
     return "".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls
 
 
-@pytest.mark.parametrize("tool_format", tools.CONVENTIONS, ids=lambda each: each.name)
+@pytest.mark.parametrize("tool_format", tools.TOOL_FORMATS, ids=lambda each: each.name)
 def test_random_markers_parse_the_same_however_the_text_is_split(tool_format):
     call = tool_format.write([{"name": "f", "arguments": {"a": '}"\\'}}])
-    words = [*tools.MARKS, tool_format.marker, tool_format.opening, tool_format.middle, call, call[:-4], *'{}"\\ \n<[é']
+    words = [
+        *tools.MARKERS,
+        tool_format.marker,
+        tool_format.opening,
+        tool_format.middle,
+        call,
+        call[:-4],
+        *'{}"\\ \n<[é',
+    ]
     for rng in cases(300):
         reply_format = ReplyFormat(rng.random() < 0.5, rng.random() < 0.2, tool_format, rng.random() < 0.2)
         text = "".join(rng.choices(words, k=rng.randint(1, 10)))

@@ -18,4 +18,4 @@ def gpu(target):
     """Makes the GPU the current device for one test, and yields the torch device of its tensors."""
     torch.manual_seed(0)
     with device.using(ours := Device.open(target)):
-        yield ours.place
+        yield ours.torch_device

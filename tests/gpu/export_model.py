@@ -30,7 +30,7 @@ def main(folder):
     ops.register_shape_rules()
     whole, fake = export(model), FakeTensorMode(allow_non_fake_inputs=True)
     with device.using(ours), fake:
-        graphs = export(sharding.part_of(model, Layout(), 0), 0, whole).graphs
+        graphs = export(sharding.shard_for_rank(model, Layout(), 0), 0, whole).graphs
     found = {}
     for role, graph in graphs.items():
         nodes = graph.program.graph.nodes

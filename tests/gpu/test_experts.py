@@ -12,7 +12,7 @@ from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
 from ltserve.quant.formats import FORMATS
 from tests.gpu.test_kernels import MANY, ROUNDING, close, exact_activations, on, to_half, with_precision
-from tests.kernels.test_formats import random_matrix
+from tests.kernels.cpu.test_formats import random_matrix
 
 EXPERTS, K, OUTPUTS, INPUTS = 6, 2, 70, 136
 HELD = range(1, 4)
@@ -23,7 +23,7 @@ def random_stack(name, inputs=INPUTS):
     packed, values = zip(*(random_matrix(name, (35, 35), inputs) for _ in HELD), strict=True)
     every = torch.zeros(EXPERTS, OUTPUTS, inputs, dtype=torch.float64)
     every[HELD.start : HELD.stop] = torch.stack(values)
-    return ops.Stack(torch.cat(packed), name, OUTPUTS, inputs, HELD), every
+    return ops.ExpertStack(torch.cat(packed), name, OUTPUTS, inputs, HELD), every
 
 
 def choices(tokens):
@@ -121,7 +121,7 @@ def test_expert_lora_backward(gpu, each):
     reference.expert_linear(rows, chosen, 0.5 * b @ a).backward(d_out.double())
 
     d_factors, d_x = torch.ones_like(slots.factors[0]), torch.ones(70, K * INPUTS, device=gpu)
-    lora = ops.Adapters(torch.zeros(70).int(), slots.factors, slots.listed)
+    lora = ops.Adapters(torch.zeros(70).int(), slots.factors, slots.host_entries)
     ops.expert_lora_backward(*on(gpu, d_out, x, chosen), stack, lora, 1, d_factors, d_x)
     held = slice(HELD.start, HELD.stop)
     found = LoraSlots.view(

@@ -15,8 +15,8 @@ from ltserve.quant.formats import FORMATS
 from ltserve.spec.target import FEW_TOKENS
 from ltserve.spec.training import Row
 from ltserve.training.pack import Pack
-from tests.kernels.test_formats import random_matrix
-from tests.kernels.test_sample import SETTINGS
+from tests.kernels.cpu.test_formats import random_matrix
+from tests.kernels.cpu.test_sample import SETTINGS
 
 MANY = FEW_TOKENS + 3
 # The last has several spans, and several tiles of outputs, of which the last is not full.
@@ -214,7 +214,9 @@ def test_lora_backward(gpu):
     slots, (lora, _) = adapters(gpu, 50)
     x, d_out = torch.randn(7, 50), torch.randn(7, 159)
     d_factors, d_x = torch.ones_like(slots.factors[0]), torch.ones(7, 50, device=gpu)
-    ops.lora_backward(*on(gpu, d_out, x), ops.Adapters(None, slots.factors, slots.listed), range(1, 3), d_factors, d_x)
+    ops.lora_backward(
+        *on(gpu, d_out, x), ops.Adapters(None, slots.factors, slots.host_entries), range(1, 3), d_factors, d_x
+    )
 
     def terms(x, q_a, q_b, v_a, v_b):
         return low_rank(x, {"q": Factors(q_a, q_b, 0.5), "v": Factors(v_a, v_b, 2)})

@@ -38,7 +38,7 @@ def load(folder, **options):
     whole = program.load(spec).model.requires_grad_(False)
     store = store_of(whole.checkpoint)
     precision.assign(whole, store, spec, {}, device.current().target)
-    model = sharding.part_of(whole, Layout(), 0)
+    model = sharding.shard_for_rank(whole, Layout(), 0)
     for weight in weights_of(model):
         weight.data = prepare(weight.spec, [tensors.read(store, weight.spec, part) for part in weight.spec.parts])
     return model
@@ -46,7 +46,7 @@ def load(folder, **options):
 
 def generate(model, prompt, count):
     """Decodes greedily. Returns the tokens, and the log-probabilities at each step."""
-    place = device.current().place
+    place = device.current().torch_device
     pages = [torch.empty(2, *layer.page[1], dtype=layer.page[0], device=place) for layer in attention_layers(model)]
     slots, table = LoraSlots(model.projections, torch.empty(1, 1, device=place)), torch.tensor([[1, 0]]).int().to(place)
     tokens, rows, done = list(prompt), [], 0

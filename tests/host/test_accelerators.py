@@ -41,10 +41,10 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
         if visible is None:
             monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-        accelerators.survey.cache_clear()
+        accelerators.detect.cache_clear()
 
     yield become
-    accelerators.survey.cache_clear()
+    accelerators.detect.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -81,11 +81,11 @@ def test_an_arch_chooses_among_the_gpus_here(machine):
 def test_a_package_needs_its_own_gpu_and_build_of_torch(machine):
     machine("cuda13.0", "2")
     needs = platforms.describe([], [], Target("sm_90"))
-    assert platforms.misfit(needs) is None
+    assert platforms.incompatibility(needs) is None
     machine("cuda13.0", "1")
-    assert platforms.misfit(needs) == "it was built for an sm_90 GPU, and this machine has an sm_80 GPU"
+    assert platforms.incompatibility(needs) == "it was built for an sm_90 GPU, and this machine has an sm_80 GPU"
     machine("cuda12.8", "2")
-    assert "+cuda13.0, and torch" in platforms.misfit(needs)
+    assert "+cuda13.0, and torch" in platforms.incompatibility(needs)
 
 
 def test_what_a_gpu_cannot_run_is_refused_by_name(tiny_folder):

@@ -13,7 +13,7 @@ from tests.harness import refusal
 
 @pytest.mark.slow
 def test_the_kernel_tests_pass_when_built_by_clang():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/cpu"]
     done = subprocess.run(command, env=os.environ | {"CXX": "clang++"}, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:]
 
@@ -33,7 +33,7 @@ def test_the_kernel_tests_pass_under_address_sanitizer(tmp_path):
     env = os.environ | {"CXX": str(compiler)}
     library = subprocess.check_output([sys.executable, "-c", program], env=env, text=True).strip()
     assert b"__asan_report" in Path(library).read_bytes()
-    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/kernels"]
+    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/kernels/cpu"]
     done = subprocess.run(command, env=env | sanitized, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]
 

@@ -123,6 +123,6 @@ for threads in None, 1, 2:
 
 
 def test_the_manual_runs_in_a_process_of_its_own():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sparse.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/sparse.md").read_text(), re.DOTALL)
     again = "torch.set_num_threads(3)\nassert torch.equal(y, sparse.dsd(hidden, down))"
     subprocess.run([sys.executable, "-c", example + again], check=True, cwd=ROOT, timeout=600)

@@ -66,7 +66,7 @@ def test_the_dashboard_and_the_alerts_name_only_metrics_that_exist(tiny_server, 
 
 
 def test_the_manual_says_what_to_do_about_each_alert():
-    texts = DEPLOY / "alerts.yml", DEPLOY.parent / "docs/operations.md"
+    texts = DEPLOY / "alerts.yml", DEPLOY.parent / "docs/guides/operations.md"
     defined, explained = (set(re.findall(r"Ltserve\w+", path.read_text())) for path in texts)
     assert defined == explained != set()
 

@@ -3,7 +3,7 @@
 import pytest
 
 from ltserve.package import graph_inputs
-from ltserve.spec.call import FreeSize, Port
+from ltserve.spec.call import DynamicDim, TensorPort
 from ltserve.spec.errors import LtserveError
 
 SOURCE = """
@@ -21,7 +21,7 @@ AOTI_NOINLINE static void check_input_0(AtenTensorHandle* input_handles) {
 
 
 def test_an_inputs_dtype_shape_and_bounds_are_read():
-    assert graph_inputs.read(SOURCE) == ([Port("input0", "FP32", (-1, 3))], [FreeSize([(0, 0)], 1, 100)])
+    assert graph_inputs.read(SOURCE) == ([TensorPort("input0", "FP32", (-1, 3))], [DynamicDim([(0, 0)], 1, 100)])
 
 
 @pytest.mark.parametrize(

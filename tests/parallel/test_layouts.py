@@ -126,7 +126,7 @@ def test_a_failed_rendezvous_says_who_is_missing_and_where(grid_package, tiny_pa
                 assert f"in vain for host 1, 3 of 4, at 127.0.0.1:{port}" in log
     alone = refusal("lt-serve", grid_package, "--rendezvous-timeout", 1, env=host_environment(1, 4, port))
     assert f"to join host 0 at 127.0.0.1:{port}" in alone
-    assert "it suits 1, 2, 4" in refusal("lt-serve", grid_package, "--port", 0, env=host_environment(0, 3, port))
+    assert "use 1, 2, 4 hosts" in refusal("lt-serve", grid_package, "--port", 0, env=host_environment(0, 3, port))
     assert "LT_WORKER_SECRET" in refusal("lt-serve", tiny_package, env={"WORLD_SIZE": "2"})
     for wrong in {"WORLD_SIZE": "0"}, {"RANK": "4"}, {"MASTER_ADDR": "a..b"}:
         assert "RANK below WORLD_SIZE" in refusal("lt-serve", grid_package, env=host_environment(1, 4, port) | wrong)

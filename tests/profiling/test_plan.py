@@ -66,7 +66,7 @@ def test_train_memory_is_shared_alike_by_a_servers_workers_and_by_ranks(tmp_path
     shape = outline.shape_of(BuildSpec(str(config_only(tmp_path, num_hidden_layers=2)), tp=2, device=device))
     options = EngineOptions(memory=80 * GIB, train_memory=2 * GIB)
     assert capacity.plan(options, shape).train_bytes == each
-    assert capacity.for_ranks_alone(shape, DataParallelism(), 2, options, full=False) == each
+    assert capacity.distributed_train_bytes(shape, DataParallelism(), 2, options, full=False) == each
 
 
 def test_what_does_not_fit_gets_advice_that_does(tmp_path):

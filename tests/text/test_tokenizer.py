@@ -149,7 +149,7 @@ def test_a_huge_text_is_refused_after_a_small_part_of_it(checkpoint):
     backend = load_backend(checkpoint.files)
     assert len(truncate_roughly(backend, "🦩" * 2**20, 8192)) == 8192
     with pytest.raises(TooManyTokens):
-        checkpoint.ours.encode("🦩" * 2**20, add_special_tokens=False, most=8192)
+        checkpoint.ours.encode("🦩" * 2**20, add_special_tokens=False, limit=8192)
     fitting = checkpoint.ours.quote(f"Hello {checkpoint.theirs.eos_token} there " * 5000)
     ids = checkpoint.ours.encode(fitting, add_special_tokens=False)
-    assert checkpoint.ours.encode(fitting, add_special_tokens=False, most=len(ids)) == ids
+    assert checkpoint.ours.encode(fitting, add_special_tokens=False, limit=len(ids)) == ids

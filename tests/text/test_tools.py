@@ -70,9 +70,9 @@ class Model:
     def say(self, text, **request):
         """What a client gets if the model says that, or None if its grammar would not let it."""
         params = parse(json.dumps({"messages": QUESTION, **request}).encode(), ChatParams)
-        format, calls = constraints.format_of(params), constraints.calls_of(params)
+        format, calls = constraints.format_of(params), constraints.tool_constraint_of(params)
         prompt = self.template.render(params.messages, add_generation_prompt=True, tools=params.tools or None)
-        reply_format = constraints.manner_of(self.template, prompt, format, calls)
+        reply_format = constraints.reply_format_of(self.template, prompt, format, calls)
         tokens = [*self.tokenizer.encode(text, add_special_tokens=False), self.eos]
         if format or calls:
             (guide,) = asyncio.run(self.compiler.guides(format, calls, reply_format, 1))
@@ -101,7 +101,7 @@ def write_calls(tool_format, calls):
 
 
 def with_marks(files, special):
-    added = {49152 + i: {"content": mark, "special": special} for i, mark in enumerate(tools.MARKS)}
+    added = {49152 + i: {"content": mark, "special": special} for i, mark in enumerate(tools.MARKERS)}
     return edited(files, "tokenizer_config.json", added_tokens_decoder=added)
 
 
@@ -304,7 +304,7 @@ def test_reasoning_is_split_off_and_not_constrained(smol, marks, begun):
     assert begun or model.say("12", guided_regex=r"\d+") == ("", "12", [], "stop")
 
 
-@pytest.mark.parametrize("tool_format", tools.CONVENTIONS, ids=lambda each: each.name)
+@pytest.mark.parametrize("tool_format", tools.TOOL_FORMATS, ids=lambda each: each.name)
 def test_parsing_does_not_depend_on_chunking(tool_format):
     rng, reply_format = random.Random(0), ReplyFormat(may_think=True, tool_format=tool_format)
     calls = write_calls(tool_format, CALLS[: 1 + bool(tool_format.between)])
@@ -330,7 +330,7 @@ def test_a_grammar_and_the_text_agree_on_every_byte(checkpoint, wanted):
     params = parse(json.dumps({"messages": QUESTION, "guided_choice": [wanted]}).encode(), ChatParams)
     compiler = GrammarCompiler(tokenizer, len(checkpoint.theirs), frozenset([eos]))
     (guide,) = asyncio.run(compiler.guides(constraints.format_of(params), None, ReplyFormat(), 1))
-    prompt = Prompt([], False, reply_format=ReplyFormat(formatted=True))
+    prompt = Prompt([], False, reply_format=ReplyFormat(constrained=True))
     choice, text, token = Choice(tokenizer, prompt, params, scored=False), "", None
     while token != eos:
         token = allowed(guide).bit_length() - 1

@@ -37,7 +37,7 @@ class Alone:
     def pause(self):
         pass
 
-    def aside(self, work):
+    def run_in_background(self, work):
         return work()
 
 

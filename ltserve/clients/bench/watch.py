@@ -18,7 +18,8 @@ REPLY_SECONDS = 30
 
 
 def connect(url: str, key: str | None, *, use_proxies: bool = True) -> aclosing[HttpClient]:
-    return aclosing(HttpClient(url, key, idle_timeout=REPLY_SECONDS, use_proxies=use_proxies))
+    """Its connections are unlimited, or a large workload would both be capped and keep the poll waiting."""
+    return aclosing(HttpClient(url, key, idle_timeout=REPLY_SECONDS, max_connections=None, use_proxies=use_proxies))
 
 
 async def record(server: HttpClient, until: Awaitable[object]) -> Recorder:

@@ -11,7 +11,7 @@ from ltserve.clients.evaluation.cases import Case
 from ltserve.clients.evaluation.intervals import Interval
 from ltserve.clients.evaluation.measures import Metric
 from ltserve.clients.evaluation.run import ModelResults
-from ltserve.spec.errors import LtserveError, some
+from ltserve.spec.errors import LtserveError, format_names
 
 ROUNDING = 1e-9  # so that one more miss in 50 counts as a decline of exactly 0.02
 
@@ -133,7 +133,7 @@ def _why_no_loss(cases: list[Case], runs: list[ModelResults]) -> str:
 def _gates(rows: dict[Metric, MetricRow], chosen: list[Metric], margin: float, no_loss: str) -> list[Metric]:
     """The metrics that decide the verdict."""
     if missing := [metric for metric in chosen if metric not in rows]:
-        why = no_loss if missing[0] is Metric.LOSS else f"it applies to no case; the file has {some(rows)}"
+        why = no_loss if missing[0] is Metric.LOSS else f"it applies to no case; the file has {format_names(rows)}"
         raise LtserveError(f"--metric {missing[0]} cannot be compared, because {why}")
     if chosen:
         return chosen
@@ -144,7 +144,7 @@ def _gates(rows: dict[Metric, MetricRow], chosen: list[Metric], margin: float, n
     if Metric.LOSS not in rows:
         raise LtserveError(
             "nothing tells the models apart: both are within the margin of 0 on "
-            f"{some([metric for metric in others if metric not in informative])}, and {no_loss}; "
+            f"{format_names([metric for metric in others if metric not in informative])}, and {no_loss}; "
             "give a --scorer that suits these answers, or choose a --metric"
         )
     return [*informative, Metric.LOSS]

@@ -7,7 +7,7 @@ import traceback
 import msgspec
 
 from ltserve.host import children
-from ltserve.host.files import abandon_drafts
+from ltserve.host.files import remove_temporaries
 from ltserve.spec.distributed import RankJob
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.step import FatalError
@@ -15,7 +15,7 @@ from ltserve.spec.step import FatalError
 
 def _end() -> None:
     """Exits at once, since an orderly exit would join threads that may be waiting for a peer."""
-    abandon_drafts()
+    remove_temporaries()
     os._exit(0)
 
 

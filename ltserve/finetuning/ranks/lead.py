@@ -33,16 +33,16 @@ _commands = msgspec.msgpack.Decoder(RankCommand)
 def run(job: RankJob) -> str:
     """Returns what the command prints, if this is rank 0."""
     place, local_world_size = world.local_ranks(job.rendezvous)
-    threads = capacity.threads_each(job.options.threads, local_world_size)
+    threads = capacity.threads_per_rank(job.options.threads, local_world_size)
     # The kernels have their own threads, and torch's would compete with them unless it does much of the work.
-    torch.set_num_threads(threads if job.full or job.parallelism.cp > 1 else 1)
-    loader = RankLoader(job.spec, threads, full=job.full)
+    torch.set_num_threads(threads if job.task.full or job.parallelism.cp > 1 else 1)
+    loader = RankLoader(job.spec, threads, full=job.task.full)
     ours = Device.open(loader.shape.target, place, job.options.train_precision)
     if ours.cuda and len(device.indices(ours.target)) < local_world_size:
         raise LtserveError(
             f"each of this host's {local_world_size} ranks needs a GPU of its own; use fewer, or --device cpu"
         )
-    if job.full and ours.gpu and ours.target.precision(job.options.train_precision) != "bf16":
+    if job.task.full and ours.gpu and ours.target.precision(job.options.train_precision) != "bf16":
         raise LtserveError("--full on a GPU needs bf16, as --train-precision and in the hardware")
     with device.using(ours):
         world.join(job.rendezvous)
@@ -54,7 +54,10 @@ def run(job: RankJob) -> str:
                 rank.execute(command)
             return ""
         rank_group = RankGroup(
-            rank, capacity.for_ranks_alone(loader.shape, job.parallelism, local_world_size, job.options, full=job.full)
+            rank,
+            capacity.distributed_train_bytes(
+                loader.shape, job.parallelism, local_world_size, job.options, full=job.task.full
+            ),
         )
         return (_tune if isinstance(job.task, TuningTask) else _probe_memory)(job, loader, rank_group)
 
@@ -62,7 +65,7 @@ def run(job: RankJob) -> str:
 class RankGroup:
     """The transport from a `JobDriver` on rank 0 to all the ranks."""
 
-    recalled = keeps_waiting = False
+    reclaimed = waiting_for_memory = False
 
     def __init__(self, rank: TrainingRank, memory: int) -> None:
         self._rank, self.memory = rank, memory
@@ -93,7 +96,7 @@ def _check_alike(job: RankJob, loader: RankLoader) -> None:
     Sharded weights travel packed, and kernels of another variant or release would misread them without a word.
     """
     shape, store = loader.shape, loader.store
-    settled = repr((job.parallelism, job.full, shape.layout, shape.quant, shape.kv_dtype, bool(job.replication)))
+    settled = repr((job.parallelism, job.task.full, shape.layout, shape.quant, shape.kv_dtype, bool(job.replication)))
     model = store.weights_digest, store.calibration or "", store.files["config.json"]
     ours = digest(settled, *model, loader.kernels_digest).encode()
     if world.broadcast(ours) != ours:
@@ -128,12 +131,20 @@ def _probe_memory(job: RankJob, loader: RankLoader, rank_group: RankGroup) -> st
     """Measures two steps of several passes, so that some pass runs while the gradient and the moments are held."""
     task, shape = job.task, loader.shape
     assert isinstance(task, MemoryProbe)
-    settings = Settings() if job.full else Settings(rank=task.rank)
-    adapter = recipes.shape(settings, shape.projections, None, MAX_RANK, full=job.full)
+    settings = Settings() if job.task.full else Settings(rank=task.rank)
+    adapter = recipes.shape(settings, shape.projections, None, MAX_RANK, full=job.task.full)
     recipe = recipes.resolve(
-        settings, "supervised", 0, adapter, examples=1, width=shape.width, length=task.tokens, balance=0, full=job.full
+        settings,
+        "supervised",
+        0,
+        adapter,
+        examples=1,
+        width=shape.hidden_size,
+        length=task.tokens,
+        balance=0,
+        full=job.task.full,
     )
-    tokens = task.tokens + pack_extra_tokens(shape, job.parallelism, job.full)
+    tokens = task.tokens + pack_extra_tokens(shape, job.parallelism, job.task.full)
     lengths = (min(task.tokens, tokens - first) for first in range(0, tokens, task.tokens))
     rows = [Row([i % shape.vocab_size for i in range(n + 1)], list(range(1, n + 1)), 0) for n in lengths]
     rank_group.call(BeginJob(recipe, None, None, tokens, None, rank_group.memory))

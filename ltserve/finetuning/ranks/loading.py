@@ -20,7 +20,7 @@ from ltserve.package.manifest import KERNELS, OWN, WeightPart, WeightSpec
 from ltserve.package.reader import Package
 from ltserve.parallel.grid import Grid
 from ltserve.quant.formats import CODES
-from ltserve.spec.errors import LtserveError, some
+from ltserve.spec.errors import LtserveError, format_names
 from ltserve.spec.options import BuildSpec
 from ltserve.training.base import LoadedModel
 from ltserve.training.distributed.fsdp import FsdpModel
@@ -57,22 +57,24 @@ class RankLoader:
 
     def load(self, grid: Grid) -> tuple[LoadedModel, FsdpModel | None]:
         shape, projections = self.shape, self._whole.projections
-        model, fsdp = sharding.part_of(self._whole, shape.layout, grid.mesh.rank), None
+        model, fsdp = sharding.shard_for_rank(self._whole, shape.layout, grid.mesh.rank), None
         sharded = self._full or grid.parallelism.shard == "weights"
         self._fill([weight for weight in weights_of(model) if not sharded or weight.spec.layout != "packed"])
         if sharded:
             fsdp = FsdpModel(model, grid, self._fill_parameters, trains=self._full)
         self.store.check_unchanged()
-        sizes = shape.vocab_size, shape.width, 2 * shape.width
+        sizes = shape.vocab_size, shape.hidden_size, 2 * shape.hidden_size
         return LoadedModel(model, projections, *sizes, grid.mesh, grid, self._splits_tokens), fsdp
 
     def _check_for_full(self) -> None:
         if self.store.formats():
             raise LtserveError(f"--full needs 16-bit weights, and {self.store.name} has {self.shape.quant}")
         if own := [name for name, _ in self._whole.named_parameters()]:
-            raise LtserveError(f"--full trains a checkpoint's tensors, and the model also makes its own: {some(own)}")
+            raise LtserveError(
+                f"--full trains a checkpoint's tensors, and the model also makes its own: {format_names(own)}"
+            )
         layout = self.shape.layout
-        self.holders = holders_of([sharding.part_of(self._whole, layout, rank) for rank in range(layout.size)])
+        self.holders = holders_of([sharding.shard_for_rank(self._whole, layout, rank) for rank in range(layout.size)])
         # A checkpoint that cannot be written back is refused now, and not at the end of the job.
         saving.CheckpointWriter(self._whole.checkpoint, {part.name for part in self.holders})
 
@@ -99,4 +101,4 @@ class RankLoader:
         """The float32 master weights of a part, unrounded if the checkpoint has more than 16 bits."""
         whole = tensors.read(self.store, WeightSpec("float", spec.parts), part)[CODES]
         ours = whole[slice(*part.rows or (None,)), slice(*part.columns or (None,))]
-        return torch.empty(ours.shape, device=device.current().place).copy_(ours)
+        return torch.empty(ours.shape, device=device.current().torch_device).copy_(ours)

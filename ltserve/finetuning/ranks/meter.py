@@ -23,7 +23,7 @@ class RankMeter:
     """On a CPU, creating a meter makes torch allocate from the arena, which counts the bytes."""
 
     def __init__(self) -> None:
-        self._account, self._place = Account(), device.current().place
+        self._account, self._place = Account(), device.current().torch_device
         self._state: Bytes = {}
         self._peak = 0
         if self._place.type == "cpu":

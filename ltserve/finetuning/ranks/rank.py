@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ltserve.finetuning.ranks.loading import RankLoader
 from ltserve.finetuning.ranks.meter import RankMeter
-from ltserve.parallel.grid import Grid, add_up
+from ltserve.parallel.grid import Grid, all_reduce_sum
 from ltserve.spec.distributed import Commit, JoinQuorum, Quorum, RankCommand, RankJob
 from ltserve.spec.memory import Bytes, MeasureMemory, MemoryReading
 from ltserve.spec.training import BeginJob, EndJob, ForwardBackward, TrainResult
@@ -34,7 +34,7 @@ class _Unshared:
     def pause(self) -> None:
         pass
 
-    def aside(self, work: Callable[[], T]) -> T:
+    def run_in_background(self, work: Callable[[], T]) -> T:
         return work()
 
 
@@ -88,9 +88,9 @@ class TrainingRank:
         ours = [rows for rows in ours if rows or self._fsdp]
         with self._passing(learns=command.weight is not None):
             result = self._trainer.execute(replace(command, packs=ours, place=place, tokens=largest))
-        totals = torch.tensor([result.loss, result.right] if self._grid.reports_loss else [0, 0], dtype=torch.float64)
-        loss, right = add_up(totals).tolist()
-        return TrainResult(loss=loss, right=int(right))
+        totals = torch.tensor([result.loss, result.correct] if self._grid.reports_loss else [0, 0], dtype=torch.float64)
+        loss, correct = all_reduce_sum(totals).tolist()
+        return TrainResult(loss=loss, correct=int(correct))
 
     def _passing(self, *, learns: bool) -> AbstractContextManager[None]:
         return self._fsdp.passing(learns=learns) if self._fsdp else nullcontext()

@@ -1,4 +1,4 @@
-"""Block-sparse matrices and matmuls, with the API of the Sparse Toolkit (STK). See docs/sparse.md."""
+"""Block-sparse matrices and matmuls, with the API of the Sparse Toolkit (STK). See docs/reference/sparse.md."""
 
 from ltserve.kernels.sparse.matmul import dds, dsd, sdd
 from ltserve.kernels.sparse.matrix import Matrix, mul, ones_like, row_indices, sum, to_dense, to_sparse

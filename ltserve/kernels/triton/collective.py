@@ -8,12 +8,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-summing: Callable[[Tensor], Tensor] = Tensor.clone
+sum_over_ranks: Callable[[Tensor], Tensor] = Tensor.clone
 """Sums a tensor over the tensor-parallel ranks. A worker that has peers replaces it."""
 
 _library = torch.library.Library("ltserve_gpu", "FRAGMENT")  # `custom_op` would import torch's compiler
 _library.define("all_reduce(Tensor x, int tag) -> Tensor")
-_library.impl("all_reduce", lambda x, tag: summing(x), "CompositeExplicitAutograd")
+_library.impl("all_reduce", lambda x, tag: sum_over_ranks(x), "CompositeExplicitAutograd")
 _library.impl("all_reduce", lambda x, tag: torch.empty_like(x), "Meta")
 
 lt_all_reduce = torch.ops.ltserve_gpu.all_reduce.default

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from ltserve.engine.engine import Engine
 from ltserve.host import allocator
 from ltserve.host.mounts import Mount
-from ltserve.package.adapter import FILE_LIMITS, AdapterFiles, TrainingRecord, other_base
+from ltserve.package.adapter import FILE_LIMITS, AdapterFiles, TrainingRecord, base_mismatch_message
 from ltserve.serving.adapters.integrity import IntegrityChecker, damage_report
 from ltserve.serving.adapters.registry import NameRegistry
 from ltserve.serving.storage.records import AdapterRecord
@@ -62,7 +62,7 @@ class AdapterCatalog:
         self.names_mount = Mount(options.adapter_dir or store.folder)
         self.integrity = IntegrityChecker(store, self.names_mount, NameRegistry(self.names_mount.folder).versions)
 
-    async def add_flagged(self) -> None:
+    async def load_static(self) -> None:
         """Loads each --adapter, and drops the names whose history is in a different --adapter-dir."""
         for model in self.promoted.values():
             if self._options.adapter_dir and self.history_elsewhere(model):
@@ -92,11 +92,11 @@ class AdapterCatalog:
         models = {name: imported.model for name, imported in self._static.items()} | self._store.models
         return [model for model in models.values() if model.loaded and not self._incompatibility(model)]
 
-    def damage(self, *, of_jobs: bool = True) -> dict[str, str]:
+    def damage_reports(self, *, include_jobs: bool = True) -> dict[str, str]:
         """An error message for each served adapter that is damaged, by name."""
         damaged = self.integrity.damaged
         found = (model for model in (self.served() if damaged else []) if model.digests & damaged)
-        return {model.id: damage_report(f"The model {model.id!r}") for model in found if of_jobs or not model.job}
+        return {model.id: damage_report(f"The model {model.id!r}") for model in found if include_jobs or not model.job}
 
     def has(self, name: str) -> bool:
         return (model := self._find(name)) is not None and model.loaded
@@ -221,7 +221,7 @@ class AdapterCatalog:
         def place() -> Adapter:
             path = Path((adapter := self._store.adapter(model.digest)).folder)
             if limited and not path.exists():
-                self._store.claim(size)
+                self._store.reserve(size)
             self._store.place(temporary, path)
             return adapter
 
@@ -258,7 +258,7 @@ class AdapterCatalog:
         if not capacity.adapter_slots:
             return "this server has no adapter slots; see --max-adapters"
         if model.base_digest != self._base_digest and not self._options.allow_base_mismatch:
-            return other_base(model.base_digest, self._base_digest)
+            return base_mismatch_message(model.base_digest, self._base_digest)
         if model.rank > capacity.max_lora_rank:
             return f"its rank is {model.rank}, and --max-lora-rank is {capacity.max_lora_rank}; raise that option"
         return None

@@ -57,7 +57,7 @@ class IntegrityChecker:
         self.damaged.discard(adapter.digest)
         return templates
 
-    def suspect(self, adapter: Adapter) -> None:
+    def mark_suspect(self, adapter: Adapter) -> None:
         """Schedules a new check after a worker's failure, since a disk can damage a file without changing its times."""
         self._intact.pop(adapter.digest, None)
         self._suspected.set()

@@ -24,7 +24,7 @@ from ltserve.serving.batches.lines import BatchLine
 from ltserve.serving.batches.service import WINDOW_SECONDS, BatchService, with_status
 from ltserve.serving.storage.files import BATCH_RESULT_PURPOSE, FileService
 from ltserve.serving.storage.records import BATCH_ENDED, BatchRecord, BatchStatus, LineError
-from ltserve.serving.storage.store import erasable
+from ltserve.serving.storage.store import pad_for_erasure
 from ltserve.spec.errors import StorageFailed
 
 Handler = Callable[[str, bytes], Awaitable[tuple[int, bytes]]]
@@ -120,10 +120,10 @@ class BatchRunner:
         while (answer := await self._answer(line.url, bytes(line.body)))[0] in _TRANSIENT:  # noqa: ASYNC110
             await asyncio.sleep(RETRY_SECONDS)
         status, body = answer
-        row = erasable(_row(line, {"status_code": status, "request_id": caller.id, "body": Raw(body)}, None))
+        row = pad_for_erasure(_row(line, {"status_code": status, "request_id": caller.id, "body": Raw(body)}, None))
 
         def commit() -> None:
-            self._store.claim(len(row), in_database=True)
+            self._store.reserve(len(row), in_database=True)
             self._store.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", batch.id, number, status == 200, row)
 
         while True:

@@ -44,7 +44,7 @@ class BatchService:
             check_upload(store, input_file, BATCH_PURPOSE, "input_file_id")
             if sum(other.status not in BATCH_ENDED for other in store.batches.values()) >= MAX_UNFINISHED:
                 raise Overloaded(f"{MAX_UNFINISHED} batches are unfinished; wait for one, or cancel one")
-            store.claim(0)
+            store.reserve(0)
             store.commit([batch])
 
         await store.run_and_notify(commit, self.changed)

@@ -45,7 +45,7 @@ class JobService:
             return job
         raise NotFound(f"There is no fine-tuning job {job_id!r:.200}", param="job_id", code="fine_tune_not_found")
 
-    def with_what_is_left(self, job: JobRecord) -> JobRecord:
+    def without_deleted(self, job: JobRecord) -> JobRecord:
         """The job without the checkpoints and result files that have been deleted."""
         checkpoints = [each for each in job.checkpoints if each.model in self._store.models]
         files = [each for each in job.result_files if each in self._store.files]
@@ -92,7 +92,7 @@ class JobService:
                     check_upload(store, file_id, UPLOAD_PURPOSE, param)
             if sum(other.status not in ENDED for other in store.jobs.values()) >= MAX_UNFINISHED:
                 raise Overloaded(f"{MAX_UNFINISHED} jobs are unfinished; wait for one, or cancel one")
-            store.claim(0)
+            store.reserve(0)
             self._catalog.resolve(model)  # raises if the adapter has been deleted meanwhile
             store.commit([job], events=[(job_id, event("Created the job"))])
 

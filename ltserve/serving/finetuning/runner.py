@@ -78,7 +78,9 @@ class JobRunner:
 
     async def _check(self, job: JobRecord) -> None:
         if plan := await self._plan(job, "validating_files"):
-            self._engine.lender.grant(plan.job)  # a job that can never fit in memory fails now, not after queueing
+            self._engine.training_memory.grant(
+                plan.job
+            )  # a job that can never fit in memory fails now, not after queueing
             # A queued job may be cancelled, and its plan would then keep its starting adapter on disk.
             self._checked = {} if self._training.locked() else {job.id: plan}
             notes = [event(note, "warn" if warning else "info") for warning, note in plan.data.notes()]
@@ -103,7 +105,7 @@ class JobRunner:
             return None
         if not self._engine.capacity.adapter_slots:
             raise LtserveError("this server has no adapter slots; see --max-adapters")
-        self._engine.lender.grant(plan.job)
+        self._engine.training_memory.grant(plan.job)
         folder = self._store.folder / "jobs" / job.id
         folder.mkdir(exist_ok=True)
         return await asyncio.to_thread(JobDriver, self._engine.trainers, plan, folder)

@@ -12,7 +12,7 @@ from ltserve.text.detokenizer import Detokenizer
 from ltserve.text.reply_parser import CallDelta, ParsedReply, ReplyFormat, ReplyParser
 from ltserve.text.stops import StopScanner
 from ltserve.text.tokenizer import Tokenizer
-from ltserve.text.tools import PYTHON_TAG, control_marks
+from ltserve.text.tools import PYTHON_TAG, control_markers
 
 
 class Echo(Struct, frozen=True):
@@ -68,19 +68,21 @@ class Choice:
         self._params = params
         self._scored = scored
         reply_format = prompt.reply_format
-        skip_special = params.skip_special_tokens or reply_format.formatted
+        skip_special = params.skip_special_tokens or reply_format.constrained
         self._hidden_ids = tokenizer.control_ids if skip_special else frozenset()
         self._parser: ReplyParser | None = None
         self._sentinels: dict[int, str] = {}
         if reply_format.tool_format or reply_format.thinking or reply_format.may_think:
             # The parser sees a control token such as <think> as a sentinel: a lone surrogate, which no text contains.
-            marks = {mark: (token, chr(0xD800 + i)) for i, (mark, token) in enumerate(control_marks(tokenizer).items())}
+            marks = {
+                mark: (token, chr(0xD800 + i)) for i, (mark, token) in enumerate(control_markers(tokenizer).items())
+            }
             self._sentinels = {token: "" if mark == PYTHON_TAG else char for mark, (token, char) in marks.items()}
             self._restore = {ord(char): mark * (token not in self._hidden_ids) for mark, (token, char) in marks.items()}
             self._parser = ReplyParser(reply_format, {mark: char for mark, (_, char) in marks.items()})
         self._stop_sentinels, stops = _encode_stops(params.stop_strings, tokenizer, self._hidden_ids)
         self._stops = StopScanner(stops, keep_match=params.include_stop_str_in_output)
-        self._detokenizer = Detokenizer(tokenizer, verbatim=reply_format.formatted)
+        self._detokenizer = Detokenizer(tokenizer, verbatim=reply_format.constrained)
         self._unsent_echo = prompt.echo
         self._offset = 0
         if prompt.continued:

@@ -44,12 +44,12 @@ def _schema(given: str | dict[str, Any], param: str) -> dict[str, Any]:
         raise InvalidRequest(f"The schema must be a JSON object: {error!s:.200}", param=param) from None
 
 
-def calls_of(params: ChatParams) -> CallConstraint | None:
+def tool_constraint_of(params: ChatParams) -> CallConstraint | None:
     functions, choice = declarations(params.tools), params.tool_choice
     if isinstance(choice, NamedTool):
         if not (named := [each for each in functions if each.name == choice.function.name]):
             raise InvalidRequest(f"`tools` has no function {choice.function.name!r:.200}", param="tool_choice")
-        return CallConstraint(named, forced=True, several=False)
+        return CallConstraint(named, forced=True, parallel=False)
     if choice == "required" and not functions:
         raise InvalidRequest("`tool_choice` is 'required', and there are no `tools`", param="tool_choice")
     if not functions or choice == "none":
@@ -57,7 +57,7 @@ def calls_of(params: ChatParams) -> CallConstraint | None:
     return CallConstraint(functions, choice == "required", params.parallel_tool_calls)
 
 
-def manner_of(
+def reply_format_of(
     template: ChatTemplate, prompt: str, format: OutputFormat | None, calls: CallConstraint | None
 ) -> ReplyFormat:
     ending, tool_format = prompt[-64:].rstrip(), template.tools.tool_format if calls else None
@@ -74,10 +74,10 @@ def manner_of(
             param="tool_choice",
         )
     return ReplyFormat(
-        may_think=template.reasons and not ending.endswith((THINK, END_THINK)),
-        thinking=template.reasons and ending.endswith(THINK),
+        may_think=template.supports_reasoning and not ending.endswith((THINK, END_THINK)),
+        thinking=template.supports_reasoning and ending.endswith(THINK),
         tool_format=tool_format,
-        formatted=format is not None,
+        constrained=format is not None,
     )
 
 

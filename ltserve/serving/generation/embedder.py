@@ -59,8 +59,8 @@ class Embedder:
 
     def _truncation_length(self, given: int | None) -> int | None:
         length = self.max_model_len if given == -1 else given
-        if length is not None and not self._tokenizer.added < length <= self.max_model_len:
-            advice = f"use {self._tokenizer.added + 1} to {self.max_model_len}, or -1"
+        if length is not None and not self._tokenizer.num_special_tokens < length <= self.max_model_len:
+            advice = f"use {self._tokenizer.num_special_tokens + 1} to {self.max_model_len}, or -1"
             raise InvalidRequest(f"`truncate_prompt_tokens` is {given}; {advice}", param="truncate_prompt_tokens")
         return length
 

@@ -51,10 +51,10 @@ class LanguageService:
     kind = "language"
 
     def __init__(
-        self, name: str, engine: Engine, offload: Offload, library: AdapterCatalog | None, template: TemplateChoice
+        self, name: str, engine: Engine, offload: Offload, adapters: AdapterCatalog | None, template: TemplateChoice
     ) -> None:
-        """Only a server's first language model has a `library` of adapters."""
-        self.name, self.engine, self._library, self.max_model_len = name, engine, library, engine.max_model_len
+        """Only a server's first language model has `adapters`."""
+        self.name, self.engine, self._adapters, self.max_model_len = name, engine, adapters, engine.max_model_len
         self.text = text = TextModel(engine.files, engine.vocab_size, template)
         self.tokenizer, self._defaults = text.tokenizer, text.defaults
         self.piece = text.tokenizer.piece
@@ -84,10 +84,10 @@ class LanguageService:
         selection = await self._select_adapter(params.model, params.user)
 
         def prepare() -> tuple[Prompt, OutputFormat | None, CallConstraint | None]:
-            format, calls = constraints.format_of(params), constraints.calls_of(params)
+            format, calls = constraints.format_of(params), constraints.tool_constraint_of(params)
             template, text = self._render(selection, params.messages, params, params.tools if calls else [])
             ids = self._encode(text, params.add_special_tokens, "messages")
-            reply_format = constraints.manner_of(template, text, format, calls)
+            reply_format = constraints.reply_format_of(template, text, format, calls)
             return Prompt(ids, continued=False, reply_format=reply_format), format, calls
 
         prompt, format, calls = await self._run(params, prepare)
@@ -120,7 +120,7 @@ class LanguageService:
 
     async def _select_adapter(self, model: str | None, user: str | None) -> Selection:
         """Pick the adapter version. This precedes rendering, since each version has its own chat template."""
-        return await self._library.choose(model, user) if self._library else BASE
+        return await self._adapters.choose(model, user) if self._adapters else BASE
 
     async def _run(self, params: Params, work: Callable[[], T]) -> T:
         return await self._offload.run(size_of(params), work)
@@ -157,7 +157,7 @@ class LanguageService:
             raise self._too_long(f"{len(text)} characters, over the {self._max_characters} that are tokenized", param)
         limit = limit or 2 * self.max_model_len  # so that the error for a slightly long prompt can give its length
         try:
-            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, most=limit)
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, limit=limit)
         except TooManyTokens:
             raise self._too_long(f"over {limit} tokens", param) from None
 
@@ -183,7 +183,7 @@ class LanguageService:
         if format or calls:
             constraints.check_stops(params, format, self.tokenizer.control_ids)
             guides = await self._grammars.guides(format, calls, prompts[0].reply_format, len(prompts) * params.n)
-            reply_format = replace(prompts[0].reply_format, formatted=bool(format))  # all prompts have the same one
+            reply_format = replace(prompts[0].reply_format, constrained=bool(format))  # all prompts have the same one
             prompts = [replace(prompt, reply_format=reply_format) for prompt in prompts]
         model, adapter, _ = selection
         caller, requests = request_context.current(), []
@@ -210,8 +210,8 @@ class LanguageService:
         return Completion(self.engine, self.tokenizer, params, prompts, requests, labels, on_failure)
 
     def _recheck_adapter(self, adapter: Adapter | None) -> None:
-        if self._library and adapter:
-            self._library.integrity.suspect(adapter)
+        if self._adapters and adapter:
+            self._adapters.integrity.mark_suspect(adapter)
 
     def _metric_labels(self, model: AdapterRecord | None) -> tuple[str, str]:
         """Return the name and version labels for metrics. All jobs' models share one, to bound the cardinality."""

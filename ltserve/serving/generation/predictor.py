@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from ltserve.engine.batcher import Batcher
 from ltserve.serving.generation.offload import Offload
-from ltserve.spec.call import DATATYPES, Array, Port, byte_count
-from ltserve.spec.errors import InvalidRequest, some
+from ltserve.spec.call import DATATYPES, Array, TensorPort, byte_count
+from ltserve.spec.errors import InvalidRequest, format_names
 
 VERSION = "1"  # the protocol allows several versions of a model, and ours have one
 MAX_LISTED_VALUES = 1 << 22  # for values not sent as raw bytes: 27 images, whose parsing holds the GIL for 0.2 s
@@ -62,7 +62,7 @@ class Predictor:
         _check_names("input", [given.name for given in inputs], [port.name for port in signature.inputs])
         by_name = {given.name: given for given in inputs}
         if missing := {port.name for port in signature.inputs} - by_name.keys():
-            raise InvalidRequest(f"The request lacks the input {some(missing)}")
+            raise InvalidRequest(f"The request lacks the input {format_names(missing)}")
         ordered = [by_name[port.name] for port in signature.inputs]
         for port, given in zip(signature.inputs, ordered, strict=True):
             _check_type_and_shape(port, given)
@@ -76,7 +76,7 @@ class Predictor:
 
 def check_parameters(parameters: Mapping[str, Any]) -> None:
     if unknown := parameters.keys() - _HINTS:
-        raise InvalidRequest(f"The parameter {some(unknown)} is not supported; leave it out")
+        raise InvalidRequest(f"The parameter {format_names(unknown)} is not supported; leave it out")
 
 
 def numbers(array: Array) -> NDArray[Any]:
@@ -94,12 +94,12 @@ def _class_count(parameters: Mapping[str, Any]) -> int:
 
 def _check_names(side: str, given: list[str], known: list[str]) -> None:
     if unknown := set(given) - set(known):
-        raise InvalidRequest(f"The model has no {side} {min(unknown)!r:.200}; it has {some(known, 32)}")
+        raise InvalidRequest(f"The model has no {side} {min(unknown)!r:.200}; it has {format_names(known, 32)}")
     if len(set(given)) < len(given):
         raise InvalidRequest(f"The request names an {side} twice")
 
 
-def _check_type_and_shape(port: Port, given: Input) -> None:
+def _check_type_and_shape(port: TensorPort, given: Input) -> None:
     if given.datatype != port.datatype:
         raise InvalidRequest(f"The input {port.name!r} must be {port.datatype}, not {given.datatype!r:.40}")
     expected, shape = list(port.shape), list(given.shape)
@@ -107,7 +107,7 @@ def _check_type_and_shape(port: Port, given: Input) -> None:
         raise InvalidRequest(f"The input {port.name!r} must have the shape {expected}, not {shape[:16]}")
 
 
-def _array(port: Port, given: Input) -> Array:
+def _array(port: TensorPort, given: Input) -> Array:
     data, size = given.data, byte_count(given.datatype, given.shape)
     if isinstance(data, bytes):
         found, needed = f"{len(data)} bytes", size

@@ -79,7 +79,7 @@ def services(lifecycle: Lifecycle) -> dict[str, dict[str, RpcMethod]]:
         return _response("Model", **lifecycle.catalog.adapter_card(model))
 
     async def unload(request: Any, _: RpcCall) -> Message:
-        await lifecycle.workspace.library.unload(parse_params(fields(request), UnloadParams).lora_name)
+        await lifecycle.workspace.adapters.unload(parse_params(fields(request), UnloadParams).lora_name)
         return _response("UnloadAdapterResponse")
 
     inference = partial(RpcMethod, inference=True)

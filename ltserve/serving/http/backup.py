@@ -23,9 +23,9 @@ class _Backup(Response):
         self._workspace = workspace
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with backup.snapshot(self._workspace.store, self._workspace.replica.registry) as chunks:
+        async with backup.snapshot(self._workspace.store, self._workspace.follower.registry) as chunks:
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            while (chunk := await self._workspace.replica.mount.run(partial(next, chunks, None))) is not None:
+            while (chunk := await self._workspace.follower.mount.run(partial(next, chunks, None))) is not None:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
         await send({"type": "http.response.body"})
 

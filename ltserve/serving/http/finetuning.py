@@ -66,17 +66,17 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     @app.post("/v1/unload_lora_adapter", **takes(UnloadParams))
     async def unload(request: Request) -> Response:
         name = parse(request.state.body, UnloadParams).lora_name
-        await lifecycle.workspace.library.unload(name)
+        await lifecycle.workspace.adapters.unload(name)
         return json_response({"id": name, "object": "model", "unloaded": True})
 
     @app.delete("/v1/models/{name:path}")
     async def delete(request: Request) -> Response:
-        await lifecycle.workspace.library.delete(name := request.path_params["name"])
+        await lifecycle.workspace.adapters.delete(name := request.path_params["name"])
         return json_response({"id": name, "object": "model", "deleted": True})
 
     def to_json(job: JobRecord) -> Json:
         jobs = lifecycle.workspace.jobs
-        return resources.job(jobs.with_what_is_left(job), jobs.estimates.get(job.id))
+        return resources.job(jobs.without_deleted(job), jobs.estimates.get(job.id))
 
     @app.post(JOBS, **takes(NewJob))
     async def create(request: Request) -> Response:
@@ -125,5 +125,5 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
 
     @app.get(JOBS + "/{id}/checkpoints", **takes(query=("after", "limit")))
     async def checkpoints(request: Request) -> Response:
-        job = lifecycle.workspace.jobs.with_what_is_left(lifecycle.workspace.jobs.get(request.path_params["id"]))
+        job = lifecycle.workspace.jobs.without_deleted(lifecycle.workspace.jobs.get(request.path_params["id"]))
         return listings.page(request, job.checkpoints[::-1], lambda row: resources.checkpoint(job, row), 10)

@@ -85,14 +85,15 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
 
 def _summary(workspace: Workspace, history: History) -> Json:
     """Describe a name. The `serving` and `fault` fields are about this replica only."""
-    served = workspace.library.promoted.get(history.name)
+    served = workspace.adapters.promoted.get(history.name)
     return {
         "id": history.name,
         "object": "name",
         "live": history.live,
         "canary": {"version": history.canary, "share": history.share} if history.canary else None,
         "serving": [model.version for model in (served, served and served.canary) if model],
-        "fault": workspace.replica.faults.get(key_of(history.name)) or workspace.library.damage().get(history.name),
+        "fault": workspace.follower.faults.get(key_of(history.name))
+        or workspace.adapters.damage_reports().get(history.name),
     }
 
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ltserve.serving.responses.output import response_id_of
 from ltserve.serving.responses.params import Item
-from ltserve.serving.storage.store import DataStore, erasable
+from ltserve.serving.storage.store import DataStore, pad_for_erasure
 from ltserve.spec.errors import NotFound
 
 MAX_STORED = 100_000
@@ -50,8 +50,8 @@ class ResponseStore:
         def put() -> bool:
             if context.deleted:
                 return False
-            store, json = self._store, erasable(msgspec.json.encode(stored))
-            store.claim(len(json), in_database=True)
+            store, json = self._store, pad_for_erasure(msgspec.json.encode(stored))
+            store.reserve(len(json), in_database=True)
             values = stored.response["id"], int(time.time()), " ".join(stored.sources), json
             row = store.execute("INSERT INTO responses VALUES (?, ?, ?, ?)", *values).lastrowid
             store.execute("DELETE FROM responses WHERE rowid <= ? - ?", row, MAX_STORED)
@@ -87,14 +87,14 @@ class ResponseStore:
 
         def delete() -> None:
             if cascade:
-                self.drop_made_from(response_id)
+                self.delete_derived_from(response_id)
             self._store.execute("DELETE FROM responses WHERE id = ?", response_id)
-            self._store.scrub()
+            self._store.truncate_wal()
 
         await self.get(response_id)
         await self._store.run(delete)
 
-    def drop_made_from(self, source: str) -> None:
+    def delete_derived_from(self, source: str) -> None:
         """Delete the responses that contain text from `source`. Call this on the store's thread."""
         self._store.execute("DELETE FROM responses WHERE instr(sources, ?)", source)
         for context in self._in_flight:

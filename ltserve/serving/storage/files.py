@@ -54,7 +54,7 @@ class FileService:
             store.commit([file := self.place(temporary, filename, purpose)])
             return file
 
-        await store.run(lambda: store.claim(size))
+        await store.run(lambda: store.reserve(size))
         async with store.temporary_path() as temporary:
             await asyncio.to_thread(write)
             return await store.run(commit)

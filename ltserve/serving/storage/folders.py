@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from ltserve.host.files import cache_folder, own_folder
+from ltserve.host.files import cache_folder, lock_folder
 from ltserve.serving.storage.store import DATABASE, DataStore, FolderInUse
 
 log = logging.getLogger("ltserve")
@@ -41,7 +41,7 @@ def temporary_store() -> Iterator[DataStore]:
     root = cache_folder("scratch")
     for database in root.glob(f"*/{DATABASE}"):  # left behind by programs that were killed
         with suppress(OSError):
-            if lock := own_folder(database.parent):
+            if lock := lock_folder(database.parent):
                 with lock:
                     shutil.rmtree(database.parent)
     with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as folder:

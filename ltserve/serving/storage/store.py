@@ -10,7 +10,6 @@ import contextlib
 import math
 import re
 import secrets
-import shutil
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -21,7 +20,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from ltserve.host.files import own_folder, size_on_disk, sync_folder
+from ltserve.host.files import lock_folder, remove, size_on_disk, sync_folder
 from ltserve.package.adapter import STORED_FILES
 from ltserve.serving.storage.records import (
     BATCH_ENDED,
@@ -66,7 +65,7 @@ _FOLDERS = ("files", "adapters", "jobs", "drafts")
 _STORED_NAME = re.compile(r"([a-z]+-)?[0-9a-f]{32}")  # a sweep leaves any other name alone
 
 
-def erasable(json: bytes) -> bytes:
+def pad_for_erasure(json: bytes) -> bytes:
     """Pads a value that may hold a user's text, so that deleting its row leaves no copy.
 
     SQLite zeroes deleted content, but leaves stale copies of a row's first page when it moves rows. Overflow pages
@@ -127,7 +126,7 @@ class DataStore:
             with _storage_errors():
                 yield path
         finally:
-            _remove(path)
+            remove(path)
 
     def adapter(self, digest: str) -> Adapter:
         """A handle to a stored adapter, whose folder is not swept while the handle is referenced."""
@@ -166,11 +165,11 @@ class DataStore:
         with self._database as database:
             for row in put:
                 upsert = f"INSERT INTO {_TABLES[type(row)]} VALUES (?1, ?2) ON CONFLICT DO UPDATE SET json = ?2"
-                database.execute(upsert, (row.id, erasable(encode(row))))
+                database.execute(upsert, (row.id, pad_for_erasure(encode(row))))
             for row in delete:
                 database.execute(f"DELETE FROM {_TABLES[type(row)]} WHERE id = ?", (row.id,))
             for job, event in events:
-                json = encode(event) if event.level == "info" else erasable(encode(event))
+                json = encode(event) if event.level == "info" else pad_for_erasure(encode(event))
                 database.execute("INSERT OR REPLACE INTO events VALUES (?, ?, ?)", (job, event.id, json))
         for row in put:
             self._rows(type(row))[row.id] = row
@@ -187,7 +186,7 @@ class DataStore:
         names = {model.id: model for model in models}
         return [*names.values(), *(file for file in self.files.values() if file.model in names)]
 
-    def claim(self, size: int, *, in_database: bool = False) -> None:
+    def reserve(self, size: int, *, in_database: bool = False) -> None:
         """Counts `size` more bytes against --max-disk, or raises if they do not fit."""
         if self.limit is not None:
             if self.measure() + size > self.limit:
@@ -205,7 +204,7 @@ class DataStore:
         self.used = self._in_folders + int(pages - free) * _PAGE_BYTES
         return self.used
 
-    def scrub(self) -> None:
+    def truncate_wal(self) -> None:
         """Empties the write-ahead log, which still holds deleted rows."""
         self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
@@ -238,7 +237,7 @@ class DataStore:
         live = live.union(*self._pinned.values())
         for path in (path for name in _FOLDERS[:-1] for path in (self.folder / name).iterdir()):
             if _STORED_NAME.fullmatch(path.name) and path.name not in live and path.name not in self._held:
-                _remove(path)
+                remove(path)
                 self._measured = -math.inf
 
     def referenced(self) -> set[str]:
@@ -256,7 +255,7 @@ class DataStore:
 
     def _open(self) -> None:
         (folder := self.folder).mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not (lock := own_folder(folder)):
+        if not (lock := lock_folder(folder)):
             raise FolderInUse(f"another server is using the data folder {folder}; each needs its own")
         database = sqlite3.connect(folder / DATABASE, check_same_thread=False)
         database.execute("PRAGMA locking_mode = EXCLUSIVE")  # so that the log needs no shared memory
@@ -280,10 +279,10 @@ class DataStore:
         self._database: sqlite3.Connection = database
         self._lock = lock
         for temporary in filter(lambda path: _STORED_NAME.fullmatch(path.name), (folder / "drafts").iterdir()):
-            _remove(temporary)
+            remove(temporary)
         self.sweep()
         with contextlib.suppress(sqlite3.OperationalError):  # a full disk must not keep a server from starting
-            self.scrub()
+            self.truncate_wal()
 
 
 @contextlib.contextmanager
@@ -292,10 +291,3 @@ def _storage_errors() -> Iterator[None]:
         yield
     except (OSError, sqlite3.Error) as error:
         raise StorageFailed(f"the data folder cannot be written: {error}") from None
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)

@@ -20,7 +20,7 @@ from ltserve.serving.storage.files import is_intact
 from ltserve.serving.storage.records import FileRecord
 from ltserve.serving.storage.store import DATABASE, DataStore
 from ltserve.serving.workspace.workspace import Workspace
-from ltserve.spec.errors import LtserveError, StorageFailed, mib, some
+from ltserve.spec.errors import LtserveError, StorageFailed, format_names, mib
 from ltserve.spec.request import Adapter
 
 FORMAT = 2  # adds adapters' chat templates
@@ -53,16 +53,16 @@ class _Pipe(io.RawIOBase):
 
 async def verify(workspace: Workspace) -> None:
     """Checks everything that a backup would hold, repairs what it can, and raises if anything is still damaged."""
-    store, replica, integrity = workspace.store, workspace.replica, workspace.integrity
-    await replica.catch_up()
-    if replica.read_error:
-        raise StorageFailed(f"A backup would be incomplete, since a name cannot be read: {replica.read_error}")
+    store, follower, integrity = workspace.store, workspace.follower, workspace.integrity
+    await follower.catch_up()
+    if follower.read_error:
+        raise StorageFailed(f"A backup would be incomplete, since a name cannot be read: {follower.read_error}")
     await integrity.check_all(store.adapter_digests(), force=True)
     damaged = [f"the model {model.id!r}" for model in list(store.models.values()) if model.digests & integrity.damaged]
-    for history in list(replica.histories.values()):
+    for history in list(follower.histories.values()):
         for version in filter(lambda each: not each.forgotten, history.versions):
             try:
-                await replica.intact_copy(version.digest)
+                await follower.intact_copy(version.digest)
             except LtserveError:
                 damaged.append(f"version {version.number} of {history.name!r}")
     for file in workspace.files.all():
@@ -72,7 +72,7 @@ async def verify(workspace: Workspace) -> None:
         damaged.append("the database")
     if damaged:
         raise StorageFailed(
-            f"A backup would hold damaged data, of which there is no intact copy: {some(damaged, 20)}; "
+            f"A backup would hold damaged data, of which there is no intact copy: {format_names(damaged, 20)}; "
             "replace, delete or forget each, or restore an earlier backup"
         )
 
@@ -115,8 +115,8 @@ async def snapshot(store: DataStore, registry: NameRegistry) -> AsyncIterator[It
             yield chunks()
 
 
-def check(path: Path) -> None:
-    with _opened(path) as archive:
+def check(path: Path, title: str) -> None:
+    with _opened(path, title) as archive:
         if damaged := archive.testzip():
             raise zipfile.BadZipFile(f"{damaged} fails its checksum")
 
@@ -126,7 +126,7 @@ def restore(path: Path, folder: Path) -> None:
 
     If something was damaged before the backup was taken, the rest is restored, and then it raises.
     """
-    with _opened(path) as archive:
+    with _opened(path, str(path)) as archive:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if found := [each.name for each in folder.iterdir() if each.name != "lost+found"]:
             raise LtserveError(f"{folder} is not empty: it has {min(found)}; restore into a new folder")
@@ -142,7 +142,9 @@ def restore(path: Path, folder: Path) -> None:
                 part.rename(folder / part.name)
         sync_folder(folder)
     if damaged:
-        raise LtserveError(f"{path} holds damaged data: {some(damaged, 20)}; all the rest is restored in {folder}")
+        raise LtserveError(
+            f"{path} holds damaged data: {format_names(damaged, 20)}; all the rest is restored in {folder}"
+        )
 
 
 def _repair(folder: Path) -> list[str]:
@@ -168,14 +170,14 @@ def _repair(folder: Path) -> list[str]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+def _opened(path: Path, title: str) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
             if (found := msgspec.json.decode(archive.read(_LABEL), type=_Label).format) > FORMAT:
-                raise LtserveError(f"{path} has format {found}, and this release reads {FORMAT}; upgrade ltserve")
+                raise LtserveError(f"{title} has format {found}, and this release reads {FORMAT}; upgrade ltserve")
             archive.getinfo(DATABASE)
             if unknown := [name for name in archive.namelist() if name != _LABEL and not _MEMBER.fullmatch(name)]:
-                raise LtserveError(f"{path} has {unknown[0]!r:.200}, which does not belong in a data folder")
+                raise LtserveError(f"{title} has {unknown[0]!r:.200}, which does not belong in a data folder")
             yield archive
     except (zipfile.BadZipFile, KeyError, EOFError, RuntimeError, msgspec.DecodeError) as error:
-        raise LtserveError(f"{path} is not a complete backup: {error}") from None
+        raise LtserveError(f"{title} is not a complete backup: {error}") from None

@@ -128,7 +128,7 @@ class Housekeeping:
         for job in jobs:
             self._drop_warnings(job)
         for source in {batch.input_file for batch in batches}:
-            self._responses.drop_made_from(source)
+            self._responses.delete_derived_from(source)
         quoting = [(job, job.error) for job in jobs if job.error and job.error.param]
         changed: list[Record] = [
             *(replace(job, error=replace(error, message=REDACTED)) for job, error in quoting),
@@ -136,7 +136,7 @@ class Housekeeping:
         ]
         store.commit(changed, delete=[*files, *store.with_files(models)])
         store.sweep()
-        store.scrub()
+        store.truncate_wal()
 
     def _drop_warnings(self, job: JobRecord) -> None:
         """Deletes the job's warning and error events, which may quote its file. The others hold only numbers."""

@@ -19,22 +19,22 @@ from ltserve.spec.options import ServerOptions
 
 class Workspace:
     def __init__(
-        self, service: LanguageService, store: DataStore, library: AdapterCatalog, options: ServerOptions
+        self, service: LanguageService, store: DataStore, adapters: AdapterCatalog, options: ServerOptions
     ) -> None:
-        self.service, self.store, self.library = service, store, library
-        self.integrity = library.integrity
+        self.service, self.store, self.adapters = service, store, adapters
+        self.integrity = adapters.integrity
         self.files, self.batches = FileService(store), BatchService(store)
         self.responses = ResponseStore(store, options.keep_responses)
-        self.replica = NameFollower(store, self.library, options)
-        self.names = Promotions(store, self.library, self.replica)
-        self.housekeeping = Housekeeping(store, self.files, self.responses, self.replica, self.names, options)
-        self.jobs = JobService(store, service.engine, self.library, service.name)
-        self.runner = JobRunner(store, service.engine, service.text, self.files, self.library, self.jobs)
+        self.follower = NameFollower(store, self.adapters, options)
+        self.names = Promotions(store, self.adapters, self.follower)
+        self.housekeeping = Housekeeping(store, self.files, self.responses, self.follower, self.names, options)
+        self.jobs = JobService(store, service.engine, self.adapters, service.name)
+        self.runner = JobRunner(store, service.engine, service.text, self.files, self.adapters, self.jobs)
 
     @property
     def faults(self) -> list[str]:
         """The errors of names that are not served as promoted, and of damaged adapters."""
-        return [*self.replica.faults.values(), *self.library.damage().values()]
+        return [*self.follower.faults.values(), *self.adapters.damage_reports().values()]
 
     async def checked_path(self, file_id: str) -> Path:
         """A file's path, after verifying that it is intact."""

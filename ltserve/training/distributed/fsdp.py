@@ -33,7 +33,7 @@ class FsdpModel:
         dtype = torch.float16 if any(weight.spec.format == "f16" for weight in _matrices(model)) else torch.bfloat16
         shard = partial(
             fsdp.fully_shard,
-            mesh=_mesh(grid, ours.place.type),
+            mesh=_mesh(grid, ours.torch_device.type),
             mp_policy=fsdp.MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
             offload_policy=fsdp.CPUOffloadPolicy() if trains and ours.cuda else fsdp.OffloadPolicy(),
         )
@@ -81,7 +81,7 @@ class FsdpModel:
         for parameter in unit.parameters():
             gradient_of(parameter)  # a rank without labels has none yet
         unit.set_requires_gradient_sync(True)
-        out = unit(torch.zeros((), requires_grad=True, device=device.current().place))
+        out = unit(torch.zeros((), requires_grad=True, device=device.current().torch_device))
         backward((out,), (torch.zeros_like(out),))
         self._settle(unit)
 

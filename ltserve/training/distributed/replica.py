@@ -86,14 +86,14 @@ class Replica:
         """Sums the gradient over the quorum and takes the step. Returns None if it must be redone."""
         manager, gradients = self._manager, self._trainable.collect()
         mark = int.from_bytes(hashlib.sha256(self._command.identity.encode()).digest()[:5])
-        self._sum(totals := torch.tensor([command.loss, command.right, mark], dtype=torch.float64))
+        self._sum(totals := torch.tensor([command.loss, command.correct, mark], dtype=torch.float64))
         if not manager.errored() and totals[2] != mark * manager.num_participants():
             raise LtserveError(_OTHER_JOB)
         in_buckets(gradients, self._sum)
         if manager.should_commit():
             self._failures = 0
             return TrainResult(
-                loss=float(totals[0]), right=int(totals[1]), gradient_norm=self._trainable.step(command.update)
+                loss=float(totals[0]), correct=int(totals[1]), gradient_norm=self._trainable.step(command.update)
             )
         self._group.abort()  # a peer may still be waiting for us
         for gradient in gradients:

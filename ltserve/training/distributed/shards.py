@@ -49,7 +49,9 @@ class ParameterShard:
 
 def shards_of(base: LoadedModel, grid: Grid, holders: dict[WeightPart, list[int]]) -> list[ParameterShard]:
     """This rank's shards, given the ranks that hold each part. FSDP must have nothing gathered."""
-    groups = {ranks: grid.within_copy(ranks) for ranks in sorted(set(map(tuple, holders.values()))) if len(ranks) > 1}
+    groups = {
+        ranks: grid.group_in_replica(ranks) for ranks in sorted(set(map(tuple, holders.values()))) if len(ranks) > 1
+    }
     by_head = {norm for layer in attention_layers(base.model) for norm in (layer.query_norm, layer.key_norm)}
     layout, rank, shards = grid.layout, base.mesh.rank, []
     for weight in {weight.spec: weight for weight in weights_of(base.model)}.values():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ltserve.worker.feeds import RECORDED
+from ltserve.worker.feeds import CUDA_GRAPH_SIZES
 from tests.adapters import make_adapter
 from tests.gpu.journey import PROMPTS, answers, tune
 from tests.gpu.models import TINY, make_llama
@@ -74,7 +74,7 @@ def test_one_gpu(hollow, folder, tmp_path):
         assert "libtriton" not in Path(f"/proc/{server.worker().pid}/maps").read_text()  # nothing was compiled
         (ledger,) = use(server, gradient_checkpointing=True)
         assert ledger["device"] == "cuda:0"
-        assert server.log.count("hollow: captured") == len(RECORDED)
+        assert server.log.count("hollow: captured") == len(CUDA_GRAPH_SIZES)
         assert "hollow: replayed" in server.log
 
 

@@ -42,7 +42,7 @@ def test_kills_at_any_moment_change_nothing(tiny_package, tmp_path):
         assert outcome(server, job) == outcome(server, start_job(server, chats(40), **SETTINGS))
         notes = " ".join(event.message for event in events_of(server, job))
         assert notes.count("Resuming after step") >= 3
-        assert "The worker was lost" in notes
+        assert "The worker crashed" in notes
     assert not list(tmp_path.rglob("*.tmp"))
 
 

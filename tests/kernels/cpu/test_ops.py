@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ltserve.kernels import ops, reference
-from tests.kernels.conftest import RUNNABLE
+from tests.kernels.cpu.conftest import RUNNABLE
 
 
 def close(actual, expected, tolerance=2e-6):

@@ -9,9 +9,9 @@ from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
 from ltserve.quant.formats import FORMATS
-from tests.kernels.test_backward import same_gradients
-from tests.kernels.test_formats import random_matrix
-from tests.kernels.test_ops import close
+from tests.kernels.cpu.test_backward import same_gradients
+from tests.kernels.cpu.test_formats import random_matrix
+from tests.kernels.cpu.test_ops import close
 
 EXPERTS, K, OUTPUTS, INPUTS = 10, 3, 70, 136
 
@@ -21,7 +21,7 @@ def random_stack(name, held):
     packed, values = zip(*(random_matrix(name, (35, 35), INPUTS) for _ in held), strict=True)
     every = torch.zeros(EXPERTS, OUTPUTS, INPUTS, dtype=torch.float64)
     every[held.start : held.stop] = torch.stack(values)
-    return ops.Stack(torch.cat(packed), name, OUTPUTS, INPUTS, held), dict(zip(held, packed, strict=True)), every
+    return ops.ExpertStack(torch.cat(packed), name, OUTPUTS, INPUTS, held), dict(zip(held, packed, strict=True)), every
 
 
 def choices(tokens, experts=EXPERTS):

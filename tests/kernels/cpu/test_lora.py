@@ -8,8 +8,8 @@ from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
 from ltserve.quant.formats import FORMATS
-from tests.kernels.test_formats import exact_activations, random_matrix
-from tests.kernels.test_ops import close
+from tests.kernels.cpu.test_formats import exact_activations, random_matrix
+from tests.kernels.cpu.test_ops import close
 
 INPUTS, ROWS = 75, (70, 13, 45)  # so that panels straddle projections
 PROJECTIONS = [Projection("earlier", 9, 9, 0)] + [

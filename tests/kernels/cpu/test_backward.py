@@ -5,8 +5,8 @@ import torch
 
 from ltserve.kernels import ops, reference
 from ltserve.quant.formats import FORMATS
-from tests.kernels.test_formats import SHAPES, random_matrix
-from tests.kernels.test_ops import close
+from tests.kernels.cpu.test_formats import SHAPES, random_matrix
+from tests.kernels.cpu.test_ops import close
 
 
 def same_gradients(ours, theirs, *inputs):

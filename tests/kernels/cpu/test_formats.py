@@ -10,7 +10,7 @@ from ltserve.package.manifest import WeightPart, WeightSpec
 from ltserve.quant.formats import CODES, E4M3, FACTOR, FORMATS, SCALES, ScaledFormat
 from ltserve.quant.rounding import quantize
 from ltserve.worker.weights import prepare
-from tests.kernels.test_ops import close
+from tests.kernels.cpu.test_ops import close
 
 SHAPES = [((1,), 1), ((31,), 7), ((33,), 48), ((200, 200), 136), ((130, 6, 6), 300), ((576,), 1536)]
 
