@@ -71,7 +71,7 @@ def eager_logprobs(folder, **options):
         weight.data = prepare(weight.spec, stored)
     pages = [torch.empty(8, *layer.page[1], dtype=layer.page[0]) for layer in attention_layers(model)]
     no_adapters = LoraSlots(model.projections, torch.empty(1, 1)).choose(ids * 0 - 1)
-    hidden = model(ids, torch.arange(len(ids)).int(), ids * 0, torch.arange(8).int()[None], *no_adapters, *pages)
+    hidden = model(ids, torch.arange(len(ids)).int(), ids * 0, [torch.arange(8).int()[None]], *no_adapters, *pages)
     return model.head(hidden)[:-1].log_softmax(-1).gather(1, ids[1:, None].long())[:, 0]
 
 

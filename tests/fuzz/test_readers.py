@@ -127,7 +127,8 @@ def read_reply(reply_format, pieces):
 
 @pytest.mark.parametrize("tool_format", tools.TOOL_FORMATS, ids=lambda each: each.name)
 def test_random_markers_parse_the_same_however_the_text_is_split(tool_format):
-    call = tool_format.write([{"name": "f", "arguments": {"a": '}"\\'}}])
+    arguments = json.dumps({"a": '}"\\'})
+    call = f"{tool_format.marker}{tool_format.opening}f{tool_format.middle}{arguments}{tool_format.closing}"
     words = [
         *tools.MARKERS,
         tool_format.marker,

@@ -110,7 +110,7 @@ def test_a_package_that_needs_less_loads_quietly(tiny_package, tmp_path):
         rewrite(tiny_package, tmp_path / "modest.pt2", needing(cpu_features=[])), "--no-log-requests"
     ) as server:
         assert server.complete("Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
-        assert [line.split()[0] for line in server.log.splitlines()] == ["Device:", "Workers", "Serving"]
+        assert [line.split()[0] for line in server.log.splitlines()] == ["Device:", "Data", "Workers", "Serving"]
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_rope(dim, normed):
     same_gradients(wrap(ops.rope), wrap(reference.rope), torch.randn(4, 10 * dim))
 
 
-@pytest.mark.parametrize(("form", "dim"), [(ops.Heads(9, 3), 64), (ops.Heads(2, 2, 40, 0.2), 8), (ops.Heads(7, 1), 80)])
+@pytest.mark.parametrize(("spec", "dim"), [(ops.Heads(9, 3), 64), (ops.Heads(2, 2, 40, 0.2), 8), (ops.Heads(7, 1), 80)])
 @pytest.mark.parametrize("kv_dtype", ["auto", "fp8"])
 @pytest.mark.parametrize("cuts", [[0, 1], [0, 300], [0, 5, 32, 33, 290]])
 def test_attention(kernels, variant, spec, dim, kv_dtype, cuts):
