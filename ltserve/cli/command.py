@@ -3,10 +3,10 @@
 import logging
 import select
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import typer
@@ -15,6 +15,8 @@ from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK
 from ltserve.spec import layout, options, target
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import MAX_RANK
+
+S = TypeVar("S", bound=msgspec.Struct)
 
 Url = Annotated[str, typer.Argument(metavar="URL", help="The server's URL, such as http://127.0.0.1:8000.")]
 ApiKey = Annotated[str | None, typer.Option(help="The server's API key, sent as a bearer token.")]
@@ -83,38 +85,19 @@ Speculate = Annotated[
 ]
 
 
-def build_spec(
-    model: Model,
-    revision: Revision,
-    quant: Quant,
-    kv_dtype: KvDtype,
-    calibrate: Calibrate,
-    merge: Merge = None,
-    allow_base_mismatch: AllowBaseMismatch = False,
-    *,
-    tp: Tp,
-    pp: Pp,
-    ep: Ep,
-    device: Device,
-    cuda_arch: CudaArch,
-) -> options.BuildSpec:
-    if calibrate and quant not in options.FOUR_BIT:
+def collect(kind: type[S], given: Mapping[str, Any], **overrides: object) -> S:
+    """Fills the fields of `kind` from the command's `given` options of the same names. None leaves the default."""
+    values = {name: given.get(name) for name in kind.__struct_fields__} | overrides
+    return kind(**{name: value for name, value in values.items() if value is not None})
+
+
+def build_spec(model: str, given: Mapping[str, Any]) -> options.BuildSpec:
+    """What to compile. The adapter limits are left out, since a server can change them without a new package."""
+    if given.get("calibrate") and given["quant"] not in options.FOUR_BIT:
         raise LtserveError("--calibrate is for the 4-bit formats; add --quant nvfp4 or --quant mxfp4")
-    text, adapter = (str(path.absolute()) if path else None for path in (calibrate, merge))
-    return options.BuildSpec(
-        model,
-        revision,
-        quant,
-        kv_dtype,
-        text,
-        adapter,
-        allow_base_mismatch and bool(merge),
-        tp=tp,
-        pp=pp,
-        ep=ep,
-        device=device,
-        cuda_arch=cuda_arch,
-    )
+    paths = {name: str(given[name].absolute()) for name in ("calibrate", "merge") if given.get(name)}
+    unused = ["max_adapters", "max_lora_rank", *([] if "merge" in paths else ["allow_base_mismatch"])]
+    return collect(options.BuildSpec, given, model=model, **paths, **dict.fromkeys(unused))
 
 
 def print_json(value: object) -> None:

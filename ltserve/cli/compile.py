@@ -41,23 +41,9 @@ def lt_compile(
     inspect: Annotated[bool, typer.Option("--inspect", help="Verify the package and print its contents.")] = False,
 ) -> None:
     """Compile MODEL into one self-contained .pt2 package."""
-    spec = command.build_spec(
-        model,
-        revision,
-        quant,
-        kv_dtype,
-        calibrate,
-        merge,
-        allow_base_mismatch,
-        tp=tp,
-        pp=pp,
-        ep=ep,
-        device=device,
-        cuda_arch=cuda_arch,
-    )
+    spec = replace(command.build_spec(model, locals()), max_adapters=max_adapters, max_lora_rank=max_lora_rank)
     if check and (tp or 1) * (pp or 1) > 1:
         raise LtserveError("--check runs on a single rank; leave out --tp and --pp")
-    spec = replace(spec, max_adapters=max_adapters, max_lora_rank=max_lora_rank)
     if not output and (inspect or check) and builds.prebuilt(spec):
         output = Path(model)
     elif not output and inspect and not check:

@@ -76,6 +76,7 @@ def lt_profile(
     The workload is --max-num-seqs requests of --max-model-len tokens, with any adapters and job, all at once.
     With --full, --dp, --cp or --shard, it is only the job, as lt-tune runs it.
     """
+    given = dict(locals())
     live = model.lower().startswith(("http://", "https://"))
     for path in html, trace:
         if path and not path.parent.is_dir():
@@ -92,18 +93,8 @@ def lt_profile(
     if live:
         recorder = asyncio.run(_watch(model, admin_key or api_key, seconds))
     else:
-        spec = command.build_spec(
-            model, revision, quant, kv_dtype, None, tp=tp, pp=pp, ep=ep, device=device, cuda_arch=cuda_arch
-        )
-        options = EngineOptions(
-            threads=threads,
-            memory=memory,
-            speculate=speculate,
-            max_adapters=max_adapters,
-            max_lora_rank=max_lora_rank,
-            train_memory=train_memory,
-            host_memory=host_memory or 0,
-        )
+        spec = command.build_spec(model, given)
+        options = command.collect(EngineOptions, given, max_model_len=None, max_num_seqs=None)  # the workload has those
         if measure:
             accelerators.choose(device, cuda_arch)  # fails early without the GPU, which only measuring needs
         work = Workload(max_num_seqs, max_model_len or 0, max_adapters or 0, train_tokens, rank)

@@ -149,22 +149,10 @@ def lt_serve(
 
     Compile options apply to the first MODEL. Those for adapters, training and memory apply to the first language model.
     """
+    given = dict(locals())
     if len(names := served_model_name or []) > len(models) or "" in names:
         raise LtserveError(f"--served-model-name gives {names}; it takes one name for each of {len(models)} MODEL")
-    spec = command.build_spec(
-        models[0],
-        revision,
-        quant,
-        kv_dtype,
-        calibrate,
-        merge,
-        allow_base_mismatch,
-        tp=tp,
-        pp=pp,
-        ep=ep,
-        device=device,
-        cuda_arch=cuda_arch,
-    )
+    spec = command.build_spec(models[0], given)
     cluster = _cluster(worker_secret, worker_port, rendezvous_timeout)
     specs = [spec, *(BuildSpec(other, device="cpu" if device == "cpu" else "auto") for other in models[1:])]
     if cluster and len(specs) > 1:
@@ -175,48 +163,9 @@ def lt_serve(
         package = language_model(builds.get_or_build(spec), "serving on several hosts")
         asyncio.run(Follower(package, cluster, threads).run(drain_timeout))
         return
-    engine_options = EngineOptions(
-        threads,
-        memory,
-        max_model_len,
-        max_num_seqs,
-        max_waiting,
-        speculate,
-        max_adapters,
-        max_lora_rank,
-        train_memory,
-        train_share,
-        cluster,
-        host_memory or 0,
-        train_precision=train_precision,
-        request_timeout=request_timeout,
-    )
-    options = ServerOptions(
-        host,
-        port,
-        names,
-        chat_template,
-        template_date,
-        api_key,
-        admin_key,
-        data_dir,
-        _adapters(adapter or []),
-        Path(adapter_dir).absolute() if adapter_dir else None,
-        allow_base_mismatch,
-        grpc_port,
-        ssl_certfile,
-        ssl_keyfile,
-        metrics_prefix,
-        log_requests,
-        otlp_traces_endpoint,
-        drain_timeout,
-        max_disk,
-        keep_files,
-        keep_checkpoints,
-        keep_responses,
-        allowed_origins or [],
-        allowed_hosts or [],
-    )
+    engine_options = command.collect(EngineOptions, given, cluster=cluster)
+    adapters, root = _adapters(adapter or []), Path(adapter_dir).absolute() if adapter_dir else None
+    options = command.collect(ServerOptions, given, served_model_names=names, adapters=adapters, adapter_dir=root)
     listener = _listen(host, port)
     started: Future[list[runtimes.Runtime]] = Future()
     started.set_running_or_notify_cancel()

@@ -151,9 +151,7 @@ def lt_tune(
     method = method or ("grpo" if reward else None)
     is_distributed = launch.needs_ranks(dp, cp, shard, full=full) or bool(lighthouse) or launch.under_torchrun()
     _check_together(given | msgspec.structs.asdict(settings) | {"method": method}, is_distributed)
-    spec = command.build_spec(
-        model, revision, quant, kv_dtype, calibrate, tp=tp, pp=pp, ep=ep, device=device, cuda_arch=cuda_arch
-    )
+    spec = command.build_spec(model, given)
     start = Adapter(AdapterFiles.read(adapter).digest, str(adapter.absolute())) if adapter else None
     began = local.began(None if overwrite else output)
     source = adapter or ((full or (output and output.resolve() == Path(model).resolve())) and Path(model))
@@ -169,7 +167,7 @@ def lt_tune(
     task = TuningTask(
         *paths, method, settings, seed, began, start, allow_base_mismatch, *template, *result, full, rewards
     )
-    options = EngineOptions(threads, train_memory=train_memory, train_precision=train_precision)
+    options = command.collect(EngineOptions, given)
     if dry_run:
         _read(task, *builds.text_files(spec)).show_masks()
     elif not is_distributed:

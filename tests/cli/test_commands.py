@@ -1,11 +1,14 @@
 """Bad input gets one clear message."""
 
+import inspect
 import socket
 import subprocess
 import sys
 
 import pytest
 
+from ltserve.cli.serve import lt_serve
+from ltserve.spec.options import BuildSpec, EngineOptions, ServerOptions
 from tests.harness import refusal, run, serving
 
 
@@ -54,3 +57,10 @@ def test_only_loopback_is_listened_on_and_the_front_process_has_no_torch(tiny_pa
 def test_importing_ltserve_is_light():
     probe = "import ltserve, sys; assert 'torch' not in sys.modules; ltserve.layers.Linear; ltserve.from_pretrained"
     assert subprocess.run([sys.executable, "-c", probe]).returncode == 0
+
+
+def test_each_field_of_a_servers_options_is_filled_from_an_option():
+    """They are matched by name, so a renamed option would silently leave its field at the default."""
+    fields = {*BuildSpec.__struct_fields__, *EngineOptions.__struct_fields__, *ServerOptions.__struct_fields__}
+    derived = {"model", "cluster", "language_models", "served_model_names", "adapters"}
+    assert fields - inspect.signature(lt_serve).parameters.keys() == derived
