@@ -58,19 +58,19 @@ def check(job: CheckJob) -> str:
         else:
             ops.register_shape_rules()
             tensors.restore_own(PackageStore(package), export(model).own)  # model.py may make different values each run
-            rows |= _compare(served, _exact(model, sequences), targets)
+            rows |= _compare(served, _reference(model, sequences), targets)
     return "\n".join(f"{name:17}{value}" for name, value in rows.items())
 
 
-def _compare(served: Iterator[Tensor], exact: Iterator[Tensor], targets: tuple[Tensor, ...]) -> dict[str, str]:
+def _compare(served: Iterator[Tensor], reference: Iterator[Tensor], targets: tuple[Tensor, ...]) -> dict[str, str]:
     totals = torch.zeros(4, dtype=torch.float64)
-    for ours, theirs, target in zip(served, exact, targets, strict=True):
+    for ours, theirs, target in zip(served, reference, targets, strict=True):
         divergence = float((theirs.exp() * (theirs - ours)).sum())
         agreed = int((ours.argmax(-1) == theirs.argmax(-1)).sum())
         totals += torch.tensor([_loss(ours, target), _loss(theirs, target), divergence, agreed], dtype=torch.float64)
-    loss, exact_loss, divergence, agreement = (totals / sum(map(len, targets))).tolist()
+    loss, reference_loss, divergence, agreement = (totals / sum(map(len, targets))).tolist()
     return {
-        "perplexity": f"{math.exp(loss):.3f}; the 16-bit model's is {math.exp(exact_loss):.3f}",
+        "perplexity": f"{math.exp(loss):.3f}; the 16-bit model's is {math.exp(reference_loss):.3f}",
         "KL divergence": f"{max(divergence, 0.0):.5f}",  # rounding can leave it just below zero
         "top-1 agreement": f"{agreement:.2%}",
     }
@@ -97,10 +97,10 @@ def _served(graphs: Graphs, sequences: list[Tensor]) -> Iterator[Tensor]:
     pages, tables = Pages(graphs.rank, groups * table.numel()).tensors, [table * groups + i for i in range(groups)]
     for ids in sequences:
         ids, chunks = ids.to(table.device), count(len(ids)).split(graphs.native.max_tokens)
-        yield torch.cat([graphs.stage(ids[at], at.clone(), at * 0, tables, pages) for at in chunks])
+        yield torch.cat([graphs.forward(ids[at], at.clone(), at * 0, tables, pages) for at in chunks])
 
 
-def _exact(model: LanguageModel, sequences: list[Tensor]) -> Iterator[Tensor]:
+def _reference(model: LanguageModel, sequences: list[Tensor]) -> Iterator[Tensor]:
     run = layerwise.LayerwisePass(model, sequences)
     for block in model.blocks:
         run.advance(block)

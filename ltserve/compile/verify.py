@@ -51,7 +51,7 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
         tables = graphs.same_tables(table.to(place))
         pages = shared_pages(shard, sequences * each)
         slots = rows % 3 - 1
-        hidden = graphs.stage(ids, positions, rows, tables, pages, adapters.choose(slots))
+        hidden = graphs.forward(ids, positions, rows, tables, pages, adapters.choose(slots))
         if not hidden.isfinite().any():
             raise LtserveError("the model computes nothing but NaN or infinite values")
         reason = f"the compiled model differs from the eager one on {sequences} sequences of {length} tokens"
@@ -59,7 +59,7 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
         if "head" in shard.graphs:
             compare(graphs.head(hidden), model.head(hidden), reason)
         first = slice(length if isinstance(model, Encoder) else 1)
-        alone = graphs.stage(ids[first], positions[first], rows[first], tables, pages)
+        alone = graphs.forward(ids[first], positions[first], rows[first], tables, pages)
         compare(alone, hidden[first], "a token's result depends on the other tokens in its step")
 
 

@@ -36,7 +36,7 @@ class CacheManager:
         size, end = self._block_size, (cached + 1) * self._block_size
         return (
             end <= sequence.reusable
-            and other.confirmed < end <= len(other.request.prompt)
+            and other.computed < end <= len(other.request.prompt)
             and other.block_key(cached, size) == sequence.block_key(cached, size)
         )
 
@@ -85,10 +85,10 @@ class CacheManager:
     def commit(self, sequence: Sequence, start: int) -> None:
         """Caches the blocks that a step from position `start` has filled, and frees those that left the window."""
         for group, (table, window) in enumerate(zip(sequence.tables, self._windows, strict=True)):
-            for block in range(start // self._block_size, sequence.confirmed // self._block_size):
+            for block in range(start // self._block_size, sequence.computed // self._block_size):
                 self.pool.publish(table.blocks[block - table.first], self._key(sequence, group, block))
             # A step in flight may still list them, but it begins later and so does not read them.
-            if expired := first_block(sequence.confirmed, window, self._block_size) - table.first:
+            if expired := first_block(sequence.computed, window, self._block_size) - table.first:
                 self.pool.release(table.blocks[:expired])
                 table.first, table.blocks = table.first + expired, table.blocks[expired:]
 

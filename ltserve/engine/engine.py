@@ -86,7 +86,7 @@ class Engine:
         self.training_memory = TrainingMemory(self._scheduler, sizes, self._shape, self._dispatch)
         self.metrics = Metrics(self.load, block_size=native.block_size, blocks=sizes.blocks)
         self.trainers = WorkerTrainers(self._supervisor, self.training_memory, self.metrics)
-        self._live: dict[Sequence, tuple[Generation, Timeline]] = {}
+        self._unfinished: dict[Sequence, tuple[Generation, Timeline]] = {}
         self._started, self._calls, self._timeout = False, itertools.count(), options.request_timeout
 
     @property
@@ -94,7 +94,7 @@ class Engine:
         return self._supervisor.healthy
 
     def requests_using(self, adapter: Adapter) -> list[Sequence]:
-        return [sequence for sequence in self._live if sequence.request.adapter == adapter]
+        return [sequence for sequence in self._unfinished if sequence.request.adapter == adapter]
 
     def load(self) -> Load:
         scheduler, pool, size = self._scheduler, self._scheduler.pool, self.native.block_size
@@ -130,7 +130,7 @@ class Engine:
             self._check_queue(sequences[0].request.client, len(sequences))
         generation = Generation(sequences, self._end, None if background else self._timeout)
         for sequence in sequences:
-            self._live[sequence] = generation, Timeline()
+            self._unfinished[sequence] = generation, Timeline()
         self._scheduler.waiting += sequences
         self._dispatch()
         return generation
@@ -149,19 +149,19 @@ class Engine:
         while self._supervisor.up and (plan := self._scheduler.plan()):
             self._supervisor.send(plan)
             for sequence in self._scheduler.in_flight[-1][1]:
-                self.metrics.scheduled(self._live[sequence][1])
+                self.metrics.scheduled(self._unfinished[sequence][1])
         if self._supervisor.up:
             self.training_memory.check_reclaim()
 
     def _end(self, sequence: Sequence, reason: str) -> None:
-        if sequence in self._live:
+        if sequence in self._unfinished:
             self._scheduler.finish(sequence)
             self._record_end(sequence, reason)
             if not self._scheduler.in_flight:  # otherwise the next result dispatches
                 asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _record_end(self, sequence: Sequence, reason: str) -> None:
-        self.metrics.finished(self._live.pop(sequence)[1], sequence.request, reason)
+        self.metrics.finished(self._unfinished.pop(sequence)[1], sequence.request, reason)
 
     def _on_ready(self, ready: Ready) -> None:
         excess = ready.runtime - overheads.WORKER_RUNTIME - overheads.MARGIN // 4
@@ -179,7 +179,7 @@ class Engine:
         if masks := self._scheduler.masks():
             self._supervisor.send(masks)
         for sequence, event in events:
-            generation, timeline = self._live[sequence]
+            generation, timeline = self._unfinished[sequence]
             generation.put(event)
             if not isinstance(event, Output):
                 self._record_end(sequence, "error")
@@ -190,7 +190,7 @@ class Engine:
         self._dispatch()
 
     def _on_end(self, cause: str) -> None:
-        for generation, _ in self._live.values():
+        for generation, _ in self._unfinished.values():
             generation.put(Unavailable(cause))
 
     def _on_crash(self) -> bool:
@@ -205,7 +205,7 @@ class Engine:
             log.error(message, report.rank, held, self._scheduler.max_tokens)
         for sequence in self._scheduler.reset_after_crash(blame=not halved):
             error = GenerationFailed(f"{sequence.crashes} workers {cause} while computing this request")
-            self._live[sequence][0].put(error)
+            self._unfinished[sequence][0].put(error)
             self._record_end(sequence, "error")
         return ran_alone or halved
 

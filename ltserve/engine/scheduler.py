@@ -255,7 +255,7 @@ class Scheduler:
         if not self._cache.admit(sequence, cached):
             return False
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.confirmed
+            sequence.cached_tokens = sequence.computed
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True

@@ -23,7 +23,7 @@ class Sequence:
     tokens: list[int] = field(init=False)  # the prompt, then the generated tokens
     tables: list[BlockTable] = field(default_factory=list)  # one for each cache group; none unless it is admitted
     scheduled: int = 0  # tokens sent to the worker
-    confirmed: int = 0  # tokens whose KV the worker has written
+    computed: int = 0  # tokens whose KV the worker has written
     in_flight: int = 0  # steps in flight that use its blocks
     samples_in_flight: int = 0  # those of them that sample a token
     done: bool = False
@@ -67,7 +67,7 @@ class Sequence:
 
     def rewind(self, tokens: int) -> None:
         """Marks all but the first `tokens` to be computed again. No step of this sequence may be in flight."""
-        self.scheduled = self.confirmed = tokens
+        self.scheduled = self.computed = tokens
         scoring = self.request.prompt_logprobs is not None and not self.generated
         self._unscored = len(self._prompt_scores) if scoring else len(self.request.prompt)
 
@@ -97,11 +97,11 @@ class Sequence:
 
     def accept(self, chunk: Chunk, result: ChunkResult) -> Output | None:
         self._prompt_scores += result.prompt_scores
-        self.confirmed = chunk.start + len(chunk.tokens) - (chunk.sample.draft if chunk.sample else 0)
+        self.computed = chunk.start + len(chunk.tokens) - (chunk.sample.draft if chunk.sample else 0)
         reason: FinishReason | None = None
         tokens = result.tokens
         if not tokens:
-            if self.request.max_tokens or self.confirmed < len(self.tokens):
+            if self.request.max_tokens or self.computed < len(self.tokens):
                 return None  # more of the prompt is to come
             reason = "length"
         else:
@@ -109,7 +109,7 @@ class Sequence:
             if stop is not None:
                 tokens, reason = tokens[: stop + 1], "stop"
             self.tokens += tokens
-            self.confirmed += len(tokens) - 1  # accepted draft tokens already have their KV
+            self.computed += len(tokens) - 1  # accepted draft tokens already have their KV
             self.scheduled += len(tokens) - 1
             self.crashes = 0
             if not reason and self.generated == self.request.max_tokens:

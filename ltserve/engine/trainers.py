@@ -19,8 +19,8 @@ class WorkerTrainers:
         self._released.set()
 
     @property
-    def reclaimed(self) -> bool:
-        return self._memory.reclaimed
+    def reclaim_requested(self) -> bool:
+        return self._memory.reclaim_requested
 
     @property
     def waiting_for_memory(self) -> bool:
@@ -30,8 +30,8 @@ class WorkerTrainers:
         """Begins a job with the planned memory, and again with more if the worker reports that it needs more."""
         await self._released.wait()
         result, given = TrainResult(), -1
-        while result.needs or given < 0:
-            if (size := self._memory.grant(job, result.needs)) <= given:
+        while result.needed_bytes or given < 0:
+            if (size := self._memory.grant(job, result.needed_bytes)) <= given:
                 break
             await self._memory.borrow(given := size)
             result = await self.train(replace(command, memory=size))

@@ -16,7 +16,7 @@ class TrainingMemory:
     def __init__(self, scheduler: Scheduler, sizes: Capacity, shape: ModelShape, dispatch: Callable[[], None]) -> None:
         self._scheduler, self._sizes, self._shape, self._dispatch = scheduler, sizes, shape, dispatch
         self.blocks = 0  # KV blocks lent to the job
-        self.reclaimed = False
+        self.reclaim_requested = False
         self.reclaims = 0
         self._changed: asyncio.Event | None = None  # exists only while a job waits for memory
 
@@ -60,16 +60,16 @@ class TrainingMemory:
         await self._wait_until(lambda: scheduler.pool.kept <= left)
 
     def lend(self, blocks: int) -> None:
-        self.blocks, self.reclaimed = blocks, False
+        self.blocks, self.reclaim_requested = blocks, False
         self._scheduler.pool.resize(self._sizes.blocks - blocks)
         self._dispatch()
 
     def check_reclaim(self) -> None:
-        """Reclaims the job's memory if requests are waiting and none can run. Call it after each dispatch."""
+        """Asks the job for its memory back if requests are waiting and none can run. Call it after each dispatch."""
         if self._changed:
             self._changed.set()
-        if self.blocks and not self.reclaimed and self._scheduler.waiting and not self._scheduler.in_flight:
-            self.reclaimed, self.reclaims = True, self.reclaims + 1
+        if self.blocks and not self.reclaim_requested and self._scheduler.waiting and not self._scheduler.in_flight:
+            self.reclaim_requested, self.reclaims = True, self.reclaims + 1
 
     async def _wait_until(self, ready: Callable[[], bool]) -> None:
         """Waits without a deadline: serving comes first, so only stopping the job ends the wait early."""

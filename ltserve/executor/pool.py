@@ -1,6 +1,6 @@
 """Presents all ranks as one worker: each gets every message, and their answers are merged.
 
-The ranks start and end together. Each such set of processes is called a generation.
+The ranks start and end together: after a crash, the supervisor replaces the whole pool.
 """
 
 import contextlib
@@ -58,7 +58,7 @@ class WorkerPool:
 
     def training_error(self) -> str | None:
         """The error that some ranks reported for a training command that the others never answered."""
-        errors = [queue[0].fault for queue in self._unmerged[TrainResult].values() if queue]
+        errors = [queue[0].error for queue in self._unmerged[TrainResult].values() if queue]
         return next(filter(None, errors + [member.training_error() for member in self.members]), None)
 
     def close(self) -> int:
@@ -102,12 +102,12 @@ def _merge(parts: Sequence[Any]) -> Answer:
             return MemoryReadings([reading for part in parts for reading in part.ranks])
         case _:
             return TrainResult(
-                fault=next((part.fault for part in parts if part.fault), None),
-                orphaned=any(part.orphaned for part in parts),
+                error=next((part.error for part in parts if part.error), None),
+                job_lost=any(part.job_lost for part in parts),
                 loss=sum(part.loss for part in parts),
                 correct=sum(part.correct for part in parts),
                 gradient_norm=parts[0].gradient_norm,
                 note=parts[0].note,
-                needs=max(part.needs for part in parts),
+                needed_bytes=max(part.needed_bytes for part in parts),
                 drift=max(part.drift for part in parts),
             )

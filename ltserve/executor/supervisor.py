@@ -31,7 +31,7 @@ KILL_SECONDS = 30
 MEASURE_SECONDS = 0.5  # after this, the previous memory readings are returned
 WAITING_CPU = 0.05  # of a core: the most that a frozen worker's peers use as they wait for it
 CRASH_LOOP = 3  # give up after this many early crashes in a row, with no step finished
-YOUNG_SECONDS = 60
+EARLY_CRASH_SECONDS = 60
 
 log = logging.getLogger("ltserve")
 
@@ -49,7 +49,7 @@ class Supervisor:
         self._readings: list[MemoryReading] = []
         self._measuring: asyncio.Future[None] | None = None
         self._asked = 0.0
-        self.oom_report: OutOfMemory | None = None  # set if the last generation ran out of memory
+        self.oom_report: OutOfMemory | None = None  # set if the last pool ran out of memory
 
     async def ready(self) -> None:
         while not self.up:
@@ -61,7 +61,7 @@ class Supervisor:
         self._owing.set()
 
     async def execute(self, command: TrainCommand) -> TrainResult:
-        """Runs a training command. If a worker crashes meanwhile, the result is marked `orphaned`."""
+        """Runs a training command. If a worker crashes meanwhile, the result has `job_lost` set."""
         await self.ready()
         return await asyncio.shield(self._send_command(command))
 
@@ -131,16 +131,16 @@ class Supervisor:
         crashes = 0
         while True:
             self._owed, self._answers, self.oom_report = 1, 0, None
-            status = await self._run_generation(on_answer)
+            status = await self._run_pool(on_answer)
             # A request or a job that crashes workers has its own limit of retries, and must not end the server.
             explained = on_crash() or bool(self._train_results)
-            young = time.monotonic() - self._started <= YOUNG_SECONDS
-            useful = self._answers > 1 or (self._answers and not self._owed and not young)
+            early = time.monotonic() - self._started <= EARLY_CRASH_SECONDS
+            useful = self._answers > 1 or (self._answers and not self._owed and not early)
             job_error = self._pool.training_error()
             if self.oom_report and not self.oom_report.in_step:
                 job_error = budget.out_of_memory(self.oom_report.reading.held)
             while self._train_results:
-                self._train_results.popleft().set_result(TrainResult(job_error, orphaned=not job_error))
+                self._train_results.popleft().set_result(TrainResult(job_error, job_lost=not job_error))
             crashes = 0 if useful or explained else crashes + 1
             if crashes == CRASH_LOOP:
                 raise LtserveError(
@@ -154,7 +154,7 @@ class Supervisor:
         self._spec = self._rendezvous.prepare(self._spec) if self._rendezvous else self._spec
         self._pool, self._started = WorkerPool(self._spec), time.monotonic()
 
-    async def _run_generation(self, on_answer: Callable[[Answer], None]) -> int:
+    async def _run_pool(self, on_answer: Callable[[Answer], None]) -> int:
         try:
             if self._rendezvous:
                 self._pool.members += await self._rendezvous.gather(self._spec)

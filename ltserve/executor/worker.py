@@ -1,4 +1,4 @@
-"""A handle on one worker process. It passes messages without looking at them."""
+"""A handle on one worker process. It passes on every message except `DiskWait`."""
 
 import asyncio
 import contextlib

@@ -27,7 +27,7 @@ from ltserve.spec.training import (
     ForwardBackward,
     OptimizerStep,
     Row,
-    SaveResult,
+    SaveModel,
     SaveState,
     TrainCommand,
     TrainResult,
@@ -38,7 +38,7 @@ SAVE_SECONDS = 30  # between resume points, which is the work that a kill may co
 SAVING_SHARE = 1 / 20  # the largest share of the time that saving may take
 PACKS_FOR_EACH_RANK = 8  # in one command, after which the data-parallel ranks wait for each other
 PACKS_FOR_EACH_STAGE = 7  # in one command, for each stage past the first: the bubble is then an eighth
-PATIENCE_SECONDS = 2
+WAIT_NOTICE_SECONDS = 2
 MAX_CRASHES = 3  # of the worker, with no new step in between
 
 
@@ -50,7 +50,7 @@ class Trainers(Protocol):
         """Sends them a command, and returns the result."""
 
     @property
-    def reclaimed(self) -> bool:
+    def reclaim_requested(self) -> bool:
         """Whether a request needs the memory that the job has borrowed."""
 
     @property
@@ -112,7 +112,7 @@ class JobDriver:
         return self._folder / "checkpoints" / f"step-{step}"
 
     def stop(self) -> None:
-        """Makes `train` save a resume point and return, once the current pack is done."""
+        """Makes `train` save a resume point and return, once the current command is done."""
         self._stopping.set()
 
     async def train(self, listener: Listener) -> None:
@@ -127,10 +127,8 @@ class JobDriver:
                     self._trainers.end_training()
                     await listener.note("A request needs the memory that this job has borrowed; waiting for it")
                 except _WorkerReplaced:
-                    furthest, crashes = (
-                        max(furthest, self.progress.step),
-                        1 + crashes * (self.progress.step <= furthest),
-                    )
+                    crashes = crashes + 1 if self.progress.step <= furthest else 1
+                    furthest = max(furthest, self.progress.step)
                     if crashes == MAX_CRASHES:
                         raise LtserveError(
                             f"the worker died {crashes} times in this job without getting further; "
@@ -175,7 +173,7 @@ class JobDriver:
             await self._save()
 
     async def _explain_waiting(self, listener: Listener) -> None:
-        await asyncio.sleep(PATIENCE_SECONDS)
+        await asyncio.sleep(WAIT_NOTICE_SECONDS)
         if self._trainers.waiting_for_memory:
             await listener.note("Waiting for memory that requests are using; see --memory and --train-memory")
         await asyncio.Event().wait()
@@ -188,12 +186,12 @@ class JobDriver:
         plan, number, began = self.plan, self.progress.step + 1, time.monotonic()
         examples = await asyncio.to_thread(plan.batch, number)  # which may shuffle a new epoch
         units, rate = plan.units(examples), recipes.learning_rate(plan.recipe, number, plan.steps)
-        if not (done := await self._learn(examples, 1 / units, OptimizerStep(number, rate))):
+        if not (done := await self._update(examples, 1 / units, OptimizerStep(number, rate))):
             return None
         tokens = sum(len(sequence.tokens) for example in examples for sequence in example)
         return Step(number, done.loss / units, done.correct / units, rate, done.gradient_norm, tokens, _since(began))
 
-    async def _learn(self, examples: list[Example], weight: float, update: OptimizerStep) -> TrainResult | None:
+    async def _update(self, examples: list[Example], weight: float, update: OptimizerStep) -> TrainResult | None:
         result = await self._forward_backward(self.plan.packs(examples), weight, update.step)
         return replace(result, gradient_norm=(await self._execute(update)).gradient_norm)
 
@@ -206,19 +204,19 @@ class JobDriver:
     async def _forward_backward(
         self, packs: Iterable[list[Row]], weight: float | None, step: int, first: int = 0
     ) -> TrainResult:
-        total, turn, left, base_model = TrainResult(), first, iter(packs), self.plan.base_model
+        total, index, left, base_model = TrainResult(), first, iter(packs), self.plan.base_model
         size = 1 + PACKS_FOR_EACH_STAGE * (base_model.shape.layout.pp - 1)
         size = base_model.parallelism.dp * max(size, PACKS_FOR_EACH_RANK) if base_model.parallelism.dp > 1 else size
         while some := list(islice(left, size)):
             self._check_stop()
-            more, turn = await self._execute(ForwardBackward(some, weight, (step, turn))), turn + len(some)
+            more, index = await self._execute(ForwardBackward(some, weight, (step, index))), index + len(some)
             total = TrainResult(
                 loss=total.loss + more.loss, correct=total.correct + more.correct, drift=max(total.drift, more.drift)
             )
         return total
 
     def _check_stop(self) -> None:
-        if self._stopping.is_set() or self._trainers.reclaimed:
+        if self._stopping.is_set() or self._trainers.reclaim_requested:
             raise _Stopped
 
     async def _check_forward(self) -> None:
@@ -231,7 +229,7 @@ class JobDriver:
         record = msgspec.json.encode(replace(self.plan.record, steps=step)).decode()
         if template := self.plan.data.template:  # first, since the result's config marks its folder as whole
             await asyncio.to_thread(write_files, self.checkpoint(step), {TEMPLATE: template.encode()})
-        await self._execute(SaveResult(str(self.checkpoint(step)), record))
+        await self._execute(SaveModel(str(self.checkpoint(step)), record))
         self.progress.checkpoints.append(step)
         await listener.checkpointed(self.progress, self.checkpoint(step))
         await self._save()
@@ -273,8 +271,8 @@ def _since(began: float) -> float:
 
 
 def _checked(result: TrainResult) -> TrainResult:
-    if result.orphaned:
+    if result.job_lost:
         raise _WorkerReplaced
-    if result.fault:
-        raise LtserveError(result.fault)
+    if result.error:
+        raise LtserveError(result.error)
     return result

@@ -57,7 +57,7 @@ class GrpoDriver(JobDriver):
             for index in range(updates):
                 examples = [each for group in groups[index::updates] for each in self._examples(group)]
                 update = OptimizerStep((number - 1) * settings.updates + index + 1, rate)
-                results.append(await self._learn(examples, updates / labels, update) or TrainResult())
+                results.append(await self._update(examples, updates / labels, update) or TrainResult())
                 self._midway = True
         finally:
             self._midway = False

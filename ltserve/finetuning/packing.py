@@ -1,4 +1,4 @@
-"""Cutting a batch into packs, each one pass of the trainer.
+"""Cuts a batch into packs: microbatches whose sequences are concatenated without padding.
 
 Examples are sorted, so that those which begin alike are neighbours, and what they share is computed once: a system
 prompt, a list of tools, a preference's prompt. The cuts depend on the data and the device alone, so memory cannot

@@ -29,7 +29,7 @@ class ReplicatedDriver(JobDriver):
         if self._quorum.size != before.size:
             await listener.note(f"Replicas after step {ours.step}: {self._quorum.size}")
 
-    async def _learn(self, examples: list[Example], weight: float, update: OptimizerStep) -> TrainResult | None:
+    async def _update(self, examples: list[Example], weight: float, update: OptimizerStep) -> TrainResult | None:
         share = packing.shares(examples, self._quorum.size)[self._quorum.replica_rank]
         packs = list(self.plan.packs(share)) or [[] for _ in range(self.plan.base_model.parallelism.dp)]
         result = await self._forward_backward(packs, weight, update.step, first=self._quorum.replica_rank << 32)

@@ -9,7 +9,7 @@ ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_"
 """High thresholds, which speed up loading weights and the activations of a model that answers in one pass."""
 
 
-def keep_little() -> None:
+def lower_thresholds() -> None:
     """Lowers the thresholds, so that large blocks go back to the system as soon as they are freed."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -41,7 +41,7 @@ class AllReduce(Function):
         return d_out, None
 
 
-class FanOut(Function):
+class CopyToTpGroup(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         return x.view_as(x)

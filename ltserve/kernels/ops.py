@@ -1,4 +1,4 @@
-"""The ops that a graph is made of, with the shape rules that export needs. `reference` defines what each computes.
+"""The ops that a graph is made of, with the shape rules that export needs. `reference.py` defines each one.
 
 Activations are contiguous float32, `[tokens, features]`; indices are int32. A packed weight is a byte tensor in the
 layout that the current device's kernels read.
@@ -172,7 +172,7 @@ def expert_lora_backward(
 
 
 def all_reduce(x: Tensor, tag: int) -> Tensor:
-    """Sums `x` over the tensor-parallel ranks, which must all pass the same `tag`."""
+    """Sums `x` over the tensor-parallel ranks, which must pass the same `tag`: it identifies the layer."""
     op: Any = backward.AllReduce.apply if x.requires_grad else device.ops().lt_all_reduce
     out: Tensor = op(x.contiguous(), tag)
     if torch.compiler.is_exporting():
@@ -181,9 +181,9 @@ def all_reduce(x: Tensor, tag: int) -> Tensor:
     return out
 
 
-def fan_out(x: Tensor) -> Tensor:
+def copy_to_tp_group(x: Tensor) -> Tensor:
     """Identity in the forward pass and all-reduce in the backward, for the input of a column-parallel layer."""
-    out: Tensor = backward.FanOut.apply(x) if x.requires_grad else x  # type: ignore[no-untyped-call]
+    out: Tensor = backward.CopyToTpGroup.apply(x) if x.requires_grad else x  # type: ignore[no-untyped-call]
     return out
 
 

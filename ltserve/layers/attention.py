@@ -91,10 +91,10 @@ class Attention(nn.Module):
         out: Tensor = self.out(batch.attend(self, qkv))
         return out
 
-    def keep_shard(self, share: int, ranks: int, tag: int) -> None:
-        heads = shares.of_heads(self.heads, self.kv_heads, share, ranks)
+    def keep_shard(self, tp_rank: int, tp_size: int, tag: int) -> None:
+        heads = shares.of_heads(self.heads, self.kv_heads, tp_rank, tp_size)
         queries, kv = (range(span.start * self.head_dim, span.stop * self.head_dim) for span in heads)
         self.heads, self.kv_heads = map(len, heads)
-        self.macs //= ranks
-        self.qkv.keep_outputs([queries, kv, kv], ranks)
-        self.out.keep_inputs(queries, ranks, tag)
+        self.macs //= tp_size
+        self.qkv.keep_outputs([queries, kv, kv], tp_size)
+        self.out.keep_inputs(queries, tp_size, tag)

@@ -45,8 +45,8 @@ class Embedding(nn.Module):
     def rows(self, indices: Tensor) -> Tensor:
         return ops.embed(indices, self.weight.data, self.weight.spec.format, len(self._held), self.width)
 
-    def keep_shard(self, share: int, ranks: int, tag: int) -> None:
-        self._held, self._tag = shares.of_width(self.vocab_size, share, ranks), tag
+    def keep_shard(self, tp_rank: int, tp_size: int, tag: int) -> None:
+        self._held, self._tag = shares.of_width(self.vocab_size, tp_rank, tp_size), tag
         self.weight.keep("rows", [self._held])
 
 
@@ -74,7 +74,7 @@ class Linear(nn.Module):
         return self.with_collectives(x, self.matmul) if self.batch is None else self.batch.parallel_matmul(self, x)
 
     def with_collectives(self, x: Tensor, matmul: Callable[[Tensor], Tensor]) -> Tensor:
-        out = matmul(ops.fan_out(x) if self.split == "outputs" else x)
+        out = matmul(ops.copy_to_tp_group(x) if self.split == "outputs" else x)
         return ops.all_reduce(out, self._tag) if self.split == "inputs" else out
 
     def set_peft_name(self, name: str) -> None:
@@ -91,16 +91,16 @@ class Linear(nn.Module):
             column += projection.outputs
         return found
 
-    def keep_outputs(self, spans: Sequence[range], ranks: int) -> None:
+    def keep_outputs(self, spans: Sequence[range], tp_size: int) -> None:
         """Makes the layer column-parallel, keeping one span of each projection's outputs."""
-        self.split, self.outputs, self.macs = "outputs", sum(map(len, spans)), self.macs // ranks
+        self.split, self.outputs, self.macs = "outputs", sum(map(len, spans)), self.macs // tp_size
         for weight in filter(None, (self.weight, self.bias)):
             weight.keep("rows", spans)
 
-    def keep_inputs(self, span: range, ranks: int, tag: int) -> None:
+    def keep_inputs(self, span: range, tp_size: int, tag: int) -> None:
         """Makes the layer row-parallel. If `span` starts inside a quantization block, zeros pad the inputs to it."""
         self._padding = span.start % (FORMATS[self.weight.spec.format].block_columns or 1)
-        self.split, self.inputs, self.macs, self._tag = "inputs", self._padding + len(span), self.macs // ranks, tag
+        self.split, self.inputs, self.macs, self._tag = "inputs", self._padding + len(span), self.macs // tp_size, tag
         self.weight.keep("columns", [range(span.start - self._padding, span.stop)])
         if span.start:
             self.bias = None  # only the first rank adds it, so that the all-reduce counts it once
@@ -151,10 +151,10 @@ class MLP(nn.Module):
         out: Tensor = self.down(self.activation(self.up(x)))
         return out
 
-    def keep_shard(self, share: int, ranks: int, tag: int) -> None:
-        inner = shares.of_width(self.down.inputs, share, ranks)
-        self.up.keep_outputs([inner], ranks)
-        self.down.keep_inputs(inner, ranks, tag)
+    def keep_shard(self, tp_rank: int, tp_size: int, tag: int) -> None:
+        inner = shares.of_width(self.down.inputs, tp_rank, tp_size)
+        self.up.keep_outputs([inner], tp_size)
+        self.down.keep_inputs(inner, tp_size, tag)
 
 
 class GatedMLP(nn.Module):
@@ -172,10 +172,10 @@ class GatedMLP(nn.Module):
         out: Tensor = self.down(ops.gated_act(self.gate_up(x), self._kind))
         return out
 
-    def keep_shard(self, share: int, ranks: int, tag: int) -> None:
-        inner = shares.of_width(self.down.inputs, share, ranks)
-        self.gate_up.keep_outputs([inner, inner], ranks)
-        self.down.keep_inputs(inner, ranks, tag)
+    def keep_shard(self, tp_rank: int, tp_size: int, tag: int) -> None:
+        inner = shares.of_width(self.down.inputs, tp_rank, tp_size)
+        self.gate_up.keep_outputs([inner, inner], tp_size)
+        self.down.keep_inputs(inner, tp_size, tag)
 
 
 def gelu(x: Tensor) -> Tensor:

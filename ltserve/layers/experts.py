@@ -61,21 +61,21 @@ class ExpertLinear(nn.Module):
         stack = replace(one, kind="experts", experts=len(self.held), first_expert=self.held.start, uses=self.top_k)
         return {stack: self.weight.spec.parts}
 
-    def keep_experts(self, held: range, ranks: int) -> None:
+    def keep_experts(self, held: range, tp_size: int) -> None:
         parts = (part for matrix in self.weight.spec.matrices[held.start : held.stop] for part in matrix.parts)
         self.weight.spec = replace(self.weight.spec, parts=tuple(parts), stacked=len(held))
-        self.held, self.split, self.macs = held, True, self.macs // ranks
+        self.held, self.split, self.macs = held, True, self.macs // tp_size
 
-    def keep_outputs(self, span: range, ranks: int) -> None:
+    def keep_outputs(self, span: range, tp_size: int) -> None:
         parts = len(self.weight.spec.parts)
         self.weight.keep("rows", [span] * parts)
-        self.outputs, self.split, self.macs = parts // len(self.held) * len(span), True, self.macs // ranks
+        self.outputs, self.split, self.macs = parts // len(self.held) * len(span), True, self.macs // tp_size
 
-    def keep_inputs(self, span: range, ranks: int) -> None:
+    def keep_inputs(self, span: range, tp_size: int) -> None:
         """Keeps a span of each expert's inputs, padded to the start of a quantization block as in `Linear`."""
         self._padding = span.start % (FORMATS[self.weight.spec.format].block_columns or 1)
         self.weight.keep("columns", [range(span.start - self._padding, span.stop)] * len(self.held))
-        self.inputs, self.split, self.macs = self._padding + len(span), True, self.macs // ranks
+        self.inputs, self.split, self.macs = self._padding + len(span), True, self.macs // tp_size
 
 
 class Experts(nn.Module):
@@ -116,20 +116,20 @@ class Experts(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         balance = self.gate_up.batch.balance_weight(self.router) if self.gate_up.batch else 0
         weights, chosen = ops.route(self.router(x), self.top_k, self.normalize, self.number, balance)
-        local, weights = (ops.fan_out(x), ops.fan_out(weights)) if self._tag else (x, weights)
+        local, weights = (ops.copy_to_tp_group(x), ops.copy_to_tp_group(weights)) if self._tag else (x, weights)
         gate_up = self.gate_up(local, chosen)
         inner = ops.gated_act(gate_up.view(-1, self.gate_up.outputs)).view(-1, self.top_k * self.gate_up.outputs // 2)
         out = ops.combine(self.down(inner, chosen), weights)
         out = ops.all_reduce(out, self._tag) if self._tag else out
         return out + self.shared(x) if self.shared else out
 
-    def keep_shard(self, share: int, ranks: int, tag: int) -> None:
-        inner, self._tag = shares.of_width(self.inner, share, ranks), tag
-        self.gate_up.keep_outputs(inner, ranks)
-        self.down.keep_inputs(inner, ranks)
+    def keep_shard(self, tp_rank: int, tp_size: int, tag: int) -> None:
+        inner, self._tag = shares.of_width(self.inner, tp_rank, tp_size), tag
+        self.gate_up.keep_outputs(inner, tp_size)
+        self.down.keep_inputs(inner, tp_size)
 
-    def keep_experts(self, share: int, ranks: int, tag: int) -> None:
+    def keep_experts(self, tp_rank: int, tp_size: int, tag: int) -> None:
         """Keeps whole experts (expert parallelism). The others give zeros here, so the usual all-reduce suffices."""
         self._tag = tag
         for layer in self.gate_up, self.down:
-            layer.keep_experts(shares.of_units(self.count, share, ranks), ranks)
+            layer.keep_experts(shares.of_units(self.count, tp_rank, tp_size), tp_size)

@@ -47,12 +47,12 @@ class LoraSlots:
         if (size := size_of(shard_factors(self._projections, factors))) > self.factors.shape[1]:
             raise LtserveError(f"the adapter has {size} values, and a slot holds {self.factors.shape[1]}")
 
-    def swap(self, slot: int, other: "LoraSlots", place: int) -> None:
+    def swap(self, slot: int, other: "LoraSlots", other_slot: int) -> None:
         for mine, theirs in (self.factors, other.factors), (self.host_entries, other.host_entries):
             # Swapping in chunks needs no third slot.
-            for a, b in zip(mine[slot].split(1 << 16), theirs[place].split(1 << 16), strict=True):
+            for a, b in zip(mine[slot].split(1 << 16), theirs[other_slot].split(1 << 16), strict=True):
                 a[:], b[:] = b.clone(), a.clone()
-        self.entries[slot], other.entries[place] = self.host_entries[slot], other.host_entries[place]
+        self.entries[slot], other.entries[other_slot] = self.host_entries[slot], other.host_entries[other_slot]
 
     def load(self, slot: int, factors: Mapping[str, Factors]) -> None:
         """Copies this rank's shard of an adapter into `slot`."""

@@ -26,14 +26,14 @@ class Grid:
         ranks = torch.arange(parallelism.copies * layout.size).view(parallelism.dp, parallelism.cp, layout.size)
         self.data = self._group(ranks.flatten(0, 1).T.tolist())  # ranks with the same shard of the model
         self.ring = self._group(ranks.mT.flatten(0, 1).tolist())  # context parallelism: same shard and examples
-        self.stage = self._group(ranks.view(-1, layout.tp).tolist())
+        self.tp_group = self._group(ranks.view(-1, layout.tp).tolist())
         self.alone = self._group(ranks.view(-1, 1).tolist())
         self.mesh = self._mesh(part) if layout.size > 1 else Mesh()
 
     @property
     def reports_loss(self) -> bool:
         """Whether this process reports the loss of its data-parallel rank."""
-        return self.mesh.reports_loss and self.copy % self.parallelism.cp == 0
+        return self.mesh.is_output_rank and self.copy % self.parallelism.cp == 0
 
     def group_in_replica(self, parts: Sequence[int]) -> ProcessGroup | None:
         """Creates a group of those ranks within each replica. All ranks must make the same calls, members or not."""
@@ -56,12 +56,12 @@ class Grid:
         def link(group: ProcessGroup | None) -> Link:
             return HostStaged(Gloo(group), ours.torch_device) if ours.gpu else Gloo(group)
 
-        stage: Group = SingleRank()
+        tp_group: Group = SingleRank()
         if layout.tp > 1 and ours.gpu:
-            stage = Nccl(Gloo(self.stage), ours.torch_device, self.stage) if ours.cuda else link(self.stage)
-            collective.sum_over_ranks = stage.sum
+            tp_group = Nccl(Gloo(self.tp_group), ours.torch_device, self.tp_group) if ours.cuda else link(self.tp_group)
+            collective.sum_over_ranks = tp_group.sum
         elif layout.tp > 1:
-            (stage := Gloo(self.stage)).register_for_graphs()
+            (tp_group := Gloo(self.tp_group)).register_for_graphs()
         incoming: dict[Traffic, Link] = {}
         outgoing: dict[Traffic, Link] = {}
         for earlier in range(layout.size - layout.tp):
@@ -70,7 +70,7 @@ class Grid:
                 outgoing["forward"], incoming["backward"] = link(forward), link(backward)
             elif forward:
                 incoming["forward"], outgoing["backward"] = link(forward), link(backward)
-        return Mesh(layout, part, stage, link(self.group_in_replica(range(layout.size))), incoming, outgoing)
+        return Mesh(layout, part, tp_group, link(self.group_in_replica(range(layout.size))), incoming, outgoing)
 
 
 def all_reduce_sum(tensor: Tensor, group: ProcessGroup | None = None) -> Tensor:

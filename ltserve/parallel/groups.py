@@ -119,8 +119,8 @@ class Gloo(Link):
 class HostStaged(Link):
     """Moves GPU tensors by copying them to the host and using a CPU group."""
 
-    def __init__(self, host: Link, place: torch.device) -> None:
-        self._host, self._device, self.size = host, place, host.size
+    def __init__(self, host: Link, torch_device: torch.device) -> None:
+        self._host, self._device, self.size = host, torch_device, host.size
 
     def gather(self, x: Tensor) -> Tensor:
         return self._host.gather(x.cpu()).to(x.device)
@@ -137,8 +137,8 @@ class Nccl(HostStaged):
 
     capturable = True
 
-    def __init__(self, host: Link, place: torch.device, backend: Any) -> None:
-        super().__init__(host, place)
+    def __init__(self, host: Link, torch_device: torch.device, backend: Any) -> None:
+        super().__init__(host, torch_device)
         self._backend = backend
 
     def gather(self, x: Tensor) -> Tensor:

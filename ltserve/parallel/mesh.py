@@ -28,13 +28,13 @@ _HEADER_BYTES = 128  # for the abort flag
 class Mesh:
     layout: Layout = field(default_factory=Layout)
     rank: int = 0
-    stage: Group = field(default_factory=SingleRank)  # the tensor-parallel group
+    tp_group: Group = field(default_factory=SingleRank)  # the ranks of this pipeline stage
     world: Group = field(default_factory=SingleRank)
     incoming: dict[Traffic, Link] = field(default_factory=dict)
     outgoing: dict[Traffic, Link] = field(default_factory=dict)
 
     @property
-    def reports_loss(self) -> bool:
+    def is_output_rank(self) -> bool:
         """Whether this is the last stage's first rank, which reports tokens and losses to the front process."""
         return self.rank == self.layout.size - self.layout.tp
 
@@ -65,13 +65,13 @@ def connect(layout: Layout, place: RankPlacement) -> Mesh:
                 else Gloo(aoti.gloo(store, f"{name} {members}", member, len(members), place.address, _TIMEOUT))
             )
     links = _for_gpus(made, ours, layout, place, store) if (ours := device.current()).gpu else made
-    stage = links.get(("stage", 0), SingleRank())
-    if isinstance(stage, SharedMemory | Gloo):
-        stage.register_for_graphs()
-    elif isinstance(stage, HostStaged):
-        collective.sum_over_ranks = stage.sum
+    tp_group = links.get(("stage", 0), SingleRank())
+    if isinstance(tp_group, SharedMemory | Gloo):
+        tp_group.register_for_graphs()
+    elif isinstance(tp_group, HostStaged):
+        collective.sum_over_ranks = tp_group.sum
     outgoing, incoming = ({kind: links[kind, end] for kind in _TRAFFIC if (kind, end) in links} for end in (0, 1))
-    return Mesh(layout, place.rank, stage, links["world", 0], incoming, outgoing)
+    return Mesh(layout, place.rank, tp_group, links["world", 0], incoming, outgoing)
 
 
 def _for_gpus(

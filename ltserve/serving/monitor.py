@@ -21,7 +21,7 @@ CACHE_SECONDS = 0.25  # how long `/metrics` reuses a snapshot: it needs no key, 
 class Monitor:
     def __init__(self, runtimes: Mapping[str, Runtime], workspace: Workspace | None, prefix: str) -> None:
         self._runtimes, self._workspace, self._prefix = runtimes, workspace, prefix
-        allocator.keep_little()
+        allocator.lower_thresholds()
         self._account = Account()
         engine = workspace.service.engine if workspace else None
         self._capacity = engine.capacity.limit if engine and not engine.manifest.target.arch else limits.memory()

@@ -57,7 +57,7 @@ class BlockTable(Struct, array_like=True):
 
 
 class Chunk(Struct, frozen=True, array_like=True):
-    """Consecutive tokens of one sequence: a piece of its prompt, or its newest token."""
+    """Consecutive tokens of one sequence: a piece of its prompt, or its newest token and any draft tokens."""
 
     sequence: int
     start: int  # position of the first token

@@ -80,17 +80,17 @@ class Recipe(Struct, frozen=True):
 
 
 class Row(Struct, frozen=True, array_like=True):
-    """A sequence in a pack. Its last token is only predicted, never read."""
+    """One sequence in a pack, which is a packed microbatch. Its last token is only a target, never an input."""
 
     tokens: list[int]
     labels: list[int]  # the positions whose tokens are trained on
-    shared: int  # tokens that the row before it has read already
+    shared: int  # the length of the prefix that it shares with the previous row
     advantage: float = 0  # this and `sampled` are for GRPO
     sampled: list[float] = []  # each label's log-probability when it was drawn
 
     @property
     def read(self) -> int:
-        """The number of tokens that this row adds to a pass."""
+        """The number of input tokens that this row adds to its pack."""
         return len(self.tokens) - 1 - self.shared
 
 
@@ -109,7 +109,7 @@ class ForwardBackward(Struct, frozen=True, array_like=True, tag=True):
     packs: list[list[Row]]  # several keep a pipeline's stages busy
     weight: float | None  # None runs only the forward pass
     # The step, and the index of the first pack in it. With the seed, they decide the dropout masks.
-    place: tuple[int, int] = (0, 0)
+    first_pack: tuple[int, int] = (0, 0)
     tokens: int = 0  # in the largest pack of any rank that must recompute the same blocks as this one
 
 
@@ -122,7 +122,7 @@ class SaveState(Struct, frozen=True, array_like=True, tag=True):
     path: str
 
 
-class SaveResult(Struct, frozen=True, array_like=True, tag=True):
+class SaveModel(Struct, frozen=True, array_like=True, tag=True):
     """Write the adapter, or the whole checkpoint after full fine-tuning."""
 
     folder: str
@@ -133,15 +133,15 @@ class EndJob(Struct, frozen=True, array_like=True, tag=True):
     pass
 
 
-TrainCommand = BeginJob | ForwardBackward | OptimizerStep | SaveState | SaveResult | EndJob
+TrainCommand = BeginJob | ForwardBackward | OptimizerStep | SaveState | SaveModel | EndJob
 
 
 class TrainResult(Struct, frozen=True, array_like=True, tag=True):
-    fault: str | None = None  # why the job cannot go on
-    orphaned: bool = False  # this worker never began the job: it has replaced the one that did
+    error: str | None = None  # why the job cannot go on
+    job_lost: bool = False  # the worker that had the job's state has crashed
     loss: float = 0  # summed
     correct: int = 0  # labels that were the likeliest token, or pairs whose preferred answer was the likelier
     gradient_norm: float = 0  # before clipping
     note: str = ""  # for the user
-    needs: int = 0  # the bytes needed on each rank, if `BeginJob` granted too few
+    needed_bytes: int = 0  # the bytes needed on each rank, if `BeginJob` granted too few
     drift: float = 0  # in GRPO, how far any label's importance ratio is from one

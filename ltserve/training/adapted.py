@@ -19,10 +19,10 @@ from ltserve.training.batch import SLICE_FLOPS, PackedBatch, joined
 from ltserve.training.factors import TrainedFactors
 
 # Rows in a slice of a matmul: enough to repay reading the weights, and few enough to stay in cache.
-LEAST_ROWS, MOST_ROWS = 64, 384
+MIN_ROWS, MAX_ROWS = 64, 384
 
 
-class AdaptedBatch(PackedBatch):
+class LoraBatch(PackedBatch):
     def __init__(
         self,
         base: LoadedModel,
@@ -36,7 +36,7 @@ class AdaptedBatch(PackedBatch):
     ) -> None:
         super().__init__(base, rows, pause, balance)
         self.slots, self.gradient, self.dropout = factors.slots, factors.slot_gradient, dropout
-        self.chosen = torch.full_like(self.positions, slot)
+        self.token_slots = torch.full_like(self.positions, slot)
         self._seed, self._calls = seed + (self.ring.rank() if self.ring else 0), Counter[Linear]()
         self._adapted: list[int] = self.slots.host_entries[0, :, 1].tolist()
 
@@ -57,7 +57,7 @@ class AdaptedBatch(PackedBatch):
     def _share(self, layer: Linear) -> int:
         """Which rank's tokens this call has. Under sequence parallelism, each rank's need their own dropout mask."""
         self._calls[layer] += 1
-        return (self._calls[layer] - 1) % (len(self.positions) // self.carried)
+        return (self._calls[layer] - 1) % (len(self.positions) // self.local_tokens)
 
     def mask(self, layer: Linear, x: Tensor, share: int) -> Tensor:
         """The dropout mask. It is redrawn for the backward pass, and all the projections of a layer share it."""
@@ -69,13 +69,13 @@ class AdaptedBatch(PackedBatch):
 
 class _LoraMatmul(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchor: Tensor | None, batch: AdaptedBatch, layer: Linear, share: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, anchor: Tensor | None, batch: LoraBatch, layer: Linear, share: int) -> Tensor:
         adapted = anchor is not None
         dropped = x * batch.mask(layer, x, share) if adapted and batch.dropout else x
         ctx.save_for_backward(dropped if adapted else None)
         ctx.batch, ctx.layer, ctx.share = batch, layer, share
         pieces = [
-            layer.matmul(x[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None, dropped[rows])
+            layer.matmul(x[rows], batch.slots.choose(batch.token_slots[rows]) if adapted else None, dropped[rows])
             for rows in batch.slices(len(x), _matmul_rows(layer))
         ]
         return joined(pieces)
@@ -85,7 +85,7 @@ class _LoraMatmul(Function):
         batch, layer, (x,) = ctx.batch, ctx.layer, ctx.saved_tensors
         wanted, d_out = ctx.needs_input_grad[0], d_out.contiguous()
         d_dropped = torch.zeros_like(x) if wanted and x is not None and batch.dropout else None
-        adapters = ops.Adapters(batch.chosen, batch.slots.factors, batch.slots.host_entries)
+        adapters = ops.Adapters(batch.token_slots, batch.slots.factors, batch.slots.host_entries)
         weight, pieces = layer.weight, []
         for rows in batch.slices(len(d_out), _matmul_rows(layer)):
             d_x = None
@@ -103,13 +103,13 @@ class _LoraMatmul(Function):
 class _ExpertMatmul(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, anchor: Tensor | None, batch: AdaptedBatch, layer: ExpertLinear, chosen: Tensor
+        ctx: Any, x: Tensor, anchor: Tensor | None, batch: LoraBatch, layer: ExpertLinear, chosen: Tensor
     ) -> Tensor:
         adapted = anchor is not None
         ctx.save_for_backward(x if adapted else None, chosen)
         ctx.batch, ctx.layer, ctx.width = batch, layer, x.shape[1]
         pieces = [
-            layer.matmul(x[rows], chosen[rows], batch.slots.choose(batch.chosen[rows]) if adapted else None)
+            layer.matmul(x[rows], chosen[rows], batch.slots.choose(batch.token_slots[rows]) if adapted else None)
             for rows in batch.slices(len(x), _expert_rows(layer))
         ]
         return joined(pieces)
@@ -117,7 +117,7 @@ class _ExpertMatmul(Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         batch, layer, (x, chosen), d_out = ctx.batch, ctx.layer, ctx.saved_tensors, d_out.contiguous()
-        adapters, pieces = ops.Adapters(batch.chosen, batch.slots.factors, batch.slots.host_entries), []
+        adapters, pieces = ops.Adapters(batch.token_slots, batch.slots.factors, batch.slots.host_entries), []
         for rows in batch.slices(len(d_out), _expert_rows(layer)):
             d_x = (
                 ops.expert_linear_backward(d_out[rows], chosen[rows], layer.stack) if ctx.needs_input_grad[0] else None
@@ -133,9 +133,9 @@ class _ExpertMatmul(Function):
 def _matmul_rows(layer: Linear | ExpertLinear) -> int:
     if device.current().gpu:
         return sys.maxsize
-    return min(MOST_ROWS, max(LEAST_ROWS, int(SLICE_FLOPS / (2 * layer.macs))))
+    return min(MAX_ROWS, max(MIN_ROWS, int(SLICE_FLOPS / (2 * layer.macs))))
 
 
 def _expert_rows(layer: ExpertLinear) -> int:
     """Rows in a slice: each expert needs enough to repay reading its weights, even if the slice takes longer."""
-    return max(_matmul_rows(layer), LEAST_ROWS // 2 * layer.sparsity)
+    return max(_matmul_rows(layer), MIN_ROWS // 2 * layer.sparsity)

@@ -16,8 +16,8 @@ from ltserve.parallel import shares
 from ltserve.parallel.grid import all_reduce_sum
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import Bytes
-from ltserve.spec.training import BeginJob, OptimizerStep, Row, SaveResult
-from ltserve.training.adapted import AdaptedBatch
+from ltserve.spec.training import BeginJob, OptimizerStep, Row, SaveModel
+from ltserve.training.adapted import LoraBatch
 from ltserve.training.base import LoadedModel
 from ltserve.training.factors import BASE, REFERENCE, TRAINED, TrainedFactors
 from ltserve.training.optimizer import FlatOptimizer
@@ -29,23 +29,23 @@ class TrainedAdapter:
         self, base: LoadedModel, command: BeginJob, sharing: ThreadSharing, lent: LoraSlots | None = None
     ) -> None:
         self._base, self._recipe, self._sharing = base, command.recipe, sharing
-        self._start = sharing.run_in_background(lambda: self._starting_point(command))
+        self._start = sharing.run_while_serving(lambda: self._starting_point(command))
         self.size, self.own = self._start.size, size_of(shard_factors(base.model.projections, self._start.factors))
         self._reference = REFERENCE if command.start and command.recipe.method == "dpo" else BASE
         self._sharded = base.grid if base.parallelism.shard else None
         own = shares.of_units(self.size, *(self._sharded.copy, base.parallelism.copies) if self._sharded else (0, 1))
         self._ours = slice(own.start, own.stop)
-        self.factors, self._optimizer = sharing.run_in_background(lambda: self._restore(command.state, lent))
+        self.factors, self._optimizer = sharing.run_while_serving(lambda: self._restore(command.state, lent))
         self._start = Lora(self._start.config, self._trained())  # on a CPU this frees the first copy
         self.held: Bytes = {**self.factors.held, "optimizer": self._optimizer.held}
 
-    def batch(self, rows: list[Row], balance: float, seed: int | None, *, reference: bool = False) -> AdaptedBatch:
+    def batch(self, rows: list[Row], balance: float, seed: int | None, *, reference: bool = False) -> LoraBatch:
         slot, dropout = self._reference if reference else TRAINED, 0 if seed is None else self._recipe.dropout
-        return AdaptedBatch(self._base, rows, self._sharing.pause, balance, self.factors, slot, dropout, seed or 0)
+        return LoraBatch(self._base, rows, self._sharing.pause, balance, self.factors, slot, dropout, seed or 0)
 
-    def collect(self) -> list[Tensor]:
+    def reduce_gradients(self) -> list[Tensor]:
         if self._base.mesh.world.size > 1:
-            self._sharing.run_in_background(self.factors.collect)
+            self._sharing.run_while_serving(self.factors.reduce_gradients)
         if grid := self._base.grid:
             all_reduce_sum(self.factors.gradient, grid.data)
         return [self.factors.gradient]
@@ -72,7 +72,7 @@ class TrainedAdapter:
 
         self._write(write)
 
-    def save(self, command: SaveResult) -> None:
+    def save(self, command: SaveModel) -> None:
         config = replace(self._start.config, lora_dropout=self._recipe.dropout)
         record = msgspec.json.decode(command.record, type=TrainingRecord)
         self._write(lambda: AdapterFiles.encode(Lora(config, self._trained(), record)).write(Path(command.folder)))
@@ -111,4 +111,4 @@ class TrainedAdapter:
 
     def _write(self, write: Callable[[], None]) -> None:
         """Only rank 0 writes, since it shares the front process's host."""
-        self._sharing.run_in_background(write if (self._base.grid or self._base.mesh).rank == 0 else lambda: None)
+        self._sharing.run_while_serving(write if (self._base.grid or self._base.mesh).rank == 0 else lambda: None)

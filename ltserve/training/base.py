@@ -16,7 +16,7 @@ class LoadedModel:
     projections: Sequence[Projection]  # of the whole model
     vocab_size: int
     width: int
-    carried: int = 0  # the width of the activations that the previous pipeline stage sends
+    input_width: int = 0  # the width of the activations that the previous pipeline stage sends
     mesh: Mesh = field(default_factory=Mesh)
     grid: Grid | None = None  # a server's worker has none
     sequence_parallel: bool = False  # between parallel layers, each rank of a stage has a share of the tokens

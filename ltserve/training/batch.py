@@ -1,6 +1,6 @@
 """The batch of a training pass: its attention and its collectives. Subclasses add the matmuls.
 
-On a CPU, long operations run in slices, with a pause for serving before each. A GPU runs them whole in as little time.
+On a CPU, long operations run in slices, with a pause for serving before each. A GPU is fast enough to run them whole.
 """
 
 import sys
@@ -27,31 +27,31 @@ class PackedBatch(Batch):
         """`balance` is the weight of each layer's load-balancing loss."""
         grid, cp = base.grid, base.parallelism.cp
         self.ring = grid.ring if grid and cp > 1 else None
-        self._stage = grid.stage if grid and base.sequence_parallel else None
-        shares = self._stage.size() if self._stage else 1
+        self._tp_group = grid.tp_group if grid and base.sequence_parallel else None
+        shares = self._tp_group.size() if self._tp_group else 1
         self.pack = Pack.of(rows, shares * (2 * cp if self.ring else 1))
         if self.ring:
             self.pack = self.pack.part(parallel.zigzag(len(self.pack.ids), self.ring.rank(), cp))
         self.positions, self.pause = self.pack.positions, pause
-        self.carried = len(self.positions) // shares  # this rank's tokens between two blocks
+        self.local_tokens = len(self.positions) // shares  # this rank's tokens between two blocks
         self._head, self._balance = base.model.head, balance / cp
         # Autograd runs a backward only if an input requires a gradient, and the weights' gradients are kept outside it.
         self._grad_anchor = torch.empty(0, requires_grad=True)
 
     def parallel_matmul(self, layer: Linear, x: Tensor) -> Tensor:
-        if not (self._stage and layer.split):
+        if not (self._tp_group and layer.split):
             return super().parallel_matmul(layer, x)
         if layer is self._head:  # its input comes from `gathered`, whose backward sums the ranks' gradients
             return self.matmul(layer, x)
         exchange = parallel.all_gather if layer.split == "outputs" else parallel.reduce_scatter
-        return exchange(x, self._stage, product=partial(self.matmul, layer))
+        return exchange(x, self._tp_group, product=partial(self.matmul, layer))
 
     def sum_over_ranks(self, x: Tensor, tag: int) -> Tensor:
-        return parallel.reduce_scatter(x, self._stage) if self._stage else super().sum_over_ranks(x, tag)
+        return parallel.reduce_scatter(x, self._tp_group) if self._tp_group else super().sum_over_ranks(x, tag)
 
     def gathered(self, x: Tensor) -> Tensor:
         """Under sequence parallelism, gathers all the tokens from the ranks' shares."""
-        return parallel.all_gather(x, self._stage) if self._stage else x
+        return parallel.all_gather(x, self._tp_group) if self._tp_group else x
 
     def attend(self, layer: Attention, qkv: Tensor) -> Tensor:
         if not (whole := self.pack.whole):

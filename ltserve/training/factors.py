@@ -32,10 +32,8 @@ class TrainedFactors:
         for slot in range(1 + with_reference):
             self.slots.load(slot, start)
         self.slot_gradient = torch.zeros_like(self.slots.factors[TRAINED])
-        self.parameters, self.gradient = (
-            self.slots.factors[TRAINED, : size_of(part)],
-            self.slot_gradient[: size_of(part)],
-        )
+        self.parameters = self.slots.factors[TRAINED, : size_of(part)]
+        self.gradient = self.slot_gradient[: size_of(part)]
         if self._mesh.world.size == 1:
             return
         self.parameters, self.gradient = zeros(size_of(start)), zeros(size_of(start))
@@ -55,7 +53,7 @@ class TrainedFactors:
             "gradients": self.slot_gradient.nbytes + apart * self.gradient.nbytes,
         }
 
-    def collect(self) -> None:
+    def reduce_gradients(self) -> None:
         """Sums every rank's `slot_gradient` into `gradient`, waiting for the other ranks."""
         for piece in self._copies:
             piece.zero_()

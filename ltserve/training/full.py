@@ -16,7 +16,7 @@ from ltserve.package.manifest import WeightPart
 from ltserve.parallel.grid import all_reduce_sum, in_buckets
 from ltserve.profiling.budget import full_state
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.training import BeginJob, OptimizerStep, Row, SaveResult
+from ltserve.spec.training import BeginJob, OptimizerStep, Row, SaveModel
 from ltserve.training.base import LoadedModel
 from ltserve.training.dense import DenseBatch
 from ltserve.training.distributed.fsdp import FsdpModel
@@ -47,8 +47,8 @@ class TrainedWeights:
     def batch(self, rows: list[Row], balance: float, seed: int | None, *, reference: bool = False) -> DenseBatch:
         return DenseBatch(self._base, rows, lambda: None, balance)
 
-    def collect(self) -> list[Tensor]:
-        self._fsdp.collect()
+    def reduce_gradients(self) -> list[Tensor]:
+        self._fsdp.reduce_gradients()
         vectors = (shard.gradient for shard in self._shards if len(shard.part.shape) == 1)  # FSDP holds only matrices
         in_buckets(vectors, partial(all_reduce_sum, group=self._grid.data))
         for replicas, some in groupby(
@@ -84,7 +84,7 @@ class TrainedWeights:
         for _ in tensors:  # the other ranks only take part in the reductions
             pass
 
-    def save(self, command: SaveResult) -> None:
+    def save(self, command: SaveModel) -> None:
         result, whole = saving.CheckpointWriter(self._base.model.checkpoint, self._shapes.keys()), self._assembler(0)
         if self._grid.rank == 0:
             result.write(Path(command.folder), whole, command.record)

@@ -30,29 +30,30 @@ class Pack:
     positions: Tensor
     paths: list[tuple[Tensor, int]]  # each row's tokens in the pack, and the first position that is its own
     paging: PackPages
-    predicting: Tensor  # the tokens that labels follow, row after row
+    logits_indices: Tensor  # the indices of the tokens whose logits predict `targets`
     targets: Tensor
     roots: Tensor  # for each token, the first token that it attends to
     ends: Tensor  # and the end of the tokens that attend to it
     whole: "Pack | None" = None  # under context parallelism, the pack that this is a part of
-    labels: Tensor | None = None  # and the indices of this part's labels in that pack
+    label_indices: Tensor | None = None  # and the indices of this part's labels in that pack
 
     def part(self, tokens: Tensor) -> "Pack":
         """One context-parallel rank's part of the pack. It keeps the whole, which attention needs."""
         places = torch.full_like(self.ids, -1)
         places[tokens] = torch.arange(len(tokens), dtype=places.dtype, device=places.device)
-        labels = (places[self.predicting] >= 0).nonzero()[:, 0]
-        ours = {"predicting": places[self.predicting[labels]], "targets": self.targets[labels], "labels": labels.cpu()}
+        kept = (places[self.logits_indices] >= 0).nonzero()[:, 0]
+        ours = {"logits_indices": places[self.logits_indices[kept]], "targets": self.targets[kept]}
+        ours["label_indices"] = kept.cpu()
         return replace(self, ids=self.ids[tokens], positions=self.positions[tokens], whole=self, **ours)  # type: ignore[arg-type]
 
     @classmethod
     def of(cls, rows: list[Row], multiple: int = 1) -> Self:
-        """Packs the rows. A padding row fills the pack up to a `multiple` of tokens, and stands in for no rows."""
+        """Packs the rows. A padding row rounds the token count up to a `multiple`, and fills an empty pack."""
         if lacking := -sum(row.read for row in rows) % multiple if rows else multiple:
             rows = [*rows, Row([0] * (lacking + 1), [], 0)]
         ids: list[int] = []
         positions: list[int] = []
-        predicting: list[int] = []
+        logits_indices: list[int] = []
         path: list[int] = []
         paths = []
         for row in rows:
@@ -60,7 +61,7 @@ class Pack:
             path = [*path[: row.shared], *range(len(ids), len(ids) + len(own))]
             ids += own
             positions += range(row.shared, len(path))
-            predicting += (path[label - 1] for label in row.labels)
+            logits_indices += (path[label - 1] for label in row.labels)
             if own:
                 paths.append((_indices(path, device.HOST), row.shared))
         targets = _indices([row.tokens[label] for row in rows for label in row.labels])
@@ -69,7 +70,7 @@ class Pack:
             roots[tokens], ends[tokens] = tokens[0], tokens[-1] + 1
         tree = roots.to(targets.device), ends.to(targets.device)
         return cls(
-            _indices(ids), _indices(positions), paths, _paging(paths), _indices(predicting), targets.long(), *tree
+            _indices(ids), _indices(positions), paths, _paging(paths), _indices(logits_indices), targets.long(), *tree
         )
 
 
@@ -89,5 +90,5 @@ def _paging(paths: list[tuple[Tensor, int]]) -> PackPages:
     return PackPages(tokens, positions, rows, torch.from_numpy(tables).to(rows.device), blocks, _indices(firsts))
 
 
-def _indices(values: list[int], place: torch.device | None = None) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int32)).to(place or device.current().torch_device)
+def _indices(values: list[int], torch_device: torch.device | None = None) -> Tensor:
+    return torch.from_numpy(np.array(values, np.int32)).to(torch_device or device.current().torch_device)

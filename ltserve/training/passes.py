@@ -11,7 +11,7 @@ from ltserve.training.batch import PackedBatch
 
 class TrainingPass:
     """Runs a forward pass. The first `recomputed` blocks keep only their inputs, and rerun in the backward pass.
-    With None, no gradient is needed. `torch.utils.checkpoint` would import the compiler, and stall serving for seconds.
+    None means a forward pass only. `torch.utils.checkpoint` would import the compiler, and stall serving for seconds.
     """
 
     def __init__(self, model: LanguageModel, batch: PackedBatch, inputs: Tensor, recomputed: int | None) -> None:
@@ -31,7 +31,7 @@ class TrainingPass:
                     state = block(*state, batch)
                 out = model.stage_output(state)
                 # The last stage keeps only the tokens that predict a label.
-                self.out = batch.gathered(out).index_select(0, batch.pack.predicting) if model.last else out
+                self.out = batch.gathered(out).index_select(0, batch.pack.logits_indices) if model.last else out
 
     def backward(self, gradient: Tensor) -> Tensor | None:
         """Accumulates the weights' gradients. Returns the gradient of the inputs, unless they were token ids."""
@@ -50,12 +50,12 @@ class TrainingPass:
         return tuple(None if tensor is None else tensor.detach().requires_grad_(requires_grad) for tensor in state)
 
 
-def kept_bytes(model: LanguageModel, batch: PackedBatch, inputs: Tensor) -> int:
+def saved_bytes_per_token(model: LanguageModel, batch: PackedBatch, inputs: Tensor) -> int:
     """The bytes of activations that autograd saves for each token when no block is recomputed."""
     kept: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:
-        if tensor.ndim and len(tensor) in (len(batch.positions), batch.carried):
+        if tensor.ndim and len(tensor) in (len(batch.positions), batch.local_tokens):
             kept[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 

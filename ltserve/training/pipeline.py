@@ -24,7 +24,7 @@ class ThreadSharing(Protocol):
     def pause(self) -> None:
         """Runs the serving steps that are due."""
 
-    def run_in_background(self, work: Callable[[], T]) -> T:
+    def run_while_serving(self, work: Callable[[], T]) -> T:
         """Serves while another thread does `work`, which calls no kernel and none of the stage's collectives."""
 
 
@@ -34,12 +34,12 @@ class Pipeline:
         layout = base.mesh.layout
         self._depth = layout.pp - layout.stage(base.mesh.rank)  # passes whose activations this stage holds at once
 
-    def measure(self, batches: Sequence[PackedBatch]) -> list[loss.Scores]:
+    def forward_only(self, batches: Sequence[PackedBatch]) -> list[loss.Scores]:
         """Runs forward passes only. Only the last stage gets scores."""
         passes = (self._forward(batch, None) for batch in batches)
         return [loss.score(self._base, each)[0] for each in passes if self._base.model.last]
 
-    def learn(
+    def forward_backward(
         self, batches: Sequence[PackedBatch], loss_gradients: Sequence[LossGradient], recomputed: int
     ) -> list[loss.Scores]:
         """Runs forward and backward passes, and accumulates the gradients."""
@@ -53,7 +53,7 @@ class Pipeline:
                 )
                 scores.append(found)
                 if callable(loss_gradient):
-                    ours = slice(None) if batch.pack.labels is None else batch.pack.labels
+                    ours = slice(None) if batch.pack.label_indices is None else batch.pack.label_indices
                     gradients *= loss_gradient(found.logprobs)[ours, None].to(gradients.device)
                 self._backward(waiting.pop(), gradients)
             elif len(waiting) == self._depth:
@@ -64,7 +64,7 @@ class Pipeline:
 
     def _forward(self, batch: PackedBatch, recomputed: int | None) -> TrainingPass:
         model, ids = self._base.model, batch.pack.ids
-        inputs = ids if model.first else self._receive("forward", batch.carried, self._base.carried)
+        inputs = ids if model.first else self._receive("forward", batch.local_tokens, self._base.input_width)
         forward = TrainingPass(model, batch, inputs, recomputed)
         if not model.last:
             self._mesh.outgoing["forward"].post(forward.out.detach())
@@ -77,4 +77,4 @@ class Pipeline:
 
     def _receive(self, direction: Traffic, rows: int, columns: int) -> Tensor:
         """Serves while it waits, since the other stage may be waiting for our part of a serving step."""
-        return self._sharing.run_in_background(lambda: self._mesh.incoming[direction].receive(rows, columns))
+        return self._sharing.run_while_serving(lambda: self._mesh.incoming[direction].receive(rows, columns))

@@ -4,7 +4,7 @@ from typing import Protocol
 from torch import Tensor
 
 from ltserve.spec.memory import Bytes
-from ltserve.spec.training import OptimizerStep, Row, SaveResult
+from ltserve.spec.training import OptimizerStep, Row, SaveModel
 from ltserve.training.batch import PackedBatch
 
 
@@ -18,8 +18,8 @@ class Trainable(Protocol):
     def batch(self, rows: list[Row], balance: float, seed: int | None, *, reference: bool = False) -> PackedBatch:
         """A batch of these rows, with no dropout if there is no `seed`. `reference` runs the job's starting model."""
 
-    def collect(self) -> list[Tensor]:
-        """Sums the gradient over the ranks, and returns this one's share of it."""
+    def reduce_gradients(self) -> list[Tensor]:
+        """Sums the gradient over the ranks, and returns the gradient tensors that this rank holds."""
 
     def step(self, command: OptimizerStep) -> float:
         """Applies the collected gradient and clears it. Returns its norm before clipping."""
@@ -27,9 +27,9 @@ class Trainable(Protocol):
     def state(self) -> list[Tensor]:
         """This rank's share of the parameters and the moments. Whoever changes them calls `publish`."""
 
-    def publish(self) -> None: ...
+    def publish(self) -> None: ...  # copies changed parameters to where the forward pass reads them
 
     def save_state(self, path: Path) -> None:
         """Saves the parameters and moments, in a form that any layout and number of ranks can load."""
 
-    def save(self, command: SaveResult) -> None: ...
+    def save(self, command: SaveModel) -> None: ...

@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 from ltserve.kernels import device
 from ltserve.profiling.budget import JobSize, TrainingBudget
 from ltserve.spec.errors import LtserveError, mib
-from ltserve.spec.training import BeginJob, ForwardBackward, OptimizerStep, Row, SaveResult, SaveState, TrainResult
+from ltserve.spec.training import BeginJob, ForwardBackward, OptimizerStep, Row, SaveModel, SaveState, TrainResult
 from ltserve.training import objectives, passes
 from ltserve.training.base import LoadedModel
 from ltserve.training.batch import PackedBatch
@@ -29,12 +29,12 @@ class Trainer:
 
         probe = trainable.batch([Row([0] * 8, [7], 0)], 0, 0)
         ids = probe.pack.ids
-        inputs = ids if base.model.first else torch.ones(probe.carried, base.carried, device=ids.device)
+        inputs = ids if base.model.first else torch.ones(probe.local_tokens, base.input_width, device=ids.device)
         # The ranks of a stage must recompute the same blocks, and so must their data-parallel copies.
-        sizes = torch.tensor([passes.kept_bytes(base.model, probe, inputs), trainable.own])
+        sizes = torch.tensor([passes.saved_bytes_per_token(base.model, probe, inputs), trainable.own])
         if base.grid:
             distributed.all_reduce(sizes, distributed.ReduceOp.MAX, base.grid.data)
-        kept, own = map(int, self._mesh.stage.gather(sizes.float()).amax(0))
+        kept, own = map(int, self._mesh.tp_group.gather(sizes.float()).amax(0))
         job, blocks = JobSize.of(command, trainable.size, base.parallelism), len(base.model.blocks)
         self._memory = command.memory
         model = blocks, kept, base.width, base.vocab_size, device.current().target
@@ -45,35 +45,35 @@ class Trainer:
             f"{recomputed} of {blocks} blocks, and takes {mib(self._budget.activations(recomputed))}"
         )
 
-    def execute(self, command: ForwardBackward | OptimizerStep | SaveState | SaveResult) -> TrainResult:
+    def execute(self, command: ForwardBackward | OptimizerStep | SaveState | SaveModel) -> TrainResult:
         match command:
             case ForwardBackward():
                 result = self._forward_backward(command)
                 if not math.isfinite(result.loss):
                     raise LtserveError("the loss is NaN or infinite; lower the learning rate")
-                return result if self._mesh.reports_loss else TrainResult()
+                return result if self._mesh.is_output_rank else TrainResult()
             case OptimizerStep():
-                self.trainable.collect()
+                self.trainable.reduce_gradients()
                 return TrainResult(gradient_norm=self.trainable.step(command))
             case SaveState():
                 self.trainable.save_state(Path(command.path))
-            case SaveResult():
+            case SaveModel():
                 self.trainable.save(command)
         return TrainResult()
 
     def _forward_backward(self, command: ForwardBackward) -> TrainResult:
         losses, batches = self._objectives(command.packs), self._batches(command)
         if (weight := command.weight) is None:
-            scores = self._pipeline.measure(batches)
+            scores = self._pipeline.forward_only(batches)
         else:
             tokens = command.tokens or max((sum(row.read for row in rows) for rows in command.packs), default=0)
             loss_gradients: list[LossGradient] = [
                 -weight if self._recipe.full else partial(_weighted_gradients, each, weight) for each in losses
             ]
-            scores = self._pipeline.learn(batches, loss_gradients, self._budget.at(tokens).recomputed(self._memory))
-        found = [
-            objective.result(each) for objective, each in zip(losses, scores, strict=False)
-        ]  # only the last stage has any
+            recomputed = self._budget.at(tokens).recomputed(self._memory)
+            scores = self._pipeline.forward_backward(batches, loss_gradients, recomputed)
+        # Only the last stage has scores.
+        found = [objective.result(each) for objective, each in zip(losses, scores, strict=False)]
         return TrainResult(
             loss=sum(each.loss for each in found),
             correct=sum(each.correct for each in found),
@@ -94,23 +94,21 @@ class Trainer:
             self._references.clear()
         keys = [[_key(rows[i : i + 2]) for i in range(0, len(rows), 2)] for rows in packs]
         new = [i for i, some in enumerate(keys) if not (some and self._references.keys() >= set(some))]
-        scores = self._pipeline.measure([self.trainable.batch(packs[i], 0, None, reference=True) for i in new])
-        for turn, i in enumerate(new):
-            margins = (
-                objectives.margins(scores[turn].logprobs, packs[i]).tolist() if scores else [math.nan] * len(keys[i])
-            )
+        scores = self._pipeline.forward_only([self.trainable.batch(packs[i], 0, None, reference=True) for i in new])
+        for n, i in enumerate(new):
+            margins = objectives.margins(scores[n].logprobs, packs[i]).tolist() if scores else [math.nan] * len(keys[i])
             self._references |= dict(zip(keys[i], margins, strict=True))
         return [torch.tensor([self._references[key] for key in some], dtype=torch.float64) for some in keys]
 
     def _batches(self, command: ForwardBackward) -> list[PackedBatch]:
-        (step, first), weight = command.place, command.weight
+        (step, first), weight = command.first_pack, command.weight
 
-        def seed(turn: int) -> int:
-            return int.from_bytes(hashlib.sha256(repr((self._recipe.seed, (step, turn))).encode()).digest()[:8])
+        def seed(index: int) -> int:
+            return int.from_bytes(hashlib.sha256(repr((self._recipe.seed, (step, index))).encode()).digest()[:8])
 
         return [
-            self.trainable.batch(rows, self._balance(rows) * (weight or 0), None if weight is None else seed(turn))
-            for turn, rows in enumerate(command.packs, first)
+            self.trainable.batch(rows, self._balance(rows) * (weight or 0), None if weight is None else seed(index))
+            for index, rows in enumerate(command.packs, first)
         ]
 
     def _balance(self, rows: list[Row]) -> float:

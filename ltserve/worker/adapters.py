@@ -30,47 +30,47 @@ class AdapterSlots:
 
 class AdapterCache:
     def __init__(self, native: NativeCode, rank: int, slots: int, host_slots: int, slot_floats: int) -> None:
-        self.own = AdapterSlots(native.ranks[rank].projections, slots, slot_floats, device.current().torch_device)
+        self.on_device = AdapterSlots(native.ranks[rank].projections, slots, slot_floats, device.current().torch_device)
         self.host = AdapterSlots(native.ranks[rank].projections, host_slots, slot_floats, device.HOST)
-        self.slots, self._projections = self.own.slots, native.projections
+        self.slots, self._projections = self.on_device.slots, native.projections
         self.loads = Counter(disk=0, host=0)
         self.lent = False
 
     def lend(self) -> LoraSlots:
         """Lends the slots to a job that samples from its own adapter, in slot 0. No other can be served meanwhile."""
-        self.own.held = OrderedDict((slot, slot) for slot in self.own.held.values())
+        self.on_device.held = OrderedDict((slot, slot) for slot in self.on_device.held.values())
         self.lent = True
         return self.slots
 
     def admit(self, adapters: Collection[Adapter]) -> dict[Adapter, int | str]:
         """Returns each adapter's slot, or why it could not be loaded. A step never has more adapters than slots."""
         for adapter in adapters:
-            if adapter.digest in self.own.held:
-                self.own.held.move_to_end(adapter.digest)
+            if adapter.digest in self.on_device.held:
+                self.on_device.held.move_to_end(adapter.digest)
         return {adapter: self._slot(adapter) for adapter in adapters}
 
     def _slot(self, adapter: Adapter) -> int | str:
-        own, host, digest = self.own, self.host, adapter.digest
+        on_device, host, digest = self.on_device, self.host, adapter.digest
         if self.lent == bool(adapter.folder):
             return "a job has the adapters' slots" if self.lent else "no job is training this adapter"
-        if self.lent or digest in own.held:
-            return 0 if self.lent else own.held[digest]
-        oldest, slot = next(iter(own.held.items()))
+        if self.lent or digest in on_device.held:
+            return 0 if self.lent else on_device.held[digest]
+        oldest, slot = next(iter(on_device.held.items()))
         if digest in host.held:
             host_slot = host.held.pop(digest)
-            own.slots.swap(slot, host.slots, host_slot)
+            on_device.slots.swap(slot, host.slots, host_slot)
             host.held[oldest] = host_slot  # `oldest` is an adapter: once one has been evicted, no slot is empty
             self.loads["host"] += 1
         else:
             try:
                 factors = AdapterFiles.of(adapter).decode(self._projections).factors
-                own.slots.check(factors)
+                on_device.slots.check(factors)
             except (LtserveError, OSError) as error:
                 return f"the adapter cannot be loaded: {error}"
             if host.held and isinstance(oldest, str):
-                own.slots.swap(slot, host.slots, host.replace_oldest(oldest))
-            own.slots.load(slot, factors)
+                on_device.slots.swap(slot, host.slots, host.replace_oldest(oldest))
+            on_device.slots.load(slot, factors)
             del factors
             allocator.trim()
             self.loads["disk"] += 1
-        return own.replace_oldest(digest)
+        return on_device.replace_oldest(digest)

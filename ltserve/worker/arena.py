@@ -20,7 +20,7 @@ class Arena:
         self._job: Bytes = {}
         self._refused, self._high_water = False, 0
         _ops.open_arena(self._region.tensors[0])
-        allocator.keep_little()
+        allocator.lower_thresholds()
         self.grant(0)
 
     @property

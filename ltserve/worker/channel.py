@@ -40,7 +40,7 @@ class Channel:
         mesh: Mesh,
     ) -> None:
         self._connection, self._run = connection, run
-        self._stage, self._decides = mesh.stage, mesh.layout.tp_rank(mesh.rank) == 0
+        self._tp_group, self._decides = mesh.tp_group, mesh.layout.tp_rank(mesh.rank) == 0
         self._commands: deque[TrainCommand] = deque()
         self._backlog: deque[StepPlan | MeasureMemory | TrainCommand] = deque()
         self._owed_per_second = (1 - train_share) / train_share
@@ -73,7 +73,7 @@ class Channel:
         self._owed = min(0, self._owed)  # unused serving time does not accumulate
         self._since = time.perf_counter()
 
-    def run_in_background(self, work: Callable[[], T]) -> T:
+    def run_while_serving(self, work: Callable[[], T]) -> T:
         """Runs `work` on another thread, and serves steps meanwhile. The supervisor's deadlines bound the wait."""
         done = self._thread.submit(work)
         done.add_done_callback(lambda _: self._wake_writer.send(b"!"))
@@ -91,7 +91,7 @@ class Channel:
         return message
 
     def _broadcast(self, choice: bool) -> bool:
-        return choice if self._stage.size == 1 else bool(self._stage.gather(torch.tensor([float(choice)]))[0])
+        return choice if self._tp_group.size == 1 else bool(self._tp_group.gather(torch.tensor([float(choice)]))[0])
 
     def _handle_next(self) -> None:
         try:

@@ -37,7 +37,7 @@ def check(model: LanguageModel, graphs: Graphs) -> None:
     first = ids if model.first else torch.randn(2, graphs.rank.carried, generator=torch.Generator().manual_seed(0))
     inputs = first.to(ids.device), ids, ids * 0, graphs.same_tables(ids[None] * 0)
     pages = Pages(graphs.rank, 1).tensors
-    served = graphs.stage(*inputs, pages)
+    served = graphs.forward(*inputs, pages)
     served = graphs.head(served) if model.last else served
     eager = model.head(model(*inputs, *graphs.no_adapters(len(ids)), *pages))
     if float((eager - served).norm()) > TOLERANCE * float(served.norm()):

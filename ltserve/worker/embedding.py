@@ -38,7 +38,7 @@ class EmbeddingRunner:
         ids = np.frombuffer(b"".join(tokens.data for (tokens,) in items), np.int32)
         indices = ids, np.arange(len(ids)) - starts[rows], rows, tables
         tokens, positions, row_ids, table = (torch.from_numpy(each.astype(np.int32)) for each in indices)
-        hidden = self._graphs.stage(tokens, positions, row_ids, [table], self._pages).numpy()
+        hidden = self._graphs.forward(tokens, positions, row_ids, [table], self._pages).numpy()
         return [[self._pool(states)] for states in np.split(hidden, starts[1:])]
 
     def _pool(self, states: Floats) -> Array:

@@ -37,15 +37,16 @@ class InputBuilder:
     def __init__(self, graphs: Graphs, pages: list[Tensor], slots: LoraSlots) -> None:
         self._graphs, self._pages, self._slots = graphs, pages, slots
 
-    def run(self, chunks: list[Chunk], slots: list[int] | None, carried: Tensor | None) -> Tensor:
-        """Returns the hidden states. `slots` has each token's adapter, and `carried` is the previous stage's output."""
+    def run(self, chunks: list[Chunk], slots: list[int] | None, received: Tensor | None) -> Tensor:
+        """Returns the hidden states. `slots` has each token's adapter; `received` is the previous stage's output."""
         ids, positions, rows = map(_indices, Tokens.of(chunks))
         width = max(table.end for chunk in chunks for table in chunk.tables)
         filled = np.zeros((len(chunks[0].tables), len(chunks), width), np.int32)
         _fill_tables(filled, chunks)
         tables = list(map(torch.from_numpy, filled))
         adapters = self._slots.choose(_indices(slots)) if slots else None
-        return self._graphs.stage(ids if carried is None else carried, positions, rows, tables, self._pages, adapters)
+        first = ids if received is None else received
+        return self._graphs.forward(first, positions, rows, tables, self._pages, adapters)
 
 
 class GpuInputBuilder(InputBuilder):
@@ -66,13 +67,13 @@ class GpuInputBuilder(InputBuilder):
         self._tables[:, 0] = len(pages[0]) - 1 if pages else 0
         self._columns[3] = -1
         self._buffer = self._host.to(device.torch_device, copy=True)
-        self._carried = torch.zeros(max_tokens, graphs.rank.carried, device=device.torch_device)
-        self._replays: dict[int, Callable[[], Tensor]] = {size: partial(self._stage, size) for size in CUDA_GRAPH_SIZES}
+        self._received = torch.zeros(max_tokens, graphs.rank.carried, device=device.torch_device)
+        self._replays: dict[int, Callable[[], Tensor]] = {n: partial(self._forward, n) for n in CUDA_GRAPH_SIZES}
         if device.cuda and capturable:
             pool = torch.cuda.graph_pool_handle()  # the graphs share it, as each result is used before the next step
             self._replays = {size: _capture(self._replays[size], pool) for size in reversed(CUDA_GRAPH_SIZES)}
 
-    def run(self, chunks: list[Chunk], slots: list[int] | None, carried: Tensor | None) -> Tensor:
+    def run(self, chunks: list[Chunk], slots: list[int] | None, received: Tensor | None) -> Tensor:
         tokens = Tokens.of(chunks, first_row=1)
         count = len(tokens.ids)
         size = next((size for size in CUDA_GRAPH_SIZES if size >= count), count)
@@ -81,15 +82,15 @@ class GpuInputBuilder(InputBuilder):
         _fill_tables(self._tables[:, 1:], chunks)
         used = len(self._host) - self._tables[-1, 1 + len(chunks) :].size
         self._buffer[:used].copy_(self._host[:used], non_blocking=True)
-        if carried is not None:
-            self._carried[:count] = carried
-        return (self._replays[size]() if size in self._replays else self._stage(size))[:count]
+        if received is not None:
+            self._received[:count] = received
+        return (self._replays[size]() if size in self._replays else self._forward(size))[:count]
 
-    def _stage(self, size: int) -> Tensor:
+    def _forward(self, size: int) -> Tensor:
         ids, positions, rows, slots = self._buffer[: self._columns.size].view(4, -1)[:, :size]
         tables = list(self._buffer[self._columns.size :].view(self._tables.shape))
-        first = self._carried[:size] if self._graphs.rank.carried else ids
-        return self._graphs.stage(first, positions, rows, tables, self._pages, self._slots.choose(slots))
+        first = self._received[:size] if self._graphs.rank.carried else ids
+        return self._graphs.forward(first, positions, rows, tables, self._pages, self._slots.choose(slots))
 
 
 def _fill_tables(tables: np.ndarray, chunks: list[Chunk]) -> None:

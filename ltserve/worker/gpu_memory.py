@@ -13,24 +13,24 @@ from ltserve.spec.step import StepPlan, StepResult
 class GpuAccount(Account):
     """Counts the CUDA context and cuBLAS as runtime. What kernels, CUDA graphs and NCCL take later is unaccounted."""
 
-    def __init__(self, place: torch.device, limit: int | None) -> None:
+    def __init__(self, torch_device: torch.device, limit: int | None) -> None:
         super().__init__()
-        card = torch.cuda.get_device_properties(place)
-        self._place, self._uuid, self._peak = place, f"GPU-{card.uuid}", 0
+        card = torch.cuda.get_device_properties(torch_device)
+        self._device, self._uuid, self._peak = torch_device, f"GPU-{card.uuid}", 0
         torch.cuda.current_blas_handle()
-        self.runtime = self._system() - torch.cuda.memory_reserved(place)
+        self.runtime = self._system() - torch.cuda.memory_reserved(torch_device)
         if limit:
-            torch.cuda.set_per_process_memory_fraction(min(1, limit / card.total_memory), place)
+            torch.cuda.set_per_process_memory_fraction(min(1, limit / card.total_memory), torch_device)
 
     def read(self, held: Bytes) -> MemoryReading:
         held = held | {"runtime": self.runtime, "offloaded": 0}  # offloaded data is on the host
         self.note(held)
         self._peak = max(self._peak, system := self._system())
-        return MemoryReading(held, dict(self._peaks), system, self._peak, device=str(self._place))
+        return MemoryReading(held, dict(self._peaks), system, self._peak, device=str(self._device))
 
     def _system(self) -> int:
         """This process's GPU memory. If the driver does not report it, other processes' memory is counted too."""
-        free, total = torch.cuda.mem_get_info(self._place)
+        free, total = torch.cuda.mem_get_info(self._device)
         return gpus.used_by_process(self._uuid) or total - free
 
 

@@ -47,7 +47,7 @@ class Graphs:
         self._runners = {role: self._load(package, graph) for role, graph in ours.graphs.items()}
         self._empty = LoraSlots(ours.projections, torch.empty(1, 1, device=self.device.torch_device))
 
-    def stage(
+    def forward(
         self,
         inputs: Tensor,
         positions: Tensor,

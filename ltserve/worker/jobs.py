@@ -12,7 +12,7 @@ from ltserve.spec.training import (
     EndJob,
     ForwardBackward,
     OptimizerStep,
-    SaveResult,
+    SaveModel,
     SaveState,
     TrainCommand,
     TrainResult,
@@ -46,24 +46,24 @@ class JobExecutor:
         try:
             return self._execute(command)
         except Shortfall as error:
-            return TrainResult(fault=str(error), needs=error.needs)
+            return TrainResult(error=str(error), needed_bytes=error.needs)
         except LtserveError as error:
-            return TrainResult(fault=str(error))
+            return TrainResult(error=str(error))
         except OSError as error:
-            return TrainResult(fault=f"the job's files cannot be read or written: {error}")
+            return TrainResult(error=f"the job's files cannot be read or written: {error}")
         except Exception as error:
             if self._mesh.world.size > 1 and isinstance(command, ForwardBackward | OptimizerStep):
                 raise  # its peers are in the middle of a collective, so all ranks must restart
             if self._arena.is_out_of_memory(error):
-                return TrainResult(fault=out_of_memory(self._arena.held()))
+                return TrainResult(error=out_of_memory(self._arena.held()))
             traceback.print_exc()
-            return TrainResult(fault=f"the trainer failed: {type(error).__name__}: {error!s:.500}")
+            return TrainResult(error=f"the trainer failed: {type(error).__name__}: {error!s:.500}")
 
     def _execute(self, command: TrainCommand) -> TrainResult:
-        if isinstance(command, SaveState | SaveResult):
+        if isinstance(command, SaveState | SaveModel):
             self._arena.trim()  # free the activations' memory to make room for the file
         if not isinstance(command, BeginJob | EndJob):
-            return self._trainer.execute(command) if self._trainer else TrainResult(orphaned=True)
+            return self._trainer.execute(command) if self._trainer else TrainResult(job_lost=True)
         self._trainer, self._adapters.lent = None, False
         self._arena.label({})
         self._arena.grant(0 if isinstance(command, EndJob) else command.memory)
@@ -79,7 +79,7 @@ class JobExecutor:
     @cached_property
     def _base(self) -> LoadedModel:
         """The eager model. It is built for the first job, so that a server which never trains pays nothing."""
-        model = self._channel.run_in_background(lambda: eager.build(self._package, self._graphs, self._mesh.rank))
+        model = self._channel.run_while_serving(lambda: eager.build(self._package, self._graphs, self._mesh.rank))
         eager.check(model, self._graphs)
         native, vocab_size = self._graphs.native, self._package.manifest.vocab_size
         return LoadedModel(model, native.projections, vocab_size, native.width, self._graphs.rank.carried, self._mesh)

@@ -20,7 +20,7 @@ from ltserve.spec.call import Array, Call, CallResult
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import MeasureMemory, MemoryReadings, OutOfMemory
 from ltserve.spec.step import FatalError, Masks, Ready, StepPlan, StepResult, WorkerSpec, frame, warm_up_plan
-from ltserve.spec.training import BeginJob, SaveResult, SaveState, TrainResult
+from ltserve.spec.training import BeginJob, SaveModel, SaveState, TrainResult
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
 from ltserve.worker.channel import Channel, StepFailure, read_frame
@@ -85,14 +85,15 @@ def _language_model(package: Package, spec: WorkerSpec, account: Account, connec
     disk.loaded()  # waiting for the other ranks is not a disk wait
     mesh = connect(package.manifest.layout, spec.place)
     adapters = AdapterCache(graphs.native, mesh.rank, spec.adapter_slots, spec.host_slots, spec.slot_floats)
-    pages, host = Pages(graphs.rank, spec.blocks + graphs.device.gpu), Pages(graphs.rank, spec.host_blocks, device.HOST)
+    pages = Pages(graphs.rank, spec.blocks + graphs.device.gpu)  # on a GPU, padding tokens use one extra block
+    host = Pages(graphs.rank, spec.host_blocks, device.HOST)
     inputs, sizes = (graphs, pages.tensors, adapters.slots), (spec.max_sequences, spec.table_width)
     gpu = graphs.device.gpu
-    builder = GpuInputBuilder(*inputs, *sizes, capturable=mesh.stage.capturable) if gpu else InputBuilder(*inputs)
+    builder = GpuInputBuilder(*inputs, *sizes, capturable=mesh.tp_group.capturable) if gpu else InputBuilder(*inputs)
     runner = ModelRunner(graphs, builder, adapters, pages, host, package.manifest.vocab_size, mesh, disk)
     runner.run(warm_up_plan(len(graphs.native.windows)), lambda: Masks({}))
     arena = (
-        GpuArena(graphs.rank.weight_bytes + pages.resident() + adapters.own.region.resident(), account)
+        GpuArena(graphs.rank.weight_bytes + pages.resident() + adapters.on_device.region.resident(), account)
         if graphs.device.cuda
         else Arena(spec.arena_bytes, spec.step_bytes, account)
     )
@@ -109,7 +110,7 @@ def _language_model(package: Package, spec: WorkerSpec, account: Account, connec
     def answer() -> TrainResult:
         try:
             command = channel.next_command()
-            with disk.waiting() if isinstance(command, BeginJob | SaveState | SaveResult) else nullcontext():
+            with disk.waiting() if isinstance(command, BeginJob | SaveState | SaveModel) else nullcontext():
                 return job.execute(command)
         except (StepFailure, Exception) as error:
             if not arena.is_out_of_memory(error):

@@ -9,15 +9,15 @@ from ltserve.host import usage
 _ALIGNMENT = 64
 
 
-def region(sizes: list[int], place: torch.device) -> "Region | GpuRegion":
-    return Region(sizes) if place.type == "cpu" else GpuRegion(sizes, place)
+def region(sizes: list[int], torch_device: torch.device) -> "Region | GpuRegion":
+    return Region(sizes) if torch_device.type == "cpu" else GpuRegion(sizes, torch_device)
 
 
 class GpuRegion:
     """Byte tensors on a GPU, allocated at once and never freed."""
 
-    def __init__(self, sizes: list[int], place: torch.device) -> None:
-        self.tensors = [torch.empty(size, dtype=torch.uint8, device=place) for size in sizes]
+    def __init__(self, sizes: list[int], torch_device: torch.device) -> None:
+        self.tensors = [torch.empty(size, dtype=torch.uint8, device=torch_device) for size in sizes]
 
     def resident(self, used: list[int] | None = None) -> int:
         return sum(map(len, self.tensors))

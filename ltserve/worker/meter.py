@@ -40,7 +40,7 @@ class Meter:
     def read(self, kernels: bool = False) -> MemoryReading:
         held = self._arena.held()
         held["weights"], held["kv_free"] = self._weight_bytes, self._pages.resident()
-        held["adapters"] = held.get("adapters", 0) + self._adapters.own.region.resident()
+        held["adapters"] = held.get("adapters", 0) + self._adapters.on_device.region.resident()
         held["offloaded"] = self._host.resident() + self._adapters.host.region.resident()
         reading = self._account.read(held)
         log = self._log() if kernels and self._timed else None

@@ -10,10 +10,10 @@ from ltserve.worker.memory import Region, region
 
 
 class Pages:
-    def __init__(self, rank: Rank, blocks: int, place: torch.device | None = None) -> None:
+    def __init__(self, rank: Rank, blocks: int, torch_device: torch.device | None = None) -> None:
         specs = rank.cache.tensors
         self._sizes = [spec.page_bytes for spec in specs]
-        self._region = region([blocks * size for size in self._sizes], place or device.current().torch_device)
+        self._region = region([blocks * size for size in self._sizes], torch_device or device.current().torch_device)
         self._kept = blocks
         self._high_water = 0  # no block from here on has been written
         self._distinct = [

@@ -46,18 +46,18 @@ def uniform(sampling: Sampling, position: int) -> float:
     return (int.from_bytes(hashlib.sha256(key).digest()[:8]) >> 11) / 2**53
 
 
-def adjust(logits: np.ndarray, sample: SampleRequest, position: int) -> None:
-    sampling, history = sample.sampling, sample.history[:position]
+def adjust(logits: np.ndarray, request: SampleRequest, position: int) -> None:
+    sampling, history = request.sampling, request.history[:position]
     logits[list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
     if sampling.repetition_penalty != 1:
         seen = logits[history]
         with np.errstate(all="ignore"):  # an overflow fails the request in the sampler
             logits[history] = np.where(seen > 0, seen / sampling.repetition_penalty, seen * sampling.repetition_penalty)
-    if output := history[sample.prompt_length :]:
+    if output := history[request.prompt_length :]:
         tokens, counts = np.unique(output, return_counts=True)
         logits[tokens] -= (counts * sampling.frequency_penalty + sampling.presence_penalty).astype(np.float32)
-    if position < sample.banned_until:
-        logits[sample.banned] = -np.inf
+    if position < request.banned_until:
+        logits[request.banned] = -np.inf
 
 
 def apply_mask(logits: Tensor, allowed: bytes) -> None:
@@ -72,20 +72,20 @@ def apply_mask(logits: Tensor, allowed: bytes) -> None:
 
 
 @cache
-def _biases_at(place: torch.device) -> Tensor:
-    return torch.from_numpy(_BIASES).to(place)
+def _biases_at(torch_device: torch.device) -> Tensor:
+    return torch.from_numpy(_BIASES).to(torch_device)
 
 
-def _adjust_on_device(logits: Tensor, sample: SampleRequest, position: int) -> None:
+def _adjust_on_device(logits: Tensor, request: SampleRequest, position: int) -> None:
     if logits.is_cpu:
-        adjust(logits.numpy(), sample, position)
+        adjust(logits.numpy(), request, position)
         return
     touched = torch.tensor(
-        list({*sample.sampling.logit_bias, *sample.history[:position], *sample.banned}), dtype=torch.int64
+        list({*request.sampling.logit_bias, *request.history[:position], *request.banned}), dtype=torch.int64
     )
     row, indices = torch.empty(len(logits)), touched.to(logits.device)
     row[touched] = logits[indices].cpu()
-    adjust(row.numpy(), sample, position)
+    adjust(row.numpy(), request, position)
     logits[indices] = row[touched].to(logits.device)
 
 

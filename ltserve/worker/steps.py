@@ -36,7 +36,8 @@ class ModelRunner:
         disk: DiskWaits,
     ) -> None:
         self._graphs, self._builder, self._adapters, self._mesh = graphs, builder, adapters, mesh
-        self._shares = [len(shares.of_width(vocab_size, i, mesh.stage.size)) for i in range(mesh.stage.size)]
+        tp_size = mesh.tp_group.size
+        self._vocab_shards = [len(shares.of_width(vocab_size, i, tp_size)) for i in range(tp_size)]
         self._pages, self._host, self._disk = pages, host, disk
         self._head_rows = graphs.device.target.head_rows(vocab_size)
         self._sampled: dict[int, int] = {}
@@ -51,16 +52,16 @@ class ModelRunner:
         for chunk in chunks:
             self._fill_pending(chunk)
         self._pages.mark_used(max(max(table.blocks) for chunk in chunks for table in chunk.tables))
-        (slots, errors), carried = self._choose_adapters(chunks), None
+        (slots, errors), received = self._choose_adapters(chunks), None
         if previous := mesh.incoming.get("serving"):
-            carried = previous.receive(sum(len(chunk.tokens) for chunk in chunks), self._graphs.rank.carried)
+            received = previous.receive(sum(len(chunk.tokens) for chunk in chunks), self._graphs.rank.carried)
         began = time.perf_counter()
-        hidden, results = self._builder.run(chunks, slots, carried), []
+        hidden, results = self._builder.run(chunks, slots, received), []
         if following := mesh.outgoing.get("serving"):
             following.send(hidden)
         else:
             results = self._finish(_with_masks(chunks, masks), hidden)
-        return StepResult(plan.number, results if mesh.reports_loss else [], self._seconds_since(began), errors)
+        return StepResult(plan.number, results if mesh.is_output_rank else [], self._seconds_since(began), errors)
 
     def _seconds_since(self, began: float) -> float:
         """The step's time in kernels. GPU kernels are not timed one by one, so there it is the time since `began`."""
@@ -86,7 +87,7 @@ class ModelRunner:
     def _choose_adapters(self, chunks: list[Chunk]) -> tuple[list[int] | None, dict[int, str]]:
         if not (named := dict.fromkeys(chunk.adapter for chunk in chunks if chunk.adapter)):
             return None, {}
-        absent = any(adapter.folder and adapter.digest not in self._adapters.own.held for adapter in named)
+        absent = any(adapter.folder and adapter.digest not in self._adapters.on_device.held for adapter in named)
         with self._disk.waiting() if absent else nullcontext():
             admitted = self._adapters.admit(named)
         slots, errors = [], {}
@@ -99,10 +100,10 @@ class ModelRunner:
 
     def _logits(self, hidden: Tensor) -> Tensor:
         ours = self._graphs.head(hidden)
-        if len(self._shares) == 1:
+        if len(self._vocab_shards) == 1:
             return ours
-        parts = self._mesh.stage.gather(functional.pad(ours, (0, max(self._shares) - ours.shape[1])))
-        return torch.cat([part[:, :size] for part, size in zip(parts, self._shares, strict=True)], dim=1)
+        parts = self._mesh.tp_group.gather(functional.pad(ours, (0, max(self._vocab_shards) - ours.shape[1])))
+        return torch.cat([part[:, :size] for part, size in zip(parts, self._vocab_shards, strict=True)], dim=1)
 
     def _sample(self, hidden: Tensor, to_sample: list[Pair]) -> None:
         rows = [

@@ -308,7 +308,7 @@ def test_a_short_prompt_overtakes_huge_ones_which_still_progress():
     bench.advance()
     for _ in range(20):
         assert steps_until_answered(bench, bench.submit(Request([3] * 4, 1))) <= 3  # one was in flight
-    assert huge[0].confirmed >= 40 * 5
+    assert huge[0].computed >= 40 * 5
 
 
 @pytest.mark.parametrize("greedy", [{"client": "greedy"}, {"background": True}, {}], ids=["client", "batch", "call"])

@@ -19,7 +19,7 @@ from ltserve.package.lora_config import LoraConfig
 from ltserve.quant.formats import CODES
 from ltserve.spec.options import BuildSpec
 from ltserve.spec.request import Adapter
-from ltserve.spec.training import BeginJob, ForwardBackward, OptimizerStep, SaveResult, Settings
+from ltserve.spec.training import BeginJob, ForwardBackward, OptimizerStep, SaveModel, Settings
 from ltserve.text.examples import LabelledSequence
 from ltserve.training.adapter import TrainedAdapter
 from ltserve.training.base import LoadedModel
@@ -37,7 +37,7 @@ class Alone:
     def pause(self):
         pass
 
-    def run_in_background(self, work):
+    def run_while_serving(self, work):
         return work()
 
 
@@ -85,7 +85,7 @@ class Setup:
 
     def saved(self, trainer):
         self.count += 1
-        trainer.execute(SaveResult(str(folder := self.folder / str(self.count)), RECORD))
+        trainer.execute(SaveModel(str(folder := self.folder / str(self.count)), RECORD))
         return folder
 
     def gradient(self, trainer, batches, weight):

@@ -24,7 +24,7 @@ def test_inputs_that_a_graph_would_misread_never_reach_it(kernels, tiny_package)
     pages, most = Pages(graphs.rank, 1).tensors, graphs.native.max_tokens
     two, wide = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 4, dtype=torch.int32)
     too_many = torch.zeros(most + 1, dtype=torch.int32)
-    assert graphs.stage(two, two, two, [wide], pages).shape == (2, 64)
+    assert graphs.forward(two, two, two, [wide], pages).shape == (2, 64)
     for inputs, message in [
         ((two, two, two, [wide[:, :2]]), r"tables must be contiguous .* strides \(4, 1\)"),
         ((two.long(), two, two, [wide]), "ids must be contiguous torch.int32"),
@@ -33,7 +33,7 @@ def test_inputs_that_a_graph_would_misread_never_reach_it(kernels, tiny_package)
         ((too_many, too_many, too_many, [wide]), f"1 to {most} rows, not {most + 1}"),
     ]:
         with pytest.raises(ValueError, match=message):
-            graphs.stage(*inputs, pages)
+            graphs.forward(*inputs, pages)
 
 
 def test_bias_penalties_and_bans_apply_in_order():

@@ -32,12 +32,12 @@ _commands = msgspec.msgpack.Decoder(RankCommand)
 
 def run(job: RankJob) -> str:
     """Returns what the command prints, if this is rank 0."""
-    place, local_world_size = world.local_ranks(job.rendezvous)
+    local_rank, local_world_size = world.local_ranks(job.rendezvous)
     threads = capacity.threads_per_rank(job.options.threads, local_world_size)
     # The kernels have their own threads, and torch's would compete with them unless it does much of the work.
     torch.set_num_threads(threads if job.task.full or job.parallelism.cp > 1 else 1)
     loader = RankLoader(job.spec, threads, full=job.task.full)
-    ours = Device.open(loader.shape.target, place, job.options.train_precision)
+    ours = Device.open(loader.shape.target, local_rank, job.options.train_precision)
     if ours.cuda and len(device.indices(ours.target)) < local_world_size:
         raise LtserveError(
             f"each of this host's {local_world_size} ranks needs a GPU of its own; use fewer, or --device cpu"
@@ -65,7 +65,7 @@ def run(job: RankJob) -> str:
 class RankGroup:
     """The transport from a `JobDriver` on rank 0 to all the ranks."""
 
-    reclaimed = waiting_for_memory = False
+    reclaim_requested = waiting_for_memory = False
 
     def __init__(self, rank: TrainingRank, memory: int) -> None:
         self._rank, self.memory = rank, memory

@@ -23,15 +23,15 @@ class RankMeter:
     """On a CPU, creating a meter makes torch allocate from the arena, which counts the bytes."""
 
     def __init__(self) -> None:
-        self._account, self._place = Account(), device.current().torch_device
+        self._account, self._device = Account(), device.current().torch_device
         self._state: Bytes = {}
         self._peak = 0
-        if self._place.type == "cpu":
+        if self._device.type == "cpu":
             self._region = _arena()
 
     def begin(self, state: Bytes) -> None:
         """Starts measuring, and forgets the peak of loading."""
-        if self._place.type == "cpu":
+        if self._device.type == "cpu":
             torch.ops.ltserve.trim_arena()
         allocator.trim()
         self._state, self._peak = state, 0
@@ -42,17 +42,17 @@ class RankMeter:
         here = sum(size for purpose, size in self._state.items() if purpose != "offloaded")
         held = dict(self._state)
         held["activations"] = max(0, self._peak - here)
-        if self._place.type == "cpu":
+        if self._device.type == "cpu":
             held["slack"] = max(0, self._region.resident() - max(here, self._peak))
             return self._account.read(held)
-        reserved = torch.cuda.max_memory_reserved(self._place)
+        reserved = torch.cuda.max_memory_reserved(self._device)
         held["slack"] = reserved - self._peak
         return MemoryReading(held, held, reserved, reserved, device="cuda")
 
     def _recent_peak(self) -> int:
         """The peak of allocated bytes since the last call."""
-        if self._place.type == "cpu":
+        if self._device.type == "cpu":
             return int(torch.ops.ltserve.arena_counts()[1])
-        peak = torch.cuda.max_memory_allocated(self._place)
-        torch.cuda.reset_peak_memory_stats(self._place)
+        peak = torch.cuda.max_memory_allocated(self._device)
+        torch.cuda.reset_peak_memory_stats(self._device)
         return peak

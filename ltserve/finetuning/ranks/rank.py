@@ -34,7 +34,7 @@ class _Unshared:
     def pause(self) -> None:
         pass
 
-    def run_in_background(self, work: Callable[[], T]) -> T:
+    def run_while_serving(self, work: Callable[[], T]) -> T:
         return work()
 
 
@@ -79,15 +79,13 @@ class TrainingRank:
 
     def _forward_backward(self, command: ForwardBackward) -> TrainResult:
         """Runs this data-parallel rank's share of the packs. An empty pack only keeps it in step with the others."""
-        dp_rank, (step, first) = self._grid.dp_rank, command.place
+        dp_rank, (step, first) = self._grid.dp_rank, command.first_pack
         ours = command.packs[dp_rank :: self._grid.parallelism.dp]
-        place, largest = (
-            (step, first + dp_rank * len(ours)),
-            max(sum(row.read for row in rows) for rows in command.packs),
-        )
+        first_pack = step, first + dp_rank * len(ours)
+        largest = max(sum(row.read for row in rows) for rows in command.packs)
         ours = [rows for rows in ours if rows or self._fsdp]
         with self._passing(learns=command.weight is not None):
-            result = self._trainer.execute(replace(command, packs=ours, place=place, tokens=largest))
+            result = self._trainer.execute(replace(command, packs=ours, first_pack=first_pack, tokens=largest))
         totals = torch.tensor([result.loss, result.correct] if self._grid.reports_loss else [0, 0], dtype=torch.float64)
         loss, correct = all_reduce_sum(totals).tolist()
         return TrainResult(loss=loss, correct=int(correct))

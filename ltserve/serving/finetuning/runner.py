@@ -78,9 +78,7 @@ class JobRunner:
 
     async def _check(self, job: JobRecord) -> None:
         if plan := await self._plan(job, "validating_files"):
-            self._engine.training_memory.grant(
-                plan.job
-            )  # a job that can never fit in memory fails now, not after queueing
+            self._engine.training_memory.grant(plan.job)  # a job that can never fit fails now, not after queueing
             # A queued job may be cancelled, and its plan would then keep its starting adapter on disk.
             self._checked = {} if self._training.locked() else {job.id: plan}
             notes = [event(note, "warn" if warning else "info") for warning, note in plan.data.notes()]

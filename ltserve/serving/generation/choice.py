@@ -74,12 +74,11 @@ class Choice:
         self._sentinels: dict[int, str] = {}
         if reply_format.tool_format or reply_format.thinking or reply_format.may_think:
             # The parser sees a control token such as <think> as a sentinel: a lone surrogate, which no text contains.
-            marks = {
-                mark: (token, chr(0xD800 + i)) for i, (mark, token) in enumerate(control_markers(tokenizer).items())
-            }
-            self._sentinels = {token: "" if mark == PYTHON_TAG else char for mark, (token, char) in marks.items()}
-            self._restore = {ord(char): mark * (token not in self._hidden_ids) for mark, (token, char) in marks.items()}
-            self._parser = ReplyParser(reply_format, {mark: char for mark, (_, char) in marks.items()})
+            markers = control_markers(tokenizer)
+            chars = {marker: chr(0xD800 + i) for i, marker in enumerate(markers)}
+            self._sentinels = {token: "" if text == PYTHON_TAG else chars[text] for text, token in markers.items()}
+            self._restore = {ord(chars[text]): text * (markers[text] not in self._hidden_ids) for text in markers}
+            self._parser = ReplyParser(reply_format, chars)
         self._stop_sentinels, stops = _encode_stops(params.stop_strings, tokenizer, self._hidden_ids)
         self._stops = StopScanner(stops, keep_match=params.include_stop_str_in_output)
         self._detokenizer = Detokenizer(tokenizer, verbatim=reply_format.constrained)

@@ -13,7 +13,7 @@ from ltserve.engine.generation import Generation
 from ltserve.monitoring import request_context
 from ltserve.serving.generation.choice import Choice, Delta, Prompt
 from ltserve.serving.generation.params import GenerationParams
-from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, TimedOut
+from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, TimedOut, Unavailable
 from ltserve.spec.request import Output, Request, Score
 from ltserve.text.tokenizer import Tokenizer
 
@@ -30,7 +30,7 @@ class Usage(Struct, frozen=True):
 
 
 class Completion:
-    """A request's choices, of which `i` answers prompt `i // n`. It is in the engine only while it is being read."""
+    """A request's choices; choice `i` answers prompt `i // n`. They are in the engine only while being read."""
 
     def __init__(
         self,
@@ -104,8 +104,8 @@ class Completion:
         try:
             with self._engine.submit(self._requests) as generation:
                 yield generation
-        except Overloaded:
-            self._outcome = "overloaded"
+        except (Overloaded, Unavailable) as error:
+            self._outcome = "overloaded" if isinstance(error, Overloaded) else "error"
             raise
         finally:
             first = self._first_output

@@ -64,7 +64,7 @@ class FsdpModel:
         if self._shard == "weights":
             self._outer.reshard()
 
-    def collect(self) -> None:
+    def reduce_gradients(self) -> None:
         """Reduces whatever gradients are still local, so that the shards hold the whole step's."""
         for unit in () if self._sums_each_pass else (*self._blocks, self._outer):
             self._sum(unit)

@@ -84,7 +84,7 @@ class Replica:
 
     def commit(self, command: Commit) -> TrainResult | None:
         """Sums the gradient over the quorum and takes the step. Returns None if it must be redone."""
-        manager, gradients = self._manager, self._trainable.collect()
+        manager, gradients = self._manager, self._trainable.reduce_gradients()
         mark = int.from_bytes(hashlib.sha256(self._command.identity.encode()).digest()[:5])
         self._sum(totals := torch.tensor([command.loss, command.correct, mark], dtype=torch.float64))
         if not manager.errored() and totals[2] != mark * manager.num_participants():
