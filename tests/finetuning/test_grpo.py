@@ -95,7 +95,7 @@ def reward(line, reply):
         (LETTERS, "--dp 2", "--tp and --pp alone"),
         (LETTERS, "--method dpo", "--reward is for --method grpo"),
         ("x = 1", "", "reward"),
-        (LETTERS, "--updates 9", "a batch of 8 prompts"),
+        (LETTERS, "--updates 9", "more than the 8 prompts in a batch"),
         pytest.param("def reward(line, reply):\n    return float('nan')", "", "nan", marks=pytest.mark.slow),
     ],
 )
