@@ -158,10 +158,10 @@ def lt_serve(
     if cluster and len(specs) > 1:
         raise LtserveError(f"serving on several hosts takes one MODEL, and {len(specs)} were given")
     if cluster and cluster.host:
-        from ltserve.executor.follower import Follower
+        from ltserve.executor.relay import HostRelay
 
         package = language_model(builds.get_or_build(spec), "serving on several hosts")
-        asyncio.run(Follower(package, cluster, threads).run(drain_timeout))
+        asyncio.run(HostRelay(package, cluster, threads).run(drain_timeout))
         return
     engine_options = command.collect(EngineOptions, given, cluster=cluster)
     adapters, root = _adapters(adapter or []), Path(adapter_dir).absolute() if adapter_dir else None

@@ -6,8 +6,8 @@ from array import array
 from dataclasses import dataclass, field
 
 from ltserve.engine.drafts import NgramDrafter
-from ltserve.spec.request import FinishReason, Output, Request, Score
-from ltserve.spec.step import PENDING, BlockTable, Chunk, ChunkResult, SampleRequest, Scoring
+from ltserve.spec.request import FinishReason, Output, Request, TokenLogprobs
+from ltserve.spec.step import PENDING, BlockTable, Chunk, ChunkResult, PromptLogprobsRequest, SampleRequest
 
 _ids = itertools.count()
 
@@ -31,7 +31,7 @@ class Sequence:
     cached_tokens: int | None = None  # its prefix-cache hit when it was first admitted
     drafter: NgramDrafter | None = field(default_factory=NgramDrafter)
     _keys: list[bytes] = field(default_factory=list)
-    _prompt_scores: list[Score] = field(default_factory=list)
+    _prompt_scores: list[TokenLogprobs] = field(default_factory=list)
     _unscored: int = 0  # the first prompt position whose logprob has not been scheduled
 
     def __post_init__(self) -> None:
@@ -124,9 +124,9 @@ class Sequence:
         until = prompt + request.min_tokens
         return SampleRequest(request.sampling, request.logprobs, history, prompt, banned, until, draft, allowed)
 
-    def _scoring(self, start: int, end: int) -> Scoring | None:
+    def _scoring(self, start: int, end: int) -> PromptLogprobsRequest | None:
         first = max(start, self._unscored)
         if self.request.prompt_logprobs is None or not (targets := self.request.prompt[first + 1 : end + 1]):
             return None
         self._unscored = first + len(targets)
-        return Scoring(first - start, targets, self.request.prompt_logprobs)
+        return PromptLogprobsRequest(first - start, targets, self.request.prompt_logprobs)

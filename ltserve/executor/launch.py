@@ -57,7 +57,7 @@ def data_parallelism(layout: Layout, dp: int | None, cp: int | None, shard: Shar
 
 
 def check_size(layout: Layout, parallelism: DataParallelism) -> None:
-    if (ranks := layout.size * parallelism.copies) > MAX_RANKS:
+    if (ranks := layout.size * parallelism.dp_cp_size) > MAX_RANKS:
         raise LtserveError(f"--dp, --cp, --pp and --tp make {ranks} ranks, and the limit is {MAX_RANKS}")
 
 
@@ -67,7 +67,7 @@ def layout_of(spec: BuildSpec) -> Layout:
 
 def run(job: RankJob) -> str:
     """Returns rank 0's result. A first signal makes it save a resume point, and a second kills every rank."""
-    ranks = 1 if under_torchrun() else layout_of(job.spec).size * job.parallelism.copies
+    ranks = 1 if under_torchrun() else layout_of(job.spec).size * job.parallelism.dp_cp_size
     job = replace(job, spec=_loadable(job.spec))
     with ExitStack() as stack:
         file = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "rendezvous"))

@@ -26,7 +26,7 @@ from ltserve.spec.training import (
     BeginJob,
     ForwardBackward,
     OptimizerStep,
-    Row,
+    PackedSequence,
     SaveModel,
     SaveState,
     TrainCommand,
@@ -185,11 +185,13 @@ class JobDriver:
         """Takes one optimizer step. Returns None if it must be redone."""
         plan, number, began = self.plan, self.progress.step + 1, time.monotonic()
         examples = await asyncio.to_thread(plan.batch, number)  # which may shuffle a new epoch
-        units, rate = plan.units(examples), recipes.learning_rate(plan.recipe, number, plan.steps)
-        if not (done := await self._update(examples, 1 / units, OptimizerStep(number, rate))):
+        denominator, rate = plan.denominator(examples), recipes.learning_rate(plan.recipe, number, plan.steps)
+        if not (done := await self._update(examples, 1 / denominator, OptimizerStep(number, rate))):
             return None
         tokens = sum(len(sequence.tokens) for example in examples for sequence in example)
-        return Step(number, done.loss / units, done.correct / units, rate, done.gradient_norm, tokens, _since(began))
+        return Step(
+            number, done.loss / denominator, done.correct / denominator, rate, done.gradient_norm, tokens, _since(began)
+        )
 
     async def _update(self, examples: list[Example], weight: float, update: OptimizerStep) -> TrainResult | None:
         result = await self._forward_backward(self.plan.packs(examples), weight, update.step)
@@ -198,11 +200,14 @@ class JobDriver:
     async def _validate(self) -> Validation:
         assert self.plan.data.validation
         examples = self.plan.data.validation.examples
-        units, found = self.plan.units(examples), await self._forward_backward(self.plan.packs(examples), None, 0)
-        return Validation(self.progress.step, found.loss / units, found.correct / units)
+        denominator, found = (
+            self.plan.denominator(examples),
+            await self._forward_backward(self.plan.packs(examples), None, 0),
+        )
+        return Validation(self.progress.step, found.loss / denominator, found.correct / denominator)
 
     async def _forward_backward(
-        self, packs: Iterable[list[Row]], weight: float | None, step: int, first: int = 0
+        self, packs: Iterable[list[PackedSequence]], weight: float | None, step: int, first: int = 0
     ) -> TrainResult:
         total, index, left, base_model = TrainResult(), first, iter(packs), self.plan.base_model
         size = 1 + PACKS_FOR_EACH_STAGE * (base_model.shape.layout.pp - 1)

@@ -7,15 +7,15 @@ change a result.
 
 from collections.abc import Iterable, Iterator
 
-from ltserve.spec.training import Row
+from ltserve.spec.training import PackedSequence
 from ltserve.text.dataset import Example
 
 LABEL_COST = 0.25  # the cost of the head for a label, relative to the blocks' for a token, in a small model
 
 
-def packs(examples: Iterable[Example], extra_tokens: int) -> Iterator[list[Row]]:
+def packs(examples: Iterable[Example], extra_tokens: int) -> Iterator[list[PackedSequence]]:
     """Cuts the examples into packs, each with at most `extra_tokens` beyond its largest example."""
-    pack: list[Row] = []
+    pack: list[PackedSequence] = []
     size = largest = 0
     for example in sorted(examples, key=lambda example: example[0].tokens):
         alone, joining = _rows(example, []), _rows(example, pack[-1].tokens if pack else [])
@@ -29,7 +29,7 @@ def packs(examples: Iterable[Example], extra_tokens: int) -> Iterator[list[Row]]
         yield pack
 
 
-def tokens(pack: list[Row]) -> int:
+def tokens(pack: list[PackedSequence]) -> int:
     """The number of tokens that the model reads in this pack."""
     return sum(row.read for row in pack)
 
@@ -58,11 +58,13 @@ def most_tokens(examples: Iterable[Example], extra_tokens: int) -> int:
     return min(sum(sizes), max(sizes) + extra_tokens)
 
 
-def _rows(example: Example, before: list[int]) -> list[Row]:
+def _rows(example: Example, before: list[int]) -> list[PackedSequence]:
     rows = []
     for sequence in example:
         ids, shared = sequence.tokens.tolist(), 0
         while shared < min(len(ids), len(before)) - 1 and ids[shared] == before[shared]:
             shared += 1
-        rows.append(Row(before := ids, sequence.labels.tolist(), shared, sequence.advantage, list(sequence.sampled)))
+        rows.append(
+            PackedSequence(before := ids, sequence.labels.tolist(), shared, sequence.advantage, list(sequence.sampled))
+        )
     return rows

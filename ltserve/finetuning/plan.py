@@ -22,7 +22,7 @@ from ltserve.profiling.shape import ModelShape, adapter_floats
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import DataParallelism
 from ltserve.spec.request import Adapter
-from ltserve.spec.training import BeginJob, GrpoSettings, Method, Recipe, Row, Settings
+from ltserve.spec.training import BeginJob, GrpoSettings, Method, PackedSequence, Recipe, Settings
 from ltserve.text import dataset
 from ltserve.text.dataset import DataRules, Dataset, Example
 from ltserve.text.model import TextModel
@@ -176,15 +176,15 @@ class JobPlan:
     def batch(self, step: int) -> list[Example]:
         return [self.data.training.examples[i] for i in self.chosen(step)]
 
-    def packs(self, examples: list[Example]) -> Iterator[list[Row]]:
+    def packs(self, examples: list[Example]) -> Iterator[list[PackedSequence]]:
         """Yields a pack for each data-parallel rank in turn. A rank that has run out gets empty ones."""
         ranks = (
             packing.packs(share, self._extra_tokens)
             for share in packing.shares(examples, self.base_model.parallelism.dp)
         )
-        return chain.from_iterable(zip_longest(*ranks, fillvalue=list[Row]()))
+        return chain.from_iterable(zip_longest(*ranks, fillvalue=list[PackedSequence]()))
 
-    def units(self, examples: list[Example]) -> int:
+    def denominator(self, examples: list[Example]) -> int:
         """The count that a loss is averaged over: the labels, or in DPO the pairs."""
         if self.recipe.method == "dpo":
             return len(examples)

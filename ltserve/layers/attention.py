@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ltserve.kernels import ops
 from ltserve.layers.dense import Linear
 from ltserve.layers.weight import Weight, data
-from ltserve.parallel import shares
+from ltserve.parallel import partition
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.state import StateSpec
 
@@ -92,7 +92,7 @@ class Attention(nn.Module):
         return out
 
     def keep_shard(self, tp_rank: int, tp_size: int, tag: int) -> None:
-        heads = shares.of_heads(self.heads, self.kv_heads, tp_rank, tp_size)
+        heads = partition.of_heads(self.heads, self.kv_heads, tp_rank, tp_size)
         queries, kv = (range(span.start * self.head_dim, span.stop * self.head_dim) for span in heads)
         self.heads, self.kv_heads = map(len, heads)
         self.macs //= tp_size

@@ -11,7 +11,7 @@ from torch.nn import functional
 from ltserve.kernels import ops
 from ltserve.layers.weight import Weight, data, projection_of
 from ltserve.package.manifest import Projection, WeightPart
-from ltserve.parallel import shares
+from ltserve.parallel import partition
 from ltserve.quant.formats import FORMATS
 
 _GATED: dict[str, ops.Activation] = {"silu": "swiglu", "gelu": "geglu"}
@@ -46,7 +46,7 @@ class Embedding(nn.Module):
         return ops.embed(indices, self.weight.data, self.weight.spec.format, len(self._held), self.width)
 
     def keep_shard(self, tp_rank: int, tp_size: int, tag: int) -> None:
-        self._held, self._tag = shares.of_width(self.vocab_size, tp_rank, tp_size), tag
+        self._held, self._tag = partition.of_width(self.vocab_size, tp_rank, tp_size), tag
         self.weight.keep("rows", [self._held])
 
 
@@ -152,7 +152,7 @@ class MLP(nn.Module):
         return out
 
     def keep_shard(self, tp_rank: int, tp_size: int, tag: int) -> None:
-        inner = shares.of_width(self.down.inputs, tp_rank, tp_size)
+        inner = partition.of_width(self.down.inputs, tp_rank, tp_size)
         self.up.keep_outputs([inner], tp_size)
         self.down.keep_inputs(inner, tp_size, tag)
 
@@ -173,7 +173,7 @@ class GatedMLP(nn.Module):
         return out
 
     def keep_shard(self, tp_rank: int, tp_size: int, tag: int) -> None:
-        inner = shares.of_width(self.down.inputs, tp_rank, tp_size)
+        inner = partition.of_width(self.down.inputs, tp_rank, tp_size)
         self.gate_up.keep_outputs([inner, inner], tp_size)
         self.down.keep_inputs(inner, tp_size, tag)
 

@@ -11,7 +11,7 @@ from ltserve.kernels import ops
 from ltserve.layers.dense import GatedMLP, Linear
 from ltserve.layers.weight import Weight, projection_of
 from ltserve.package.manifest import Projection, WeightPart
-from ltserve.parallel import shares
+from ltserve.parallel import partition
 from ltserve.quant.formats import FORMATS
 from ltserve.spec.errors import LtserveError
 
@@ -124,7 +124,7 @@ class Experts(nn.Module):
         return out + self.shared(x) if self.shared else out
 
     def keep_shard(self, tp_rank: int, tp_size: int, tag: int) -> None:
-        inner, self._tag = shares.of_width(self.inner, tp_rank, tp_size), tag
+        inner, self._tag = partition.of_width(self.inner, tp_rank, tp_size), tag
         self.gate_up.keep_outputs(inner, tp_size)
         self.down.keep_inputs(inner, tp_size)
 
@@ -132,4 +132,4 @@ class Experts(nn.Module):
         """Keeps whole experts (expert parallelism). The others give zeros here, so the usual all-reduce suffices."""
         self._tag = tag
         for layer in self.gate_up, self.down:
-            layer.keep_experts(shares.of_units(self.count, tp_rank, tp_size), tp_size)
+            layer.keep_experts(partition.of_units(self.count, tp_rank, tp_size), tp_size)

@@ -10,7 +10,7 @@ from ltserve.kernels import device
 from ltserve.layers import MLP, Attention, Embedding, Experts, GatedMLP, Linear
 from ltserve.layers.weight import weights_of
 from ltserve.models.language_model import LanguageModel, expert_layers
-from ltserve.parallel import shares
+from ltserve.parallel import partition
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.layout import MAX_RANKS, Layout
 
@@ -46,7 +46,7 @@ def shard_for_rank(whole: LanguageModel, layout: Layout, rank: int) -> LanguageM
     tensors = (each for each in (*whole.parameters(), *whole.buffers(), *attributes) if id(each) not in shared)
     shared |= {id(each): _moved(each, place) for each in tensors}
     model = copy.deepcopy(whole, {id(whole.checkpoint): whole.checkpoint, **shared})
-    stages = shares.of_blocks(list(map(_cost, model.blocks)), HEAD_WEIGHT * _cost(model.head), layout.pp)
+    stages = partition.of_blocks(list(map(_cost, model.blocks)), HEAD_WEIGHT * _cost(model.head), layout.pp)
     if layout.tp > 1:
         share = layout.tp_rank(rank), layout.tp
         # Any other layer is replicated on every rank, which is always correct.
@@ -57,7 +57,7 @@ def shard_for_rank(whole: LanguageModel, layout: Layout, rank: int) -> LanguageM
             elif type(layer) is Experts:
                 (layer.keep_experts if layout.ep else layer.keep_shard)(*share, tag)
         assert isinstance(model.head, Linear)
-        model.head.keep_outputs([shares.of_width(model.head.outputs, *share)], layout.tp)
+        model.head.keep_outputs([partition.of_width(model.head.outputs, *share)], layout.tp)
     model.keep_blocks(stages[layout.stage(rank)])
     return model
 

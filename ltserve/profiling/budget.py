@@ -83,7 +83,7 @@ class TrainingBudget:
     def state(self) -> Bytes:
         """Memory kept between steps. A split model's rank has the whole adapter and gradient, its part, and indices."""
         whole, own, parallelism = 4 * self.job.floats, 4 * self.own_floats, self.job.parallelism
-        shards = parallelism.copies if parallelism.shard else 1
+        shards = parallelism.dp_cp_size if parallelism.shard else 1
         if self.job.full:
             return full_state(own, own // shards, self.job.moments, parallelism, offloaded=bool(self.target.arch))
         split = self.layout.size > 1

@@ -15,10 +15,12 @@ def forecast(shape: ModelShape, options: EngineOptions, work: Workload) -> Forec
     assert parallelism and work.train_tokens
     tokens = work.train_tokens + budget.pack_extra_tokens(shape, parallelism, work.full)
     job = JobSize(adapter_floats(shape.projections, work.train_rank), tokens, full=work.full, parallelism=parallelism)
-    granted = capacity.distributed_train_bytes(shape, parallelism, parallelism.copies * size, options, full=work.full)
+    granted = capacity.distributed_train_bytes(
+        shape, parallelism, parallelism.dp_cp_size * size, options, full=work.full
+    )
     processes: dict[str, Bytes] = {}
     recomputed, fault, margins = 0, None, []
-    for rank in range(parallelism.copies * size):
+    for rank in range(parallelism.dp_cp_size * size):
         planned, share = TrainingBudget.planned(job, shape, rank % size), shape.ranks[rank % size]
         try:
             count = planned.recomputed(granted)
@@ -29,12 +31,12 @@ def forecast(shape: ModelShape, options: EngineOptions, work: Workload) -> Forec
         held["activations"] = planned.activations(count)
         held["slack"] = int(held["activations"] * budget.GAPS)
         if not work.full and parallelism.shard == "weights":
-            held["weights"] = share.weight_bytes // parallelism.copies
+            held["weights"] = share.weight_bytes // parallelism.dp_cp_size
             held["activations"] += _gathered(shape, rank % size)
         elif not work.full:
             held["weights"] = share.weight_bytes
         held["runtime"] = overheads.CUDA_RUNTIME if gpu else overheads.RANK_RUNTIME
-        held["libraries"] = 0 if gpu else overheads.RANK_LIBRARIES // (parallelism.copies * size)
+        held["libraries"] = 0 if gpu else overheads.RANK_LIBRARIES // (parallelism.dp_cp_size * size)
         processes[f"rank {rank}"], recomputed = dict(+held), max(recomputed, count)
     totals = [budget.on_device(held) for held in processes.values()]
     peak, memory = max(totals) if gpu else sum(totals), options.memory or capacity.default_limit(shape)

@@ -37,7 +37,7 @@ class Ledger(Struct, frozen=True, omit_defaults=True):
         return cls(rank, reading.device, held, peaks, reading.system, reading.system_peak, reading.kernels)
 
 
-class Account:
+class MemoryTracker:
     """Tracks this process's memory and its peaks. What the process holds when this is created counts as runtime."""
 
     def __init__(self) -> None:

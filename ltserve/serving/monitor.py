@@ -10,7 +10,7 @@ from ltserve.engine.runtimes import Runtime
 from ltserve.host import allocator, limits
 from ltserve.monitoring import exposition
 from ltserve.profiling import gpus, snapshot
-from ltserve.profiling.ledger import FRONT, Account, Ledger
+from ltserve.profiling.ledger import FRONT, Ledger, MemoryTracker
 from ltserve.profiling.snapshot import ModelSnapshot, Snapshot
 from ltserve.serving.storage.records import Status
 from ltserve.serving.workspace.workspace import Workspace
@@ -22,7 +22,7 @@ class Monitor:
     def __init__(self, runtimes: Mapping[str, Runtime], workspace: Workspace | None, prefix: str) -> None:
         self._runtimes, self._workspace, self._prefix = runtimes, workspace, prefix
         allocator.lower_thresholds()
-        self._account = Account()
+        self._account = MemoryTracker()
         engine = workspace.service.engine if workspace else None
         self._capacity = engine.capacity.limit if engine and not engine.manifest.target.arch else limits.memory()
         self._latest: Snapshot | None = None

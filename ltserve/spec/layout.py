@@ -35,7 +35,7 @@ class DataParallelism(Struct, frozen=True):
     shard: Shard | None = None  # what is sharded over all the replicas
 
     @property
-    def copies(self) -> int:
+    def dp_cp_size(self) -> int:
         return self.dp * self.cp
 
 

@@ -59,7 +59,7 @@ class Request(Struct, frozen=True):
     background: bool = False  # low priority: it yields to every request that is not background
 
 
-class Score(Struct, frozen=True, array_like=True):
+class TokenLogprobs(Struct, frozen=True, array_like=True):
     """Log-probabilities as the model gave them, before any bias, penalty or temperature."""
 
     logprob: float
@@ -71,7 +71,7 @@ class Output(Struct, frozen=True):
 
     index: int  # of the request, among those submitted together
     tokens: list[int]  # a stop token is included
-    scores: list[Score]  # one for each token, or none if not asked for
-    prompt_scores: list[Score]  # in the first output alone: one for each prompt token after the first
+    scores: list[TokenLogprobs]  # one for each token, or none if not asked for
+    prompt_scores: list[TokenLogprobs]  # in the first output alone: one for each prompt token after the first
     cached_tokens: int  # prompt tokens that were found in the prefix cache
     finish_reason: FinishReason | None

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from ltserve.spec.call import Signature
-from ltserve.spec.request import Adapter, Sampling, Score
+from ltserve.spec.request import Adapter, Sampling, TokenLogprobs
 from ltserve.spec.target import Precision
 
 ANSWER_SECONDS = 1800  # the deadline for a worker's start and for each step, however busy the worker is
@@ -37,7 +37,7 @@ class SampleRequest(Struct, frozen=True, array_like=True):
     allowed: list[bytes] | None = []
 
 
-class Scoring(Struct, frozen=True, array_like=True):
+class PromptLogprobsRequest(Struct, frozen=True, array_like=True):
     """Asks for the logprobs of `targets`, the prompt tokens that follow the chunk's tokens from `offset` on."""
 
     offset: int
@@ -64,7 +64,7 @@ class Chunk(Struct, frozen=True, array_like=True):
     tokens: list[int]  # the last may be PENDING
     tables: list[BlockTable]  # one for each cache group, with every position that these tokens read or write
     sample: SampleRequest | None = None
-    scoring: Scoring | None = None
+    scoring: PromptLogprobsRequest | None = None
     adapter: Adapter | None = None
 
 
@@ -96,8 +96,8 @@ class Masks(Struct, frozen=True, array_like=True, tag=True):
 class ChunkResult(Struct, array_like=True):
     finite: bool = True  # if False, the other fields and the KV that the chunk wrote are invalid
     tokens: list[int] = []
-    scores: list[Score] = []
-    prompt_scores: list[Score] = []
+    scores: list[TokenLogprobs] = []
+    prompt_scores: list[TokenLogprobs] = []
 
 
 class StepResult(Struct, frozen=True, array_like=True, tag=True):

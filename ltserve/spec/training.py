@@ -79,7 +79,7 @@ class Recipe(Struct, frozen=True):
     rewards: GrpoSettings | None = None
 
 
-class Row(Struct, frozen=True, array_like=True):
+class PackedSequence(Struct, frozen=True, array_like=True):
     """One sequence in a pack, which is a packed microbatch. Its last token is only a target, never an input."""
 
     tokens: list[int]
@@ -106,7 +106,7 @@ class BeginJob(Struct, frozen=True, array_like=True, tag=True):
 class ForwardBackward(Struct, frozen=True, array_like=True, tag=True):
     """Add `weight` times the gradient of the rows' summed loss. In DPO, rows come in pairs, the preferred first."""
 
-    packs: list[list[Row]]  # several keep a pipeline's stages busy
+    packs: list[list[PackedSequence]]  # several keep a pipeline's stages busy
     weight: float | None  # None runs only the forward pass
     # The step, and the index of the first pack in it. With the seed, they decide the dropout masks.
     first_pack: tuple[int, int] = (0, 0)

@@ -13,7 +13,7 @@ from torch.autograd import Function
 from ltserve.kernels import device, ops
 from ltserve.layers import Linear
 from ltserve.layers.experts import ExpertLinear
-from ltserve.spec.training import Row
+from ltserve.spec.training import PackedSequence
 from ltserve.training.base import LoadedModel
 from ltserve.training.batch import SLICE_FLOPS, PackedBatch, joined
 from ltserve.training.factors import TrainedFactors
@@ -26,7 +26,7 @@ class LoraBatch(PackedBatch):
     def __init__(
         self,
         base: LoadedModel,
-        rows: list[Row],
+        rows: list[PackedSequence],
         pause: Callable[[], None],
         balance: float,
         factors: TrainedFactors,

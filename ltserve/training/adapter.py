@@ -12,11 +12,11 @@ from ltserve.host.files import atomic_write
 from ltserve.layers.slots import LoraSlots, shard_factors, size_of
 from ltserve.package.adapter import AdapterFiles, Factors, Lora, TrainingRecord
 from ltserve.package.lora_config import LoraConfig
-from ltserve.parallel import shares
-from ltserve.parallel.grid import all_reduce_sum
+from ltserve.parallel import partition
+from ltserve.parallel.training_mesh import all_reduce_sum
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import Bytes
-from ltserve.spec.training import BeginJob, OptimizerStep, Row, SaveModel
+from ltserve.spec.training import BeginJob, OptimizerStep, PackedSequence, SaveModel
 from ltserve.training.adapted import LoraBatch
 from ltserve.training.base import LoadedModel
 from ltserve.training.factors import BASE, REFERENCE, TRAINED, TrainedFactors
@@ -33,13 +33,17 @@ class TrainedAdapter:
         self.size, self.own = self._start.size, size_of(shard_factors(base.model.projections, self._start.factors))
         self._reference = REFERENCE if command.start and command.recipe.method == "dpo" else BASE
         self._sharded = base.grid if base.parallelism.shard else None
-        own = shares.of_units(self.size, *(self._sharded.copy, base.parallelism.copies) if self._sharded else (0, 1))
+        own = partition.of_units(
+            self.size, *(self._sharded.dp_cp_rank, base.parallelism.dp_cp_size) if self._sharded else (0, 1)
+        )
         self._ours = slice(own.start, own.stop)
         self.factors, self._optimizer = sharing.run_while_serving(lambda: self._restore(command.state, lent))
         self._start = Lora(self._start.config, self._trained())  # on a CPU this frees the first copy
         self.held: Bytes = {**self.factors.held, "optimizer": self._optimizer.held}
 
-    def batch(self, rows: list[Row], balance: float, seed: int | None, *, reference: bool = False) -> LoraBatch:
+    def batch(
+        self, rows: list[PackedSequence], balance: float, seed: int | None, *, reference: bool = False
+    ) -> LoraBatch:
         slot, dropout = self._reference if reference else TRAINED, 0 if seed is None else self._recipe.dropout
         return LoraBatch(self._base, rows, self._sharing.pause, balance, self.factors, slot, dropout, seed or 0)
 

@@ -3,8 +3,8 @@ from dataclasses import dataclass, field
 
 from ltserve.models.language_model import LanguageModel
 from ltserve.package.manifest import Projection
-from ltserve.parallel.grid import Grid
 from ltserve.parallel.mesh import Mesh
+from ltserve.parallel.training_mesh import TrainingMesh
 from ltserve.spec.layout import DataParallelism
 
 
@@ -18,7 +18,7 @@ class LoadedModel:
     width: int
     input_width: int = 0  # the width of the activations that the previous pipeline stage sends
     mesh: Mesh = field(default_factory=Mesh)
-    grid: Grid | None = None  # a server's worker has none
+    grid: TrainingMesh | None = None  # a server's worker has none
     sequence_parallel: bool = False  # between parallel layers, each rank of a stage has a share of the tokens
 
     @property

@@ -15,7 +15,7 @@ from torch.autograd import Function
 from ltserve import parallel
 from ltserve.kernels import device, ops, reference
 from ltserve.layers import Attention, Batch, Linear
-from ltserve.spec.training import Row
+from ltserve.spec.training import PackedSequence
 from ltserve.training.base import LoadedModel
 from ltserve.training.pack import Pack
 
@@ -23,7 +23,9 @@ SLICE_FLOPS = 1.25e9  # some 10 ms on two cores
 
 
 class PackedBatch(Batch):
-    def __init__(self, base: LoadedModel, rows: list[Row], pause: Callable[[], None], balance: float) -> None:
+    def __init__(
+        self, base: LoadedModel, rows: list[PackedSequence], pause: Callable[[], None], balance: float
+    ) -> None:
         """`balance` is the weight of each layer's load-balancing loss."""
         grid, cp = base.grid, base.parallelism.cp
         self.ring = grid.ring if grid and cp > 1 else None

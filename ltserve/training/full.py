@@ -13,10 +13,10 @@ from torch import Tensor, distributed
 from ltserve.kernels import device
 from ltserve.models import saving
 from ltserve.package.manifest import WeightPart
-from ltserve.parallel.grid import all_reduce_sum, in_buckets
+from ltserve.parallel.training_mesh import all_reduce_sum, in_buckets
 from ltserve.profiling.budget import full_state
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.training import BeginJob, OptimizerStep, Row, SaveModel
+from ltserve.spec.training import BeginJob, OptimizerStep, PackedSequence, SaveModel
 from ltserve.training.base import LoadedModel
 from ltserve.training.dense import DenseBatch
 from ltserve.training.distributed.fsdp import FsdpModel
@@ -44,7 +44,9 @@ class TrainedWeights:
         if command.state:
             self._restore(command.state)
 
-    def batch(self, rows: list[Row], balance: float, seed: int | None, *, reference: bool = False) -> DenseBatch:
+    def batch(
+        self, rows: list[PackedSequence], balance: float, seed: int | None, *, reference: bool = False
+    ) -> DenseBatch:
         return DenseBatch(self._base, rows, lambda: None, balance)
 
     def reduce_gradients(self) -> list[Tensor]:

@@ -6,27 +6,27 @@ import torch
 from torch import Tensor
 
 from ltserve.kernels import device, ops
-from ltserve.parallel import shares
-from ltserve.parallel.grid import all_reduce_sum
+from ltserve.parallel import partition
+from ltserve.parallel.training_mesh import all_reduce_sum
 from ltserve.profiling.budget import head_rows
 from ltserve.training.base import LoadedModel
 from ltserve.training.passes import TrainingPass, backward
 
 
 @dataclass(frozen=True)
-class Scores:
+class LabelLogprobs:
     logprobs: Tensor  # of each label, on the host
     correct: int  # labels that were the likeliest token
 
 
-def score(base: LoadedModel, forward: TrainingPass, weight: float | None = None) -> tuple[Scores, Tensor]:
+def score(base: LoadedModel, forward: TrainingPass, weight: float | None = None) -> tuple[LabelLogprobs, Tensor]:
     """Returns the labels' log-probabilities and, when training, d logprob / d hidden state for each label.
 
     The caller scales these by d loss / d logprob, so each slice's logits can be freed before the loss is known. A head
     that trains needs that factor at once: it is `weight`, the same for all labels, and the gradients include it.
     """
     hidden, batch, tp_group = forward.out, forward.batch, base.mesh.tp_group
-    shard = shares.of_width(base.vocab_size, base.mesh.layout.tp_rank(base.mesh.rank), tp_group.size)
+    shard = partition.of_width(base.vocab_size, base.mesh.layout.tp_rank(base.mesh.rank), tp_group.size)
     logprobs, gradients, correct = hidden.new_empty(len(hidden)), torch.zeros_like(hidden), 0
     for rows in batch.slices(len(hidden), head_rows(base.vocab_size, device.current().target, weight is not None)):
         leaf, targets = hidden[rows].detach().requires_grad_(hidden.requires_grad), batch.pack.targets[rows, None]
@@ -49,8 +49,8 @@ def score(base: LoadedModel, forward: TrainingPass, weight: float | None = None)
             gradients[rows] = leaf.grad
         del logits, vocab_logprobs  # before the next slice's are allocated
     if not (whole := batch.pack.whole):
-        return Scores(logprobs.cpu(), correct), gradients
+        return LabelLogprobs(logprobs.cpu(), correct), gradients
     found = torch.zeros(len(whole.targets) + 1)
     found[batch.pack.label_indices], found[-1] = logprobs.cpu(), correct
     all_reduce_sum(found, batch.ring)
-    return Scores(found[:-1], int(found[-1])), gradients
+    return LabelLogprobs(found[:-1], int(found[-1])), gradients

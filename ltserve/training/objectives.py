@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ltserve.spec.training import Row, TrainResult
-from ltserve.training.loss import Scores
+from ltserve.spec.training import PackedSequence, TrainResult
+from ltserve.training.loss import LabelLogprobs
 
 
 class Objective(Protocol):
     def gradients(self, logprobs: Tensor) -> Tensor:
         """The gradient of the summed loss with respect to each log-probability."""
 
-    def result(self, scores: Scores) -> TrainResult: ...
+    def result(self, scores: LabelLogprobs) -> TrainResult: ...
 
 
 class CrossEntropyLoss:
     def gradients(self, logprobs: Tensor) -> Tensor:
         return -torch.ones_like(logprobs)
 
-    def result(self, scores: Scores) -> TrainResult:
+    def result(self, scores: LabelLogprobs) -> TrainResult:
         return TrainResult(loss=-float(scores.logprobs.double().sum()), correct=scores.correct)
 
 
@@ -30,7 +30,7 @@ class CrossEntropyLoss:
 class DpoLoss:
     """The DPO loss, over rows that come in chosen and rejected pairs."""
 
-    rows: list[Row]
+    rows: list[PackedSequence]
     reference: Tensor  # the reference model's margins
     beta: float
 
@@ -38,7 +38,7 @@ class DpoLoss:
         gradient = self.beta * torch.sigmoid(-self.beta * (margins(logprobs, self.rows) - self.reference))
         return _for_labels(torch.stack([-gradient, gradient], 1).flatten().float(), self.rows)
 
-    def result(self, scores: Scores) -> TrainResult:
+    def result(self, scores: LabelLogprobs) -> TrainResult:
         found = margins(scores.logprobs, self.rows)
         loss = functional.softplus(-self.beta * (found - self.reference)).sum()
         return TrainResult(loss=float(loss), correct=int((found > 0).sum()))
@@ -47,7 +47,7 @@ class DpoLoss:
 class GrpoLoss:
     """GRPO's clipped surrogate loss. A token's gradient is zero once its ratio has passed `clip` in its favour."""
 
-    def __init__(self, rows: list[Row], clip: float) -> None:
+    def __init__(self, rows: list[PackedSequence], clip: float) -> None:
         self._advantages = _for_labels(torch.tensor([row.advantage for row in rows]), rows)
         self._sampled, self._clip = torch.tensor([logprob for row in rows for logprob in row.sampled]), clip
 
@@ -55,7 +55,7 @@ class GrpoLoss:
         _, gains, clipped = self._terms(logprobs)
         return torch.where(gains <= clipped, -gains, 0)
 
-    def result(self, scores: Scores) -> TrainResult:
+    def result(self, scores: LabelLogprobs) -> TrainResult:
         ratios, gains, clipped = self._terms(scores.logprobs)
         return TrainResult(loss=-float(torch.minimum(gains, clipped).sum()), drift=float((ratios - 1).abs().max()))
 
@@ -64,12 +64,12 @@ class GrpoLoss:
         return ratios, ratios * self._advantages, ratios.clamp(1 - self._clip, 1 + self._clip) * self._advantages
 
 
-def margins(logprobs: Tensor, rows: list[Row]) -> Tensor:
+def margins(logprobs: Tensor, rows: list[PackedSequence]) -> Tensor:
     """Each pair's chosen log-probability minus its rejected one."""
     pieces = logprobs.double().split([len(row.labels) for row in rows])
     sums = torch.tensor([float(piece.sum()) for piece in pieces], dtype=torch.float64)
     return sums[0::2] - sums[1::2]
 
 
-def _for_labels(values: Tensor, rows: list[Row]) -> Tensor:
+def _for_labels(values: Tensor, rows: list[PackedSequence]) -> Tensor:
     return values.repeat_interleave(torch.tensor([len(row.labels) for row in rows], dtype=torch.int64))

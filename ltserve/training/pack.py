@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ltserve.kernels import device
 from ltserve.kernels.library import BLOCK_SIZE
-from ltserve.spec.training import Row
+from ltserve.spec.training import PackedSequence
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ class Pack:
         return replace(self, ids=self.ids[tokens], positions=self.positions[tokens], whole=self, **ours)  # type: ignore[arg-type]
 
     @classmethod
-    def of(cls, rows: list[Row], multiple: int = 1) -> Self:
+    def of(cls, rows: list[PackedSequence], multiple: int = 1) -> Self:
         """Packs the rows. A padding row rounds the token count up to a `multiple`, and fills an empty pack."""
         if lacking := -sum(row.read for row in rows) % multiple if rows else multiple:
-            rows = [*rows, Row([0] * (lacking + 1), [], 0)]
+            rows = [*rows, PackedSequence([0] * (lacking + 1), [], 0)]
         ids: list[int] = []
         positions: list[int] = []
         logits_indices: list[int] = []

@@ -34,14 +34,14 @@ class Pipeline:
         layout = base.mesh.layout
         self._depth = layout.pp - layout.stage(base.mesh.rank)  # passes whose activations this stage holds at once
 
-    def forward_only(self, batches: Sequence[PackedBatch]) -> list[loss.Scores]:
+    def forward_only(self, batches: Sequence[PackedBatch]) -> list[loss.LabelLogprobs]:
         """Runs forward passes only. Only the last stage gets scores."""
         passes = (self._forward(batch, None) for batch in batches)
         return [loss.score(self._base, each)[0] for each in passes if self._base.model.last]
 
     def forward_backward(
         self, batches: Sequence[PackedBatch], loss_gradients: Sequence[LossGradient], recomputed: int
-    ) -> list[loss.Scores]:
+    ) -> list[loss.LabelLogprobs]:
         """Runs forward and backward passes, and accumulates the gradients."""
         waiting: deque[TrainingPass] = deque()
         scores = []

@@ -4,7 +4,7 @@ from typing import Protocol
 from torch import Tensor
 
 from ltserve.spec.memory import Bytes
-from ltserve.spec.training import OptimizerStep, Row, SaveModel
+from ltserve.spec.training import OptimizerStep, PackedSequence, SaveModel
 from ltserve.training.batch import PackedBatch
 
 
@@ -15,7 +15,9 @@ class Trainable(Protocol):
     own: int  # parameters in this rank's layers
     held: Bytes
 
-    def batch(self, rows: list[Row], balance: float, seed: int | None, *, reference: bool = False) -> PackedBatch:
+    def batch(
+        self, rows: list[PackedSequence], balance: float, seed: int | None, *, reference: bool = False
+    ) -> PackedBatch:
         """A batch of these rows, with no dropout if there is no `seed`. `reference` runs the job's starting model."""
 
     def reduce_gradients(self) -> list[Tensor]:

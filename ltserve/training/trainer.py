@@ -12,7 +12,15 @@ from torch import Tensor, distributed
 from ltserve.kernels import device
 from ltserve.profiling.budget import JobSize, TrainingBudget
 from ltserve.spec.errors import LtserveError, mib
-from ltserve.spec.training import BeginJob, ForwardBackward, OptimizerStep, Row, SaveModel, SaveState, TrainResult
+from ltserve.spec.training import (
+    BeginJob,
+    ForwardBackward,
+    OptimizerStep,
+    PackedSequence,
+    SaveModel,
+    SaveState,
+    TrainResult,
+)
 from ltserve.training import objectives, passes
 from ltserve.training.base import LoadedModel
 from ltserve.training.batch import PackedBatch
@@ -27,7 +35,7 @@ class Trainer:
         self._references: dict[bytes, float] = {}
         self._pipeline = Pipeline(base, sharing)
 
-        probe = trainable.batch([Row([0] * 8, [7], 0)], 0, 0)
+        probe = trainable.batch([PackedSequence([0] * 8, [7], 0)], 0, 0)
         ids = probe.pack.ids
         inputs = ids if base.model.first else torch.ones(probe.local_tokens, base.input_width, device=ids.device)
         # The ranks of a stage must recompute the same blocks, and so must their data-parallel copies.
@@ -80,7 +88,7 @@ class Trainer:
             drift=max((each.drift for each in found), default=0),
         )
 
-    def _objectives(self, packs: list[list[Row]]) -> list[Objective]:
+    def _objectives(self, packs: list[list[PackedSequence]]) -> list[Objective]:
         if rewards := self._recipe.rewards:
             return [objectives.GrpoLoss(rows, rewards.clip) for rows in packs]
         if self._recipe.method == "dpo":
@@ -88,7 +96,7 @@ class Trainer:
             return [objectives.DpoLoss(rows, margins, self._recipe.beta) for rows, margins in pairs]
         return [objectives.CrossEntropyLoss()] * len(packs)
 
-    def _reference_margins(self, packs: list[list[Row]]) -> list[Tensor]:
+    def _reference_margins(self, packs: list[list[PackedSequence]]) -> list[Tensor]:
         """DPO's reference margins. They do not depend on the batch, so each is computed once, on the last stage."""
         if self._base.parallelism.shard == "weights":  # every data-parallel rank must then run every pass
             self._references.clear()
@@ -111,16 +119,16 @@ class Trainer:
             for index, rows in enumerate(command.packs, first)
         ]
 
-    def _balance(self, rows: list[Row]) -> float:
+    def _balance(self, rows: list[PackedSequence]) -> float:
         """Each router's load-balancing weight: a mean over layers, with packs weighed as in the main loss."""
-        units = len(rows) // 2 if self._recipe.method == "dpo" else sum(len(row.labels) for row in rows)
+        denominator = len(rows) // 2 if self._recipe.method == "dpo" else sum(len(row.labels) for row in rows)
         routers = sum(projection.kind == "router" for projection in self._base.projections)
-        return self._recipe.router_aux_loss_coef * units / max(1, routers)
+        return self._recipe.router_aux_loss_coef * denominator / max(1, routers)
 
 
 def _weighted_gradients(objective: Objective, weight: float, logprobs: Tensor) -> Tensor:
     return objective.gradients(logprobs) * weight
 
 
-def _key(pair: list[Row]) -> bytes:
+def _key(pair: list[PackedSequence]) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode([(row.tokens, row.labels) for row in pair])).digest()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ltserve.host import allocator
-from ltserve.profiling.ledger import Account
+from ltserve.profiling.ledger import MemoryTracker
 from ltserve.profiling.overheads import MARGIN
 from ltserve.spec.memory import Bytes
 from ltserve.spec.step import StepPlan, StepResult
@@ -15,8 +15,8 @@ _ops = torch.ops.ltserve
 
 
 class Arena:
-    def __init__(self, size: int, step_bytes: int | None, account: Account) -> None:
-        self._region, self._step_bytes, self._account = Region([size]), step_bytes, account
+    def __init__(self, size: int, step_bytes: int | None, tracker: MemoryTracker) -> None:
+        self._region, self._step_bytes, self._tracker = Region([size]), step_bytes, tracker
         self._job: Bytes = {}
         self._refused, self._high_water = False, 0
         _ops.open_arena(self._region.tensors[0])
@@ -52,11 +52,11 @@ class Arena:
         """Records how much of the arena is a job's state, so that it is not reported as activations."""
         self._tally(max(self.job_bytes, sum(job.values())))
         self._job = job
-        self._account.note(job)
+        self._tracker.note(job)
 
     def held(self) -> Bytes:
         live = min(self._tally(self.job_bytes), resident := self._region.resident([self._high_water]))
-        self._account.note({"slack": resident - live})
+        self._tracker.note({"slack": resident - live})
         return self._job | {"activations": max(0, live - self.job_bytes), "slack": resident - live}
 
     def is_out_of_memory(self, error: BaseException) -> bool:
@@ -71,6 +71,6 @@ class Arena:
 
     def _tally(self, job_bytes: int) -> int:
         live, peak, refused, self._high_water = _ops.arena_counts()
-        self._account.note({"activations": max(0, peak - job_bytes)})
+        self._tracker.note({"activations": max(0, peak - job_bytes)})
         self._refused |= bool(refused)
         return int(live)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 
 from ltserve.profiling import gpus
-from ltserve.profiling.ledger import Account
+from ltserve.profiling.ledger import MemoryTracker
 from ltserve.spec.memory import Bytes, MemoryReading
 from ltserve.spec.step import StepPlan, StepResult
 
 
-class GpuAccount(Account):
+class GpuMemoryTracker(MemoryTracker):
     """Counts the CUDA context and cuBLAS as runtime. What kernels, CUDA graphs and NCCL take later is unaccounted."""
 
     def __init__(self, torch_device: torch.device, limit: int | None) -> None:
@@ -37,8 +37,8 @@ class GpuAccount(Account):
 class GpuArena:
     """The GPU's counterpart of `Arena`. All that torch allocates beyond `fixed` bytes belongs to a step or a job."""
 
-    def __init__(self, fixed: int, account: Account) -> None:
-        self._fixed, self._account = fixed, account
+    def __init__(self, fixed: int, tracker: MemoryTracker) -> None:
+        self._fixed, self._tracker = fixed, tracker
         self._job: Bytes = {}
         self.trim()
 
@@ -63,7 +63,7 @@ class GpuArena:
 
     def held(self) -> Bytes:
         live, known = torch.cuda.memory_allocated(), self._fixed + self.job_bytes
-        self._account.note({"activations": max(0, torch.cuda.max_memory_allocated() - known)})
+        self._tracker.note({"activations": max(0, torch.cuda.max_memory_allocated() - known)})
         torch.cuda.reset_peak_memory_stats()
         return self._job | {"activations": max(0, live - known), "slack": torch.cuda.memory_reserved() - live}
 

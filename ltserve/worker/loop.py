@@ -15,7 +15,7 @@ from ltserve.kernels.device import Device
 from ltserve.package.pt2 import Pt2
 from ltserve.package.reader import AnyPackage, Package, package_in
 from ltserve.parallel.mesh import connect
-from ltserve.profiling.ledger import Account
+from ltserve.profiling.ledger import MemoryTracker
 from ltserve.spec.call import Array, Call, CallResult
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import MeasureMemory, MemoryReadings, OutOfMemory
@@ -25,12 +25,12 @@ from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
 from ltserve.worker.channel import Channel, StepFailure, read_frame
 from ltserve.worker.disk import DiskWaits
-from ltserve.worker.feeds import GpuInputBuilder, InputBuilder
-from ltserve.worker.gpu_memory import GpuAccount, GpuArena
+from ltserve.worker.gpu_memory import GpuArena, GpuMemoryTracker
 from ltserve.worker.graphs import Graphs, load_kernels
+from ltserve.worker.inputs import GpuInputBuilder, InputBuilder
 from ltserve.worker.jobs import JobExecutor
-from ltserve.worker.meter import Meter
 from ltserve.worker.pages import Pages
+from ltserve.worker.profiler import WorkerProfiler
 from ltserve.worker.steps import ModelRunner
 from ltserve.worker.tensor_graph import TensorGraph
 
@@ -63,24 +63,24 @@ def _load(package: AnyPackage, spec: WorkerSpec, connection: socket.socket, stac
         raise LtserveError(f"{package.name} was overwritten in place while in use; replace a package by renaming")
     if not isinstance(package, Package):
         torch.set_num_threads(spec.threads)
-        account, graph = Account(), TensorGraph(package)
-        return Ready("PyTorch's", graph.signature()), _one_pass_model(graph.answer, account, connection)
+        tracker, graph = MemoryTracker(), TensorGraph(package)
+        return Ready("PyTorch's", graph.signature()), _one_pass_model(graph.answer, tracker, connection)
     target = package.native().platform.target
     torch.set_num_threads(1)  # the kernels have their own threads, and torch's would compete with them
-    variant, account = load_kernels(package, spec.threads), Account()
+    variant, tracker = load_kernels(package, spec.threads), MemoryTracker()
     if package.manifest.kind == "embedding":
         from ltserve.worker.embedding import EmbeddingRunner  # here, as importing the tokenizers is slow
 
-        return Ready(variant), _one_pass_model(EmbeddingRunner(package).answer, account, connection)
+        return Ready(variant), _one_pass_model(EmbeddingRunner(package).answer, tracker, connection)
     ours = Device.open(target, spec.place.rank - spec.place.local_ranks[0], spec.precision)
     stack.enter_context(device.using(ours))
     if ours.cuda:
-        account = GpuAccount(ours.torch_device, spec.gpu_bytes)
+        tracker = GpuMemoryTracker(ours.torch_device, spec.gpu_bytes)
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # steps run inside backward
-    return Ready(target.arch or variant, runtime=account.runtime), _language_model(package, spec, account, connection)
+    return Ready(target.arch or variant, runtime=tracker.runtime), _language_model(package, spec, tracker, connection)
 
 
-def _language_model(package: Package, spec: WorkerSpec, account: Account, connection: socket.socket) -> Replier:
+def _language_model(package: Package, spec: WorkerSpec, tracker: MemoryTracker, connection: socket.socket) -> Replier:
     graphs, disk = Graphs(package, spec.place.rank), DiskWaits(connection)
     disk.loaded()  # waiting for the other ranks is not a disk wait
     mesh = connect(package.manifest.layout, spec.place)
@@ -93,15 +93,15 @@ def _language_model(package: Package, spec: WorkerSpec, account: Account, connec
     runner = ModelRunner(graphs, builder, adapters, pages, host, package.manifest.vocab_size, mesh, disk)
     runner.run(warm_up_plan(len(graphs.native.windows)), lambda: Masks({}))
     arena = (
-        GpuArena(graphs.rank.weight_bytes + pages.resident() + adapters.on_device.region.resident(), account)
+        GpuArena(graphs.rank.weight_bytes + pages.resident() + adapters.on_device.region.resident(), tracker)
         if graphs.device.cuda
-        else Arena(spec.arena_bytes, spec.step_bytes, account)
+        else Arena(spec.arena_bytes, spec.step_bytes, tracker)
     )
-    meter = Meter(account, arena, graphs, adapters, pages, host)
+    profiler = WorkerProfiler(tracker, arena, graphs, adapters, pages, host)
 
     def run(message: StepPlan | MeasureMemory) -> StepResult | MemoryReadings:
         if isinstance(message, MeasureMemory):
-            return MemoryReadings([meter.read(message.kernels)])
+            return MemoryReadings([profiler.read(message.kernels)])
         return arena.step(lambda plan: runner.run(plan, channel.masks), message)
 
     channel: Channel = Channel(connection, run, spec.train_share, mesh)
@@ -115,22 +115,22 @@ def _language_model(package: Package, spec: WorkerSpec, account: Account, connec
         except (StepFailure, Exception) as error:
             if not arena.is_out_of_memory(error):
                 raise
-            connection.sendall(frame(OutOfMemory(mesh.rank, meter.read(), isinstance(error, StepFailure))))
+            connection.sendall(frame(OutOfMemory(mesh.rank, profiler.read(), isinstance(error, StepFailure))))
             raise SystemExit from None
 
     return answer
 
 
-def _one_pass_model(run: Callable[[Items], Items], account: Account, connection: socket.socket) -> Replier:
+def _one_pass_model(run: Callable[[Items], Items], tracker: MemoryTracker, connection: socket.socket) -> Replier:
     """Serves a model that answers in one pass. Torch owns its tensors, so its weights' size is what loading took."""
     DiskWaits(connection).loaded()
     allocator.trim()
-    weights = max(0, usage().private - account.runtime)
+    weights = max(0, usage().private - tracker.runtime)
 
     def answer() -> CallResult | MemoryReadings:
         message = _decoder.decode(read_frame(connection))
         if isinstance(message, MeasureMemory):
-            return MemoryReadings([account.read({"weights": weights})])
+            return MemoryReadings([tracker.read({"weights": weights})])
         try:
             return CallResult(run(message.items))
         except RuntimeError as error:  # a graph raises this for a bad value, such as an index out of range

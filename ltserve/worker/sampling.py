@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ltserve.spec.request import Sampling, Score
+from ltserve.spec.request import Sampling, TokenLogprobs
 from ltserve.spec.step import SampleRequest
 from ltserve.worker.graphs import Graphs
 
-Sampled = tuple[int, Score | None]
+Sampled = tuple[int, TokenLogprobs | None]
 """A token, or -1 if the logits were not finite, and its score if one was asked for."""
 
 # Maps each byte of a grammar mask to the logit biases of its eight tokens.
@@ -89,13 +89,13 @@ def _adjust_on_device(logits: Tensor, request: SampleRequest, position: int) -> 
     logits[indices] = row[touched].to(logits.device)
 
 
-def scores(logprobs: Tensor, tokens: list[int], alternatives: int) -> list[Score]:
+def scores(logprobs: Tensor, tokens: list[int], alternatives: int) -> list[TokenLogprobs]:
     """Returns the logprob of one token in each row, with that row's top alternatives."""
     own = logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None])[:, 0]
     values, ids = logprobs.topk(min(alternatives, logprobs.shape[1]))
     rows = zip(own.tolist(), ids.tolist(), values.tolist(), strict=True)
-    return [Score(logprob, list(zip(*top, strict=True))) for logprob, *top in rows]
+    return [TokenLogprobs(logprob, list(zip(*top, strict=True))) for logprob, *top in rows]
 
 
-def is_finite(score: Score) -> bool:
+def is_finite(score: TokenLogprobs) -> bool:
     return math.isfinite(score.logprob + sum(value for _, value in score.top))

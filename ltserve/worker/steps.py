@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
-from ltserve.parallel import shares
+from ltserve.parallel import partition
 from ltserve.parallel.mesh import Mesh
-from ltserve.spec.step import PENDING, Chunk, ChunkResult, Masks, Scoring, StepPlan, StepResult
+from ltserve.spec.step import PENDING, Chunk, ChunkResult, Masks, PromptLogprobsRequest, StepPlan, StepResult
 from ltserve.worker import sampling
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.disk import DiskWaits
-from ltserve.worker.feeds import InputBuilder
 from ltserve.worker.graphs import Graphs
+from ltserve.worker.inputs import InputBuilder
 from ltserve.worker.pages import Pages
 
 Pair = tuple[Chunk, ChunkResult]
@@ -37,7 +37,7 @@ class ModelRunner:
     ) -> None:
         self._graphs, self._builder, self._adapters, self._mesh = graphs, builder, adapters, mesh
         tp_size = mesh.tp_group.size
-        self._vocab_shards = [len(shares.of_width(vocab_size, i, tp_size)) for i in range(tp_size)]
+        self._vocab_shards = [len(partition.of_width(vocab_size, i, tp_size)) for i in range(tp_size)]
         self._pages, self._host, self._disk = pages, host, disk
         self._head_rows = graphs.device.target.head_rows(vocab_size)
         self._sampled: dict[int, int] = {}
@@ -152,7 +152,7 @@ class ModelRunner:
                 last_rows += range(end - 1 - chunk.sample.draft, end)
         return hidden[last_rows], to_sample
 
-    def _score(self, hidden: Tensor, scoring: Scoring, result: ChunkResult) -> None:
+    def _score(self, hidden: Tensor, scoring: PromptLogprobsRequest, result: ChunkResult) -> None:
         hidden = hidden[scoring.offset : scoring.offset + len(scoring.targets)]
         for i in range(0, len(hidden), self._head_rows):
             rows = slice(i, i + self._head_rows)

@@ -10,7 +10,7 @@ from ltserve.engine.fairness import QUIET_STEPS
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
 from ltserve.spec.errors import GenerationFailed
-from ltserve.spec.request import Adapter, Request, Sampling, Score
+from ltserve.spec.request import Adapter, Request, Sampling, TokenLogprobs
 from ltserve.spec.state import blocks_held
 from ltserve.spec.step import PENDING, ChunkResult, StepPlan, StepResult
 
@@ -39,7 +39,7 @@ def choose(context, choice, banned):
 
 
 def score(context):
-    return Score(hash(tuple(context)) % 1000, [])
+    return TokenLogprobs(hash(tuple(context)) % 1000, [])
 
 
 def undisturbed(request):

@@ -10,8 +10,8 @@ import safetensors.torch
 import tokenizers
 import torch
 
-from ltserve.spec.training import Row
-from ltserve.training.loss import Scores
+from ltserve.spec.training import PackedSequence
+from ltserve.training.loss import LabelLogprobs
 from ltserve.training.objectives import GrpoLoss
 from tests.conftest import ROOT
 from tests.harness import refusal
@@ -47,14 +47,17 @@ def test_the_gradients_are_those_of_the_clipped_loss():
     torch.manual_seed(0)
     sampled = -torch.rand(3, 20)
     logprobs, advantages = (sampled + 0.3 * torch.randn(3, 20)).requires_grad_(), torch.tensor([1.5, -0.5, 0])
-    rows = [Row([], list(range(20)), 0, float(a), each.tolist()) for a, each in zip(advantages, sampled, strict=True)]
+    rows = [
+        PackedSequence([], list(range(20)), 0, float(a), each.tolist())
+        for a, each in zip(advantages, sampled, strict=True)
+    ]
     ratios = (logprobs - sampled).exp()
     loss = torch.maximum(-ratios * advantages[:, None], -ratios.clamp(0.8, 1.2) * advantages[:, None]).sum()
     loss.backward()
     objective, flat = GrpoLoss(rows, 0.2), logprobs.detach().flatten()
     assert 0 < (logprobs.grad[:2] == 0).sum() < 40
     torch.testing.assert_close(objective.gradients(flat), logprobs.grad.flatten())
-    result = objective.result(Scores(flat, 0))
+    result = objective.result(LabelLogprobs(flat, 0))
     assert (result.loss, result.drift) == pytest.approx((loss.item(), (ratios - 1).abs().max().item()))
 
 

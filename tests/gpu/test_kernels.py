@@ -13,7 +13,7 @@ from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
 from ltserve.quant.formats import FORMATS
 from ltserve.spec.target import FEW_TOKENS
-from ltserve.spec.training import Row
+from ltserve.spec.training import PackedSequence
 from ltserve.training.pack import Pack
 from tests.kernels.cpu.test_formats import random_matrix
 from tests.kernels.cpu.test_sample import SETTINGS
@@ -288,7 +288,9 @@ def test_a_nan_reaches_its_own_sequence_and_no_other(gpu, kv_dtype, place):
 
 @pytest.mark.parametrize(("kv_dtype", "offset", "window"), [("auto", 0, 25), ("fp8", 0, 0), ("auto", 30, 0)])
 def test_attention_backward_over_a_tree_of_prefixes(gpu, kv_dtype, offset, window):
-    pack = Pack.of([Row([0] * n, [n - 1], shared) for n, shared in [(91, 0), (80, 70), (30, 9), (4, 0), (50, 2)]])
+    pack = Pack.of(
+        [PackedSequence([0] * n, [n - 1], shared) for n, shared in [(91, 0), (80, 70), (30, 9), (4, 0), (50, 2)]]
+    )
     qkv, d_out = torch.randn(len(pack.ids), 10 * 12), torch.randn(len(pack.ids), 6 * 12) * 1e-9
 
     qkv[:, 72:96:12] += offset  # as a bias gives the keys

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ltserve.monitoring import exposition
 from ltserve.profiling import gpus
-from ltserve.profiling.ledger import Account, Ledger
+from ltserve.profiling.ledger import Ledger, MemoryTracker
 from ltserve.profiling.snapshot import Snapshot
 from tests.adapters import chats, finish, start_job
 from tests.checkpoints import random_ids
@@ -43,7 +43,7 @@ def with_gpus(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: index)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda index: SimpleNamespace(used=10 + index, total=80))
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", utilization)
-    snapshot = Snapshot(1, 0, 5, Ledger.of("front", Account().read({})), [], gpus.read())
+    snapshot = Snapshot(1, 0, 5, Ledger.of("front", MemoryTracker().read({})), [], gpus.read())
     return samples(exposition.render("ltserve", snapshot, {}).decode())
 
 

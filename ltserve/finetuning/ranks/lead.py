@@ -17,14 +17,23 @@ from ltserve.finetuning.replicated import ReplicatedDriver
 from ltserve.host.files import digest
 from ltserve.kernels import device
 from ltserve.kernels.device import Device
-from ltserve.parallel.grid import Grid
+from ltserve.parallel.training_mesh import TrainingMesh
 from ltserve.profiling import capacity
 from ltserve.profiling.budget import JobSize, pack_extra_tokens
 from ltserve.profiling.ledger import breakdown
 from ltserve.spec.distributed import MemoryProbe, RankCommand, RankJob, TuningTask
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import MeasureMemory
-from ltserve.spec.training import MAX_RANK, BeginJob, EndJob, ForwardBackward, OptimizerStep, Row, Settings, TrainResult
+from ltserve.spec.training import (
+    MAX_RANK,
+    BeginJob,
+    EndJob,
+    ForwardBackward,
+    OptimizerStep,
+    PackedSequence,
+    Settings,
+    TrainResult,
+)
 from ltserve.training.distributed import world
 
 _commands = msgspec.msgpack.Decoder(RankCommand)
@@ -47,7 +56,7 @@ def run(job: RankJob) -> str:
     with device.using(ours):
         world.join(job.rendezvous)
         _check_alike(job, loader)
-        grid = Grid(loader.shape.layout, job.parallelism)
+        grid = TrainingMesh(loader.shape.layout, job.parallelism)
         rank = TrainingRank(job, loader, grid)
         if grid.rank:
             while not isinstance(command := _commands.decode(world.broadcast(b"")), EndJob):
@@ -146,7 +155,7 @@ def _probe_memory(job: RankJob, loader: RankLoader, rank_group: RankGroup) -> st
     )
     tokens = task.tokens + pack_extra_tokens(shape, job.parallelism, job.task.full)
     lengths = (min(task.tokens, tokens - first) for first in range(0, tokens, task.tokens))
-    rows = [Row([i % shape.vocab_size for i in range(n + 1)], list(range(1, n + 1)), 0) for n in lengths]
+    rows = [PackedSequence([i % shape.vocab_size for i in range(n + 1)], list(range(1, n + 1)), 0) for n in lengths]
     rank_group.call(BeginJob(recipe, None, None, tokens, None, rank_group.memory))
     for step in 1, 2:
         rank_group.call(ForwardBackward([rows] * job.parallelism.dp * (1 + shape.layout.pp), 1 / tokens, (step, 0)))

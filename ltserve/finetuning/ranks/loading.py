@@ -18,7 +18,7 @@ from ltserve.models.language_model import Encoder, expert_layers
 from ltserve.package import sources
 from ltserve.package.manifest import KERNELS, OWN, WeightPart, WeightSpec
 from ltserve.package.reader import Package
-from ltserve.parallel.grid import Grid
+from ltserve.parallel.training_mesh import TrainingMesh
 from ltserve.quant.formats import CODES
 from ltserve.spec.errors import LtserveError, format_names
 from ltserve.spec.options import BuildSpec
@@ -55,7 +55,7 @@ class RankLoader:
             variant, code = library.load(build.library(), threads), build.sources()
         self.variant, self.kernels_digest = target.arch or variant, digest(*code)
 
-    def load(self, grid: Grid) -> tuple[LoadedModel, FsdpModel | None]:
+    def load(self, grid: TrainingMesh) -> tuple[LoadedModel, FsdpModel | None]:
         shape, projections = self.shape, self._whole.projections
         model, fsdp = sharding.shard_for_rank(self._whole, shape.layout, grid.mesh.rank), None
         sharded = self._full or grid.parallelism.shard == "weights"

@@ -9,8 +9,8 @@ import torch
 from msgspec.structs import replace
 
 from ltserve.finetuning.ranks.loading import RankLoader
-from ltserve.finetuning.ranks.meter import RankMeter
-from ltserve.parallel.grid import Grid, all_reduce_sum
+from ltserve.finetuning.ranks.profiler import RankProfiler
+from ltserve.parallel.training_mesh import TrainingMesh, all_reduce_sum
 from ltserve.spec.distributed import Commit, JoinQuorum, Quorum, RankCommand, RankJob
 from ltserve.spec.memory import Bytes, MeasureMemory, MemoryReading
 from ltserve.spec.training import BeginJob, EndJob, ForwardBackward, TrainResult
@@ -39,9 +39,9 @@ class _Unshared:
 
 
 class TrainingRank:
-    def __init__(self, job: RankJob, loader: RankLoader, grid: Grid) -> None:
+    def __init__(self, job: RankJob, loader: RankLoader, grid: TrainingMesh) -> None:
         self._job, self._loader, self._grid = job, loader, grid
-        self._meter = RankMeter()
+        self._profiler = RankProfiler()
         self._replica: Replica | None = None
 
     def execute(self, command: RankCommand) -> Answer:
@@ -56,7 +56,7 @@ class TrainingRank:
                 assert self._replica
                 return self._replica.commit(command)
             case MeasureMemory():
-                ours, ranks = msgspec.msgpack.encode(self._meter.read()), range(torch.distributed.get_world_size())
+                ours, ranks = msgspec.msgpack.encode(self._profiler.read()), range(torch.distributed.get_world_size())
                 return [msgspec.msgpack.decode(world.broadcast(ours, rank), type=MemoryReading) for rank in ranks]
             case EndJob():
                 return None
@@ -72,9 +72,9 @@ class TrainingRank:
             trainable = TrainedAdapter(base, command, sharing)
         with self._passing(learns=False):
             self._trainer = Trainer(base, command, sharing, trainable)
-        shards = self._grid.parallelism.copies if self._fsdp else 1
+        shards = self._grid.parallelism.dp_cp_size if self._fsdp else 1
         frozen: Bytes = {"weights": loader.shape.ranks[base.mesh.rank].weight_bytes // shards}
-        self._meter.begin(frozen | trainable.held)
+        self._profiler.begin(frozen | trainable.held)
         return TrainResult(note=self._trainer.summary)
 
     def _forward_backward(self, command: ForwardBackward) -> TrainResult:

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ltserve.serving.generation.params import GenerationParams
-from ltserve.spec.request import FinishReason, Output, Score
+from ltserve.spec.request import FinishReason, Output, TokenLogprobs
 from ltserve.text.detokenizer import Detokenizer
 from ltserve.text.reply_parser import CallDelta, ParsedReply, ReplyFormat, ReplyParser
 from ltserve.text.stops import StopScanner
@@ -30,7 +30,7 @@ class Prompt(Struct, frozen=True):
 class ScoredToken(Struct, frozen=True):
     id: int
     offset: int  # in characters, from the start of the choice's text
-    score: Score | None  # None for a prompt's first token, which has no log-probability
+    score: TokenLogprobs | None  # None for a prompt's first token, which has no log-probability
 
 
 class Delta(Struct):

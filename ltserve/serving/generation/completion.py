@@ -14,7 +14,7 @@ from ltserve.monitoring import request_context
 from ltserve.serving.generation.choice import Choice, Delta, Prompt
 from ltserve.serving.generation.params import GenerationParams
 from ltserve.spec.errors import GenerationFailed, LtserveError, Overloaded, TimedOut, Unavailable
-from ltserve.spec.request import Output, Request, Score
+from ltserve.spec.request import Output, Request, TokenLogprobs
 from ltserve.text.tokenizer import Tokenizer
 
 INLINE_SCORED_TOKENS = 512  # serializing more log-probabilities on the event loop would stall the streams
@@ -138,7 +138,7 @@ class Completion:
 
     async def _with_prompt_scores(self, generation: Generation) -> AsyncIterator[Output]:
         """Share the prompt log-probabilities, which only a prompt's first choice computes, with its other choices."""
-        scores: dict[int, list[Score]] = {}
+        scores: dict[int, list[TokenLogprobs]] = {}
         waiting: dict[int, list[Output]] = defaultdict(list)
         async for output in generation:
             prompt, choice = divmod(output.index, self.params.n)

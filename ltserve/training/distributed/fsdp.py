@@ -19,13 +19,15 @@ from ltserve.kernels import device
 from ltserve.layers import Batch, Embedding
 from ltserve.layers.weight import Weight, weights_of
 from ltserve.models.language_model import LanguageModel
-from ltserve.parallel.grid import Grid
+from ltserve.parallel.training_mesh import TrainingMesh
 from ltserve.training.dense import gradient_of
 from ltserve.training.passes import backward
 
 
 class FsdpModel:
-    def __init__(self, model: LanguageModel, grid: Grid, load: Callable[[list[Weight]], None], *, trains: bool) -> None:
+    def __init__(
+        self, model: LanguageModel, grid: TrainingMesh, load: Callable[[list[Weight]], None], *, trains: bool
+    ) -> None:
         """`load` gives matrices their parameters. It is called for a unit at a time, so the whole need never fit."""
         self._shard, self._trains, ours = grid.parallelism.shard, trains, device.current()
         self._sums_each_pass = self._shard in ("gradients", "weights")
@@ -103,8 +105,8 @@ def _matrices(layer: nn.Module) -> list[Weight]:
     return [weight for weight in weights_of(layer) if weight.spec.layout == "packed"]
 
 
-def _mesh(grid: Grid, kind: str) -> DeviceMesh:
-    if grid.parallelism.shard or grid.parallelism.copies == 1:
+def _mesh(grid: TrainingMesh, kind: str) -> DeviceMesh:
+    if grid.parallelism.shard or grid.parallelism.dp_cp_size == 1:
         return DeviceMesh.from_group(grid.data, kind)
     ranks = torch.tensor(distributed.get_process_group_ranks(grid.data))[:, None]
     return DeviceMesh.from_group([grid.data, grid.alone], kind, ranks, mesh_dim_names=("copies", "shards"))

@@ -15,7 +15,7 @@ from torch import Tensor, distributed
 from torchft.checkpointing.pg_transport import PGTransport
 
 from ltserve.kernels.device import HOST
-from ltserve.parallel.grid import in_buckets
+from ltserve.parallel.training_mesh import in_buckets
 from ltserve.spec.distributed import Commit, JoinQuorum, Quorum, Replication
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import TrainResult

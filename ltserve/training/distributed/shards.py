@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from ltserve.layers.weight import weights_of
 from ltserve.models.language_model import LanguageModel, attention_layers
 from ltserve.package.manifest import WeightPart
-from ltserve.parallel.grid import Grid
+from ltserve.parallel.training_mesh import TrainingMesh
 from ltserve.spec.errors import LtserveError
 from ltserve.training.base import LoadedModel
 from ltserve.training.dense import parts_of
@@ -47,7 +47,7 @@ class ParameterShard:
         return (rows, slice(*self.part.columns)) if self.part.columns else (rows,)
 
 
-def shards_of(base: LoadedModel, grid: Grid, holders: dict[WeightPart, list[int]]) -> list[ParameterShard]:
+def shards_of(base: LoadedModel, grid: TrainingMesh, holders: dict[WeightPart, list[int]]) -> list[ParameterShard]:
     """This rank's shards, given the ranks that hold each part. FSDP must have nothing gathered."""
     groups = {
         ranks: grid.group_in_replica(ranks) for ranks in sorted(set(map(tuple, holders.values()))) if len(ranks) > 1
@@ -65,10 +65,10 @@ def shards_of(base: LoadedModel, grid: Grid, holders: dict[WeightPart, list[int]
                     part,
                     holder=parts_of(weight)[i] if matrix else weight.data,
                     within=slice(None) if matrix else slice(end - rows, end),
-                    first=min(rows, -(-rows // grid.parallelism.copies) * grid.copy) if sharded else 0,
+                    first=min(rows, -(-rows // grid.parallelism.dp_cp_size) * grid.dp_cp_rank) if sharded else 0,
                     replicas=groups.get(tuple(ranks)),
                     repeats=1 if partial else sum(layout.stage(other) == layout.stage(rank) for other in ranks),
-                    counts=rank == ranks[0] and (sharded or grid.copy == 0),
+                    counts=rank == ranks[0] and (sharded or grid.dp_cp_rank == 0),
                 )
             )
     return sorted(shards, key=lambda shard: shard.part.name)  # so that all ranks reduce in one order

@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 from ltserve.kernels import device
-from ltserve.parallel.grid import TIMEOUT
+from ltserve.parallel.training_mesh import TIMEOUT
 from ltserve.spec.distributed import FileRendezvous
 
 

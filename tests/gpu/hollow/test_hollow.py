@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ltserve.worker.feeds import CUDA_GRAPH_SIZES
+from ltserve.worker.inputs import CUDA_GRAPH_SIZES
 from tests.adapters import make_adapter
 from tests.gpu.journey import PROMPTS, answers, tune
 from tests.gpu.models import TINY, make_llama

@@ -6,7 +6,7 @@ import torch
 
 from ltserve.host import allocator, limits
 from ltserve.kernels import device
-from ltserve.profiling.ledger import Account
+from ltserve.profiling.ledger import MemoryTracker
 from ltserve.spec.memory import Bytes, MemoryReading
 from ltserve.worker.memory import Region
 
@@ -19,11 +19,11 @@ def _arena() -> Region:
     return region
 
 
-class RankMeter:
+class RankProfiler:
     """On a CPU, creating a meter makes torch allocate from the arena, which counts the bytes."""
 
     def __init__(self) -> None:
-        self._account, self._device = Account(), device.current().torch_device
+        self._tracker, self._device = MemoryTracker(), device.current().torch_device
         self._state: Bytes = {}
         self._peak = 0
         if self._device.type == "cpu":
@@ -44,7 +44,7 @@ class RankMeter:
         held["activations"] = max(0, self._peak - here)
         if self._device.type == "cpu":
             held["slack"] = max(0, self._region.resident() - max(here, self._peak))
-            return self._account.read(held)
+            return self._tracker.read(held)
         reserved = torch.cuda.max_memory_reserved(self._device)
         held["slack"] = reserved - self._peak
         return MemoryReading(held, held, reserved, reserved, device="cuda")

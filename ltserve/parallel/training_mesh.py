@@ -18,12 +18,12 @@ TIMEOUT = timedelta(seconds=ANSWER_SECONDS)
 _BUCKET = 1 << 22  # elements: enough to amortize a collective's latency
 
 
-class Grid:
+class TrainingMesh:
     def __init__(self, layout: Layout, parallelism: DataParallelism) -> None:
         self.layout, self.parallelism, self.rank = layout, parallelism, distributed.get_rank()
-        self.copy, part = divmod(self.rank, layout.size)
-        self.dp_rank = self.copy // parallelism.cp
-        ranks = torch.arange(parallelism.copies * layout.size).view(parallelism.dp, parallelism.cp, layout.size)
+        self.dp_cp_rank, part = divmod(self.rank, layout.size)
+        self.dp_rank = self.dp_cp_rank // parallelism.cp
+        ranks = torch.arange(parallelism.dp_cp_size * layout.size).view(parallelism.dp, parallelism.cp, layout.size)
         self.data = self._group(ranks.flatten(0, 1).T.tolist())  # ranks with the same shard of the model
         self.ring = self._group(ranks.mT.flatten(0, 1).tolist())  # context parallelism: same shard and examples
         self.tp_group = self._group(ranks.view(-1, layout.tp).tolist())
@@ -33,12 +33,12 @@ class Grid:
     @property
     def reports_loss(self) -> bool:
         """Whether this process reports the loss of its data-parallel rank."""
-        return self.mesh.is_output_rank and self.copy % self.parallelism.cp == 0
+        return self.mesh.is_output_rank and self.dp_cp_rank % self.parallelism.cp == 0
 
     def group_in_replica(self, parts: Sequence[int]) -> ProcessGroup | None:
         """Creates a group of those ranks within each replica. All ranks must make the same calls, members or not."""
         size = self.layout.size
-        firsts = range(0, self.parallelism.copies * size, size)
+        firsts = range(0, self.parallelism.dp_cp_size * size, size)
         return self._new_groups([[first + part for part in parts] for first in firsts])
 
     def _group(self, members: Iterable[list[int]]) -> ProcessGroup:

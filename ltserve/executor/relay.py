@@ -37,7 +37,7 @@ class _ShutdownRequested(Exception):
     pass
 
 
-class Follower:
+class HostRelay:
     def __init__(self, package: Package, cluster: Cluster, threads: int | None) -> None:
         self._package, self._cluster = package, cluster
         self._threads = capacity.threads_per_rank(threads, capacity.ranks_per_host(package.manifest.layout, cluster))

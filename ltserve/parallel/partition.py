@@ -6,26 +6,26 @@ from itertools import accumulate, pairwise
 _PANEL = 32  # the columns in a kernel's tile, and most formats' block size
 
 
-def of_units(total: int, share: int, shares: int) -> range:
-    return range(-(-total * share // shares), -(-total * (share + 1) // shares))
+def of_units(total: int, rank: int, size: int) -> range:
+    return range(-(-total * rank // size), -(-total * (rank + 1) // size))
 
 
-def of_width(total: int, share: int, shares: int) -> range:
+def of_width(total: int, rank: int, size: int) -> range:
     """Splits in whole panels if that stays balanced. Later ranks get the extra, as earlier ones get extra heads."""
-    unit = _PANEL if total >= 4 * _PANEL * shares else 1
-    first, end = (unit * (-(-total // unit) * i // shares) for i in (share, share + 1))
+    unit = _PANEL if total >= 4 * _PANEL * size else 1
+    first, end = (unit * (-(-total // unit) * i // size) for i in (rank, rank + 1))
     return range(first, min(end, total))
 
 
-def of_heads(heads: int, kv_heads: int, share: int, shares: int) -> tuple[range, range]:
+def of_heads(heads: int, kv_heads: int, rank: int, size: int) -> tuple[range, range]:
     """Returns a rank's query heads and KV heads. With more ranks than KV heads, ranks replicate a KV head."""
     group = heads // kv_heads
-    if shares <= kv_heads:
-        kv = of_units(kv_heads, share, shares)
+    if size <= kv_heads:
+        kv = of_units(kv_heads, rank, size)
         return range(kv.start * group, kv.stop * group), kv
-    head = share * kv_heads // shares
-    holders = of_units(shares, head, kv_heads)
-    queries = of_units(group, share - holders.start, len(holders))
+    head = rank * kv_heads // size
+    holders = of_units(size, head, kv_heads)
+    queries = of_units(group, rank - holders.start, len(holders))
     return range(head * group + queries.start, head * group + queries.stop), range(head, head + 1)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from ltserve.profiling.ledger import Account
+from ltserve.profiling.ledger import MemoryTracker
 from ltserve.spec.memory import KernelCall, KernelLog, MemoryReading
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
@@ -18,17 +18,17 @@ from ltserve.worker.pages import Pages
 LATEST_CALLS = 600  # about two steps
 
 
-class Meter:
+class WorkerProfiler:
     def __init__(
         self,
-        account: Account,
+        tracker: MemoryTracker,
         arena: Arena | GpuArena,
         graphs: Graphs,
         adapters: AdapterCache,
         pages: Pages,
         host: Pages,
     ) -> None:
-        self._account, self._arena, self._adapters, self._pages, self._host = account, arena, adapters, pages, host
+        self._tracker, self._arena, self._adapters, self._pages, self._host = tracker, arena, adapters, pages, host
         self._weight_bytes = sum(weight.nbytes for weight in graphs.weights)
         pairs = zip(graphs.rank.weights, graphs.weights, strict=True)
         self._layers = {data.data_ptr(): _layer(spec.parts[0].name) for spec, data in pairs if spec.layout == "packed"}
@@ -42,7 +42,7 @@ class Meter:
         held["weights"], held["kv_free"] = self._weight_bytes, self._pages.resident()
         held["adapters"] = held.get("adapters", 0) + self._adapters.on_device.region.resident()
         held["offloaded"] = self._host.resident() + self._adapters.host.region.resident()
-        reading = self._account.read(held)
+        reading = self._tracker.read(held)
         log = self._log() if kernels and self._timed else None
         load = {layer: counts for layer in self._moe_layers if (counts := torch.ops.ltserve.expert_load(layer))}
         return replace(reading, adapter_loads=dict(self._adapters.loads), kernels=log, expert_load=load)
