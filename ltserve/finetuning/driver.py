@@ -200,10 +200,8 @@ class JobDriver:
     async def _validate(self) -> Validation:
         assert self.plan.data.validation
         examples = self.plan.data.validation.examples
-        denominator, found = (
-            self.plan.denominator(examples),
-            await self._forward_backward(self.plan.packs(examples), None, 0),
-        )
+        denominator = self.plan.denominator(examples)
+        found = await self._forward_backward(self.plan.packs(examples), None, 0)
         return Validation(self.progress.step, found.loss / denominator, found.correct / denominator)
 
     async def _forward_backward(

@@ -41,10 +41,8 @@ class GrpoDriver(JobDriver):
 
     async def _step(self) -> Step:
         plan, number, began, settings = self.plan, self.progress.step + 1, time.monotonic(), self._settings
-        chosen, rate = (
-            await asyncio.to_thread(plan.chosen, number),
-            recipes.learning_rate(plan.recipe, number, plan.steps),
-        )
+        chosen = await asyncio.to_thread(plan.chosen, number)
+        rate = recipes.learning_rate(plan.recipe, number, plan.steps)
         seeds = {
             i: int.from_bytes(hashlib.sha256(b"%d %d %d" % (plan.recipe.seed, number, i)).digest()[:7]) for i in chosen
         }
@@ -82,10 +80,8 @@ class GrpoDriver(JobDriver):
 
     def _examples(self, group: list[_Rollout]) -> list[Example]:
         """Turns one prompt's samples into examples with advantages. Equal rewards teach nothing, and give none."""
-        rewards, prompt = (
-            [reply.reward for reply in group],
-            self.plan.data.training.examples[group[0].example][0].tokens,
-        )
+        rewards = [reply.reward for reply in group]
+        prompt = self.plan.data.training.examples[group[0].example][0].tokens
         mean, deviation = statistics.fmean(rewards), statistics.pstdev(rewards)
         return [
             [

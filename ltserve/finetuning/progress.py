@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import defaultdict
 from datetime import datetime
 from pathlib import Path
 from typing import Self
@@ -16,6 +17,8 @@ FORMAT = 1
 """The format version of this file, and of the state file that goes with it."""
 
 NAME = "progress.json"
+_LOSS_COLUMNS = "train_loss", "train_accuracy", "valid_loss", "valid_accuracy"
+_REWARD_COLUMNS = "train_reward", "valid_reward", "ratio_error"
 
 
 class Step(Struct, frozen=True, array_like=True):
@@ -76,22 +79,15 @@ class Progress(Struct):
 
     def table(self, *, rewarded: bool = False) -> bytes:
         """CSV, with a row for each step. Step 0 has only the validation before training."""
-        text, validations = io.StringIO(), {validation.step: validation for validation in self.validations}
-        writer = csv.writer(text, lineterminator="\n")
-        if rewarded:
-            rewards = {step: validation.accuracy for step, validation in validations.items()}
-            writer.writerow(["step", "train_reward", "valid_reward", "ratio_error", "learning_rate", "gradient_norm"])
-            writer.writerows([[0, None, rewards[0], None, None, None]] if rewards else [])
-            for each in self.steps:
-                figures = each.accuracy, rewards.get(each.number), each.drift, each.learning_rate, each.gradient_norm
-                writer.writerow([each.number, *figures])
-            return text.getvalue().encode()
-        writer.writerow(
-            ["step", "train_loss", "train_accuracy", "valid_loss", "valid_accuracy", "learning_rate", "gradient_norm"]
-        )
-        if found := validations.get(0):
-            writer.writerow([0, None, None, found.loss, found.accuracy, None, None])
+        score = "reward" if rewarded else "accuracy"
+        rows: dict[int, dict[str, float]] = defaultdict(dict)
         for step in self.steps:
-            valid = (found.loss, found.accuracy) if (found := validations.get(step.number)) else (None, None)
-            writer.writerow([step.number, step.loss, step.accuracy, *valid, step.learning_rate, step.gradient_norm])
+            rows[step.number] |= {"train_loss": step.loss, f"train_{score}": step.accuracy, "ratio_error": step.drift}
+            rows[step.number] |= {"learning_rate": step.learning_rate, "gradient_norm": step.gradient_norm}
+        for each in self.validations:
+            rows[each.step] |= {"valid_loss": each.loss, f"valid_{score}": each.accuracy}
+        columns = ["step", *(_REWARD_COLUMNS if rewarded else _LOSS_COLUMNS), "learning_rate", "gradient_norm"]
+        writer = csv.DictWriter(text := io.StringIO(), columns, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({"step": number, **rows[number]} for number in sorted(rows))
         return text.getvalue().encode()
