@@ -219,7 +219,10 @@ def test_a_whole_model_has_its_template_and_outlives_its_checkpoints(base, tmp_p
     tune(base("llama"), data, out, *options)
     shutil.rmtree(out / "checkpoints")
     assert "left as it is" in refusal("lt-tune", base("llama"), "--data", data, "-o", out, *options)
-    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == template.read_text()
+    saved, messages = transformers.AutoTokenizer.from_pretrained(out), CHATS[0]["messages"]
+    assert saved.chat_template.endswith(template.read_text())  # after the preamble that lets it render tools
+    given = saved.apply_chat_template(messages, chat_template=template.read_text())
+    assert saved.apply_chat_template(messages) == given
     assert weights(out).keys() == weights(base("llama")).keys() and (out / "config.json").exists()
 
 
