@@ -119,6 +119,9 @@ def compile_graph(
         # A GPU wrapper only launches hundreds of kernels, and a CUDA graph replays it, so optimizing it gains nothing.
         **({} if ops else {"aot_inductor.compile_wrapper_opt_level": "O0"}),
     }
+    if any("reduce" in str(node.target) for node in program.graph.nodes):
+        # Every rank must run independent all-reduces, such as of routed and shared experts, in the same order.
+        options |= {"reorder_for_peak_memory": False, "reorder_for_locality": False}
     with _uncopied_buffers(folder):
         return [file for file in _compile(program, options, folder, cxx, march) if file.suffix != ".cpp"]
 

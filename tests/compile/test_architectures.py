@@ -9,6 +9,7 @@ import transformers
 from ltserve.compile import layerwise
 from ltserve.kernels import ops
 from ltserve.models.pretrained import from_pretrained
+from ltserve.package.reader import Package
 from tests.adapters import chats, download, everything, finish, make_adapter, start_job, with_adapter
 from tests.checkpoints import (
     VARIETIES,
@@ -75,6 +76,11 @@ def test_a_real_model_on_real_text(source, tmp_path, kernels, monkeypatch):
         return logits, logits.gather(1, chosen).softmax(1), chosen
 
     model = oracle(source)
+    if Package.open(tmp_path / "real.pt2").manifest.quant == "f16":  # a float32 checkpoint, which we have rounded
+        assert (served - oracle_logprobs(model, ids)).abs().mean() < 0.005
+        for matrix in (each for each in model.parameters() if each.ndim > 1):
+            matrix.data = matrix.data.half().float()
+        with_half_cache(model)
     for router in routers_of(model):
         router.register_forward_hook(as_we_chose)
     agree(served, oracle_logprobs(model, ids))

@@ -6,7 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 
+from ltserve.kernels.reference import as_cached
+from ltserve.models.checkpoint import PackageStore, store_of
+from ltserve.models.pretrained import from_pretrained
+from ltserve.models.saving import CheckpointWriter
+from ltserve.package.reader import Package
+from ltserve.quant.formats import FORMATS
+from ltserve.spec.options import SIXTEEN_BIT
 from tests.adapters import chats, download, everything, finish, make_adapter, start_job, with_adapter
 from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, random_ids, served_logprobs
 from tests.harness import compile_package, refusal, serving
@@ -16,7 +24,7 @@ from tests.trials.matrix import CASES, KV_DTYPES, LAYOUTS, QUANTS, layouts_of
 IDS = random_ids(200)
 PATTERN = "[01]{24}"
 PLAIN = {"max_tokens": 24, "seed": 3, "logprobs": 0, "return_token_ids": True}
-# A digit is a token, and the second prompt has every three of them, so there is always something to guess.
+# A digit is a token, and the second prompt has every three of them, so there is always something to draft.
 ASKS = [
     PLAIN | {"prompt": " one two three" * 12},
     PLAIN | {"prompt": "0001011100" * 5, "structured_outputs": {"regex": PATTERN}, "max_tokens": 80},
@@ -39,10 +47,40 @@ def test_whole_experts_need_a_mixture(tiny_folder, tmp_path):
     assert "--ep" in refusal("lt-compile", tiny_folder, "-o", tmp_path / "out.pt2", *LAYOUTS["ep2"])
 
 
-def follows(case, ours, theirs):
-    """Rounding leaves the log-probabilities correlated with the exact ones, and a misplaced weight does not."""
-    least = 0.7 if case.quant.endswith("fp4") else 0.99 if case[1:3] in (("bf16", "auto"), ("f16", "auto")) else 0.9
-    assert torch.corrcoef(torch.stack([ours, theirs]))[0, 1] > least
+def as_rounded(folder, package, out):
+    """A float32 copy of the checkpoint whose matrices hold the values that the package's codes stand for."""
+    package = Package.open(package)
+    store, matrices = PackageStore(package), package.manifest.matrices
+    source = from_pretrained(str(folder)).checkpoint
+
+    def tensor(name):
+        if name in store.formats():
+            return FORMATS[matrices[name].dtype].decode(store.matrix(name), matrices[name].shape)
+        return store.tensor(name).float()
+
+    CheckpointWriter(source, store_of(source).names()).write(out, tensor, "")
+    return out
+
+
+def with_our_cache(model, kv_dtype):
+    def attend(module, query, key, value, *rest, **options):
+        rounded = (as_cached(each, kv_dtype).float() for each in (key, value))
+        return transformers.AttentionInterface()["sdpa"](module, query, *rounded, *rest, **options)
+
+    transformers.AttentionInterface.register("our_cache", attend)
+    transformers.AttentionMaskInterface.register("our_cache", transformers.AttentionMaskInterface()["sdpa"])
+    model.set_attn_implementation("our_cache")
+    return model
+
+
+def matches(case, ours, model):
+    """The oracle has our weights, and rounds keys and values as we do. With 16-bit weights nothing else is rounded.
+
+    The other formats round activations to 8 bits, which gives medians of up to 0.055. It can also tip a router's
+    near-tie for a few tokens, so the largest error says nothing.
+    """
+    error = (ours - oracle_logprobs(with_our_cache(model, case.kv_dtype), IDS)).abs()
+    assert error.median() < (0.001 if case.quant in SIXTEEN_BIT else 0.1)
 
 
 def over_http(server, model, ask):
@@ -64,16 +102,17 @@ def test_everything_together(case, tmp_path):
     adapter = make_adapter(folder, tmp_path / "adapter", r=2, **everything(case.architecture))
     options = "--quant", case.quant, "--kv-dtype", case.kv_dtype, *LAYOUTS[case.layout]
     package = compile_package(folder, tmp_path / "model.pt2", *options)
+    rounded = as_rounded(folder, package, tmp_path / "rounded")
     training = {"rows": chats(8), "n_epochs": 2, "batch_size": 4, "learning_rate": 0.02}
 
     with serving(package, "--adapter", f"theirs={adapter}") as server:
-        follows(case, base := served_logprobs(server, IDS), oracle_logprobs(oracle(folder), IDS))
-        follows(case, served_logprobs(server, IDS, model="theirs"), oracle_logprobs(with_adapter(folder, adapter), IDS))
+        matches(case, base := served_logprobs(server, IDS), oracle(rounded))
+        matches(case, served_logprobs(server, IDS, model="theirs"), with_adapter(rounded, adapter))
         asks = list(itertools.product([server.model, "theirs"], ASKS))
         alone = [over_http(server, *ask) for ask in asks]
         job = finish(server, start_job(server, **training))
         tuned = served_logprobs(server, IDS, model=job.fine_tuned_model)
-        follows(case, tuned, oracle_logprobs(with_adapter(folder, download(server, job, tmp_path / "tuned")), IDS))
+        matches(case, tuned, with_adapter(rounded, download(server, job, tmp_path / "tuned")))
         assert (tuned - base).abs().mean() > 0.05
 
     with serving(package, "--adapter", f"theirs={adapter}", "--speculate", "ngram") as server:
