@@ -8,12 +8,12 @@ from ltserve.kernels import build
 SCRIPT = """
 import random, sys, torch
 from ltserve.kernels import library
-from ltserve.profiling.ledger import Account
+from ltserve.profiling.ledger import MemoryTracker
 from ltserve.worker.arena import Arena
 
 library.load(sys.argv[1], 1)
 MIB, rng, held, refusals = 1 << 20, random.Random(0), {}, 0
-arena = Arena(256 * MIB, 20 * MIB, Account())
+arena = Arena(256 * MIB, 20 * MIB, MemoryTracker())
 for mark in range(3000):
     try:
         held[mark] = torch.full((rng.choice([1, 5000, rng.randrange(1, MIB)]),), mark, dtype=torch.int32)
