@@ -39,12 +39,14 @@ def tune(package: Path, data: Path, *options: str) -> tuple[str, float, float]:
 def main(package: Path, train: Path) -> None:
     print("{}; {:.1f} s in all; peak {:.0f} MiB".format(*tune(package, train, "--batch-size", "8")))
     with tempfile.TemporaryDirectory() as folder:
-        lines = (json.dumps({"prompt": str(i), "completion": " word" * 2100}) for i in range(2))
-        (long := Path(folder) / "long.jsonl").write_text("\n".join(lines))
-        *_, floor = tune(package, long, "--max-length", "4")
+        short, long = Path(folder) / "short.jsonl", Path(folder) / "long.jsonl"
+        for path, tokens in (short, 4), (long, 2048):  # the prompt and the end token are two of them
+            lines = (json.dumps({"prompt": str(i), "completion": " word" * (tokens - 2)}) for i in range(2))
+            path.write_text("\n".join(lines))
+        *_, floor = tune(package, short)
         above = []
         for flag in "--no-gradient-checkpointing", "--gradient-checkpointing":
-            said, _, peak = tune(package, long, "--max-length", "2048", flag)
+            said, _, peak = tune(package, long, flag)
             above.append(peak - floor)
             print(f"{flag:28} {said}; {above[-1]:.0f} MiB more than on 4 tokens")
     print(f"checkpointing saves {1 - above[1] / above[0]:.0%}")

@@ -121,11 +121,20 @@ async def _start_job(server: HttpClient, package: Package, tokens: int, rank: in
     base, stages, room = package.manifest.name, package.manifest.layout.pp, package.native().max_tokens
     filler = [tokens] * (room // tokens) + [room % tokens - 4]
     sizes = [size for size in (tokens, *filler) if size > 0] * stages
-    lines = (
-        {"prompt": BenchRequest(1, 0).prompt(), "completion": f" {BenchRequest(size, 0).prompt()}"} for size in sizes
-    )
+    lines = [await _example(server, size, tokens) for size in sizes]
     upload = {"file": ("workload.jsonl", msgspec.json.Encoder().encode_lines(lines))}
     file = await server.json("POST", "/v1/files", data={"purpose": "fine-tune"}, files=upload)
-    settings = {"n_epochs": 2, "batch_size": min(len(sizes), 256), "max_length": tokens, "rank": rank}
+    settings = {"n_epochs": 2, "batch_size": min(len(sizes), 256), "rank": rank}
     body = {"model": base, "training_file": file["id"], "hyperparameters": settings}
     return await server.json("POST", "/v1/fine_tuning/jobs", json=body)
+
+
+async def _example(server: HttpClient, size: int, limit: int) -> dict[str, str]:
+    """A random answer of up to `size` words, shortened until the example and its end token fit in `limit` tokens."""
+    prompt, *words = BenchRequest(1 + size, 0).prompt().split()
+    while len(words) > 1:
+        text = {"prompt": " ".join([prompt, *words])}
+        if (excess := (await server.json("POST", "/tokenize", json=text))["count"] + 1 - limit) <= 0:
+            break
+        del words[max(1, len(words) - excess) :]
+    return {"prompt": prompt, "completion": " " + " ".join(words)}
