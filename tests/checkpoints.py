@@ -6,6 +6,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
+from ltserve.kernels.reference import as_cached
 from tests.harness import SMOL
 
 TINY = {
@@ -72,16 +73,16 @@ def oracle(source):
     return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 
 
-def with_half_cache(model):
-    """Makes transformers round keys and values to float16 as we do, so that it breaks a router's near-ties alike."""
+def with_rounded_cache(model, kv_dtype="auto"):
+    """Makes transformers round keys and values as our KV cache does, so that it breaks a router's near-ties alike."""
 
     def attend(module, query, key, value, *rest, **options):
-        rounded = (x + (x.half().float() - x).detach() for x in (key, value))
+        rounded = (x + (as_cached(x, kv_dtype).float() - x).detach() for x in (key, value))
         return transformers.AttentionInterface()["sdpa"](module, query, *rounded, *rest, **options)
 
-    transformers.AttentionInterface.register("half_cache", attend)
-    transformers.AttentionMaskInterface.register("half_cache", transformers.AttentionMaskInterface()["sdpa"])
-    model.set_attn_implementation("half_cache")
+    transformers.AttentionInterface.register("rounded_cache", attend)
+    transformers.AttentionMaskInterface.register("rounded_cache", transformers.AttentionMaskInterface()["sdpa"])
+    model.set_attn_implementation("rounded_cache")
     return model
 
 

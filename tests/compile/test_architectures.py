@@ -18,7 +18,7 @@ from tests.checkpoints import (
     oracle_logprobs,
     random_ids,
     served_logprobs,
-    with_half_cache,
+    with_rounded_cache,
 )
 from tests.conftest import ROOT
 from tests.harness import SMOL, compile_package, serving
@@ -45,7 +45,7 @@ def agree_but_for_ties(ours, model, ids):
 
     for router in routers_of(model):
         router.register_forward_hook(note)
-    theirs, clear = oracle_logprobs(with_half_cache(model) if routers_of(model) else model, ids), ~tied[:-1]
+    theirs, clear = oracle_logprobs(with_rounded_cache(model) if routers_of(model) else model, ids), ~tied[:-1]
     assert clear.float().mean() > 0.5
     agree(ours[clear], theirs[clear])
 
@@ -80,7 +80,7 @@ def test_a_real_model_on_real_text(source, tmp_path, kernels, monkeypatch):
         assert (served - oracle_logprobs(model, ids)).abs().mean() < 0.005
         for matrix in (each for each in model.parameters() if each.ndim > 1):
             matrix.data = matrix.data.half().float()
-        with_half_cache(model)
+        with_rounded_cache(model)
     for router in routers_of(model):
         router.register_forward_hook(as_we_chose)
     agree(served, oracle_logprobs(model, ids))

@@ -22,7 +22,7 @@ from ltserve.spec.target import CPU
 from ltserve.worker.weights import prepare
 from tests.adapters import chats, download, finish, make_adapter, start_job, with_adapter
 from tests.adapters import edit_tensors as edit_adapter
-from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, served_logprobs, with_half_cache
+from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, served_logprobs, with_rounded_cache
 from tests.compile.test_checkpoints import UP, edit_tensors
 from tests.compile.test_quantize import checked, figure
 from tests.harness import compile_package, run, serving
@@ -76,7 +76,7 @@ def eager_logprobs(folder, **options):
 
 
 def gap(logprobs, model):
-    return (logprobs - oracle_logprobs(with_half_cache(model), IDS)).abs().mean().item()
+    return (logprobs - oracle_logprobs(with_rounded_cache(model), IDS)).abs().mean().item()
 
 
 def small_adapter(base, folder):
@@ -243,6 +243,6 @@ def test_a_small_fine_tune_survives_merging_into_a_package(half, tiny_folder, ti
     for number, (folder, package) in enumerate([half[:2], (tiny_folder, tiny_package)]):
         adapter = small_adapter(folder, tmp_path / str(number))
         tuned = with_adapter(folder, adapter).merge_and_unload()
-        effect = gap(oracle_logprobs(with_half_cache(oracle(folder)), IDS), tuned)
+        effect = gap(oracle_logprobs(with_rounded_cache(oracle(folder)), IDS), tuned)
         with serving(compile_package(package, tmp_path / "merged.pt2", "--merge", adapter)) as server:
             assert gap(served_logprobs(server, IDS), tuned) < effect / 5

@@ -27,7 +27,7 @@ from ltserve.training.optimizer import FlatOptimizer
 from ltserve.training.trainer import Trainer
 from ltserve.worker.weights import prepare
 from tests.adapters import everything, make_adapter, tensors, with_adapter
-from tests.checkpoints import VARIETIES, make_checkpoint, random_ids, with_half_cache
+from tests.checkpoints import VARIETIES, make_checkpoint, random_ids, with_rounded_cache
 
 RECORD = msgspec.json.encode(TrainingRecord("base", "", "", None, None, {}, 1)).decode()
 PREFIX = random_ids(45)
@@ -128,14 +128,14 @@ def agree_with_autograd(ours, model, loss):
 @pytest.mark.parametrize(("model_type", "packed"), [*((name, True) for name in VARIETIES), ("llama", False)])
 def test_gradients_are_pefts(setups, model_type, packed):
     setup, batches = setups(model_type), [EXAMPLES] if packed else [[example] for example in EXAMPLES]
-    model = with_half_cache(with_adapter(setup.base, setup.start, is_trainable=True))
+    model = with_rounded_cache(with_adapter(setup.base, setup.start, is_trainable=True))
     loss = -sum(summed_logprob(model, sequence) for (sequence,) in EXAMPLES) / 149
     agree_with_autograd(setup.gradient(setup.trainer(), batches, 1 / 149), model, loss)
 
 
 def test_a_router_that_trains_is_pulled_towards_an_even_load(setups):
     setup, ((example,),) = setups("mixtral"), EXAMPLES[3:]
-    model = with_half_cache(with_adapter(setup.base, setup.start, is_trainable=True))
+    model = with_rounded_cache(with_adapter(setup.base, setup.start, is_trainable=True))
     ours = setup.gradient(setup.trainer(balance=2), [[[example]]], 1 / 90)
     layers = model(torch.tensor([example.tokens[:-1]]), output_router_logits=True).router_logits
     balancing = 2 * torch.stack([load_balancing_loss_func((logits,), 5, 2) for logits in layers]).mean()

@@ -6,9 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import transformers
 
-from ltserve.kernels.reference import as_cached
 from ltserve.models.checkpoint import PackageStore, store_of
 from ltserve.models.pretrained import from_pretrained
 from ltserve.models.saving import CheckpointWriter
@@ -16,7 +14,15 @@ from ltserve.package.reader import Package
 from ltserve.quant.formats import FORMATS
 from ltserve.spec.options import SIXTEEN_BIT
 from tests.adapters import chats, download, everything, finish, make_adapter, start_job, with_adapter
-from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, random_ids, served_logprobs
+from tests.checkpoints import (
+    VARIETIES,
+    make_checkpoint,
+    oracle,
+    oracle_logprobs,
+    random_ids,
+    served_logprobs,
+    with_rounded_cache,
+)
 from tests.harness import compile_package, refusal, serving
 from tests.serving.rpc import channel, pb, stubs
 from tests.trials.matrix import CASES, KV_DTYPES, LAYOUTS, QUANTS, layouts_of
@@ -62,24 +68,13 @@ def as_rounded(folder, package, out):
     return out
 
 
-def with_our_cache(model, kv_dtype):
-    def attend(module, query, key, value, *rest, **options):
-        rounded = (as_cached(each, kv_dtype).float() for each in (key, value))
-        return transformers.AttentionInterface()["sdpa"](module, query, *rounded, *rest, **options)
-
-    transformers.AttentionInterface.register("our_cache", attend)
-    transformers.AttentionMaskInterface.register("our_cache", transformers.AttentionMaskInterface()["sdpa"])
-    model.set_attn_implementation("our_cache")
-    return model
-
-
 def matches(case, ours, model):
     """The oracle has our weights, and rounds keys and values as we do. With 16-bit weights nothing else is rounded.
 
     The other formats round activations to 8 bits, which gives medians of up to 0.055. It can also tip a router's
     near-tie for a few tokens, so the largest error says nothing.
     """
-    error = (ours - oracle_logprobs(with_our_cache(model, case.kv_dtype), IDS)).abs()
+    error = (ours - oracle_logprobs(with_rounded_cache(model, case.kv_dtype), IDS)).abs()
     assert error.median() < (0.001 if case.quant in SIXTEEN_BIT else 0.1)
 
 

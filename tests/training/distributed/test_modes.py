@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests.adapters import everything, make_adapter
-from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, served_logprobs, with_half_cache
+from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, served_logprobs, with_rounded_cache
 from tests.harness import BIN, compile_package, refusal, run, serving, wait_until
 from tests.training.distributed.jobs import (
     CHATS,
@@ -116,7 +116,7 @@ def mean_loss(model, checkpoint):
 @pytest.mark.parametrize("kind", [name if name == "llama" else slow(name) for name in VARIETIES])
 def test_every_weights_gradient_is_transformers(trained, kind):
     start, out = trained(kind, "full", "")
-    model = with_half_cache(oracle(start))
+    model = with_rounded_cache(oracle(start))
     (loss := mean_loss(model, start)).backward()
     assert column(out, "train_loss")[0] == pytest.approx(loss.item(), rel=1e-4)
     after, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -134,7 +134,7 @@ def test_ranks_compute_with_every_bit_of_a_float16_checkpoint(tmp_path, trainabl
     start, data = make_checkpoint(tmp_path / "half", dtype=torch.float16), write(CHATS, tmp_path / "train.jsonl")
     options = "--epochs", 1, "--batch-size", 5, "--dp", 2, "--shard", "weights"
     tune(start, data, tmp_path / "out", *trainable, *options)
-    expected = mean_loss(with_half_cache(oracle(start)), start).item()
+    expected = mean_loss(with_rounded_cache(oracle(start)), start).item()
     assert column(tmp_path / "out", "train_loss")[0] == pytest.approx(expected, rel=1e-5)
 
 
