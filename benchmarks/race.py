@@ -68,11 +68,11 @@ def rate(url: str, case: Case, prompts: list[str]) -> float:
     return sum(tokens + case.output for tokens, *_ in replies) / max(last for *_, last in replies)
 
 
-def main(package: Path, text: Path, peers: list[str], rounds: int, cases: list[str]) -> None:
+def main(package: Path, text: Path, peers: list[str], rounds: int, cases: list[str], speculate: str) -> None:
     opened = Package.open(package)
     tokenizer = tokenizers.Tokenizer.from_buffer(opened.text_files()["tokenizer.json"])
     ids, native = tokenizer.encode(text.read_text()[:200_000], add_special_tokens=False).ids, opened.native()
-    with running(str(package), "--no-log-requests", "--max-adapters", "0") as (address, _):
+    with running(str(package), "--no-log-requests", "--max-adapters", "0", "--speculate", speculate) as (address, _):
         urls = [f"http://{address}", *peers]
         for url in urls:
             complete(url, "Hello", 8)
@@ -99,4 +99,5 @@ if __name__ == "__main__":
     parser.add_argument("peers", nargs="*")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--speculate", default="off", help="auto, to race the default against our own `off`")
     main(**vars(parser.parse_args()))

@@ -11,9 +11,12 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def running(package: str, *options: str) -> Iterator[tuple[str, str]]:
-    """Runs `lt-serve`, and yields its HTTP and gRPC addresses. The model is named `m`."""
-    command = [Path(sys.executable).with_name("lt-serve"), package, "--port", "0", "--grpc-port", "0", *options]
-    command += ["--served-model-name", "m"]
+    """Runs `lt-serve`, and yields its HTTP and gRPC addresses. The model is named `m`.
+
+    It does not speculate unless the options say so, as the peers do not.
+    """
+    command = [Path(sys.executable).with_name("lt-serve"), package, "--port", "0", "--grpc-port", "0"]
+    command += ["--served-model-name", "m", "--speculate", "off", *options]
     with (
         tempfile.TemporaryDirectory() as data,
         subprocess.Popen([*command, "--data-dir", data], stderr=subprocess.PIPE, text=True) as process,

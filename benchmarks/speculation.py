@@ -1,70 +1,107 @@
-"""Decoding speed with and without `--speculate ngram`, on text that repeats its prompt and on text that does not.
+"""Decoding with speculation, beside `--speculate off`. The tokens and log-probabilities must be identical.
 
-Usage: python benchmarks/speculation.py PLAIN_URL SPECULATING_URL [--rounds 3]      Two servers of one package.
+Usage: python benchmarks/speculation.py PACKAGE [--draft MODEL --chats FILE [--peer URL]] [--requests FILE]
+
+--chats is a JSON list with an `instruction` and an `input` in each item. --peer is another server that has the same
+model and draft model. --requests is a JSONL file of chats, from whose last user message a record is extracted.
 """
 
 import argparse
 import json
-import statistics
 import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import httpx
+from servers import running
 
-PARAGRAPH = """\
-Mara kept the lighthouse on the northern cape for eleven years, and in all that time the lamp went dark only once. \
-Every evening she climbed the ninety steps, wiped the salt from the glass, and wrote the weather in a green notebook \
-that her father had started. The fishermen of the village below set their clocks by her light, and on feast days they \
-left bread and smoked herring at her door. In the winter of the great storm, the cable to the mainland broke and the \
-supply boat could not land for nineteen days. Mara burned her chairs to keep the oil from freezing, and turned the \
-great lens by hand when the clockwork jammed. On the twelfth night a cargo ship, blind and leaking, saw the beam and \
-swung away from the reef with less than a minute to spare. Its captain came back the next summer to thank her, with \
-a brass telescope and a box of oranges. Mara gave the oranges to the school, put the telescope on the windowsill, and \
-asked him whether he knew anything about mending clocks. He did not, but he stayed for a week and learned, and he \
-returned every summer after that."""
+Body = dict[str, Any]
 
-CASES = {
-    "repeating": {
-        "messages": [
-            {"role": "user", "content": f"Repeat this paragraph word for word, but change Mara to Ines.\n\n{PARAGRAPH}"}
-        ],
-        "temperature": 0,
-        "max_tokens": 256,
-    },
-    "novel": {
-        "messages": [{"role": "user", "content": "Tell me a surprising story."}],
-        "temperature": 1,
-        "seed": 1,
-        "max_tokens": 128,
-        "min_tokens": 128,
-    },
+FIELDS = "intent", "subject", "location", "time", "quantity"
+RECORD = {
+    "type": "object",
+    "properties": {name: {"type": ["string", "null"]} for name in FIELDS},
+    "required": FIELDS,
+    "additionalProperties": False,
 }
 
 
-def decode(url: str, case: dict[str, object]) -> tuple[list[int], float]:
-    """Returns the generated tokens, and the tokens a second after the first."""
-    tokens, first = [], 0.0
-    body = case | {"stream": True, "return_token_ids": True}
-    with httpx.stream("POST", f"{url}/v1/chat/completions", json=body, timeout=300) as reply:
+class Reply(NamedTuple):
+    scored: list[Any]  # each token with its log-probability
+    tokens: int  # after the first
+    seconds: float
+
+
+def decode(url: str, body: Body) -> Reply:
+    body = body | {"max_tokens": 128, "stream": True, "stream_options": {"include_usage": True}}
+    scored, arrivals, tokens = [], [], 0
+    with httpx.stream("POST", f"{url}/v1/chat/completions", json=body, timeout=600, trust_env=False) as reply:
         for line in reply.raise_for_status().iter_lines():
-            if line.startswith("data: {"):
-                first = first or time.perf_counter()
-                tokens += json.loads(line[6:])["choices"][0]["token_ids"]
-    return tokens, (len(tokens) - 1) / (time.perf_counter() - first)
+            event = json.loads(line[6:]) if line.startswith("data: {") else {"choices": []}
+            for choice in event["choices"]:
+                scored += (choice.get("logprobs") or {}).get("content", [])
+                if choice["delta"].get("content") or choice["finish_reason"] or scored:
+                    arrivals.append(time.perf_counter())
+            tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+    return Reply(scored, tokens - 1, arrivals[-1] - arrivals[0])
 
 
-def main(plain: str, speculating: str, rounds: int) -> None:
-    for name, case in CASES.items():
-        pairs = [(decode(plain, case), decode(speculating, case)) for _ in range(rounds)]
-        if any(without[0] != drafted[0] for without, drafted in pairs):
-            raise SystemExit(f"the two servers gave different tokens for the {name} case")
-        rates = [statistics.median(pair[side][1] for pair in pairs) for side in range(2)]
-        ratio = statistics.median(drafted[1] / without[1] for without, drafted in pairs)
-        print(f"{name:10} {len(pairs[0][0][0])} tokens  {rates[0]:.1f} -> {rates[1]:.1f} tok/s  ratio {ratio:.2f}")
+def compare(name: str, bodies: list[Body], plain: str, speculating: str, peer: str | None = None) -> None:
+    """The servers take turns on each request. The peer is not asked for log-probabilities, which would slow it."""
+    turns = []
+    for body in bodies:
+        ours = [decode(url, body | {"logprobs": True}) for url in (plain, speculating)]
+        if ours[0].scored != ours[1].scored or not ours[0].scored:
+            raise SystemExit(f"speculation changed the reply to {body}")
+        turns.append(ours + ([decode(peer, body)] if peer else []))
+    without, drafted, *theirs = (
+        sum(reply.tokens for reply in replies) / sum(reply.seconds for reply in replies)
+        for replies in zip(*turns, strict=True)
+    )
+    row = f"{name:16} {sum(turn[0].tokens for turn in turns)} tokens; {without:.1f} -> {drafted:.1f} tok/s"
+    row += f"; ratio {drafted / without:.2f}" + "".join(f"; peer {r:.1f}, ratio {drafted / r:.2f}" for r in theirs)
+    print(row, flush=True)
+
+
+def spread(items: list[Any], count: int) -> list[Any]:
+    return [items[i * len(items) // count] for i in range(count)]
+
+
+def chat(text: str, **options: Any) -> Body:
+    return {"messages": [{"role": "user", "content": text.strip()}], "temperature": 0, **options}
+
+
+def main(
+    package: str, draft: str | None, chats: Path | None, peer: str | None, requests: Path | None, count: int
+) -> None:
+    with ExitStack() as stack:
+
+        def start(*options: str) -> str:
+            return "http://" + stack.enter_context(running(package, "--no-log-requests", *options))[0]
+
+        plain = start()
+        if chats:
+            speculating = start("--speculate", "auto", *(["--draft-model", draft] if draft else []))
+            texts = [f"{item['instruction']}\n{item['input']}" for item in spread(json.loads(chats.read_text()), count)]
+            compare("greedy", [chat(text) for text in texts], plain, speculating, peer)
+            sampled = [chat(text, temperature=0.7, seed=seed) for seed, text in enumerate(texts)]
+            compare("temperature 0.7", sampled, plain, speculating, peer)
+        if requests:
+            lines = map(json.loads, spread(requests.read_text().splitlines(), count))
+            texts = [[each["content"] for each in line["messages"] if each["role"] == "user"][-1] for line in lines]
+            schema = {"type": "json_schema", "json_schema": {"name": "record", "schema": RECORD}}
+            task = f"Extract the {', '.join(FIELDS)} of this request as JSON, with null for any that it lacks: "
+            bodies = [chat(task + text, response_format=schema) for text in texts]
+            compare("extraction", bodies, plain, start("--speculate", "auto"))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("plain")
-    parser.add_argument("speculating")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("package")
+    parser.add_argument("--draft")
+    parser.add_argument("--chats", type=Path)
+    parser.add_argument("--peer")
+    parser.add_argument("--requests", type=Path)
+    parser.add_argument("--count", type=int, default=20, help="prompts in each case")
     main(**vars(parser.parse_args()))

@@ -57,12 +57,15 @@ def load(
     threads: int | None = None,
     max_model_len: int | None = None,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+    speculate: str = "auto",
+    draft_model: str | os.PathLike[str] | None = None,
 ) -> "Model":
     """Load a model from a hub id, a checkpoint folder, a `model.py` or a `.pt2`. The options are as in `lt-serve`."""
     try:
         source = {"model": os.fspath(model), "revision": revision, "quant": quant, "device": device}
         spec = msgspec.convert(source, BuildSpec)
-        options = msgspec.convert({"threads": threads, "max_model_len": max_model_len}, EngineOptions)
+        speculation = {"speculate": speculate, "draft_model": draft_model and os.fspath(draft_model)}
+        options = msgspec.convert({"threads": threads, "max_model_len": max_model_len, **speculation}, EngineOptions)
     except (msgspec.ValidationError, TypeError) as error:
         raise LtserveError(f"an option is not valid: {error}") from None
     if (threads is not None and not 1 <= threads <= 1024) or (max_model_len is not None and max_model_len < 2):
@@ -75,7 +78,8 @@ def load(
         raise LtserveError(f"{spec.model} is a classification model; serve it with lt-serve")
     if max_model_len and package.manifest.kind != "language":
         raise LtserveError(f"max_model_len is for a language model, and {spec.model} is an embedding model")
-    return Model(_Loop(hosting, runtimes.start([package], options)))
+    draft = builds.draft_package(options.used_draft_model, spec, [package])
+    return Model(_Loop(hosting, runtimes.start([package], options, draft)))
 
 
 class Model:

@@ -86,7 +86,10 @@ HostMemory = Annotated[int | None, size_option("Host RAM in which to keep evicte
 MaxModelLen = Annotated[int | None, typer.Option(min=2, help="The most tokens in a request, prompt plus output.")]
 MaxNumSeqs = Annotated[int | None, typer.Option(min=1, help="The most requests that run at once.")]
 Speculate = Annotated[
-    options.Speculation | None, typer.Option(help="Use speculative decoding. The output does not change.")
+    options.Speculation, typer.Option(help="When to use speculative decoding. It never changes the output.")
+]
+DraftModel = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A smaller model with the same tokenizer, to draft tokens with.")
 ]
 
 

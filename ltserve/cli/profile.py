@@ -62,7 +62,8 @@ def lt_profile(
     cp: command.Cp = None,
     shard: command.Shard = None,
     threads: command.Threads = None,
-    speculate: command.Speculate = None,
+    speculate: command.Speculate = "auto",
+    draft_model: command.DraftModel = None,
     measure: Annotated[bool, typer.Option("--measure", help="Also run the workload and measure it.")] = False,
     seconds: Annotated[float, typer.Option(min=0, max=86400, help="Seconds to watch the server at URL.")] = 2,
     api_key: command.ApiKey = None,
@@ -103,6 +104,8 @@ def lt_profile(
         elif not (plan := _plan(spec, options, work)).fault and measure:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # raises, so that the server is stopped too
             package = language_model(builds.get_or_build(spec), "--measure")
+            if draft := builds.draft_package(options.used_draft_model, spec, [package]):
+                options = replace(options, draft_model=draft.name)
             recorder = asyncio.run(memory_probe.measure_workload(package, options, plan.workload))
 
     report = Report.of(plan, recorder.recording if recorder else None)
@@ -120,6 +123,8 @@ def lt_profile(
 
 def _plan(spec: BuildSpec, options: EngineOptions, work: Workload) -> Forecast:
     shape = builds.shape(spec)
+    if model := options.used_draft_model:
+        shape = replace(shape, draft=builds.shape(builds.draft_spec(model, spec, shape.target)))
     work = replace(work, tokens=work.tokens or shape.context_length)
     if work.train_tokens:
         if (shape.max_adapters if options.max_adapters is None else options.max_adapters) == 0:

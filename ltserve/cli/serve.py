@@ -96,7 +96,8 @@ def lt_serve(
     drain_timeout: Annotated[float, _duration("SECONDS", "Time allowed to drain on SIGTERM.")] = _SERVER.drain_timeout,
     memory: command.Memory = None,
     host_memory: command.HostMemory = None,
-    speculate: command.Speculate = None,
+    speculate: command.Speculate = _ENGINE.speculate,
+    draft_model: command.DraftModel = None,
     chat_template: command.ChatTemplate = None,
     template_date: command.TemplateDate = None,
     api_key: Annotated[str | None, typer.Option(help="Require this bearer token.")] = None,
@@ -147,7 +148,8 @@ def lt_serve(
 ) -> None:
     """Serve each MODEL over HTTP and gRPC. A model that is not a .pt2 is first compiled and cached.
 
-    Compile options apply to the first MODEL. Those for adapters, training and memory apply to the first language model.
+    Compile options apply to the first MODEL. Those for adapters, training, memory and the draft model apply to the
+    first language model.
     """
     given = dict(locals())
     if len(names := served_model_name or []) > len(models) or "" in names:
@@ -171,7 +173,8 @@ def lt_serve(
     started.set_running_or_notify_cancel()
 
     def run(packages: list[AnyPackage]) -> None:
-        running = runtimes.start(packages, engine_options)
+        draft = builds.draft_package(engine_options.used_draft_model, spec, packages)
+        running = runtimes.start(packages, engine_options, draft)
         for pair in zip(specs, packages, strict=True):
             builds.log_device(*pair)
         started.set_result(running)
@@ -183,7 +186,7 @@ def lt_serve(
             started.set_exception(error)
 
     found = [builds.prebuilt(each) for each in specs]
-    if all(found):
+    if all(found) and not engine_options.used_draft_model:
         run(list(filter(None, found)))
     else:
         threading.Thread(target=start, daemon=True).start()  # `/live` must answer during a compile

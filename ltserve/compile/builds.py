@@ -18,7 +18,7 @@ from ltserve.profiling.shape import ModelShape
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildJob, BuildSpec, CheckJob, ExportJob, OutlineJob
 from ltserve.spec.step import FatalError
-from ltserve.spec.target import CPU
+from ltserve.spec.target import CPU, Target
 from ltserve.text.files import read_model_config
 
 _CLEAN_UP_SECONDS = 30
@@ -129,6 +129,23 @@ def get_or_build(spec: BuildSpec) -> AnyPackage:
             if seen != contents or (spec.merge and adapter != sources.folder_digest(Path(spec.merge))):
                 path.unlink()  # the source changed meanwhile, so this is not what the key stands for
         return package
+
+
+def draft_package(model: str | None, served: BuildSpec, packages: list[AnyPackage]) -> Package | None:
+    """Returns the draft model, if one is named, for the first language model among `packages`."""
+    if not model:
+        return None
+    language = (each for each in packages if isinstance(each, Package) and each.manifest.kind == "language")
+    target = language_model(next(language, packages[0]), "--draft-model").manifest.target
+    return language_model(get_or_build(draft_spec(model, served, target)), "--draft-model")
+
+
+def draft_spec(model: str, served: BuildSpec, target: Target) -> BuildSpec:
+    """What to build for a draft model: one rank on the served model's device. A package keeps its number format."""
+    spec = BuildSpec(
+        model, tp=1, pp=1, ep=False, device=target.device, cuda_arch=served.cuda_arch if target.arch else None
+    )
+    return spec if sources.kind_of(spec) == "package" else msgspec.structs.replace(spec, quant=served.quant)
 
 
 def shape(spec: BuildSpec) -> ModelShape:

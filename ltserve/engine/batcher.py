@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ltserve.executor.supervisor import Supervisor
 from ltserve.monitoring.metrics import BatchMetrics
-from ltserve.package.reader import AnyPackage, Package
+from ltserve.package.reader import AnyPackage, Package, handle
 from ltserve.profiling import capacity
 from ltserve.profiling.ledger import Ledger
 from ltserve.spec.call import Array, Call, CallResult, Signature
@@ -51,7 +51,7 @@ class Batcher:
             most = options.max_num_seqs or MAX_NUM_SEQS
             self._batch_size = min(most, self.signature.free[0].most) if self.signature.batched else 1
         self._threads, self._max_waiting = capacity.threads_per_rank(options.threads, 1), options.max_waiting
-        self._supervisor = Supervisor(WorkerSpec(package.fd, package.name, package.digest, self._threads))
+        self._supervisor = Supervisor(WorkerSpec(handle(package), self._threads))
         self.ready = self._supervisor.ready
         self._queue: deque[_PendingCall] = deque()  # requests with waiting items, in round-robin order
         self._running: list[_Item] = []

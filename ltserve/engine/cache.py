@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ltserve.engine.blocks import BlockPool
+from ltserve.engine.drafts import Draft
 from ltserve.engine.sequence import Sequence
 from ltserve.engine.snapshots import RecurrentStates
 from ltserve.spec.state import blocks_held, first_block
@@ -79,11 +80,11 @@ class CacheManager:
             states.admit(sequence, list(empty), list(shared), hit.kv * self._block_size)
         return True
 
-    def next_chunk(self, sequence: Sequence, count: int, draft: list[int]) -> Chunk:
+    def next_chunk(self, sequence: Sequence, count: int, draft: Draft) -> Chunk:
         """Schedules up to `count` tokens and the draft. No sequence is preempted for them: the free blocks cut both."""
-        covered = self._allocate_up_to(sequence, sequence.scheduled + count + len(draft)) - sequence.scheduled
+        covered = self._allocate_up_to(sequence, sequence.scheduled + count + len(draft.tokens)) - sequence.scheduled
         count = min(count, covered)
-        draft = draft[: covered - count] if count == sequence.unscheduled else []
+        draft = draft.cut(covered - count if count == sequence.unscheduled else 0)
         source, saves = self._states.plan(sequence, sequence.scheduled + count) if self._states else (b"", [])
         return sequence.next_chunk(count, draft, source, saves)
 

@@ -12,13 +12,14 @@ from collections.abc import Iterable
 from ltserve.engine.generation import Generation
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
+from ltserve.engine.speculation import Speculator
 from ltserve.engine.trainers import WorkerTrainers
 from ltserve.engine.training_memory import TrainingMemory
 from ltserve.executor.hosts import Rendezvous
 from ltserve.executor.supervisor import Supervisor
 from ltserve.host import accelerators
 from ltserve.monitoring.metrics import Load, Metrics, Timeline
-from ltserve.package.reader import Package
+from ltserve.package.reader import Package, handle
 from ltserve.profiling import capacity, overheads
 from ltserve.profiling.ledger import Ledger, PoolUsage, breakdown
 from ltserve.profiling.shape import ModelShape
@@ -27,16 +28,24 @@ from ltserve.spec.memory import MemoryReading
 from ltserve.spec.options import EngineOptions
 from ltserve.spec.request import Adapter, Output, Request
 from ltserve.spec.step import RankPlacement, Ready, StepResult, WorkerSpec
+from ltserve.text.compatibility import check_draft_model
 
 log = logging.getLogger("ltserve")
 
 
 class Engine:
-    def __init__(self, package: Package, options: EngineOptions, replica: int = 0) -> None:
-        """Each `replica` of a data-parallel job takes the next GPUs."""
+    def __init__(
+        self, package: Package, options: EngineOptions, replica: int = 0, draft: Package | None = None
+    ) -> None:
+        """Each `replica` of a data-parallel job takes the next GPUs. `draft` is a draft model for speculation."""
         manifest, native = package.manifest, package.native()
         self.package, self.manifest, self.native, self.digest = package, manifest, native, package.digest
-        self._shape, gpu = ModelShape.of(manifest, native), bool(manifest.target.arch)
+        self.files, self.vocab_size = package.text_files(), manifest.vocab_size
+        self._draft = draft  # kept open, for the workers that replace crashed ones
+        if draft:
+            check_draft_model(draft.text_files(), self.files)
+        draft_shape = ModelShape.of(draft.manifest, draft.native()) if draft else None
+        self._shape, gpu = ModelShape.of(manifest, native, draft_shape), bool(manifest.target.arch)
         if (options.memory or 0) > (device_memory := capacity.device_memory(self._shape)):
             holder = "the GPU" if gpu else "this container"
             raise LtserveError(f"--memory is {mib(options.memory or 0)}, and {holder} has {mib(device_memory)}")
@@ -50,9 +59,7 @@ class Engine:
         self._threads = capacity.threads_per_rank(options.threads, local_ranks)
         self._supervisor = Supervisor(
             WorkerSpec(
-                package.fd,
-                package.name,
-                package.digest,
+                handle(package),
                 self._threads,
                 blocks=sizes.blocks,
                 adapter_slots=sizes.adapter_slots,
@@ -67,12 +74,17 @@ class Engine:
                 gpu_bytes=options.memory and options.memory // sizes.ranks - overheads.CUDA_RUNTIME,
                 precision=manifest.target.precision(options.train_precision),
                 place=RankPlacement((0, local_ranks), first_gpu=replica * local_ranks),
+                draft=handle(draft) if draft else None,
             ),
             Rendezvous(options.cluster, package.model_digest) if options.cluster else None,
         )
         self.ready = self._supervisor.ready
-        self.files, self.vocab_size = package.text_files(), manifest.vocab_size
         self.max_model_len, self.max_waiting, self.max_sequences = sizes.max_model_len, options.max_waiting, sequences
+        speculator = Speculator(
+            manifest.target.speculative_tokens,
+            measures=options.speculate == "auto",
+            draft_context=draft_shape.draft_context if draft_shape else 0,
+        )
         self._scheduler = Scheduler(
             blocks=sizes.blocks,
             block_size=native.block_size,
@@ -83,7 +95,7 @@ class Engine:
             host_blocks=sizes.host_blocks,
             max_adapters=sizes.adapter_slots,
             stages=manifest.layout.pp,
-            speculate=options.speculate is not None,
+            speculator=None if options.speculate == "off" else speculator,
         )
         self.training_memory = TrainingMemory(self._scheduler, sizes, self._shape, self._dispatch)
         self.metrics = Metrics(self.load, block_size=native.block_size, blocks=sizes.blocks)

@@ -12,8 +12,8 @@ from ltserve.spec.options import EngineOptions
 Runtime = Engine | Batcher
 
 
-def start(packages: Sequence[AnyPackage], options: EngineOptions) -> list[Runtime]:
-    """Starts each package's workers. Adapters, jobs and the memory options apply to the first language model only."""
+def start(packages: Sequence[AnyPackage], options: EngineOptions, draft: Package | None = None) -> list[Runtime]:
+    """Starts the workers. Adapters, jobs, the `draft` model and the memory options are the first language model's."""
     language = [package for package in packages if isinstance(package, Package) and package.manifest.kind == "language"]
     if options.cluster:
         language_model(packages[0], "serving on several hosts")
@@ -21,7 +21,7 @@ def start(packages: Sequence[AnyPackage], options: EngineOptions) -> list[Runtim
     no_adapters = replace(first, max_adapters=0, train_memory=0, train_precision="auto")
     others = replace(no_adapters, memory=None, max_model_len=None, host_memory=0)
     return [
-        Engine(package, first if package is language[0] else others)
+        (Engine(package, first, draft=draft) if package is language[0] else Engine(package, others))
         if isinstance(package, Package) and package in language
         else Batcher(package, options)
         for package in packages

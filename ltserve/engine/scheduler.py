@@ -9,8 +9,10 @@ from collections.abc import Sequence as Items
 
 from ltserve.engine.blocks import BlockPool
 from ltserve.engine.cache import CacheHit, CacheManager
+from ltserve.engine.drafts import Draft
 from ltserve.engine.fairness import AdmissionOrder, TokenBudget
-from ltserve.engine.sequence import SPECULATIVE_TOKENS, Sequence
+from ltserve.engine.sequence import Sequence
+from ltserve.engine.speculation import Speculator
 from ltserve.spec.errors import GenerationFailed, InvalidRequest, LtserveError
 from ltserve.spec.request import Adapter, Output
 from ltserve.spec.step import Chunk, ChunkResult, Masks, StepPlan, StepResult
@@ -37,7 +39,7 @@ class Scheduler:
         host_blocks: int = 0,
         max_adapters: int = 0,
         stages: int = 1,
-        speculate: bool = False,
+        speculator: Speculator | None = None,
     ) -> None:
         self.cache = CacheManager(BlockPool(blocks, host_blocks), block_size, windows, slot_blocks)
         self.waiting: deque[Sequence] = deque()
@@ -45,10 +47,10 @@ class Scheduler:
         self.in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
         self.preemptions = self.most_running = 0
         self.max_tokens, self._max_sequences = max_tokens, max_sequences
-        self._max_adapters, self._speculate = max_adapters, speculate
+        self._max_adapters, self._speculator = max_adapters, speculator
         self._stages, self._steps = stages, 0
         self._suspects: list[Sequence] = []  # in flight at a crash; each runs alone until its next token
-        self._speculating = False  # the step in flight has draft tokens, so the next positions are unknown
+        self._speculating = False  # the latest step makes or verifies draft tokens, so the next positions are unknown
         self._budget = TokenBudget()
 
     @property
@@ -62,25 +64,38 @@ class Scheduler:
             return None
         if not self._suspects and not self._admit_waiting():
             return None
-        drafts = self._propose_drafts()
-        if drafts and self.in_flight:
-            return None  # wait for the pending token, since a draft will probably follow it
-        counts = self._budget.allocate(self._ready(bool(drafts)), self.max_tokens, queued=bool(self.in_flight))
-        members, chunks, spare = list(counts), [], self.max_tokens - sum(counts.values())
+        ready, drafts = self._ready(), {}
+        if speculator := None if self._suspects else self._speculator:
+            if any(sequence.samples_in_flight for sequence in ready):
+                if speculator.is_worth_waiting(ready):
+                    return None
+            elif not self.in_flight and (requests := speculator.ask_model(ready)):
+                return self._send(StepPlan(self._steps + 1, [], drafts=requests), [])
+            else:
+                drafts = speculator.choose(ready)
+        counts = self._budget.allocate(ready, self.max_tokens, queued=bool(self.in_flight))
+        chunks, spare = [], self.max_tokens - sum(counts.values())
         for sequence, count in counts.items():
-            chunks.append(self.cache.next_chunk(sequence, count, drafts.get(sequence, [])[:spare]))
+            chunks.append(self.cache.next_chunk(sequence, count, drafts.get(sequence, Draft()).cut(spare)))
             spare -= max(0, len(chunks[-1].tokens) - count)
-        self._speculating = bool(drafts)
         if not (paging := self.pool.take_paging()) and not chunks:
             return None
-        self._steps += 1
-        self.in_flight.append((plan := StepPlan(self._steps, chunks, paging), members))
+        return self._send(StepPlan(self._steps + 1, chunks, paging), list(counts))
+
+    def _send(self, plan: StepPlan, members: list[Sequence]) -> StepPlan:
+        self._steps = plan.number
+        self.in_flight.append((plan, members))
+        # A pipeline never plans for a sequence that has a sample in flight, so its other sequences can go on.
+        verifies = self._stages == 1 and any(chunk.sample and chunk.sample.draft for chunk in plan.chunks)
+        self._speculating = verifies or bool(plan.drafts)
         return plan
 
     def apply(self, step: StepResult) -> list[tuple[Sequence, Output | LtserveError]]:
         """Takes in the oldest step's result. Returns the new output, or the error, of each sequence that has one."""
         plan, members = self.in_flight.popleft()
         assert step.number == plan.number, "steps run in order"
+        if self._speculator:
+            self._speculator.observe(plan, step)
         events: list[tuple[Sequence, Output | LtserveError]] = []
         for i, (sequence, chunk, result) in enumerate(zip(members, plan.chunks, step.chunks, strict=True)):
             sequence.in_flight -= 1
@@ -122,7 +137,7 @@ class Scheduler:
         pairs = zip(members, plan.chunks, strict=True)
         unmasked = [seq for seq, chunk in pairs if chunk.sample and chunk.sample.allowed is None]
         guides = {seq.id: seq.request.guide for seq in unmasked if seq.request.guide and not seq.done}
-        return Masks({key: guide.allowed([])[0] for key, guide in guides.items()}) if unmasked else None
+        return Masks({key: guide.allowed()[0] for key, guide in guides.items()}) if unmasked else None
 
     def finish(self, sequence: Sequence) -> None:
         """Ends a sequence, whether it is waiting, running or in flight."""
@@ -151,6 +166,8 @@ class Scheduler:
             sequence.in_flight = sequence.samples_in_flight = 0
             sequence.forget_blocks()
             sequence.rewind(0)
+        if self._speculator:
+            self._speculator.reset_after_crash(self.running)
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
         self.in_flight.clear()
@@ -183,19 +200,14 @@ class Scheduler:
         sequence.rewind(0)
         self.waiting.appendleft(sequence)
 
-    def _propose_drafts(self) -> dict[Sequence, list[int]]:
-        limit = SPECULATIVE_TOKENS // len(self.running) - 1 if self._speculate and self.running else 0
-        return {sequence: draft for sequence in self.running if limit > 0 and (draft := sequence.propose(limit))}
-
-    def _ready(self, speculating: bool) -> list[Sequence]:
+    def _ready(self) -> list[Sequence]:
         """The sequences that may join the next step, oldest first."""
         candidates = self._isolate_suspect() if self._suspects else self.running
         ready = [sequence for sequence in candidates if sequence.unscheduled]
         if self._stages == 1:
             return ready
         ready = [seq for seq in ready if not seq.samples_in_flight]  # only the last stage knows a pending token
-        # Split the batch so that each stage has a step to run. A speculative step runs alone, so it takes all.
-        limit = None if speculating else -(-len(self.running) // self._stages)
+        limit = -(-len(self.running) // self._stages)  # so that each stage has a step to run
         return sorted(ready, key=lambda seq: seq.request.background)[:limit]
 
     def _admit_waiting(self) -> bool:

@@ -5,7 +5,7 @@ import itertools
 from array import array
 from dataclasses import dataclass, field
 
-from ltserve.engine.drafts import NgramDrafter
+from ltserve.engine.drafts import Draft, Drafter
 from ltserve.spec.request import FinishReason, Output, Request, TokenLogprobs
 from ltserve.spec.step import (
     PENDING,
@@ -17,9 +17,6 @@ from ltserve.spec.step import (
     SavedState,
     Slot,
 )
-
-SPECULATIVE_TOKENS = 8
-"""The most new tokens in a speculative step. Up to about here a step is memory-bound, so drafts are nearly free."""
 
 _ids = itertools.count()
 
@@ -48,13 +45,13 @@ class Sequence:
     done: bool = False
     crashes: int = 0  # worker crashes on steps that it ran alone, since its last token
     cached_tokens: int | None = None  # its prefix-cache hit when it was first admitted
-    drafter: NgramDrafter | None = field(default_factory=NgramDrafter)
+    drafter: Drafter | None = field(init=False)  # None once drafts have been given up for it
     _keys: list[bytes] = field(default_factory=list)
     _prompt_scores: list[TokenLogprobs] = field(default_factory=list)
     _unscored: int = 0  # the first prompt position whose logprob has not been scheduled
 
     def __post_init__(self) -> None:
-        self.tokens = list(self.request.prompt)
+        self.tokens, self.drafter = list(self.request.prompt), Drafter(self.request)
         self.rewind(0)
         if self.outgrew_short_rope:
             self.switch_to_long_rope()
@@ -104,24 +101,21 @@ class Sequence:
         scoring = self.request.prompt_logprobs is not None and not self.generated
         self._unscored = len(self._prompt_scores) if scoring else len(self.request.prompt)
 
-    def propose(self, limit: int) -> list[int]:
-        """Returns up to `limit` draft tokens, or none unless the sequence is decoding."""
-        replayed = SPECULATIVE_TOKENS - 1 if self.slot else 0
-        if not self.drafter or not self.generated or self.scheduled < len(self.tokens) - 1 - replayed:
-            return []
-        limit = min(limit, self.short_limit - len(self.tokens)) if self.short_limit else limit
-        return self.drafter.propose(self.tokens, min(limit, self.request.max_tokens - self.generated - 1))
+    @property
+    def draft_limit(self) -> int:
+        """The most draft tokens that may follow its known tokens. There are none before its first sample."""
+        limit = self.request.max_tokens - self.generated - 1 if self.generated else 0
+        return min(limit, self.short_limit - len(self.tokens)) if self.short_limit else limit
 
-    def next_chunk(self, count: int, draft: list[int], source: Slot, saves: list[SavedState]) -> Chunk:
+    def next_chunk(self, count: int, draft: Draft, source: Slot, saves: list[SavedState]) -> Chunk:
         """Schedules `count` more tokens. A `draft` needs a chunk that ends the sequence, and no sample in flight."""
         start, end = self.scheduled, self.scheduled + count
         samples, guide = end == self.length and self.request.max_tokens, self.request.guide
         allowed: list[bytes] | None = []
-        if samples and guide:
-            allowed = None if self.samples_in_flight else guide.allowed(draft)  # None: `Scheduler.masks` sends it later
-        draft = draft[: len(allowed) - 1] if allowed else draft
-        unconfirmed = [PENDING] * self.samples_in_flight + draft
-        sample = self._sample_request(unconfirmed, len(draft), allowed) if samples else None
+        if samples and guide:  # if it is None, `Scheduler.masks` sends the mask later
+            allowed = None if self.samples_in_flight else draft.masks or guide.allowed()
+        unconfirmed = [PENDING] * self.samples_in_flight + draft.tokens
+        sample = self.sample_request(unconfirmed, len(draft.tokens), allowed) if samples else None
         tokens, scoring = self.tokens[start:end] + unconfirmed, self._scoring(start, end)
         tables = [BlockTable(table.first, table.blocks[:]) for table in self.tables]
         chunk = Chunk(
@@ -155,7 +149,7 @@ class Sequence:
         prompt_scores, self._prompt_scores = self._prompt_scores, []
         return Output(self.index, tokens, result.scores[: len(tokens)], prompt_scores, self.cached_tokens or 0, reason)
 
-    def _sample_request(self, unconfirmed: list[int], draft: int, allowed: list[bytes] | None) -> SampleRequest:
+    def sample_request(self, unconfirmed: list[int], draft: int, allowed: list[bytes] | None) -> SampleRequest:
         request, prompt = self.request, len(self.request.prompt)
         history = self.tokens + unconfirmed if request.sampling.reads_history else []
         banned = list(request.stop_ids) if self.generated < request.min_tokens else []

@@ -92,7 +92,8 @@ def _merge(parts: Sequence[Any]) -> Answer:
         case StepResult(number=number):
             chunks: Any = next((part.chunks for part in parts if part.chunks), [])
             errors = {i: error for part in parts for i, error in part.errors.items()}
-            return StepResult(number, chunks, max(part.kernel_seconds for part in parts), errors)
+            kernel_seconds, seconds = max(part.kernel_seconds for part in parts), max(part.seconds for part in parts)
+            return StepResult(number, chunks, kernel_seconds, errors, seconds, parts[0].drafts)
         case Ready(variant=variant):
             if other := next((part.variant for part in parts if part.variant != variant), None):
                 cause = f"the ranks use different kernels ({variant} and {other}), so their results would differ"

@@ -14,7 +14,7 @@ from ltserve.executor import frames
 from ltserve.executor.frames import WorkerCrashed
 from ltserve.executor.pool import WorkerPool
 from ltserve.host.tasks import race
-from ltserve.package.reader import Package
+from ltserve.package.reader import Package, handle
 from ltserve.profiling import capacity
 from ltserve.spec import hosts
 from ltserve.spec.errors import LtserveError
@@ -115,8 +115,7 @@ class HostRelay:
             writer.close()
             raise
         place = replace(reply.spec.place, address=writer.get_extra_info("sockname")[0])
-        local_package = {"package_fd": package.fd, "package_name": package.name, "package_digest": package.digest}
-        return (reader, writer), replace(reply.spec, **local_package, threads=self._threads, place=place)
+        return (reader, writer), replace(reply.spec, package=handle(package), threads=self._threads, place=place)
 
 
 def _raise_on_shutdown(message: msgspec.Struct) -> msgspec.Struct:

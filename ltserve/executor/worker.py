@@ -41,7 +41,8 @@ class Worker:
     def __init__(self, spec: WorkerSpec) -> None:
         self._socket, child = socket.socketpair()
         store = [spec.place.store_fd] if spec.place.store_fd is not None and spec.place.rank == 0 else []
-        fds = spec.package_fd, spec.place.shared_fd, spec.place.rendezvous_fd, *store
+        draft = [spec.draft.fd] if spec.draft and spec.place.rank == 0 else []
+        fds = spec.package.fd, *draft, spec.place.shared_fd, spec.place.rendezvous_fd, *store
         with child:
             self._process = children.spawn("ltserve.worker", spec, stdout=child.fileno(), env=_ENVIRONMENT, fds=fds)
         self._writer: asyncio.StreamWriter | None = None

@@ -174,6 +174,18 @@ def token_probabilities(logits: Tensor, temperature: float, top_k: int, top_p: f
     return weights / weights.sum()
 
 
+def gumbel_noise(key: int, vocab: int) -> Tensor:
+    """What `sample` adds to the log of `token_probabilities` before it takes the largest."""
+
+    def mix(x: Tensor) -> Tensor:
+        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+            x = (x ^ x >> shift) * factor % 2**32
+        return x ^ x >> 16
+
+    uniform = (mix(mix((torch.arange(vocab) + key) % 2**32) ^ key >> 32).double() + 0.5) / 2**32
+    return -(-(-uniform).log1p()).log()
+
+
 def as_cached(x: Tensor, kv_dtype: str) -> Tensor:
     """Rounds keys or values as the KV cache does."""
     if kv_dtype != "fp8":

@@ -115,6 +115,10 @@ class Metrics(_CommonMetrics):
         self._drafts = counter("spec_decode_num_drafts", "Drafts proposed by speculative decoding.")
         self._draft_tokens = counter("spec_decode_num_draft_tokens", "Draft tokens proposed.")
         self._accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
+        self._accepted_at = counter(
+            "spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted, by position in the draft.", "position"
+        )
+        self._model_tokens = counter("spec_decode_num_draft_model_tokens", "Tokens that the draft model computed.")
         self._kernel_seconds = counter("kernel_seconds", "Seconds that steps spent inside the kernels.")
         self._step_tokens = histogram("iteration_tokens_total", "Tokens processed in each engine step.")
         self._to_first = histogram("time_to_first_token_seconds", "Seconds from arrival to the first token.")
@@ -134,13 +138,18 @@ class Metrics(_CommonMetrics):
             self._queue.observe(timeline.scheduled - timeline.arrived)
 
     def stepped(self, plan: StepPlan, result: StepResult) -> None:
-        self._step_tokens.observe(sum(len(chunk.tokens) for chunk in plan.chunks))
+        if plan.chunks:
+            self._step_tokens.observe(sum(len(chunk.tokens) for chunk in plan.chunks))
+        for draft in result.drafts:
+            self._model_tokens.inc(len(draft.tokens))
         self._kernel_seconds.inc(result.kernel_seconds)
         for chunk, outcome in zip(plan.chunks, result.chunks, strict=True):
             if chunk.sample and chunk.sample.draft and outcome.finite:
                 self._drafts.inc()
                 self._draft_tokens.inc(chunk.sample.draft)
                 self._accepted.inc(len(outcome.tokens) - 1)
+                for position in range(len(outcome.tokens) - 1):
+                    self._accepted_at.labels(position).inc()
 
     def produced(self, timeline: Timeline, request: Request, output: Output) -> None:
         now = time.monotonic()

@@ -14,7 +14,7 @@ from ltserve.spec.target import CPU, Target
 FORMAT = 1
 """The version of the manifest, the text files and the weights. Every later release must read it."""
 
-NATIVE_VERSION = 11
+NATIVE_VERSION = 12
 """The version of `NativeCode` and of how a worker calls graphs and kernels. Older packages are rebuilt."""
 
 MANIFEST = "extra/manifest.json"

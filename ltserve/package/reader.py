@@ -21,6 +21,7 @@ from ltserve.package.pt2 import Pt2
 from ltserve.package.stock import StockPackage
 from ltserve.package.tensor_package import TENSOR_MANIFEST, TensorPackage
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.step import PackageHandle
 
 
 class Package:
@@ -75,6 +76,16 @@ def package_in(pt2: Pt2) -> AnyPackage:
     if MANIFEST in pt2.index:
         return Package(pt2)
     return TensorPackage(pt2) if TENSOR_MANIFEST in pt2.index else StockPackage(pt2)
+
+
+def handle(package: AnyPackage) -> PackageHandle:
+    return PackageHandle(package.fd, package.name, package.digest)
+
+
+def reopen(inherited: PackageHandle) -> AnyPackage:
+    if (package := package_in(Pt2(inherited.fd, inherited.name))).digest != inherited.digest:
+        raise LtserveError(f"{package.name} was overwritten in place while in use; replace a package by renaming")
+    return package
 
 
 def open_any(path: Path) -> AnyPackage:

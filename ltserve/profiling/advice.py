@@ -37,15 +37,20 @@ def advise(
         count = bisect_left(values, True, key=lambda value: not fits(shape, options, **{field: value}))
         return values[count - 1] if count else 0
 
+    def with_draft(other: ModelShape) -> ModelShape:
+        return replace(other, draft=shape.draft)
+
     builds = _builds(spec, shape)
     shapes = zip(builds, outline(list(builds.values())) if builds else [], strict=True)
-    fitting = [flags for flags, other in shapes if isinstance(other, ModelShape) and fits(other)]
+    fitting = [flags for flags, other in shapes if isinstance(other, ModelShape) and fits(with_draft(other))]
 
     def first(*candidates: str) -> list[str]:
         return [flags for flags in candidates if flags in fitting][:1]
 
     if options.host_memory and fits(options=replace(options, host_memory=0)):
         yield "--host-memory 0"
+    if shape.draft and fits(replace(shape, draft=None)):
+        yield "no --draft-model"
     yield from first("--kv-dtype fp8") + first("--quant int8") or first("--quant int8 --kv-dtype fp8")
     yield from (f"{flag} {value}" for flag, field, least in _REDUCIBLE if (value := largest(field, least)))
     yield from first("--quant nvfp4", "--quant nvfp4 --kv-dtype fp8")

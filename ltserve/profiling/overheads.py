@@ -24,8 +24,10 @@ def front(shape: ModelShape) -> Bytes:
 def worker(shape: ModelShape, rank: int, local_ranks: int) -> Bytes:
     layout, device = shape.layout, shape.target.device
     groups = (layout.size > 1) + (layout.tp > 1) + 3 * (layout.pp > 1)
+    draft = shape.draft if rank == 0 else None
     return {
         "weights": shape.ranks[rank].weight_bytes,
+        "draft_model": draft.ranks[0].weight_bytes + draft.draft_blocks * draft.ranks[0].block_bytes if draft else 0,
         "activations": step(shape),
         "communication": groups * GROUP_BYTES,
         "runtime": WORKER_RUNTIME if device == "cpu" else CUDA_RUNTIME,
@@ -44,7 +46,8 @@ def step(shape: ModelShape) -> int:
         block += block // 2 + 3 * 4 * MAX_RANK
     rows = min(shape.max_tokens, shape.target.head_rows(shape.vocab_size))
     logits = 4 * rows * shape.vocab_size * (2 if shape.layout.tp == 1 else 3)
-    return int((shape.max_tokens * states + max(shape.max_tokens * block, logits)) * (1 + GAPS))
+    own = int((shape.max_tokens * states + max(shape.max_tokens * block, logits)) * (1 + GAPS))
+    return max(own, step(shape.draft)) if shape.draft else own
 
 
 def headroom(ranks: int, adapter_bytes: int) -> int:

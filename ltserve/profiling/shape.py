@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK, Manifest, NativeCode, Projection, WeightSpec
 from ltserve.spec.layout import Layout
 from ltserve.spec.state import blocks_held
+from ltserve.spec.step import DRAFT_CONTEXT, DRAFT_SEQUENCES
 from ltserve.spec.target import CPU, Target
 
 
@@ -41,9 +42,10 @@ class ModelShape(Struct, frozen=True):
     windows: list[int] = field(default_factory=lambda: [0])  # each cache group's sliding window; 0 is full attention
     long_rope_after: int = 0
     slot_blocks: int = 0  # that a sequence's recurrent state takes
+    draft: "ModelShape | None" = None  # a draft model, which rank 0 holds
 
     @classmethod
-    def of(cls, manifest: Manifest, native: NativeCode) -> Self:
+    def of(cls, manifest: Manifest, native: NativeCode, draft: "ModelShape | None" = None) -> Self:
         return cls(
             manifest.name,
             manifest.quant,
@@ -63,6 +65,7 @@ class ModelShape(Struct, frozen=True):
             native.windows,
             native.long_rope_after,
             native.slot_blocks,
+            draft,
         )
 
     def table_width(self, tokens: int) -> int:
@@ -85,6 +88,16 @@ class ModelShape(Struct, frozen=True):
     def snapshot_blocks(self) -> int:
         """What a sequence leaves in the prefix cache beside its KV: snapshots in its prompt and in its reply."""
         return 2 * self.slot_blocks
+
+    @property
+    def draft_context(self) -> int:
+        """How many tokens of a sequence this model sees as a draft model."""
+        return min(DRAFT_CONTEXT, self.long_rope_after or self.context_length)
+
+    @property
+    def draft_blocks(self) -> int:
+        """The size of its cache as a draft model. A recurrent state is kept from before the draft tokens too."""
+        return DRAFT_SEQUENCES * (len(self.windows) * self.table_width(self.draft_context) + 2 * self.slot_blocks)
 
     def longest_in(self, blocks: int) -> int:
         """The length of the longest sequence that fits in so many blocks."""

@@ -19,6 +19,8 @@ ACTIVITY = (
     "time_to_first_token_seconds_count",
     "inter_token_latency_seconds_sum",
     "inter_token_latency_seconds_count",
+    "spec_decode_num_draft_tokens_total",
+    "spec_decode_num_accepted_tokens_total",
     "worker_restarts_total",
 )
 

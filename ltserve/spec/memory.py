@@ -11,6 +11,7 @@ Purpose = Literal[
     "kv_free",
     "recurrent_state",
     "adapters",
+    "draft_model",
     "offloaded",
     "activations",
     "gradients",

@@ -11,7 +11,7 @@ from ltserve.spec.target import DeviceChoice, Precision
 Quant = Literal["bf16", "f16", "int8", "fp8", "fp8-block", "nvfp4", "mxfp4"]
 SIXTEEN_BIT, FOUR_BIT = ("bf16", "f16"), ("nvfp4", "mxfp4")
 KvDtype = Literal["auto", "fp8"]
-Speculation = Literal["ngram"]
+Speculation = Literal["auto", "off", "ngram"]
 MetricsPrefix = Literal["ltserve", "vllm"]
 GRPC_PORT = 50051
 MAX_NUM_SEQS = 64  # by default, unless the slots of a hybrid model cost too much
@@ -78,7 +78,8 @@ class EngineOptions(Struct, frozen=True):
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_waiting: int = 1024
-    speculate: Speculation | None = None
+    speculate: Speculation = "auto"
+    draft_model: str | None = None
     max_adapters: int | None = None  # these two default to the package's
     max_lora_rank: int | None = None
     train_memory: int | None = None
@@ -88,6 +89,10 @@ class EngineOptions(Struct, frozen=True):
     language_models: int = 1  # how many share the container's memory
     train_precision: Precision = "auto"
     request_timeout: float | None = None  # seconds from admission
+
+    @property
+    def used_draft_model(self) -> str | None:
+        return self.draft_model if self.speculate == "auto" else None
 
 
 class ServerOptions(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """The engine's requests and outputs. They hold only tokens: text is handled in `serving/`."""
 
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -19,7 +20,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
     min_p: float = 0.0
-    seed: int = 0  # signed 64-bit; the random number depends only on the seed, the choice and the position
+    seed: int = 0  # signed 64-bit; the noise depends only on the seed, the choice and the position
     choice: int = 0
 
     @property
@@ -34,11 +35,22 @@ class Adapter(Struct, frozen=True, array_like=True, weakref=True):
     folder: str  # empty for the current weights of the adapter in training
 
 
+Proposer = Callable[[bytes], int | None]
+"""Given a bitmask, returns a draft token that it allows, or None to end the draft."""
+
+
+def allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
+
+
 class Guide(Protocol):
     """One request's grammar state, for structured output."""
 
-    def allowed(self, draft: list[int]) -> list[bytes]:
-        """Returns a bitmask of the tokens allowed next, and another after each draft token until one is not allowed."""
+    def allowed(self, propose: Proposer | None = None) -> list[bytes]:
+        """Returns a bitmask of the tokens allowed next, and another after each draft token that `propose` gives.
+
+        It may stop early. Draft tokens leave no trace.
+        """
 
     def advance(self, tokens: list[int]) -> str | None:
         """Consumes the sampled tokens. Returns an error message if the grammar cannot continue."""
@@ -58,6 +70,7 @@ class Request(Struct, frozen=True):
     guide: Guide | None = None
     client: str = ""  # the scheduler gives each client a fair share
     background: bool = False  # low priority: it yields to every request that is not background
+    prediction: list[int] = []  # what the client expects the reply to be; it is only a source of draft tokens
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

@@ -1,7 +1,7 @@
 """Messages between the front process and a language model's workers.
 
 Steps are numbered, run in order and are self-contained. Between steps a worker keeps only its cache blocks, the tokens
-that it sampled last, and a cache of adapters.
+that it sampled last, and caches of adapters and of the draft model's state.
 """
 
 import struct
@@ -101,10 +101,35 @@ class PagingPlan(Struct, frozen=True, array_like=True):
     blocks: int  # how many to keep; the memory of later blocks goes back to the system
 
 
+DRAFT_SEQUENCES, DRAFT_CONTEXT = 4, 2048
+"""How many sequences a draft model's cache holds, and the most tokens of each. They bound its memory."""
+
+CONFIDENCE_LEVELS = 5
+"""A draft model's probability for its own token is reported as one of this many equal ranges."""
+
+
+class DraftRequest(Struct, frozen=True, array_like=True):
+    """Asks the draft model to continue a sequence, for as long as its tokens are likely enough to be accepted."""
+
+    sequence: int
+    origin: int  # the position of the context's first token; the draft model does not see earlier ones
+    context: list[int]
+    sample: SampleRequest  # as for the next token; a grammar's mask applies only to the first draft token
+    limit: int
+    chances: list[float]  # that a token is accepted, by confidence level
+    floor: float  # drafting stops once the chance that all its tokens are accepted is lower
+
+
+class DraftResult(Struct, frozen=True, array_like=True):
+    tokens: list[int] = []
+    levels: list[int] = []  # each token's confidence level
+
+
 class StepPlan(Struct, frozen=True, array_like=True, tag=True):
     number: int
     chunks: list[Chunk]  # may be empty if there is `paging`, which is done first
     paging: PagingPlan | None = None
+    drafts: list[DraftRequest] = []  # in place of chunks: this step runs only the draft model, on rank 0
 
 
 class Masks(Struct, frozen=True, array_like=True, tag=True):
@@ -125,6 +150,8 @@ class StepResult(Struct, frozen=True, array_like=True, tag=True):
     chunks: list[ChunkResult]  # empty on all ranks but one
     kernel_seconds: float
     errors: dict[int, str] = {}  # by chunk, why its adapter could not be loaded; its result and KV are invalid
+    seconds: float = 0  # that the step took; in a draft model's step, one of its passes
+    drafts: list[DraftResult] = []
 
 
 class RankPlacement(Struct, frozen=True):
@@ -140,12 +167,18 @@ class RankPlacement(Struct, frozen=True):
     first_gpu: int = 0  # that of this host's first rank
 
 
+class PackageHandle(Struct, frozen=True):
+    """A package that the front process has open, and that a worker inherits."""
+
+    fd: int
+    name: str
+    digest: str
+
+
 class WorkerSpec(Struct, frozen=True):
     """The configuration that a worker is started with."""
 
-    package_fd: int
-    package_name: str
-    package_digest: str
+    package: PackageHandle
     threads: int
     # The rest is for a language model.
     blocks: int = 0
@@ -162,6 +195,7 @@ class WorkerSpec(Struct, frozen=True):
     gpu_bytes: int | None = None  # the limit on torch's allocator, if --memory is given
     precision: Precision = "auto"
     place: RankPlacement = RankPlacement()
+    draft: PackageHandle | None = None
 
 
 class Ready(Struct, frozen=True, array_like=True, tag=True):

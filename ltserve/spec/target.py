@@ -37,6 +37,11 @@ class Target(Struct, frozen=True):
         """
         return {None: 256, INTERPRETER: FEW_TOKENS + 8}.get(self.arch, 2048)
 
+    @property
+    def speculative_tokens(self) -> int:
+        """The most tokens in a step that has draft tokens. Beyond this it is compute-bound, and they cannot pay."""
+        return FEW_TOKENS if self.arch else 16
+
     def head_rows(self, vocab_size: int) -> int:
         """How many rows of logits are computed at a time. A GPU needs many to amortize reading the LM head."""
         return max(1, ((512 if self.arch else 12) << 20) // (4 * vocab_size))

@@ -1,4 +1,4 @@
-"""Checks that an adapter written by another tool was made for this base model.
+"""Checks that a draft model, or an adapter written by another tool, suits this base model.
 
 Only ltserve's adapters record their base's digest. For others, the evidence is the base's name and the saved tokenizer.
 """
@@ -36,6 +36,15 @@ def check_adapter(
         raise LtserveError(f"the adapter was trained on {declared!r:.200}, and this model is {base_name!r}; {_REMEDY}")
     if difference := _tokenizer_difference(adapter.tokenizer, base_files, may_add_tokens):
         raise LtserveError(f"the adapter's tokenizer is not this model's: {difference}; {_REMEDY}")
+
+
+def check_draft_model(draft_files: Mapping[str, bytes], base_files: Mapping[str, bytes]) -> None:
+    """Raises unless the two have one tokenizer. Either may have special tokens that the other lacks."""
+    draft, base = ({"tokenizer.json": files["tokenizer.json"]} for files in (draft_files, base_files))
+    if (difference := _tokenizer_difference(draft, base, True)) and _tokenizer_difference(base, draft, True):
+        raise LtserveError(
+            f"the draft model's tokenizer is not this model's: {difference}; use a smaller model of the same family"
+        )
 
 
 def with_own_tokenizer(adapter: AdapterFiles, base_files: Mapping[str, bytes]) -> dict[str, bytes]:

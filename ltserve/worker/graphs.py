@@ -45,7 +45,7 @@ class Graphs:
         if self.device.gpu and not self.device.cuda:
             _ = self.device.ops  # an interpreted graph calls each op in Python, and looks for them as it loads
         self._runners = {role: self._load(package, graph) for role, graph in rank_code.graphs.items()}
-        self._empty = LoraSlots(rank_code.projections, torch.empty(1, 1, device=self.device.torch_device))
+        self.no_slots = LoraSlots(rank_code.projections, torch.empty(1, 1, device=self.device.torch_device))
 
     def forward(
         self,
@@ -79,7 +79,7 @@ class Graphs:
         return [*[table] * len(self.native.windows), *(unsaved if self.native.slot_blocks else ())]
 
     def no_adapters(self, tokens: int) -> ops.Adapters:
-        return self._empty.choose(torch.from_numpy(np.full(tokens, -1, np.int32)).to(self.device.torch_device))
+        return self.no_slots.choose(torch.from_numpy(np.full(tokens, -1, np.int32)).to(self.device.torch_device))
 
     def head(self, hidden: Tensor) -> Tensor:
         """Runs the LM head, and returns this rank's shard of the logits."""

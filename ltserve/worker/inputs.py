@@ -13,6 +13,7 @@ from ltserve.layers.slots import LoraSlots
 from ltserve.spec.step import LONG_ROPE, MAX_SAVES, Chunk
 from ltserve.spec.target import FEW_TOKENS
 from ltserve.worker.graphs import Graphs
+from ltserve.worker.pages import Pages
 
 CUDA_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, FEW_TOKENS)
 """The step sizes that have a CUDA graph. Other small steps are padded, which does not change any token's result."""
@@ -116,6 +117,14 @@ class GpuInputBuilder(InputBuilder):
             tables += self._state_buffer[len(self._saves) :].view(self._state_blocks.shape), self._state_buffer[:size]
         first = self._received[:size] if self._graphs.rank.input_width else ids
         return self._graphs.forward(first, positions, rows, tables, self._pages, self._slots.choose(slots))
+
+
+def input_builder(
+    graphs: Graphs, pages: Pages, slots: LoraSlots, sequences: int, width: int, *, capturable: bool = True
+) -> InputBuilder:
+    if graphs.device.gpu:
+        return GpuInputBuilder(graphs, pages.tensors, slots, sequences, width, capturable=capturable)
+    return InputBuilder(graphs, pages.tensors, slots)
 
 
 def _fill_tables(tables: np.ndarray, chunks: list[Chunk]) -> None:

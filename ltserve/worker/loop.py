@@ -12,8 +12,7 @@ from ltserve.host import allocator, topology
 from ltserve.host.usage import usage
 from ltserve.kernels import device
 from ltserve.kernels.device import Device
-from ltserve.package.pt2 import Pt2
-from ltserve.package.reader import AnyPackage, Package, package_in
+from ltserve.package.reader import AnyPackage, Package, language_model, reopen
 from ltserve.parallel.mesh import connect
 from ltserve.profiling.ledger import MemoryTracker
 from ltserve.spec.call import Array, Call, CallResult
@@ -26,9 +25,10 @@ from ltserve.worker.arena import Arena
 from ltserve.worker.channel import Channel, StepFailure, read_frame
 from ltserve.worker.classification import ClassificationRunner
 from ltserve.worker.disk import DiskWaits
+from ltserve.worker.draft_model import DraftModel
 from ltserve.worker.gpu_memory import GpuArena, GpuMemoryTracker
 from ltserve.worker.graphs import Graphs, load_kernels
-from ltserve.worker.inputs import GpuInputBuilder, InputBuilder
+from ltserve.worker.inputs import input_builder
 from ltserve.worker.jobs import JobExecutor
 from ltserve.worker.pages import Pages
 from ltserve.worker.profiler import WorkerProfiler
@@ -44,7 +44,7 @@ _decoder = msgspec.msgpack.Decoder(Call | MeasureMemory)
 def serve(spec: WorkerSpec, connection: socket.socket) -> None:
     with ExitStack() as stack:
         try:
-            ready, answer = _load(package_in(Pt2(spec.package_fd, spec.package_name)), spec, connection, stack)
+            ready, answer = _load(reopen(spec.package), spec, connection, stack)
         except (LtserveError, OSError) as error:
             connection.sendall(frame(FatalError(str(error))))
             return
@@ -60,8 +60,6 @@ def serve(spec: WorkerSpec, connection: socket.socket) -> None:
 
 
 def _load(package: AnyPackage, spec: WorkerSpec, connection: socket.socket, stack: ExitStack) -> tuple[Ready, Replier]:
-    if package.digest != spec.package_digest:
-        raise LtserveError(f"{package.name} was overwritten in place while in use; replace a package by renaming")
     if not isinstance(package, Package):
         torch.set_num_threads(spec.threads)
         tracker, graph = MemoryTracker(), TensorGraph(package)
@@ -88,22 +86,25 @@ def _load(package: AnyPackage, spec: WorkerSpec, connection: socket.socket, stac
 
 def _language_model(package: Package, spec: WorkerSpec, tracker: MemoryTracker, connection: socket.socket) -> Replier:
     graphs, disk = Graphs(package, spec.place.rank), DiskWaits(connection)
+    vocab_size, draft = package.manifest.vocab_size, None
+    if spec.draft and spec.place.rank == 0:
+        draft = DraftModel(language_model(reopen(spec.draft), "--draft-model"), graphs, vocab_size)
     disk.loaded()  # waiting for the other ranks is not a disk wait
     mesh = connect(package.manifest.layout, spec.place)
     adapters = AdapterCache(graphs.native, mesh.rank, spec.adapter_slots, spec.host_slots, spec.slot_floats)
     pages = Pages(graphs.rank.cache, spec.blocks + graphs.device.gpu)  # on a GPU, padding tokens use one extra block
     host = Pages(graphs.rank.cache, spec.host_blocks, device.HOST)
-    inputs, sizes = (graphs, pages.tensors, adapters.slots), (spec.max_sequences, spec.table_width)
-    gpu = graphs.device.gpu
-    builder = GpuInputBuilder(*inputs, *sizes, capturable=mesh.tp_group.capturable) if gpu else InputBuilder(*inputs)
-    runner = ModelRunner(graphs, builder, adapters, pages, host, package.manifest.vocab_size, mesh, disk)
+    sizes = spec.max_sequences, spec.table_width
+    builder = input_builder(graphs, pages, adapters.slots, *sizes, capturable=mesh.tp_group.capturable)
+    runner = ModelRunner(graphs, builder, adapters, pages, host, vocab_size, mesh, disk, draft)
     runner.run(warm_up_plan(len(graphs.native.windows)), lambda: Masks({}))
+    weight_bytes = graphs.rank.weight_bytes + (draft.resident if draft else 0)
     arena = (
-        GpuArena(graphs.rank.weight_bytes + pages.resident() + adapters.on_device.region.resident(), tracker)
+        GpuArena(weight_bytes + pages.resident() + adapters.on_device.region.resident(), tracker)
         if graphs.device.cuda
         else Arena(spec.arena_bytes, spec.step_bytes, tracker)
     )
-    profiler = WorkerProfiler(tracker, arena, graphs, adapters, pages, host)
+    profiler = WorkerProfiler(tracker, arena, graphs, adapters, pages, host, draft)
 
     def run(message: StepPlan | MeasureMemory) -> StepResult | MemoryReadings:
         if isinstance(message, MeasureMemory):

@@ -13,6 +13,9 @@ from ltserve.spec.request import Sampling, TokenLogprobs
 from ltserve.spec.step import SampleRequest
 from ltserve.worker.graphs import Graphs
 
+Row = tuple[SampleRequest, int, int]
+"""A row of logits' request, its position, and its index within its chunk."""
+
 Sampled = tuple[int, TokenLogprobs | None]
 """A token, or -1 if the logits were not finite, and its score if one was asked for."""
 
@@ -20,8 +23,8 @@ Sampled = tuple[int, TokenLogprobs | None]
 _BIASES = np.array([[0 if octet >> bit & 1 else -np.inf for bit in range(8)] for octet in range(256)], np.float32)
 
 
-def sample(graphs: Graphs, logits: Tensor, rows: list[tuple[SampleRequest, int, int]]) -> list[Sampled]:
-    """Samples each row of `logits`, overwriting it. `rows` has its request, position and index within its chunk."""
+def sample(graphs: Graphs, logits: Tensor, rows: list[Row]) -> list[Sampled]:
+    """Samples each row of `logits`, overwriting it."""
     settings: list[float] = []
     wanted: dict[int, tuple[Tensor, int]] = {}
     for i, (request, position, index) in enumerate(rows):
@@ -34,8 +37,8 @@ def sample(graphs: Graphs, logits: Tensor, rows: list[tuple[SampleRequest, int, 
             logits[i].index_fill_(0, _indices_at(sampling.suppress_tokens, logits.device), -math.inf)
         if request.allowed:
             apply_mask(logits[i], request.allowed[index])
-        random = uniform(sampling, position) if sampling.temperature else 0
-        settings += sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, random
+        key = noise_key(sampling, position) if sampling.temperature else 0
+        settings += sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, key
     sampled: list[Sampled] = [(token, None) for token in graphs.sample(logits, settings)]
     for i, (logprobs, alternatives) in wanted.items():
         (scored,) = scores(logprobs, [max(0, sampled[i][0])], alternatives)
@@ -43,9 +46,10 @@ def sample(graphs: Graphs, logits: Tensor, rows: list[tuple[SampleRequest, int, 
     return sampled
 
 
-def uniform(sampling: Sampling, position: int) -> float:
-    key = struct.pack("<qqq", sampling.seed, sampling.choice, position)
-    return (int.from_bytes(hashlib.sha256(key).digest()[:8]) >> 11) / 2**53
+def noise_key(sampling: Sampling, position: int) -> int:
+    """The key of the Gumbel noise that decides one token. It has 53 bits, as it reaches the kernel in a float64."""
+    packed = struct.pack("<qqq", sampling.seed, sampling.choice, position)
+    return int.from_bytes(hashlib.sha256(packed).digest()[:8]) >> 11
 
 
 def adjust(logits: np.ndarray, request: SampleRequest, position: int) -> None:

@@ -16,6 +16,7 @@ from ltserve.spec.step import PENDING, Chunk, ChunkResult, Masks, PromptLogprobs
 from ltserve.worker import sampling
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.disk import DiskWaits
+from ltserve.worker.draft_model import DraftModel
 from ltserve.worker.graphs import Graphs
 from ltserve.worker.inputs import InputBuilder
 from ltserve.worker.pages import Pages
@@ -34,11 +35,12 @@ class ModelRunner:
         vocab_size: int,
         mesh: Mesh,
         disk: DiskWaits,
+        draft: DraftModel | None,
     ) -> None:
         self._graphs, self._builder, self._adapters, self._mesh = graphs, builder, adapters, mesh
         tp_size = mesh.tp_group.size
         self._vocab_shards = [len(partition.aligned_shard_range(vocab_size, i, tp_size)) for i in range(tp_size)]
-        self._pages, self._host, self._disk = pages, host, disk
+        self._pages, self._host, self._disk, self._draft = pages, host, disk, draft
         self._head_rows = graphs.device.target.head_rows(vocab_size)
         self._sampled: dict[int, int] = {}
         self._kernel_seconds = 0.0
@@ -47,6 +49,10 @@ class ModelRunner:
         chunks, mesh = plan.chunks, self._mesh
         if plan.paging:
             self._pages.apply_paging(plan.paging, self._host)
+        if plan.drafts and self._draft:
+            began = time.perf_counter()
+            drafts, seconds = self._draft.propose(plan.drafts)
+            return StepResult(plan.number, [], self._seconds_since(began), {}, seconds, drafts)
         if not chunks:
             return StepResult(plan.number, [], 0)
         for chunk in chunks:
@@ -64,7 +70,8 @@ class ModelRunner:
             following.send(hidden)
         else:
             results = self._finish(_with_masks(chunks, masks), hidden)
-        return StepResult(plan.number, results if mesh.is_output_rank else [], self._seconds_since(began), errors)
+        kernel_seconds, results = self._seconds_since(began), results if mesh.is_output_rank else []
+        return StepResult(plan.number, results, kernel_seconds, errors, time.perf_counter() - began)
 
     def _seconds_since(self, began: float) -> float:
         """The step's time in kernels. GPU kernels are not timed one by one, so there it is the time since `began`."""

@@ -11,6 +11,7 @@ from ltserve.package.reader import Package
 from tests.adapters import finish, preference, start_job
 from tests.checkpoints import HYBRIDS, make_checkpoint, oracle, oracle_logprobs, random_ids, served_logprobs
 from tests.compile.test_architectures import agree
+from tests.drafting import check_drafts_its_own_tokens
 from tests.executor.test_worker_faults import LONG, stream
 from tests.finetuning.test_grpo import LETTERS, PROMPTS
 from tests.harness import compile_package, memory_for, refusal, run, serving, wait_until
@@ -66,6 +67,10 @@ def test_a_repeated_prompt_and_a_continued_reply_hit_the_cache_with_the_same_bit
     assert torch.equal(scored[299:], torch.tensor(decoded))
     if "granite" not in (folder / "config.json").read_text():  # whose routers have ties
         agree(scored[: len(ids) - 1], oracle_logprobs(oracle(folder), ids))
+
+
+def test_it_drafts_its_own_tokens(kernels, package, server):
+    check_drafts_its_own_tokens(package, server)
 
 
 def test_among_others_and_as_one_of_several_choices(server, alone):

@@ -11,13 +11,17 @@ from ltserve.engine import fairness
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
 from ltserve.engine.snapshots import unpack
+from ltserve.engine.speculation import Speculator
 from ltserve.spec.errors import GenerationFailed
-from ltserve.spec.request import Adapter, Request, Sampling, TokenLogprobs
+from ltserve.spec.request import Adapter, Request, Sampling, TokenLogprobs, allows
 from ltserve.spec.state import blocks_held
-from ltserve.spec.step import MAX_SAVES, PENDING, ChunkResult, StepPlan, StepResult
+from ltserve.spec.step import MAX_SAVES, PENDING, ChunkResult, DraftResult, StepPlan, StepResult
 
-SIZE, VOCAB, POISON, SLOTS = 4, 12, 99, 2
+SIZE, VOCAB, POISON, SLOTS, DRAFT_CONTEXT = 4, 12, 99, 2, 24
 ADAPTERS = [None, None, *(Adapter(str(i), "") for i in range(1, 5))]
+
+
+PARITY_MASKS = [sum(1 << token for token in range(odd, VOCAB, 2)).to_bytes(13, "little") for odd in (0, 1)]
 
 
 class Parity:
@@ -26,9 +30,12 @@ class Parity:
     def __init__(self):
         self.count = 0
 
-    def allowed(self, draft):
-        fitting = next((i for i, token in enumerate(draft) if (self.count + i + token) % 2), len(draft))
-        return [bytes([(self.count + i) % 2]) for i in range(fitting + 1)]
+    def allowed(self, propose=None):
+        masks = [PARITY_MASKS[self.count % 2]]
+        while propose and (token := propose(masks[-1])) is not None:
+            assert allows(masks[-1], token)
+            masks.append(PARITY_MASKS[(self.count + len(masks)) % 2])
+        return masks
 
     def advance(self, tokens):
         self.count += len(tokens)
@@ -68,13 +75,16 @@ class Worker:
     def __init__(self, windows, short_limit):
         self.windows, self.short_limit = windows, short_limit
         self.slots, self.sampled, self.plans, self.computed = {}, {}, deque(), 0
-        self.writers, self.host, self.late = {}, {}, None
+        self.writers, self.host, self.late, self.overflows = {}, {}, None, True
+        self.step_seconds, self.pass_seconds, self.drafted = lambda tokens: 0.05 + 0.002 * tokens, 0.002, 0
 
     def send(self, plan):
         self.plans.append(msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=StepPlan))
 
     def step(self):
         plan = self.plans.popleft()
+        if plan.drafts:
+            return StepResult(plan.number, [], 0, {}, self.pass_seconds, list(map(self.draft, plan.drafts)))
         if plan.paging:
             self.apply_paging(plan.paging)
         assert len({chunk.adapter for chunk in plan.chunks} - {None}) <= SLOTS
@@ -91,7 +101,15 @@ class Worker:
         results = [self.answer(chunk) for chunk in plan.chunks]
         self.late = None
         self.sampled = {c.sequence: r.tokens[-1] for c, r in zip(plan.chunks, results, strict=True) if r.tokens}
-        return StepResult(plan.number, results, 0)
+        tokens = sum(len(chunk.tokens) for chunk in plan.chunks)
+        return StepResult(plan.number, results, 0, {}, self.step_seconds(tokens))
+
+    def draft(self, request):
+        """Counts on, as the model mostly does."""
+        assert len(request.context) + request.limit <= DRAFT_CONTEXT
+        self.drafted += 1
+        tokens = [(request.context[-1] + i) % VOCAB for i in range(1, request.limit + 1)]
+        return DraftResult(tokens, [4] * len(tokens))
 
     def run_recurrent_layers(self, chunks):
         """A state stands for all the tokens before it. Each of a slot's blocks has its own part of it."""
@@ -128,7 +146,7 @@ class Worker:
                 assert self.slots[slot_of(table, position)] == context[: position + 1], "stale KV is read"
         context = list(context)
         if POISON in context or (
-            chunk.sample and chunk.sample.draft and hash(tuple(context)) % 50 == 0
+            self.overflows and chunk.sample and chunk.sample.draft and hash(tuple(context)) % 50 == 0
         ):  # a draft token overflows
             return ChunkResult(finite=False)
         result = ChunkResult()
@@ -140,8 +158,8 @@ class Worker:
                 assert [context[-1] if token == PENDING else token for token in sample.history] == context
             for turn, end in enumerate(range(len(context) - sample.draft, len(context) + 1)):
                 banned = sample.banned * (end < sample.banned_until)
-                allowed = [self.late.get(chunk.sequence, b"\0")] if sample.allowed is None else sample.allowed
-                banned += range(1 - allowed[turn][0], VOCAB, 2) if allowed else ()
+                allowed = [self.late.get(chunk.sequence, PARITY_MASKS[0])] if sample.allowed is None else sample.allowed
+                banned += (token for token in range(VOCAB) if allowed and not allows(allowed[turn], token))
                 result.tokens.append(choose(context[:end], sample.sampling.choice, banned))
                 if result.tokens[-1:] != context[end : end + 1]:
                     break
@@ -160,7 +178,9 @@ class Bench:
         windows=(0,),
         short_limit=0,
         slot_blocks=0,
+        draft_model=False,
     ):
+        speculator = Speculator(16, measures=True, draft_context=DRAFT_CONTEXT * draft_model)
         self.scheduler = Scheduler(
             blocks=blocks,
             block_size=SIZE,
@@ -170,7 +190,7 @@ class Bench:
             slot_blocks=slot_blocks,
             host_blocks=host_blocks,
             max_adapters=SLOTS,
-            speculate=speculate,
+            speculator=speculator if speculate else None,
             stages=stages,
         )
         self.worker, self.events, self.budget, self.stages = Worker(windows, short_limit), {}, max_tokens, stages
@@ -219,7 +239,7 @@ def test_any_load_gives_undisturbed_answers_and_leaks_no_block(seed, speculate, 
     blocks += slot_blocks * (2 + seed // 4 % 3)
     rng, cancelled = random.Random(seed), set()
     short_limit = [0, 0, 20, 27][seed % 4]
-    bench = Bench(blocks, 10, 6, speculate, stages, host_blocks, windows, short_limit, slot_blocks)
+    bench = Bench(blocks, 10, 6, speculate, stages, host_blocks, windows, short_limit, slot_blocks, seed % 7 < 3)
     prefixes = [rng.choices(range(VOCAB), k=24) for _ in range(3)]
     for call in range(200):
         prompt = rng.choice(prefixes)[: rng.randrange(25)] + rng.choices(range(VOCAB), k=rng.randint(1, 9))

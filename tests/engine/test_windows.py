@@ -7,6 +7,7 @@ import torch
 
 from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, random_ids, served_logprobs
 from tests.compile.test_architectures import agree
+from tests.drafting import check_drafts_its_own_tokens
 from tests.harness import compile_package, memory_for, run, serving
 
 WINDOW, LENGTH = 64, 1024
@@ -28,6 +29,12 @@ def package(folder):
 def test_the_plan_needs_under_a_third_of_the_kv_memory(package):
     plan = json.loads(run("lt-profile", package, "--max-model-len", LENGTH, "--json").stdout)["plan"]
     assert LENGTH * TOKEN_BYTES < plan["processes"]["rank 0"]["kv_in_use"] < 6 * LENGTH * TOKEN_BYTES / 3
+
+
+@pytest.mark.slow
+def test_it_drafts_its_own_tokens(kernels, package):
+    with serving(package) as server:
+        check_drafts_its_own_tokens(package, server)
 
 
 def test_a_pool_of_that_size_gives_the_same_bits_and_its_prefix_cache_hits(folder, package):

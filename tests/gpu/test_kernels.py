@@ -381,19 +381,17 @@ def sample(place, logits, settings):
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-def test_a_draw_takes_the_token_whose_interval_holds_it(gpu, settings):
-    logits = torch.randn(9000) * 4
+def test_the_largest_logit_with_gumbel_noise_is_taken(gpu, settings):
+    logits, keys = torch.randn(9000) * 2, torch.randint(2**53, (6,)).tolist()
     logits[8500] = logits.max()  # in the second chunk
-    probs = reference.token_probabilities(logits.double(), *settings)
-    tokens = [int(logits.argmax()), 8500, int(probs.masked_fill(probs < 1e-3, 1).argmin())]
-    ends = probs.cumsum(0)
-    draws = [float(ends[token] - share * probs[token]) for token in tokens for share in (0.02, 0.98)]
-    assert sample(gpu, logits.repeat(6, 1), [(*settings, draw) for draw in draws]) == np.repeat(tokens, 2).tolist()
+    logprobs = reference.token_probabilities(logits.double(), *settings).log()
+    expected = [int((logprobs + reference.gumbel_noise(key, 9000)).argmax()) for key in keys]
+    assert sample(gpu, logits.repeat(6, 1), [(*settings, key) for key in keys]) == expected
 
 
 def test_extreme_settings_are_greedy(gpu):
     extremes = [(0, 0, 1, 0), (1e-40, 0, 1, 0), (1, 1, 1, 0), (1, 0, 1e-9, 0), (1, 0, 1, 1)]
-    logits, settings = torch.randn(10, 1000), [(*each, draw) for each in extremes for draw in (0, 1 - 2**-53)]
+    logits, settings = torch.randn(10, 1000), [(*each, key) for each in extremes for key in (0, 2**53 - 1)]
     assert sample(gpu, logits, settings) == logits.argmax(-1).tolist()
 
 
@@ -402,4 +400,5 @@ def test_a_bad_row_fails_alone_and_a_tie_goes_to_the_first(gpu, temperature):
     logits = torch.full((5, 9000), -torch.inf)
     logits[:4, 17] = logits[3, [16, 8192]] = 0
     logits[1, 8999], logits[2, 0] = torch.nan, torch.inf
-    assert sample(gpu, logits, [(temperature, 0, 1, 0, 0.1)] * 5) == [17, -1, -1, 16, -1]
+    tied = int((logits[3] + temperature * reference.gumbel_noise(1, 9000)).argmax())
+    assert sample(gpu, logits, [(temperature, 0, 1, 0, 1)] * 5) == [17, -1, -1, tied, -1]

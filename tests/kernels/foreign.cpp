@@ -156,7 +156,7 @@ void check_heads(Heads heads) {
   });
   compare("sample", 0, 20, 1, [&](auto& k, int64_t first, int64_t count, float* out) {
     for (int64_t t = first, token; t < first + count; ++t) {
-      const Sampling settings{t % 2 * 0.8, 30, 0.9, 0.01, t / 20.};
+      const Sampling settings{t % 2 * 0.8, 30, 0.9, 0.01, t * 1e13};
       k.sample(x.data() + t * width, 1, width, &settings, &token);
       out[t - first] = token;
     }

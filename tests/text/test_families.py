@@ -30,6 +30,7 @@ from ltserve.text.reply_parser import ReplyFormat, ReplyParser
 from ltserve.text.rules import Rules
 from ltserve.text.signatures import MAX_BRANCHES, Signature
 from ltserve.text.template import ChatTemplate
+from tests.drafting import masks_along
 from tests.text.families import family_files, real_template
 
 VOCAB_SIZE = 512
@@ -169,7 +170,7 @@ class Family:
         while not tokens or tokens[-1] not in self.eos_ids:
             options = allowed(guide)
             step = [rng.choice(sorted(closers.intersection(options)) * 60 + options)]
-            if rng.random() < 0.2 and len(guide.allowed(tag)) > len(tag):
+            if rng.random() < 0.2 and len(masks_along(guide, tag)) > len(tag):
                 step = tag
             tokens += step
             assert step[0] in self.eos_ids or not guide.advance(step)
@@ -185,7 +186,7 @@ def family(name, control=True, source=None):
 
 
 def allowed(guide):
-    mask = int.from_bytes(guide.allowed([])[0], "little")
+    mask = int.from_bytes(guide.allowed()[0], "little")
     return [token for token in range(VOCAB_SIZE) if mask >> token & 1]
 
 
@@ -540,14 +541,14 @@ def test_a_budget_ends_the_reasoning_whatever_is_drafted(name, control, constrai
     thought = model.encode("ZZZZ🦩")  # the budget ends inside the last character
     tokens = [*opening, *thought, *model.encode(reasoning.closing)]
     guide, choice = model.start(**request)
-    drafted = guide.allowed(tokens)
-    assert len(guide.allowed([*opening, *thought, *thought])) == len(opening + thought) + 1
+    drafted = masks_along(guide, tokens)
+    assert len(masks_along(guide, [*opening, *thought, *thought])) == len(opening + thought) + 1
     for i, token in enumerate(tokens):
-        assert guide.allowed([]) == [drafted[i]]
+        assert guide.allowed() == [drafted[i]]
         assert (allowed(guide) == [token]) == (i >= len(opening + thought)) or i < len(opening)
         assert not guide.advance([token])
     answer = model.encode(reasoning.separator + "yes")
-    assert len(guide.allowed(answer)) == len(answer) + 1
+    assert len(masks_along(guide, answer)) == len(answer) + 1
     assert model.read(choice, tokens + answer) == ("ZZZZ🦩", "yes", [])
 
 

@@ -23,6 +23,7 @@ from ltserve.text.messages import Function, Message, ToolCall
 from ltserve.text.reply_parser import ReplyFormat, ReplyParser
 from ltserve.text.template import ChatTemplate
 from ltserve.text.tokenizer import Tokenizer
+from tests.drafting import masks_along
 from tests.text.conftest import edited
 from tests.text.families import MARKERS
 
@@ -77,7 +78,7 @@ class Model:
         tokens = [*self.tokenizer.encode(text, add_special_tokens=False), self.eos]
         if format or calls:
             (guide,) = asyncio.run(self.compiler.guides(format, calls, reply_format, 1))
-            guide.allowed(tokens)  # draft tokens must leave no trace
+            masks_along(guide, tokens)  # draft tokens must leave no trace
             if any(guide.advance([token]) for token in tokens[:-1]) or not allowed(guide) >> self.eos & 1:
                 return None
         choice = Choice(self.tokenizer, Prompt([], False, reply_format=reply_format), params, scored=False)
@@ -89,7 +90,7 @@ class Model:
 
 
 def allowed(guide):
-    return int.from_bytes(guide.allowed([])[0], "little")
+    return int.from_bytes(guide.allowed()[0], "little")
 
 
 def calling(calls, content=None, **more):

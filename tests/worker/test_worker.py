@@ -53,10 +53,10 @@ def test_a_suppressed_token_is_never_sampled_and_keeps_its_logprob(kernels, tiny
 
 def test_random_numbers_are_uniform_and_depend_on_seed_choice_and_position():
     draws = [
-        sampling.uniform(Sampling(seed=s, choice=c), p) for s in range(-5, 5) for c in range(10) for p in range(100)
+        sampling.noise_key(Sampling(seed=s, choice=c), p) for s in range(-5, 5) for c in range(10) for p in range(100)
     ]
     assert len(set(draws)) == len(draws)
-    assert np.abs(np.histogram(draws, 10, (0, 1))[0] - 1000).max() < 120  # four standard deviations
+    assert np.abs(np.histogram(draws, 10, (0, 2**53))[0] - 1000).max() < 120  # four standard deviations
 
 
 def test_a_request_that_overflows_fails_alone_and_poisons_nothing(tiny_folder, tmp_path):

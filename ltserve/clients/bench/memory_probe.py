@@ -31,7 +31,16 @@ from ltserve.spec.step import ANSWER_SECONDS
 OUTPUT_TOKENS = 16  # for each request; the rest of its length is prompt
 STOP_SECONDS = 30
 WORK_SECONDS = 24 * 3600
-_PASSED_ON = ("threads", "memory", "host_memory", "speculate", "max_adapters", "max_lora_rank", "train_memory")
+_PASSED_ON = (
+    "threads",
+    "memory",
+    "host_memory",
+    "speculate",
+    "draft_model",
+    "max_adapters",
+    "max_lora_rank",
+    "train_memory",
+)
 
 
 async def measure_workload(package: Package, options: EngineOptions, work: Workload) -> Recorder:

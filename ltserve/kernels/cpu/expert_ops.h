@@ -12,6 +12,7 @@ namespace {
 
 // For each layer, how many served tokens were routed to each expert. Only the compute thread accesses it.
 std::map<int64_t, std::vector<int64_t>> expert_load;
+bool counts_experts = true;  // false while a draft model runs
 
 Routes routes_of(const Tensor& chosen, const Tensor& x, int64_t inputs) {
   const Routes routes{checked<int32_t>("chosen", chosen, {kAny, kAny}), chosen.size(0), chosen.size(1),
@@ -51,7 +52,7 @@ std::tuple<Tensor, Tensor> route(const Tensor& logits, int64_t k, int64_t normal
   Tensor weights = floats(tokens, k), chosen = at::detail::empty_cpu({tokens, k}, at::kInt);
   auto* const indices = static_cast<int32_t*>(chosen.data_ptr());
   run("route", &Kernels::route, rows, tokens, experts, routing, data(weights), indices);
-  if (graph_is_calling) {
+  if (graph_is_calling && counts_experts) {
     std::vector<int64_t>& load = expert_load[layer];
     load.resize(experts);
     for (int64_t pair = 0; pair < tokens * k; ++pair) ++load[indices[pair]];
@@ -114,6 +115,7 @@ void define_expert_ops(torch::Library& m) {
   m.def("expert_lora_backward(Tensor d_out, Tensor x, Tensor chosen, int inputs, int first, int count, Tensor factors, "
         "Tensor entries, int projection, Tensor(a!) d_factors, Tensor(b!)? d_x) -> ()", expert_lora_backward);
   m.def("expert_load", [](int64_t layer) { return expert_load[layer]; });
+  m.def("count_experts", [](bool on) { counts_experts = on; });
 }
 
 }  // namespace

@@ -193,7 +193,7 @@ struct Routing {
 
 struct Sampling {
   double temperature, top_k, top_p, min_p;
-  double draw;  // uniform in [0, 1)
+  double key;  // a whole number below 2^53, which decides the noise
 };
 
 // A float matrix or its transpose, so one of the strides is 1.

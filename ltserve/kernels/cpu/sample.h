@@ -67,6 +67,33 @@ float highest_cutoff(float lowest, Predicate keeps_enough) {
   return std::bit_cast<float>(low);
 }
 
+// MurmurHash3's finalizer.
+LT_INLINE Bits mix(Bits x) {
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+
+// The Gumbel-max trick, as a race: each token has an exponential variate, and the highest weight / variate wins. The
+// variates depend only on the key and the token, so two models with similar weights mostly pick the same token.
+inline int64_t race(const float* weights, int64_t vocab, float cutoff, uint64_t key, int64_t likeliest) {
+  Bits lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  int64_t winner = likeliest;
+  float top = 0;
+  for (int64_t i = 0; i < vocab; i += kLanes) {
+    const Bits hash = mix(mix(lanes + static_cast<uint32_t>(i + key)) ^ static_cast<uint32_t>(key >> 32));
+    const Vec uniform = (__builtin_convertvector(hash, Vec) + 0.5f) * 0x1p-32f, weight = load(weights + i, vocab - i);
+    // A variate is at least its uniform number, which rules out nearly every token without a logarithm.
+    if (max_lanes(weight < cutoff ? splat(-1) : weight - top * uniform) < 0) continue;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const float score = weight[lane] < cutoff ? 0 : weight[lane] / -std::log1p(-uniform[lane]);
+      if (score > top) top = score, winner = i + lane;
+    }
+  }
+  return winner;
+}
+
 inline int64_t sample_row(const float* logits, int64_t vocab, const Sampling& settings) {
   const int64_t best = argmax(logits, vocab);
   if (best < 0 || settings.temperature == 0) return best;
@@ -77,8 +104,8 @@ inline int64_t sample_row(const float* logits, int64_t vocab, const Sampling& se
   const float inv_temp = std::min(1 / settings.temperature, 1e30);
   for (int64_t i = 0; i < vocab; i += kLanes)
     store(weights + i, exp((load(logits + i, vocab - i) - logits[best]) * inv_temp), vocab - i);
-  const auto mass = [&](float cutoff, int64_t first, int64_t count) {
-    return sum_of(weights + first, count, 0, [&](Vec w) { return w >= cutoff ? w : Vec{}; });
+  const auto mass = [&](float cutoff) {
+    return sum_of(weights, vocab, 0, [&](Vec w) { return w >= cutoff ? w : Vec{}; });
   };
 
   float cutoff = std::numeric_limits<float>::min();
@@ -88,22 +115,10 @@ inline int64_t sample_row(const float* logits, int64_t vocab, const Sampling& se
     });
   }
   if (settings.top_p < 1) {
-    const double wanted = settings.top_p * mass(cutoff, 0, vocab);
-    cutoff = highest_cutoff(cutoff, [&](float f) { return mass(f, 0, vocab) >= wanted; });
+    const double wanted = settings.top_p * mass(cutoff);
+    cutoff = highest_cutoff(cutoff, [&](float f) { return mass(f) >= wanted; });
   }
-  cutoff = std::max<float>(cutoff, settings.min_p);
-
-  double remaining = settings.draw * mass(cutoff, 0, vocab);
-  for (int64_t first = 0; first < vocab; first += kChunk) {
-    const int64_t count = std::min(kChunk, vocab - first);
-    if (const double chunk = mass(cutoff, first, count); remaining >= chunk) {
-      remaining -= chunk;
-      continue;
-    }
-    for (int64_t i = first; i < first + count; ++i)
-      if (weights[i] >= cutoff && (remaining -= weights[i]) < 0) return i;
-  }
-  return best;  // rounding left the draw just past the end
+  return race(weights, vocab, std::max<float>(cutoff, settings.min_p), settings.key, best);
 }
 
 void sample(const float* logits, int64_t rows, int64_t vocab, const Sampling* settings, int64_t* tokens) {

@@ -65,6 +65,23 @@ def highest_cutoff(
 
 
 @triton.jit
+def mix(x: tl.tensor) -> tl.tensor:
+    """MurmurHash3's finalizer."""
+    x = (x ^ (x >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
+    x = (x ^ (x >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def variates(first: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """An exponential variate for each token of a chunk. See `race` in cpu/sample.h."""
+    tokens = (first + tl.arange(0, CHUNK)).to(tl.uint32)
+    u = (mix(mix(tokens + key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32)).to(tl.float32) + 0.5) * 2.0**-32
+    # 1 - u would lose a small u, and those are the ones that win.
+    return tl.where(u < 1 / 32, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(tl.maximum(1 - u, 1e-30)))
+
+
+@triton.jit
 def sample_kernel(logits: tl.tensor, settings: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> None:
     row, params = logits + tl.program_id(0).to(tl.int64) * VOCAB, settings + 5 * tl.program_id(0)
     temperature, top_k, top_p = tl.load(params), tl.load(params + 1), tl.load(params + 2)
@@ -78,21 +95,17 @@ def sample_kernel(logits: tl.tensor, settings: tl.tensor, tokens: tl.tensor, VOC
             wanted = top_p * kept_total(row, top, inv_temp, cutoff, False, VOCAB)
             cutoff = highest_cutoff(row, top, inv_temp, cutoff, wanted, False, VOCAB)
         cutoff = tl.maximum(cutoff, tl.load(params + 3).to(tl.float32))
-        remaining = tl.load(params + 4) * kept_total(row, top, inv_temp, cutoff, False, VOCAB)
-        first = tl.zeros((), tl.int32)
-        while first < VOCAB:  # if rounding leaves the draw just past the end, the top token is kept
-            weights = kept_weights(row, first, top, inv_temp, cutoff, VOCAB)
-            mass = tl.sum(weights)
-            if remaining < mass:
-                passed = (tl.cumsum(weights) > remaining.to(tl.float32)) & (weights > 0)
-                found = tl.min(tl.where(passed, first + tl.arange(0, CHUNK), VOCAB))
-                token, first = tl.where(found < VOCAB, found, token), tl.where(found < VOCAB, VOCAB, first)
-            remaining, first = remaining - mass, first + CHUNK
+        key = tl.load(params + 4).to(tl.int64)
+        scores, firsts = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.int32)
+        for first in range(0, VOCAB, CHUNK):
+            values = kept_weights(row, first, top, inv_temp, cutoff, VOCAB) / variates(first, key)
+            scores, firsts = tl.maximum(scores, values), tl.where(values > scores, first, firsts)
+        token = tl.min(tl.where(scores == tl.max(scores), firsts + tl.arange(0, CHUNK), VOCAB))
     tl.store(tokens + tl.program_id(0), token)
 
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
-    """Samples a token per row. A float64 row of `settings` is temperature, top-k, top-p, min-p and a draw in [0, 1)."""
+    """Samples a token per row. A float64 row of `settings` is temperature, top-k, top-p, min-p and the noise's key."""
     tokens = logits.new_empty(logits.shape[0], dtype=torch.int32)
     launch(sample_kernel, (logits.shape[0],), logits, settings, tokens, VOCAB=logits.shape[1], num_warps=_WARPS)
     return tokens

@@ -48,12 +48,14 @@ function drawServer(snapshot) {
   const { time, held, count } = history.at(-1);
   const generated = rates("generation_tokens_total");
   const milliseconds = (name) => rates(`${name}_sum`, `${name}_count`).map(([x, y]) => [x, 1000 * y]);
+  const accepted = rates("spec_decode_num_accepted_tokens_total", "spec_decode_num_draft_tokens_total").at(-1);
   const { activity } = snapshot.models.find((model) => model.activity.kv_cache_tokens) ?? snapshot.models[0];
   const tiles = [
     [bytes(sum(Object.values(held).flatMap(Object.values))), `of ${bytes(snapshot.capacity)}`],
     [`${Math.round(100 * activity.kv_cache_usage_perc)}%`, `of the KV pool's ${number(activity.kv_cache_tokens)} tokens`],
     [number(generated.at(-1)?.[1] ?? 0), "tokens generated a second"],
     [`${count("num_requests_running")} + ${count("num_requests_waiting")}`, "requests running and waiting"],
+    [accepted ? `${Math.round(100 * accepted[1])}%` : "–", "of the latest draft tokens accepted"],
     [count("worker_restarts_total"), "worker restarts"],
     ...snapshot.gpus.map((gpu) => [bytes(gpu.used), `of ${bytes(gpu.total)} on ${gpu.device}`]),
   ];

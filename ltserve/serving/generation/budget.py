@@ -7,7 +7,7 @@ import codecs
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from ltserve.spec.request import Guide
+from ltserve.spec.request import Guide, Proposer, allows
 from ltserve.text.reply_parser import ReplyFormat
 from ltserve.text.tokenizer import Tokenizer
 
@@ -50,7 +50,7 @@ class ThinkingBudget:
         if progress.phase == "start" and (banned := self._overshooting.get(progress.tail)):
             return (int.from_bytes(allowed, "little") & ~banned).to_bytes(self._size, "little")
         token = self._due(progress)
-        return allowed if token is None or not _has(allowed, token) else (1 << token).to_bytes(self._size, "little")
+        return allowed if token is None or not allows(allowed, token) else (1 << token).to_bytes(self._size, "little")
 
     def after(self, progress: _Progress, token: int) -> _Progress:
         forced = progress.forced + 1 if token == self._due(progress) else 0
@@ -114,22 +114,21 @@ class BudgetGuide:
     def __init__(self, budget: ThinkingBudget, grammar: Guide | None) -> None:
         self._budget, self._grammar, self._progress = budget, grammar, budget.start
 
-    def allowed(self, draft: list[int]) -> list[bytes]:
-        budget, progress = self._budget, self._progress
-        first, *later = self._grammar.allowed(draft) if self._grammar else [budget.everything] * (len(draft) + 1)
-        masks = [budget.mask(progress, first)]
-        for token, allowed in zip(draft, later, strict=False):
-            if not _has(masks[-1], token):
-                break
-            progress = budget.after(progress, token)
-            masks.append(budget.mask(progress, allowed))
-        return masks
+    def allowed(self, propose: Proposer | None = None) -> list[bytes]:
+        budget, progress = self._budget, [self._progress]  # and after each draft token
+
+        def within_budget(mask: bytes) -> int | None:
+            token = propose(budget.mask(progress[-1], mask)) if propose else None
+            if token is not None:
+                progress.append(budget.after(progress[-1], token))
+            return token
+
+        masks = self._grammar.allowed(within_budget) if self._grammar else [budget.everything]
+        while not self._grammar and within_budget(budget.everything) is not None:
+            masks.append(budget.everything)
+        return list(map(budget.mask, progress, masks))
 
     def advance(self, tokens: list[int]) -> str | None:
         for token in tokens:
             self._progress = self._budget.after(self._progress, token)
         return self._grammar.advance(tokens) if self._grammar else None
-
-
-def _has(mask: bytes, token: int) -> bool:
-    return bool(mask[token // 8] >> token % 8 & 1)

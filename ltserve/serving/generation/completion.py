@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
 from ltserve.engine.generation import Generation
+from ltserve.engine.lookup import Prediction
 from ltserve.monitoring import request_context
 from ltserve.serving.generation.choice import Choice, Delta, Prompt
 from ltserve.serving.generation.params import GenerationParams
@@ -29,6 +30,9 @@ class Usage(Struct, frozen=True):
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int
+    # These two come from comparing the reply with its prediction, so they do not depend on what was drafted.
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
 
 
 class Completion:
@@ -58,6 +62,7 @@ class Completion:
             Choice(tokenizer, prompt, params, scored=self.scored) for prompt in prompts for _ in range(params.n)
         ]
         self._cached_tokens = [0] * len(requests)
+        self._predictions = [Prediction(each.prompt, each.prediction) for each in requests if each.prediction]
         self._caller = request_context.current()
         self._caller.input_tokens = self._prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
 
@@ -100,6 +105,8 @@ class Completion:
             cached_tokens=sum(self._cached_tokens[:: self.params.n]),
             completion_tokens=sum(choice.generated_tokens for choice in self._choices),
             reasoning_tokens=sum(choice.reasoning_tokens for choice in self._choices),
+            accepted_prediction_tokens=sum(prediction.accepted for prediction in self._predictions),
+            rejected_prediction_tokens=sum(prediction.rejected for prediction in self._predictions),
         )
 
     @contextmanager
@@ -127,6 +134,8 @@ class Completion:
                     self._cached_tokens[output.index] = output.cached_tokens
                     self._first_output = self._first_output or time.monotonic()
                 delta = choice.advance(output)
+                if self._predictions:
+                    self._predictions[output.index].advance(delta.token_ids)
                 self._caller.output_tokens += len(delta.token_ids)
                 if delta.finish_reason and not output.finish_reason:
                     generation.stop(output.index)

@@ -171,6 +171,13 @@ class LanguageService:
         except TooManyTokens:
             raise self._too_long(f"over {limit} tokens", param) from None
 
+    def _predicted(self, text: str) -> list[int]:
+        try:
+            return self._encode(text, False, "prediction")
+        except InvalidRequest:
+            message = f"`prediction` is over twice the context of {self.max_model_len} tokens; shorten it"
+            raise InvalidRequest(message, param="prediction") from None
+
     async def _completion(
         self,
         params: GenerationParams,
@@ -190,6 +197,9 @@ class LanguageService:
         if logprobs is not None:
             logprobs = min(logprobs, self.engine.vocab_size)
         sampling, stop_ids = self._sampling(params), self._stop_ids(params)
+        prediction = (
+            await self._run(params, partial(self._predicted, params.prediction.text)) if params.prediction else []
+        )
         guides: list[Guide] = []
         checks: list[ReplyCheck] = []
         if format or calls:
@@ -222,6 +232,7 @@ class LanguageService:
                     guide=guides.pop() if guides else None,
                     client=f"{caller.address} {params.user:.256}",
                     background=caller.file is not None,
+                    prediction=prediction,
                 )
                 for choice in range(params.n)
             ]

@@ -89,6 +89,20 @@ class NamedTool(Struct, frozen=True, forbid_unknown_fields=True):
         return {function.name for function in allowed if function}
 
 
+class TextPart(Struct, frozen=True):
+    type: Literal["text"]
+    text: str
+
+
+class PredictedOutput(Struct, frozen=True, forbid_unknown_fields=True):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class Params(Struct, frozen=True, kw_only=True):
     model: str | None = None
 
@@ -115,6 +129,7 @@ class GenerationParams(SamplingParams, frozen=True, kw_only=True):
     ignore_eos: bool = False
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = []
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=1024)] = []
+    prediction: PredictedOutput | None = None
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()

@@ -90,12 +90,16 @@ class Reply(ABC):
 
     def _usage(self) -> Json:
         usage = self._completion.usage()
+        details = {"reasoning_tokens": usage.reasoning_tokens} if usage.reasoning_tokens else {}
+        if self._params.prediction:
+            details["accepted_prediction_tokens"] = usage.accepted_prediction_tokens
+            details["rejected_prediction_tokens"] = usage.rejected_prediction_tokens
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            **({"completion_tokens_details": {"reasoning_tokens": count}} if (count := usage.reasoning_tokens) else {}),
+            **({"completion_tokens_details": details} if details else {}),
         }
 
     def _label(self, token: int) -> str:

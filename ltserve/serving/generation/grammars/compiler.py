@@ -52,7 +52,7 @@ class GrammarCompiler:
         # llguidance cannot roll back a draft token in a rule with one of these options.
         no_rollback = format and format.kind == "grammar" and re.search(r"\b(max_tokens|stop)\s*=", format.text)
         settings = GuideSettings(self._eos_ids, allows_drafts=not no_rollback)
-        return await self._on_thread(lambda: [MatcherGuide(matcher.deep_copy(), mask, settings) for _ in range(count)])
+        return await self._on_thread(lambda: [MatcherGuide(matcher, mask, settings) for _ in range(count)])
 
     async def _on_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
