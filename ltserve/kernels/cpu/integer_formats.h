@@ -99,8 +99,8 @@ struct Integer {
   static void multiply(Matrix matrix, int64_t panel, const Group* x, int64_t tokens, ExtraFetch extra, float* sums) {
     if (tokens == 1) {  // its sums can stay in registers
       Vec acc[kVectors] = {};
-      if (hints_read_once()) dot_panel<1, kReadOnce>(matrix, panel, x, 1, 1, {}, acc);
-      else dot_panel<1, kToL2>(matrix, panel, x, 1, 1, {}, acc);
+      if (hints_read_once()) dot_panel<false, 1, kReadOnce>(matrix, panel, x, 1, 1, {}, acc);
+      else dot_panel<false, 1, kToL2>(matrix, panel, x, 1, 1, {}, acc);
       std::memcpy(sums, acc, sizeof acc);
       return;
     }
@@ -115,7 +115,7 @@ struct Integer {
       const int64_t count = std::min(kTokens, tokens - first);
       Vec acc[kTokens * kVectors];
       std::fill_n(acc, count * kVectors, Vec{});
-      dot_panel<0, kToL1>(matrix, panel, x + first, tokens, count, std::exchange(extra, {}), acc);
+      dot_many(matrix, panel, x + first, tokens, count, std::exchange(extra, {}), acc);
       std::memcpy(sums + first * kPanel, acc, count * kPanel * sizeof(float));
     }
   }
@@ -237,14 +237,41 @@ struct Integer {
   }
 #endif
 
-  template <int Tokens>
-  static LT_INLINE void dot_group(const Bits (&weights)[2][kQuads], const Block& block, const Group* x, Vec* sums) {
+  // Two vectors of a group's weights, in registers.
+  struct Decoded {
+    Bits quads[2][kQuads];
+
+    LT_INLINE Decoded(GroupCodes codes, int column) {
+      LT_UNROLL for (int i = 0; i < 2; ++i) Codes::decode(codes, column + i * kLanes, quads[i]);
+    }
+    LT_INLINE Bits at(int i, int q) const { return quads[i][q]; }
+  };
+
+  // Sixteen registers cannot hold int8's. They need no decoding, so each tile of tokens reads them again from L1.
+  struct InPlace {
+    GroupCodes codes;
+    int column;
+
+    LT_INLINE Bits at(int i, int q) const { return load<Bits>(codes.at(q, column + i * kLanes)); }
+  };
+
+  // Emits no instruction, but keeps gcc from copying what it has loaded through `pointer` to the stack, for reuse.
+  template <class T>
+  static LT_INLINE void force_reload(T*& pointer) {
+    if constexpr (kRegisters == 16) asm volatile("" : "+r"(pointer));
+  }
+
+  template <int Tokens, bool Pinned, class Weights>
+  static LT_INLINE void dot_group(Weights& weights, const Block& block, const Group* x, Vec* sums) {
     Dot<Codes::kSmall> dots[Tokens][2];
+    if constexpr (std::is_same_v<Weights, InPlace>) force_reload(weights.codes.first);
+    if constexpr (std::is_same_v<Weights, InPlace> || (Pinned && Tokens < kUnroll)) force_reload(x);
     LT_UNROLL for (int q = 0; q < kQuads; ++q) {
+      const Bits both[2] = {weights.at(0, q), weights.at(1, q)};
       LT_UNROLL for (int t = 0; t < Tokens; ++t) {
         LT_UNROLL for (int i = 0; i < 2; ++i) {
-          dots[t][i].add(weights[i][q], x[t].quads[q] + Bits{});
-          if (Tokens > 1) pin_register(dots[t][i].sum);
+          dots[t][i].add(both[i], x[t].quads[q] + Bits{});
+          if (Pinned) pin_register(dots[t][i].sum);
         }
       }
     }
@@ -253,11 +280,13 @@ struct Integer {
     }
   }
 
-  // Decodes two vectors of a group's weights into registers, and multiplies every token by them. So a weight is decoded
-  // once for up to kTokens tokens, and no tile shape depends on the token count.
-  template <int Count, int Locality>
+  // Decodes two vectors of a group's weights, and multiplies every token by them: in tiles of kUnroll tokens if there
+  // are `Many`, and then the `Rest` together. So a weight is decoded once for up to kTokens tokens.
+  template <bool Many, int Rest, int Locality>
   static LT_INLINE void dot_panel(Matrix matrix, int64_t panel, const Group* x, int64_t stride, int64_t count,
-                              ExtraFetch extra, Vec* __restrict sums) {
+                                  ExtraFetch extra, Vec* __restrict sums) {
+    constexpr bool kInterleaves = Many && kUnroll > 1;
+    constexpr bool kInPlace = kInterleaves && kRegisters == 16 && std::is_same_v<Codes, Int8Codes>;
     GroupCodes codes = codes_of(matrix, panel, 0);
     const Scale* const all_scales = scales_of(matrix, panel);
     const int64_t extra_step = extra.bytes ? round_up(extra.bytes * kGroup / matrix.inputs, 64) : 0;
@@ -274,17 +303,23 @@ struct Integer {
       for (int64_t i = 0; i < extra_step; i += 64, extra.data += 64) __builtin_prefetch(extra.data, 0, kToL2);
 
       LT_UNROLL for (int v = 0; v < kVectors; v += 2) {
-        Bits weights[2][kQuads];
+        std::conditional_t<kInPlace, InPlace, Decoded> weights{codes, v * kLanes};
         Block& block = blocks[v / 2];
-        LT_UNROLL for (int i = 0; i < 2; ++i) Codes::decode(codes, (v + i) * kLanes, weights[i]);
         if (new_block) block.decode(block_scales + v * kLanes);
         int64_t t = 0;
-        if constexpr (!Count && kUnroll > 1)
-          for (; t + kUnroll <= count; t += kUnroll)
-            dot_group<kUnroll>(weights, block, x + t, sums + t * kVectors + v);
-        for (; t < (Count ? Count : count); ++t) dot_group<1>(weights, block, x + t, sums + t * kVectors + v);
+        for (; Many && t + Rest < count; t += kUnroll)
+          dot_group<kUnroll, kInterleaves>(weights, block, x + t, sums + t * kVectors + v);
+        if constexpr (Rest > 0) dot_group<Rest, kInterleaves>(weights, block, x + t, sums + t * kVectors + v);
       }
     }
+  }
+
+  template <int Rest = kUnroll - 1>
+  static void dot_many(Matrix matrix, int64_t panel, const Group* x, int64_t stride, int64_t count, ExtraFetch extra,
+                       Vec* sums) {
+    if constexpr (Rest > 0)
+      if (count % kUnroll < Rest) return dot_many<Rest - 1>(matrix, panel, x, stride, count, extra, sums);
+    dot_panel<true, Rest, kToL1>(matrix, panel, x, stride, count, extra, sums);
   }
 };
 
