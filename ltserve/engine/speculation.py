@@ -137,7 +137,8 @@ class Speculator:
             origin = drafter.model_origin = max(0, length - min(FRESH_CONTEXT, self._draft_context // 2))
         guide, floor = sequence.request.guide, needed / drafter.model_acceptance.chance(MODEL_PRIOR)
         sample = sequence.sample_request([], 0, guide.allowed() if guide else [])
-        return DraftRequest(sequence.id, origin, sequence.tokens[origin:], sample, limit, drafter.model_chances, floor)
+        ending = limit, drafter.model_chances, floor, sequence.request.stop_ids
+        return DraftRequest(sequence.id, origin, sequence.tokens[origin:], sample, *ending)
 
 
 def _chains(drafts: dict[Sequence, Draft]) -> Chains:

@@ -118,6 +118,7 @@ class DraftRequest(Struct, frozen=True, array_like=True):
     limit: int
     chances: list[float]  # that a token is accepted, by confidence level
     floor: float  # drafting stops once the chance that all its tokens are accepted is lower
+    stop_ids: frozenset[int] = frozenset()  # and after one of these
 
 
 class DraftResult(Struct, frozen=True, array_like=True):

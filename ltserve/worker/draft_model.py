@@ -100,11 +100,12 @@ class DraftModel:
                     contexts[i].tokens = []
                     continue
                 level = min(CONFIDENCE_LEVELS - 1, int(math.exp(score.logprob) * CONFIDENCE_LEVELS))
-                results[i].tokens.append(token)
-                results[i].levels.append(level)
-                chances[i] *= requests[i].chances[level]
-                if len(results[i].tokens) < requests[i].limit and chances[i] >= requests[i].floor:
-                    chunks[i] = contexts[i].speculate(results[i].tokens)
+                request, result = requests[i], results[i]
+                result.tokens.append(token)
+                result.levels.append(level)
+                chances[i] *= request.chances[level]
+                if len(result.tokens) < request.limit and chances[i] >= request.floor and token not in request.stop_ids:
+                    chunks[i] = contexts[i].speculate(result.tokens)
         torch.ops.ltserve.count_experts(True)
         return results, (time.perf_counter() - began) / passes
 
