@@ -1,6 +1,7 @@
 """The offline Python API. As in the server, the model runs in a worker process, and concurrent calls are batched."""
 
 import asyncio
+import io
 import json
 import os
 import threading
@@ -15,8 +16,10 @@ from typing import Any, Self, TypeVar
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from ltserve.compile import builds
+from ltserve.data.images import with_images
 from ltserve.engine import runtimes
 from ltserve.host.tasks import race
 from ltserve.package.reader import Package
@@ -59,10 +62,17 @@ def load(
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     speculate: str = "auto",
     draft_model: str | os.PathLike[str] | None = None,
+    text_only: bool = False,
 ) -> "Model":
     """Load a model from a hub id, a checkpoint folder, a `model.py` or a `.pt2`. The options are as in `lt-serve`."""
     try:
-        source = {"model": os.fspath(model), "revision": revision, "quant": quant, "device": device}
+        source = {
+            "model": os.fspath(model),
+            "revision": revision,
+            "quant": quant,
+            "device": device,
+            "text_only": text_only,
+        }
         spec = msgspec.convert(source, BuildSpec)
         speculation = {"speculate": speculate, "draft_model": draft_model and os.fspath(draft_model)}
         options = msgspec.convert({"threads": threads, "max_model_len": max_model_len, **speculation}, EngineOptions)
@@ -147,7 +157,27 @@ class Model:
         service, options = self._loop.catalog.find(adapter, LanguageService), options | {"model": adapter}
         if not isinstance(prompt, list | tuple) or not any(isinstance(each, Mapping) for each in prompt):
             return await service.complete(_params(options | {"prompt": prompt}, CompletionParams))
-        return await service.chat(_params(options | {"messages": prompt}, ChatParams))
+        return await service.chat(
+            _params(options | {"messages": await asyncio.to_thread(_with_data_urls, prompt)}, ChatParams)
+        )
+
+
+def _with_data_urls(messages: Sequence[Any]) -> list[Any]:
+    """Converts transformers' image parts, which may hold a Pillow image, a file's bytes or its path."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Image.Image):
+            ImageOps.exif_transpose(value).convert("RGBA").save(buffer := io.BytesIO(), "PNG", compress_level=1)
+            return buffer.getvalue()
+        if isinstance(value, Mapping):
+            return {key: plain(each) for key, each in value.items()}
+        return (
+            [*map(plain, value)] if isinstance(value, list) else os.fspath(value) if isinstance(value, Path) else value
+        )
+
+    if not all(isinstance(message, Mapping) for message in messages):
+        return list(messages)  # for the parser to refuse
+    return with_images([*map(plain, messages)], [], Path())
 
 
 def _params(values: dict[str, Any], params_type: type[P]) -> P:

@@ -104,6 +104,8 @@ TOWERS = {
     "gemma3": _TOWER | {"image_size": 64, "patch_size": 4},
     "gemma4": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
     "gemma4_unified": {"mm_embed_dim": 16, "output_proj_dims": 16, "patch_size": 2, "mm_posemb_size": 16},
+    "idefics3": _TOWER,
+    "smolvlm": _TOWER,
     "mistral3": _TOWER | {"head_dim": 8},
     "qwen3_vl": _QWEN_TOWER,
     "qwen3_vl_moe": _QWEN_TOWER,
@@ -168,12 +170,13 @@ HYBRIDS = {
 VARIETIES |= HYBRIDS
 
 
-def tiny_config(model_type, /, **settings):
+def tiny_config(model_type, /, outer=None, **settings):
+    """`outer` has settings for a multimodal model as a whole."""
     settings = copy.deepcopy(TINY | settings)  # transformers fills in the rope settings that it is given
     if model_type in TOWERS:
         tied = settings["tie_word_embeddings"]
         settings = {"text_config": settings, "vision_config": TOWERS[model_type].copy(), "tie_word_embeddings": tied}
-    return transformers.AutoConfig.for_model(model_type, **settings)
+    return transformers.AutoConfig.for_model(model_type, **settings | copy.deepcopy(outer or {}))
 
 
 def make_checkpoint(
@@ -195,6 +198,9 @@ def make_checkpoint(
             tensor.data *= 4
         if name.endswith("dt_bias"):  # from heads that forget at once to those that remember hundreds of tokens
             tensor.data += torch.linspace(-6, 1, len(tensor))
+    for name, tensor in model.named_buffers():  # of Gemma 4's tower
+        if name.endswith(("put_min", "put_max", "std_bias", "std_scale")):
+            torch.nn.init.normal_(tensor, {"min": -1.5, "max": 1.5, "ale": 1}.get(name[-3:], 0), std)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard, save_original_format=not fused)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(SMOL, name), folder / name)

@@ -30,6 +30,7 @@ Subset = Annotated[str | None, typer.Option(metavar="NAME", help="The hub datase
 Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit to use when MODEL is a hub id.")]
 Quant = Annotated[options.Quant | None, typer.Option(help="The format to store weights in. [default: the model's]")]
 KvDtype = Annotated[options.KvDtype | None, typer.Option(help="The data type of the KV cache; auto means f16.")]
+TextOnly = Annotated[bool, typer.Option("--text-only", help="Leave out the vision tower of a model that has one.")]
 Calibrate = Annotated[
     Path | None,
     typer.Option(exists=True, dir_okay=False, metavar="TEXT_FILE", help="Calibrate 4-bit weights on this text (GPTQ)."),

@@ -19,6 +19,7 @@ from ltserve.spec.options import SIXTEEN_BIT, BuildSpec
 _PACKAGE_OPTIONS = (
     "output",
     "kv_dtype",
+    "text_only",
     "tp",
     "pp",
     "ep",
@@ -39,6 +40,7 @@ def lt_compile(
     revision: command.Revision = None,
     quant: command.Quant = None,
     kv_dtype: command.KvDtype = None,
+    text_only: command.TextOnly = False,
     calibrate: command.Calibrate = None,
     tp: command.Tp = None,
     pp: command.Pp = None,

@@ -43,6 +43,7 @@ def lt_profile(
     revision: command.Revision = None,
     quant: command.Quant = None,
     kv_dtype: command.KvDtype = None,
+    text_only: command.TextOnly = False,
     tp: command.Tp = None,
     pp: command.Pp = None,
     ep: command.Ep = None,

@@ -66,6 +66,7 @@ def lt_serve(
     revision: command.Revision = None,
     quant: command.Quant = None,
     kv_dtype: command.KvDtype = None,
+    text_only: command.TextOnly = False,
     calibrate: command.Calibrate = None,
     merge: command.Merge = None,
     tp: command.Tp = None,
@@ -107,6 +108,9 @@ def lt_serve(
     ] = None,
     allowed_hosts: Annotated[
         list[str] | None, typer.Option(metavar="NAME,...", help="Also accept these Host names, as behind a proxy.")
+    ] = None,
+    allowed_media_domains: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="Fetch images by URL from these hosts, and no others.")
     ] = None,
     data_dir: Annotated[
         Path | None,

@@ -170,8 +170,8 @@ def lt_tune(
     if target_modules and target_modules != "auto":
         given["target_modules"] = [name.strip() for name in target_modules.split(",")]
     given["columns"] = parse_columns(columns) if columns is not None else None
-    training = DataSource(data, split=split, subset=subset)
-    held_out = None if validation is None else DataSource(validation, default_split="validation")
+    training = DataSource(data, split=split, subset=subset, may_name_files=True)
+    held_out = None if validation is None else DataSource(validation, default_split="validation", may_name_files=True)
     if validation_split and validation_split[0].isalpha():
         if held_out:
             raise LtserveError("give either --validation or --validation-split, and not both")

@@ -13,6 +13,7 @@ from ltserve import __version__, text
 from ltserve.compile import archive, layerwise, merge, precision, ranks, tensor_model, tensors
 from ltserve.compile.export import export
 from ltserve.compile.progress import stage
+from ltserve.compile.tower import TowerBuild
 from ltserve.compile.verify import verify
 from ltserve.host import accelerators, limits
 from ltserve.host.files import atomic_write, digest
@@ -22,6 +23,7 @@ from ltserve.models import program, sharding
 from ltserve.models.checkpoint import store_of
 from ltserve.models.language_model import Encoder, LanguageModel
 from ltserve.models.tensor_model import TensorModel
+from ltserve.models.vision import families
 from ltserve.package import manifest, sources
 from ltserve.package.manifest import Manifest, TensorInfo, WeightSpec
 from ltserve.package.reader import Package, open_any
@@ -76,13 +78,16 @@ def _build_language_model(job: BuildJob, loaded: program.Program, old: Manifest 
         _refuse(job.spec, kind := manifest.kind_with_article(model.kind), "kv_dtype", *_FOR_DECODERS)
         if job.spec.quant in FOUR_BIT:
             raise LtserveError(f"--quant {job.spec.quant} does not apply to {kind}; use int8 or fp8")
+    target = CPU if encoder else _target(job.spec, old)
     with stage("Reading the checkpoint"):
+        tower = TowerBuild.of(model, job.spec, target)
         model = merge.apply(model, job.spec)
+        if tower:
+            families.accept_images(model, tower.shape)
         store = store_of(model.checkpoint)
         origin = store.origin
         samples = _calibration(model, job.spec.calibrate)
         calibration = digest(*(ids.numpy().tobytes() for ids in samples)) if samples else store.calibration
-    target = CPU if encoder else _target(job.spec, old)
     layout = job.spec.layout(old.layout if old else None)
     sharding.check(model, layout)  # before the weights are downloaded
     with stage("Choosing the weight formats"):
@@ -99,7 +104,7 @@ def _build_language_model(job: BuildJob, loaded: program.Program, old: Manifest 
     identity = digest(
         origin,
         loaded.source or b"",
-        repr((exported.weights, model.context_length, calibration)),
+        repr((exported.weights, model.context_length, calibration, tower and tower.specs)),
         *map(exported.digest, exported.graphs.values()),
     )
     if job.output is None:
@@ -107,7 +112,7 @@ def _build_language_model(job: BuildJob, loaded: program.Program, old: Manifest 
 
     target_device = Device.open(target)
     with stage("Compiling the graphs"), device.using(target_device):
-        members, native = ranks.compile_ranks(model, exported, layout, kernels, cxx)
+        members, native = ranks.compile_ranks(model, exported, layout, kernels, cxx, tower)
     members |= {manifest.TEXT_FOLDER + name: data for name, data in store.files.items()}
     if loaded.source is not None:
         members[manifest.PROGRAM] = loaded.source
@@ -123,10 +128,16 @@ def _build_language_model(job: BuildJob, loaded: program.Program, old: Manifest 
         with stage(title) as show, archive.writing(file) as out:
             sizes = {part.name: math.prod(part.shape) for spec in exported.weights for part in spec.parts}
             written, total = 0, sum(sizes.values())
-            for name, tensor in tensors.stored(store, exported, moments, target_device.torch_device):
+            for name, tensor in tensors.stored(
+                store, exported.weights, exported.own, moments, target_device.torch_device
+            ):
                 out.add_tensor(name, tensor)
                 written += sizes.get(name, 0)
                 show(f"{written / total:.0%}, at {name}")
+            text_tensors = dict(out.tensors)
+            for name, tensor in tower.stored() if tower else ():
+                out.add_tensor(name, tensor)
+                show(f"at {name}")
             weights_digest = store.weights_digest
             store.check_unchanged()
             for member, data in members.items():
@@ -142,21 +153,18 @@ def _build_language_model(job: BuildJob, loaded: program.Program, old: Manifest 
                     architecture=str(model.checkpoint.config.get("model_type", "custom")),
                     vocab_size=exported.vocab_size,
                     context_length=model.context_length,
-                    tensors=out.tensors,
+                    tensors=text_tensors,
                     checksums=out.checksums,
                     native_version=manifest.NATIVE_VERSION,
                     native=msgspec.Raw(msgspec.json.encode(native)),
-                    matrices={
-                        part.name: TensorInfo(spec.format, part.shape)
-                        for spec in exported.weights
-                        for part in spec.parts
-                        if spec.format not in SIXTEEN_BIT
-                    },
+                    matrices=_quantized(exported.weights),
                     kv_dtype=kv_dtype,
                     calibration=calibration,
                     layout=layout,
                     target=target,
                     kind=model.kind,
+                    tower_tensors={name: info for name, info in out.tensors.items() if name not in text_tensors},
+                    tower_matrices=_quantized(tower.specs if tower else []),
                     **_chosen(("max_adapters", "max_lora_rank"), old, job.spec),
                 ),
             )
@@ -165,7 +173,14 @@ def _build_language_model(job: BuildJob, loaded: program.Program, old: Manifest 
                 with program.wrapping_errors("running the compiled model", (RuntimeError,)):
                     verify(Package.open(Path(file.name)), rank, sharding.shard_for_rank(model, layout, rank))
                 gc.collect()  # the next rank needs this one's memory
+            if tower:
+                tower.verify(Package.open(Path(file.name)))
     return identity
+
+
+def _quantized(weights: Iterable[WeightSpec]) -> dict[str, TensorInfo]:
+    scaled = (spec for spec in weights if spec.format not in SIXTEEN_BIT)
+    return {part.name: TensorInfo(spec.format, part.shape) for spec in scaled for part in spec.parts}
 
 
 def _target(spec: BuildSpec, old: Manifest | None) -> Target:

@@ -74,6 +74,7 @@ def prebuilt(spec: BuildSpec) -> AnyPackage | None:
         changes = spec.quant or spec.kv_dtype or spec.device == "cuda" or spec.cuda_arch or spec.ep
         return None if changes or (spec.tp or 1) * (spec.pp or 1) > 1 else package
     same = satisfies(package.manifest.quant, spec.quant) and spec.kv_dtype in (None, package.manifest.kv_dtype)
+    same = same and not (spec.text_only and package.manifest.tower_tensors)
     same = same and package.manifest.layout == spec.layout(package.manifest.layout)
     built, gpus = package.manifest.target, accelerators.detect()[0] if spec.device == "cuda" else []
     same = same and spec.device in ("auto", built.device) and (not gpus or bool(accelerators.usable(built)))
@@ -98,7 +99,15 @@ def get_or_build(spec: BuildSpec) -> AnyPackage:
     kind = sources.kind_of(spec)
     # A source keeps only its latest package for each set of options, so retraining every week does not fill the disk.
     source = spec.model if kind == "hub" else str(Path(spec.model).resolve())
-    options = spec.revision, spec.quant, spec.kv_dtype, spec.calibrate, spec.merge, spec.allow_base_mismatch
+    options = (
+        spec.revision,
+        spec.quant,
+        spec.kv_dtype,
+        spec.calibrate,
+        spec.merge,
+        spec.allow_base_mismatch,
+        spec.text_only,
+    )
     target = accelerators.choose(spec.device, spec.cuda_arch)[0]
     placement = spec.tp, spec.pp, spec.ep, spec.device == "cuda", target
     folder = cache_folder("packages") / digest(source, repr((options, *placement)))
@@ -145,7 +154,9 @@ def draft_spec(model: str, served: BuildSpec, target: Target) -> BuildSpec:
     spec = BuildSpec(
         model, tp=1, pp=1, ep=False, device=target.device, cuda_arch=served.cuda_arch if target.arch else None
     )
-    return spec if sources.kind_of(spec) == "package" else msgspec.structs.replace(spec, quant=served.quant)
+    if sources.kind_of(spec) == "package":
+        return spec
+    return msgspec.structs.replace(spec, quant=served.quant, text_only=True)
 
 
 def shape(spec: BuildSpec) -> ModelShape:

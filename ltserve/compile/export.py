@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch.export import Dim, ExportedProgram
 from ltserve.compile import tracing
 from ltserve.host.files import digest
 from ltserve.kernels import device, ops
+from ltserve.layers.images import LAYOUT_COLUMNS
 from ltserve.layers.weight import weights_of
 from ltserve.models import sharding
 from ltserve.models.language_model import Encoder, LanguageModel
@@ -25,6 +27,15 @@ from ltserve.worker.weights import packed_bytes
 class Traced:
     program: ExportedProgram
     constants: dict[str, WeightSpec]  # by their name in the graph
+
+    def digest(self, own: Mapping[str, Tensor]) -> str:
+        """Hashes everything that the graph's compiled code depends on, which excludes the checkpoint's values."""
+        modules = self.program.graph_module.modules()  # `no_grad` and `cond` make graphs within the graph
+        graphs = (module.graph for module in modules if isinstance(module, torch.fx.GraphModule))
+        nodes = [(node.format_node(), str(node.meta.get("val"))) for inner in graphs for node in inner.nodes]
+        tensors = (own[spec.parts[0].name] for spec in self.constants.values() if spec.layout == "plain")
+        values = (tensor.reshape(-1).view(torch.uint8).numpy().tobytes() for tensor in tensors)
+        return digest(repr((nodes, list(self.constants), self.program.range_constraints)), *values)
 
 
 @dataclass(frozen=True)
@@ -41,47 +52,43 @@ class Export:
         return list(dict.fromkeys(spec for graph in self.graphs.values() for spec in graph.constants.values()))
 
     def digest(self, graph: Traced) -> str:
-        """Hashes everything that the graph's compiled code depends on, which excludes the checkpoint's values."""
-        modules = graph.program.graph_module.modules()  # `no_grad` and `cond` make graphs within the graph
-        graphs = (module.graph for module in modules if isinstance(module, torch.fx.GraphModule))
-        nodes = [(node.format_node(), str(node.meta.get("val"))) for inner in graphs for node in inner.nodes]
-        own = (self.own[spec.parts[0].name] for spec in graph.constants.values() if spec.layout == "plain")
-        values = (tensor.reshape(-1).view(torch.uint8).numpy().tobytes() for tensor in own)
-        return digest(repr((nodes, list(graph.constants), graph.program.range_constraints)), *values)
+        return graph.digest(self.own)
+
+
+def placeholders(model: nn.Module) -> dict[int, WeightSpec]:
+    """Gives each weight an empty tensor, and returns the specs by those tensors' ids."""
+    declared, empty = weights_of(model), partial(torch.empty, device=device.current().torch_device)
+    for weight in declared:
+        spec = weight.spec  # on a CPU the memory is never touched, so the model need not fit
+        is_matrix, shape = spec.layout == "packed", (spec.rows, *spec.parts[0].shape[1:])
+        weight.data = empty(packed_bytes(spec), dtype=torch.uint8) if is_matrix else empty(shape)
+    return {id(weight.data): weight.spec for weight in declared}
+
+
+def used_constants(program: ExportedProgram) -> dict[str, Tensor]:
+    """Returns the tensors that a graph reads, by their names in it, in order of first use."""
+    signature = program.graph_signature
+    targets = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    targets |= signature.inputs_to_lifted_tensor_constants
+    tensors: dict[str, Any] = {**program.state_dict, **program.constants}
+    sources = (source.name for node in program.graph.nodes for source in node.all_input_nodes)
+    return {targets[name]: tensors[targets[name]] for name in sources if name in targets}
 
 
 def export(model: LanguageModel, input_width: int = 0, whole: Export | None = None) -> Export:
     """Traces `model`. For a shard or a copy on a GPU, `whole` is the export of the model that it came from."""
     model.eval().requires_grad_(False)
-    declared, zeros = weights_of(model), partial(torch.zeros, device=device.current().torch_device)
-    empty = partial(torch.empty, device=device.current().torch_device)
-    for weight in declared:
-        spec = weight.spec  # on a CPU the memory is never touched, so the model need not fit
-        is_matrix, shape = spec.layout == "packed", (spec.rows, *spec.parts[0].shape[1:])
-        weight.data = empty(packed_bytes(spec), dtype=torch.uint8) if is_matrix else empty(shape)
-    specs = {id(weight.data): weight.spec for weight in declared}
-    own: dict[str, Tensor] = {}
+    zeros, empty = (partial(make, device=device.current().torch_device) for make in (torch.zeros, torch.empty))
+    specs, own = placeholders(model), dict[str, Tensor]()
 
     def trace(module: nn.Module, prefix: str, inputs: tuple[object, ...], shapes: tuple[object, ...]) -> Traced:
         program = tracing.export(module, inputs, shapes)
-        signature = program.graph_signature
-        targets = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
-        targets |= signature.inputs_to_lifted_tensor_constants
-        tensors = {**program.state_dict, **program.constants}
-        used = [
-            targets[source.name]
-            for node in program.graph.nodes
-            for source in node.all_input_nodes
-            if source.name in targets
-        ]
-        for target in used:
-            tensor = tensors[target]
-            assert isinstance(tensor, Tensor)
+        for target, tensor in (used := used_constants(program)).items():
             if id(tensor) not in specs:
                 name = f"{OWN}{prefix}{target}" if whole is None else _name_in(whole.own, sharding.origin(tensor))
                 specs[id(tensor)] = WeightSpec("plain", (WeightPart(name, tuple(tensor.shape)),))
                 own[name] = tensor.detach() if whole is None else whole.own[name]
-        return Traced(program, {target: specs[id(tensors[target])] for target in used})
+        return Traced(program, {target: specs[id(tensor)] for target, tensor in used.items()})
 
     def stage(tokens: Dim) -> Traced:
         blocks = Dim("blocks", min=1)
@@ -94,6 +101,9 @@ def export(model: LanguageModel, input_width: int = 0, whole: Export | None = No
         adapter_shapes = {0: tokens}, {0: count, 1: Dim("floats", min=1)}, {0: count}
         first = ids if model.first else zeros(7, input_width)
         given, given_shapes = [zeros(3, 5, dtype=torch.int32) for _ in model.windows], [tables] * len(model.windows)
+        if model.tower:
+            given += zeros(7, LAYOUT_COLUMNS, dtype=torch.int32), zeros(23, model.tower.embedding_width)
+            given_shapes += {0: tokens}, {0: Dim("image_tokens", min=1)}
         if model.slot_blocks:
             given += zeros(19, model.slot_blocks, dtype=torch.int32), zeros(7, dtype=torch.int32)
             given_shapes += {0: Dim("state_slots", min=1)}, {0: tokens}
@@ -142,7 +152,9 @@ def _name_in(own: Mapping[str, Tensor], tensor: Tensor) -> str:
 def max_tokens(model: LanguageModel) -> int:
     """Returns the token limit of a step. An encoder's is higher: no stream waits on it, and whole texts pack better."""
     step = device.current().target.step_tokens
-    return max(4 * step, model.context_length) if isinstance(model, Encoder) else step
+    if isinstance(model, Encoder):
+        return max(4 * step, model.context_length)
+    return step + (model.tower.whole_tokens if model.tower else 0)  # a step may run over to finish an image
 
 
 def _output_width(graph: Traced, layer: str) -> int:

@@ -25,7 +25,7 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
 from ltserve.text import compatibility
 
-_LIMITS = FILE_LIMITS | {ADAPTER_WEIGHTS: 64 << 30}  # PEFT may save a large model's embedding and head three times
+LIMITS = FILE_LIMITS | {ADAPTER_WEIGHTS: 64 << 30}  # PEFT may save a large model's embedding and head three times
 
 
 def apply(model: LanguageModel, spec: BuildSpec) -> LanguageModel:
@@ -45,7 +45,7 @@ def apply(model: LanguageModel, spec: BuildSpec) -> LanguageModel:
 class MergedStore:
     def __init__(self, model: LanguageModel, folder: Path, any_base: bool) -> None:
         self.base: TensorStore = store_of(model.checkpoint)
-        store, files = self.base, AdapterFiles.read(folder, _LIMITS)
+        store, files = self.base, AdapterFiles.read(folder, LIMITS)
         if store.formats():
             raise LtserveError(
                 f"{store.name} is already quantized, and merging would round it a second time; "

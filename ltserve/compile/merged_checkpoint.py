@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ltserve import text
 from ltserve.compile import sixteen_bit, tensors
-from ltserve.compile.merge import MergedStore
+from ltserve.compile.merge import LIMITS, MergedStore
 from ltserve.compile.progress import stage
+from ltserve.compile.tower_merge import MergedTower
 from ltserve.compile.vocabulary import HEAD_WEIGHT, embedding_module
 from ltserve.host.files import atomic_folder, write_file, write_files
 from ltserve.layers import Embedding
@@ -23,7 +24,9 @@ from ltserve.models.checkpoint import FolderStore
 from ltserve.models.converted import ConvertedStore
 from ltserve.models.language_model import Encoder, LanguageModel
 from ltserve.models.mapped import MappedStore
+from ltserve.models.vision import families
 from ltserve.package import sources
+from ltserve.package.adapter import AdapterFiles
 from ltserve.package.reader import Package, open_any
 from ltserve.package.templates import find_templates
 from ltserve.spec.errors import LtserveError
@@ -35,7 +38,7 @@ from ltserve.text.tokenizer import Tokenizer, tokenizer_for_export
 SHARD_BYTES = 5 * 10**9
 _DTYPES = {None: torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _SENTENCEPIECE = "tokenizer.model"  # llama.cpp's converter needs it for some families
-_COPIED = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json", "LICENSE"]
+_COPIED = ["video_preprocessor_config.json", "LICENSE"]
 
 
 class _Entry(NamedTuple):
@@ -55,6 +58,7 @@ def run(job: ExportJob) -> str:
         store = MergedStore(model, Path(spec.merge), spec.allow_base_mismatch)
         _check_base(model, store)
         entries = _entries(model, table, store, dtype)
+        entries |= _tower_entries(model, Path(spec.merge), entries)
         files = _text_files(store, table, dtype, _vocab_size(model) + store.vocabulary.added)
         matrices = [part.name for each in weights_of(model) if each.spec.layout == "packed" for part in each.spec.parts]
         if dtype == torch.float16 and (reason := sixteen_bit.f16_range_error(store, matrices)):
@@ -114,6 +118,22 @@ def _entries(
         kept = not old.is_floating_point() or (old.ndim < 2 and dtype != torch.float32)
         entries[source] = _Entry(shape, old.dtype if kept else dtype, read)
     return entries
+
+
+def _tower_entries(model: LanguageModel, adapter: Path, entries: dict[str, _Entry]) -> dict[str, _Entry]:
+    """The vision tower's tensors that the adapter changes."""
+    if not AdapterFiles.read(adapter, LIMITS).tower_factors():
+        return {}
+    tower, table = families.build_tower(model) or (None, None)
+    if not tower or not isinstance(table, MappedStore):
+        raise LtserveError("the adapter changes the vision tower, and that needs a checkpoint whose images we can read")
+    store = MergedTower(table, tower, adapter)
+
+    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+        return store.tensor(name).reshape(shape)  # a convolution has been flattened
+
+    changed = ((name, source, entries[source]) for name, source in table.sources.items() if store.changes(name))
+    return {source: entry._replace(read=partial(read, name, entry.shape)) for name, source, entry in changed}
 
 
 def _head_beside(embedding: str) -> str:

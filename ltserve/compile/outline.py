@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from ltserve.compile import precision
+from ltserve.compile.tower import TowerBuild
 from ltserve.host import accelerators
 from ltserve.kernels import device
 from ltserve.kernels.device import Device
@@ -43,6 +44,8 @@ def shape_of(spec: BuildSpec) -> ModelShape:
     loaded = program.load(spec)
     if not isinstance(loaded, program.Program) or isinstance(model := loaded.model, Encoder):
         raise LtserveError(f"a plan needs a language model, and {spec.model} is not one; serve it, and profile its URL")
+    if tower := TowerBuild.of(model, spec, _target(spec), read_weights=False):
+        model.tower = tower.shape
     return describe(model, spec, _prequantized(model, store_of(model.checkpoint)), _target(spec), read_weights=False)
 
 
@@ -71,12 +74,13 @@ def describe(
         table.vocab_size,
         model.context_length,
         BLOCK_SIZE,
-        target.step_tokens,
+        target.step_tokens + (model.tower.whole_tokens if model.tower else 0),
         count_parameters(weight.spec for weight in weights_of(model)),
         target=target,
         windows=model.windows,
         long_rope_after=model.long_rope_after,
         slot_blocks=sharding.slot_blocks(model, layout),
+        tower=model.tower,
     )
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec.structs import replace
+from torch import nn
 
 from ltserve.compile import sixteen_bit
 from ltserve.compile.progress import console
@@ -48,6 +49,21 @@ def assign(
         weight.spec = replace(weight.spec, format=_one_format(weight, quantized, rest))
     model.set_kv_dtype(kv_dtype)
     return kv_dtype
+
+
+def assign_tower(tower: nn.Module, store: TensorStore, quant: str | None, *, read_weights: bool) -> None:
+    """Gives a vision tower's matrices their formats. Any quantized `quant` means int8 here: its matmuls are bound by
+    arithmetic, so fewer bits would lose accuracy and gain no speed.
+    """
+    quantized = dict(store.formats()) if read_weights or isinstance(store, PackageStore) else {}
+    if not quantized and quant not in (None, *SIXTEEN_BIT):
+        layers = (layer for layer in tower.modules() if isinstance(layer, Linear) and layer.quantizable)
+        quantized = {part.name: "int8" for layer in layers for part in layer.weight.spec.parts}
+    matrices = [weight for weight in weights_of(tower) if weight.spec.layout == "packed"]
+    names = [part.name for weight in matrices for part in weight.spec.parts if part.name not in quantized]
+    rest = _from_values(store, names, quant) if read_weights else "bf16"
+    for weight in matrices:
+        weight.spec = replace(weight.spec, format=_one_format(weight, quantized, rest))
 
 
 def _to_quantize(model: LanguageModel, matrices: list[Weight], quant: str | None) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """Compiles each rank's graphs, which are a package's native code. Ranks share graphs that are identical."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from ltserve.compile import lower
-from ltserve.compile.export import Export, export, max_tokens
+from ltserve.compile.export import Export, Traced, export, max_tokens
+from ltserve.compile.tower import TowerBuild
 from ltserve.host import limits
 from ltserve.kernels import device, library
 from ltserve.layers.weight import weights_of
@@ -22,7 +23,7 @@ Trace = tuple[LanguageModel, Export]
 
 
 def compile_ranks(
-    model: LanguageModel, whole: Export, layout: Layout, kernels: Path, cxx: str
+    model: LanguageModel, whole: Export, layout: Layout, kernels: Path, cxx: str, tower: TowerBuild | None
 ) -> tuple[dict[str, bytes], NativeCode]:
     """Returns the compiled files and their description. A GPU package has CPU kernels too, for host collectives."""
     compiled, traces = _Libraries(cxx), _traces(model, whole, layout)
@@ -30,6 +31,10 @@ def compile_ranks(
         ranks = [rank for trace in traces for rank in compiled.add([trace])]
     else:
         ranks = compiled.add(list(traces))
+    described = None
+    if tower:
+        traced = tower.export()
+        described = tower.describe(traced, compiled.compile([("tower", graph, graph.digest({})) for graph in traced]))
     members = {manifest.KERNELS: kernels.read_bytes(), **compiled.members}
     return members, NativeCode(
         platform=platforms.describe(compiled.cpu.features, members.values(), device.current().target),
@@ -41,6 +46,7 @@ def compile_ranks(
         projections=model.peft_projections,
         long_rope_after=model.long_rope_after,
         slot_blocks=sharding.slot_blocks(model, layout),
+        tower=described,
     )
 
 
@@ -68,6 +74,11 @@ class _Libraries:
         graphs = [
             (role, graph, exported.digest(graph)) for _, exported in traces for role, graph in exported.graphs.items()
         ]
+        libraries = {id(graph): name for (_, graph, _), name in zip(graphs, self.compile(graphs), strict=True)}
+        return [_describe(part, exported, libraries) for part, exported in traces]
+
+    def compile(self, graphs: Sequence[tuple[str, Traced, str]]) -> list[str]:
+        """Compiles the graphs that are new, each given with its role and digest. Returns each one's library."""
         jobs = {key: (role, graph.program) for role, graph, key in graphs if key not in self._by_key}
         order = sorted(jobs, key=lambda key: not jobs[key][0].endswith("stage"))  # the slow graphs compile together
         at_once = 1 if device.current().cuda else max(2, min(limits.cores(), MAX_COMPILERS))  # a fork has no GPU
@@ -80,8 +91,7 @@ class _Libraries:
                     files = lower.lower(jobs[key][1], key, self._cxx, self.cpu)
                     self.members |= {folder + name: data for name, data in files.items()}
                     self._by_key[key] = folder + next(name for name in files if name.endswith(".so"))
-        libraries = {id(graph): self._by_key[key] for _, graph, key in graphs}
-        return [_describe(part, exported, libraries) for part, exported in traces]
+        return [self._by_key[key] for _, _, key in graphs]
 
 
 def _describe(part: LanguageModel, exported: Export, libraries: dict[int, str]) -> Rank:

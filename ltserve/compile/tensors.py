@@ -1,12 +1,11 @@
 """Chooses what goes into a package from a checkpoint. Every tensor is used, or the checkpoint is refused."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from ltserve.compile.export import Export
 from ltserve.compile.progress import console
 from ltserve.kernels.device import HOST
 from ltserve.models.store import TensorStore
@@ -46,20 +45,21 @@ def restore_own(store: TensorStore, own: Mapping[str, Tensor]) -> None:
 
 
 def stored(
-    store: TensorStore, exported: Export, moments: Iterable[tuple[WeightSpec, Tensor]] = (), place: torch.device = HOST
+    store: TensorStore,
+    weights: Sequence[WeightSpec],
+    own: Mapping[str, Tensor] = {},
+    moments: Iterable[tuple[WeightSpec, Tensor]] = (),
+    place: torch.device = HOST,
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields each tensor as the package stores it. Matrices are quantized on the device `place`."""
-    left = {part: spec for spec in exported.weights for part in spec.parts}
+    left = {part: spec for spec in weights for part in spec.parts}
     rounded: list[str] = []
-    for spec, sums in itertools.chain(moments, ((spec, None) for spec in exported.weights)):
+    for spec, sums in itertools.chain(moments, ((spec, None) for spec in weights)):
         orders: dict[WeightPart, Tensor] = {}
         for part in spec.parts:
             if left.pop(part, None) is None:
                 continue
-            if spec.layout == "plain":
-                found = {CODES: exported.own[part.name]}
-            else:
-                found = read(store, spec, part, sums, rounded, place)
+            found = {CODES: own[part.name]} if spec.layout == "plain" else read(store, spec, part, sums, rounded, place)
             yield from ((part.name + suffix, tensor.contiguous()) for suffix, tensor in found.items())
             if ORDER in found:
                 orders[part] = found[ORDER]

@@ -36,8 +36,8 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
         weight.data = loaded.get(weight.spec, weight.data)
 
     place, quantized = graphs.device.torch_device, package.manifest.matrices or package.manifest.kv_dtype != "auto"
-    compare = functools.partial(
-        _compare, tolerance=QUANTIZED_TOLERANCE if quantized else GPU_TOLERANCE if graphs.device.gpu else TOLERANCE
+    check = functools.partial(
+        compare, tolerance=QUANTIZED_TOLERANCE if quantized else GPU_TOLERANCE if graphs.device.gpu else TOLERANCE
     )
     longest, widest = min(native.max_tokens, model.context_length), -(-model.context_length // native.block_size)
     random, adapters = torch.Generator().manual_seed(0), _two_slots(native.projections, shard.projections, place)
@@ -51,20 +51,20 @@ def verify(package: Package, rank: int, model: LanguageModel) -> None:
         positions = torch.arange(length, dtype=torch.int32).repeat(sequences)
         rows = torch.arange(sequences, dtype=torch.int32).repeat_interleave(length)
         ids, positions, rows = (each.to(place) for each in (ids, positions, rows))
-        tables = graphs.same_tables(table.to(place), len(ids))
+        tables = graphs.same_tables(table.to(place), positions)
         pages = shared_pages(shard.cache, sequences * each)
         slots = rows % 3 - 1
         hidden = graphs.forward(ids, positions, rows, tables, pages, adapters.choose(slots))
         if not is_large and not hidden.isfinite().any():
             raise LtserveError("the model computes nothing but NaN or infinite values")
         reason = f"the compiled model differs from the eager one on {sequences} sequences of {length} tokens"
-        compare(hidden, model(ids, positions, rows, tables, *adapters.choose(slots), *pages), reason)
+        check(hidden, model(ids, positions, rows, tables, *adapters.choose(slots), *pages), reason)
         if "head" in shard.graphs:
-            compare(graphs.head(hidden), model.head(hidden), reason)
+            check(graphs.head(hidden), model.head(hidden), reason)
         first = slice(length if isinstance(model, Encoder) else 1)
-        tables = graphs.same_tables(tables[0], first.stop)
+        tables = graphs.same_tables(tables[0], positions[first])
         alone = graphs.forward(ids[first], positions[first], rows[first], tables, pages)
-        compare(alone, hidden[first], "a token's result depends on the other tokens in its step")
+        check(alone, hidden[first], "a token's result depends on the other tokens in its step")
 
 
 def _one_of_each_shape(package: Package, rank: int) -> list[Tensor]:
@@ -87,7 +87,7 @@ def _two_slots(projections: list[Projection], held: list[Projection], place: tor
     return slots
 
 
-def _compare(actual: Tensor, expected: Tensor, reason: str, *, tolerance: float) -> None:
+def compare(actual: Tensor, expected: Tensor, reason: str, *, tolerance: float) -> None:
     same = ((actual == expected) | (actual.isnan() & expected.isnan())).all(-1)
     errors = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).masked_fill(same, 0)
     if not (errors <= tolerance).all():

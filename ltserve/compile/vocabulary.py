@@ -17,7 +17,7 @@ from ltserve.models.language_model import LanguageModel
 from ltserve.models.store import TensorStore
 from ltserve.package.adapter_tensors import AdapterTensors, Factors
 from ltserve.package.lora_config import LoraConfig, Variant
-from ltserve.package.sources import ADAPTER, TEXT_MODEL
+from ltserve.package.sources import ADAPTER, TEXT_MODELS
 from ltserve.spec.errors import LtserveError
 
 HEAD = "lm_head"
@@ -122,8 +122,9 @@ def read_vocabulary(model: LanguageModel, config: LoraConfig, variant: Variant, 
 
 def embedding_module(model: LanguageModel, tensor: str) -> str:
     """Returns transformers' name for the embedding, whose tensor we call `tensor`."""
-    if any(projection.name.startswith(TEXT_MODEL) for projection in model.projections):
-        return f"{TEXT_MODEL}embed_tokens"
+    for prefix in TEXT_MODELS:
+        if any(projection.name.startswith(prefix) for projection in model.projections):
+            return f"{prefix}embed_tokens"
     others = {"gpt2": "transformer.wte", "nemotron_h": "model.embeddings"}
     return others.get(str(model.checkpoint.config.get("model_type")), tensor.removesuffix(".weight"))
 

@@ -13,6 +13,7 @@ import numpy as np
 from ltserve.data.reader import DataLine, FileSummary, scan
 from ltserve.data.spool import Selection, Spool
 from ltserve.spec.errors import LtserveError, format_names
+from ltserve.spec.images import PromptImage
 from ltserve.spec.training import Columns, DataSource, Method
 from ltserve.text.examples import Chat, Document, LabelledSequence, Labeller, Preference, RawPreference, RawPrompt
 
@@ -194,20 +195,24 @@ class _DatasetBuilder:
         self._examples.append(example)
         lengths = [len(sequence.tokens) for sequence in example]
         labels = sum(len(sequence.label_positions) for sequence in example)
-        keys = _key(*(sequence.tokens for sequence in example)), _key(prompt)
+        digests = [image.file.digest for image in example[-1].images]
+        keys = _key(*(sequence.tokens for sequence in example), *digests), _key(prompt, *digests)
         self._statistics.extend((sum(lengths), max(lengths), labels, *keys))
 
 
-def _key(*tokens: "array[int]") -> int:
+def _key(*tokens: "array[int] | bytes") -> int:
     return int.from_bytes(hashlib.blake2b(b"".join(tokens), digest_size=8).digest())
 
 
 def _encode(example: Example) -> bytes:
-    return msgspec.msgpack.encode([(each.tokens.tobytes(), each.label_positions.tobytes()) for each in example])
+    return msgspec.msgpack.encode(
+        [(each.tokens.tobytes(), each.label_positions.tobytes(), each.images) for each in example]
+    )
 
 
 def _decode(data: bytes) -> Example:
-    return [LabelledSequence(array("i", ids), array("i", labels)) for ids, labels in msgspec.msgpack.decode(data)]
+    stored = msgspec.msgpack.decode(data, type=list[tuple[bytes, bytes, tuple[PromptImage, ...]]])
+    return [LabelledSequence(array("i", ids), array("i", labels), images=images) for ids, labels, images in stored]
 
 
 def _listed(numbers: list[int], unit: str) -> str:

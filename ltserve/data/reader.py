@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -56,7 +57,9 @@ def scan(
     stop: threading.Event | None = None,
 ) -> FileSummary:
     """Passes each record to `take`, and reports all errors by their place. `title` is what they call the data."""
-    shapes, contents = ShapeReader(method, columns), hashlib.sha256()
+    location = Path(source.location)
+    folder = (location if location.is_dir() else location.parent) if source.may_name_files else None
+    shapes, contents = ShapeReader(method, columns, folder), hashlib.sha256()
     errors: list[tuple[int, str]] = []
     bad = 0
     try:

@@ -4,11 +4,12 @@ import os.path
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
 
-from ltserve.data import chats, tables
+from ltserve.data import chats, images, tables
 from ltserve.data.chats import ChatConverter
 from ltserve.data.nulls import Json
 from ltserve.spec.errors import LtserveError
@@ -31,9 +32,14 @@ class ParsedRecord:
 
 
 class ShapeReader:
-    def __init__(self, method: Method | None, columns: Mapping[ColumnRole, str] | None) -> None:
-        """`method` picks among the shapes of a record that has several. With `columns`, strings become chats."""
-        self._method = method
+    def __init__(
+        self, method: Method | None, columns: Mapping[ColumnRole, str] | None, folder: Path | None = None
+    ) -> None:
+        """`method` picks among the shapes of a record that has several. With `columns`, strings become chats.
+
+        Images may be paths only if there is a `folder` for them to start from.
+        """
+        self._method, self._folder = method, folder
         self._columns = {role: tables.column_name(name) for role, name in (columns or {}).items()}
         self._given = columns or {}
 
@@ -74,7 +80,7 @@ class ShapeReader:
             shape = self._shape_of(spellings) or shape
         if shape is None:
             raise self.refusal(list(fields))
-        record = _Record(values, templated=bool(self._columns), filled_with_nulls=filled_with_nulls)
+        record = _Record(values, self._folder, templated=bool(self._columns), filled_with_nulls=filled_with_nulls)
         name, line = record.convert(shape, self._method)
         unused = {spellings[name] for name in values.keys() - record.used} | record.converter.ignored_keys
         return ParsedRecord("your columns" if self._columns else name, line, record.messages, unused)
@@ -83,7 +89,7 @@ class ShapeReader:
         """Gives the chosen columns the names of their roles, and hides those that would make another shape."""
         if not self._columns:
             return keys
-        implied = {"system", "tools", "chosen", "rejected", "prompt", "completion"}
+        implied = {"system", "tools", "chosen", "rejected", "prompt", "completion", *images.COLUMNS}
         if self._columns.keys() & {"text", "completion", "messages"}:
             implied -= {"chosen", "rejected"} | ({"prompt", "completion"} if "text" in self._columns else set())
         others = {name: key for name, key in keys.items() if name not in self._columns.values()}
@@ -120,8 +126,11 @@ class ShapeReader:
 class _Record:
     """Converts one record, and notes which of its keys were used."""
 
-    def __init__(self, values: Json, *, templated: bool, filled_with_nulls: bool) -> None:
-        self._values, self._templated, self._filled = values, templated, filled_with_nulls
+    def __init__(self, values: Json, folder: Path | None, *, templated: bool, filled_with_nulls: bool) -> None:
+        columns = {key: listed for key in images.COLUMNS if (listed := images.listed(values.get(key)))}
+        self._image_key, self._images = next(iter(columns.items()), ("", []))
+        self._values, self._templated, self._filled = values, templated or bool(self._images), filled_with_nulls
+        self._folder = folder
         self.converter = ChatConverter(None, filled_with_nulls=filled_with_nulls)
         self.used: set[str] = set()
         self.messages: list[Json] = []
@@ -241,7 +250,8 @@ class _Record:
         has_own = messages and messages[0].get("role") in ("system", "developer")
         if "system" in self._values and not has_own and (system := self._text("system")).strip():
             messages = [{"role": "system", "content": system}, *messages]
-        self.messages = messages
+        self.messages = messages = images.with_images(messages, self._images, self._folder)
+        self.used.add(self._image_key)
         options = {key: chats.decoded(self._take(key), key) for key in _CHAT_OPTIONS}
         if self._filled and isinstance(kwargs := options["chat_template_kwargs"], dict):
             options["chat_template_kwargs"] = {key: each for key, each in kwargs.items() if each is not None}

@@ -62,7 +62,10 @@ class CacheManager:
         firsts, tokens = self._first_blocks(cached), cached * self._block_size
         keys = [self._key(sequence, group, i) for group, first in enumerate(firsts) for i in range(first, cached)]
         groups = zip(firsts, self._windows, strict=True)
-        new = [self._needed_end(sequence.length, tokens, first, window) - cached for first, window in groups]
+        new = [
+            self._needed_end(sequence.length, sequence.least_end(tokens), first, window) - cached
+            for first, window in groups
+        ]
         all_keys = keys + (states.keys(sequence, tokens) if states and cached else [])
         slot = states.slot_blocks if states else 0
         spare = slot if self.pool.used and not cached else 0  # for a snapshot, or a busy server would never take one
@@ -82,7 +85,7 @@ class CacheManager:
 
     def next_chunk(self, sequence: Sequence, count: int, draft: Draft) -> Chunk:
         """Schedules up to `count` tokens and the draft. No sequence is preempted for them: the free blocks cut both."""
-        covered = self._allocate_up_to(sequence, sequence.scheduled + count + len(draft.tokens)) - sequence.scheduled
+        covered = self.allocate_up_to(sequence, sequence.scheduled + count + len(draft.tokens)) - sequence.scheduled
         count = min(count, covered)
         draft = draft.cut(covered - count if count == sequence.unscheduled else 0)
         source, saves = self._states.plan(sequence, sequence.scheduled + count) if self._states else (b"", [])
@@ -90,9 +93,9 @@ class CacheManager:
 
     def blocks_needed(self, sequence: Sequence) -> list[int]:
         """For each group, how many more blocks a running sequence must have before it can go on."""
-        length, scheduled = sequence.length, sequence.scheduled
+        length, least_end = sequence.length, sequence.least_end(sequence.scheduled)
         return [
-            max(0, self._needed_end(length, scheduled, table.first, window) - table.end)
+            max(0, self._needed_end(length, least_end, table.first, window) - table.end)
             for table, window in zip(sequence.tables, self._windows, strict=True)
         ]
 
@@ -101,7 +104,7 @@ class CacheManager:
             if count:
                 table.blocks += self.pool.acquire([], count)
 
-    def _allocate_up_to(self, sequence: Sequence, tokens: int) -> int:
+    def allocate_up_to(self, sequence: Sequence, tokens: int) -> int:
         """Allocates blocks for the first `tokens` tokens while any are free. Returns how many tokens have blocks."""
         while (end := min(table.end for table in sequence.tables)) * self._block_size < tokens:
             if sum(counts := [int(table.end == end) for table in sequence.tables]) > self.pool.free:
@@ -141,10 +144,10 @@ class CacheManager:
                 lengths.append(block + 1)
         return lengths
 
-    def _needed_end(self, length: int, scheduled: int, first: int, window: int) -> int:
-        """The index up to which a group must have blocks: enough for a whole window, and for the next token."""
+    def _needed_end(self, length: int, least_end: int, first: int, window: int) -> int:
+        """The index up to which a group must have blocks: enough for a whole window, and for the next chunk."""
         size = self._block_size
-        return min(-(-length // size), max(first + blocks_held(length, window, size), scheduled // size + 1))
+        return min(-(-length // size), max(first + blocks_held(length, window, size), -(-least_end // size)))
 
     def _first_blocks(self, blocks: int) -> list[int]:
         """For each group, the earliest block that is read by the first token after a prefix of `blocks` blocks."""

@@ -10,6 +10,7 @@ import logging
 from collections.abc import Iterable
 
 from ltserve.engine.generation import Generation
+from ltserve.engine.images import ImageEncoder
 from ltserve.engine.scheduler import Scheduler
 from ltserve.engine.sequence import Sequence
 from ltserve.engine.speculation import Speculator
@@ -18,6 +19,8 @@ from ltserve.engine.training_memory import TrainingMemory
 from ltserve.executor.hosts import Rendezvous
 from ltserve.executor.supervisor import Supervisor
 from ltserve.host import accelerators
+from ltserve.host.tasks import race
+from ltserve.images.processors import processor_for
 from ltserve.monitoring.metrics import Load, Metrics, Timeline
 from ltserve.package.reader import Package, handle
 from ltserve.profiling import capacity, overheads
@@ -52,7 +55,7 @@ class Engine:
         gpus = len(accelerators.usable(manifest.target)) if gpu else None
         self.capacity = sizes = capacity.plan(options, self._shape, gpus=gpus)
         local_ranks = capacity.ranks_per_host(manifest.layout, options.cluster)
-        sequences = min(sizes.max_sequences, native.max_tokens)
+        sequences = min(sizes.max_sequences, manifest.target.step_tokens)
         self._enforce_memory = bool(options.memory) and not gpu  # on a GPU, torch's allocator enforces it
         for warning in sizes.warnings:
             log.warning(warning)
@@ -80,6 +83,10 @@ class Engine:
         )
         self.ready = self._supervisor.ready
         self.max_model_len, self.max_waiting, self.max_sequences = sizes.max_model_len, options.max_waiting, sequences
+        self.images, tower = None, self._shape.tower
+        if tower and (processor := processor_for(self.files)):
+            self.images = ImageEncoder(self._supervisor, processor, tower)
+        image_tokens = tower.whole_tokens if tower else 0
         speculator = Speculator(
             manifest.target.speculative_tokens,
             measures=options.speculate == "auto",
@@ -88,7 +95,7 @@ class Engine:
         self._scheduler = Scheduler(
             blocks=sizes.blocks,
             block_size=native.block_size,
-            max_tokens=native.max_tokens,
+            max_tokens=native.max_tokens - image_tokens,
             max_sequences=sequences,
             windows=native.windows,
             slot_blocks=native.slot_blocks,
@@ -96,10 +103,11 @@ class Engine:
             max_adapters=sizes.adapter_slots,
             stages=manifest.layout.pp,
             speculator=None if options.speculate == "off" else speculator,
+            image_tokens=image_tokens,
         )
         self.training_memory = TrainingMemory(self._scheduler, sizes, self._shape, self._dispatch)
         self.metrics = Metrics(self.load, block_size=native.block_size, blocks=sizes.blocks)
-        self.trainers = WorkerTrainers(self._supervisor, self.training_memory, self.metrics)
+        self.trainers = WorkerTrainers(self._supervisor, self.training_memory, self.metrics, self.images)
         self._unfinished: dict[Sequence, tuple[Generation, Timeline]] = {}
         self._started, self._calls, self._timeout = False, itertools.count(), options.request_timeout
 
@@ -124,6 +132,7 @@ class Engine:
             state_bytes=len(scheduler.running) * self.native.slot_blocks * self.capacity.block_bytes,
             snapshots=scheduler.cache.snapshots_taken,
             reclaims=self.training_memory.reclaims,
+            images=(self.images.queries, self.images.hits, self.images.tiles_encoded) if self.images else None,
         )
 
     async def ledgers(self, *, kernels: bool = False) -> list[Ledger]:
@@ -134,18 +143,26 @@ class Engine:
 
     async def run(self) -> None:
         """Drives the worker until cancelled. Raises LtserveError if no worker can serve."""
-        await self._supervisor.run(self._on_ready, self._on_result, self._on_crash, self._on_end)
+        workers = self._supervisor.run(self._on_ready, self._on_result, self._on_crash, self._on_end)
+        await (race(workers, self.images.run(self._dispatch, self._fail)) if self.images else workers)
 
     def submit(self, requests: Iterable[Request]) -> Generation:
         """Queues all the requests or none. The caller has checked each against the vocabulary and `max_model_len`."""
         self._supervisor.check_running()
         call = next(self._calls)
+        short_limit, bidirectional = (
+            self.native.long_rope_after,
+            bool(self._shape.tower and self._shape.tower.bidirectional),
+        )
         sequences = [
-            Sequence(request, index, call, self.native.long_rope_after) for index, request in enumerate(requests)
+            Sequence(request, index, call, short_limit, bidirectional_images=bidirectional)
+            for index, request in enumerate(requests)
         ]
         background = sequences[0].request.background
         if not background:  # background work limits its own queue
             self._check_queue(sequences[0].request.client, len(sequences))
+        if self.images and any(sequence.request.images for sequence in sequences):
+            self.images.add(sequences)
         generation = Generation(sequences, self._end, None if background else self._timeout)
         for sequence in sequences:
             self._unfinished[sequence] = generation, Timeline()
@@ -178,7 +195,13 @@ class Engine:
             if not self._scheduler.in_flight:  # otherwise the next result dispatches
                 asyncio.get_running_loop().call_soon(self._dispatch)
 
+    def _fail(self, sequence: Sequence, error: LtserveError) -> None:
+        self._unfinished[sequence][0].put(error)
+        self._end(sequence, "error")
+
     def _record_end(self, sequence: Sequence, reason: str) -> None:
+        if self.images:
+            self.images.remove(sequence)
         self.metrics.finished(self._unfinished.pop(sequence)[1], sequence.request, reason)
 
     def _on_ready(self, ready: Ready) -> None:
@@ -221,7 +244,7 @@ class Engine:
             held = breakdown(self._ledger(report.rank, report.reading).held)
             message = "Rank %d ran out of memory, holding %s. Steps now have %d tokens at most"
             log.error(message, report.rank, held, self._scheduler.max_tokens)
-        for sequence in self._scheduler.reset_after_crash(blame=not halved):
+        for sequence in self._scheduler.reset_after_crash(blame=not halved and not self._supervisor.encodings):
             error = GenerationFailed(f"{sequence.crashes} workers {cause} while computing this request")
             self._unfinished[sequence][0].put(error)
             self._record_end(sequence, "error")

@@ -40,7 +40,9 @@ class Scheduler:
         max_adapters: int = 0,
         stages: int = 1,
         speculator: Speculator | None = None,
+        image_tokens: int = 0,
     ) -> None:
+        """A step may exceed `max_tokens` by `image_tokens`, to finish an image whose tokens see each other."""
         self.cache = CacheManager(BlockPool(blocks, host_blocks), block_size, windows, slot_blocks)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -48,7 +50,7 @@ class Scheduler:
         self.preemptions = self.most_running = 0
         self.max_tokens, self._max_sequences = max_tokens, max_sequences
         self._max_adapters, self._speculator = max_adapters, speculator
-        self._stages, self._steps = stages, 0
+        self._stages, self._steps, self._image_tokens = stages, 0, image_tokens
         self._suspects: list[Sequence] = []  # in flight at a crash; each runs alone until its next token
         self._speculating = False  # the latest step makes or verifies draft tokens, so the next positions are unknown
         self._budget = TokenBudget()
@@ -74,13 +76,29 @@ class Scheduler:
             else:
                 drafts = speculator.choose(ready)
         counts = self._budget.allocate(ready, self.max_tokens, queued=bool(self.in_flight))
-        chunks, spare = [], self.max_tokens - sum(counts.values())
+        if self._image_tokens:
+            counts = self._with_whole_images(ready, counts)
+        chunks, spare = [], max(0, self.max_tokens - sum(counts.values()))
         for sequence, count in counts.items():
             chunks.append(self.cache.next_chunk(sequence, count, drafts.get(sequence, Draft()).cut(spare)))
             spare -= max(0, len(chunks[-1].tokens) - count)
         if not (paging := self.pool.take_paging()) and not chunks:
             return None
         return self._send(StepPlan(self._steps + 1, chunks, paging), list(counts))
+
+    def _with_whole_images(self, ready: list[Sequence], counts: dict[Sequence, int]) -> dict[Sequence, int]:
+        """Moves each chunk's end out of an image: to its end if there is room, oldest first, or to its start."""
+        room, whole = self._image_tokens, {}
+        for sequence in filter(counts.__contains__, ready):
+            end = planned = sequence.scheduled + counts[sequence]
+            if (image := sequence.image_cut_at(end)) and image.end - end <= room:
+                end = image.end
+            if image := sequence.image_cut_at(end := self.cache.allocate_up_to(sequence, end)):
+                end = image.start
+            room -= max(0, end - planned)
+            if end > sequence.scheduled:
+                whole[sequence] = end - sequence.scheduled
+        return whole
 
     def _send(self, plan: StepPlan, members: list[Sequence]) -> StepPlan:
         self._steps = plan.number
@@ -241,7 +259,11 @@ class Scheduler:
 
     def _next_waiting(self, order: AdmissionOrder, deferred: set[int]) -> Sequence | None:
         """The next to admit. While it waits for an adapter slot, only requests without an adapter may overtake it."""
-        candidates = [sequence for sequence in self.waiting if id(sequence.request.prompt) not in deferred]
+        candidates = [
+            sequence
+            for sequence in self.waiting
+            if id(sequence.request.prompt) not in deferred and sequence.has_embeddings
+        ]
         if (first := order.first(candidates)) and first.request.adapter:
             others = self._adapters(background=first.request.background) - {first.request.adapter}
             if len(others) >= self._max_adapters:

@@ -6,6 +6,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from ltserve.engine.drafts import Draft, Drafter
+from ltserve.spec.images import ImageSpan, ImageTokens, with_embeddings
 from ltserve.spec.request import FinishReason, Output, Request, TokenLogprobs
 from ltserve.spec.step import (
     PENDING,
@@ -30,6 +31,8 @@ class Sequence:
     call: int = 0  # identifies the `submit` call, which may have several sequences
     short_limit: int = 0  # while it uses LongRoPE's short factors, the most tokens that they may compute; else 0
     long_rope: bool = False  # whether it has passed that limit, and uses the long factors
+    bidirectional_images: bool = False  # whether an image's tokens see each other, and so must be computed together
+    embeddings: dict[bytes, bytes] = field(default_factory=dict)  # its images', by digest, once all are encoded
     id: int = field(default_factory=lambda: next(_ids))
     tokens: list[int] = field(init=False)  # the prompt, then the generated tokens
     tables: list[BlockTable] = field(default_factory=list)  # one for each cache group; none unless it is admitted
@@ -67,6 +70,19 @@ class Sequence:
         return min(len(self.tokens) + self.samples_in_flight, limit, self.short_limit or limit)
 
     @property
+    def has_embeddings(self) -> bool:
+        return bool(self.embeddings) or not self.request.images
+
+    def image_cut_at(self, position: int) -> ImageSpan | None:
+        """The image, if any, that forbids a chunk to end at `position`."""
+        spans = (span for image in self.request.images for span in image.spans) if self.bidirectional_images else ()
+        return next((span for span in spans if span.start < position < span.end), None)
+
+    def least_end(self, start: int) -> int:
+        """Where the shortest chunk from `start` ends."""
+        return span.end if self.bidirectional_images and (span := self.image_cut_at(start + 1)) else start + 1
+
+    @property
     def outgrew_short_rope(self) -> bool:
         return 0 < self.short_limit < len(self.tokens)
 
@@ -84,11 +100,14 @@ class Sequence:
         return self._unscored if self._unscored < len(self.request.prompt) - 1 else len(self.tokens) - 1
 
     def block_key(self, block: int, size: int) -> bytes:
-        """A block's prefix-cache key: a hash of the adapter, the RoPE factors and the tokens up to the block's end."""
+        """A block's prefix-cache key: a hash of the adapter, the RoPE factors, and all tokens and images so far."""
         root = self.request.adapter.digest.encode() if self.request.adapter else bytes(32)
         root += b"long" * self.long_rope
         while (known := len(self._keys)) <= block:
             contents = array("i", self.tokens[known * size : (known + 1) * size]).tobytes()
+            for image in self.request.images:
+                if (start := image.spans[0].start) // size == known:
+                    contents += start.to_bytes(4) + image.file.digest
             self._keys.append(hashlib.sha256((self._keys[-1] if known else root) + contents).digest())
         return self._keys[block]
 
@@ -118,9 +137,12 @@ class Sequence:
         sample = self.sample_request(unconfirmed, len(draft.tokens), allowed) if samples else None
         tokens, scoring = self.tokens[start:end] + unconfirmed, self._scoring(start, end)
         tables = [BlockTable(table.first, table.blocks[:]) for table in self.tables]
-        chunk = Chunk(
-            self.id, start, tokens, tables, sample, scoring, self.request.adapter, self.long_rope, source, saves
-        )
+        images = [
+            with_embeddings(ImageTokens(each.file.digest, each.spans), self.embeddings[each.file.digest], start, end)
+            for each in self.request.images
+        ]
+        adapter = self.request.adapter
+        chunk = Chunk(self.id, start, tokens, tables, sample, scoring, adapter, self.long_rope, source, saves, images)
         self.scheduled = end
         self.in_flight += 1
         self.samples_in_flight += sample is not None

@@ -4,16 +4,20 @@ import asyncio
 
 from msgspec.structs import replace
 
+from ltserve.engine.images import ImageEncoder
 from ltserve.engine.training_memory import TrainingMemory
 from ltserve.executor.supervisor import Supervisor
 from ltserve.monitoring.metrics import Metrics
 from ltserve.profiling.budget import JobSize
+from ltserve.spec.images import ImageFile
 from ltserve.spec.training import BeginJob, TrainResult
 
 
 class WorkerTrainers:
-    def __init__(self, supervisor: Supervisor, memory: TrainingMemory, metrics: Metrics) -> None:
-        self._supervisor, self._memory = supervisor, memory
+    def __init__(
+        self, supervisor: Supervisor, memory: TrainingMemory, metrics: Metrics, images: ImageEncoder | None
+    ) -> None:
+        self._supervisor, self._memory, self._images = supervisor, memory, images
         self.train, self.trained = supervisor.execute, metrics.trained
         self._released = asyncio.Event()  # set once the previous job's memory is back in the KV pool
         self._released.set()
@@ -36,6 +40,10 @@ class WorkerTrainers:
             await self._memory.borrow(given := size)
             result = await self.train(replace(command, memory=size))
         return result
+
+    async def encode_image(self, file: ImageFile) -> bytes:
+        assert self._images, "the plan refuses images without a tower"
+        return await self._images.encode(file)
 
     def end_training(self) -> None:
         def release() -> None:

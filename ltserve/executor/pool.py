@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from ltserve.executor.worker import Answer, Worker
 from ltserve.host.tasks import race
 from ltserve.spec.hosts import Activity
+from ltserve.spec.images import EncodedTile
 from ltserve.spec.memory import MemoryReadings, OutOfMemory
 from ltserve.spec.step import FatalError, Ready, StepResult, WorkerSpec
 from ltserve.spec.training import TrainResult
@@ -99,6 +100,8 @@ def _merge(parts: Sequence[Any]) -> Answer:
                 cause = f"the ranks use different kernels ({variant} and {other}), so their results would differ"
                 return FatalError(f"{cause}; set LT_CPU_ISA on each host")
             return Ready(variant, runtime=max(part.runtime for part in parts))
+        case EncodedTile() as encoded:  # only rank 0 has the tower
+            return encoded
         case MemoryReadings():
             return MemoryReadings([reading for part in parts for reading in part.ranks])
         case _:

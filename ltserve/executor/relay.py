@@ -19,6 +19,7 @@ from ltserve.profiling import capacity
 from ltserve.spec import hosts
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.hosts import Assignment, Challenge, Heartbeat, Hello, Shutdown
+from ltserve.spec.images import EncodeTile
 from ltserve.spec.layout import Cluster
 from ltserve.spec.memory import MeasureMemory
 from ltserve.spec.step import Masks, StepPlan, WorkerSpec, frame
@@ -27,7 +28,7 @@ from ltserve.spec.training import TrainCommand
 _RETRY_SECONDS = 0.2
 _ASSIGNMENT_SECONDS = 30  # after this the connection may be dead, so we reconnect
 _challenges, _replies = msgspec.msgpack.Decoder(Challenge), msgspec.msgpack.Decoder(Assignment | Shutdown)
-_commands = msgspec.msgpack.Decoder(StepPlan | Masks | MeasureMemory | TrainCommand | Heartbeat | Shutdown)
+_commands = msgspec.msgpack.Decoder(StepPlan | Masks | EncodeTile | MeasureMemory | TrainCommand | Heartbeat | Shutdown)
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 log = logging.getLogger("ltserve")

@@ -20,6 +20,7 @@ from ltserve.profiling import budget
 from ltserve.spec.call import Call, CallResult
 from ltserve.spec.errors import LtserveError, Unavailable
 from ltserve.spec.hosts import Activity
+from ltserve.spec.images import EncodedTile, EncodeTile
 from ltserve.spec.memory import MeasureMemory, MemoryReading, MemoryReadings, OutOfMemory
 from ltserve.spec.step import ANSWER_SECONDS, FatalError, Masks, Ready, StepPlan, StepResult, WorkerSpec, frame
 from ltserve.spec.training import EndJob, TrainCommand, TrainResult
@@ -46,6 +47,7 @@ class Supervisor:
         self._answers = 0
         self._ready = asyncio.Event()
         self._train_results: deque[asyncio.Future[TrainResult]] = deque()
+        self.encodings: deque[asyncio.Future[EncodedTile | None]] = deque()
         self._readings: list[MemoryReading] = []
         self._measuring: asyncio.Future[None] | None = None
         self._asked = 0.0
@@ -55,7 +57,7 @@ class Supervisor:
         while not self.up:
             await self._ready.wait()
 
-    def send(self, message: StepPlan | Masks | Call | TrainCommand) -> None:
+    def send(self, message: StepPlan | Masks | Call | EncodeTile | TrainCommand) -> None:
         self._pool.send(frame(message))
         self._owed += not isinstance(message, Masks)
         self._owing.set()
@@ -64,6 +66,16 @@ class Supervisor:
         """Runs a training command. If a worker crashes meanwhile, the result has `job_lost` set."""
         await self.ready()
         return await asyncio.shield(self._send_command(command))
+
+    async def encode(self, message: EncodeTile) -> EncodedTile | None:
+        """Runs the vision tower for a slice of time. Returns None if the workers have crashed, and lost the tile."""
+        if not self.up and not message.tile:
+            return None
+        await self.ready()
+        result: asyncio.Future[EncodedTile | None] = asyncio.get_running_loop().create_future()
+        self.encodings.append(result)
+        self.send(message)
+        return await asyncio.shield(result)
 
     def end_training(self, then: Callable[[], None]) -> None:
         """Calls `then` once the job's memory is free."""
@@ -133,12 +145,14 @@ class Supervisor:
             self._owed, self._answers, self.oom_report = 1, 0, None
             status = await self._run_pool(on_answer)
             # A request or a job that crashes workers has its own limit of retries, and must not end the server.
-            explained = on_crash() or bool(self._train_results)
+            explained = on_crash() or bool(self._train_results or self.encodings)
             early = time.monotonic() - self._started <= EARLY_CRASH_SECONDS
             useful = self._answers > 1 or (self._answers and not self._owed and not early)
             job_error = self._pool.training_error()
             if self.oom_report and not self.oom_report.in_step:
                 job_error = budget.out_of_memory(self.oom_report.reading.held)
+            while self.encodings:
+                self.encodings.popleft().set_result(None)
             while self._train_results:
                 self._train_results.popleft().set_result(TrainResult(job_error, job_lost=not job_error))
             crashes = 0 if useful or explained else crashes + 1
@@ -182,6 +196,8 @@ class Supervisor:
                 on_result(answer)
             case TrainResult():
                 self._train_results.popleft().set_result(answer)
+            case EncodedTile():
+                self.encodings.popleft().set_result(answer)
             case Ready():
                 self.up = True
                 self._ready.set()

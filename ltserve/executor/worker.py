@@ -15,6 +15,7 @@ from ltserve.executor import frames
 from ltserve.host import accelerators, allocator, children, usage
 from ltserve.spec.call import CallResult
 from ltserve.spec.hosts import Activity, DiskWait
+from ltserve.spec.images import EncodedTile
 from ltserve.spec.memory import MemoryReadings, OutOfMemory
 from ltserve.spec.step import FatalError, Ready, StepResult, WorkerSpec
 from ltserve.spec.training import TrainResult
@@ -29,7 +30,7 @@ _ENVIRONMENT = {
 }
 _REAP_SECONDS = 30
 
-Answer = Ready | FatalError | StepResult | TrainResult | CallResult | MemoryReadings | OutOfMemory
+Answer = Ready | FatalError | StepResult | TrainResult | CallResult | EncodedTile | MemoryReadings | OutOfMemory
 _decoder = msgspec.msgpack.Decoder(Answer | DiskWait)
 
 log = logging.getLogger("ltserve")

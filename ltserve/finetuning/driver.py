@@ -6,7 +6,7 @@ every step after it is a function of the plan alone. So a job that is killed at 
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from ltserve.data.dataset import Example
 from ltserve.finetuning import recipes
+from ltserve.finetuning.embeddings import ImageEmbeddings
 from ltserve.finetuning.plan import JobPlan
 from ltserve.finetuning.progress import Progress, Step, Validation
 from ltserve.host.files import write_files
@@ -23,6 +24,7 @@ from ltserve.host.tasks import race
 from ltserve.package.sources import TEMPLATE
 from ltserve.profiling.budget import JobSize
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.images import ImageFile
 from ltserve.spec.training import (
     BeginJob,
     ForwardBackward,
@@ -58,6 +60,8 @@ class Trainers(Protocol):
 
     async def begin_training(self, command: BeginJob, job: JobSize) -> TrainResult: ...
 
+    async def encode_image(self, file: ImageFile) -> bytes: ...
+
     def end_training(self) -> None: ...
 
     def trained(self, tokens: int, loss: float) -> None: ...
@@ -91,7 +95,7 @@ class JobDriver:
     def __init__(self, trainers: Trainers, plan: JobPlan, folder: Path) -> None:
         self._trainers, self.plan, self._folder = trainers, plan, folder
         self.progress = self._load()
-        self._stopping = asyncio.Event()
+        self._stopping, self._images = asyncio.Event(), ImageEmbeddings(trainers.encode_image)
         self._save_at = time.monotonic() + SAVE_SECONDS
 
     @property
@@ -193,15 +197,20 @@ class JobDriver:
         return Step(number, loss, accuracy, rate, done.gradient_norm, tokens, time.monotonic() - began)
 
     async def _update(self, examples: list[Example], weight: float, update: OptimizerStep) -> TrainResult | None:
-        result = await self._forward_backward(self.plan.microbatches(examples), weight, update.step)
+        result = await self._forward_backward(await self._microbatches(examples), weight, update.step)
         return replace(result, gradient_norm=(await self._execute(update)).gradient_norm)
 
     async def _validate(self) -> Validation:
         assert self.plan.data.validation
         examples = self.plan.data.validation.examples
         denominator = self.plan.denominator(examples)
-        result = await self._forward_backward(self.plan.microbatches(examples), None, 0)
+        result = await self._forward_backward(await self._microbatches(examples), None, 0)
         return Validation(self.progress.step, result.loss / denominator, result.correct / denominator)
+
+    async def _microbatches(self, examples: Sequence[Example]) -> Iterable[list[PackedSequence]]:
+        if self.plan.has_images:
+            await self._images.prepare(examples, self._check_stop)
+        return ([*map(self._images.attached, rows)] for rows in self.plan.microbatches(examples))
 
     async def _forward_backward(
         self, microbatches: Iterable[list[PackedSequence]], weight: float | None, step: int, first: int = 0
@@ -220,7 +229,7 @@ class JobDriver:
             raise _Stopped
 
     async def _check_forward(self) -> None:
-        await self._forward_backward(self.plan.microbatches(self.plan.batch(self.progress.step)[:1]), None, 0)
+        await self._forward_backward(await self._microbatches(self.plan.batch(self.progress.step)[:1]), None, 0)
 
     async def _checkpoint(self, listener: Listener) -> None:
         step = self.progress.step

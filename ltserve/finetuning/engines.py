@@ -15,6 +15,7 @@ from ltserve.spec.training import BeginJob, ForwardBackward, OptimizerStep, Save
 class EngineGroup:
     def __init__(self, trainers: Sequence[WorkerTrainers]) -> None:
         self._trainers, self.trained = trainers, trainers[0].trained
+        self.encode_image = trainers[0].encode_image
 
     @property
     def reclaim_requested(self) -> bool:

@@ -87,7 +87,8 @@ class GrpoDriver(JobDriver):
     def _examples(self, group: list[_Rollout]) -> list[Example]:
         """Turns one prompt's samples into examples with advantages. Equal rewards give none, but for the KL term."""
         rewards = [reply.reward for reply in group]
-        prompt = self.plan.data.training.examples[group[0].example][0].tokens
+        (question,) = self.plan.data.training.examples[group[0].example]
+        prompt = question.tokens
         mean, deviation = statistics.fmean(rewards), statistics.pstdev(rewards)
         differ = deviation > 1e-9 * abs(mean)
         return [
@@ -97,6 +98,7 @@ class GrpoDriver(JobDriver):
                     array("i", range(len(prompt), len(prompt) + len(reply.tokens))),
                     (reply.reward - mean) / deviation if differ else 0,
                     reply.logprobs,
+                    question.images,
                 )
             ]
             for reply in group
@@ -109,10 +111,11 @@ class GrpoDriver(JobDriver):
         replies = [_Rollout(example) for example, _ in draws]
 
         def request(example: int, sampling: Sampling) -> Request:
-            prompt = data.examples[example][0].tokens.tolist()
+            (question,) = data.examples[example]
+            prompt = question.tokens.tolist()
             length = min(self._settings.max_tokens, data.max_length - len(prompt))
             sampling = replace(sampling, suppress_tokens=self._text.defaults.sampling.suppress_tokens)
-            return Request(prompt, length, sampling, ends, logprobs=0, adapter=adapter)
+            return Request(prompt, length, sampling, ends, logprobs=0, adapter=adapter, images=list(question.images))
 
         async def generate(engine: Engine, indices: range) -> None:
             with engine.submit(request(*draws[i]) for i in indices) as generation:

@@ -8,10 +8,12 @@ change a result.
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 
 from msgspec.structs import replace
 
 from ltserve.data.dataset import Example
+from ltserve.spec.images import ImageTokens
 from ltserve.spec.training import PackedSequence
 from ltserve.text.examples import LabelledSequence
 
@@ -24,7 +26,7 @@ def microbatches(
     """Cuts the examples into microbatches, each with at most `extra_tokens` beyond its largest example."""
     microbatch: list[PackedSequence] = []
     size = largest = 0
-    for example in sorted(examples, key=lambda example: example[0].tokens):
+    for example in sorted(examples, key=_order):
         alone = _rows(example, [], long_rope_after)
         joining = _rows(example, microbatch, long_rope_after)
         largest, size = max(largest, tokens(alone)), size + tokens(joining)
@@ -46,7 +48,7 @@ def shares(examples: Sequence[Example], count: int) -> list[list[Example]]:
     """Splits the examples into `count` shares of nearly equal work: costliest first, each to the lightest share."""
     if count == 1:
         return [list(examples)]
-    ordered = sorted(examples, key=lambda example: example[0].tokens)
+    ordered = sorted(examples, key=_order)
     costs = []
     for i, example in enumerate(ordered):
         neighbour = _rows(ordered[abs(i - 1)], []) if len(ordered) > 1 else []
@@ -66,16 +68,27 @@ def most_tokens(examples: Iterable[Example], extra_tokens: int, long_rope_after:
     return min(sum(sizes), max(sizes) + extra_tokens)
 
 
+def _order(example: Example) -> tuple[list[bytes], "array[int]"]:
+    return [image.file.digest for image in example[0].images], example[0].tokens
+
+
 def _rows(example: Example, before: list[PackedSequence], long_rope_after: int = 0) -> list[PackedSequence]:
     """Returns the example's rows, each sharing what it can with the previous one. The first follows `before`."""
     rows = before[-1:]
     for row in (part for sequence in example for part in _by_rope_factors(sequence, long_rope_after)):
         # With LongRoPE's other factors, the same tokens have other keys.
         previous, shared = rows[-1].tokens if rows and rows[-1].long_rope == row.long_rope else [], 0
-        while shared < min(len(row.tokens), len(previous)) - 1 and row.tokens[shared] == previous[shared]:
+        most = min(len(row.tokens) - 1, len(previous) - 1, _first_other_image(row, rows[-1]) if rows else 0)
+        while shared < most and row.tokens[shared] == previous[shared]:
             shared += 1
         rows.append(replace(row, shared=shared))
     return rows[bool(before) :]
+
+
+def _first_other_image(row: PackedSequence, other: PackedSequence) -> int:
+    """The position from which two rows' images differ, though their tokens may not."""
+    pair = next((pair for pair in zip_longest(row.images, other.images) if pair[0] != pair[1]), ())
+    return min((image.spans[0].start for image in pair if image), default=len(row.tokens))
 
 
 def _by_rope_factors(sequence: LabelledSequence, long_rope_after: int) -> Iterator[PackedSequence]:
@@ -84,8 +97,9 @@ def _by_rope_factors(sequence: LabelledSequence, long_rope_after: int) -> Iterat
     Each sampled token must be scored with the factors that it was drawn with.
     """
     ids, labels, sampled = sequence.tokens.tolist(), sequence.label_positions.tolist(), list(sequence.sampled)
+    images = [ImageTokens(image.file.digest, image.spans) for image in sequence.images]
     is_long = 0 < long_rope_after < len(ids)
     if short := bisect_right(labels, long_rope_after) if is_long and sampled else 0:
         yield PackedSequence(ids[: labels[short - 1] + 1], labels[:short], 0, sequence.advantage, sampled[:short])
     if not short or labels[short:]:
-        yield PackedSequence(ids, labels[short:], 0, sequence.advantage, sampled[short:], is_long)
+        yield PackedSequence(ids, labels[short:], 0, sequence.advantage, sampled[short:], is_long, images)

@@ -29,6 +29,10 @@ from ltserve.spec.training import BeginJob, DataSource, GrpoSettings, Method, Pa
 from ltserve.text.model import TextModel
 
 TRAINING, VALIDATION = "the training file", "the validation file"
+NO_IMAGES = (
+    "the data has images, and this job cannot read them: that needs an adapter that is trained on one engine, "
+    "on a CPU, from a package that has its vision tower"
+)
 
 
 class DataError(LtserveError):
@@ -177,10 +181,16 @@ class JobPlan:
             steps=self.steps,
         )
         # The identity covers the tokens, since another template or tokenizer makes other examples of the same file.
-        tokens = hashlib.sha256()
+        tokens, self.has_images = hashlib.sha256(), False
         for sequence in (sequence for example in chain(training, held_out) for sequence in example):
             tokens.update(b"%d %d " % (len(sequence.tokens), len(sequence.label_positions)))
             tokens.update(sequence.tokens + sequence.label_positions)
+            tokens.update(b"".join(image.file.digest for image in sequence.images))
+            self.has_images |= bool(sequence.images)
+        if self.has_images and (request.full or not model.tower):
+            raise LtserveError(NO_IMAGES)
+        if self.has_images and request.start:
+            AdapterFiles.of(request.start).check_leaves_tower()
         # Stored progress knows an automatic max_length by this value. The tokens tell whether anything was cut.
         length = request.settings.max_length or min(self.recipe.max_length, 4096)
         settings = self.record.settings | {"max_length": length}

@@ -195,6 +195,7 @@ def rope(
     eps: float,
     scale: float = 1.0,
 ) -> Tensor:
+    """`positions` is [tokens], or for multi-axis RoPE [tokens, axes], with a row of `frequencies` for each axis."""
     op: Any = backward.Rope.apply if qkv.requires_grad else device.ops().lt_rope
     out: Tensor = op(qkv, positions, frequencies, query_norm, key_norm, heads, key_heads, dim, eps, scale)
     return out
@@ -210,13 +211,20 @@ def attention(
     sinks: Tensor | None = None,
     *,
     causal: bool = True,
+    reach: Tensor | None = None,
 ) -> Tensor:
     """Writes each token's key and value into `pages`, then attends. `tables[rows[t]]` lists token t's blocks.
 
-    If not `causal`, a token sees its sequence up to the last position in this call.
+    If not `causal`, a token sees its sequence up to the last position in this call. With `reach`, each sees up to its
+    position there; keys that this call does not write must have been written before.
     """
-    out: Tensor = device.ops().lt_attention(qkv, pages, positions, rows, tables, *heads, sinks, int(causal))
+    out: Tensor = device.ops().lt_attention(qkv, pages, positions, rows, tables, *heads, sinks, int(causal), reach)
     return out
+
+
+def write_kv(qkv: Tensor, pages: Tensor, positions: Tensor, rows: Tensor, tables: Tensor, heads: Heads) -> None:
+    """Writes keys and values as `attention` does, for earlier tokens that will see them. CPU only."""
+    device.ops().write_kv(qkv, pages, positions, rows, tables, heads.queries, heads.kv)
 
 
 def attention_backward(
@@ -230,6 +238,7 @@ def attention_backward(
     kv_dtype: str,
     d_qkv: Tensor,
     d_sinks: Tensor | None = None,
+    reach: Tensor | None = None,
 ) -> None:
     """Adds to `d_qkv` the gradient from the positions `queries` of one sequence. `path` maps its positions to rows.
 
@@ -237,7 +246,7 @@ def attention_backward(
     of the sinks' gradient.
     """
     settings = *heads, sinks, kv_dtype == "fp8", kv_heads.start, kv_heads.stop
-    device.ops().attention_backward(qkv, d_out, path, queries.start, queries.stop, *settings, d_qkv, d_sinks)
+    device.ops().attention_backward(qkv, d_out, path, queries.start, queries.stop, *settings, d_qkv, d_sinks, reach)
 
 
 def tree_attention_backward(

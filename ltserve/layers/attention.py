@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ltserve.kernels import ops
 from ltserve.layers.dense import Linear
+from ltserve.layers.images import ImageInputs
 from ltserve.layers.rope import Rope
 from ltserve.layers.weight import Weight, data
 from ltserve.parallel import partition
@@ -19,6 +20,7 @@ class AttentionBackend(Protocol):
 
     positions: Tensor
     rope_positions: Tensor
+    images: ImageInputs | None
 
     def attend(self, layer: "PagedAttention", qkv: Tensor) -> Tensor: ...
 
@@ -27,6 +29,7 @@ class PagedAttention(nn.Module):
     """What every attention layer has: heads, RoPE, and pages in the KV cache. Subclasses add the projections."""
 
     frequencies: Tensor | None
+    axis_frequencies: Tensor | None  # [3, pairs], for multi-axis RoPE
 
     def __init__(self, head_config: ops.Heads, head_dim: int, rope: Rope | None) -> None:
         super().__init__()
@@ -35,6 +38,8 @@ class PagedAttention(nn.Module):
         self.shared_cache: str | None = None  # layers that give the same name here hold the same keys and values
         self.macs = head_config.queries * head_dim  # multiply-accumulates for one query and one key
         self.register_buffer("frequencies", rope.frequencies.float().contiguous() if rope else None)
+        self.register_buffer("axis_frequencies", None)
+        self.sees_whole_images = False  # whether an image's token also sees the later ones of that image
         self.rope_scale, self.long_rope_after = (float(rope.scale), rope.long_after) if rope else (1.0, 0)
         self.eps = 0.0  # of the two norms below
         self.query_norm: Weight | None = None
@@ -62,9 +67,15 @@ class PagedAttention(nn.Module):
             return qkv
         heads, dim, sets = self.head_config, self.head_dim, self.frequencies.view(-1, self.frequencies.shape[-1])
         positions = batch.rope_positions if self.long_rope_after else batch.positions
+        if self.axis_frequencies is not None and batch.images:
+            positions, sets = batch.images.rope_positions, self.axis_frequencies
         key_heads = heads.kv if qkv.shape[1] > heads.queries * dim else 0
         norms = data(self.query_norm), data(self.key_norm)
         return ops.rope(qkv, positions, sets, *norms, heads.queries, key_heads, dim, self.eps, self.rope_scale)
+
+    def reach(self, batch: AttentionBackend) -> Tensor | None:
+        """The last position that each token sees, if that may be after its own."""
+        return batch.images.reach if self.sees_whole_images and batch.images else None
 
     def keep_heads(self, tp_rank: int, tp_size: int) -> tuple[range, range]:
         """Keeps a tensor-parallel rank's heads. Returns the indices of its query heads and of its KV heads."""

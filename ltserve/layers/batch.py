@@ -12,6 +12,7 @@ from ltserve.kernels.recurrent import ScanInputs, StateSlots
 from ltserve.layers.attention import PagedAttention
 from ltserve.layers.dense import Embedding, Linear
 from ltserve.layers.experts import ExpertLinear
+from ltserve.layers.images import ImageInputs
 from ltserve.layers.recurrent import RecurrentLayer, Scan, ShortConv
 from ltserve.layers.weight import data
 from ltserve.spec.errors import LtserveError
@@ -22,6 +23,7 @@ class Batch(ABC):
 
     positions: Tensor  # [tokens]
     rope_positions: Tensor  # the same, with LONG_ROPE added in the sequences that LongRoPE counts as long
+    images: ImageInputs | None = None
 
     @abstractmethod
     def matmul(self, layer: Linear, x: Tensor) -> Tensor: ...
@@ -65,6 +67,7 @@ class PagedBatch(Batch):
     pages: dict[PagedAttention, Tensor]  # the KV cache of each layer that has yet to run
     slots: dict[RecurrentLayer, StateSlots]  # likewise, for the recurrent layers
     adapters: ops.Adapters | None = None
+    images: ImageInputs | None = None
 
     def matmul(self, layer: Linear, x: Tensor) -> Tensor:
         return layer.matmul(x, self.adapters)
@@ -76,7 +79,9 @@ class PagedBatch(Batch):
         if (pages := self.pages.pop(layer, None)) is None:
             raise LtserveError("an Attention layer runs twice and would overwrite its own cache; make one for each use")
         paging = pages, self.positions, self.rows, self.tables[layer.cache_group]
-        return ops.attention(qkv, *paging, layer.head_config, data(layer.sinks), causal=layer.causal)
+        return ops.attention(
+            qkv, *paging, layer.head_config, data(layer.sinks), causal=layer.causal, reach=layer.reach(self)
+        )
 
     def convolve(self, layer: ShortConv, x: Tensor) -> Tensor:
         return layer.run(x, self._take_slots(layer))

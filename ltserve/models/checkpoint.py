@@ -221,15 +221,21 @@ class FolderStore:
 
 
 class PackageStore:
-    def __init__(self, package: Package) -> None:
-        self._package = package
+    def __init__(self, package: Package, *, of_tower: bool = False) -> None:
+        self._package, manifest = package, package.manifest
+        self._tensors = manifest.tower_tensors if of_tower else manifest.tensors
+        matrices = manifest.tower_matrices if of_tower else manifest.matrices
         self.name, self.origin = package.manifest.name, package.manifest.origin
         self.files, self.weights_digest = package.text_files(), package.manifest.weights_digest
         self.kv_dtype, self.calibration = package.manifest.kv_dtype, package.manifest.calibration
         self.sixteen_bit_format = package.manifest.sixteen_bit_format
-        self._formats = {name: matrix.dtype for name, matrix in package.manifest.matrices.items()}
+        self._formats = {name: matrix.dtype for name, matrix in matrices.items()}
         if unknown := set(self._formats.values()) - FORMATS.keys():
             raise LtserveError(f"{package.name} has weights in the format {min(unknown)!r}; upgrade ltserve")
+
+    def tower(self) -> "PackageStore":
+        """The store of the vision tower's tensors. It is empty if there is none."""
+        return PackageStore(self._package, of_tower=True)
 
     def formats(self) -> dict[str, str]:
         return self._formats
@@ -241,7 +247,7 @@ class PackageStore:
         """Does nothing, because every read is verified against its checksum."""
 
     def names(self) -> list[str]:
-        return list(self._package.manifest.tensors)
+        return list(self._tensors)
 
     def tensor(self, name: str) -> Tensor:
         return safetensors.torch.load(self._package.read(tensor_member(name)))[name]

@@ -11,10 +11,12 @@ from ltserve.layers import Batch, Embedding, Linear
 from ltserve.layers.attention import PagedAttention
 from ltserve.layers.batch import PagedBatch
 from ltserve.layers.experts import ExpertLinear, Experts
+from ltserve.layers.images import ImageInputs
 from ltserve.layers.recurrent import RecurrentLayer
 from ltserve.models.checkpoint import Checkpoint
 from ltserve.package.manifest import ModelKind, Projection, WeightPart
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.images import TowerShape
 from ltserve.spec.state import CacheLayout, assign_groups
 from ltserve.spec.step import LONG_ROPE
 
@@ -33,6 +35,8 @@ class LanguageModel(nn.Module):
 
     kind: ModelKind = "language"
     slot_blocks = 0  # the cache blocks that a sequence's recurrent state takes
+    tower: TowerShape | None = None  # of the vision tower whose embeddings it takes
+    image_filler: int | None = None  # the id that `embed` gets for an image's token, if not the prompt's own
 
     def __init__(
         self,
@@ -83,7 +87,8 @@ class LanguageModel(nn.Module):
     ) -> Tensor:
         """Returns the hidden states. The head is a separate graph, since few tokens need logits.
 
-        `tables` has each cache group's block table. With recurrent layers, `StateSlots`' blocks and saves follow.
+        `tables` has each cache group's block table. With a tower, the `ImageInputs` follow, and then with recurrent
+        layers, `StateSlots`' blocks and saves.
         """
         by_owner = dict(zip(self.cache_layers, pages, strict=True))
         by_layer = {layer: by_owner[owner] for layer, owner in _cache_owners(self).items()}
@@ -93,9 +98,12 @@ class LanguageModel(nn.Module):
             for layer, first_page in zip(by_owner, self.cache_layout.first_pages, strict=True)
             if isinstance(layer, RecurrentLayer)
         }
-        batch = PagedBatch(plain, positions, rows, tables, by_layer, states, ops.Adapters(slots, factors, entries))
+        images = ImageInputs(*tables[len(self.windows) :][:2]) if self.tower else None
+        batch = PagedBatch(
+            plain, positions, rows, tables, by_layer, states, ops.Adapters(slots, factors, entries), images
+        )
         with self.using_batch(batch):
-            state = self.stage_input(inputs)
+            state = self.stage_input(inputs, images)
             for block in self.blocks:
                 state = block(*state, batch)
             return self.stage_output(state)
@@ -111,11 +119,13 @@ class LanguageModel(nn.Module):
         groups = [layer.cache_group if isinstance(layer, PagedAttention) else 0 for layer in layers]
         return CacheLayout([layer.state for layer in layers], groups, self.slot_blocks)
 
-    def stage_input(self, inputs: Tensor) -> State:
+    def stage_input(self, inputs: Tensor, images: ImageInputs | None = None) -> State:
         """Returns the first block's inputs, from token ids or from the previous pipeline stage's output."""
         if self.first:
-            embedded = self.embed(inputs)
-            return embedded if isinstance(embedded, tuple) else (embedded, None)
+            if images and self.image_filler is not None:
+                inputs = images.replace_ids(inputs, self.image_filler)
+            x, *rest = embedded if isinstance(embedded := self.embed(inputs), tuple) else (embedded, None)
+            return images.replace(x) if images else x, *rest
         width = (inputs.shape[1] - sum(self.extra_widths)) // 2
         return tuple(torch.split(inputs, [width, width, *self.extra_widths], dim=1))
 

@@ -16,6 +16,8 @@ HEAD_AS_EMBEDDING = Rename(r"^lm_head\.", "model.embed_tokens.", if_absent=True)
 
 
 class LlamaBlock(nn.Module):
+    deepstack_level = 0  # if not 0, this level of the images' embeddings is added to the block's output
+
     def __init__(self, layer: int, config: DecoderConfig, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
         self.attention_norm = norm(layer, config, "input_layernorm")
@@ -27,7 +29,8 @@ class LlamaBlock(nn.Module):
         x, stream = self.attention_norm(x, residual)
         x = self.attention(x, batch)
         x, stream = self.mlp_norm(x, stream)
-        return self.mlp(x), stream
+        x = self.mlp(x)
+        return batch.images.add(x, self.deepstack_level) if self.deepstack_level and batch.images else x, stream
 
 
 class ScaledOutput(nn.Module):

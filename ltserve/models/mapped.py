@@ -4,7 +4,7 @@ A split only selects experts and rows, so it applies to a quantized matrix's cod
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
@@ -40,6 +40,7 @@ class Piece:
     expert: int | None = None
     transposed: bool = False
     offset: float = 0  # added to each value
+    convert: Callable[[Tensor], Tensor] | None = None  # any further change; such a piece cannot be written back
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class MappedStore:
         quantized = source in self.original.formats()
         whole = self._dequantized(source, split.shape) if quantized else self.original.tensor(source)
         part = _select(_by_output(source, whole, split), piece)
+        part = piece.convert(part) if piece.convert else part
         return part.float() + piece.offset if piece.offset else part
 
     def matrix(self, name: str) -> dict[str, Tensor]:

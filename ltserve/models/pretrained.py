@@ -53,6 +53,7 @@ ARCHITECTURES: dict[str, multimodal.Build] = {
     "granitemoe": granite_moe.build,
     "granitemoehybrid": granite_hybrid.build,
     "granitemoeshared": granite_moe.build,
+    "idefics3": multimodal.build_idefics3,
     "kimi_k2": deepseek_v3.build,
     "lfm2": lfm2.build,
     "lfm2_moe": lfm2.build_moe,
@@ -78,6 +79,7 @@ ARCHITECTURES: dict[str, multimodal.Build] = {
     "qwen3_vl_moe": multimodal.build_qwen3_vl_moe,
     "roberta": bert.build,
     "smollm3": smollm3.build,
+    "smolvlm": multimodal.build_idefics3,
     "xlm-roberta": bert.build,
 }
 _OTHER_TASK = re.compile(r"For(\w+Classification|QuestionAnswering|MaskedLM|MultipleChoice|RewardModel)")

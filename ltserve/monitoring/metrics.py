@@ -13,6 +13,11 @@ from ltserve.spec.step import StepPlan, StepResult
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5)]
 _COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+_IMAGE_COUNTERS = (
+    ("mm_cache_queries", "Images looked up in the cache of embeddings."),
+    ("mm_cache_hits", "Images found in the cache of embeddings."),
+    ("image_tiles", "Tiles of images that the vision tower has encoded."),
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Load:
     state_bytes: int
     snapshots: int
     reclaims: int
+    images: tuple[int, int, int] | None  # looked up in the cache, found there, and tiles encoded; None without a tower
 
 
 @dataclass(slots=True)
@@ -202,4 +208,8 @@ class Metrics(_CommonMetrics):
             CounterMetricFamily("training_recalls", "Times that requests reclaimed memory from a job.", load.reclaims),
             CounterMetricFamily("state_snapshots", "Snapshots of recurrent state put in the cache.", load.snapshots),
             loads,
+            *(
+                CounterMetricFamily(*each, count)
+                for each, count in zip(_IMAGE_COUNTERS, load.images or (), strict=False)
+            ),
         ]

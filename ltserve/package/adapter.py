@@ -17,7 +17,7 @@ import safetensors.numpy
 
 from ltserve.host.files import digest, write_files
 from ltserve.package.adapter_layouts import read_blocks
-from ltserve.package.adapter_tensors import PEFT_PREFIX, AdapterTensors, module_names
+from ltserve.package.adapter_tensors import PEFT_PREFIX, AdapterTensors, module_names, vision_tensors
 from ltserve.package.adapter_tensors import Factors as Factors
 from ltserve.package.lora_config import LoraConfig, Variant
 from ltserve.package.manifest import Projection
@@ -181,6 +181,28 @@ class AdapterFiles:
         # Only gpt-oss's experts have rows to reorder, and only they are stored transposed.
         config = LoraConfig.decode(self.config, experts_transposed=any(each.rows for each in projections))
         return config, Variant.decode(self.config), AdapterTensors(self.weights, [each.name for each in projections])
+
+    def tower_factors(self) -> dict[str, Factors]:
+        """The factors for a vision tower and its projector, by module. Only `--merge` can apply them."""
+        left, factors = vision_tensors(self.weights), {}
+        for module in [name.removesuffix(".lora_A.weight") for name in left if name.endswith(".lora_A.weight")]:
+            if f"{module}.lora_B.weight" in left:
+                a, b = (left.pop(f"{module}.lora_{factor}.weight") for factor in "AB")  # a convolution's have 4 axes
+                scale = LoraConfig.decode(self.config).scale(module)
+                factors[module] = Factors(a.reshape(len(a), -1), b.reshape(len(b), -1), scale)
+        if left:
+            raise LtserveError(
+                f"the adapter changes the vision tower by more than plain LoRA ({format_names(left)}); "
+                "merge it into its base with PEFT, or add --text-only"
+            )
+        return factors
+
+    def check_leaves_tower(self) -> None:
+        if changed := vision_tensors(self.weights):
+            raise LtserveError(
+                f"the adapter changes the vision tower ({format_names(changed)}), which all adapters share; "
+                "merge it into the model with --merge"
+            )
 
     def checked(self, config: LoraConfig, factors: dict[str, Factors]) -> Lora:
         """Returns the adapter with these factors, having compared them with its record's checksum."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS, TEXT_MODEL, TOWERS
+from ltserve.package.sources import ADAPTER, ADAPTER_WEIGHTS, TEXT_MODEL, TEXT_MODELS, TOWERS, VISION_TOWERS
 from ltserve.spec.errors import LtserveError, format_names
 
 PEFT_PREFIX = "base_model.model."
@@ -36,11 +36,8 @@ class AdapterTensors:
     """
 
     def __init__(self, weights: bytes, projections: Collection[str]) -> None:
-        try:
-            tensors = dict(safetensors.deserialize(weights))
-        except safetensors.SafetensorError as error:
-            raise LtserveError(f"{ADAPTER_WEIGHTS} is damaged: {error}") from None
-        if any(name.startswith(TEXT_MODEL) for name in projections):
+        tensors = _deserialize(weights)
+        if any(name.startswith(TEXT_MODELS) for name in projections):
             tensors = _of_text_model(tensors)
         elif not any(name.startswith(_BACKBONE) for name in projections):
             old, new = PEFT_PREFIX + _BACKBONE, f"{PEFT_PREFIX}model."
@@ -89,6 +86,22 @@ def module_names(stacked: dict[str, bool]) -> list[str]:
             wrapped[module] += 1
         names.append(name)
     return names[::-1]
+
+
+def vision_tensors(weights: bytes) -> dict[str, np.ndarray]:
+    """The tensors with which an adapter changes a vision tower or its projector. A B of zeros changes nothing."""
+    named = ((name.removeprefix(PEFT_PREFIX), tensor) for name, tensor in _deserialize(weights).items())
+    found = {name: _floats(name, each, each["shape"]) for name, each in named if re.match(VISION_TOWERS, name)}
+    idle = (name.removesuffix("B.weight") for name in found if name.endswith("lora_B.weight") and not found[name].any())
+    unused = {f"{start}{factor}.weight" for start in idle for factor in "AB"}
+    return {name: values for name, values in found.items() if name not in unused}
+
+
+def _deserialize(weights: bytes) -> dict[str, Any]:
+    try:
+        return dict(safetensors.deserialize(weights))
+    except safetensors.SafetensorError as error:
+        raise LtserveError(f"{ADAPTER_WEIGHTS} is damaged: {error}") from None
 
 
 def _of_text_model(tensors: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import regex
 from msgspec import Meta, Struct
 
 from ltserve.package.manifest import Projection
-from ltserve.package.sources import ADAPTER, TEXT_MODEL
+from ltserve.package.sources import ADAPTER, TEXT_MODELS
 from ltserve.spec.errors import LtserveError
 
 MATCH_SECONDS = 0.1  # for one of the config's regular expressions, on one name
@@ -132,7 +132,7 @@ class LoraConfig(Struct, frozen=True):
     @classmethod
     def of(cls, targets: Sequence[str], projections: Sequence[Projection], rank: int, alpha: float) -> Self:
         """Makes a job's config. It has full names where PEFT could mistake short ones for experts' or a tower's."""
-        if all(each.kind == "linear" and not each.name.startswith(TEXT_MODEL) for each in projections):
+        if all(each.kind == "linear" and not each.name.startswith(TEXT_MODELS) for each in projections):
             return cls(list(targets), rank, alpha)
         chosen = [each for each in projections if is_named(each, targets)]
         modules = [each.name for each in chosen if not each.is_parameter]

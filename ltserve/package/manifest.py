@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
+from ltserve.spec.images import TowerShape
 from ltserve.spec.layout import Layout
 from ltserve.spec.options import SIXTEEN_BIT
 from ltserve.spec.state import CacheLayout
@@ -14,7 +15,7 @@ from ltserve.spec.target import CPU, Target
 FORMAT = 1
 """The version of the manifest, the text files and the weights. Every later release must read it."""
 
-NATIVE_VERSION = 12
+NATIVE_VERSION = 13
 """The version of `NativeCode` and of how a worker calls graphs and kernels. Older packages are rebuilt."""
 
 MANIFEST = "extra/manifest.json"
@@ -23,6 +24,8 @@ KERNELS = "extra/kernels.so"
 TEXT_FOLDER = "extra/checkpoint/"
 
 OWN = "own."  # prefixes the stored name of a tensor that the model's code made, and not the checkpoint
+TOWER = "tower."  # prefixes those of a vision tower and its projector
+TOWER_ROWS = 384  # the most patches in one call of a tower's graph
 
 MAX_ADAPTERS, MAX_LORA_RANK = 8, 16  # unless the options say otherwise
 
@@ -63,6 +66,8 @@ class Manifest(Struct, frozen=True):
     layout: Layout = Layout()  # the graphs' parallel layout; the weights are stored unsharded
     kind: ModelKind = "language"
     target: Target = CPU  # the device that the graphs are compiled for
+    tower_tensors: dict[str, TensorInfo] = {}  # these two are as `tensors` and `matrices`, for a vision tower
+    tower_matrices: dict[str, TensorInfo] = {}
 
     @property
     def quant(self) -> str:
@@ -210,6 +215,16 @@ class Rank(Struct, frozen=True):
         return self.cache.block_bytes
 
 
+class Tower(Struct, frozen=True):
+    """A vision tower's graphs, as `VisionTower` describes them. Their constants are indices into `weights`."""
+
+    shape: TowerShape
+    weights: list[WeightSpec]
+    embed: Graph
+    blocks: list[tuple[Graph, Graph]]
+    mergers: list[tuple[int, Graph]]
+
+
 class NativeCode(Struct, frozen=True):
     platform: Platform
     ranks: list[Rank]
@@ -220,6 +235,7 @@ class NativeCode(Struct, frozen=True):
     projections: list[Projection]  # of the whole model, as PEFT has them
     long_rope_after: int = 0  # a longer sequence uses LongRoPE's long factors; 0 without LongRoPE
     slot_blocks: int = 0  # that a sequence's recurrent state takes; 0 without recurrent layers
+    tower: Tower | None = None
 
     @property
     def weight_bytes(self) -> int:

@@ -15,6 +15,7 @@ from ltserve.spec.options import BuildSpec
 Kind = Literal["package", "program", "folder", "hub"]
 
 TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
+PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 TEXT_FILES = (
     "config.json",
     "generation_config.json",
@@ -24,6 +25,8 @@ TEXT_FILES = (
     TEMPLATE,
     TOOL_TEMPLATE,
     "chat_template.json",
+    PREPROCESSOR,
+    PROCESSOR,
     "hf_quant_config.json",
     "modules.json",
     "sentence_bert_config.json",
@@ -33,9 +36,10 @@ TEXT_FILES = (
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-TEXT_MODEL = "model.language_model."
+TEXT_MODEL, IDEFICS_TEXT_MODEL = TEXT_MODELS = "model.language_model.", "model.text_model."
 """Where transformers keeps a multimodal model's text model."""
-TOWERS = r"(model\.)?(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio|vision_embedder)\."
+VISION_TOWERS = r"(model\.)?(vision_(tower|model|embedder)|visual|multi_modal_projector|connector|embed_vision)\."
+TOWERS = rf"({VISION_TOWERS}|(model\.)?(audio_tower|embed_audio)\.)"
 """Matches the start of the names of a multimodal model's other tensors, which text never passes through."""
 
 

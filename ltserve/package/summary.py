@@ -42,6 +42,7 @@ def _rows(package: Package) -> dict[str, str]:
     for stored in (manifest.unquantized | manifest.matrices).values():
         values[stored.dtype] += math.prod(stored.shape)
     weight_bytes = sum(package.size(tensor_member(name)) for name in manifest.tensors)
+    tower_bytes = sum(package.size(tensor_member(name)) for name in manifest.tower_tensors)
     return {
         "model": manifest.name,
         "kind": f"{manifest.kind} model",
@@ -52,6 +53,7 @@ def _rows(package: Package) -> dict[str, str]:
         "context": f"{manifest.context_length} tokens",
         "weights": f"{len(manifest.tensors)} tensors, {weight_bytes / 1e6:.1f} MB",
         "values": ", ".join(f"{count:,} {dtype}" for dtype, count in values.most_common()),
+        "vision tower": f"{len(manifest.tower_tensors)} tensors, {tower_bytes / 1e6:.1f} MB" if tower_bytes else "none",
         "quantization": manifest.quant + (f", calibrated on {manifest.calibration}" if manifest.calibration else ""),
         "adapters": f"{manifest.max_adapters} slots of rank {manifest.max_lora_rank}",
         "text files": ", ".join(package.text_files()),

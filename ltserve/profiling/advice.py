@@ -49,6 +49,8 @@ def advise(
 
     if options.host_memory and fits(options=replace(options, host_memory=0)):
         yield "--host-memory 0"
+    if shape.tower and fits(replace(shape, tower=None)):
+        yield "--text-only"
     if shape.draft and fits(replace(shape, draft=None)):
         yield "no --draft-model"
     yield from first("--kv-dtype fp8") + first("--quant int8") or first("--quant int8 --kv-dtype fp8")

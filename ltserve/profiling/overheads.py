@@ -3,6 +3,7 @@
 from ltserve.host import accelerators
 from ltserve.profiling.budget import GAPS
 from ltserve.profiling.shape import ModelShape, token_bytes
+from ltserve.spec.images import MAX_PIXELS, TowerShape
 from ltserve.spec.memory import Bytes
 from ltserve.spec.training import MAX_RANK
 
@@ -14,11 +15,13 @@ FRONT_RUNTIME, FRONT_LIBRARIES = 52 * MIB, 26 * MIB
 TOKENIZER_BYTES = 500  # for each token of the vocabulary
 CUDA_RUNTIME = 1024 * MIB  # an estimate of the CUDA context with cuBLAS and NCCL
 MARGIN = 24 * MIB  # for each process
+IMAGE_DECODING = 2 * 4 * MAX_PIXELS  # the largest image, and a rotated or converted copy
 GROUP_BYTES = 2 * MIB  # for each process group that a rank belongs to
 
 
 def front(shape: ModelShape) -> Bytes:
-    return {"runtime": FRONT_RUNTIME + TOKENIZER_BYTES * shape.vocab_size, "libraries": FRONT_LIBRARIES}
+    held: Bytes = {"runtime": FRONT_RUNTIME + TOKENIZER_BYTES * shape.vocab_size, "libraries": FRONT_LIBRARIES}
+    return held | {"images": shape.tower.cache_bytes + IMAGE_DECODING} if shape.tower else held
 
 
 def worker(shape: ModelShape, rank: int, local_ranks: int) -> Bytes:
@@ -28,6 +31,7 @@ def worker(shape: ModelShape, rank: int, local_ranks: int) -> Bytes:
     return {
         "weights": shape.ranks[rank].weight_bytes,
         "draft_model": draft.ranks[0].weight_bytes + draft.draft_blocks * draft.ranks[0].block_bytes if draft else 0,
+        "images": tower(shape.tower) if shape.tower and rank == 0 else 0,
         "activations": step(shape),
         "communication": groups * GROUP_BYTES,
         "runtime": WORKER_RUNTIME if device == "cpu" else CUDA_RUNTIME,
@@ -47,7 +51,13 @@ def step(shape: ModelShape) -> int:
     rows = min(shape.max_tokens, shape.target.head_rows(shape.vocab_size))
     logits = 4 * rows * shape.vocab_size * (2 if shape.layout.tp == 1 else 3)
     own = int((shape.max_tokens * states + max(shape.max_tokens * block, logits)) * (1 + GAPS))
-    return max(own, step(shape.draft)) if shape.draft else own
+    return max(own, step(shape.draft) if shape.draft else 0, shape.tower.step_bytes if shape.tower else 0)
+
+
+def tower(shape: TowerShape) -> int:
+    """A vision tower's weights, and the largest tile's pixels, hidden states, keys and values, and embeddings."""
+    patch = 6 * shape.patch**2 + 4 * (shape.width + shape.qkv_width) + 4 * shape.kv_heads * (shape.head_dim + 31)
+    return shape.weight_bytes + shape.max_patches * (patch + 3 * 4 * shape.embedding_width // shape.merge**2)
 
 
 def headroom(ranks: int, adapter_bytes: int) -> int:

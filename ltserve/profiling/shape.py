@@ -8,6 +8,7 @@ from typing import Self
 from msgspec import Struct, field
 
 from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK, Manifest, NativeCode, Projection, WeightSpec
+from ltserve.spec.images import TowerShape
 from ltserve.spec.layout import Layout
 from ltserve.spec.state import blocks_held
 from ltserve.spec.step import DRAFT_CONTEXT, DRAFT_SEQUENCES
@@ -43,6 +44,7 @@ class ModelShape(Struct, frozen=True):
     long_rope_after: int = 0
     slot_blocks: int = 0  # that a sequence's recurrent state takes
     draft: "ModelShape | None" = None  # a draft model, which rank 0 holds
+    tower: TowerShape | None = None  # likewise, a vision tower
 
     @classmethod
     def of(cls, manifest: Manifest, native: NativeCode, draft: "ModelShape | None" = None) -> Self:
@@ -66,6 +68,7 @@ class ModelShape(Struct, frozen=True):
             native.long_rope_after,
             native.slot_blocks,
             draft,
+            native.tower.shape if native.tower else None,
         )
 
     def table_width(self, tokens: int) -> int:
@@ -73,7 +76,9 @@ class ModelShape(Struct, frozen=True):
 
     def blocks(self, tokens: int) -> int:
         """How many of the pool's blocks a sequence of so many tokens needs."""
-        return self.slot_blocks + sum(blocks_held(tokens, window, self.block_size) for window in self.windows)
+        whole = self.tower.whole_tokens if self.tower else 0  # these need their blocks at once, beside a window's
+        held = (blocks_held(tokens, window and window + whole, self.block_size) for window in self.windows)
+        return self.slot_blocks + sum(held)
 
     def spare_blocks(self, tokens: int) -> int:
         """How many more let such a sequence's sliding windows take two whole steps of its prompt at a time."""

@@ -15,6 +15,7 @@ from ltserve.package.reader import Package
 from ltserve.serving.adapters.catalog import AdapterCatalog
 from ltserve.serving.generation.classifier import Classifier
 from ltserve.serving.generation.embedder import Embedder
+from ltserve.serving.generation.images import ImageLoader
 from ltserve.serving.generation.language import LanguageService, fingerprint
 from ltserve.serving.generation.offload import Offload
 from ltserve.serving.generation.params import TokenizeParams
@@ -61,6 +62,8 @@ class Catalog:
                 f"two models are named {format_names(duplicates)}; give --served-model-name once for each MODEL"
             )
         options, offload = replace(options, served_model_names=names), Offload()
+        loader = ImageLoader(offload, options.allowed_media_domains)
+        self.reads_images = any(isinstance(runtime, Engine) and runtime.images for runtime in runtimes)
         self.models: dict[str, Served] = {}
         self.workspace: Workspace | None = None
         self._created = int(time.time())
@@ -72,10 +75,10 @@ class Catalog:
                 else:
                     self.models[name] = Predictor(name, runtime, offload)
             elif self.workspace:
-                self.models[name] = LanguageService(name, runtime, offload, None, TemplateChoice())
+                self.models[name] = LanguageService(name, runtime, offload, None, TemplateChoice(), loader)
             else:
                 adapters = AdapterCatalog(store := open_store(runtime.manifest.weights_digest), runtime, name, options)
-                service = LanguageService(name, runtime, offload, adapters, template)
+                service = LanguageService(name, runtime, offload, adapters, template, loader)
                 self.models[name], self.workspace = service, Workspace(service, store, adapters, options)
         self._primary = self.workspace.service if self.workspace else None
         if not self._primary and (options.adapters or options.adapter_dir or options.chat_template):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ltserve.serving.catalog import Catalog, no_model
+from ltserve.serving.generation.bodies import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES
 from ltserve.serving.generation.language import LanguageService
 from ltserve.serving.workspace.workspace import Workspace
 from ltserve.spec.errors import Unavailable
@@ -29,6 +30,11 @@ class Lifecycle:
         if not self.catalog.workspace:
             raise no_model(LanguageService.kind)
         return self.catalog.workspace
+
+    @property
+    def inference_bytes(self) -> int:
+        """The limit on the body of an inference request."""
+        return MAX_IMAGE_BODY_BYTES if self._catalog and self._catalog.reads_images else MAX_BODY_BYTES
 
     def open(self, catalog: Catalog) -> None:
         self._catalog = catalog

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import get_args
 
+from ltserve.engine.engine import Engine
 from ltserve.engine.runtimes import Runtime
 from ltserve.host import allocator, limits
 from ltserve.monitoring import exposition
@@ -33,7 +34,8 @@ class Monitor:
             ModelSnapshot(name, ranks, runtime.metrics.values(snapshot.ACTIVITY))
             for (name, runtime), ranks in zip(self._runtimes.items(), ledgers, strict=True)
         ]
-        front = Ledger.of(FRONT, self._tracker.read({}))
+        encoders = (runtime.images for runtime in self._runtimes.values() if isinstance(runtime, Engine))
+        front = Ledger.of(FRONT, self._tracker.read({"images": sum(each.cached_bytes for each in encoders if each)}))
         self._latest = Snapshot(snapshot.FORMAT, time.time(), self._capacity, front, models, gpus.read())
         return self._latest
 

@@ -12,6 +12,7 @@ Purpose = Literal[
     "recurrent_state",
     "adapters",
     "draft_model",
+    "images",
     "offloaded",
     "activations",
     "gradients",

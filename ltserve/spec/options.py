@@ -35,6 +35,7 @@ class BuildSpec(Struct, frozen=True):
     device: DeviceChoice = "auto"  # "auto" keeps a package's own device, if this machine has it
     cuda_arch: str | None = None
     ep: bool | None = None
+    text_only: bool = False  # whether to leave a vision tower out
 
     def layout(self, old: Layout | None) -> Layout:
         old = old or Layout()
@@ -121,3 +122,4 @@ class ServerOptions(Struct, frozen=True):
     keep_responses: float = 30  # as at OpenAI
     allowed_origins: list[str] = []
     allowed_hosts: list[str] = []
+    allowed_media_domains: list[str] = []

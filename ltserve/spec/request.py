@@ -5,6 +5,8 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from ltserve.spec.images import PromptImage
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -71,6 +73,7 @@ class Request(Struct, frozen=True):
     client: str = ""  # the scheduler gives each client a fair share
     background: bool = False  # low priority: it yields to every request that is not background
     prediction: list[int] = []  # what the client expects the reply to be; it is only a source of draft tokens
+    images: list[PromptImage] = []
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

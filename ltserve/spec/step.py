@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from ltserve.spec.call import Signature
+from ltserve.spec.images import ImageTokens
 from ltserve.spec.request import Adapter, Sampling, TokenLogprobs
 from ltserve.spec.target import Precision
 
@@ -86,6 +87,7 @@ class Chunk(Struct, frozen=True, array_like=True):
     long_rope: bool = False  # whether the sequence uses LongRoPE's long factors
     source: Slot = b""  # the recurrent state at `start`; it is not read at position 0
     saves: list[SavedState] = []  # where the state goes; never after a draft token, which may be rejected
+    images: list[ImageTokens] = []  # all of the sequence's
 
 
 class BlockCopy(Struct, frozen=True, array_like=True):

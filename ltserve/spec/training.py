@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 
 from msgspec import Meta, Struct
 
+from ltserve.spec.images import ImageTokens
 from ltserve.spec.request import Adapter
 
 ServedMethod = Literal["supervised", "dpo"]
@@ -29,6 +30,7 @@ class DataSource(Struct, frozen=True):
     split: str | None = None
     subset: str | None = None
     default_split: str = "train"
+    may_name_files: bool = False  # whether images may be paths, which an upload's must never be
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -110,6 +112,7 @@ class PackedSequence(Struct, frozen=True, array_like=True):
     advantage: float = 0  # this and `sampled` are for GRPO
     sampled: list[float] = []  # each label's log-probability when it was drawn
     long_rope: bool = False  # whether it is long enough for LongRoPE's long factors
+    images: list[ImageTokens] = []
 
     @property
     def num_inputs(self) -> int:

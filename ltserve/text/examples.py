@@ -2,16 +2,19 @@
 
 import re
 from array import array
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from ltserve.images import files
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.images import ImageFile, PromptImage
 from ltserve.text.answers import AnswerWriter
+from ltserve.text.images import ImagePlacer
 from ltserve.text.messages import Message
 from ltserve.text.template import ChatTemplate
 from ltserve.text.tokenizer import MAX_TEXT_TOKENS, Tokenizer
@@ -75,6 +78,7 @@ class LabelledSequence:
     label_positions: "array[int]"  # indices into `tokens`
     advantage: float = 0  # for a GRPO sample
     sampled: Sequence[float] = ()  # a GRPO sample's log-probabilities when it was generated
+    images: Sequence[PromptImage] = ()
 
     @property
     def answers(self) -> list[range]:
@@ -86,13 +90,21 @@ class LabelledSequence:
         if len(self.tokens) <= length:
             return self
         positions = array("i", (position for position in self.label_positions if position < length))
-        return LabelledSequence(self.tokens[: positions[-1] + 1 if positions else 0], positions)
+        end = positions[-1] + 1 if positions else 0
+        images = tuple(image for image in self.images if image.spans[0].start < end)
+        return LabelledSequence(self.tokens[:end], positions, images=images)
 
 
 class Labeller:
     def __init__(
-        self, tokenizer: Tokenizer, template: ChatTemplate | None, eos_ids: frozenset[int], context: int
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate | None,
+        eos_ids: frozenset[int],
+        context: int,
+        placer: Callable[[], ImagePlacer | None] = lambda: None,
     ) -> None:
+        self._placer = placer
         self._tokenizer, self.template, self._eos_ids = tokenizer, template, eos_ids
         self._encode = partial(tokenizer.encode, limit=max(MAX_TEXT_TOKENS, context))
         named = tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))
@@ -127,14 +139,18 @@ class Labeller:
 
     def encode_prompt(self, line: Chat | RawPrompt) -> LabelledSequence:
         """Tokenizes the prompt alone. A chat's final answer is left out: it is there for the reward to compare with."""
-        ids = []
+        ids, placed = list[int](), list[PromptImage]()
         if isinstance(line, RawPrompt):
             ids = self._encode(line.prompt, add_special_tokens=True)
         elif history := line.messages[: -1 if line.messages[-1].role == "assistant" else None]:
-            ids = self._encode(self._writer(line).prompt(history), add_special_tokens=False)
+            prompt, images = self._writer(line).prompt(history), self._images(history)
+            ids = self._encode(
+                self._image_placer().expand(prompt, images) if images else prompt, add_special_tokens=False
+            )
+            ids, placed = self._image_placer().place(ids, images) if images else (ids, [])
         if not ids:
             raise LtserveError("the prompt is empty; it needs at least one token")
-        return LabelledSequence(array("i", ids), array("i"))
+        return LabelledSequence(array("i", ids), array("i"), images=tuple(placed))
 
     def chunks(self, document: Document, length: int) -> Iterator[LabelledSequence]:
         """Cuts a document into sequences. Each starts with the last token of the one before, so none goes untrained."""
@@ -176,7 +192,7 @@ class Labeller:
             if turn.role == "assistant" and turn.weight != 0:
                 latest = self._answer(chat, chat.messages[:i], turn)
                 if sequences and latest.tokens[: len(sequences[-1].tokens)] == sequences[-1].tokens:
-                    latest = LabelledSequence(latest.tokens, sequences.pop().label_positions + latest.label_positions)
+                    latest = replace(latest, label_positions=sequences.pop().label_positions + latest.label_positions)
                 sequences.append(latest)
         return sequences
 
@@ -185,7 +201,23 @@ class Labeller:
             raise LtserveError("an assistant message needs `content` or `tool_calls`")
         writer = self._writer(chat)
         prompt = writer.prompt(history)
-        return self._continuation(prompt, writer.write(history, prompt, answer), raw=False)
+        text = writer.write(history, prompt, answer)
+        if not (images := self._images(history)):
+            return self._continuation(prompt, text, raw=False)
+        short = self._continuation(self._image_placer().expand(prompt, images), text, raw=False)
+        ids, placed = self._image_placer().place(short.tokens.tolist(), images)
+        labels = array("i", (position + len(ids) - len(short.tokens) for position in short.label_positions))
+        return LabelledSequence(array("i", ids), labels, images=tuple(placed))
+
+    def _images(self, history: Sequence[Message]) -> list[ImageFile]:
+        if urls := [image for message in history for image in message.image_urls]:
+            self._image_placer()
+        return files.checked([(files.from_data_url(image.url), image.detail == "low") for image in urls])
+
+    def _image_placer(self) -> ImagePlacer:
+        if not (placer := self._placer()):
+            raise LtserveError("it has an image, and this model reads none")
+        return placer
 
     def _writer(self, chat: Chat) -> AnswerWriter:
         if self.template is None:

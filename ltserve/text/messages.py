@@ -9,10 +9,31 @@ from ltserve.spec.errors import InvalidRequest
 
 MAX_MESSAGES = 8192  # some templates take quadratic time in their number
 
+Detail = Literal["auto", "low", "high", "original"]  # of an image; all but "low" give the model's usual resolution
 
-class ContentPart(Struct, frozen=True):
+
+class ImageUrl(Struct, frozen=True, omit_defaults=True):
+    url: str
+    detail: Detail | None = None
+
+
+class ContentPart(Struct, frozen=True, omit_defaults=True):
     type: str
     text: str | None = None
+    image_url: ImageUrl | str | None = None
+
+    @property
+    def image(self) -> ImageUrl | None:
+        if self.type != "image_url":
+            return None
+        if not self.image_url:
+            raise InvalidRequest("A content part of type 'image_url' needs `image_url`", param="messages")
+        return ImageUrl(self.image_url) if isinstance(self.image_url, str) else self.image_url
+
+
+def joined(parts: list[ContentPart]) -> str | list[ContentPart]:
+    """A message's content from its parts. Without an image it is one text, as `for_template` would make it."""
+    return parts if any(part.image for part in parts) else "\n".join(map(_part_text, parts))
 
 
 class Function(Struct, frozen=True):
@@ -75,14 +96,19 @@ class Message(Struct, frozen=True):
         if self.prefix or self.partial:
             raise ValueError("`prefix` and `partial` are not supported; set `continue_final_message` in the request")
 
+    @property
+    def image_urls(self) -> list[ImageUrl]:
+        return [image for part in self.content if (image := part.image)] if isinstance(self.content, list) else []
+
     def for_template(self, *, lenient: bool = False) -> dict[str, Any]:
         """The message as a dict. Templates test whether a key is present, so fields without a value are left out.
 
-        If `lenient`, arguments that are not a JSON object, as in a call that was cut off, become an empty one.
+        If `lenient`, arguments that are not a JSON object, as in a call that was cut off, become an empty one. The
+        content is one text unless it has images.
         """
         fields = {
             "role": self.role,
-            "content": self._text(),
+            "content": self._content(),
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning or None,
             "tool_calls": [_call_for_template(call, lenient) for call in self.tool_calls or ()] or None,
@@ -90,9 +116,13 @@ class Message(Struct, frozen=True):
         }
         return {key: value for key, value in fields.items() if value is not None}
 
-    def _text(self) -> str:
+    def _content(self) -> str | list[dict[str, str]]:
         if isinstance(self.content, list):
-            return "\n".join(map(_part_text, self.content))
+            if isinstance(content := joined(self.content), str):
+                return content
+            if self.role not in ("user", "tool"):
+                raise InvalidRequest(f"A {self.role} message cannot have an image", param="messages")
+            return [{"type": "image"} if part.image else {"type": "text", "text": _part_text(part)} for part in content]
         if self.content is None and self.role != "assistant":
             raise InvalidRequest(f"A {self.role} message needs `content`", param="messages")
         return self.content or ""
@@ -101,7 +131,7 @@ class Message(Struct, frozen=True):
 def _part_text(part: ContentPart) -> str:
     if part.type != "text":
         raise InvalidRequest(
-            f"Content of type {part.type!r:.60} is not supported, even if the model has a tower for it; send 'text'",
+            f"Content of type {part.type!r:.60} is not supported; send 'text' or 'image_url'",
             param="messages",
         )
     if part.text is None:

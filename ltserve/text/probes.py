@@ -11,7 +11,7 @@ from ltserve.text import fallback
 from ltserve.text.reasoning import ReasoningFormat, detect_reasoning
 from ltserve.text.tokenizer import Tokenizer
 from ltserve.text.tools import HERMES, TOOL_FORMATS, ToolFormat, detect_format
-from ltserve.text.turns import THINKING_PART, TemplateTraits, Turn, with_own_ids, with_reasoning
+from ltserve.text.turns import THINKING_PART, TemplateTraits, Turn, as_parts, with_own_ids, with_reasoning
 
 QUESTION = {"role": "user", "content": "Hi"}
 
@@ -44,6 +44,12 @@ class ToolSupport(Struct, frozen=True):
             return fallback.only_if(fallback.USES_TOOLS, fallback.calls_as_text(self.tool_format))
         condition = "tools" if self.writes_calls else fallback.USES_TOOLS
         return fallback.only_if(condition, fallback.tools_as_text(self.tool_format, has_system=self.has_system))
+
+
+def takes_only_parts(render: Render) -> bool:
+    """Whether the template loses a message's content unless it is a list of parts, as some for images do."""
+    question = {"role": "user", "content": "probe_question"}
+    return "probe_question" not in render([question]) and "probe_question" in render([as_parts(question)])
 
 
 def probe_tools(renderer: Callable[[str], Render], source: str) -> ToolSupport:

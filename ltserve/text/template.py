@@ -20,10 +20,10 @@ from ltserve.spec.errors import InvalidRequest, LtserveError
 from ltserve.text import fallback
 from ltserve.text.effort import EffortControl
 from ltserve.text.messages import Message
-from ltserve.text.probes import Render, ToolSupport, probe_tools, probe_traits
+from ltserve.text.probes import Render, ToolSupport, probe_tools, probe_traits, takes_only_parts
 from ltserve.text.reasoning import ReasoningFormat
 from ltserve.text.tokenizer import Tokenizer
-from ltserve.text.turns import TemplateTraits, Turn
+from ltserve.text.turns import TemplateTraits, Turn, as_parts
 
 MAX_NESTING = 64
 
@@ -41,6 +41,8 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._environment = _environment(now)
         _check_parses(source)  # so that a syntax error names a line of the user's own text
+        self._needs_parts = False
+        self._needs_parts = takes_only_parts(self._renderer(source))
         self.tools = probe_tools(self._renderer, for_tools or source)
         self.source = _with_tool_support(source, for_tools, self.tools)
         self._template = _compile(self._environment, self.source)
@@ -83,8 +85,10 @@ class ChatTemplate:
     ) -> str:
         """Renders a chat up to the end of its last message's text, for the model to continue."""
         last, tag = messages[-1], f"{secrets.randbelow(10**24):024}"
-        if last.tool_calls:
-            raise InvalidRequest("A message with `tool_calls` cannot be continued", param="continue_final_message")
+        if last.tool_calls or last.image_urls:
+            raise InvalidRequest(
+                "A message with `tool_calls` or an image cannot be continued", param="continue_final_message"
+            )
         tagged = replace(last, content=f"{last.for_template()['content']}{tag} ")
         whole = self.render([*messages[:-1], tagged], add_generation_prompt=False, variables=variables, tools=tools)
         text, found, rest = whole.rpartition(tag)
@@ -102,6 +106,8 @@ class ChatTemplate:
             return ""
 
     def _run(self, template: jinja2.Template, context: dict[str, Any]) -> str:
+        if self._needs_parts:
+            context = context | {"messages": [*map(as_parts, context["messages"])]}
         try:
             return template.render({"documents": None, **self._tokenizer.named_tokens, **context})
         except Exception as error:  # a template is a program, and odd messages can make it fail in any way

@@ -68,6 +68,10 @@ class TemplateTraits:
         return [joined, *(turn for i, turn in enumerate(turns) if i not in gone)]
 
 
+def as_parts(turn: Turn) -> Turn:
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]} if isinstance(turn["content"], str) else turn
+
+
 def with_reasoning(turn: Turn, key: str) -> Turn:
     """Moves a turn's `reasoning_content` to `key`."""
     if "reasoning_content" not in turn:

@@ -17,6 +17,7 @@ from ltserve.kernels import device, ops, reference
 from ltserve.kernels.recurrent import ScanInputs
 from ltserve.layers import Batch, Linear
 from ltserve.layers.attention import PagedAttention
+from ltserve.layers.images import ImageInputs
 from ltserve.layers.recurrent import Scan, ShortConv
 from ltserve.layers.weight import data
 from ltserve.spec.training import PackedSequence
@@ -40,6 +41,9 @@ class PackedBatch(Batch):
         if self.cp_group:
             self.packed = self.packed.part(parallel.zigzag(len(self.packed.ids), self.cp_group.rank(), cp))
         self.positions, self.rope_positions, self.pause = self.packed.positions, self.packed.rope_positions, pause
+        if (tower := base.model.tower) and any(row.images for row in rows):
+            runs = ((row.images, row.shared, row.num_inputs) for row in rows)
+            self.images = ImageInputs.of(runs, tower.embedding_width)
         self.local_tokens = len(self.positions) // sp_size  # this rank's tokens between two blocks
         self._head, self._aux_loss_weight = base.model.head, aux_loss_weight / cp
         # Autograd runs a backward only if an input requires a gradient, and the weights' gradients are kept outside it.
@@ -105,10 +109,13 @@ class _Attention(Function):
         pages = qkv.new_empty(paging.blocks, *shape, dtype=dtype)
         repeats, longest = len(paging.tokens) > len(qkv), max(len(path) for path, _ in batch.packed.paths)
         repeated = qkv.index_select(0, paging.tokens) if repeats else qkv
-        pieces = [
-            ops.attention(repeated[at], pages, paging.positions[at], paging.rows[at], paging.tables, heads, sinks)
-            for at in batch.slices(len(repeated), _query_rows(layer, longest, matmuls=2))
-        ]
+        if (reach := layer.reach(batch)) is not None:  # a slice's tokens may see those of the next
+            reach = reach.index_select(0, paging.tokens)
+            ops.write_kv(repeated, pages, paging.positions, paging.rows, paging.tables, heads)
+        pieces = []
+        for at in batch.slices(len(repeated), _query_rows(layer, longest, matmuls=2)):
+            cache = pages, paging.positions[at], paging.rows[at], paging.tables
+            pieces.append(ops.attention(repeated[at], *cache, heads, sinks, reach=None if reach is None else reach[at]))
         out = joined(pieces).index_select(0, paging.firsts) if repeats else joined(pieces)
         ctx.save_for_backward(qkv, sinks, out if device.current().gpu else None)
         return out
@@ -122,7 +129,7 @@ class _Attention(Function):
             tree = batch.packed.roots, batch.packed.ends, batch.positions
             d_qkv = ops.tree_attention_backward(qkv, out, d_out, tree, heads, sinks, kv_dtype, d_sinks)
         else:
-            d_qkv = torch.zeros_like(qkv)
+            d_qkv, reach = torch.zeros_like(qkv), layer.reach(batch)
             for path, first in batch.packed.paths:
                 # Each slice copies its heads' keys and values, so it has many queries before it has a second head.
                 rows = _query_rows(layer, len(path), matmuls=5) * heads.kv
@@ -130,7 +137,7 @@ class _Attention(Function):
                     positions = range(first, len(path))[queries]
                     for kv_heads in batch.slices(heads.kv, rows // len(positions)):
                         part = path, positions, range(heads.kv)[kv_heads]
-                        ops.attention_backward(qkv, d_out, *part, heads, sinks, kv_dtype, d_qkv, d_sinks)
+                        ops.attention_backward(qkv, d_out, *part, heads, sinks, kv_dtype, d_qkv, d_sinks, reach)
         return d_qkv, None if d_sinks is None else d_sinks.sum(0), None, None
 
 

@@ -18,7 +18,7 @@ class TrainingPass:
         self._model, self.batch = model, batch
         with model.using_batch(batch), torch.no_grad():
             with torch.set_grad_enabled(recomputed is not None):
-                self._entered = model.stage_input(inputs)  # requires a gradient if the embedding trains
+                self._entered = model.stage_input(inputs, batch.images)  # requires a gradient if the embedding trains
             self._input_requires_grad = not model.first or any(
                 tensor is not None and tensor.requires_grad for tensor in self._entered
             )

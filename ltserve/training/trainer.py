@@ -140,4 +140,8 @@ class Trainer:
 
 
 def _key(pair: list[PackedSequence]) -> bytes:
-    return hashlib.sha256(msgspec.msgpack.encode([(row.tokens, row.label_positions) for row in pair])).digest()
+    return hashlib.sha256(msgspec.msgpack.encode([*map(_identity, pair)])).digest()
+
+
+def _identity(row: PackedSequence) -> object:
+    return row.tokens, row.label_positions, [image.digest for image in row.images]

@@ -1,6 +1,7 @@
 """The allocator for a CPU worker's activations and training state. See kernels/cpu/arena.h."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -8,10 +9,12 @@ from ltserve.host import allocator
 from ltserve.profiling.ledger import MemoryTracker
 from ltserve.profiling.overheads import MARGIN
 from ltserve.spec.memory import Bytes
-from ltserve.spec.step import StepPlan, StepResult
 from ltserve.worker.memory import Region
 
 _ops = torch.ops.ltserve
+
+M = TypeVar("M")
+R = TypeVar("R")
 
 
 class Arena:
@@ -33,7 +36,7 @@ class Arena:
         self._limit(stepping=not size)
         self.trim()
 
-    def step(self, run: Callable[[StepPlan], StepResult], plan: StepPlan) -> StepResult:
+    def step(self, run: Callable[[M], R], plan: M) -> R:
         if not self._granted:
             return run(plan)
         self._limit(stepping=True)

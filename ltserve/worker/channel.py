@@ -13,6 +13,7 @@ import torch
 
 from ltserve.kernels import device
 from ltserve.parallel.mesh import Mesh
+from ltserve.spec.images import EncodeTile
 from ltserve.spec.memory import MeasureMemory
 from ltserve.spec.step import FRAME_HEADER, Masks, StepPlan, frame
 from ltserve.spec.training import TrainCommand
@@ -22,7 +23,9 @@ T = TypeVar("T")
 NEXT_STEP_SECONDS = 0.002  # how long to wait for a step that can be planned only from the previous one's result
 PAUSES_AHEAD = 8  # how far training may run ahead of the GPU: enough to keep it busy, without delaying steps
 
-_decoder = msgspec.msgpack.Decoder(StepPlan | Masks | MeasureMemory | TrainCommand)
+ServingMessage = StepPlan | EncodeTile | MeasureMemory  # these are answered even in the middle of a training command
+
+_decoder = msgspec.msgpack.Decoder(ServingMessage | Masks | TrainCommand)
 
 
 class StepFailure(BaseException):
@@ -35,14 +38,14 @@ class Channel:
     def __init__(
         self,
         connection: socket.socket,
-        run: Callable[[StepPlan | MeasureMemory], msgspec.Struct],
+        run: Callable[[ServingMessage], msgspec.Struct],
         train_share: float,
         mesh: Mesh,
     ) -> None:
         self._connection, self._run = connection, run
         self._tp_group, self._decides = mesh.tp_group, mesh.layout.tp_rank(mesh.rank) == 0
         self._commands: deque[TrainCommand] = deque()
-        self._backlog: deque[StepPlan | MeasureMemory | TrainCommand] = deque()
+        self._backlog: deque[ServingMessage | TrainCommand] = deque()
         self._owed_per_second = (1 - train_share) / train_share
         self._owed = 0.0  # seconds that training owes to serving
         self._since = time.perf_counter()
@@ -97,7 +100,7 @@ class Channel:
         try:
             self._backlog.append(_decoder.decode(read_frame(self._connection)))
             while self._backlog:
-                if isinstance(message := self._backlog.popleft(), StepPlan | MeasureMemory):
+                if isinstance(message := self._backlog.popleft(), ServingMessage):
                     self._connection.sendall(frame(self._run(message)))
                 else:
                     self._commands.append(message)

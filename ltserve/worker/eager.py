@@ -8,6 +8,7 @@ import torch
 from ltserve.layers.weight import weights_of
 from ltserve.models import program, sharding
 from ltserve.models.language_model import LanguageModel
+from ltserve.models.vision import families
 from ltserve.package.manifest import OWN
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError
@@ -19,6 +20,8 @@ TOLERANCE = 0.1  # relative to the output's norm: it is meant to catch different
 
 def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
     whole, manifest = program.from_package(package).model.eval().requires_grad_(False), package.manifest
+    if graphs.native.tower:
+        families.accept_images(whole, graphs.native.tower.shape)
     loaded = dict(zip(graphs.rank.weights, graphs.weights, strict=True))
     for spec, data in loaded.items():
         if spec.layout == "plain":
@@ -34,7 +37,7 @@ def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
 def check(model: LanguageModel, graphs: Graphs) -> None:
     ids = torch.arange(2, dtype=torch.int32, device=graphs.device.torch_device)
     first = ids if model.first else torch.randn(2, graphs.rank.input_width, generator=torch.Generator().manual_seed(0))
-    inputs = first.to(ids.device), ids, ids * 0, graphs.same_tables(ids[None] * 0, len(ids))
+    inputs = first.to(ids.device), ids, ids * 0, graphs.same_tables(ids[None] * 0, ids)
     pages = Pages(graphs.rank.cache, 1).tensors
     served = graphs.forward(*inputs, pages)
     served = graphs.head(served) if model.last else served

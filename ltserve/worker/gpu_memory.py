@@ -1,13 +1,16 @@
 """A GPU worker's memory, as torch's allocator and the driver count it."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from ltserve.profiling import gpus
 from ltserve.profiling.ledger import MemoryTracker
 from ltserve.spec.memory import Bytes, MemoryReading
-from ltserve.spec.step import StepPlan, StepResult
+
+M = TypeVar("M")
+R = TypeVar("R")
 
 
 class GpuMemoryTracker(MemoryTracker):
@@ -49,7 +52,7 @@ class GpuArena:
     def grant(self, size: int) -> None:
         self.trim()
 
-    def step(self, run: Callable[[StepPlan], StepResult], plan: StepPlan) -> StepResult:
+    def step(self, run: Callable[[M], R], plan: M) -> R:
         return run(plan)
 
     def trim(self) -> None:

@@ -1,6 +1,6 @@
 """A package's compiled graphs, loaded with their weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from ltserve.host.files import cache_folder, digest, write_file
 from ltserve.kernels import device, library, ops
 from ltserve.kernels.aoti import GraphRunner
+from ltserve.layers.images import LAYOUT_COLUMNS, ImageInputs
 from ltserve.layers.slots import LoraSlots
 from ltserve.package.manifest import KERNELS, Graph, Role
 from ltserve.package.reader import Package
@@ -44,7 +45,7 @@ class Graphs:
         self.device = device.current()
         if self.device.gpu and not self.device.cuda:
             _ = self.device.ops  # an interpreted graph calls each op in Python, and looks for them as it loads
-        self._runners = {role: self._load(package, graph) for role, graph in rank_code.graphs.items()}
+        self._runners = {role: load_graph(package, graph, self.weights) for role, graph in rank_code.graphs.items()}
         self.no_slots = LoraSlots(rank_code.projections, torch.empty(1, 1, device=self.device.torch_device))
 
     def forward(
@@ -69,14 +70,23 @@ class Graphs:
         shapes = [(self._count(tables[0], spare=1), tables[0].shape[-1])] * len(self.native.windows)
         if slot_blocks := self.native.slot_blocks:
             shapes += (len(tables[-2]), slot_blocks), (tokens,)
-        for table, shape in zip(tables, shapes, strict=True):
+        indices = list(tables)
+        if tower := self.native.tower:
+            layout, embeddings = (indices.pop(len(self.native.windows)) for _ in range(2))
+            _check("the images' layout", layout, torch.int32, (tokens, LAYOUT_COLUMNS))
+            _check("embeddings", embeddings, torch.float32, (len(embeddings), tower.shape.embedding_width))
+        for table, shape in zip(indices, shapes, strict=True):
             _check("tables", table, torch.int32, shape)
         return self._runner("stage", "few_stage", tokens).run([inputs, positions, rows, *tables, *adapters, *pages])
 
-    def same_tables(self, table: Tensor, tokens: int) -> list[Tensor]:
+    def same_tables(self, table: Tensor, positions: Tensor) -> list[Tensor]:
         """Uses one table for all cache groups, and saves no state. It is for whole sequences that no step continues."""
-        unsaved = table.new_zeros(1, self.native.slot_blocks), table.new_full((tokens,), -1)
-        return [*[table] * len(self.native.windows), *(unsaved if self.native.slot_blocks else ())]
+        unsaved = table.new_zeros(1, self.native.slot_blocks), torch.full_like(positions, -1)
+        tower = self.native.tower
+        images = (
+            ImageInputs.of((([], at, 1) for at in positions.tolist()), tower.shape.embedding_width) if tower else ()
+        )
+        return [*[table] * len(self.native.windows), *images, *(unsaved if self.native.slot_blocks else ())]
 
     def no_adapters(self, tokens: int) -> ops.Adapters:
         return self.no_slots.choose(torch.from_numpy(np.full(tokens, -1, np.int32)).to(self.device.torch_device))
@@ -106,11 +116,12 @@ class Graphs:
             raise ValueError(f"the graphs take 1 to {self.native.max_tokens} rows, not {rows}")
         return rows
 
-    def _load(self, package: Package, graph: Graph) -> GraphRunner:
-        member = PurePosixPath(graph.library)
-        folder = unpack(package, package.members(f"{member.parent}/"))
-        constants = {name: self.weights[i] for name, i in graph.constants.items()}
-        return GraphRunner(folder / member.name, constants, self.device.torch_device)
+
+def load_graph(package: Package, graph: Graph, loaded: Sequence[Tensor] | Mapping[int, Tensor]) -> GraphRunner:
+    member = PurePosixPath(graph.library)
+    folder = unpack(package, package.members(f"{member.parent}/"))
+    constants = {name: loaded[i] for name, i in graph.constants.items()}
+    return GraphRunner(folder / member.name, constants, device.current().torch_device)
 
 
 def _check(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ltserve.layers.images import ImageInputs
 from ltserve.layers.slots import LoraSlots
 from ltserve.spec.step import LONG_ROPE, MAX_SAVES, Chunk
 from ltserve.spec.target import FEW_TOKENS
@@ -46,6 +47,9 @@ class InputBuilder:
         filled = np.zeros((len(chunks[0].tables), len(chunks), width), np.int32)
         _fill_tables(filled, chunks)
         tables = list(map(torch.from_numpy, filled))
+        if tower := self._graphs.native.tower:
+            runs = ((chunk.images, chunk.start, len(chunk.tokens)) for chunk in chunks)
+            tables += ImageInputs.of(runs, tower.shape.embedding_width)
         if slot_blocks := self._graphs.native.slot_blocks:
             blocks = np.zeros((sum(1 + len(chunk.saves) for chunk in chunks), slot_blocks), np.int32)
             _fill_state_slots(blocks, saves := np.full(len(ids), -1, np.int32), chunks)

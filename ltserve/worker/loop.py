@@ -17,12 +17,13 @@ from ltserve.parallel.mesh import connect
 from ltserve.profiling.ledger import MemoryTracker
 from ltserve.spec.call import Array, Call, CallResult
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.images import EncodedTile, EncodeTile
 from ltserve.spec.memory import MeasureMemory, MemoryReadings, OutOfMemory
-from ltserve.spec.step import FatalError, Masks, Ready, StepPlan, StepResult, WorkerSpec, frame, warm_up_plan
+from ltserve.spec.step import FatalError, Masks, Ready, StepResult, WorkerSpec, frame, warm_up_plan
 from ltserve.spec.training import BeginJob, SaveModel, SaveState, TrainResult
 from ltserve.worker.adapters import AdapterCache
 from ltserve.worker.arena import Arena
-from ltserve.worker.channel import Channel, StepFailure, read_frame
+from ltserve.worker.channel import Channel, ServingMessage, StepFailure, read_frame
 from ltserve.worker.classification import ClassificationRunner
 from ltserve.worker.disk import DiskWaits
 from ltserve.worker.draft_model import DraftModel
@@ -34,6 +35,7 @@ from ltserve.worker.pages import Pages
 from ltserve.worker.profiler import WorkerProfiler
 from ltserve.worker.steps import ModelRunner
 from ltserve.worker.tensor_graph import TensorGraph
+from ltserve.worker.tower import TowerRunner
 
 Items = list[list[Array]]
 Replier = Callable[[], msgspec.Struct]  # handles messages until it has a reply to send
@@ -104,9 +106,12 @@ def _language_model(package: Package, spec: WorkerSpec, tracker: MemoryTracker, 
         if graphs.device.cuda
         else Arena(spec.arena_bytes, spec.step_bytes, tracker)
     )
-    profiler = WorkerProfiler(tracker, arena, graphs, adapters, pages, host, draft)
+    tower = TowerRunner(package, graphs.native.tower) if graphs.native.tower and mesh.rank == 0 else None
+    profiler = WorkerProfiler(tracker, arena, graphs, adapters, pages, host, draft, tower)
 
-    def run(message: StepPlan | MeasureMemory) -> StepResult | MemoryReadings:
+    def run(message: ServingMessage) -> StepResult | EncodedTile | MemoryReadings:
+        if isinstance(message, EncodeTile):
+            return arena.step(tower.run, message) if tower else EncodedTile()
         if isinstance(message, MeasureMemory):
             return MemoryReadings([profiler.read(message.kernels)])
         return arena.step(lambda plan: runner.run(plan, channel.masks), message)

@@ -15,6 +15,7 @@ from ltserve.worker.draft_model import DraftModel
 from ltserve.worker.gpu_memory import GpuArena
 from ltserve.worker.graphs import Graphs
 from ltserve.worker.pages import Pages
+from ltserve.worker.tower import TowerRunner
 
 LATEST_CALLS = 600  # about two steps
 
@@ -29,12 +30,13 @@ class WorkerProfiler:
         pages: Pages,
         host: Pages,
         draft: DraftModel | None,
+        tower: TowerRunner | None,
     ) -> None:
         self._tracker, self._arena, self._adapters, self._pages, self._host = tracker, arena, adapters, pages, host
         self._weight_bytes = sum(weight.nbytes for weight in graphs.weights)
         pairs = zip(graphs.rank.weights, graphs.weights, strict=True)
         self._layers = {data.data_ptr(): _layer(spec.parts[0].name) for spec, data in pairs if spec.layout == "packed"}
-        self._draft = draft
+        self._draft, self._tower = draft, tower
         self._layers |= {data.data_ptr(): "draft model" for data in (draft.graphs.weights if draft else ())}
         head = graphs.rank.graphs["head"].constants.values() if "head" in graphs.rank.graphs else ()
         self._moe_layers = range(sum(each.kind == "router" for each in graphs.native.projections))
@@ -47,6 +49,7 @@ class WorkerProfiler:
         held["adapters"] = held.get("adapters", 0) + self._adapters.on_device.region.resident()
         held["offloaded"] = self._host.resident() + self._adapters.host.region.resident()
         held["draft_model"] = self._draft.resident if self._draft else 0
+        held["images"] = self._tower.resident if self._tower else 0
         reading = self._tracker.read(held)
         log = self._log() if kernels and self._timed else None
         load = {layer: counts for layer in self._moe_layers if (counts := torch.ops.ltserve.expert_load(layer))}

@@ -47,7 +47,7 @@ def stored(kernels, tiny_folder):
     def stored(folder):
         store = store_of(ltserve.Checkpoint(folder))
         tensors.check_names(store, exported.weights)
-        return dict(tensors.stored(store, exported))
+        return dict(tensors.stored(store, exported.weights, exported.own))
 
     return stored
 

@@ -98,10 +98,10 @@ def load(folder):
     """Runs the compiler's steps except the export. Returns each quantized matrix's format, tensors and values."""
     model, store = ltserve.from_pretrained(folder), store_of(ltserve.Checkpoint(folder))
     precision.assign(model, store, BuildSpec(str(folder)), store.formats(), CPU)
-    exported = SimpleNamespace(weights=[weight.spec for weight in weights_of(model)])
-    tensors.check_names(store, exported.weights)
-    held, found = dict(tensors.stored(store, exported)), {}
-    for spec in exported.weights:
+    specs = [weight.spec for weight in weights_of(model)]
+    tensors.check_names(store, specs)
+    held, found = dict(tensors.stored(store, specs)), {}
+    for spec in specs:
         for part in spec.parts if spec.format not in SIXTEEN_BIT else ():
             stored = {suffix: held[part.name + suffix] for suffix in FORMATS[spec.format].suffixes}
             values = FORMATS[spec.format].decode(stored, part.shape)

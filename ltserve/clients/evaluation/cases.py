@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from ltserve.data.reader import DataLine, scan
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import Columns, DataSource
@@ -39,7 +41,12 @@ class Case:
 
     @property
     def question(self) -> str:
-        return str(self.request["messages"][-1]["content"] if self.is_chat else self.request["prompt"])
+        content = self.request["messages"][-1]["content"] if self.is_chat else self.request["prompt"]
+        return content if isinstance(content, str) else "\n".join(part.get("text", "[image]") for part in content)
+
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(message["content"], list) for message in self.request.get("messages", ()))
 
     @property
     def max_tokens(self) -> int:
@@ -105,6 +112,8 @@ def _sendable(message: Message) -> Json:
     if message.role == "assistant" and message.content is None and not message.tool_calls:
         raise LtserveError("an assistant message needs `content` or `tool_calls`")
     fields = message.for_template()
+    if message.image_urls:
+        fields["content"] = msgspec.to_builtins(message.content)
     for call in fields.get("tool_calls", ()):
         call["function"]["arguments"] = as_text(call["function"]["arguments"])
     return fields

@@ -59,6 +59,8 @@ class LossScorer:
     async def logprobs(self, case: Case) -> list[float]:
         if refusal := self._refusals.get(case.is_chat):
             raise Unsupported(refusal)
+        if case.has_images:
+            raise Unsupported("a loss is scored on token ids, which leave out the images")
         return await (self._chat(case) if case.is_chat else self._pair(case.question, case.expected.text))
 
     async def _find_end_marker(self) -> int:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ltserve.finetuning import local, recipes
 from ltserve.finetuning.driver import JobDriver
-from ltserve.finetuning.plan import BaseModelInfo
+from ltserve.finetuning.plan import NO_IMAGES, BaseModelInfo
 from ltserve.finetuning.ranks.loading import RankLoader
 from ltserve.finetuning.ranks.rank import TrainingRank
 from ltserve.finetuning.replicated import ReplicatedDriver
@@ -23,6 +23,7 @@ from ltserve.profiling.budget import JobSize, microbatch_extra_tokens
 from ltserve.profiling.ledger import breakdown
 from ltserve.spec.distributed import MemoryProbe, RankCommand, RankJob, TuningTask
 from ltserve.spec.errors import LtserveError
+from ltserve.spec.images import ImageFile
 from ltserve.spec.memory import MeasureMemory
 from ltserve.spec.training import (
     MAX_RANK,
@@ -91,6 +92,9 @@ class RankGroup:
     async def begin_training(self, command: BeginJob, job: JobSize) -> TrainResult:
         result: TrainResult = await self.train(replace(command, memory=self.memory))
         return result
+
+    async def encode_image(self, file: ImageFile) -> bytes:
+        raise LtserveError(NO_IMAGES)
 
     def end_training(self) -> None:
         """Does nothing, since the ranks exit with their job."""

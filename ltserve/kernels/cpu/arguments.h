@@ -112,10 +112,13 @@ Rope rope_of(const Tensor& rows, const Tensor& positions, const Tensor& frequenc
   TORCH_CHECK(queries >= 0 && keys >= 0 && 2 * pairs <= dim && (queries + keys) * dim <= width, "a row of ", width,
               " cannot hold ", queries + keys, " heads of ", dim, " with ", pairs, " rotated pairs");
   TORCH_CHECK(key_norm.has_value() == (query_norm && keys), "query_norm and key_norm must be given together");
-  const int32_t* places = checked<int32_t>("positions", positions, {tokens});
-  for (int64_t t = 0; t < tokens; ++t) check_index("position", places[t], frequencies.size(0) * kLongRope);
+  const int64_t axes = positions.dim() == 2 ? frequencies.size(0) : 0;
+  const int32_t* places = axes ? checked<int32_t>("positions", positions, {tokens, axes})
+                               : checked<int32_t>("positions", positions, {tokens});
+  for (int64_t i = 0; i < positions.numel(); ++i)
+    check_index("position", places[i], (axes ? 1 : frequencies.size(0)) * kLongRope);
   return {width, queries, keys, dim, pairs, places, table, or_null("query_norm", query_norm, {dim}),
-          or_null("key_norm", key_norm, {dim}), float(eps), float(scale)};
+          or_null("key_norm", key_norm, {dim}), float(eps), float(scale), axes};
 }
 
 // The adapters of the layer whose `parts` projections start at `first`. `slots` is left null.

@@ -260,8 +260,9 @@ void attend_by_span(const Attention<Line>& attention, const std::vector<QueryTil
 }
 
 template <class Line>
-void attend_all(const Attention<Line>& attention, int64_t tokens) {
+void attend_all(const Attention<Line>& attention, int64_t tokens, bool only_write) {
   parallel_for(tokens, 8, [&](int64_t token) { attention.write(token); });
+  if (only_write) return;
 
   const std::vector<QueryTile> q_tiles = attention.q_tiles(tokens);
   int64_t floats = 0;
@@ -279,8 +280,8 @@ void attend_all(const Attention<Line>& attention, int64_t tokens) {
 }
 
 void attention(const float* qkv, int64_t tokens, Heads heads, const PagedCache& cache, float* out) {
-  if (cache.fp8) return attend_all(Attention<Fp8Line>(qkv, heads, cache, out), tokens);
-  attend_all(Attention<F16Line>(qkv, heads, cache, out), tokens);
+  if (cache.fp8) return attend_all(Attention<Fp8Line>(qkv, heads, cache, out), tokens, !out);
+  attend_all(Attention<F16Line>(qkv, heads, cache, out), tokens, !out);
 }
 
 }  // namespace

@@ -51,7 +51,8 @@ class AttentionBackward {
         heads_(heads),
         path_(path),
         dim_(round_up(heads.dim, kPanel)),
-        length_(round_up(path.end, kPanel)),
+        keys_(path.reach_of(path.end - 1) + 1),
+        length_(round_up(keys_, kPanel)),
         rows_((path.end - path.first) * heads.group()),
         scale_(scale_of(heads)) {}
 
@@ -107,7 +108,7 @@ class AttentionBackward {
   // Writes a key or value, rounded as in the KV cache and padded with zeros.
   void as_cached(int64_t position, int64_t head, float* out) const {
     std::fill_n(out, dim_, 0.f);
-    if (position >= path_.end) return;
+    if (position >= keys_) return;
     const float* vector = qkv_ + offset_of(position, head);
     const float scale = path_.fp8 ? fp8_scale(vector, heads_.dim) : 1;
     for (int64_t d = 0; d < heads_.dim; d += kLanes) {
@@ -144,7 +145,8 @@ class AttentionBackward {
   void query_gradients(int64_t head, int64_t first) const {
     const Buffers s = buffers(head);
     const int64_t rows = std::min(kQueryRows, rows_ - first), group = heads_.group(), dim = heads_.dim;
-    const int64_t seen = position_of(first + rows - 1) + 1, length = round_up(seen, kPanel), stride = length + 16;
+    const int64_t seen = path_.reach_of(position_of(first + rows - 1)) + 1;
+    const int64_t length = round_up(seen, kPanel), stride = length + 16;
     thread_local Scratch<> scratch;
     const Rows<float> weights{scratch.reserve(rows * (2 * stride + 3 * dim_)), stride}, d_scores = weights.from(rows);
     const Rows<float> queries{d_scores[rows], dim_}, d_out = queries.from(rows), d_queries = d_out.from(rows);
@@ -174,7 +176,7 @@ class AttentionBackward {
       }
       std::fill_n(weights[r], heads_.first_visible(position), -kInfinity);
       const float sink = heads_.sinks ? heads_.sinks[query] : -kInfinity;
-      const float d_sink = softmax_backward(weights[r], d_scores[r], sink, position + 1, length);
+      const float d_sink = softmax_backward(weights[r], d_scores[r], sink, path_.reach_of(position) + 1, length);
       if (d_sinks_) d_sinks_[path_.rows[position] * heads_.queries + query] = d_sink;
       for (int64_t i = 0; i < std::ssize(d_cap); ++i) d_scores[r][i] *= d_cap[i];
     }
@@ -218,9 +220,10 @@ class AttentionBackward {
 
   void key_value_gradients(int64_t head, int64_t first) const {
     const Buffers s = buffers(head);
-    const int64_t count = std::min(kPanel, path_.end - first);
-    // Earlier rows do not see these keys.
-    const int64_t start = std::max<int64_t>(0, first - path_.first) * heads_.group() / kStep, end = row_steps();
+    const int64_t count = std::min(kPanel, keys_ - first);
+    int64_t earliest = std::clamp(first, path_.first, path_.end);  // earlier queries do not see these keys
+    while (earliest > path_.first && path_.reach_of(earliest - 1) >= first) --earliest;
+    const int64_t start = (earliest - path_.first) * heads_.group() / kStep, end = row_steps();
     std::vector<float> sums(count * dim_);
     const auto add = [&](Rows<float> left, Rows<float> right, int64_t to_head) {
       for (int64_t r = start; r < end; r += kBlock) {
@@ -240,7 +243,7 @@ class AttentionBackward {
   float *d_qkv_, *d_sinks_, *scratch_ = nullptr;
   Heads heads_;
   Path path_;
-  int64_t dim_, length_, rows_;  // dim_ and length_ are rounded up to whole panels
+  int64_t dim_, keys_, length_, rows_;  // dim_ is rounded up to whole panels, and length_ is keys_ so rounded
   float scale_;
 };
 

@@ -65,16 +65,21 @@ Tensor rope_backward(const MaybeTensor& qkv, const Tensor& d_out, const Tensor& 
 void attention_backward(const Tensor& qkv, const Tensor& d_out, const Tensor& rows, int64_t first, int64_t end,
                         int64_t queries, int64_t kv, int64_t window, double scale, double softcap, int64_t latent,
                         const MaybeTensor& sinks, bool fp8, int64_t first_head, int64_t end_head, const Tensor& d_qkv,
-                        const MaybeTensor& d_sinks) {
+                        const MaybeTensor& d_sinks, const MaybeTensor& reach) {
   const Heads heads = heads_of(qkv, queries, kv, window, scale, softcap, latent, sinks);
   const float* projected = checked<float>("qkv", qkv, {kAny, heads.width()});
   const int64_t tokens = qkv.size(0);
-  const Path path{checked<int32_t>("rows", rows, {kAny}), first, end, fp8, first_head, end_head - first_head};
+  const Path path{checked<int32_t>("rows", rows, {kAny}), first, end, fp8, first_head, end_head - first_head,
+                  reach ? checked<int32_t>("reach", *reach, {tokens}) : nullptr};
   check_index("the first head", first_head, end_head);
   check_index("the last head", end_head - 1, kv);
   check_index("the first query", first, end);
   check_index("the last query", end - 1, rows.size(0));
-  for (int64_t position = 0; position < end; ++position) check_index("row", path.rows[position], tokens);
+  for (int64_t position = 0; position < rows.size(0); ++position) check_index("row", path.rows[position], tokens);
+  for (int64_t position = first; reach && position < end; ++position) {
+    const int64_t least = std::max(position, position > first ? path.reach_of(position - 1) : 0);
+    check_index("reach", path.reach_of(position) - least, rows.size(0) - least);
+  }
   run("attention_backward", &Kernels::attention_backward, projected,
       checked<float>("d_out", d_out, {tokens, queries * heads.dim}), heads, path,
       checked<float>("d_qkv", d_qkv, {tokens, heads.width()}),
@@ -90,7 +95,7 @@ void define_backward_ops(torch::Library& m) {
   m.def("rope_backward", rope_backward);
   m.def("attention_backward(Tensor qkv, Tensor d_out, Tensor rows, int first, int end, int heads, int kv_heads, "
         "int window, float scale, float softcap, int latent, Tensor? sinks, bool fp8, int first_head, int end_head, "
-        "Tensor(a!) d_qkv, Tensor(b!)? d_sinks) -> ()", attention_backward);
+        "Tensor(a!) d_qkv, Tensor(b!)? d_sinks, Tensor? reach) -> ()", attention_backward);
 }
 
 }  // namespace

@@ -35,6 +35,7 @@ struct Rope {
   const float* key_norm;
   float eps;
   float scale = 1;  // multiplies the sines and cosines, as in YaRN
+  int64_t axes = 0;  // if not 0, a token has so many positions, and each pair has a frequency for each, mostly zero
 };
 
 struct PagedCache {
@@ -57,6 +58,9 @@ struct Path {
   int64_t first, end;   // the queries' positions
   bool fp8;             // whether the KV cache rounds to fp8, or else to f16
   int64_t first_head, heads;  // of the KV heads, each with the query heads that share it
+  const int32_t* reach = nullptr;  // by row, the last position that it sees; null if that is its own
+
+  int64_t reach_of(int64_t position) const { return reach ? reach[rows[position]] : position; }
 };
 
 // Rows of floats, which may be a slice of wider ones.
@@ -224,7 +228,7 @@ struct Kernels {
                    const float* bias, float eps, float* normed, float* sum);  // a bias makes it LayerNorm
   void (*gated_act)(const float* gate_up, int64_t tokens, int64_t width, Activation, float* out);
   void (*rope)(const float* qkv, int64_t tokens, const Rope& rope, float* out);
-  void (*attention)(const float* qkv, int64_t tokens, Heads heads, const PagedCache& cache, float* out);
+  void (*attention)(const float* qkv, int64_t tokens, Heads heads, const PagedCache& cache, float* out);  // a null `out` only writes
   void (*log_softmax)(const float* logits, int64_t rows, int64_t vocab, float* out);
   void (*sample)(const float* logits, int64_t rows, int64_t vocab, const Sampling* settings, int64_t* tokens);
 

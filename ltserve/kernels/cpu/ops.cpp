@@ -80,17 +80,12 @@ Tensor rope(const Tensor& qkv, const Tensor& positions, const Tensor& frequencie
   return out;
 }
 
-Tensor attention(const Tensor& qkv, const Tensor& pages, const Tensor& positions, const Tensor& rows,
-                 const Tensor& tables, int64_t queries, int64_t kv, int64_t window, double scale, double softcap,
-                 int64_t latent, const MaybeTensor& sinks, int64_t causal) {
-  const Heads heads = heads_of(qkv, queries, kv, window, scale, softcap, latent, sinks);
-  TORCH_CHECK(causal || !window, "only causal attention has a window");
-  const float* projected = checked<float>("qkv", qkv, {kAny, heads.width()});
-  const int64_t tokens = qkv.size(0);
+PagedCache cache_of(const Tensor& pages, const Tensor& positions, const Tensor& rows, const Tensor& tables, Heads heads,
+                    int64_t tokens) {
   PagedCache cache{nullptr, pages.scalar_type() == at::kByte, checked<int32_t>("positions", positions, {tokens}),
                    checked<int32_t>("rows", rows, {tokens}), checked<int32_t>("tables", tables, {kAny, kAny}),
                    tables.size(-1), pages.stride(0) / kPanel};
-  const std::initializer_list<int64_t> shape{kAny, kv, heads.sides(), cache.lines(heads.dim), kPanel};
+  const std::initializer_list<int64_t> shape{kAny, heads.kv, heads.sides(), cache.lines(heads.dim), kPanel};
   const Tensor contiguous = pages.is_contiguous() ? pages : pages.narrow(0, 0, 1);  // each page is, at least
   if (cache.fp8) cache.pages = checked<uint8_t>("pages", contiguous, shape);
   else cache.pages = checked<at::Half>("pages", contiguous, shape);
@@ -101,12 +96,37 @@ Tensor attention(const Tensor& qkv, const Tensor& pages, const Tensor& positions
   }
   for (int64_t i = 0, count = tables.numel(), blocks = pages.size(0); i < count; ++i)
     check_index("block", cache.tables[i], blocks);
+  return cache;
+}
+
+void write_kv(const Tensor& qkv, const Tensor& pages, const Tensor& positions, const Tensor& rows, const Tensor& tables,
+              int64_t queries, int64_t kv) {
+  const Heads heads = heads_of(qkv, queries, kv, 0, 0, 0, 0, {});
+  run("write_kv", &Kernels::attention, checked<float>("qkv", qkv, {kAny, heads.width()}), qkv.size(0), heads,
+      cache_of(pages, positions, rows, tables, heads, qkv.size(0)), nullptr);
+}
+
+Tensor attention(const Tensor& qkv, const Tensor& pages, const Tensor& positions, const Tensor& rows,
+                 const Tensor& tables, int64_t queries, int64_t kv, int64_t window, double scale, double softcap,
+                 int64_t latent, const MaybeTensor& sinks, int64_t causal, const MaybeTensor& given_reach) {
+  const Heads heads = heads_of(qkv, queries, kv, window, scale, softcap, latent, sinks);
+  TORCH_CHECK(causal || !window, "only causal attention has a window");
+  const float* projected = checked<float>("qkv", qkv, {kAny, heads.width()});
+  const int64_t tokens = qkv.size(0);
+  PagedCache cache = cache_of(pages, positions, rows, tables, heads, tokens);
   std::vector<int32_t> reach;
   if (!causal) {
     std::vector<int32_t> last(tables.size(0));
     for (int64_t t = 0; t < tokens; ++t) last[cache.rows[t]] = std::max(last[cache.rows[t]], cache.positions[t]);
     for (int64_t t = 0; t < tokens; ++t) reach.push_back(last[cache.rows[t]]);
     cache.reach = reach.data();
+  } else if (given_reach) {
+    cache.reach = checked<int32_t>("reach", *given_reach, {tokens});
+    for (int64_t t = 0; t < tokens; ++t) {  // a query tile's last token must see the furthest
+      const bool follows = t && cache.rows[t] == cache.rows[t - 1] && cache.positions[t] == cache.positions[t - 1] + 1;
+      const int64_t least = std::max(cache.positions[t], follows ? cache.reach[t - 1] : 0);
+      check_index("reach", cache.reach[t] - least, cache.table_width * kPanel - least);
+    }
   }
   Tensor out = floats(tokens, queries * heads.dim);
   run("attention", &Kernels::attention, projected, tokens, heads, cache, data(out));
@@ -213,10 +233,12 @@ TORCH_LIBRARY(ltserve, m) {
   m.def("lt_rope(Tensor qkv, Tensor positions, Tensor frequencies, Tensor? query_norm, Tensor? key_norm, "
         "int heads, int key_heads, int dim, float eps, float scale) -> Tensor");
   m.def("lt_attention(Tensor qkv, Tensor(a!) pages, Tensor positions, Tensor rows, Tensor tables, "
-        "int heads, int kv_heads, int window, float scale, float softcap, int latent, Tensor? sinks, int causal) "
-        "-> Tensor");
+        "int heads, int kv_heads, int window, float scale, float softcap, int latent, Tensor? sinks, int causal, "
+        "Tensor? reach) -> Tensor");
 
   // These run outside the graph.
+  m.def("write_kv(Tensor qkv, Tensor(a!) pages, Tensor positions, Tensor rows, Tensor tables, int heads, int kv_heads) "
+        "-> ()", write_kv);
   m.def("log_softmax", log_softmax);
   m.def("sample", sample);
   m.def("variants", variants);
@@ -298,10 +320,10 @@ int32_t aoti_torch_cpu_lt_rope(Tensor* qkv, Tensor* positions, Tensor* frequenci
 
 int32_t aoti_torch_cpu_lt_attention(Tensor* qkv, Tensor* pages, Tensor* positions, Tensor* rows, Tensor* tables,
                                     int64_t heads, int64_t kv_heads, int64_t window, double scale, double softcap,
-                                    int64_t latent, Tensor** sinks, int64_t causal, Tensor** out) {
+                                    int64_t latent, Tensor** sinks, int64_t causal, Tensor** reach, Tensor** out) {
   return status_of([&] {
     *out = new Tensor(attention(*qkv, *pages, *positions, *rows, *tables, heads, kv_heads, window, scale, softcap,
-                                latent, maybe(sinks), causal));
+                                latent, maybe(sinks), causal, maybe(reach)));
   });
 }
 

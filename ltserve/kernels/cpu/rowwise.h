@@ -113,12 +113,16 @@ LT_INLINE void sin_cos(float angle, float& sin, float& cos) {
 // Rotates the query and key heads of token `t`'s row, in place. A `direction` of -1 rotates them back.
 inline void rotate(float* row, const Rope& rope, int64_t t, int direction) {
   const int64_t pairs = rope.pairs;
-  const float* frequencies = rope.frequencies + rope.positions[t] / kLongRope * pairs;
-  const float position = rope.positions[t] % kLongRope * direction;
+  const int32_t* const positions = rope.positions + t * std::max<int64_t>(1, rope.axes);
+  const float* frequencies = rope.frequencies + positions[0] / kLongRope * pairs;
+  const float position = positions[0] % kLongRope * direction;
   for (int64_t i = 0; i < pairs; i += kLanes) {
     // The angle is rounded to a float first, as it was when the model was trained.
     float angles[kLanes], sines[kLanes], cosines[kLanes];
-    store(angles, load(frequencies + i, pairs - i) * position);
+    Vec angle = load(frequencies + i, pairs - i) * position;
+    for (int64_t axis = 1; axis < rope.axes; ++axis)
+      angle += load(frequencies + axis * pairs + i, pairs - i) * float(positions[axis] * direction);
+    store(angles, angle);
     for (int lane = 0; lane < kLanes; ++lane) sin_cos(angles[lane], sines[lane], cosines[lane]);
     const Vec sin = load(sines) * rope.scale, cos = load(cosines) * rope.scale;
     for (int64_t h = 0; h < rope.queries + rope.keys; ++h) {

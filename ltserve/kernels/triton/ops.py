@@ -82,9 +82,9 @@ def lt_expert_linear(x: Tensor, *arguments: Any) -> Any:
 def lt_attention(
     qkv: Tensor, pages: Tensor, positions: Tensor, rows: Tensor, tables: Tensor,
     heads: int, kv_heads: int, window: int, scale: float, softcap: float, latent: int, sinks: Tensor | None,
-    causal: int,
+    causal: int, reach: Tensor | None,
 ) -> Any:  # fmt: skip
-    if not causal:
+    if not causal or reach is not None:
         raise LtserveError("a GPU runs only causal attention, and the model's is not causal; use --device cpu")
     settings, few = (heads, kv_heads, window, scale, softcap, latent, sinks), aoti.at_most(qkv.shape[0], FEW_TOKENS)
     return _attention(qkv.contiguous(), pages, positions, rows, tables, *settings, few)

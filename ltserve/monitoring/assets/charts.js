@@ -2,7 +2,7 @@
 
 const COLOURS = {
   weights: "#3d63dd", kv_in_use: "#12a594", kv_cached: "#6fd0c3", kv_free: "#b9e6df",
-  recurrent_state: "#0b7285", adapters: "#8e4ec6", draft_model: "#9db1f2",
+  recurrent_state: "#0b7285", adapters: "#8e4ec6", draft_model: "#9db1f2", images: "#86a20b",
   offloaded: "#c9a6ea", activations: "#f5a524", gradients: "#ec6f2d", optimizer: "#d6409f", communication: "#3bb3e0",
   slack: "#f3d9a4", runtime: "#7d8699", libraries: "#b4bac7", unaccounted: "#e5484d",
 };

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ltserve.serving.generation.params import GenerationParams
+from ltserve.spec.images import PromptImage
 from ltserve.spec.request import FinishReason, Output, TokenLogprobs
 from ltserve.text.detokenizer import Detokenizer
 from ltserve.text.reply_parser import CallDelta, ParsedReply, ReplyFormat, ReplyParser
@@ -25,6 +26,7 @@ class Prompt(Struct, frozen=True):
     continued: bool  # whether the reply continues the prompt's text, as in a completion but not in most chats
     echo: Echo | None = None
     reply_format: ReplyFormat = ReplyFormat()
+    images: list[PromptImage] = []
 
 
 class ScoredToken(Struct, frozen=True):

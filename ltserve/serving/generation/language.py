@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ltserve.engine.engine import Engine
 from ltserve.monitoring import request_context
+from ltserve.package.adapter import AdapterFiles
 from ltserve.serving.adapters.catalog import BASE, JOB_PREFIX, AdapterCatalog, Selection
 from ltserve.serving.adapters.history import Version
 from ltserve.serving.generation import chats, constraints
@@ -18,6 +19,7 @@ from ltserve.serving.generation.budget import BudgetGuide, ThinkingBudget
 from ltserve.serving.generation.choice import Echo, Prompt
 from ltserve.serving.generation.completion import Completion
 from ltserve.serving.generation.grammars.compiler import GrammarCompiler
+from ltserve.serving.generation.images import ImageLoader
 from ltserve.serving.generation.offload import Offload, size_of
 from ltserve.serving.generation.params import (
     ChatParams,
@@ -32,10 +34,12 @@ from ltserve.serving.generation.prompts import check_ids, max_characters, split,
 from ltserve.serving.generation.validation.replies import ReplyCheck, ReplySchemas
 from ltserve.serving.generation.validation.validator import SchemaValidator
 from ltserve.serving.storage.records import AdapterRecord
-from ltserve.spec.errors import InvalidRequest
+from ltserve.spec.errors import InvalidRequest, LtserveError
+from ltserve.spec.images import ImageFile, PromptImage
 from ltserve.spec.request import Adapter, Guide, Request, Sampling
 from ltserve.text.detokenizer import Detokenizer
 from ltserve.text.grammars import CallConstraint, OutputFormat
+from ltserve.text.images import NO_TOWER
 from ltserve.text.messages import Message, declarations
 from ltserve.text.model import TemplateChoice, TextModel
 from ltserve.text.template import ChatTemplate
@@ -55,7 +59,13 @@ class LanguageService:
     kind = "language"
 
     def __init__(
-        self, name: str, engine: Engine, offload: Offload, adapters: AdapterCatalog | None, template: TemplateChoice
+        self,
+        name: str,
+        engine: Engine,
+        offload: Offload,
+        adapters: AdapterCatalog | None,
+        template: TemplateChoice,
+        loader: ImageLoader,
     ) -> None:
         """Only a server's first language model has `adapters`."""
         self.name, self.engine, self._adapters, self.max_model_len = name, engine, adapters, engine.max_model_len
@@ -63,7 +73,8 @@ class LanguageService:
         self.tokenizer, self._defaults = text.tokenizer, text.defaults
         self.piece = text.tokenizer.piece
         self._grammars = GrammarCompiler(text.tokenizer, engine.vocab_size, text.defaults.eos_ids)
-        self._validator = SchemaValidator()
+        self._validator, self._loader = SchemaValidator(), loader
+        self._tower_checked: set[str] = set()  # the digests of the adapters that leave the vision tower as it is
         self._offload, self._max_characters = offload, max_characters(engine.max_model_len)
 
     def fingerprint(self, adapter: Adapter | AdapterRecord | Version | None) -> str:
@@ -92,14 +103,15 @@ class LanguageService:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", param="top_logprobs")
         self._check_count(1, params.n)
         selection = await self._select_adapter(params.model, params.user)
+        images = await self._load_images(params.messages, selection)
 
         def prepare() -> tuple[Prompt, OutputFormat | None, CallConstraint | None, int | None]:
             format, calls = constraints.format_of(params), constraints.tool_constraint_of(params)
             template, text = self._render(selection, params.messages, params, params.tools if calls else [])
-            ids = self._encode(text, params.add_special_tokens, "messages")
+            ids, placed = self._encode_chat(text, images, params.add_special_tokens)
             prefill = params.messages[-1].for_template()["content"] if params.continue_final_message else ""
             reply_format = constraints.reply_format_of(template, text, format, calls, prefill)
-            prompt = Prompt(ids, continued=bool(prefill), reply_format=reply_format)
+            prompt = Prompt(ids, continued=bool(prefill), reply_format=reply_format, images=placed)
             return prompt, format, calls, chats.thinking_budget(template, params)
 
         prompt, format, calls, budget = await self._run(params, prepare)
@@ -111,13 +123,15 @@ class LanguageService:
     async def tokenize(self, params: TokenizeParams) -> list[int]:
         selection, limit = await self._select_adapter(params.model, None), max(MAX_TEXT_TOKENS, self.max_model_len)
 
+        images = await self._load_images(params.messages or [], selection)
+
         def encode() -> list[int]:
             if params.prompt is not None and params.messages is None:
                 return self._encode(params.prompt, params.add_special_tokens is not False, "prompt", limit)
             if params.prompt is None and params.messages is not None:
                 declarations(params.tools)
                 text = self._render(selection, params.messages, params, params.tools)[1]
-                return self._encode(text, bool(params.add_special_tokens), "messages", limit)
+                return self._encode_chat(text, images, bool(params.add_special_tokens), limit)[0]
             raise InvalidRequest("Give exactly one of `prompt` and `messages`", param="prompt")
 
         return await self._run(params, encode)
@@ -133,6 +147,25 @@ class LanguageService:
     async def _select_adapter(self, model: str | None, user: str | None) -> Selection:
         """Pick the adapter version. This precedes rendering, since each version has its own chat template."""
         return await self._adapters.choose(model, user) if self._adapters else BASE
+
+    async def _load_images(self, messages: list[Message], selection: Selection) -> list[ImageFile]:
+        if not (urls := [image for message in messages for image in message.image_urls]):
+            return []
+        if not self.engine.images:
+            raise InvalidRequest(NO_TOWER, param="messages")
+        if selection.adapter and selection.adapter.digest not in self._tower_checked:
+            await asyncio.to_thread(_check_leaves_tower, selection.adapter)
+            self._tower_checked.add(selection.adapter.digest)
+        return await self._loader.load(urls)
+
+    def _encode_chat(
+        self, text: str, images: list[ImageFile], add_special_tokens: bool, limit: int | None = None
+    ) -> tuple[list[int], list[PromptImage]]:
+        if not images:
+            return self._encode(text, add_special_tokens, "messages", limit), []
+        placer = self.text.images
+        assert placer
+        return placer.place(self._encode(placer.expand(text, images), add_special_tokens, "messages", limit), images)
 
     async def _run(self, params: Params, work: Callable[[], T]) -> T:
         return await self._offload.run(size_of(params), work)
@@ -233,6 +266,7 @@ class LanguageService:
                     client=f"{caller.address} {params.user:.256}",
                     background=caller.file is not None,
                     prediction=prediction,
+                    images=prompt.images,
                 )
                 for choice in range(params.n)
             ]
@@ -300,6 +334,13 @@ class LanguageService:
 
     def _too_long(self, size: str, param: str) -> InvalidRequest:
         return too_long(self.engine.max_model_len, f"the prompt has {size}", param)
+
+
+def _check_leaves_tower(adapter: Adapter) -> None:
+    try:
+        AdapterFiles.of(adapter).check_leaves_tower()
+    except LtserveError as error:
+        raise InvalidRequest(f"This request has images, and {error}", param="model") from None
 
 
 def fingerprint(package_digest: str, adapter: Adapter | AdapterRecord | Version | None = None) -> str:

@@ -89,7 +89,9 @@ def handlers(
                 if not method.keyless:
                     keys.check(headers.get("authorization", "").encode(errors="replace"), inference=method.inference)
                 with nullcontext() if method.probe else lifecycle.admit():
-                    call = RpcCall(context, request_class, method.max_bytes)
+                    call = RpcCall(
+                        context, request_class, max(method.max_bytes, method.inference * lifecycle.inference_bytes)
+                    )
                     if (request := await call.read()) is None:
                         raise errors.InvalidRequest("The call has no message")
                     if (reply := await method.run(request, call)) is not None:

@@ -14,6 +14,7 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
+from ltserve.images.files import to_data_url
 from ltserve.serving.generation.bodies import parse
 from ltserve.serving.generation.params import Params
 from ltserve.spec.errors import InvalidRequest
@@ -62,13 +63,24 @@ def chat_fields(message: Message) -> dict[str, Any]:
     for turn in values.get("messages", ()):
         if "tool_calls" in turn:
             turn["tool_calls"] = [{"id": call.get("id"), "function": call} for call in turn["tool_calls"]]
+        if "parts" in turn and "content" in turn:
+            raise InvalidRequest("A message has `content` or `parts`, and not both", param="messages")
+        if "parts" in turn:
+            turn["content"] = [*map(_content_part, turn.pop("parts"))]
     return values
+
+
+def _content_part(part: dict[str, Any]) -> dict[str, Any]:
+    if "image" not in part and "image_url" not in part:
+        return {"type": "text", **part}
+    url = to_data_url(part["image"]) if "image" in part else part["image_url"]
+    return {"type": "image_url", "image_url": {"url": url, "detail": part.get("detail")}}
 
 
 def _plain(name: str, value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):  # JSON would make it a null, which means the default
         raise InvalidRequest(f"`{name}` cannot be {value}", param=name)
-    if isinstance(value, str | int | float):
+    if isinstance(value, str | bytes | int | float):
         return value
     if isinstance(value, Message):
         if value.DESCRIPTOR.full_name != struct_pb2.Struct.DESCRIPTOR.full_name:

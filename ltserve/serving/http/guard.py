@@ -77,7 +77,8 @@ class Guard:
                 if call == "POST /v1/files":
                     await self._app(scope, _bounded(receive, headers, MAX_UPLOAD_BYTES, UPLOAD_SECONDS), send)
                     return
-                limit = MAX_TENSOR_BYTES if call.startswith("POST /v2/models/") else MAX_BODY_BYTES
+                limit = self._lifecycle.inference_bytes if INFERENCE.fullmatch(call) else MAX_BODY_BYTES
+                limit = MAX_TENSOR_BYTES if call.startswith("POST /v2/models/") else limit
                 request = Request(scope, _bounded(receive, headers, limit, BODY_SECONDS))
                 request.state.body = await request.body()
                 await race(self._app(scope, receive, send), _wait_for_disconnect(receive))

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ltserve.serving.messages.signatures import omitted_reasoning
 from ltserve.spec.errors import InvalidRequest, format_names
-from ltserve.text.messages import MAX_MESSAGES, Function, Message, ToolCall
+from ltserve.text.messages import MAX_MESSAGES, ContentPart, Function, Message, ToolCall, joined
 
 # Claude Code sends this header as a system block. It varies between requests, so it would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -16,21 +16,33 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 # The types of block that each place takes, with the fields that they need.
 _BLOCKS: dict[str, dict[str, tuple[str, ...]]] = {
     "system": {"text": ("text",)},
-    "user": {"text": ("text",), "tool_result": ("tool_use_id",)},
+    "user": {"text": ("text",), "image": ("source",), "tool_result": ("tool_use_id",)},
     "assistant": {
         "text": ("text",),
         "thinking": ("thinking",),
         "redacted_thinking": (),  # only Anthropic can decrypt it, so it is left out
         "tool_use": ("id", "name", "input"),
     },
-    "tool_result": {"text": ("text",), "tool_reference": ("tool_name",)},
+    "tool_result": {"text": ("text",), "image": ("source",), "tool_reference": ("tool_name",)},
 }
+
+
+class Source(Struct, frozen=True):
+    type: str
+    data: Any = None
+    url: Any = None
+
+    def as_part(self) -> ContentPart:
+        if not isinstance(given := {"base64": self.data, "url": self.url}.get(self.type), str):
+            raise InvalidRequest("An image's `source` must be of type 'base64' with `data`, or 'url' with `url`")
+        return ContentPart("image_url", image_url=given if self.type == "url" else f"data:;base64,{given}")
 
 
 class ResultBlock(Struct, frozen=True):
     type: str
     text: str | None = None
     tool_name: str | None = None
+    source: Source | str | None = None
 
 
 class ContentBlock(Struct, frozen=True):
@@ -47,6 +59,7 @@ class ContentBlock(Struct, frozen=True):
     content: str | list[ResultBlock] | None = None
     is_error: bool | None = None
     status: Literal["completed", "failed"] | None = None
+    source: Source | str | None = None  # a text in blocks that are not supported, which must be refused by their type
 
 
 class InputMessage(Struct, frozen=True, forbid_unknown_fields=True):
@@ -66,8 +79,8 @@ def chat_messages(system: str | list[ContentBlock], given: list[InputMessage]) -
         messages += _tool_messages(calls, results)
         if role == "assistant":
             messages.append(_assistant_message(blocks))
-        elif (text := _text(blocks)) or not results:
-            messages.append(Message(role, text))
+        elif (content := joined([*map(_part, filter(_is_shown, blocks))])) or not results:
+            messages.append(Message(role, content))
         calls = messages[-1].tool_calls or []
     _check_answered(calls, [])
     if len(messages) > MAX_MESSAGES:
@@ -103,6 +116,16 @@ def _text(blocks: Iterable[ContentBlock]) -> str:
     return "\n".join(block.text for block in blocks if block.type == "text" and block.text)
 
 
+def _is_shown(block: ContentBlock) -> bool:
+    return block.type == "image" or (block.type == "text" and bool(block.text))
+
+
+def _part(block: ContentBlock | ResultBlock) -> ContentPart:
+    if block.type == "image":
+        return (block.source if isinstance(block.source, Source) else Source("")).as_part()
+    return ContentPart("text", block.text or getattr(block, "tool_name", None) or "")
+
+
 def _assistant_message(blocks: list[ContentBlock]) -> Message:
     thoughts = [each.thinking or omitted_reasoning(each.signature or "") for each in blocks if each.type == "thinking"]
     uses = [block for block in blocks if block.type == "tool_use"]
@@ -119,7 +142,7 @@ def _tool_messages(calls: list[ToolCall], results: list[ContentBlock]) -> Iterat
     _check_answered(calls, results)
     by_id = {result.tool_use_id: result for result in results}
     for call in calls:
-        yield Message("tool", _result_text(by_id[call.id]), tool_call_id=call.id)
+        yield Message("tool", _result_content(by_id[call.id]), tool_call_id=call.id)
 
 
 def _check_answered(calls: list[ToolCall], results: list[ContentBlock]) -> None:
@@ -132,10 +155,13 @@ def _check_answered(calls: list[ToolCall], results: list[ContentBlock]) -> None:
         raise InvalidRequest("Each `tool_use` of a turn needs an id of its own, and only one `tool_result`")
 
 
-def _result_text(result: ContentBlock) -> str:
+def _result_content(result: ContentBlock) -> str | list[ContentPart]:
+    content: str | list[ContentPart]
     if isinstance(result.content, list):
         _check_blocks(result.content, "tool_result")
-        text = "\n".join(block.text or block.tool_name or "" for block in result.content)
+        content = joined([*map(_part, result.content)])
     else:
-        text = result.content or ""
-    return f"Error: {text}" if result.is_error or result.status == "failed" else text  # templates have no such flag
+        content = result.content or ""
+    if not result.is_error and result.status != "failed":  # templates have no such flag
+        return content
+    return f"Error: {content}" if isinstance(content, str) else [ContentPart("text", "Error: "), *content]

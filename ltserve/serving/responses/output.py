@@ -33,13 +33,19 @@ def _part(kind: str, text: str) -> Json:
     return {"type": kind, "text": text} | ({"annotations": [], "logprobs": []} if kind == "output_text" else {})
 
 
+def _input_part(kind: str, part: ItemPart | str) -> Json:
+    if isinstance(part, ItemPart) and part.type == "input_image":
+        return {"type": part.type, "image_url": part.image_url, "detail": part.detail or "auto"}
+    return _part(kind, part if isinstance(part, str) else part.text or "")
+
+
 def input_item_json(item: Item) -> Json:
     """Format an item for the `input_items` list."""
     fields: Json = msgspec.to_builtins(item) | {"type": item.type, "status": "completed"}
     if item.type == "message":
         kind = "output_text" if item.role == "assistant" else "input_text"
         parts: list[ItemPart] | list[str] = item.content if isinstance(item.content, list) else [item.content or ""]
-        fields["content"] = [_part(kind, part if isinstance(part, str) else part.text) for part in parts]
+        fields["content"] = [_input_part(kind, part) for part in parts]
     return fields | ({"summary": []} if item.type == "reasoning" else {})
 
 

@@ -10,14 +10,25 @@ from ltserve.serving.generation.bodies import unsupported
 from ltserve.serving.responses.tools import OfferedTool, ToolChoice, Toolset, qualified
 from ltserve.spec.errors import InvalidRequest
 from ltserve.text.effort import Effort
-from ltserve.text.messages import Function, Message, ToolCall
+from ltserve.text.messages import ContentPart, Detail, Function, ImageUrl, Message, ToolCall, joined
 
 MAX_ITEMS = 8192
 
 
-class ItemPart(Struct, frozen=True):
-    type: Literal["input_text", "output_text", "reasoning_text"]
-    text: str
+class ItemPart(Struct, frozen=True, omit_defaults=True):
+    type: Literal["input_text", "input_image", "output_text", "reasoning_text"]
+    text: str | None = None
+    image_url: str | None = None
+    detail: Detail | None = None
+
+    def __post_init__(self) -> None:
+        if getattr(self, needed := "image_url" if self.type == "input_image" else "text") is None:
+            raise ValueError(f"A part of type {self.type!r} needs `{needed}`")
+
+    def as_chat(self) -> ContentPart:
+        if self.type == "input_image":
+            return ContentPart("image_url", image_url=ImageUrl(self.image_url or "", self.detail))
+        return ContentPart("text", self.text)
 
 
 class Item(Struct, frozen=True, omit_defaults=True):
@@ -127,20 +138,22 @@ def _messages(items: list[Item]) -> list[Message]:
         if item.type == "function_call_output":
             if item.call_id not in called:
                 raise InvalidRequest(f"No function call has the `call_id` {item.call_id!r:.200}", param="input")
-            messages.append(Message("tool", _text(item.output), tool_call_id=item.call_id))
+            messages.append(Message("tool", _content(item.output), tool_call_id=item.call_id))
         elif item.type == "reasoning":
-            messages += [Message("assistant", reasoning_content=text)] if (text := _text(item.content)) else []
+            if not isinstance(text := _content(item.content), str):
+                raise InvalidRequest("A reasoning item cannot have an image", param="input")
+            messages += [Message("assistant", reasoning_content=text)] if text else []
         elif item.type == "function_call":
             called.add(item.call_id)
             call = ToolCall(Function(qualified(item.namespace, item.name or ""), item.arguments or ""), item.call_id)
             turn = messages.pop() if last else Message("assistant")
             messages.append(replace(turn, tool_calls=[*(turn.tool_calls or ()), call]))
         elif item.role == "assistant" and last and last.content is None:
-            messages[-1] = replace(last, content=_text(item.content))
+            messages[-1] = replace(last, content=_content(item.content))
         elif item.role:
-            messages.append(Message(item.role, _text(item.content)))
+            messages.append(Message(item.role, _content(item.content)))
     return messages
 
 
-def _text(content: str | list[ItemPart] | None) -> str:
-    return "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
+def _content(content: str | list[ItemPart] | None) -> str | list[ContentPart]:
+    return joined([part.as_chat() for part in content]) if isinstance(content, list) else content or ""
