@@ -179,6 +179,7 @@ class Bench:
         short_limit=0,
         slot_blocks=0,
         draft_model=False,
+        image_tokens=0,
     ):
         speculator = Speculator(16, measures=True, draft_context=DRAFT_CONTEXT * draft_model)
         self.scheduler = Scheduler(
@@ -192,8 +193,10 @@ class Bench:
             max_adapters=SLOTS,
             speculator=speculator if speculate else None,
             stages=stages,
+            image_tokens=image_tokens,
         )
-        self.worker, self.events, self.budget, self.stages = Worker(windows, short_limit), {}, max_tokens, stages
+        self.worker, self.events, self.stages = Worker(windows, short_limit), {}, stages
+        self.budget = max_tokens + image_tokens
 
     def submit(self, request, call=None):
         sequence = Sequence(request, 0, len(self.events) if call is None else call, self.worker.short_limit)

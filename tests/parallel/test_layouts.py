@@ -56,6 +56,18 @@ def test_batching_the_prefix_cache_and_speculation_change_no_bit(grid, undisturb
     assert speculated["logprobs"]["token_logprobs"] == served_logprobs(grid, [77] * 45)[4:].tolist()
 
 
+@pytest.mark.slow
+def test_a_draft_model_changes_no_bit_on_ranks_with_an_adapter_and_a_job(
+    grid_package, tiny_package, adapter, undisturbed
+):
+    with serving(grid_package, "--adapter", f"a={adapter}", "--draft-model", tiny_package) as server:
+        job = start_job(server, chats(40), n_epochs=2)
+        assert streams(server, model="a") == undisturbed
+        finish(server, job)
+        server.complete([5, 6], max_tokens=60, ignore_eos=True, temperature=0)
+        assert server.metric("spec_decode_num_draft_model_tokens_total")
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"dropout": 0.2, "gradient_checkpointing": True}, {"method": "dpo"}], ids=["plain", "again", "dpo"]
 )
