@@ -70,7 +70,7 @@ def detect() -> tuple[list[Accelerator], str]:
     if not present:
         return [], f"no {vendor} GPU is visible"
     if not (found := [each for each in present if each.target.supported]):
-        return [], f"Triton does not support the {present[0].name}, which is {present[0].target.arch}"
+        return [], f"ltserve does not support {present[0].target}, such as this {present[0].name}"
     if not importlib.util.find_spec("triton"):
         return [], "Triton is not installed"
     return found, ""
@@ -111,7 +111,7 @@ def _amd() -> list[Accelerator]:
             if version := _number(node / "properties", "gfx_target_version"):
                 arch = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
                 memory = _number(node / "mem_banks/0/properties", "size_in_bytes")
-                found.append(Accelerator(Target(arch), f"an AMD {arch}", memory))
+                found.append(Accelerator(Target(arch), f"AMD {arch}", memory))
     runtime = "HIP" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA"
     for variable in "ROCR_VISIBLE_DEVICES", f"{runtime}_VISIBLE_DEVICES":
         found = [found[int(i)] for i in _visible(variable, len(found)) if i.isdecimal() and int(i) < len(found)]

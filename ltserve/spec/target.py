@@ -16,13 +16,15 @@ FEW_TOKENS = 64
 """Up to this many tokens a GPU step is memory-bound, and kernels split their reductions to occupy every SM."""
 
 _FP8_SINCE, _BF16_SINCE, _OLDEST = 89, 80, 75
+_AMD = "gfx942"  # the only one for which the kernels have been compiled; it has bf16 and FP8
 
 
 class Target(Struct, frozen=True):
     arch: str | None = None  # a GPU's, such as sm_90 or gfx942
 
     def __str__(self) -> str:
-        return {None: "the CPU", INTERPRETER: "Triton's interpreter"}.get(self.arch, f"an {self.arch} GPU")
+        article = "an" if str(self.arch).startswith("sm_") else "a"
+        return {None: "the CPU", INTERPRETER: "Triton's interpreter"}.get(self.arch, f"{article} {self.arch} GPU")
 
     @property
     def device(self) -> Device:
@@ -59,6 +61,8 @@ class Target(Struct, frozen=True):
         return self._since(_OLDEST)
 
     def check(self, formats: set[str], kv_dtype: str) -> None:
+        if not self.supported:
+            raise LtserveError(f"{self} is not supported; use sm_{_OLDEST} or later, {_AMD}, or --device cpu")
         asked = [f"{name} weights" for name in sorted(formats) if name.startswith("fp8")]
         if (asked := asked + ["an fp8 KV cache"] * (kv_dtype == "fp8")) and not self.has_fp8:
             raise LtserveError(
@@ -74,7 +78,10 @@ class Target(Struct, frozen=True):
         return asked if asked != "auto" or not self.arch else "bf16" if self.has_bf16 else "fp16"
 
     def _since(self, capability: int) -> bool:
-        return not (self.arch or "").startswith("sm_") or int(str(self.arch)[3:]) >= capability
+        """Whether it has what NVIDIA's GPUs have from this compute capability on."""
+        if self.arch and self.arch.startswith("sm_"):
+            return int(self.arch[3:]) >= capability
+        return self.arch in (None, INTERPRETER, _AMD)
 
 
 CPU = Target()

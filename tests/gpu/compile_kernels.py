@@ -1,4 +1,4 @@
-"""Compiles each kernel with Llama 3 8B's shapes, without a GPU, and prints its shared memory and MMA instructions.
+"""Compiles each kernel with Llama 3 8B's shapes, without a GPU, and prints what it uses of one.
 
 With bf16 among the formats, it also compiles other architectures' options and largest shapes, which takes longer.
 
@@ -6,7 +6,10 @@ python -m tests.gpu.compile_kernels ARCH FORMAT...
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from itertools import product
 from types import SimpleNamespace
 
@@ -128,6 +131,17 @@ def recurrent_kernels():
         ours.scan_backward(by_group, by_group, by_head, heads, heads, delta, by_head, segments, 0, 8, by_head)
 
 
+def spilled_bytes(binary):
+    """What each thread keeps in memory for want of registers."""
+    if "amdgcn" in binary.asm:
+        return int(re.search(r"private_segment_fixed_size:? (\d+)", binary.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def main(arch, *formats):
     gpu = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
     triton.runtime.driver.set_active(
@@ -161,7 +175,9 @@ def main(arch, *formats):
         mma = {
             word.strip(";") for word in code.split() if word.startswith(("wgmma.mma", "mma.", "tcgen05.mma", "v_mfma"))
         }
-        print(json.dumps({"name": binary.name, "shared": binary.metadata.shared, "mma": sorted(mma)}))
+        use = {"shared": binary.metadata.shared, "spilled": spilled_bytes(binary), "mma": sorted(mma)}
+        constants = {binary.src.fn.arg_names[at[0]]: value for at, value in binary.src.constants.items()}
+        print(json.dumps({"name": binary.name, **use, "constants": constants}, default=str))
 
 
 if __name__ == "__main__":

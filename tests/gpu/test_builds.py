@@ -49,6 +49,10 @@ def test_every_kernel_compiles_and_fits(arch, formats):
     sources = "".join(path.read_text() for path in (ROOT / "ltserve/kernels/triton").glob("*.py"))
     assert {kernel["name"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources))
     assert [kernel for kernel in kernels if kernel["shared"] > shared_bytes] == []
+    if arch == "sm_90":  # which the tiles are chosen for. Sine and cosine alone keep 32 bytes in memory
+        assert [kernel for kernel in kernels if kernel["spilled"] > 64] == []
+    backward = [kernel for kernel in kernels if re.search("matmul_backward|(query|key)_gradient", kernel["name"])]
+    assert not instruction or all(kernel["mma"] for kernel in backward)
     # Small and large batches are bit-identical only if both multiply with the same kind of instruction.
     for kernel in kernels:
         if instruction and kernel["name"] in ("matmul_kernel", "expert_matmul_kernel", "attention_kernel"):

@@ -6,9 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from ltserve.kernels import device, ops, reference
 from ltserve.kernels.activations import ACTIVATIONS
+from ltserve.kernels.triton.launch import INTERPRETED
 from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
@@ -41,6 +44,18 @@ def to_half(x):
 
 def with_precision(name):
     return device.using(replace(device.current(), precision=name))
+
+
+@triton.jit
+def careless(x, out):
+    i = tl.arange(0, 4)
+    tl.store(out + i, tl.load(x + i, i < 2), i < 3)
+
+
+def test_memory_that_is_masked_or_unwritten_is_poisoned(gpu):
+    careless[(1,)](torch.ones(4, device=gpu), out := torch.empty(4, device=gpu))
+    assert out[[0, 1, 3]].isnan().tolist() == [False, False, True]
+    assert out[2].isnan() or not INTERPRETED
 
 
 def gradients(function, inputs, d_outs):

@@ -54,10 +54,11 @@ def machine(monkeypatch, tmp_path):
         ("cuda13.0", "2, 1", "sm_90", "H100"),
         ("cuda13.0", "GPU-2a", "sm_90", "H100"),
         ("cuda13.0", "MIG-1", "sm_90", "H100"),
-        ("cuda13.0", "0", None, "does not support the V100, which is sm_70"),
+        ("cuda13.0", "0", None, "does not support an sm_70 GPU, such as this V100"),
         ("cuda13.0", "", None, "no NVIDIA GPU is visible"),
         ("cuda13.0", "-1,2", None, "no NVIDIA GPU is visible"),
-        ("hip7.1", None, "gfx90a", "AMD gfx90a"),
+        ("hip7.1", "0", None, "does not support a gfx90a GPU"),
+        ("hip7.1", None, "gfx942", "AMD gfx942"),
         ("hip7.1", "1", "gfx942", "AMD gfx942"),
         (None, None, None, "torch is built for the CPU alone"),
     ],
@@ -94,6 +95,8 @@ def test_what_a_gpu_cannot_run_is_refused_by_name(tiny_folder):
         *plan, "--quant", "fp8", "--kv-dtype", "fp8"
     )
     assert [Target(arch).precision("auto") for arch in ("sm_75", "sm_80", "gfx942")] == ["fp16", "bf16", "bf16"]
+    with pytest.raises(LtserveError, match="gfx1100 GPU is not supported"):
+        Target("gfx1100").check({"bf16"}, "auto")
     for target, message in (Target("sm_75"), "has no tf32"), (CPU, "the CPU trains in float32"):
         with pytest.raises(LtserveError, match=message):
             target.precision("tf32")

@@ -43,7 +43,7 @@ def expert_linear(
     slots: Tensor | None, factors: Tensor | None, entries: Tensor | None, projection: int, few: bool,
 ) -> Tensor:  # fmt: skip
     (tokens, top_k), each = chosen.shape, x.shape[1] // inputs
-    weight, (height, width) = layout.matrix(format, outputs, inputs), linear.FEW_TILE if few else linear.MANY_TILE
+    weight, (height, width) = layout.matrix(format, outputs, inputs), linear.tile_shape(format, few)
     rows, kind = x.contiguous().view(tokens * each, inputs), linear.operand_kind(format)
     (order, bounds), out = sort(chosen, first, count), x.new_empty(tokens, top_k * outputs)
     # Each expert has its own order of inputs, so those cannot be rounded once for all.

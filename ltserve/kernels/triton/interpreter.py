@@ -1,7 +1,8 @@
 """Patches Triton 3.6's interpreter to compute what a GPU would.
 
 Unpatched, it multiplies bfloat16's bits as integers, truncates where a GPU rounds to nearest, sums a matmul in an order
-that depends on the tile's shape, and under NumPy 2.4 cannot loop to a computed bound.
+that depends on the tile's shape, gives zeros for a masked load that names no other value, where a GPU gives anything,
+and under NumPy 2.4 cannot loop to a computed bound.
 """
 
 from typing import Any
@@ -22,9 +23,22 @@ def apply_patches() -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def load(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
+        # Triton tests `other` for truth, so here a single zero is lost on the way, and looks like no value.
+        unnamed = other is None and pointers.data.size > 1
+        return masked_load(self, pointers, mask, _poison(pointers) if unnamed else other, *rest)
+
+    masked_load, builder.create_masked_load = builder.create_masked_load, load
     interpreter._patch_lang_tensor = patch
     builder.cast_impl = builder.create_fp_to_fp = _cast
     builder.create_dot = _dot
+
+
+def _poison(pointers: Any) -> Any:
+    """Values of the pointers' type with all bits but the top one set: NaN, or the largest integer."""
+    dtype = np.dtype(interpreter._get_np_dtype(element := pointers.get_element_ty()))
+    bits = np.full(pointers.data.shape, (1 << 8 * dtype.itemsize - 1) - 1, f"u{dtype.itemsize}")
+    return interpreter.TensorHandle(bits.view(dtype), element)
 
 
 def _values(handle: Any) -> Any:

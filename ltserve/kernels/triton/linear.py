@@ -14,7 +14,8 @@ from ltserve.kernels.triton.launch import cast_gradient, cdiv, gradient_dtype, h
 from ltserve.kernels.triton.lora import LORA_TOKENS, NO_SLOT, lora_expand, next_slot
 from ltserve.kernels.triton.weights import dequantize, factors_of, inputs_of, section
 
-FEW_TILE, MANY_TILE = (16, 64), (128, 128)  # (tokens, outputs). The large tile's accumulators take half the registers
+# (tokens, outputs). The large tile's two accumulators take half the registers, and scaled operands need a third.
+_FEW_TILE, _MANY_TILE, _SCALED_TILE = (16, 64), (128, 128), (64, 128)
 _PROGRAMS = 384  # that a single token should launch: about three for each SM of an H100
 _MIN_SPAN_TILES = 4
 _ROUND_TOKENS, _FINISH_COLUMNS = 32, 128
@@ -106,16 +107,17 @@ def matmul_kernel(
     TILES: tl.constexpr = (INPUTS + TILE - 1) // TILE
     t, n = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     rows, outputs, piece = tl.minimum(t, tokens - 1).to(tl.int64), tl.minimum(n, OUTPUTS - 1), tl.program_id(2)
-    total, acc = tl.zeros((ROWS, TOKENS), tl.float32), tl.zeros((ROWS, TOKENS), tl.float32)
-    for tile in range(piece * SPAN, tl.minimum((piece + 1) * SPAN, TILES) if SPLIT else TILES):
-        acc = accumulate_tile(
-            acc, x, x_scales, rows, tokens, packed, outputs, tile, FORMAT, OUTPUTS, INPUTS, TILE, SCALES, ORDER, HALF
-        )
-        if not SPLIT and SPAN < TILES:  # noqa: SIM102 - the first test is resolved at compile time
-            if (tile + 1) % SPAN == 0:
-                total += acc
-                acc = tl.zeros((ROWS, TOKENS), tl.float32)
-    values = tl.trans(total + acc)
+    total = tl.zeros((ROWS, TOKENS), tl.float32)
+    # The loops are nested because Triton 3.6 has miscompiled accumulators that a condition resets inside one loop.
+    for span in range(1 if SPLIT else (TILES + SPAN - 1) // SPAN):
+        acc, first = tl.zeros((ROWS, TOKENS), tl.float32), (piece + span) * SPAN
+        for tile in range(first, tl.minimum(first + SPAN, TILES)):
+            acc = accumulate_tile(
+                acc, x, x_scales, rows, tokens, packed, outputs, tile,
+                FORMAT, OUTPUTS, INPUTS, TILE, SCALES, ORDER, HALF,
+            )  # fmt: skip
+        total = acc if SPLIT or SPAN >= TILES else total + acc
+    values = tl.trans(total)
     if not SPLIT:
         values = epilogue(values, packed, bias, outputs, FACTORS)
     offsets = (piece * tokens + t[:, None].to(tl.int64)) * OUTPUTS + n[None, :]
@@ -161,8 +163,8 @@ def linear(
 ) -> Tensor:  # fmt: skip
     """`thinned` is LoRA's input if that differs from `x`, as it does with dropout."""
     tokens, inputs = x.shape
-    weight, (height, width) = layout.matrix(format, outputs, inputs), FEW_TILE if few else MANY_TILE
-    span = max(_MIN_SPAN_TILES, cdiv(weight.tiles, cdiv(_PROGRAMS, cdiv(outputs, FEW_TILE[1]))))
+    weight, (height, width) = layout.matrix(format, outputs, inputs), tile_shape(format, few)
+    span = max(_MIN_SPAN_TILES, cdiv(weight.tiles, cdiv(_PROGRAMS, cdiv(outputs, _FEW_TILE[1]))))
     count, kind = cdiv(weight.tiles, span) if few else 1, operand_kind(format)
     out = x.new_empty(tokens, outputs)
     pieces = x.new_empty(count, tokens, outputs) if count > 1 else None
@@ -189,6 +191,10 @@ def linear(
             num_stages=1,
         )  # fmt: skip
     return out
+
+
+def tile_shape(format: str, few: bool) -> tuple[int, int]:
+    return _FEW_TILE if few else _SCALED_TILE if operand_kind(format) in _SCALED_OPERANDS else _MANY_TILE
 
 
 def operand_kind(format: str) -> str:
