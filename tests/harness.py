@@ -39,9 +39,9 @@ def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts its background jobs deaf to it
 
 
-def run(command, *args, env=None, cwd=None):
+def run(command, *args, env=None, cwd=None, timeout=500):
     argv = [BIN / command, *map(str, args)]
-    return subprocess.run(argv, capture_output=True, text=True, timeout=500, env=os.environ | (env or {}), cwd=cwd)
+    return subprocess.run(argv, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}), cwd=cwd)
 
 
 def under(limit):
@@ -49,8 +49,8 @@ def under(limit):
     return "sh", "-c", f'{limit}; exec "$@"', "sh", BIN / "lt-serve"
 
 
-def compile_package(model, output, *args, env=None):
-    done = run("lt-compile", model, "-o", output, *args, env=env)
+def compile_package(model, output, *args, **options):
+    done = run("lt-compile", model, "-o", output, *args, **options)
     assert done.returncode == 0, done.stderr
     return output
 

@@ -1,90 +1,62 @@
 """Every check of the GPU path, and its benchmarks, on random weights of Llama 3 8B's shape. It needs no network.
 
-Each part is a process with a deadline, so one that fails or hangs leaves the others to run. With `--device cpu` the
-model is tiny, the kernels' tests are interpreted, and speeds are shown without being judged.
+The parts run in order of value, each as a process with a deadline, and the report is written after each. Run the same
+command again to go on where it stopped. With `--device cpu` the model is tiny, the kernels' tests are interpreted, and
+speeds are shown without being judged.
 
-Usage: python -m benchmarks.gpu.check      on an idle machine. A second run finds the packages of the first.
+Usage: python -m benchmarks.gpu.check      on an idle machine
 """
 
 import argparse
-import contextlib
-import json
-import os
-import signal
-import subprocess
+import math
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ltserve.host.files import atomic_write
+from benchmarks.gpu.parts import Part, Progress
+from ltserve.compile.builds import source_digest
+from ltserve.host.files import write_file
 
 DECODE_TARGETS = {"bf16": 0.75, "fp8": 0.65, "nvfp4": 0.45}  # shares of the copy bandwidth
-PREFILL_TARGET, TRAINING_TARGET = 0.6, 1.5  # speed relative to cuBLAS, and to PEFT
+PREFILL_TARGET, MATMUL_TARGET, TRAINING_TARGET = 0.6, 0.85, 1.5  # speed relative to cuBLAS, cuBLAS and PEFT
 SPARSE_TARGET = 0.9  # speed relative to `torch.bmm`, over the six matmuls of an experts layer
 MAX_UNACCOUNTED = 0.05
 MAX_NATS = 0.05  # between our log-probabilities and those of transformers in bfloat16, on average
-PARITY_TESTS = "kernels", "experts", "model", "sparse"
-BUILD_SHARE, MIN_SECONDS = 0.6, 20  # the share of time for building; the seconds kept for each timed part
+TEST_SECONDS, TIMED_SECONDS = 420, 180
 
 
-class Parts:
-    def __init__(self, folder: Path, device: str, only: list[str] | None) -> None:
-        self.errors: dict[str, str | None] = {}
-        self.seconds: dict[str, float] = {}
-        self.figures: dict[str, Any] = {}
-        self._folder, self._device, self._only = folder, device, only
+def stages(folder: Path, device: str) -> list[list[Part]]:
+    """A timed part has a stage to itself."""
+    gpu, offline = device == "cuda", {"HF_HUB_OFFLINE": "1"}
 
-    def run(self, name: str, deadline: float, *arguments: object, **env: str) -> None:
-        if self._only and not any(word in name for word in self._only):
-            return
-        log, began = self._folder / f"{name.replace(' ', '-')}.log", time.monotonic()
-        with log.open("w") as out:
-            process = subprocess.Popen(
-                [sys.executable, "-m", *map(str, arguments)],
-                stdout=out,
-                stderr=out,
-                env=os.environ | {"HF_HUB_OFFLINE": "1"} | env,
-                start_new_session=True,
-            )
-        try:
-            error = f"ended with status {process.returncode}" if process.wait(max(0, deadline - began)) else None
-        except subprocess.TimeoutExpired:
-            error = "ran out of time"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # its servers too
-        lines = log.read_text(errors="replace").splitlines()
-        self.errors[name], self.seconds[name] = error and "\n".join([error, *lines[-25:]]), time.monotonic() - began
-        for line in lines:
-            self.figures |= json.loads(line.removeprefix("figures ")) if line.startswith("figures ") else {}
-        print(f"{name}: {error or 'done'}, {self.seconds[name]:.0f} s", flush=True)
+    def tests(name: str, *arguments: object, **env: str) -> Part:
+        return Part(name, ("pytest", "-q", "--tb=short", *arguments), TEST_SECONDS, env=offline | env)
 
-    def measure(self, name: str, deadline: float) -> None:
-        self.run(name, deadline, "benchmarks.gpu.measure", self._folder, self._device, *name.split())
+    def measure(name: str, limit: float = TIMED_SECONDS, needs: str | None = None) -> Part:
+        return Part(name, ("benchmarks.gpu.measure", folder, device, *name.split()), limit, needs, offline)
 
+    def parity(name: str) -> Part:
+        which = "-m", "" if gpu else "not slow", "-n", 4 * gpu, f"tests/gpu/test_{name}.py"
+        return tests(f"parity of {name}", *which, TRITON_INTERPRET=str(int(not gpu)))
 
-def run_parts(parts: Parts, folder: Path, device: str, seconds: float) -> None:
-    end = time.monotonic() + seconds
-    built, gpu = end - (1 - BUILD_SHARE) * seconds, device == "cuda"
+    def package(name: str, layout: str) -> Part:
+        test = f"tests/gpu/test_package.py::test_it_answers_and_trains_as_the_cpu_does[{layout}]"
+        return tests(name, "-m", "", test, LT_TEST_DEVICE=device)
 
-    def build(pool: ThreadPoolExecutor) -> None:
-        parts.measure("checkpoint", built)
-        for name in DECODE_TARGETS:
-            pool.submit(parts.measure, f"compile {name}", built)
-        parts.measure("transformers warm-up", built)
-
-    with ThreadPoolExecutor(8) as pool:  # nothing is timed meanwhile
-        tests = "pytest", "-q", "--tb=short", "-m", "" if gpu else "not slow"
-        parity = *tests, "-n", 4 if gpu else 1, *(f"tests/gpu/test_{name}.py" for name in PARITY_TESTS)
-        pool.submit(parts.run, "kernel and model parity", built, *parity, TRITON_INTERPRET=str(int(not gpu)))
-        ranks = *tests, "-m", "", "tests/gpu/test_package.py", "-k", "tp"
-        pool.submit(parts.run, "two ranks", built, *ranks, LT_TEST_DEVICE=device)
-        build(pool)
-    timed = ["roofs", "sparse", *(f"serve {name}" for name in DECODE_TARGETS), "transformers", "peft"]
-    for name in timed:  # each leaves the rest some time, in case it hangs
-        parts.measure(name, end - MIN_SECONDS * timed[::-1].index(name))
+    # A build has no limit of its own: Inductor's cache keeps its work from one run to the next.
+    builds = [*(f"compile {name}" for name in DECODE_TARGETS), "transformers warm-up"]
+    served = [[measure(f"serve {name}", needs=f"compile {name}")] for name in DECODE_TARGETS]
+    return [
+        [*map(parity, ("kernels", "model", "experts", "sparse"))],
+        [package("a small package", "one"), package("two ranks", "tp"), measure("checkpoint")],
+        [measure("roofs")],
+        [measure("kernels")],
+        [measure(name, math.inf, "checkpoint") for name in builds],
+        served[0],
+        *([measure(name, needs="checkpoint")] for name in ("transformers", "peft")),
+        *served[1:],
+        [measure("sparse")],
+    ]
 
 
 def judge(figures: dict[str, Any], *, speeds: bool) -> list[tuple[str, float | None, str, bool | None]]:
@@ -108,6 +80,14 @@ def judge(figures: dict[str, Any], *, speeds: bool) -> list[tuple[str, float | N
     least += [
         ("bf16 decode, of compiled transformers", ratio("bf16 tokens/s", "transformers tokens/s"), 1),
         ("bf16 prefill, of cuBLAS", ratio("bf16 prefill FLOP/s", "matmul FLOP/s"), PREFILL_TARGET),
+        *(
+            (
+                f"a layer's matmuls on {batch}, of cuBLAS",
+                figures.get(f"matmuls on {batch}, of the library's"),
+                MATMUL_TARGET,
+            )
+            for batch in ("a batch", "a prompt")
+        ),
         ("LoRA training, of PEFT", ratio("training tokens/s", "peft tokens/s"), TRAINING_TARGET),
         ("block-sparse matmuls, of bmm", figures.get("slowest sparse layer, of bmm"), SPARSE_TARGET),
     ]
@@ -117,30 +97,51 @@ def judge(figures: dict[str, Any], *, speeds: bool) -> list[tuple[str, float | N
     return rows
 
 
-def main(device: str, folder: Path, seconds: float, only: list[str] | None) -> None:
-    (folder := folder.absolute() / device).mkdir(parents=True, exist_ok=True)
-    run_parts(parts := Parts(folder, device, only), folder, device, seconds)
-    rows, verdicts = judge(parts.figures, speeds=device == "cuda"), {True: "ok", False: "FAILED", None: "not judged"}
-    lines = [f"# {parts.figures.get('machine', device)}", "", "| Part | Result | Seconds |", "|---|---|---|"]
-    lines += (f"| {name} | {verdicts[not error]} | {parts.seconds[name]:.0f} |" for name, error in parts.errors.items())
+def report(progress: Progress, names: list[str], device: str) -> tuple[str, bool]:
+    """Returns the report in Markdown, and whether every part has passed and every check holds."""
+    figures, ended, verdicts = progress.figures, progress.ended, {True: "ok", False: "FAILED", None: "not judged"}
+    rows = judge(figures, speeds=device == "cuda")
+    lines = [f"# {figures.get('machine', device)}", "", "| Part | Result | Seconds |", "|---|---|---|"]
+    for name in names:
+        result = f"{verdicts[progress.passed(name)]} | {ended[name]['seconds']:.0f}" if name in ended else "not run |"
+        lines.append(f"| {name} | {result} |")
     lines += "", "| Check | Measured | Bound | Result |", "|---|---|---|---|"
     lines += (
-        f"| {name} | {'none' if value is None else f'{value:.3g}'} | {bound} | {verdicts[held]} |"
+        f"| {name} | none | {bound} | not run |"
+        if value is None
+        else f"| {name} | {value:.3g} | {bound} | {verdicts[held]} |"
         for name, value, bound, held in rows
     )
     lines += "", "| Figure | Value |", "|---|---|"
-    lines += (f"| {name} | {value:.4g} |" for name, value in parts.figures.items() if isinstance(value, float))
-    lines += (f"\n## {name}\n\n```\n{error}\n```" for name, error in parts.errors.items() if error)
-    with atomic_write(folder / "report.md") as file:
-        file.write((report := "\n".join(lines) + "\n").encode())
-    print(f"\n{report}\nThis is in {folder / 'report.md'}, beside each part's log.")
-    sys.exit(any(parts.errors.values()) or any(held is False for *_, held in rows))
+    lines += (f"| {name} | {value:.4g} |" for name, value in figures.items() if isinstance(value, float))
+    lines += (f"\n## {name}\n\n```\n{each['error']}\n```" for name, each in ended.items() if each["error"])
+    return "\n".join(lines) + "\n", all(map(progress.passed, names)) and all(row[3] is not False for row in rows)
+
+
+def main(device: str, folder: Path, seconds: float, only: list[str] | None, output: Path | None) -> None:
+    (folder := folder.absolute() / device).mkdir(parents=True, exist_ok=True)
+    progress, planned, output = (
+        Progress(folder, source_digest()),
+        stages(folder, device),
+        output or folder / "report.md",
+    )
+    names = [part.name for stage in planned for part in stage]
+    if only:
+        planned = [[part for part in stage if any(word in part.name for word in only)] for stage in planned]
+        for part in (part for stage in planned for part in stage):
+            progress.ended.pop(part.name, None)
+    progress.run(planned, seconds, lambda: write_file(output, report(progress, names, device)[0].encode()))
+    text, passed = report(progress, names, device)
+    write_file(output, text.encode())
+    print(f"\n{text}\nThis is in {output}, and each part's log in {folder}.")
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--folder", type=Path, default=Path("gpu-check"), help="Working folder; a GPU run takes 45 GB.")
-    parser.add_argument("--seconds", type=float, default=570, help="Time limit for all the parts together.")
-    parser.add_argument("--only", nargs="+", metavar="WORD", help="Run only the parts with one of these in their name.")
+    parser.add_argument("--seconds", type=float, default=570, help="Time limit for this run.")
+    parser.add_argument("--only", nargs="+", metavar="WORD", help="Run, or repeat, the parts with one in their name.")
+    parser.add_argument("--output", type=Path, help="Where to write the report; by default in the working folder.")
     main(**vars(parser.parse_args()))

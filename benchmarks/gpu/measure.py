@@ -8,18 +8,20 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import triton.testing
 
+from benchmarks.gpu.kernels import matmuls, matrices, other_ops
 from benchmarks.sparse import SPARSITIES, by_sparsity, six_matmuls
 from ltserve.host import accelerators
-from ltserve.kernels import build, device, library, ops, packing
+from ltserve.kernels import build, device, library
 from ltserve.kernels.device import Device
 from ltserve.package.reader import Package
-from ltserve.spec.errors import LtserveError
 from ltserve.worker.weights import packed_bytes
 from tests.checkpoints import served_logprobs
 from tests.gpu import journey, models
@@ -29,7 +31,7 @@ FOLDER, DEVICE = Path(sys.argv[1]), sys.argv[2]
 GPU = DEVICE == "cuda"
 CONFIG, MODEL = models.LLAMA_3_8B if GPU else models.TINY, FOLDER / "model"
 PROMPT, DECODED, EXAMPLE = (2048, 128, 512) if GPU else (256, 64, 64)  # tokens
-EXAMPLES, STEPS, RANK = 8, 4, 8
+BATCH, EXAMPLES, STEPS, RANK = 64, 8, 4, 8
 # Tokens, hidden size, expert size and number of experts, as in MegaBlocks' benchmark.
 EXPERT_LAYERS = [(65536, 512, 2048, 64), (32768, 768, 3072, 64), (8192, 1024, 4096, 64), (8192, 4096, 16384, 4)]
 
@@ -65,36 +67,37 @@ def checkpoint() -> None:
 
 
 def compile(quant: str) -> None:
-    path = FOLDER / f"{quant}.pt2"
-    try:
-        Package.open(path).native()
-        code = Path(ops.__file__).parents[1].rglob("*.py")
-        fresh = path.stat().st_mtime > max(file.stat().st_mtime for file in code)
-    except LtserveError:
-        fresh = False
-    if not fresh:
-        path.unlink(missing_ok=True)
-        compile_package(MODEL, path, "--quant", quant, "--device", DEVICE)
+    compile_package(MODEL, FOLDER / f"{quant}.pt2", "--quant", quant, "--device", DEVICE, timeout=3600)
 
 
 def roofs() -> None:
-    """Measures the roofline (copy bandwidth and FLOP/s), and our batch-invariant matmul against torch's."""
-    target, name = accelerators.choose(DEVICE, None)[0], torch.cuda.get_device_name() if GPU else "the CPU"
-    say({"machine": f"{name}, torch {torch.__version__}"})
+    """Measures the roofline: the copy bandwidth, and the library's FLOP/s."""
+    say({"machine": f"{torch.cuda.get_device_name() if GPU else 'the CPU'}, torch {torch.__version__}"})
     side, halves = 8192 if GPU else 512, {"dtype": torch.bfloat16, "device": DEVICE}
     source, copy, square = *torch.ones(2, 16 * side * side, **halves), torch.randn(side, side, **halves)
     say({"copy bytes/s": 2 * source.nbytes / seconds(lambda: copy.copy_(source), 10)})  # read, and written
     say({"matmul FLOP/s": 2 * side**3 / seconds(lambda: square @ square, 10)})
+
+
+def kernels() -> None:
+    """Each op's microseconds. On a GPU they come from its own clock, and leave out Python's time for a launch."""
+
+    def microseconds(work: Callable[[], object]) -> float:
+        return 1e3 * triton.testing.do_bench(work, return_mode="median") if GPU else 1e6 * seconds(work, 10)
+
     if not GPU:
         library.load(build.library(), torch.get_num_threads())
-    with device.using(Device.open(target)):
-        weight = torch.randn(8 * side, side // 2, **halves)
-        packed = torch.empty(packing.packed_bytes("bf16", *weight.shape), dtype=torch.uint8, device=DEVICE)
-        packing.pack(weight, None, None, "bf16", side // 2, packed)
-        for x in torch.randn(1 + PROMPT, side // 2, device=DEVICE).split([1, PROMPT]):
-            ours = seconds(lambda x=x: ops.linear(x, packed, None, "bf16", len(weight)), 10)
-            theirs = seconds(lambda x=x: x.bfloat16() @ weight.T, 10)
-            say({f"our matmul's time on {len(x)} tokens, of the library's": ours / theirs})
+    with device.using(Device.open(target := accelerators.choose(DEVICE, None)[0])):
+        formats = ["bf16", "nvfp4", *["fp8"] * target.has_fp8]
+        for title, count in ("one token", 1), ("a batch", BATCH), ("a prompt", PROMPT):
+            totals = Counter[str]()
+            for matrix, shape in matrices(CONFIG).items():
+                for name, work in matmuls(shape, formats, count, DEVICE):
+                    totals[name] += (took := microseconds(work))
+                    say({f"{matrix} in {name} on {title}, µs": took})
+            say({f"matmuls on {title}, of the library's": totals["library"] / totals["bf16"]})
+            for name, work in other_ops(CONFIG, count, count <= BATCH, DEVICE):
+                say({f"{name} on {title}, µs": microseconds(work)})
 
 
 def sparse() -> None:
@@ -117,12 +120,15 @@ def serve(quant: str) -> None:
         math.prod(part.shape) for name, spec in matrices.items() if ".layers." in name for part in spec.parts
     )
     began, seeds = time.perf_counter(), iter(range(1, 100))
-    with tempfile.TemporaryDirectory() as data, serving(path, "--data-dir", data) as server:
+    with tempfile.TemporaryDirectory() as data, serving(path, "--data-dir", data, "--speculate", "off") as server:
         say({f"{quant} seconds to start": time.perf_counter() - began})
         rate = decode_rate(
             lambda count: server.complete(tokens(16, 0), max_tokens=count, temperature=0, ignore_eos=True)
         )
         say({f"{quant} tokens/s": rate, f"{quant} bytes/s": rate * read})
+        prompts = [tokens(16, -seed) for seed in range(BATCH)]
+        batched = decode_rate(lambda count: server.complete(prompts, max_tokens=count, temperature=0, ignore_eos=True))
+        say({f"{quant} tokens/s at batch {BATCH}": BATCH * batched})
         prefill = seconds(lambda: server.complete(tokens(PROMPT, next(seeds)), max_tokens=1))  # never from the cache
         say({f"{quant} prefill FLOP/s": 2 * parameters * PROMPT / prefill})
         (ledger,) = server.http.get("/profile").json()["models"][0]["ledgers"]
@@ -179,5 +185,5 @@ def peft() -> None:
     say({"peft tokens/s": ids.numel() / seconds(step)})
 
 
-PARTS = checkpoint, compile, roofs, sparse, serve, transformers, peft
+PARTS = checkpoint, compile, roofs, kernels, sparse, serve, transformers, peft
 {part.__name__: part for part in PARTS}[sys.argv[3]](*sys.argv[4:])

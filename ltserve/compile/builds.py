@@ -122,7 +122,7 @@ def get_or_build(spec: BuildSpec) -> AnyPackage:
         contents = _run(BuildJob(spec, None))  # only running a model.py shows what it reads
     text = sources.file_digest(Path(spec.calibrate)) if spec.calibrate else ""
     adapter = sources.folder_digest(Path(spec.merge)) if spec.merge else ""
-    path = folder / f"{digest(contents, text, adapter, platforms.torch_version(target), _release_digest())}.pt2"
+    path = folder / f"{digest(contents, text, adapter, platforms.torch_version(target), source_digest())}.pt2"
     with locked(folder):
         try:
             package = open_any(path)
@@ -191,7 +191,7 @@ def text_files(spec: BuildSpec) -> tuple[dict[str, bytes], int]:
     return files, min(config.max_position_embeddings, config.n_positions)
 
 
-def _release_digest() -> str:
+def source_digest() -> str:
     """Hashes all our source files, since the version number does not change between two commits.
 
     A list of the folders that a compile uses would go stale with the next import.
