@@ -20,7 +20,7 @@ from ltserve.models.store import TensorStore
 from ltserve.package import sources
 from ltserve.package.manifest import main_format
 from ltserve.package.reader import Package
-from ltserve.profiling.shape import ModelShape, RankShape, count_parameters
+from ltserve.profiling.shape import ModelShape, RankShape, count_parameters, has_key_bias
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec, OutlineJob
 from ltserve.spec.target import Target
@@ -81,6 +81,7 @@ def describe(
         long_rope_after=model.long_rope_after,
         slot_blocks=sharding.slot_blocks(model, layout),
         tower=model.tower,
+        key_bias=has_key_bias(weight.spec for weight in weights_of(model)),
     )
 
 

@@ -13,6 +13,7 @@ from ltserve.models.checkpoint import PackageStore
 from ltserve.models.language_model import LanguageModel
 from ltserve.models.store import TensorStore
 from ltserve.package.manifest import main_format, satisfies
+from ltserve.profiling.shape import has_key_bias
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import SIXTEEN_BIT, BuildSpec
 from ltserve.spec.target import Target
@@ -47,6 +48,10 @@ def assign(
     rest = _from_values(store, names, spec.quant) if read_weights else _predicted(store, model.checkpoint.config, spec)
     for weight in matrices:
         weight.spec = replace(weight.spec, format=_one_format(weight, quantized, rest))
+    if read_weights and kv_dtype == "fp8" and has_key_bias(weight.spec for weight in weights_of(model)):
+        console.print(
+            "Warning: this model's keys have a bias, which may make an FP8 KV cache ruin its answers; see --check"
+        )
     model.set_kv_dtype(kv_dtype)
     return kv_dtype
 

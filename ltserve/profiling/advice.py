@@ -68,7 +68,7 @@ def advise(
 def _builds(spec: BuildSpec, shape: ModelShape) -> dict[str, BuildSpec]:
     builds = {}
     for quant in (None, "int8", "nvfp4"):
-        for kv_dtype in (None, "fp8"):
+        for kv_dtype in (None,) if shape.key_bias else (None, "fp8"):
             if (quant or kv_dtype) and quant != shape.quant and kv_dtype != shape.kv_dtype:
                 flags = [f"--quant {quant}"] * bool(quant) + ["--kv-dtype fp8"] * bool(kv_dtype)
                 builds[" ".join(flags)] = replace(spec, quant=quant or spec.quant, kv_dtype=kv_dtype or spec.kv_dtype)

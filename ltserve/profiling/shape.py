@@ -45,6 +45,7 @@ class ModelShape(Struct, frozen=True):
     slot_blocks: int = 0  # that a sequence's recurrent state takes
     draft: "ModelShape | None" = None  # a draft model, which rank 0 holds
     tower: TowerShape | None = None  # likewise, a vision tower
+    key_bias: bool = False
 
     @classmethod
     def of(cls, manifest: Manifest, native: NativeCode, draft: "ModelShape | None" = None) -> Self:
@@ -69,6 +70,7 @@ class ModelShape(Struct, frozen=True):
             native.slot_blocks,
             draft,
             native.tower.shape if native.tower else None,
+            has_key_bias(spec for rank in native.ranks for spec in rank.weights),
         )
 
     def table_width(self, tokens: int) -> int:
@@ -111,6 +113,11 @@ class ModelShape(Struct, frozen=True):
     def tokens_in(self, blocks: int, length: int) -> int:
         """How many tokens so many blocks hold, in sequences of that length."""
         return blocks * self.table_width(length) * self.block_size // self.blocks(length)
+
+
+def has_key_bias(weights: Iterable[WeightSpec]) -> bool:
+    """Such a bias may dwarf what tells two keys apart, as in Qwen2, and FP8's three bits of mantissa then lose that."""
+    return any(part.name.endswith("k_proj.bias") for spec in weights for part in spec.parts)
 
 
 def count_parameters(weights: Iterable[WeightSpec]) -> int:

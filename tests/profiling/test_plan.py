@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import safetensors.torch
 import transformers
 from msgspec.structs import replace
 
@@ -14,7 +15,8 @@ from ltserve.profiling.forecast import Workload, forecast
 from ltserve.profiling.shape import ModelShape
 from ltserve.spec.layout import DataParallelism
 from ltserve.spec.options import BuildSpec, EngineOptions
-from tests.checkpoints import VARIETIES, tiny_config
+from tests.checkpoints import VARIETIES, make_checkpoint, random_ids, tiny_config
+from tests.eager import logprobs, merged_model
 from tests.harness import SMOL, compile_package, refusal, run
 
 GIB = 1 << 30
@@ -67,6 +69,24 @@ def test_train_memory_is_shared_alike_by_a_servers_workers_and_by_ranks(tmp_path
     options = EngineOptions(memory=80 * GIB, train_memory=2 * GIB)
     assert capacity.plan(options, shape).train_bytes == each
     assert capacity.distributed_train_bytes(shape, DataParallelism(), 2, options, full=False) == each
+
+
+def test_an_fp8_cache_is_not_advised_for_keys_that_it_would_ruin(kernels, tmp_path):
+    def loss(folder):
+        exact, rounded = (logprobs(merged_model(folder, kv_dtype=kind), random_ids(100)) for kind in ("auto", "fp8"))
+        return (exact - rounded).abs().mean()
+
+    path = make_checkpoint(tmp_path / "tiny", "qwen2") / "model.safetensors"
+    usual, tensors = loss(path.parent), safetensors.torch.load(path.read_bytes())
+    tensors["model.layers.0.self_attn.k_proj.bias"][7::8] = 100  # in the pair that RoPE turns most slowly
+    safetensors.torch.save_file(tensors, path)
+    assert loss(path.parent) > 4 * usual
+
+    spec = BuildSpec(str(config_only(tmp_path, num_hidden_layers=8, model_type="qwen2")), tp=1, device="cuda")
+    options, work = EngineOptions(memory=25 * GIB, train_memory=0), Workload(32, 8192, 0, None, 8)
+    advice = [*advise(spec, outline.shape_of(spec), options, work, lambda specs: list(map(outline.shape_of, specs)))]
+    assert "--quant int8" in advice
+    assert "--kv-dtype" not in str(advice)
 
 
 def test_what_does_not_fit_gets_advice_that_does(tmp_path):
