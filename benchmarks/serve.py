@@ -34,6 +34,7 @@ def cold_server(package: Path) -> Iterator[tuple[httpx.Client, psutil.Process, f
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client,
     ):
         command = [Path(sys.executable).with_name("lt-serve"), package, "--port", str(port), "--served-model-name", "m"]
+        command += ["--speculate", "off"]  # so that a step is one token
         began = time.perf_counter()
         process = subprocess.Popen(
             command, env={"HOME": home, "PATH": "", "HF_HUB_OFFLINE": "1"}, stderr=subprocess.DEVNULL

@@ -42,7 +42,7 @@ def main(url, train, test):
 
     lines = "\n".join(json.dumps({"messages": chat}) for chat in chats[test:])
     file = client.files.create(file=("digits.jsonl", lines.encode()), purpose="fine-tune")
-    job = client.fine_tuning.jobs.create(model=base, training_file=file.id, seed=0)
+    job = client.fine_tuning.jobs.create(model=base, training_file=file.id, seed=0, hyperparameters={"n_epochs": 5})
     while not (job := client.fine_tuning.jobs.retrieve(job.id)).finished_at:
         time.sleep(2)
     if job.status != "succeeded":

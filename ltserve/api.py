@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from ltserve.compile import builds
-from ltserve.data.images import with_images
 from ltserve.engine import runtimes
 from ltserve.host.tasks import race
+from ltserve.images import files
 from ltserve.package.reader import Package
 from ltserve.serving.catalog import Catalog
 from ltserve.serving.generation.bodies import parse
@@ -157,27 +157,26 @@ class Model:
         service, options = self._loop.catalog.find(adapter, LanguageService), options | {"model": adapter}
         if not isinstance(prompt, list | tuple) or not any(isinstance(each, Mapping) for each in prompt):
             return await service.complete(_params(options | {"prompt": prompt}, CompletionParams))
-        return await service.chat(
-            _params(options | {"messages": await asyncio.to_thread(_with_data_urls, prompt)}, ChatParams)
-        )
+        messages = await asyncio.to_thread(list, map(_with_data_urls, prompt))
+        return await service.chat(_params(options | {"messages": messages}, ChatParams))
 
 
-def _with_data_urls(messages: Sequence[Any]) -> list[Any]:
-    """Converts transformers' image parts, which may hold a Pillow image, a file's bytes or its path."""
+def _with_data_urls(message: Any) -> Any:
+    has_parts = isinstance(message, Mapping) and isinstance(message.get("content"), list)
+    return {**message, "content": [*map(_as_image_url, message["content"])]} if has_parts else message
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, Image.Image):
-            ImageOps.exif_transpose(value).convert("RGBA").save(buffer := io.BytesIO(), "PNG", compress_level=1)
-            return buffer.getvalue()
-        if isinstance(value, Mapping):
-            return {key: plain(each) for key, each in value.items()}
-        return (
-            [*map(plain, value)] if isinstance(value, list) else os.fspath(value) if isinstance(value, Path) else value
-        )
 
-    if not all(isinstance(message, Mapping) for message in messages):
-        return list(messages)  # for the parser to refuse
-    return with_images([*map(plain, messages)], [], Path())
+def _as_image_url(part: Any) -> Any:
+    """Converts an image part in transformers' shape. A string is never a path, since it may come from a stranger."""
+    if not isinstance(part, Mapping) or part.get("type") != "image":
+        return part
+    image = next((part[key] for key in ("image", "path", "url") if key in part), None)
+    if isinstance(image, Image.Image):
+        ImageOps.exif_transpose(image).convert("RGBA").save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        image = buffer.getvalue()
+    elif isinstance(image, Path):
+        image = files.read(image)
+    return {"type": "image_url", "image_url": {"url": files.to_data_url(image) if isinstance(image, bytes) else image}}
 
 
 def _params(values: dict[str, Any], params_type: type[P]) -> P:

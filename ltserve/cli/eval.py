@@ -70,8 +70,8 @@ def lt_eval(
         if html and not (html.parent.is_dir() and os.access(html.parent, os.W_OK)):
             raise LtserveError(f"--html {html} must be in a folder that exists and can be written")
         source = DataSource(data, split=split, subset=subset, default_split="test", may_name_files=True)
-        asked = cases.read(source, None if columns is None else parse_columns(columns))
         target = EvalTarget(url, api_key, max_tokens, concurrency, timeout)
+        asked = cases.read(source, None if columns is None else parse_columns(columns), target.reads_images)
         function = None if scorer is None else Scorer(scorer, timeout)
 
         parts = *Progress.get_default_columns(), MofNCompleteColumn()

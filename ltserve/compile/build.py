@@ -23,7 +23,7 @@ from ltserve.models import program, sharding
 from ltserve.models.checkpoint import store_of
 from ltserve.models.language_model import Encoder, LanguageModel
 from ltserve.models.tensor_model import TensorModel
-from ltserve.models.vision import families
+from ltserve.models.vision.text_model import accept_images
 from ltserve.package import manifest, sources
 from ltserve.package.manifest import Manifest, TensorInfo, WeightSpec
 from ltserve.package.reader import Package, open_any
@@ -83,7 +83,7 @@ def _build_language_model(job: BuildJob, loaded: program.Program, old: Manifest 
         tower = TowerBuild.of(model, job.spec, target)
         model = merge.apply(model, job.spec)
         if tower:
-            families.accept_images(model, tower.shape)
+            accept_images(model, tower.shape)
         store = store_of(model.checkpoint)
         origin = store.origin
         samples = _calibration(model, job.spec.calibrate)

@@ -41,7 +41,7 @@ class TowerBuild:
     def of(cls, model: LanguageModel, spec: BuildSpec, target: Target, *, read_weights: bool = True) -> Self | None:
         """Builds the model's tower and chooses its formats, unless it has none or is to be left out."""
         found = None if spec.text_only or target.arch else families.build_tower(model)
-        if not found:
+        if not found or (read_weights and not found[1].names()):  # some checkpoints have been stripped of theirs
             if read_weights and not spec.text_only and model.checkpoint.config.get("vision_config"):
                 console.print("Note: the package will read no images; docs/reference/images.md says which models do")
             return None

@@ -106,7 +106,7 @@ def read(
 ) -> Dataset:
     """Tokenizes and labels training data. `title` is what error messages call it."""
     builder = _DatasetBuilder(labeller, method, rules, stop)
-    data = builder.finish(scan(source, title, builder.take, method, rules.columns, stop))
+    data = builder.finish(scan(source, title, builder.take, method, rules.columns, stop, labeller.reads_images))
     if not data.examples:
         raise LtserveError("; ".join([f"{title} has no token to train on", *data.warnings()]))
     if 2 * builder.unfinished_answers > builder.answers and not rules.allow_unfinished_answers:

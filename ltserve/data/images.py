@@ -32,7 +32,9 @@ def with_images(messages: list[Json], column: list[Any], folder: Path | None) ->
             parts = _parts(messages[user]) or [{"type": "text", "text": text}] * bool(text)
             messages[user] = messages[user] | {"content": [{"type": "image"}] * len(column) + parts}
     if (count := sum(_is_placeholder(part) for turn in messages for part in _parts(turn))) != len(column):
-        raise LtserveError(f"its messages have places for {count} images, and `images` has {len(column)}")
+        raise LtserveError(
+            f"its messages have places for {count} images, and `images` has {len(column)} that this model can read"
+        )
     remaining = iter(column)
 
     def filled(part: Any) -> Any:
@@ -75,7 +77,7 @@ def _with_marked_parts(turn: Json) -> Json:
 
 
 def _data_url(source: Any, folder: Path | None) -> str:
-    """`folder` is where relative paths start. It is None for an upload, which may name no file of the server's."""
+    """`folder` is where relative paths start. It is None for an upload or a hub's data, which may name no file."""
     if isinstance(source, dict):
         source = source.get("bytes") or source.get("url") or source.get("path")
     if isinstance(source, bytes):
@@ -86,9 +88,4 @@ def _data_url(source: Any, folder: Path | None) -> str:
         return source
     if folder is None or re.match(r"https?://", source, re.IGNORECASE):
         raise LtserveError(f"the image {source!r:.100} is not in the data itself; put it there as a data: URL")
-    try:
-        with (folder / source.strip()).open("rb") as file:
-            files.check_bytes(len(data := file.read(files.MAX_BYTES + 1)))
-    except (OSError, ValueError) as error:
-        raise LtserveError(f"the image {source!r:.200} cannot be read: {error!s:.200}") from None
-    return files.to_data_url(data)
+    return files.to_data_url(files.read(folder / source.strip()))

@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +56,14 @@ def scan(
     method: Method | None = None,
     columns: Columns | None = None,
     stop: threading.Event | None = None,
+    reads_images: Callable[[], bool] = lambda: True,
 ) -> FileSummary:
     """Passes each record to `take`, and reports all errors by their place. `title` is what they call the data."""
     location = Path(source.location)
-    folder = (location if location.is_dir() else location.parent) if source.may_name_files else None
-    shapes, contents = ShapeReader(method, columns, folder), hashlib.sha256()
+    folder = (
+        (location if location.is_dir() else location.parent) if source.may_name_files and location.exists() else None
+    )
+    shapes, contents = ShapeReader(method, columns, folder, cache(reads_images)), hashlib.sha256()
     errors: list[tuple[int, str]] = []
     bad = 0
     try:

@@ -2,7 +2,7 @@
 
 import os.path
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -33,13 +33,18 @@ class ParsedRecord:
 
 class ShapeReader:
     def __init__(
-        self, method: Method | None, columns: Mapping[ColumnRole, str] | None, folder: Path | None = None
+        self,
+        method: Method | None,
+        columns: Mapping[ColumnRole, str] | None,
+        folder: Path | None = None,
+        reads_images: Callable[[], bool] = lambda: True,
     ) -> None:
         """`method` picks among the shapes of a record that has several. With `columns`, strings become chats.
 
-        Images may be paths only if there is a `folder` for them to start from.
+        Images may be paths only if there is a `folder` for them to start from. A column of them is left unused unless
+        the model `reads_images`, since data for text models often has one, of links for instance.
         """
-        self._method, self._folder = method, folder
+        self._method, self._folder, self._reads_images = method, folder, reads_images
         self._columns = {role: tables.column_name(name) for role, name in (columns or {}).items()}
         self._given = columns or {}
 
@@ -80,9 +85,13 @@ class ShapeReader:
             shape = self._shape_of(spellings) or shape
         if shape is None:
             raise self.refusal(list(fields))
-        record = _Record(values, self._folder, templated=bool(self._columns), filled_with_nulls=filled_with_nulls)
+        found = ((key, listed) for key in images.COLUMNS if (listed := images.listed(values.get(key))))
+        image_key, column = next((each for each in found if self._reads_images()), ("", []))
+        record = _Record(
+            values, column, self._folder, templated=bool(self._columns), filled_with_nulls=filled_with_nulls
+        )
         name, line = record.convert(shape, self._method)
-        unused = {spellings[name] for name in values.keys() - record.used} | record.converter.ignored_keys
+        unused = {spellings[name] for name in values.keys() - record.used - {image_key}} | record.converter.ignored_keys
         return ParsedRecord("your columns" if self._columns else name, line, record.messages, unused)
 
     def _renamed(self, keys: dict[str, str]) -> dict[str, str]:
@@ -126,17 +135,19 @@ class ShapeReader:
 class _Record:
     """Converts one record, and notes which of its keys were used."""
 
-    def __init__(self, values: Json, folder: Path | None, *, templated: bool, filled_with_nulls: bool) -> None:
-        columns = {key: listed for key in images.COLUMNS if (listed := images.listed(values.get(key)))}
-        self._image_key, self._images = next(iter(columns.items()), ("", []))
-        self._values, self._templated, self._filled = values, templated or bool(self._images), filled_with_nulls
-        self._folder = folder
+    def __init__(
+        self, values: Json, image_column: list[Any], folder: Path | None, *, templated: bool, filled_with_nulls: bool
+    ) -> None:
+        self._values, self._templated, self._filled = values, templated or bool(image_column), filled_with_nulls
+        self._images, self._folder = image_column, folder
         self.converter = ChatConverter(None, filled_with_nulls=filled_with_nulls)
         self.used: set[str] = set()
         self.messages: list[Json] = []
 
     def convert(self, shape: str, method: Method | None) -> tuple[str, Line | RawPrompt]:
         if shape == "text":
+            if self._images:
+                raise LtserveError("plain text cannot have images; make it a chat, or a prompt and a completion")
             return "plain text", Document(self._text("text"))
         if shape == "openai_preference":
             return "OpenAI's preferences", self._openai_preference()
@@ -251,7 +262,6 @@ class _Record:
         if "system" in self._values and not has_own and (system := self._text("system")).strip():
             messages = [{"role": "system", "content": system}, *messages]
         self.messages = messages = images.with_images(messages, self._images, self._folder)
-        self.used.add(self._image_key)
         options = {key: chats.decoded(self._take(key), key) for key in _CHAT_OPTIONS}
         if self._filled and isinstance(kwargs := options["chat_template_kwargs"], dict):
             options["chat_template_kwargs"] = {key: each for key, each in kwargs.items() if each is not None}

@@ -28,6 +28,7 @@ class ImageEncoder:
         self._cache: OrderedDict[bytes, bytes] = OrderedDict()  # by digest, least recently used first
         self._sequences: dict[Sequence, None] = {}  # the unfinished ones that have images, oldest first
         self._changed, self._tower = asyncio.Event(), asyncio.Lock()
+        self._awaits_room = False
         self.queries = self.hits = self.tiles_encoded = 0
 
     @property
@@ -36,13 +37,15 @@ class ImageEncoder:
 
     def add(self, sequences: list[Sequence]) -> None:
         """Gives the sequences their embeddings at once if those are cached, and otherwise queues them."""
-        waiting = _files([each for each in self._sequences if not each.has_embeddings])
+        images = (image for each in self._sequences if not each.has_embeddings for image in each.request.images)
+        waiting = {id(image.file): image.file for image in images}  # only the choices of one request share a copy
         if sum(len(file.data) for file in waiting.values()) > MAX_WAITING_BYTES:
             raise Overloaded(f"{len(waiting)} images are waiting to be encoded; try again later")
         self.queries += len(digests := _files(sequences))
         self.hits += len(digests.keys() & self._cache.keys())
         self._sequences |= {sequence: None for sequence in sequences if sequence.request.images}
-        self._attach()
+        if not self._awaits_room:  # or else a run of questions about cached images could keep the cache full for ever
+            self._attach()
         self._changed.set()
 
     def remove(self, sequence: Sequence) -> None:
@@ -56,7 +59,8 @@ class ImageEncoder:
             self._changed.clear()
             waiting = (each for each in self._sequences if not each.has_embeddings)
             sequence = min(waiting, key=lambda each: each.request.background, default=None)
-            if not sequence or not self._make_room(sequence):
+            self._awaits_room = sequence is not None and not self._make_room(sequence)
+            if not sequence or self._awaits_room:
                 await self._changed.wait()  # an idle server has no deadline, and running sequences have theirs
                 continue
             try:
@@ -72,7 +76,10 @@ class ImageEncoder:
     async def encode(self, file: ImageFile, is_wanted: Callable[[], bool] = lambda: True) -> bytes:
         """Runs the tower on each of the image's tiles, and returns their embeddings."""
         async with self._tower:
-            tiles = await asyncio.to_thread(self._processor.tiles, file)
+            try:
+                tiles = await asyncio.to_thread(self._processor.tiles, file)
+            except (MemoryError, ValueError, OSError) as error:
+                raise GenerationFailed(f"an image could not be resized: {error!r:.200}") from None
             return b"".join([await self._encode_tile(tile, is_wanted) for tile in tiles])
 
     async def _encode_missing(self, sequence: Sequence) -> None:

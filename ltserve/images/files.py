@@ -6,6 +6,7 @@ import io
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -14,6 +15,7 @@ from ltserve.spec.images import MAX_PIXELS, ImageFile
 
 FORMATS = "PNG", "JPEG", "WEBP", "GIF"
 MAX_BYTES = 20 << 20  # in an image
+MAX_SIDE = 65535  # as in JPEG. Resizing needs memory in proportion to a side, however thin the image
 MAX_IMAGES, MAX_TOTAL_PIXELS = 64, 4 * MAX_PIXELS  # in a request or a training example
 
 _decoding = threading.Lock()  # one at a time, since an image of a few kilobytes may decode to 200 MB
@@ -37,6 +39,16 @@ def to_data_url(data: bytes) -> str:
     """The media type is only a hint: decoding goes by the contents."""
     kind = "png" if data[1:4] == b"PNG" else "gif" if data[:3] == b"GIF" else "webp" if data[:4] == b"RIFF" else "jpeg"
     return f"data:image/{kind};base64,{binascii.b2a_base64(data, newline=False).decode()}"
+
+
+def read(path: Path) -> bytes:
+    """Returns a file's bytes only if it is an image, so that a path in a dataset cannot send another file anywhere."""
+    try:
+        with path.open("rb") as file:
+            _open(data := file.read(MAX_BYTES + 1))
+    except (OSError, ValueError, InvalidRequest) as error:
+        raise InvalidRequest(f"{path!s:.200}: {error!s:.300}") from None
+    return data
 
 
 def check_count(count: int) -> None:
@@ -79,8 +91,9 @@ def _open(data: bytes) -> Image.Image:
     check_bytes(len(data))
     with _read_errors():
         image = Image.open(io.BytesIO(data), formats=FORMATS)
-    if image.width * image.height > MAX_PIXELS:
-        raise _invalid(f"it has {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS} in all")
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+        limits = f"the limit is {MAX_PIXELS} in all, and {MAX_SIDE} on a side"
+        raise _invalid(f"it has {image.width} by {image.height} pixels; {limits}")
     return image
 
 

@@ -27,6 +27,7 @@ Size = tuple[int, int]
 Json = Mapping[str, Any]
 
 LOW_DETAIL_SIDE = 512  # as at OpenAI
+MAX_QWEN_TOKENS = 4096  # for an image. Its own limit is 16,384, whose attention would hold a CPU for many minutes
 
 
 class TileTokens(NamedTuple):
@@ -144,6 +145,7 @@ class Qwen(Processor):
         self.placeholder, self.token_side = settings.image_token_id, settings.patch_size * settings.spatial_merge_size
         areas = settings.size or self.Areas()
         self._least, self._most = settings.min_pixels or areas.shortest_edge, settings.max_pixels or areas.longest_edge
+        self._most = min(self._most, MAX_QWEN_TOKENS * self.token_side**2)
         self.max_tile_tokens = max(self._most, 4 * self._least) // self.token_side**2 + 200  # thin images round up
 
     def tile_sizes(self, file: ImageFile) -> list[Size]:

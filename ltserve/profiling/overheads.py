@@ -9,7 +9,7 @@ from ltserve.spec.training import MAX_RANK
 
 MIB = 1 << 20
 GPU_BUILD = 125 * MIB * bool(accelerators.torch_builds())  # what a GPU build of torch adds, even unused
-WORKER_RUNTIME, WORKER_LIBRARIES = 160 * MIB + GPU_BUILD, 84 * MIB + GPU_BUILD
+WORKER_RUNTIME, WORKER_LIBRARIES = 163 * MIB + GPU_BUILD, 84 * MIB + GPU_BUILD
 RANK_RUNTIME, RANK_LIBRARIES = 220 * MIB + GPU_BUILD, 120 * MIB + GPU_BUILD  # distributed jobs use more of torch
 FRONT_RUNTIME, FRONT_LIBRARIES = 52 * MIB, 26 * MIB
 TOKENIZER_BYTES = 500  # for each token of the vocabulary

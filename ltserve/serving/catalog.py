@@ -146,6 +146,7 @@ class Catalog:
             "kind": model.kind,
             "parent": None,
             "max_model_len": model.max_model_len,
+            "reads_images": isinstance(model, LanguageService) and model.engine.images is not None,
             "system_fingerprint": fingerprint(model.engine.package.digest),
         }
 

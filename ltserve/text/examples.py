@@ -110,6 +110,9 @@ class Labeller:
         named = tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))
         self._eos = named if named in eos_ids else min(eos_ids, default=None)
 
+    def reads_images(self) -> bool:
+        return self._placer() is not None
+
     def label(self, line: Answered) -> list[LabelledSequence]:
         match line:
             case Pair():

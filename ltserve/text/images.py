@@ -24,7 +24,7 @@ class ImagePlacer:
         if len(rest) != len(images):
             raise InvalidRequest(
                 f"The chat template wrote {len(rest)} placeholders for {len(images)} images; "
-                "it may take images only in a user's message",
+                "it may take none in a tool's result, or right after one",
                 param="messages",
             )
         texts = (self._processor.text(image, self._spell) for image in images)
@@ -32,17 +32,17 @@ class ImagePlacer:
 
     def place(self, ids: list[int], images: Sequence[ImageFile]) -> tuple[list[int], list[PromptImage]]:
         processor, placed, whole, done = self._processor, list[PromptImage](), list[int](), 0
-        sizes = [processor.tile_sizes(image) for image in images]
+        side = processor.token_side
+        grids = [[(height // side, width // side) for height, width in processor.tile_sizes(each)] for each in images]
         places = (i for i, token in enumerate(ids) if token == processor.placeholder)
-        if (count := sum(h * w for tiles in sizes for h, w in tiles) // processor.token_side**2) > CACHED_IMAGE_TOKENS:
+        if (count := sum(rows * columns for tiles in grids for rows, columns in tiles)) > CACHED_IMAGE_TOKENS:
             limit = f"the limit is {CACHED_IMAGE_TOKENS}, so send fewer, smaller or with `detail` 'low'"
             raise InvalidRequest(f"The images take {count} tokens; {limit}", param="messages")
-        if ids.count(processor.placeholder) != sum(map(len, sizes)):
+        if ids.count(processor.placeholder) != sum(map(len, grids)):
             raise InvalidRequest("The tokenizer does not keep the images' placeholders as tokens", param="messages")
-        for image, tiles in zip(images, sizes, strict=True):
+        for image, tiles in zip(images, grids, strict=True):
             placed.append(PromptImage(image, []))
-            for (height, width), at in zip(tiles, places, strict=False):
-                rows, columns = height // processor.token_side, width // processor.token_side
+            for (rows, columns), at in zip(tiles, places, strict=False):
                 tokens = processor.tokens(rows, columns, self._token_id)
                 whole += ids[done:at]
                 placed[-1].spans.append(ImageSpan(len(whole) + tokens.offset, rows, columns, tokens.gap))

@@ -8,7 +8,7 @@ import torch
 from ltserve.layers.weight import weights_of
 from ltserve.models import program, sharding
 from ltserve.models.language_model import LanguageModel
-from ltserve.models.vision import families
+from ltserve.models.vision.text_model import accept_images
 from ltserve.package.manifest import OWN
 from ltserve.package.reader import Package
 from ltserve.spec.errors import LtserveError
@@ -21,7 +21,7 @@ TOLERANCE = 0.1  # relative to the output's norm: it is meant to catch different
 def build(package: Package, graphs: Graphs, rank: int) -> LanguageModel:
     whole, manifest = program.from_package(package).model.eval().requires_grad_(False), package.manifest
     if graphs.native.tower:
-        families.accept_images(whole, graphs.native.tower.shape)
+        accept_images(whole, graphs.native.tower.shape)
     loaded = dict(zip(graphs.rank.weights, graphs.weights, strict=True))
     for spec, data in loaded.items():
         if spec.layout == "plain":

@@ -22,7 +22,9 @@ class Patches(NamedTuple):
     @classmethod
     def of(cls, tile: Tile, shape: TowerShape) -> Self:
         rows, columns, merge = tile.height // shape.patch, tile.width // shape.patch, shape.merge
-        pixels = np.frombuffer(tile.pixels, np.uint8).reshape(rows, shape.patch, columns, shape.patch, 3)
+        pixels = np.frombuffer(tile.pixels, np.uint8).reshape(tile.height, tile.width, 3)
+        pixels = pixels[: rows * shape.patch, : columns * shape.patch]  # a convolution drops what is less than a patch
+        pixels = pixels.reshape(rows, shape.patch, columns, shape.patch, 3)
         order = np.arange(rows * columns).reshape(rows // merge, merge, columns // merge, merge).swapaxes(1, 2).ravel()
         row, column = np.divmod(order, columns)
         places = torch.from_numpy(np.stack([row, column], 1))

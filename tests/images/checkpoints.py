@@ -43,6 +43,11 @@ _IDEFICS3 = _family(
     text={},
     image_seq_len=9,
 )
+# As in SmolVLM2-2.2B, a tile is not a whole number of patches.
+_UNEVEN = {
+    "vision": _TOWER | {"image_size": 27},
+    "settings": _IDEFICS3.settings | {"max_image_size": {"longest_edge": 27}},
+}
 _QWEN = _family(
     {"depth": 3, "hidden_size": 48, "intermediate_size": 56, "num_heads": 2, "out_hidden_size": 64, "patch_size": 4}
     | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 25},
@@ -54,7 +59,8 @@ _QWEN = _family(
     video_processor=None,
 )
 FAMILIES = {
-    **dict.fromkeys(("idefics3", "smolvlm"), _IDEFICS3),
+    "idefics3": _IDEFICS3,
+    "smolvlm": SimpleNamespace(**vars(_IDEFICS3) | _UNEVEN),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
     "gemma3": _family(
         _TOWER | {"image_size": 48, "vision_use_head": False},

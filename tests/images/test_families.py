@@ -2,12 +2,14 @@
 
 import functools
 import json
+import shutil
 from types import SimpleNamespace
 
 import msgspec
 import numpy as np
 import peft
 import pytest
+import safetensors.torch
 import torch
 
 from ltserve.compile import tensors
@@ -18,7 +20,7 @@ from ltserve.layers.images import ImageInputs
 from ltserve.layers.slots import LoraSlots
 from ltserve.layers.weight import weights_of
 from ltserve.models.checkpoint import store_of
-from ltserve.models.vision import families
+from ltserve.models.vision.text_model import accept_images
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.images import EncodeTile, ImageTokens, with_embeddings
 from ltserve.spec.options import BuildSpec
@@ -78,7 +80,7 @@ def logprobs(folder, cuts=(), **options):
     """Of the ANSWER to the CHAT. The tokens are computed in chunks that end at the `cuts`."""
     model, (prompt, images) = eager_model(folder), prompt_of(folder, CHAT)
     build = TowerBuild.of(model, BuildSpec(str(folder), **options), CPU)
-    families.accept_images(model, build.shape)
+    accept_images(model, build.shape)
     tower, processor = EagerTower(build), processor_for(store_of(model.checkpoint).files)
     encoded = [
         (ImageTokens(b"", each.spans), b"".join(map(tower.embeddings, processor.tiles(each.file)))) for each in images
@@ -156,3 +158,10 @@ def test_what_would_change_the_maths_is_refused_unless_for_text(kernels, tmp_pat
     with pytest.raises(LtserveError, match=named):
         TowerBuild.of(eager_model(tmp_path), BuildSpec(str(tmp_path)), CPU)
     assert TowerBuild.of(eager_model(tmp_path), BuildSpec(str(tmp_path), text_only=True), CPU) is None
+
+
+def test_a_checkpoint_that_was_stripped_of_its_tower_is_a_text_model(checkpoint, tmp_path):
+    path = shutil.copytree(checkpoint("qwen3_vl"), tmp_path / "text") / "model.safetensors"
+    kept = {name: tensor for name, tensor in safetensors.torch.load(path.read_bytes()).items() if "visual" not in name}
+    safetensors.torch.save_file(kept, path)
+    assert TowerBuild.of(eager_model(path.parent), BuildSpec(str(path.parent)), CPU) is None

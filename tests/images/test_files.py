@@ -62,6 +62,7 @@ def test_pixels_are_those_of_transformers_image_processors(data):
         ([b""], "not a PNG"),
         ([saved(PHOTO, "TIFF")], "not a PNG"),
         ([claiming(9000, 6000)], "9000 by 6000 pixels"),
+        ([claiming(50_000_000, 1)], "on a side"),
         ([claiming(10000, 10000)], "limit"),
         ([claiming(2**30, 2**30)], "limit"),
         ([claiming(8000, 6000)] * 5, "240000000 pixels"),

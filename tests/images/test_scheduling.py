@@ -1,12 +1,15 @@
 """Images whose tokens see each other, under any load, against the scheduler tests' worker with no weights."""
 
+import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
+from ltserve.engine.images import ImageEncoder
 from ltserve.engine.sequence import Sequence
-from ltserve.spec.images import ImageFile, ImageSpan, PromptImage
+from ltserve.spec.images import EncodedTile, ImageFile, ImageSpan, PromptImage, TowerShape
 from ltserve.spec.request import Request
 from ltserve.spec.state import blocks_held
 from tests.engine.test_scheduler import SIZE, VOCAB, Bench, undisturbed
@@ -53,3 +56,26 @@ def test_an_image_is_computed_whole_and_never_mistaken_for_another(seed):
     bench.drain()
     assert {each: each.tokens[len(each.request.prompt) :] for each in expected} == expected
     assert not bench.scheduler.pool.used
+
+
+def test_questions_about_a_cached_image_do_not_starve_another():
+    def asking(name):
+        image = PromptImage(ImageFile(name, b"", 1, 1, False), [ImageSpan(0, 100, 100)])  # only one fits the cache
+        encoder.add([sequence := Sequence(Request([0], 1, images=[image]), 0)])
+        return sequence
+
+    async def encode(message):
+        return EncodedTile(bytes(4 * 100 * 100))
+
+    async def overlapping_questions():
+        task = asyncio.create_task(encoder.run(lambda: None, pytest.fail))
+        latest, other = asking(b"popular"), asking(b"other")
+        for _ in range(20):
+            await asyncio.sleep(0.01)
+            latest, _ = asking(b"popular"), encoder.remove(latest)
+        task.cancel()
+        return other.has_embeddings
+
+    processor, shape = SimpleNamespace(tiles=lambda file: [None]), TowerShape(*[1] * 7)
+    encoder = ImageEncoder(SimpleNamespace(encode=encode), processor, shape)
+    assert asyncio.run(overlapping_questions())

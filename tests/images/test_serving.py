@@ -13,7 +13,7 @@ import ltserve
 from ltserve.images import files
 from ltserve.package.reader import Package
 from tests.adapters import download, finish, make_adapter, start_job, with_adapter
-from tests.harness import compile_package, serving, wait_until
+from tests.harness import compile_package, run, serving, wait_until
 from tests.images.checkpoints import (
     asking,
     make_vision_checkpoint,
@@ -164,6 +164,16 @@ def test_the_python_api_takes_pictures_and_paths(server, package, tmp_path):
 )
 def test_a_bad_image_gets_a_400(server, messages, words):
     assert words in refusal(server.http.post(CHAT, json={"messages": messages}))["message"]
+
+
+def test_lt_eval_sends_a_column_of_images(server, tmp_path):
+    (tmp_path / "a.png").write_bytes(FILE)
+    text = post(server, CHAT, messages=asking(part(FILE), "Hi"), **GREEDY)["choices"][0]["message"]["content"]
+    (data := tmp_path / "data.jsonl").write_text(json.dumps({"prompt": "Hi", "completion": text, "image": "a.png"}))
+    queries = server.metric("mm_cache_queries_total")
+    done = run("lt-eval", server.url, "--data", data, "--model", server.model)
+    assert done.returncode == 0, done.stderr
+    assert server.metric("mm_cache_queries_total") > queries
 
 
 def test_text_that_spells_the_placeholder_stays_text(server):

@@ -14,7 +14,7 @@ from ltserve.finetuning import packing
 from ltserve.images.files import to_data_url
 from ltserve.images.processors import processor_for
 from ltserve.models.checkpoint import store_of
-from ltserve.models.vision import families
+from ltserve.models.vision.text_model import accept_images
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.images import with_embeddings
 from ltserve.spec.options import BuildSpec
@@ -41,13 +41,18 @@ PLACED = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text"
 OPENAI = {"messages": [*asking(picture(30, 41), "What?"), ANSWER]}
 
 
-def read(path, *records, **options):
+def read(path, *records, reads_images=True, **options):
     if path.suffix == ".parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
     else:
         path.write_text("\n".join(map(json.dumps, records)))
     lines = []
-    reader.scan(DataSource(str(path), **options), "the file", lambda line: lines.append(line.parsed))
+    reader.scan(
+        DataSource(str(path), **options),
+        "the file",
+        lambda line: lines.append(line.parsed),
+        reads_images=lambda: reads_images,
+    )
     return lines
 
 
@@ -91,6 +96,17 @@ def test_an_upload_names_no_file_and_loses_no_image(tmp_path, images, words):
         read(tmp_path / "data.jsonl", {"messages": [PLACED, ANSWER], "images": images})
 
 
+def test_a_path_gives_only_an_image(tmp_path):
+    (tmp_path / "notes.png").write_text("Not for a server")
+    with pytest.raises(LtserveError, match=r"notes.png: .* not a PNG"):
+        read(tmp_path / "data.jsonl", {"messages": [PLACED, ANSWER], "image": "notes.png"}, may_name_files=True)
+
+
+def test_a_text_model_leaves_the_column_unused(tmp_path):
+    path, record = tmp_path / "data.jsonl", {"prompt": "a", "completion": "b"}
+    assert read(path, record | {"image": "https://example.com/a.jpg"}, reads_images=False) == read(path, record)
+
+
 class VisionSetup(Setup):
     def __init__(self, folder, name):
         self.folder, self.count, self.base = folder, 0, make_vision_checkpoint(folder / "base", name)
@@ -99,7 +115,7 @@ class VisionSetup(Setup):
         )
         self.model = eager_model(self.base)
         build = TowerBuild.of(self.model, BuildSpec(str(self.base)), CPU)
-        families.accept_images(self.model, build.shape)
+        accept_images(self.model, build.shape)
         self.tower, self.files = EagerTower(build), store_of(self.model.checkpoint).files
 
 

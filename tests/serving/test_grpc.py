@@ -138,6 +138,12 @@ def test_a_prompt_is_scored_as_over_http(tiny_server, client):
     assert [other.logprob for other in rest[0].top_logprobs] == list(expected["top_logprobs"][1].values())[:2]
 
 
+def test_a_prediction_is_counted(client):
+    request = {"prompt": "Hi", "max_tokens": 6, "logit_bias": {2068: 100}}
+    text = client.Complete(pb.CompletionRequest(**request)).choices[0].text
+    assert client.Complete(pb.CompletionRequest(prediction=text, **request)).usage.accepted_prediction_tokens == 6
+
+
 def test_tokens_and_models(tiny_server, client, oracle):
     reply = client.Tokenize(pb.TokenizeRequest(messages=HI, chat_template_kwargs={"unused": [1, "two"]}))
     assert reply.tokens == oracle.apply_chat_template(HI, add_generation_prompt=True, return_dict=False)

@@ -1,6 +1,7 @@
 """Reads a training file as questions with their expected answers."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,9 +56,9 @@ class Case:
         return min(len(written.encode()) + SPARE_TOKENS * (1 + len(self.expected.calls)), MAX_DEFAULT_TOKENS)
 
 
-def read(source: DataSource, columns: Columns | None = None) -> list[Case]:
+def read(source: DataSource, columns: Columns | None, reads_images: Callable[[], bool]) -> list[Case]:
     cases: list[Case] = []
-    scan(source, source.location, lambda line: cases.extend(_cases(line)), columns=columns)
+    scan(source, source.location, lambda line: cases.extend(_cases(line)), columns=columns, reads_images=reads_images)
     if not cases:
         raise LtserveError(f"{source.location} has no answer to score")
     return cases

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from ltserve.clients.evaluation import measures
 from ltserve.clients.evaluation.cases import Case
@@ -22,6 +23,15 @@ class EvalTarget:
     max_tokens: int | None
     concurrency: int
     timeout: float  # for one request
+
+    def reads_images(self) -> bool:
+        """Whether any of the server's models may. Other servers do not say, and will refuse an image if not."""
+
+        async def cards() -> Any:
+            async with aclosing(HttpClient(self.url, self.api_key, deadline=self.timeout)) as http:
+                return (await http.json("GET", "/v1/models"))["data"]
+
+        return any(card.get("reads_images", True) for card in asyncio.run(cards()))
 
 
 @dataclass

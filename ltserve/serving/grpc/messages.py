@@ -78,6 +78,8 @@ def _content_part(part: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plain(name: str, value: Any) -> Any:
+    if name == "prediction":
+        return {"type": "content", "content": value}
     if isinstance(value, float) and not math.isfinite(value):  # JSON would make it a null, which means the default
         raise InvalidRequest(f"`{name}` cannot be {value}", param=name)
     if isinstance(value, str | bytes | int | float):

@@ -28,7 +28,7 @@ _BLOCKS: dict[str, dict[str, tuple[str, ...]]] = {
 
 
 class Source(Struct, frozen=True):
-    type: str
+    type: str = ""  # any source must parse, so that a block that is not supported is refused by its own type
     data: Any = None
     url: Any = None
 
@@ -59,7 +59,7 @@ class ContentBlock(Struct, frozen=True):
     content: str | list[ResultBlock] | None = None
     is_error: bool | None = None
     status: Literal["completed", "failed"] | None = None
-    source: Source | str | None = None  # a text in blocks that are not supported, which must be refused by their type
+    source: Source | str | None = None
 
 
 class InputMessage(Struct, frozen=True, forbid_unknown_fields=True):
@@ -122,7 +122,7 @@ def _is_shown(block: ContentBlock) -> bool:
 
 def _part(block: ContentBlock | ResultBlock) -> ContentPart:
     if block.type == "image":
-        return (block.source if isinstance(block.source, Source) else Source("")).as_part()
+        return (block.source if isinstance(block.source, Source) else Source()).as_part()
     return ContentPart("text", block.text or getattr(block, "tool_name", None) or "")
 
 
