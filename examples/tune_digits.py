@@ -13,12 +13,13 @@ import random
 import time
 
 from openai import OpenAI
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 
 
 def question(pixels):
-    Image.fromarray((255 - pixels * 255 / 16).astype("uint8")).save(png := io.BytesIO(), "PNG")
+    digit = Image.fromarray((255 - pixels * 255 / 16).astype("uint8"))
+    ImageOps.expand(digit, 4, "white").save(png := io.BytesIO(), "PNG")  # with no margin it looks like a mere blur
     # At low detail, so small an image is not enlarged and cut into many tiles.
     image = {"url": f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}", "detail": "low"}
     text = "Which digit is this? Answer with the digit alone."
@@ -42,7 +43,7 @@ def main(url, train, test):
 
     lines = "\n".join(json.dumps({"messages": chat}) for chat in chats[test:])
     file = client.files.create(file=("digits.jsonl", lines.encode()), purpose="fine-tune")
-    job = client.fine_tuning.jobs.create(model=base, training_file=file.id, seed=0, hyperparameters={"n_epochs": 5})
+    job = client.fine_tuning.jobs.create(model=base, training_file=file.id, seed=0)
     while not (job := client.fine_tuning.jobs.retrieve(job.id)).finished_at:
         time.sleep(2)
     if job.status != "succeeded":
