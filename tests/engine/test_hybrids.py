@@ -101,7 +101,8 @@ def test_with_speculation_a_host_pool_and_preemption(package, alone):
         assert ask(server) == (alone, 288)
         assert server.metric("host_cache_hits_total") > 0
         for _ in range(20):  # until the older request is still running when ours needs more blocks
-            older = pool.submit(server.complete, [100], max_tokens=500, ignore_eos=True, seed=0)
+            # With our options it gains tokens as fast as we do, so the two outgrow the 20 blocks before we end.
+            older = pool.submit(ask, server, [100] * 64, max_tokens=440)
             wait_until(lambda older=older: server.metric("num_requests_running") or older.done())
             assert ask(server)[0] == alone
             if older.result() and server.metric("num_preemptions_total"):
