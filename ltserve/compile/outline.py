@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from ltserve.compile import precision
+from ltserve.compile.export import max_tokens
 from ltserve.compile.tower import TowerBuild
 from ltserve.host import accelerators
 from ltserve.kernels import device
@@ -62,6 +63,7 @@ def describe(
     if not table:
         raise LtserveError(f"{spec.model} has no layers.Embedding to tell its sizes by; compile it, and profile that")
     with device.using(Device(target)):
+        step_tokens = max_tokens(model)
         shares = [_rank_shape(sharding.shard_for_rank(model, layout, rank)) for rank in range(layout.size)]
     return ModelShape(
         store.name,
@@ -74,7 +76,7 @@ def describe(
         table.vocab_size,
         model.context_length,
         BLOCK_SIZE,
-        target.step_tokens + (model.tower.whole_tokens if model.tower else 0),
+        step_tokens,
         count_parameters(weight.spec for weight in weights_of(model)),
         target=target,
         windows=model.windows,

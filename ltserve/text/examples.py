@@ -147,10 +147,8 @@ class Labeller:
             ids = self._encode(line.prompt, add_special_tokens=True)
         elif history := line.messages[: -1 if line.messages[-1].role == "assistant" else None]:
             prompt, images = self._writer(line).prompt(history), self._images(history)
-            ids = self._encode(
-                self._image_placer().expand(prompt, images) if images else prompt, add_special_tokens=False
-            )
-            ids, placed = self._image_placer().place(ids, images) if images else (ids, [])
+            tokenize = partial(self._encode, add_special_tokens=False)
+            ids, placed = self._image_placer().encode(prompt, images, tokenize) if images else (tokenize(prompt), [])
         if not ids:
             raise LtserveError("the prompt is empty; it needs at least one token")
         return LabelledSequence(array("i", ids), array("i"), images=tuple(placed))

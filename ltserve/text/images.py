@@ -1,6 +1,6 @@
 """Puts images' tokens into a prompt, where its chat template wrote a placeholder for each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ltserve.images.processors import Processor
 from ltserve.spec.errors import InvalidRequest, LtserveError
@@ -14,10 +14,15 @@ NO_TOWER = (
 
 
 class ImagePlacer:
-    """Call `expand` on a rendered prompt, tokenize that, and call `place` on the ids."""
+    """`encode` does all of it. A caller that also tokenizes an answer calls `expand` before, and `place` after."""
 
     def __init__(self, processor: Processor, tokenizer: Tokenizer) -> None:
         self._processor, self._tokenizer = processor, tokenizer
+
+    def encode(
+        self, prompt: str, images: Sequence[ImageFile], tokenize: Callable[[str], list[int]]
+    ) -> tuple[list[int], list[PromptImage]]:
+        return self.place(tokenize(self.expand(prompt, images)), images)
 
     def expand(self, prompt: str, images: Sequence[ImageFile]) -> str:
         first, *rest = prompt.split(self._spell(self._processor.placeholder))

@@ -72,8 +72,8 @@ def prompt_of(folder, messages):
     text = TextModel(store_of(eager_model(folder).checkpoint).files, 512, TemplateChoice())
     messages = msgspec.convert(messages, list[Message])
     images = files.checked([(files.from_data_url(each.url), False) for turn in messages for each in turn.image_urls])
-    prompt = text.images.expand(text.template().render(messages, add_generation_prompt=True), images)
-    return text.images.place(text.tokenizer.encode(prompt, add_special_tokens=False), images)
+    prompt = text.template().render(messages, add_generation_prompt=True)
+    return text.images.encode(prompt, images, functools.partial(text.tokenizer.encode, add_special_tokens=False))
 
 
 def logprobs(folder, cuts=(), **options):

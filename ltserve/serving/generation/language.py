@@ -161,11 +161,13 @@ class LanguageService:
     def _encode_chat(
         self, text: str, images: list[ImageFile], add_special_tokens: bool, limit: int | None = None
     ) -> tuple[list[int], list[PromptImage]]:
+        def tokenize(prompt: str) -> list[int]:
+            return self._encode(prompt, add_special_tokens, "messages", limit)
+
         if not images:
-            return self._encode(text, add_special_tokens, "messages", limit), []
-        placer = self.text.images
-        assert placer
-        return placer.place(self._encode(placer.expand(text, images), add_special_tokens, "messages", limit), images)
+            return tokenize(text), []
+        assert self.text.images
+        return self.text.images.encode(text, images, tokenize)
 
     async def _run(self, params: Params, work: Callable[[], T]) -> T:
         return await self._offload.run(size_of(params), work)
