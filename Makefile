@@ -48,15 +48,11 @@ test-cuda-build: compiler .venv-cuda/stamp .venv/dev.stamp
 	.venv-cuda/bin/pytest tests/gpu/hollow
 	$(BIN)/pytest tests/trials/test_upgrade.py
 
-# Without a `.venv`, it takes torch and all else from $(PYTHON), and what that lacks from `wheels/`.
-CHECK_VENV := $(if $(wildcard .venv/dev.stamp),.venv,.venv-offline)
-gpu-check: compiler $(CHECK_VENV)/dev.stamp
-	$(CHECK_VENV)/bin/python -m benchmarks.gpu.check --device $(DEVICE) $(ARGS)
+gpu-check: compiler .venv/dev.stamp
+	$(BIN)/python -m benchmarks.gpu.check --device $(DEVICE) $(ARGS)
 
-wheels: .venv/dev.stamp  ## run where there is a network, for a machine with PyTorch's usual company and none
-	$(BIN)/pip download -q -c constraints.txt --python-version 3.12 --only-binary :all: -d wheels editables fastapi \
-		grpcio-health-checking grpcio-reflection hatchling httptools huggingface-hub ijson llguidance msgspec openai \
-		platformdirs python-multipart uvicorn
+wheels: .venv/dev.stamp  ## for benchmarks/gpu/offline.sh
+	$(BIN)/pip download -q -c constraints.txt --python-version 3.12 --only-binary :all: -d wheels -r benchmarks/gpu/wheels.txt
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check
@@ -94,10 +90,4 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv-cuda
 	sed -e 's/^torch==.*/torch==2.11.0/' -e '/^setuptools==/d' constraints.txt > .venv-cuda/constraints.txt
 	.venv-cuda/bin/pip install -q -c .venv-cuda/constraints.txt -e '.[dev]'
-	touch $@
-
-.venv-offline/dev.stamp: pyproject.toml
-	$(PYTHON) -m venv --without-pip .venv-offline
-	$(PYTHON) -c 'import site; print(*site.getsitepackages(), sep="\n")' > "$$(echo .venv-offline/lib/*/site-packages)/base.pth"
-	.venv-offline/bin/python -m pip install -q --no-index --find-links wheels -e . openai
 	touch $@

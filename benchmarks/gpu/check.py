@@ -33,7 +33,8 @@ def stages(folder: Path, device: str) -> list[list[Part]]:
         return Part(name, ("pytest", "-q", "--tb=short", *arguments), TEST_SECONDS, env=offline | env)
 
     def measure(name: str, limit: float = TIMED_SECONDS, needs: str | None = None) -> Part:
-        return Part(name, ("benchmarks.gpu.measure", folder, device, *name.split()), limit, needs, offline)
+        env = offline | ({"TRITON_INTERPRET": "1"} if name.startswith("tiles") and not gpu else {})
+        return Part(name, ("benchmarks.gpu.measure", folder, device, *name.split()), limit, needs, env)
 
     def parity(name: str) -> Part:
         which = "-m", "" if gpu else "not slow", "-n", 4 * gpu, f"tests/gpu/test_{name}.py"
@@ -45,11 +46,13 @@ def stages(folder: Path, device: str) -> list[list[Part]]:
 
     # A build has no limit of its own: Inductor's cache keeps its work from one run to the next.
     builds = [*(f"compile {name}" for name in DECODE_TARGETS), "transformers warm-up"]
+    warm_ups = [measure(f"tiles warm-up {name}", TEST_SECONDS) for name in DECODE_TARGETS if gpu]
     served = [[measure(f"serve {name}", needs=f"compile {name}")] for name in DECODE_TARGETS]
     return [
-        [*map(parity, ("kernels", "model", "experts", "sparse"))],
-        [package("a small package", "one"), package("two ranks", "tp"), measure("checkpoint")],
+        [*map(parity, ("kernels", "fusion", "model", "experts", "sparse"))],
+        [package("a small package", "one"), package("two ranks", "tp"), measure("checkpoint"), *warm_ups],
         [measure("roofs")],
+        [measure("tiles")],
         [measure("kernels")],
         [measure(name, math.inf, "checkpoint") for name in builds],
         served[0],
@@ -114,6 +117,7 @@ def report(progress: Progress, names: list[str], device: str) -> tuple[str, bool
     )
     lines += "", "| Figure | Value |", "|---|---|"
     lines += (f"| {name} | {value:.4g} |" for name, value in figures.items() if isinstance(value, float))
+    lines += (f"| {name} | {value} |" for name, value in figures.items() if name.startswith("tile for"))
     lines += (f"\n## {name}\n\n```\n{each['error']}\n```" for name, each in ended.items() if each["error"])
     return "\n".join(lines) + "\n", all(map(progress.passed, names)) and all(row[3] is not False for row in rows)
 

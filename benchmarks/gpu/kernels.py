@@ -27,7 +27,8 @@ def matmuls(shape: tuple[int, int], formats: list[str], tokens: int, place: str)
         packed = torch.zeros(packing.packed_bytes(name, *shape), dtype=torch.uint8, device=place)
         if name == "bf16":  # but a GPU's clock does, so the one that is judged gets the library's
             packing.pack(weight, None, None, name, shape[1], packed)
-        yield name, partial(ops.linear, x, packed, None, name, shape[0])
+        rounded = x.bfloat16() if x.is_cuda and name != "fp8" else x  # as the op before it does in a graph
+        yield name, partial(ops.linear, rounded, packed, None, name, shape[0])
 
 
 def other_ops(config: dict[str, Any], tokens: int, decoding: bool, place: str) -> Iterator[tuple[str, Work]]:

@@ -17,10 +17,12 @@ import torch
 import triton.testing
 
 from benchmarks.gpu.kernels import matmuls, matrices, other_ops
+from benchmarks.gpu.tiles import tune
 from benchmarks.sparse import SPARSITIES, by_sparsity, six_matmuls
 from ltserve.host import accelerators
 from ltserve.kernels import build, device, library
 from ltserve.kernels.device import Device
+from ltserve.kernels.triton import tiling
 from ltserve.package.reader import Package
 from ltserve.worker.weights import packed_bytes
 from tests.checkpoints import served_logprobs
@@ -79,12 +81,23 @@ def roofs() -> None:
     say({"matmul FLOP/s": 2 * side**3 / seconds(lambda: square @ square, 10)})
 
 
+def microseconds(work: Callable[[], object]) -> float:
+    """On a GPU they come from its own clock, and leave out Python's time for a launch."""
+    return 1e3 * triton.testing.do_bench(work, 5, 25, return_mode="median") if GPU else 1e6 * seconds(work, 10)
+
+
+def tiles(*warm_up: str) -> None:
+    """Tunes the table of tiles. A `warm_up` names one format, and only fills Triton's cache."""
+    with device.using(Device.open(target := accelerators.choose("cuda", None)[0])):
+        counts = [1, BATCH, PROMPT] if GPU else [1, BATCH + 1]
+        for name in warm_up[1:] or ["bf16", "nvfp4", *["fp8"] * target.has_fp8]:
+            chosen = tune(CONFIG, name, counts, microseconds if GPU and not warm_up else lambda _: 0)
+            say({} if warm_up else {f"tile for {key}": tile for key, tile in chosen.items()})
+        if GPU and not warm_up:
+            tiling.save(target)
+
+
 def kernels() -> None:
-    """Each op's microseconds. On a GPU they come from its own clock, and leave out Python's time for a launch."""
-
-    def microseconds(work: Callable[[], object]) -> float:
-        return 1e3 * triton.testing.do_bench(work, return_mode="median") if GPU else 1e6 * seconds(work, 10)
-
     if not GPU:
         library.load(build.library(), torch.get_num_threads())
     with device.using(Device.open(target := accelerators.choose(DEVICE, None)[0])):
@@ -185,5 +198,5 @@ def peft() -> None:
     say({"peft tokens/s": ids.numel() / seconds(step)})
 
 
-PARTS = checkpoint, compile, roofs, kernels, sparse, serve, transformers, peft
+PARTS = checkpoint, compile, roofs, tiles, kernels, sparse, serve, transformers, peft
 {part.__name__: part for part in PARTS}[sys.argv[3]](*sys.argv[4:])

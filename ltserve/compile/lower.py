@@ -13,6 +13,7 @@ import torch
 from ltserve.host.files import cache_folder, digest, locked, scratch_folder
 from ltserve.kernels import aoti, build, device, ops
 from ltserve.kernels.library import BLOCK_SIZE
+from ltserve.kernels.triton import tiling
 from ltserve.models.program import wrapping_errors
 from ltserve.package import platforms
 from ltserve.spec.target import FEW_TOKENS
@@ -53,11 +54,12 @@ def lowering_in_background(program: torch.export.ExportedProgram, key: str, cxx:
 def lower(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Cpu) -> dict[str, bytes]:
     """Returns the compiled graph's files by name. `key` is the digest of `program`."""
     current = device.current()
-    called = [] if current.gpu else ops.register_shape_rules()
+    called, rewrite = ([], current.ops.fuse) if current.gpu else (ops.register_shape_rules(), None)
     settings = [repr(cpu), build.toolchain(cxx), Path(aoti.__file__).read_text(), *map(aoti.declaration, called)]
     if current.gpu:  # on a GPU, the Triton kernels are compiled into the graph
         sources = sorted(Path(current.ops.__file__).parent.glob("*.py"))
         settings.append(repr((BLOCK_SIZE, FEW_TOKENS, MAX_RANK)))  # constants that those sources import
+        settings.append(repr(tiling.choices(current.target)))
         settings += str(current.target), current.ops.TRITON_VERSION, *(path.read_text() for path in sources)
     folder = cache_folder("graphs") / digest(key, *settings)
     with locked(folder):
@@ -66,7 +68,7 @@ def lower(program: torch.export.ExportedProgram, key: str, cxx: str, cpu: Cpu) -
                 aoti.check_toolkit()
             with scratch_folder(folder.parent) as scratch:
                 with wrapping_errors("compiling the graph"):
-                    files = aoti.compile_graph(program, called, scratch, cxx=cxx, march=cpu.march)
+                    files = aoti.compile_graph(program, called, scratch, cxx=cxx, march=cpu.march, rewrite=rewrite)
                 (staging := scratch / "staging").mkdir()
                 for file in files:
                     shutil.move(file, staging)

@@ -75,6 +75,7 @@ class Engine:
                 max_sequences=sequences,
                 table_width=self._shape.table_width(sizes.max_model_len),
                 gpu_bytes=options.memory and options.memory // sizes.ranks - overheads.CUDA_RUNTIME,
+                lends_blocks=sizes.train_bytes is None,
                 precision=manifest.target.precision(options.train_precision),
                 place=RankPlacement((0, local_ranks), first_gpu=replica * local_ranks),
                 draft=handle(draft) if draft else None,

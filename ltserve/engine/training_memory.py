@@ -1,4 +1,4 @@
-"""Memory for training. Under `--memory` it is borrowed from the KV pool, and reclaimed if a request needs it."""
+"""Memory for training. On a GPU or under `--memory` it is borrowed from the KV pool, and reclaimed for requests."""
 
 import asyncio
 from collections.abc import Callable

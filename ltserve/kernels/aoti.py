@@ -1,8 +1,9 @@
 """Every use of AOTInductor and of torch's private interfaces, so that a torch upgrade changes only this file."""
 
+import functools
 import importlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -105,7 +106,13 @@ def can_choose_cpu() -> bool:
 
 
 def compile_graph(
-    program: "torch.export.ExportedProgram", ops: Sequence[Any], folder: Path, *, cxx: str, march: str | None
+    program: "torch.export.ExportedProgram",
+    ops: Sequence[Any],
+    folder: Path,
+    *,
+    cxx: str,
+    march: str | None,
+    rewrite: Callable[[Any], None] | None = None,
 ) -> list[Path]:
     """Compiles a graph without its weights. Returns its shared library and the files that must stay beside it."""
     options = {
@@ -122,8 +129,8 @@ def compile_graph(
     if any("reduce" in str(node.target) for node in program.graph.nodes):
         # Every rank must run independent all-reduces, such as of routed and shared experts, in the same order.
         options |= {"reorder_for_peak_memory": False, "reorder_for_locality": False}
-    with _uncopied_buffers(folder):
-        return [file for file in _compile(program, options, folder, cxx, march) if file.suffix != ".cpp"]
+    with _uncopied_buffers(folder), _kernels_analysed_once():
+        return [file for file in _compile(program, options, folder, cxx, march, rewrite) if file.suffix != ".cpp"]
 
 
 @contextmanager
@@ -136,6 +143,30 @@ def _uncopied_buffers(folder: Path) -> Iterator[None]:
         yield
     finally:
         inductor.clone_preserve_strides = clone
+
+
+@contextmanager
+def _kernels_analysed_once() -> Iterator[None]:
+    """To learn what a Triton kernel writes, torch generates its IR several times for each launch. Layers are alike, so
+    this keeps the IR by kernel and argument types.
+    """
+    wrap: Any = importlib.import_module("torch._higher_order_ops.triton_kernel_wrap")
+    generate, parse, generated = wrap.generate_ttir, wrap.ttir_to_functions, dict[object, Any]()
+
+    def generate_once(kernel: Any, arguments: dict[str, Any], descriptors: Any) -> Any:
+        kinds = (  # a tensor has a dtype, and a symbolic size has neither that nor a value
+            (name, repr(value) if isinstance(value, int | float | str | None) else getattr(value, "dtype", None))
+            for name, value in arguments.items()
+        )
+        if (key := (kernel, *kinds)) not in generated:
+            generated[key] = generate(kernel, arguments, descriptors)
+        return generated[key]
+
+    wrap.generate_ttir, wrap.ttir_to_functions = generate_once, functools.cache(parse)
+    try:
+        yield
+    finally:
+        wrap.generate_ttir, wrap.ttir_to_functions = generate, parse
 
 
 def compile_whole(program: "torch.export.ExportedProgram", folder: Path, *, cxx: str, march: str | None) -> list[Path]:
@@ -162,7 +193,12 @@ def _any_batch_for_convolutions() -> Iterator[None]:
 
 
 def _compile(
-    program: "torch.export.ExportedProgram", options: dict[str, Any], folder: Path, cxx: str, march: str | None
+    program: "torch.export.ExportedProgram",
+    options: dict[str, Any],
+    folder: Path,
+    cxx: str,
+    march: str | None,
+    rewrite: Callable[[Any], None] | None = None,
 ) -> list[Path]:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     import torch._inductor
@@ -180,9 +216,10 @@ def _compile(
     if march:
         options |= {"cpp.march": march, "cpp.simdlen": 256 if march == "x86-64-v3" else 1}
     assert program.example_inputs is not None
-    files: Any = torch._inductor.aot_compile(
-        program.module(check_guards=False), *program.example_inputs, options=options
-    )
+    module = program.module(check_guards=False)
+    if rewrite:
+        rewrite(module)
+    files: Any = torch._inductor.aot_compile(module, *program.example_inputs, options=options)
     kinds = ".so", ".json", ".wrapper.cpp", ".cubin", ".hsaco"
     return [Path(file) for file in dict.fromkeys(files) if isinstance(file, str) and file.endswith(kinds)]
 

@@ -15,7 +15,7 @@ from ltserve.spec.memory import Bytes
 from ltserve.spec.options import MAX_NUM_SEQS, EngineOptions
 
 GPU_SHARE = 0.9  # the share of a GPU's memory used without --memory. The rest covers the driver and errors in the plan
-GPU_TRAINING_SHARE = 0.4  # training's share of what is left after one context's KV, without --train-memory
+SET_ASIDE_SHARE = 0.4  # training's share of what is left after one context's KV, where the pool cannot lend
 
 
 class InsufficientMemory(LtserveError):
@@ -142,24 +142,29 @@ def plan(options: EngineOptions, shape: ModelShape, *, gpus: int | None = None) 
     if (slots := min(asked, 1 + room // slot_bytes)) < asked:
         warnings.append(f"Memory allows {slots} adapters at once, of the {asked} asked for; see --memory")
     spare -= max(0, slots - 1) * slot_bytes
-    borrows = options.train_memory is None and bool(options.memory) and device == "cpu"
-    if options.train_memory is None and device == "cuda":  # a GPU's KV pool cannot lend part of its memory
-        training = int((spare - least) * GPU_TRAINING_SHARE) * bool(slots)
-        spare -= training
-    elif options.train_memory is None and not borrows:
-        training = spare // 2
-    blocks, sequences = spare // block_bytes, options.max_num_seqs or MAX_NUM_SEQS
+    sequences, borrows = options.max_num_seqs or MAX_NUM_SEQS, False
+    if options.train_memory is None:
+        # Without --memory, a small model's requests cannot fill a GPU, and jobs get what they leave.
+        left_over = 0 if options.memory else spare - _useful_blocks(shape, sequences, length) * block_bytes
+        if not shape.target.lends_kv_blocks:
+            training = int((spare - least) * SET_ASIDE_SHARE) * bool(slots)
+            spare -= training
+        elif not exclusive or 2 * left_over > spare:
+            training = left_over if exclusive else spare // 2
+        else:
+            borrows = True
+            spare -= min(spare - least, count * overheads.pool_rounding(shape, spare // count) * (device == "cuda"))
+    blocks = spare // block_bytes
     if shape.slot_blocks and not options.max_num_seqs and (fitting := blocks // 4 // shape.slot_blocks) < sequences:
         sequences = max(1, fitting)  # each also needs room for its KV and two snapshots
         warnings.append(f"Memory allows the recurrent state of {sequences} requests at once; see --memory")
-    most = sequences * (shape.blocks(length) + shape.snapshot_blocks) + shape.spare_blocks(length)
     host_slots = options.host_memory // 4 // slot_bytes if asked else 0
     return Capacity(
         limit=limit,
         ranks=count,
         block_bytes=block_bytes,
         spare=limit - sum(fixed.values()),
-        blocks=blocks if options.memory else min(blocks, most),
+        blocks=blocks if options.memory or borrows else min(blocks, _useful_blocks(shape, sequences, length)),
         max_model_len=length,
         max_sequences=sequences,
         adapter_slots=slots,
@@ -179,6 +184,11 @@ def grant(capacity: Capacity, shape: ModelShape, least: int, most: int) -> int:
     idle = min(capacity.blocks // 2, capacity.blocks - shape.blocks(capacity.max_model_len))
     wanted = max(least, min(most, idle * capacity.block_bytes // capacity.ranks))
     return min(wanted, (capacity.blocks - 1) * capacity.block_bytes // capacity.ranks)
+
+
+def _useful_blocks(shape: ModelShape, sequences: int, length: int) -> int:
+    """The most blocks that so many requests of that length can use."""
+    return sequences * (shape.blocks(length) + shape.snapshot_blocks) + shape.spare_blocks(length)
 
 
 def _groups(shape: ModelShape, cluster: Cluster | None, gpus: int | None = None) -> list[range]:

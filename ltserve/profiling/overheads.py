@@ -5,6 +5,7 @@ from ltserve.profiling.budget import GAPS
 from ltserve.profiling.shape import ModelShape, token_bytes
 from ltserve.spec.images import MAX_PIXELS, TowerShape
 from ltserve.spec.memory import Bytes
+from ltserve.spec.target import CUDA_GRAPH_SIZES
 from ltserve.spec.training import MAX_RANK
 
 MIB = 1 << 20
@@ -16,6 +17,7 @@ TOKENIZER_BYTES = 500  # for each token of the vocabulary
 CUDA_RUNTIME = 1024 * MIB  # an estimate of the CUDA context with cuBLAS and NCCL
 MARGIN = 24 * MIB  # for each process
 IMAGE_DECODING = 2 * 4 * MAX_PIXELS  # the largest image, and a rotated or converted copy
+POOL_CHUNKS = 256  # a GPU's KV pool is lent in this many pieces, each of whole pages of 2 MiB
 GROUP_BYTES = 2 * MIB  # for each process group that a rank belongs to
 
 
@@ -50,7 +52,8 @@ def step(shape: ModelShape) -> int:
         block += block // 2 + 3 * 4 * MAX_RANK
     rows = min(shape.max_tokens, shape.target.head_rows(shape.vocab_size))
     logits = 4 * rows * shape.vocab_size * (2 if shape.layout.tp == 1 else 3)
-    own = int((shape.max_tokens * states + max(shape.max_tokens * block, logits)) * (1 + GAPS))
+    captured = min(shape.max_tokens, CUDA_GRAPH_SIZES[-1]) * (states + block) if shape.target.arch else 0
+    own = int((captured + shape.max_tokens * states + max(shape.max_tokens * block, logits)) * (1 + GAPS))
     return max(own, step(shape.draft) if shape.draft else 0, shape.tower.step_bytes if shape.tower else 0)
 
 
@@ -58,6 +61,11 @@ def tower(shape: TowerShape) -> int:
     """A vision tower's weights, and the largest tile's pixels, hidden states, keys and values, and embeddings."""
     patch = 6 * shape.patch**2 + 4 * (shape.width + shape.qkv_width) + 4 * shape.kv_heads * (shape.head_dim + 31)
     return shape.weight_bytes + shape.max_patches * (patch + 3 * 4 * shape.embedding_width // shape.merge**2)
+
+
+def pool_rounding(shape: ModelShape, size: int) -> int:
+    """What a GPU's KV pool of `size` bytes may hold beyond its blocks, as each layer's is mapped in whole chunks."""
+    return size // POOL_CHUNKS + 6 * MIB * sum(share.layers for share in shape.ranks) // shape.layout.size
 
 
 def headroom(ranks: int, adapter_bytes: int) -> int:

@@ -195,7 +195,8 @@ class WorkerSpec(Struct, frozen=True):
     # These four are for a GPU.
     max_sequences: int = 1
     table_width: int = 1
-    gpu_bytes: int | None = None  # the limit on torch's allocator, if --memory is given
+    gpu_bytes: int | None = None  # the limit on the rank's tensors, if --memory is given
+    lends_blocks: bool = False  # whether jobs borrow their memory from the KV pool
     precision: Precision = "auto"
     place: RankPlacement = RankPlacement()
     draft: PackageHandle | None = None

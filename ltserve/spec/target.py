@@ -15,6 +15,9 @@ INTERPRETER = "interpreter"
 FEW_TOKENS = 64
 """Up to this many tokens a GPU step is memory-bound, and kernels split their reductions to occupy every SM."""
 
+CUDA_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, FEW_TOKENS, 96, 128, 192, 256)
+"""The step sizes that have a CUDA graph. Other small steps are padded, which does not change any token's result."""
+
 _FP8_SINCE, _BF16_SINCE, _OLDEST = 89, 80, 75
 _AMD = "gfx942"  # the only one for which the kernels have been compiled; it has bf16 and FP8
 
@@ -55,6 +58,11 @@ class Target(Struct, frozen=True):
     @property
     def has_fp8(self) -> bool:
         return self._since(_FP8_SINCE)
+
+    @property
+    def lends_kv_blocks(self) -> bool:
+        """Whether part of the KV pool can be freed for a job. A GPU does that through NVIDIA's driver."""
+        return self.arch != _AMD
 
     @property
     def supported(self) -> bool:

@@ -16,14 +16,12 @@ R = TypeVar("R")
 class GpuMemoryTracker(MemoryTracker):
     """Counts the CUDA context and cuBLAS as runtime. What kernels, CUDA graphs and NCCL take later is unaccounted."""
 
-    def __init__(self, torch_device: torch.device, limit: int | None) -> None:
+    def __init__(self, torch_device: torch.device) -> None:
         super().__init__()
         card = torch.cuda.get_device_properties(torch_device)
         self._device, self._uuid, self._peak = torch_device, f"GPU-{card.uuid}", 0
         torch.cuda.current_blas_handle()
         self.runtime = self._system() - torch.cuda.memory_reserved(torch_device)
-        if limit:
-            torch.cuda.set_per_process_memory_fraction(min(1, limit / card.total_memory), torch_device)
 
     def read(self, held: Bytes) -> MemoryReading:
         held = held | {"runtime": self.runtime, "offloaded": 0}  # offloaded data is on the host
@@ -40,16 +38,20 @@ class GpuMemoryTracker(MemoryTracker):
 class GpuArena:
     """The GPU's counterpart of `Arena`. All that torch allocates beyond `fixed` bytes belongs to a step or a job."""
 
-    def __init__(self, fixed: int, tracker: MemoryTracker) -> None:
-        self._fixed, self._tracker = fixed, tracker
+    def __init__(self, fixed: int, limit: int | None, pool: int, tracker: MemoryTracker) -> None:
+        """`pool` is the size of a KV pool that lends its memory. `limit` covers it, but torch does not count it."""
+        self._fixed, self._limit, self._pool, self._tracker = fixed, limit, pool, tracker
         self._job: Bytes = {}
-        self.trim()
+        self.grant(0)
 
     @property
     def job_bytes(self) -> int:
         return sum(self._job.values())
 
     def grant(self, size: int) -> None:
+        if self._limit:
+            allowed = self._limit - max(0, self._pool - size)
+            torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / torch.cuda.mem_get_info()[1]))
         self.trim()
 
     def step(self, run: Callable[[M], R], plan: M) -> R:
@@ -74,4 +76,4 @@ class GpuArena:
         """Whether an allocation has failed. A graph hides the allocator's error, so this reads its counter."""
         refused: bool = torch.cuda.memory_stats()["num_ooms"] > 0
         torch.cuda.reset_accumulated_memory_stats()
-        return refused
+        return refused or any(isinstance(each, torch.OutOfMemoryError) for each in (error, error.__cause__))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,9 @@ from torch import Tensor
 from ltserve.layers.images import ImageInputs
 from ltserve.layers.slots import LoraSlots
 from ltserve.spec.step import LONG_ROPE, MAX_SAVES, Chunk
-from ltserve.spec.target import FEW_TOKENS
+from ltserve.spec.target import CUDA_GRAPH_SIZES
 from ltserve.worker.graphs import Graphs
 from ltserve.worker.pages import Pages
-
-CUDA_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, FEW_TOKENS)
-"""The step sizes that have a CUDA graph. Other small steps are padded, which does not change any token's result."""
 
 
 class Tokens(NamedTuple):
@@ -66,7 +64,8 @@ class InputBuilder:
 class GpuInputBuilder(InputBuilder):
     """Uploads each step's inputs from a pinned buffer, and a second for recurrent state. The GPU must be idle.
 
-    Padding tokens use row 0 of the block tables, which points at the last block of `pages`. Nothing else uses it.
+    Padding is a sequence in row 0 of the block tables, which points at the last block of `pages`. Nothing else uses it.
+    A step without adapters has CUDA graphs of its own, which leave out the LoRA kernels.
     """
 
     def __init__(
@@ -89,17 +88,20 @@ class GpuInputBuilder(InputBuilder):
         self._state_blocks = self._state_host.numpy()[max_tokens:].reshape(slot_shape)
         self._state_buffer = self._state_host.to(device.torch_device, copy=True)
         self._received = torch.zeros(max_tokens, graphs.rank.input_width, device=device.torch_device)
-        self._replays: dict[int, Callable[[], Tensor]] = {n: partial(self._forward, n) for n in CUDA_GRAPH_SIZES}
+        self._sizes = [size for size in CUDA_GRAPH_SIZES if size <= max_tokens]
+        self._replays: dict[tuple[int, bool], Callable[[], Tensor]] = {}
         if device.cuda and capturable:
             pool = torch.cuda.graph_pool_handle()  # the graphs share it, as each result is used before the next step
-            self._replays = {size: _capture(self._replays[size], pool) for size in reversed(CUDA_GRAPH_SIZES)}
+            for key in product(reversed(self._sizes), (False, True) if slots.factors.numel() > 1 else (False,)):
+                self._replays[key] = _capture(partial(self._forward, *key, 1 + sequences), pool)
 
     def run(self, chunks: list[Chunk], slots: list[int] | None, received: Tensor | None) -> Tensor:
         tokens = Tokens.of(chunks, first_row=1)
         count = len(tokens.ids)
-        size = next((size for size in CUDA_GRAPH_SIZES if size >= count), count)
+        size = next((size for size in self._sizes if size >= count), count)
         self._columns[:3, :size], self._columns[3, :size] = 0, -1
         self._columns[:3, :count], self._columns[3, :count] = tokens, slots or -1
+        self._columns[1, count:size] = range(size - count)
         _fill_tables(self._tables[:, 1:], chunks)
         used = len(self._host) - self._tables[-1, 1 + len(chunks) :].size
         self._buffer[:used].copy_(self._host[:used], non_blocking=True)
@@ -112,15 +114,17 @@ class GpuInputBuilder(InputBuilder):
             self._state_buffer[:used].copy_(self._state_host[:used], non_blocking=True)
         if received is not None:
             self._received[:count] = received
-        return (self._replays[size]() if size in self._replays else self._forward(size))[:count]
+        replay = self._replays.get((size, bool(slots)))
+        return (replay() if replay else self._forward(size, bool(slots), 1 + len(chunks)))[:count]
 
-    def _forward(self, size: int) -> Tensor:
+    def _forward(self, size: int, adapted: bool, table_rows: int) -> Tensor:
         ids, positions, rows, slots = self._buffer[: self._columns.size].view(4, -1)[:, :size]
-        tables = list(self._buffer[self._columns.size :].view(self._tables.shape))
+        tables = list(self._buffer[self._columns.size :].view(self._tables.shape)[:, :table_rows])
         if self._state_blocks.size:
             tables += self._state_buffer[len(self._saves) :].view(self._state_blocks.shape), self._state_buffer[:size]
         first = self._received[:size] if self._graphs.rank.input_width else ids
-        return self._graphs.forward(first, positions, rows, tables, self._pages, self._slots.choose(slots))
+        adapters = (self._slots if adapted else self._graphs.no_slots).choose(slots)
+        return self._graphs.forward(first, positions, rows, tables, self._pages, adapters)
 
 
 def input_builder(

@@ -81,7 +81,7 @@ def _load(package: AnyPackage, spec: WorkerSpec, connection: socket.socket, stac
     rank_device = Device.open(target, spec.place.first_gpu + local_rank, spec.precision)
     stack.enter_context(device.using(rank_device))
     if rank_device.cuda:
-        tracker = GpuMemoryTracker(rank_device.torch_device, spec.gpu_bytes)
+        tracker = GpuMemoryTracker(rank_device.torch_device)
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # steps run inside backward
     return Ready(target.arch or variant, runtime=tracker.runtime), _language_model(package, spec, tracker, connection)
 
@@ -94,18 +94,20 @@ def _language_model(package: Package, spec: WorkerSpec, tracker: MemoryTracker, 
     disk.loaded()  # waiting for the other ranks is not a disk wait
     mesh = connect(package.manifest.layout, spec.place)
     adapters = AdapterCache(graphs.native, mesh.rank, spec.adapter_slots, spec.host_slots, spec.slot_floats)
-    pages = Pages(graphs.rank.cache, spec.blocks + graphs.device.gpu)  # on a GPU, padding tokens use one extra block
+    blocks = spec.blocks + graphs.device.gpu  # on a GPU, padding tokens use one extra block
+    pages = Pages(graphs.rank.cache, blocks, lends=spec.lends_blocks)
     host = Pages(graphs.rank.cache, spec.host_blocks, device.HOST)
     sizes = spec.max_sequences, spec.table_width
     builder = input_builder(graphs, pages, adapters.slots, *sizes, capturable=mesh.tp_group.capturable)
     runner = ModelRunner(graphs, builder, adapters, pages, host, vocab_size, mesh, disk, draft)
     runner.run(warm_up_plan(len(graphs.native.windows)), lambda: Masks({}))
     weight_bytes = graphs.rank.weight_bytes + (draft.resident if draft else 0)
-    arena = (
-        GpuArena(weight_bytes + pages.resident() + adapters.on_device.region.resident(), tracker)
-        if graphs.device.cuda
-        else Arena(spec.arena_bytes, spec.step_bytes, tracker)
-    )
+    arena: Arena | GpuArena
+    if graphs.device.cuda:
+        fixed = weight_bytes + adapters.on_device.region.resident() + pages.resident() * (not spec.lends_blocks)
+        arena = GpuArena(fixed, spec.gpu_bytes, pages.resident() * spec.lends_blocks, tracker)
+    else:
+        arena = Arena(spec.arena_bytes, spec.step_bytes, tracker)
     tower = TowerRunner(package, graphs.native.tower) if graphs.native.tower and mesh.rank == 0 else None
     profiler = WorkerProfiler(tracker, arena, graphs, adapters, pages, host, draft, tower)
 

@@ -1,16 +1,28 @@
 import contextlib
 import itertools
 import mmap
+from typing import TYPE_CHECKING
 
 import torch
 
 from ltserve.host import usage
+
+if TYPE_CHECKING:
+    from ltserve.worker.gpu_pool import GpuPool
 
 _ALIGNMENT = 64
 
 
 def region(sizes: list[int], torch_device: torch.device) -> "Region | GpuRegion":
     return Region(sizes) if torch_device.type == "cpu" else GpuRegion(sizes, torch_device)
+
+
+def lendable_region(sizes: list[int], pinned: int, torch_device: torch.device) -> "Region | GpuPool":
+    if torch_device.type == "cpu":
+        return Region(sizes)
+    from ltserve.worker import gpu_pool  # only a CUDA build of torch has what it imports
+
+    return gpu_pool.GpuPool(sizes, pinned, torch_device)
 
 
 class GpuRegion:
@@ -21,6 +33,11 @@ class GpuRegion:
 
     def resident(self, used: list[int] | None = None) -> int:
         return sum(map(len, self.tensors))
+
+    def use(self, sizes: list[int]) -> None:
+        """Does nothing, and nor does `keep`."""
+
+    keep = use
 
 
 class Region:
@@ -44,6 +61,9 @@ class Region:
             done = min(len(self._map), -(-(base + offset + size) // page) * page - base)
             total += usage.resident(base + first, done - first) if first < done else 0
         return total
+
+    def use(self, sizes: list[int]) -> None:
+        """Does nothing, since touching a page is enough."""
 
     def keep(self, sizes: list[int]) -> None:
         """Frees each tensor beyond its first `sizes` bytes, and disables huge pages there, which would refill it."""

@@ -6,15 +6,19 @@ from torch import Tensor
 from ltserve.kernels import device
 from ltserve.spec.state import CacheLayout, StateSpec
 from ltserve.spec.step import PagingPlan
-from ltserve.worker.memory import Region, region
+from ltserve.worker.memory import lendable_region, region
 
 
 class Pages:
-    def __init__(self, layout: CacheLayout, blocks: int, torch_device: torch.device | None = None) -> None:
-        stride = layout.stride
+    def __init__(
+        self, layout: CacheLayout, blocks: int, torch_device: torch.device | None = None, *, lends: bool = False
+    ) -> None:
+        """If it `lends` blocks to a job, a GPU must be able to free them. Its last block, for padding, always stays."""
+        stride, torch_device = layout.stride, torch_device or device.current().torch_device
         self._sizes = [stride] * (layout.block_bytes // stride)
-        self._region = region([blocks * size for size in self._sizes], torch_device or device.current().torch_device)
-        self._kept = blocks
+        sizes = [blocks * size for size in self._sizes]
+        self._region = lendable_region(sizes, stride, torch_device) if lends else region(sizes, torch_device)
+        self._kept = self._backed = blocks  # blocks from `_backed` on may have been freed
         self._high_water = 0  # no block from here on has been written
         self._distinct = [space.view(blocks, stride) for space in self._region.tensors]
         self.tensors = []  # one for each layer
@@ -24,6 +28,9 @@ class Pages:
 
     def mark_used(self, block: int) -> None:
         self._high_water = max(self._high_water, block + 1)
+        if block >= self._backed:
+            self._backed = block + 1
+            self._region.use([self._backed * size for size in self._sizes])
 
     def resident(self) -> int:
         return self._region.resident([self._high_water * size for size in self._sizes])
@@ -37,8 +44,8 @@ class Pages:
                     on_host[copy.host_block] = on_device[copy.block]
                 else:
                     on_device[copy.block] = on_host[copy.host_block]
-        if paging.blocks != self._kept and isinstance(self._region, Region):
-            self._kept = paging.blocks
+        if paging.blocks != self._kept:
+            self._kept, self._backed = paging.blocks, min(self._backed, paging.blocks)
             self._region.keep([paging.blocks * size for size in self._sizes])
 
 

@@ -18,8 +18,9 @@ from tests.harness import compile_package, memory_for, refusal, run, serving, wa
 from tests.training.distributed.jobs import CHATS, column, tune, write
 
 PROMPT = random_ids(300)
-# A few tokens are made likely, so that the reply repeats itself, and some drafts of it are accepted.
-OPTIONS = {"max_tokens": 150, "seed": 1, "temperature": 2, "logit_bias": {"30": 50, "31": 48}, "logprobs": 2}
+# A few tokens are made likely, so that the reply repeats itself, and some drafts of it are accepted. It ends 18
+# tokens past a block, so that a step must follow the one that crosses into that block, however many tokens it drafts.
+OPTIONS = {"max_tokens": 166, "seed": 1, "temperature": 2, "logit_bias": {"30": 50, "31": 48}, "logprobs": 2}
 THINKING_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
@@ -97,7 +98,7 @@ def test_with_speculation_a_host_pool_and_preemption(package, alone):
             < server.metric("spec_decode_num_accepted_tokens_total")
             < server.metric("spec_decode_num_draft_tokens_total")
         )
-        ask(server, random_ids(350, 9))
+        ask(server, random_ids(340, 9))
         assert ask(server) == (alone, 288)
         assert server.metric("host_cache_hits_total") > 0
         for _ in range(20):  # until the older request is still running when ours needs more blocks

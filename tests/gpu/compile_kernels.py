@@ -1,6 +1,6 @@
 """Compiles each kernel with Llama 3 8B's shapes, without a GPU, and prints what it uses of one.
 
-With bf16 among the formats, it also compiles other architectures' options and largest shapes, which takes longer.
+With several formats, it also compiles other architectures' options and largest shapes, which takes longer.
 
 python -m tests.gpu.compile_kernels ARCH FORMAT...
 """
@@ -21,10 +21,12 @@ from ltserve.kernels import device, ops, packing
 from ltserve.kernels.activations import ACTIVATIONS
 from ltserve.kernels.device import Device
 from ltserve.kernels.recurrent import NO_STEP_LIMIT
-from ltserve.kernels.triton import sparse
+from ltserve.kernels.triton import kv_cache, linear, norms, operands, sparse
+from ltserve.kernels.triton import ops as triton_ops
+from ltserve.kernels.triton.launch import half_dtype
 from ltserve.spec.target import Target
 
-HIDDEN, HEADS, KV_HEADS, DIM, VOCAB = 4096, 32, 8, 128, 128256
+HIDDEN, INNER, HEADS, KV_HEADS, DIM, VOCAB = 4096, 14336, 32, 8, 128, 128256
 EXPERTS = 8
 QKV = (HEADS + 2 * KV_HEADS) * DIM
 OTHER_ATTENTION = [  # the heads, their size, and whether they have sinks
@@ -48,6 +50,12 @@ def for_format(name):
     for tokens in 7, 700:
         adapters = ops.Adapters(ints(tokens), floats(8, 1000), ints(8, 7, ops.LORA_WORDS))
         ops.linear(floats(tokens, HIDDEN), packed, floats(QKV), name, QKV, adapters, range(3))
+        # As a fused graph calls it: with SwiGLU, and storing the next matmul's operand.
+        operand, scales = triton_ops._round(floats(tokens, HIDDEN), name, HIDDEN)
+        gate_up = operand, scales, packed, None, name, 2 * INNER, tokens == 7, floats(tokens, HIDDEN), *adapters, 0, 2
+        linear.matmul(*gate_up, ACTIVATIONS.index("swiglu"), 1.0, 0.0, operands.operand_dtype(half_dtype()))
+        kind, pieces = operands.operand_kind(name), floats(6, tokens, HIDDEN)
+        norms.add_norm(pieces, floats(tokens, HIDDEN), floats(HIDDEN), 1e-5, None, kind, False)
     ops.linear_backward(floats(700, QKV), packed, name, HIDDEN)
     experts, ours = torch.empty(EXPERTS * len(packed), dtype=torch.uint8), device.ops()
     for tokens in 7, 700:
@@ -71,6 +79,10 @@ def attention_backward(qkv, out, heads, sinks=None):
 def for_cache(kv_dtype):
     for tokens, window in (7, 0), (700, 0), (7, 100):
         attention_forward(ops.Heads(HEADS, KV_HEADS, window), DIM, kv_dtype, tokens)
+    dtype, shape = ops.page(KV_HEADS, DIM, kv_dtype)
+    paging = torch.empty(3, *shape, dtype=dtype), ints(7), ints(7), ints(3, 5)
+    rope = ints(7), floats(1, DIM // 2), floats(DIM), floats(DIM), 1e-5, 1.0
+    kv_cache.write_kv(floats(4, 7, QKV), *paging, HEADS, KV_HEADS, DIM, *rope)
 
 
 def other_architectures(kv_dtypes):
@@ -80,8 +92,8 @@ def other_architectures(kv_dtypes):
             qkv, out = attention_forward(heads, dim, kv_dtype, tokens, sinks)
         attention_backward(qkv, out, heads, sinks)
     for dim, pairs, key_heads, norm in (512, 64, 4, floats(512)), (192, 32, 0, floats(192)), (576, 32, 1, None):
-        qkv, norms = floats(7, (HEADS + 2 * key_heads) * dim), (norm, norm if key_heads else None)
-        settings = ints(7), floats(2, pairs), *norms, HEADS, key_heads, dim, 1e-5, 1.2
+        qkv, weights = floats(7, (HEADS + 2 * key_heads) * dim), (norm, norm if key_heads else None)
+        settings = ints(7), floats(2, pairs), *weights, HEADS, key_heads, dim, 1e-5, 1.2
         device.ops().rope_backward(qkv, ops.rope(qkv, *settings), *settings)
     for experts, normalize, groups in (384, False, (1, 1)), (256, True, (8, 4)):
         ops.route(floats(7, experts), ops.Routing(8, normalize, floats(experts), *groups, scale=2.5))
@@ -111,6 +123,9 @@ def other_kernels():
     weights, chosen = ops.route(floats(7, EXPERTS), ops.Routing(2))
     ours.lt_combine(floats(7, 2 * HIDDEN), weights)
     factors, entries = floats(1, EXPERTS * 8 * (HIDDEN + QKV)), torch.tensor([[[0, 8, 0, QKV, 0]]]).int()
+    for rank in 8, 64:
+        dense = torch.tensor([[[0, rank, 0, QKV, 0]]]).int()
+        ours.lora_backward(qkv, x, factors, dense, 0, 1, factors[0], x)
     d_out, d_x = floats(7, 2 * QKV), floats(7, 2 * HIDDEN)
     ours.expert_lora_backward(d_out, x, chosen, HIDDEN, 0, EXPERTS, factors, entries, 0, factors[0], d_x)
 
@@ -131,15 +146,16 @@ def recurrent_kernels():
         ours.scan_backward(by_group, by_group, by_head, heads, heads, delta, by_head, segments, 0, 8, by_head)
 
 
-def spilled_bytes(binary):
-    """What each thread keeps in memory for want of registers."""
+def machine_code(binary):
+    """The registers of a thread, the bytes that it keeps in memory for want of more."""
     if "amdgcn" in binary.asm:
-        return int(re.search(r"private_segment_fixed_size:? (\d+)", binary.asm["amdgcn"])[1])
+        return {"spilled": int(re.search(r"private_segment_fixed_size:? (\d+)", binary.asm["amdgcn"])[1])}
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"registers": registers, "spilled": spilled}
 
 
 def main(arch, *formats):
@@ -160,7 +176,7 @@ def main(arch, *formats):
         kv_dtypes = ["auto", "fp8"] if "fp8" in formats else ["auto"]
         for kv_dtype in kv_dtypes:
             for_cache(kv_dtype)
-        if "bf16" in formats:
+        if len(formats) > 1:
             other_architectures(kv_dtypes)
         for side, dtype in (128, torch.float16), (16, torch.float32):
             for_blocks(side, dtype)
@@ -175,7 +191,7 @@ def main(arch, *formats):
         mma = {
             word.strip(";") for word in code.split() if word.startswith(("wgmma.mma", "mma.", "tcgen05.mma", "v_mfma"))
         }
-        use = {"shared": binary.metadata.shared, "spilled": spilled_bytes(binary), "mma": sorted(mma)}
+        use = {"shared": binary.metadata.shared, "mma": sorted(mma), **machine_code(binary)}
         constants = {binary.src.fn.arg_names[at[0]]: value for at, value in binary.src.constants.items()}
         print(json.dumps({"name": binary.name, **use, "constants": constants}, default=str))
 

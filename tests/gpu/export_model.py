@@ -19,7 +19,7 @@ from ltserve.spec.layout import Layout
 from ltserve.spec.options import BuildSpec
 from ltserve.spec.target import Target
 
-WITH_FEW_FLAG = ["linear"], ["expert_linear"], ["attention"]  # ops whose last argument is `few`
+WITH_FEW_FLAG = {"matmul": 6, "expert_linear": 9}  # where the argument `few` is
 
 
 def main(folder):
@@ -36,7 +36,7 @@ def main(folder):
         nodes = graph.program.graph.nodes
         calls = {str(node.target) for node in nodes if node.op == "call_function" and "ltserve" in str(node.target)}
         (out,) = graph.program.graph.output_node().all_input_nodes
-        few = {node.args[-1] for node in nodes if str(node.target).split(".")[1:2] in WITH_FEW_FLAG}
+        few = {node.args[at] for node in nodes for op, at in WITH_FEW_FLAG.items() if f".{op}." in str(node.target)}
         found[role] = {"ops": sorted(calls), "device": str(out.meta["val"].device), "few": sorted(few)}
     print(json.dumps(found))
 

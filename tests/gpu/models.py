@@ -32,14 +32,14 @@ LLAMA_3_8B = {
 def shapes(config):
     """Yields the tensors' shapes by name, in one dict for each checkpoint file."""
     hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    kv = hidden * config["num_key_value_heads"] // config["num_attention_heads"]
+    dim = config.get("head_dim", hidden // config["num_attention_heads"])
+    queries, kv = dim * config["num_attention_heads"], dim * config["num_key_value_heads"]
     experts = config.get("num_local_experts", 0)
     yield {"model.embed_tokens": (vocab, hidden), "model.norm": (hidden,), "lm_head": (vocab, hidden)}
     block = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
     block |= {} if experts else {"mlp.down_proj": (hidden, inner)}
-    block |= {
-        f"self_attn.{name}_proj": (size, hidden) for name, size in zip("qkvo", (hidden, kv, kv, hidden), strict=True)
-    }
+    block |= {f"self_attn.{name}_proj": (size, hidden) for name, size in zip("qkv", (queries, kv, kv), strict=True)}
+    block["self_attn.o_proj"] = hidden, queries
     if experts:
         block["block_sparse_moe.gate"] = experts, hidden
         each = {"w1": (inner, hidden), "w3": (inner, hidden), "w2": (hidden, inner)}

@@ -35,7 +35,7 @@ def script(name, *arguments):
 @pytest.mark.parametrize(
     ("arch", "formats"),
     [
-        ("sm_90", ["fp8", "nvfp4"]),
+        ("sm_90", ["bf16"]),
         *(
             pytest.param(
                 arch, [name for name in FORMATS if "fp8" not in name or Target(arch).has_fp8], marks=pytest.mark.slow
@@ -51,6 +51,9 @@ def test_every_kernel_compiles_and_fits(arch, formats):
     assert [kernel for kernel in kernels if kernel["shared"] > shared_bytes] == []
     if arch == "sm_90":  # which the tiles are chosen for. Sine and cosine alone keep 32 bytes in memory
         assert [kernel for kernel in kernels if kernel["spilled"] > 64] == []
+        # Decoding launches three programs for each SM, and they overlap only if each has a third of its registers.
+        decoding = [kernel for kernel in kernels if kernel["constants"].get("HALVINGS")]
+        assert max(kernel["registers"] for kernel in decoding if kernel["constants"]["FORMAT"] == "bf16") <= 168
     backward = [kernel for kernel in kernels if re.search("matmul_backward|(query|key)_gradient", kernel["name"])]
     assert not instruction or all(kernel["mma"] for kernel in backward)
     # Small and large batches are bit-identical only if both multiply with the same kind of instruction.
@@ -66,14 +69,16 @@ def test_every_kernel_compiles_and_fits(arch, formats):
 )
 def test_a_model_exports_for_cuda(tmp_path, config, more):
     (graphs,) = script("export_model", make_llama(tmp_path / "tiny", config))
-    names = "add_norm", "attention", "embed", "gated_act", "linear", "rope", *more
-    stage = sorted(f"ltserve_gpu.{name}.default" for name in names)
+    few = "add_norm", "attention", "embed", "gated_act", "matmul", "quantize", "rope", "write_kv", *more
     expected = {
-        "stage": (stage, [False]),
-        "few_stage": (stage, [True]),
-        "head": (["ltserve_gpu.linear.default"], [False]),
-        "few_head": (["ltserve_gpu.linear.default"], [True]),
-        "sample": (["ltserve_gpu.sample.default"], []),
-        "log_softmax": (["ltserve_gpu.log_softmax.default"], []),
+        "stage": ([*few, "query_tiles"], [False]),
+        "few_stage": (few, [True]),
+        "head": (["matmul", "quantize"], [False]),
+        "few_head": (["matmul", "quantize"], [True]),
+        "sample": (["sample"], []),
+        "log_softmax": (["log_softmax"], []),
     }
-    assert graphs == {role: {"ops": calls, "device": "cuda:0", "few": few} for role, (calls, few) in expected.items()}
+    assert graphs == {
+        role: {"ops": sorted(f"ltserve_gpu.{name}.default" for name in names), "device": "cuda:0", "few": flags}
+        for role, (names, flags) in expected.items()
+    }

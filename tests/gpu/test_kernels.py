@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import triton.language as tl
 
 from ltserve.kernels import device, ops, reference
 from ltserve.kernels.activations import ACTIVATIONS
+from ltserve.kernels.triton import tiling
 from ltserve.kernels.triton.launch import INTERPRETED
 from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import Factors
@@ -142,10 +144,10 @@ def test_rope_copies_further_columns_that_are_not_whole_heads(gpu):
 
 
 def exact_activations(tokens, inputs):
-    """Activations that round exactly: E4M3 values, with its largest in each 128, times a power of two per 128."""
+    """Activations that round exactly: E4M3 values, with its largest among them, times a power of two per token."""
     x = (64 * torch.randn(tokens, inputs)).clamp(-448, 448).to(torch.float8_e4m3fn).float()
-    x[:, ::128] = 448
-    return x * (2.0 ** torch.randint(-9, -4, (tokens, inputs // 128 + 1))).repeat_interleave(128, 1)[:, :inputs]
+    x[:, 0] = 448
+    return x * 2.0 ** torch.randint(-9, -4, (tokens, 1))
 
 
 @pytest.mark.parametrize(("rows", "inputs"), SHAPES)
@@ -154,7 +156,7 @@ def test_linear_and_embed(gpu, name, rows, inputs):
     (matrix, values), outputs = random_matrix(name, rows, inputs), sum(rows)
     ids = torch.randperm(outputs).int()[:20]
     assert torch.equal(ops.embed(ids.to(gpu), matrix, name, outputs, inputs).cpu(), reference.embed(ids, values))
-    # int8 times its scale is the one value that 16 bits cannot hold. FP8 tensor cores keep 13 bits of a tile's sum.
+    # int8 times its scale is the one value that 16 bits cannot hold. FP8 tensor cores keep 13 bits of a span's sum.
     values, tolerance = (
         to_half(values) if name == "int8" else values,
         1e-3 if name.startswith("fp8") and gpu.type != "cpu" else 2e-5,
@@ -179,8 +181,19 @@ def test_any_activations_are_within_their_rounding_and_batch_invariant(gpu, name
     ).sqrt()
     finite = x.isfinite().all(1)
     assert ((together - reference.linear(x, values, bias)).abs() <= 6 * deviation)[finite].all()
-    for some in slice(0, 1), slice(10, 30):
+    for some in slice(0, 1), slice(10, 30), slice(10, 50):  # in tiles of 16, 32 and 64 tokens
         assert torch.equal(ops.linear(x[some].to(gpu), matrix, bias.to(gpu), name, 70).cpu(), together[some])
+
+
+@pytest.mark.parametrize("inputs", [200, 300])  # one span, and two
+def test_no_tile_of_the_table_changes_a_bit(gpu, monkeypatch, inputs):
+    (matrix, _), (slots, _) = random_matrix("bf16", (150, 9), inputs), adapters(gpu, inputs)
+    x, chosen, bias = on(gpu, torch.randn(MANY, inputs), torch.arange(MANY).int() // 30 - 1, torch.randn(159))
+    outs = []
+    for index, count in product(range(len(tiling.CANDIDATES["few"])), (40, MANY)):
+        monkeypatch.setattr(tiling, "choose", lambda _, case, index=index: tiling.CANDIDATES[case][index])
+        outs.append(ops.linear(x[:count], matrix, bias, "bf16", 159, slots.choose(chosen[:count]), range(1, 3))[:40])
+    assert all(torch.equal(out, outs[0]) for out in outs)
 
 
 @pytest.mark.parametrize("tokens", [3, MANY])
@@ -201,7 +214,7 @@ def test_linear_backward(gpu, name, precision):
     close(actual, d_out.double() @ values.double(), 2 * ROUNDING[precision])
 
 
-def adapters(place, inputs):
+def adapters(place, inputs, rank=19):
     """Two adapters of different ranks, on a fused layer that follows another. The second adapts only "v"."""
     sizes = {"before": 5, "q": 150, "v": 9}
     projections = [Projection(name, inputs, size, 150 * (name == "v")) for name, size in sizes.items()]
@@ -210,8 +223,8 @@ def adapters(place, inputs):
         a, b = (np.float32(to_half(torch.randn(shape))) for shape in ((rank, inputs), (sizes[name], rank)))
         return Factors(a, b, scale)
 
-    loras = [{"before": pair("before", 2, 1), "q": pair("q", 19, 0.5), "v": pair("v", 3, 2)}, {"v": pair("v", 1, 4)}]
-    slots = LoraSlots(projections, torch.full((2, 30 * (inputs + 150)), torch.nan, device=place))
+    loras = [{"before": pair("before", 2, 1), "q": pair("q", rank, 0.5), "v": pair("v", 3, 2)}, {"v": pair("v", 1, 4)}]
+    slots = LoraSlots(projections, torch.full((2, (rank + 11) * (inputs + 150)), torch.nan, device=place))
     for slot, lora in enumerate(loras):
         slots.load(slot, lora)
     return slots, loras
@@ -241,10 +254,21 @@ def test_each_token_gets_its_own_adapter(gpu, inputs):
         assert torch.equal(forward(some), together[some])
 
 
-def test_lora_backward(gpu):
-    slots, (lora, _) = adapters(gpu, 50)
-    x, d_out = torch.randn(7, 50), torch.randn(7, 159)
-    d_factors, d_x = torch.ones_like(slots.factors[0]), torch.ones(7, 50, device=gpu)
+def test_an_adapter_that_has_diverged_fails_only_its_own_tokens(gpu):
+    (matrix, _), (slots, _) = random_matrix("bf16", (150, 9), 50), adapters(gpu, 50)
+    x, chosen = on(gpu, torch.randn(3, 50), torch.tensor([-1, 0, 1]).int())
+    before = ops.linear(x, matrix, None, "bf16", 159, slots.choose(chosen), range(1, 3))
+    slots.factors[1, 50] = torch.inf  # the first value of its B
+    after = ops.linear(x, matrix, None, "bf16", 159, slots.choose(chosen), range(1, 3))
+    assert torch.equal(after[:2], before[:2])
+    assert not after[2, 150].isfinite()
+
+
+@pytest.mark.parametrize(("tokens", "inputs", "rank"), [(7, 50, 19), (40, 70, 64)])
+def test_lora_backward(gpu, tokens, inputs, rank):
+    slots, (lora, _) = adapters(gpu, inputs, rank)
+    x, d_out = torch.randn(tokens, inputs), torch.randn(tokens, 159)
+    d_factors, d_x = torch.ones_like(slots.factors[0]), torch.ones(tokens, inputs, device=gpu)
     ops.lora_backward(
         *on(gpu, d_out, x), ops.Adapters(None, slots.factors, slots.host_entries), range(1, 3), d_factors, d_x
     )

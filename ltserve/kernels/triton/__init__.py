@@ -1,4 +1,6 @@
-"""The GPU ops. Activations stay float32 between them, and are rounded as they enter the tensor cores.
+"""The GPU ops. Each takes and gives float32, and rounds its activations as they enter the tensor cores.
+
+A compiled graph runs them fused, with 16-bit or FP8 activations between the kernels; see `fusion`. That changes no bit.
 
 The kernels are batch invariant. With `few` tokens a reduction is split over several programs (split-K), and with many
 it runs in one, but both cut it at the same points and add the partial sums in the same order.

@@ -1,4 +1,4 @@
-"""Paged flash attention. Within a block, a head's keys are `[position, dimension]`, followed in FP8 by their scales.
+"""Paged flash attention.
 
 Key tiles are assigned round-robin, by absolute position, to a fixed number of splits, as in flash-decoding. Each split
 runs its own online softmax, and the splits are merged in order. With few tokens each split is a program, so one
@@ -15,11 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ltserve.kernels.library import BLOCK_SIZE
+from ltserve.kernels.triton.activation import tanh
+from ltserve.kernels.triton.kv_cache import BLOCK, cache_constants, load_kv, page_offsets
 from ltserve.kernels.triton.launch import cdiv, launch, next_power_of_2, stages
-from ltserve.kernels.triton.rowwise import tanh
 
-BLOCK = tl.constexpr(BLOCK_SIZE)
 KEYS = tl.constexpr(64)  # keys in a tile
 SPLITS = tl.constexpr(8)
 MIN_SCORE = tl.constexpr(-1e30)  # below every score, and finite, so that two of them may be subtracted
@@ -27,49 +26,45 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 DOT_COLUMNS = tl.constexpr(64)  # divides 512 and 576, so their scores need no padding
 MAX_COLUMNS = 256  # 64 rows of these in float32 take a quarter of an SM's registers
 _QUERY_ROWS = 64  # tokens times grouped heads: the height of a tensor core instruction, also in decode
+_LISTED_TOKENS = 1024  # at a time
 
 
 @triton.jit
-def page_offsets(
-    pages: tl.tensor, blocks: tl.tensor, positions: tl.tensor, head: tl.tensor, SIDE: tl.constexpr,
-    STRIDE: tl.constexpr, SIDES: tl.constexpr, PAD_DIM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The offsets of each position's key (`SIDE` 0) or value (1), and of its FP8 scale."""
-    SIZE: tl.constexpr = (PAD_DIM + 4 * (pages.dtype.element_ty == tl.uint8)) * BLOCK
-    start = blocks.to(tl.int64) * STRIDE + (head * SIDES + SIDE) * SIZE
-    return start + positions % BLOCK * PAD_DIM, (start + BLOCK * PAD_DIM) // 4 + positions % BLOCK
+def starts_tile(positions: tl.tensor, rows: tl.tensor, t: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
+    """Whether token `t` is the first of a query tile: one sequence's tokens up to the next multiple of `QUERIES`."""
+    position, before = tl.load(positions + t), tl.maximum(t - 1, 0)
+    jumps = (tl.load(rows + before) != tl.load(rows + t)) | (tl.load(positions + before) != position - 1)
+    return jumps | (position % QUERIES == 0)
 
 
-@triton.jit
-def cache_kernel(
-    qkv: tl.tensor, pages: tl.tensor, positions: tl.tensor, rows: tl.tensor, tables: tl.tensor, table_width: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIDES: tl.constexpr, DIM: tl.constexpr, PAD_DIM: tl.constexpr,
-    STRIDE: tl.constexpr, COLUMNS: tl.constexpr,
+@triton.jit(do_not_specialize=["tokens"])
+def query_tiles_kernel(
+    positions: tl.tensor, rows: tl.tensor, firsts: tl.tensor, tokens: tl.tensor,
+    QUERIES: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
-    t, head, d = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, COLUMNS)
-    position = tl.load(positions + t)
-    block = tl.load(tables + tl.load(rows + t) * table_width + position // BLOCK)
-    key = qkv + (t * (HEADS + SIDES * KV_HEADS) + HEADS + head) * DIM
-    for side in tl.static_range(SIDES):
-        values = tl.load(key + side * KV_HEADS * DIM + d, d < DIM, 0.0)
-        start, scale_at = page_offsets(pages, block, position, head, side, STRIDE, SIDES, PAD_DIM)
-        if pages.dtype.element_ty == tl.uint8:
-            scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values)), 1e-30), 448.0)
-            tl.store(pages + start + d, tl.div_rn(values, scale).to(tl.float8e4nv).to(tl.uint8, bitcast=True), d < DIM)
-            tl.store(pages.to(tl.pointer_type(tl.float32)) + scale_at, scale + tl.sum(values * 0.0))  # propagates NaN
-        else:
-            tl.store(pages + start + d, values.to(tl.float16), d < DIM)
+    found = 0
+    for done in range(0, tokens, TOKENS):
+        i = done + tl.arange(0, TOKENS)
+        t = tl.maximum(tokens - 1 - i, 0)
+        starts = starts_tile(positions, rows, t, QUERIES) & (i < tokens)
+        counts = found + tl.cumsum(starts.to(tl.int32), 0)
+        tl.store(firsts + tl.where(starts, counts - 1, t + counts), tl.where(starts, t, -1), i < tokens)
+        found += tl.sum(starts.to(tl.int32))
 
 
-@triton.jit
-def load_kv(
-    pages: tl.tensor, starts: tl.tensor, scales_at: tl.tensor, written: tl.tensor, d: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    values = tl.load(pages + starts[:, None] + d, written[:, None] & (d < DIM), 0)
-    if pages.dtype.element_ty == tl.uint8:
-        scales = tl.load(pages.to(tl.pointer_type(tl.float32)) + scales_at, written, 0.0)
-        values = (values.to(tl.float8e4nv, bitcast=True).to(tl.float32) * scales[:, None]).to(tl.float16)
-    return values
+def query_tiles(positions: Tensor, rows: Tensor, group: int) -> Tensor:
+    """Lists each query tile's first token, followed by -1s. The latest come first, since they have the most keys.
+
+    `group` is the number of query heads that share a KV head.
+    """
+    tokens, firsts = positions.shape[0], positions.new_empty(positions.shape)
+    queries = _QUERY_ROWS // _heads_per_tile(group)
+    launch(query_tiles_kernel, (1,), positions, rows, firsts, tokens, QUERIES=queries, TOKENS=_LISTED_TOKENS)
+    return firsts
+
+
+def _heads_per_tile(group: int) -> int:
+    return min(_QUERY_ROWS, next_power_of_2(group))
 
 
 @triton.jit
@@ -102,24 +97,27 @@ def initial_softmax(
 
 @triton.jit(do_not_specialize=["tokens", "table_width"])
 def attention_kernel(
-    qkv: tl.tensor, pages: tl.tensor, positions: tl.tensor, rows: tl.tensor, tables: tl.tensor, sinks: tl.tensor,
-    out: tl.tensor, stats: tl.tensor, tokens: tl.tensor, table_width: tl.tensor,
+    q: tl.tensor, pages: tl.tensor, positions: tl.tensor, rows: tl.tensor, tables: tl.tensor, sinks: tl.tensor,
+    firsts: tl.tensor, out: tl.tensor, stats: tl.tensor, tokens: tl.tensor, table_width: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIDES: tl.constexpr, DIM: tl.constexpr, PAD_DIM: tl.constexpr,
     COLUMNS: tl.constexpr, GROUP: tl.constexpr, QUERIES: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr, STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Launched with a program per token. The first token of each query tile computes the tile, and the others exit.
+    """A program has the query tile that `firsts` lists. Without that list it has a token, which may start a tile.
 
     The grid's second axis is the KV heads, times their tiles of `GROUP` query heads, times the slices of columns.
     With `stats`, a program computes only one split, and `merge_kernel` combines them.
     """
     SLICES: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
     HEAD_TILES: tl.constexpr = (HEADS // KV_HEADS + GROUP - 1) // GROUP
-    first, first_split = tokens - 1 - tl.program_id(0), tl.program_id(2)  # longest first
+    if firsts is None:
+        first = tl.where(starts_tile(positions, rows, tl.program_id(0), QUERIES), tl.program_id(0), -1)
+    else:
+        first = tl.load(firsts + tl.program_id(0))
     head_tile, first_column = tl.program_id(1) // SLICES, tl.program_id(1) % SLICES * COLUMNS
-    row, position, before = tl.load(rows + first), tl.load(positions + first), tl.maximum(first - 1, 0)
-    follows = (tl.load(rows + before) == row) & (tl.load(positions + before) == position - 1)
-    if (follows & (position % QUERIES != 0)) | (first_split * KEYS > position):
+    row, position = tl.load(rows + tl.maximum(first, 0)), tl.load(positions + tl.maximum(first, 0))
+    first_split = tl.program_id(2)
+    if (first < 0) | (first_split * KEYS > position):
         return
 
     m, d = tl.arange(0, QUERIES * GROUP), first_column + tl.arange(0, COLUMNS)[None, :]
@@ -128,10 +126,10 @@ def attention_kernel(
     valid = (t < tokens) & (member < HEADS // KV_HEADS) & (q_pos // QUERIES == position // QUERIES)
     valid &= (tl.load(rows + t, valid, -1) == row) & (tl.load(positions + t, valid, -1) == q_pos)
     head, last = kv_head * (HEADS // KV_HEADS) + member, tl.max(tl.where(valid, q_pos, 0))
-    query_rows = qkv + (t.to(tl.int64) * (HEADS + SIDES * KV_HEADS) + head)[:, None] * DIM
+    query_rows = q + (t.to(tl.int64) * HEADS + head)[:, None] * DIM
     mask = valid[:, None] & (d < DIM)
     if SLICES == 1:
-        queries = tl.load(query_rows + d, mask, 0.0).to(tl.float16)
+        queries = tl.load(query_rows + d, mask, 0.0)
 
     row_max, row_sum, acc = initial_softmax(sinks, head, HEADS, QUERIES * GROUP, COLUMNS)
     for split in range(first_split, tl.minimum(position // KEYS + 1, SPLITS if stats is None else first_split + 1)):
@@ -151,7 +149,7 @@ def attention_kernel(
                 scores = tl.zeros((QUERIES * GROUP, KEYS), tl.float32)
                 for column in range(0, DIM, DOT_COLUMNS):
                     i = column + tl.arange(0, DOT_COLUMNS)[None, :]
-                    some = tl.load(query_rows + i, valid[:, None] & (i < DIM), 0.0).to(tl.float16)
+                    some = tl.load(query_rows + i, valid[:, None] & (i < DIM), 0.0)
                     scores = tl.dot(some, tl.trans(load_kv(pages, starts, scales_at, written, i, DIM)), scores)
             if SOFTCAP != 0:
                 scores = tanh(scores * (SCALE / SOFTCAP)) * (SOFTCAP * LOG2_E)
@@ -178,7 +176,7 @@ def attention_kernel(
         out_row = out_row * SPLITS + first_split
         tl.store(stats + 2 * out_row, row_max, valid & (first_column == 0))
         tl.store(stats + 2 * out_row + 1, row_sum, valid & (first_column == 0))
-    tl.store(out + out_row[:, None] * DIM + d, acc, mask)
+    tl.store(out + out_row[:, None] * DIM + d, acc.to(out.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -195,39 +193,31 @@ def merge_kernel(
         part_acc = tl.load(accs + at[:, None] * DIM + d, used & (d < DIM), 0.0)
         part_max, part_sum = tl.load(stats + 2 * at, used, MIN_SCORE), tl.load(stats + 2 * at + 1, used, 0.0)
         row_max, row_sum, acc = merge_splits(row_max, row_sum, acc, part_max, part_sum, part_acc)
-    tl.store(out + out_row[:, None] * DIM + d, acc / row_sum[:, None], d < DIM)
+    tl.store(out + out_row[:, None] * DIM + d, (acc / row_sum[:, None]).to(out.dtype.element_ty), d < DIM)
 
 
 def attention(
-    qkv: Tensor, pages: Tensor, positions: Tensor, rows: Tensor, tables: Tensor,
-    heads: int, kv_heads: int, window: int, scale: float, softcap: float, latent: int, sinks: Tensor | None, few: bool,
+    queries: Tensor, pages: Tensor, positions: Tensor, rows: Tensor, tables: Tensor, firsts: Tensor | None,
+    heads: int, window: int, scale: float, softcap: float, sinks: Tensor | None, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    """Each sequence's tokens must be contiguous in the batch, and in order."""
-    sides, splits = 1 if latent else 2, SPLITS.value
-    tokens, dim = qkv.shape[0], qkv.shape[1] // (heads + sides * kv_heads)
-    group, columns = min(_QUERY_ROWS, next_power_of_2(heads // kv_heads)), min(MAX_COLUMNS, next_power_of_2(dim, 16))
-    head_tiles, slices = kv_heads * cdiv(heads // kv_heads, group), cdiv(dim, columns)
-    shape, padded_dim = {"HEADS": heads, "DIM": dim}, pages.shape[3] - 4 * (pages.dtype == torch.uint8)
-    paging = shape | {"KV_HEADS": kv_heads, "SIDES": sides, "PAD_DIM": padded_dim, "STRIDE": pages.stride(0)}
-    cache = pages, positions, rows, tables
+    """Each sequence's tokens must be contiguous in the batch, and in order. Few tokens have no `firsts`."""
+    tokens, dim, kv_heads, splits = queries.shape[0], queries.shape[1] // heads, pages.shape[1], SPLITS.value
+    group, columns = _heads_per_tile(heads // kv_heads), min(MAX_COLUMNS, next_power_of_2(dim, 16))
+    head_tiles, slices, height = kv_heads * cdiv(heads // kv_heads, group), cdiv(dim, columns), _QUERY_ROWS // group
+    shape, out = {"HEADS": heads, "DIM": dim, "COLUMNS": columns}, queries.new_empty(queries.shape, dtype=dtype)
+    stats: Tensor | None
+    if firsts is None:
+        grid = tokens, head_tiles * slices, splits
+        accs, stats = (queries.new_empty(tokens, heads, splits, size, dtype=torch.float32) for size in (dim, 2))
+    else:  # a sequence's first and last tiles may be partly filled
+        grid = torch.sym_min(tokens, tokens // height + 2 * tables.shape[0]), head_tiles * slices, 1
+        accs, stats = out, None
     launch(
-        cache_kernel, (tokens, kv_heads), qkv, *cache, tables.shape[1], **paging, COLUMNS=next_power_of_2(dim, 16),
-        num_warps=1,
-    )  # fmt: skip
-    out = qkv.new_empty(tokens, heads * dim)
-    results = (
-        (qkv.new_empty(tokens, heads, splits, dim), qkv.new_empty(tokens, heads, splits, 2)) if few else (out, None)
-    )
-    queries = qkv if slices == 1 else qkv.half()  # a sliced head's queries are read again for each tile of keys
-    launch(
-        attention_kernel, (tokens, head_tiles * slices, splits if few else 1), queries, *cache, sinks, *results,
-        tokens, tables.shape[1], **paging, COLUMNS=columns, GROUP=group, QUERIES=_QUERY_ROWS // group,
+        attention_kernel, grid, queries, pages, positions, rows, tables, sinks, firsts, accs, stats,
+        tokens, tables.shape[1], **shape, **cache_constants(pages), GROUP=group, QUERIES=height,
         SCALE=scale or 1 / math.sqrt(dim), SOFTCAP=softcap, WINDOW=window,
         num_warps=4 if slices == 1 else 8, num_stages=stages(3) if dim <= 128 or slices > 1 else 1,
     )  # fmt: skip
-    if few:
-        launch(
-            merge_kernel, (tokens, heads, slices), *results, positions, sinks, out, **shape, COLUMNS=columns,
-            num_warps=1,
-        )  # fmt: skip
+    if firsts is None:
+        launch(merge_kernel, (tokens, heads, slices), accs, stats, positions, sinks, out, **shape, num_warps=1)
     return out

@@ -14,9 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ltserve.kernels.triton import config
+from ltserve.kernels.triton.activation import tanh
 from ltserve.kernels.triton.attention import DOT_COLUMNS, MAX_COLUMNS
 from ltserve.kernels.triton.launch import cast_gradient, cdiv, launch, next_power_of_2
-from ltserve.kernels.triton.rowwise import tanh
 
 
 @triton.jit

@@ -6,7 +6,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ltserve.kernels.triton.launch import cdiv, half_dtype, launch, next_power_of_2
-from ltserve.kernels.triton.lora import LORA_TOKENS, NO_SLOT, lora_expand, lora_shrink, next_slot, shrink_span
+from ltserve.kernels.triton.lora import (
+    LORA_TOKENS,
+    NO_SLOT,
+    if_adapted,
+    lora_expand,
+    lora_shrink,
+    next_slot,
+    shrink_span,
+)
 from ltserve.kernels.triton.routing import group_constants, max_tiles, program_pairs, sort
 from ltserve.kernels.triton.sparse import matmul_tile, tile_ptrs
 from ltserve.spec.training import MAX_RANK
@@ -38,13 +46,13 @@ def expert_expand_kernel(
     INPUTS: tl.constexpr, HALF: tl.constexpr, OUTPUTS: tl.constexpr, PIECES: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, p, valid = program_pairs(order, bounds, COUNT, GROUPS, PAIRS)
-    chosen, first = tl.load(slots + p // TOP, valid & (expert < COUNT), -1), tl.program_id(1) * COLUMNS
+    chosen = tl.load(slots + p // TOP, valid & (expert < COUNT), -1)
     if next_slot(chosen, -1) == NO_SLOT:
         return
-    n = first + tl.arange(0, COLUMNS)[None, :]
-    pointers, mask = out + p[:, None] * OUTPUTS + n, valid[:, None] & (n < OUTPUTS)
+    n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    pointers, mask = out + p[None, :] * OUTPUTS + n[:, None], valid[None, :] & (n[:, None] < OUTPUTS)
     values = lora_expand(
-        tl.load(pointers, mask, 0.0), p, first, chosen, expert, shrunk, factors, entries, pairs, slot_floats,
+        tl.load(pointers, mask, 0.0), p, n, chosen, expert, shrunk, factors, entries, pairs, slot_floats,
         STRIDE, 1, INPUTS, PIECES, HALF,
     )  # fmt: skip
     tl.store(pointers, values, mask)
@@ -56,8 +64,8 @@ def add(
 ) -> None:  # fmt: skip
     """Adds the LoRA terms to `out`. `x` has `each` rows per token, and `entries` are those of one projection."""
     pairs, count, inputs, outputs = order.shape[0], bounds.shape[0] - 1, x.shape[1], out.shape[1] // top_k
-    span, programs = shrink_span(inputs), max_tiles(pairs, count, LORA_TOKENS.value)
-    shrunk = x.new_empty(pieces := cdiv(inputs, span) if few else 1, pairs, MAX_RANK)
+    span, programs = shrink_span(inputs), if_adapted(max_tiles(pairs, count, LORA_TOKENS.value), factors)
+    shrunk = out.new_empty(pieces := cdiv(inputs, span) if few else 1, pairs, MAX_RANK)
     arguments = order, bounds, slots, factors, entries, shrunk, pairs, factors.shape[1]
     constants = group_constants(count, LORA_TOKENS.value)
     constants |= {"TOP": top_k, "STRIDE": entries.stride(0), "INPUTS": inputs}

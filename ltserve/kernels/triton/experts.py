@@ -4,25 +4,27 @@ There is no split-K, since several experts per token give even a small batch eno
 chose gets no program, and its weights are not read.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ltserve.kernels.triton import expert_lora, layout, linear
+from ltserve.kernels.triton import expert_lora, layout, tiling
 from ltserve.kernels.triton.launch import cast_gradient, cdiv, gradient_dtype, launch, stages
-from ltserve.kernels.triton.linear import accumulate_tile, epilogue, input_gradient_tile
+from ltserve.kernels.triton.linear import FEWEST_TOKENS, accumulate_tiles, apply_scales
+from ltserve.kernels.triton.linear_backward import backward_height, input_gradient_tile
 from ltserve.kernels.triton.routing import group_constants, max_tiles, program_pairs, sort
 from ltserve.kernels.triton.weights import inputs_of
 
 
-@triton.jit(do_not_specialize=["x_rows"])
+@triton.jit
 def expert_matmul_kernel(
     x: tl.tensor, x_scales: tl.tensor, order: tl.tensor, bounds: tl.tensor, packed: tl.tensor, out: tl.tensor,
-    x_rows: tl.tensor,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
     FACTORS: tl.constexpr, COUNT: tl.constexpr, GROUPS: tl.constexpr, PAIRS: tl.constexpr,
-    ORDER: tl.constexpr, BYTES: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
+    ORDER: tl.constexpr, BYTES: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each expert may have its own order of inputs, so those are gathered here, and not ahead of the matmul."""
     expert, p, valid = program_pairs(order, bounds, COUNT, GROUPS, PAIRS)
     n = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     pointers, mask = out + p[:, None] * OUTPUTS + n[None, :], valid[:, None] & (n[None, :] < OUTPUTS)
@@ -30,32 +32,33 @@ def expert_matmul_kernel(
         tl.store(pointers, 0.0, mask)
         return
     matrix, rows, outputs = packed + expert.to(tl.int64) * BYTES, p // PAIRS_PER_ROW, tl.minimum(n, OUTPUTS - 1)
-    acc = tl.zeros((ROWS, PAIRS), tl.float32)
-    for tile in range((INPUTS + TILE - 1) // TILE):
-        acc = accumulate_tile(
-            acc, x, x_scales, rows, x_rows, matrix, outputs, tile, FORMAT, OUTPUTS, INPUTS, TILE, SCALES, ORDER, HALF
-        )
-    tl.store(pointers, epilogue(tl.trans(acc), matrix, None, outputs, FACTORS), mask)
+    acc = accumulate_tiles(
+        tl.zeros((ROWS, PAIRS), tl.float32), x, rows, matrix, outputs, 0, (INPUTS + TILE - 1) // TILE,
+        FORMAT, OUTPUTS, INPUTS, TILE, SCALES, ORDER,
+    )  # fmt: skip
+    tl.store(pointers, tl.trans(apply_scales(acc, x_scales, rows, matrix, outputs, FACTORS)), mask)
 
 
 def expert_linear(
-    x: Tensor, chosen: Tensor, packed: Tensor, format: str, outputs: int, inputs: int, first: int, count: int,
-    slots: Tensor | None, factors: Tensor | None, entries: Tensor | None, projection: int, few: bool,
+    x: Tensor, x_scales: Tensor | None, chosen: Tensor, packed: Tensor, format: str, outputs: int, inputs: int,
+    first: int, count: int, few: bool,
+    lora_input: Tensor | None, slots: Tensor | None, factors: Tensor | None, entries: Tensor | None, projection: int,
 ) -> Tensor:  # fmt: skip
-    (tokens, top_k), each = chosen.shape, x.shape[1] // inputs
-    weight, (height, width) = layout.matrix(format, outputs, inputs), linear.tile_shape(format, few)
-    rows, kind = x.contiguous().view(tokens * each, inputs), linear.operand_kind(format)
-    (order, bounds), out = sort(chosen, first, count), x.new_empty(tokens, top_k * outputs)
-    # Each expert has its own order of inputs, so those cannot be rounded once for all.
-    operands = (rows, None) if few or weight.ORDER else linear.round_activations(rows, packed, weight, kind)
+    """`x` is rounded, and has a row for each token or for each of its experts."""
+    (tokens, top_k), rows = chosen.shape, x.view(-1, inputs)
+    each, weight = int(rows.shape[0] // tokens), layout.matrix(format, outputs, inputs)
+    tile = tiling.choose(format, "few" if few else "many")
+    height = FEWEST_TOKENS if few else tile.tokens  # few tokens are spread over many experts
+    (order, bounds), out = sort(chosen, first, count), x.new_empty(tokens, top_k * outputs, dtype=torch.float32)
     launch(
-        expert_matmul_kernel, (max_tiles(tokens * top_k, count, height), cdiv(outputs, width)),
-        *operands, order, bounds, packed, out,
-        tokens * each, **weight._asdict(), **group_constants(count, height), BYTES=packed.shape[0] // count,
-        PAIRS_PER_ROW=top_k // each, HALF=kind, ROWS=width, num_warps=4 if few else 8, num_stages=stages(4),
+        expert_matmul_kernel, (max_tiles(tokens * top_k, count, height), cdiv(outputs, tile.rows)),
+        rows, x_scales, order, bounds, packed, out,
+        **weight._asdict(), **group_constants(count, height), BYTES=packed.shape[0] // count,
+        PAIRS_PER_ROW=top_k // each, ROWS=tile.rows, num_warps=tile.warps, num_stages=stages(tile.stages),
     )  # fmt: skip
-    if slots is not None and factors is not None and entries is not None:
-        expert_lora.add(out, rows, order, bounds, top_k, each, slots, factors, entries.narrow(1, projection, 1), few)
+    if lora_input is not None and slots is not None and factors is not None and entries is not None:
+        adapters = slots, factors, entries.narrow(1, projection, 1)
+        expert_lora.add(out, lora_input.view(-1, inputs), order, bounds, top_k, each, *adapters, few)
     return out
 
 
@@ -84,7 +87,7 @@ def expert_linear_backward(
     dtype = gradient_dtype()
     (tokens, top_k), (operand, scale) = chosen.shape, cast_gradient(d_out.contiguous(), dtype)
     weight, d_x = layout.matrix(format, d_out.shape[1] // top_k, inputs), d_out.new_empty(tokens, top_k * inputs)
-    height = linear.backward_height(weight)
+    height = backward_height(weight)
     launch(
         expert_matmul_backward_kernel, (max_tiles(tokens * top_k, count, height), weight.tiles),
         operand, *sort(chosen, first, count), packed, d_x, **weight._asdict(), **group_constants(count, height),

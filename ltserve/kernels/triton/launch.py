@@ -30,6 +30,12 @@ def next_power_of_2(count: int, minimum: int = 1) -> int:
     return max(minimum, 1 << (count - 1).bit_length())
 
 
+def row_constants(width: int) -> dict[str, int]:
+    """The constants of a kernel in which a program holds one token's whole row."""
+    columns = next_power_of_2(width)
+    return {"WIDTH": width, "COLUMNS": columns, "num_warps": min(16, max(1, columns // 512))}
+
+
 def stages(wanted: int) -> int:
     """Caps the pipeline depth. Only the large NVIDIA GPUs have the shared memory for more than two of our tiles."""
     return wanted if config.target.arch in ("sm_80", "sm_90", "sm_100") else min(wanted, 2)

@@ -24,7 +24,7 @@ INT4_GROUP_SIZES = {
 }
 
 # Inputs in a tile, bits of a code, inputs that share a scale, bytes of a scale, and whether outputs have factors.
-# FP8's tile is the block of its weights' scales, and of its activations'.
+# FP8's tile is the block of its weights' scales.
 _GEOMETRIES = {
     "bf16": (64, 16, 64, 0, False),
     "f16": (64, 16, 64, 0, False),
@@ -62,6 +62,11 @@ def matrix(format: str, outputs: int, inputs: int) -> PackedMatrix:
 
 def packed_bytes(format: str, outputs: int, inputs: int) -> int:
     return _ends(format, outputs, inputs)[-1]
+
+
+def order_of(packed: Tensor, weight: PackedMatrix) -> Tensor:
+    """The input that each of the weight's columns multiplies."""
+    return packed.narrow(0, weight.ORDER, 4 * weight.INPUTS).view(torch.int32)
 
 
 def order_bytes(format: str, inputs: int) -> int:

@@ -4,9 +4,6 @@ A tile of tokens is multiplied once for each adapter slot in it, and each token 
 entry has the fields of `ops.LORA_ENTRY`.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 import triton
 import triton.language as tl
@@ -21,6 +18,7 @@ LORA_DEPTH = tl.constexpr(128)
 LORA_MAX_RANK = tl.constexpr(MAX_RANK)
 NO_SLOT = tl.constexpr(1 << 30)
 _SPANS = 8
+_LEAST_SLOT_FLOATS = 4  # more than the 2 that tracing assumes of every size
 
 
 @triton.jit
@@ -86,34 +84,45 @@ def shrink_kernel(
 
 @triton.jit
 def lora_expand(
-    values: tl.tensor, t: tl.tensor, first_column: tl.tensor, chosen: tl.tensor, expert: tl.tensor,
+    values: tl.tensor, t: tl.tensor, outputs: tl.tensor, chosen: tl.tensor, expert: tl.tensor,
     shrunk: tl.tensor, factors: tl.tensor, entries: tl.tensor,
     tokens: tl.tensor, slot_floats: tl.tensor,
     STRIDE: tl.constexpr, PARTS: tl.constexpr, INPUTS: tl.constexpr, PIECES: tl.constexpr, HALF: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Adds the LoRA terms to `values`, which is a tile of the layer's output."""
-    COLUMNS: tl.constexpr = values.shape[1]
+    """Adds the LoRA terms to `values`, a tile of the layer's output that is `[outputs, t]`.
+
+    The matmul shares its registers with this, so nothing is prefetched or hoisted, and no second tile is kept.
+    """
     slot = next_slot(chosen, -1)
     while slot != NO_SLOT:
-        in_slot = chosen[:, None] == slot
-        for part in range(PARTS):
+        in_slot = chosen == slot
+        for part in tl.range(PARTS, num_stages=1, disable_licm=True):
             entry = entries + slot * STRIDE + part * 5
-            rank, first, outputs = tl.load(entry + 1), first_column - tl.load(entry + 2), tl.load(entry + 3)
+            rank, n, width = tl.load(entry + 1), outputs - tl.load(entry + 2), tl.load(entry + 3)
             b = lora_a_pointer(factors, slot, slot_floats, entry, expert, INPUTS) + rank * INPUTS
-            scale, n = tl.load(entry + 4).to(tl.float32, bitcast=True), first + tl.arange(0, COLUMNS)[None, :]
-            mask = (n >= 0) & (n < outputs)
-            for first_rank in range(0, tl.where((first > -COLUMNS) & (first < outputs), rank, 0), LORA_RANKS):
-                r = first_rank + tl.arange(0, LORA_RANKS)
-                left = tl.zeros((LORA_TOKENS, LORA_RANKS), tl.float32)
-                for piece in tl.static_range(PIECES):
+            scale, in_part = tl.load(entry + 4).to(tl.float32, bitcast=True), (n >= 0) & (n < width)
+            ranks = rank * tl.max(in_part.to(tl.int32))  # none if the tile lies outside this projection
+            for first_rank in tl.range(0, ranks, LORA_RANKS, num_stages=1, disable_licm=True):
+                r = first_rank + tl.arange(0, LORA_RANKS)[None, :]
+                low = tl.zeros((t.shape[0], LORA_RANKS), tl.float32)
+                for piece in tl.range(PIECES, num_stages=1, disable_licm=True):
                     rows = (piece * tokens + t[:, None].to(tl.int64)) * PARTS + part
-                    left += tl.load(shrunk + rows * LORA_MAX_RANK + r[None, :], in_slot, 0.0)
-                right = tl.load(b + r[:, None] * outputs + n, (r[:, None] < rank) & mask, 0.0)
-                values = tl.where(
-                    in_slot & mask, tl.dot(to_half(left * scale, HALF), to_half(right, HALF), values), values
-                )
+                    low += tl.load(shrunk + rows * LORA_MAX_RANK + r, in_slot[:, None], 0.0)
+                weights = to_half(tl.load(b + r * width + n[:, None], (r < rank) & in_part[:, None], 0.0), HALF)
+                # Other tokens add zeros times these weights. So an infinity or a NaN moves to the slot's own tokens.
+                finite = tl.abs(weights.to(tl.float32)) < float("inf")
+                factor = tl.where(tl.min(finite.to(tl.int32)) == 1, scale, float("nan"))
+                low = tl.where(in_slot[:, None], low * factor, 0.0)
+                weights = tl.where(finite, weights, tl.zeros_like(weights))
+                values = tl.dot(weights, tl.trans(to_half(low, HALF)), values)
         slot = next_slot(chosen, slot)
     return values
+
+
+def if_adapted(programs: int, factors: Tensor) -> int:
+    """Empties a grid in a step whose slots can hold no adapter. A graph skips that launch, but it cannot branch."""
+    count: int = programs * torch.sym_min(1, factors.shape[1] // _LEAST_SLOT_FLOATS)
+    return count
 
 
 def shrink_span(inputs: int) -> int:
@@ -125,41 +134,10 @@ def shrink(x: Tensor, slots: Tensor, factors: Tensor, entries: Tensor, few: bool
     """Returns x A^T as `[splits, tokens, parts, MAX_RANK]`, written only up to the rank of each token's adapter."""
     (tokens, inputs), parts = x.shape, entries.shape[1]
     span = shrink_span(inputs)
-    out = x.new_empty(cdiv(inputs, span) if few else 1, tokens, parts, MAX_RANK)
+    out = x.new_empty(cdiv(inputs, span) if few else 1, tokens, parts, MAX_RANK, dtype=torch.float32)
     launch(
-        shrink_kernel, (tokens if few else cdiv(tokens, LORA_TOKENS.value), parts, out.shape[0]),
+        shrink_kernel, (tokens if few else cdiv(tokens, LORA_TOKENS.value), if_adapted(parts, factors), out.shape[0]),
         x, slots, factors, entries, out, tokens, factors.shape[1],
         STRIDE=entries.stride(0), PARTS=parts, INPUTS=inputs, SPAN=span, SPLIT=few, HALF=half_dtype(),
     )  # fmt: skip
     return out
-
-
-@contextmanager
-def _on_tensor_cores() -> Iterator[None]:
-    """Enables TF32, which is more precise than the forward pass and avoids casting the operands first."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before
-
-
-@_on_tensor_cores()
-def lora_backward(
-    d_out: Tensor, x: Tensor, factors: Tensor, entries: Tensor, first: int, parts: int,
-    d_factors: Tensor, d_x: Tensor | None,
-) -> None:  # fmt: skip
-    """Accumulates LoRA gradients with cuBLAS, since they need not be batch invariant. `entries` must be on the CPU."""
-    for entry in entries[0, first : first + parts]:
-        (offset, rank, column, outputs), scale = entry[:4].tolist(), float(entry[4:].view(torch.float32))
-        if rank:
-            middle = offset + rank * x.shape[1]
-            a, d_a = (each[offset:middle].view(rank, -1) for each in (factors[0], d_factors))
-            b, d_b = (each[middle : middle + rank * outputs].view(rank, -1) for each in (factors[0], d_factors))
-            d_part = d_out[:, column : column + outputs]
-            d_shrunk = d_part @ b.T
-            d_b.addmm_(a @ x.T, d_part, alpha=scale)
-            d_a.addmm_(d_shrunk.T, x, alpha=scale)
-            if d_x is not None:
-                d_x.addmm_(d_shrunk, a, alpha=scale)

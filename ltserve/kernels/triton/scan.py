@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ltserve.kernels.library import MAX_SEGMENT, SCAN_COLUMNS
 from ltserve.kernels.triton.launch import cdiv, launch, next_power_of_2
-from ltserve.kernels.triton.rowwise import inverse_rms
+from ltserve.kernels.triton.norms import inverse_rms
 from ltserve.kernels.triton.slots import page_constants, page_offset, starts_run
 
 COLUMNS, SEGMENT = tl.constexpr(SCAN_COLUMNS), tl.constexpr(MAX_SEGMENT)

@@ -1,7 +1,9 @@
 // H100s whose kernels do nothing, for a CUDA build of torch to run against. Preloaded, it stands in for CUDA's
 // runtime, its driver, cuBLAS, NCCL and NVML. It refuses what a real one would refuse during the capture of a CUDA graph.
 // Its memory cannot be touched from the host, and reads back as zeros.
+#define _GNU_SOURCE
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,9 +19,9 @@
 #define NUMBER(name, value) STUB(name, (int* out), *out = value)
 #define OUTSIDE_CAPTURE(name) if (capturing) return fprintf(stderr, "%s during a capture\n", #name), 900
 
-static const size_t kMemory = 80ul << 30, kShared = 232448;
+static const size_t kMemory = 80ul << 30, kShared = 232448, kPage = 2 << 20;
 static char* const kBase = (char*)0x200000000000;
-static size_t taken, used;
+static size_t taken, used, mapped[1 << 20];
 static int capturing, launches;
 
 static int on_device(const void* p) { return (const char*)p >= kBase && (const char*)p < kBase + taken; }
@@ -73,6 +75,18 @@ cudaError_t cudaFree(void* start) {
   return 0;
 }
 
+// Virtual memory. A handle is its size, and a mapping is refused unless it is of whole pages that were reserved.
+STUB(cuGetProcAddress_v2, (const char* name, void** out), *out = dlsym(RTLD_DEFAULT, name))
+STUB(cuMemGetAllocationGranularity, (size_t* out), *out = kPage)
+STUB(cuMemAddressReserve, (char** out, size_t size), taken = (taken + kPage - 1) / kPage * kPage; *out = kBase + taken; taken += size)
+STUB(cuMemCreate, (size_t* out, size_t size), if (used + size > kMemory) return 2; if (size % kPage) return 1; used += *out = size)
+STUB(cuMemMap, (char* start, size_t size, size_t offset, size_t handle),
+     if (size != handle || (size_t)start % kPage || !on_device(start + size - 1) || mapped[(start - kBase) / kPage]) return 1;
+     mapped[(start - kBase) / kPage] = size)
+STUB(cuMemUnmap, (char* start, size_t size),
+     if (mapped[(start - kBase) / kPage] != size) return 1; mapped[(start - kBase) / kPage] = 0; used -= size)
+NOTHING(cuMemRelease) NOTHING(cuMemSetAccess)
+
 STUB(cudaMemGetInfo, (size_t* free, size_t* total), *total = kMemory; *free = kMemory - used - (500 << 20))
 STUB(cudaHostAlloc, (void** out, size_t size), *out = aligned_alloc(4096, (size + 4095) / 4096 * 4096))
 STUB(cudaMemcpy, (void* to, void* from, size_t size), OUTSIDE_CAPTURE(cudaMemcpy); copy(to, from, size))
@@ -87,7 +101,8 @@ STUB(cudaDeviceSynchronize, (), OUTSIDE_CAPTURE(cudaDeviceSynchronize))
 STUB(cudaEventSynchronize, (), OUTSIDE_CAPTURE(cudaEventSynchronize))
 STUB(cudaEventQuery, (), OUTSIDE_CAPTURE(cudaEventQuery))
 STUB(cudaStreamBeginCapture, (), capturing = 1; launches = 0)
-STUB(cudaStreamEndCapture, (void* stream, void** graph), capturing = 0; *graph = calloc(1, 8); note("captured"))
+STUB(cudaStreamEndCapture, (void* stream, void** graph), capturing = 0; *graph = calloc(1, 8);
+     fprintf(stderr, "hollow: captured %d launches\n", launches))
 STUB(cudaStreamIsCapturing, (void* stream, int* status), *status = capturing)
 STUB(cudaStreamGetCaptureInfo, (void* stream, int* status, uint64_t* id), *status = capturing; if (id) *id = 1)
 STUB(cudaGraphGetNodes, (void* graph, void* nodes, size_t* count), *count = launches)

@@ -8,11 +8,12 @@ import os
 import re
 import subprocess
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from ltserve.worker.inputs import CUDA_GRAPH_SIZES
+from ltserve.spec.target import CUDA_GRAPH_SIZES, FEW_TOKENS
 from tests.adapters import make_adapter
 from tests.gpu.journey import PROMPTS, answers, tune
 from tests.gpu.models import TINY, make_llama
@@ -74,8 +75,24 @@ def test_one_gpu(hollow, folder, tmp_path):
         assert "libtriton" not in Path(f"/proc/{server.worker().pid}/maps").read_text()  # nothing was compiled
         (ledger,) = use(server, gradient_checkpointing=True)
         assert ledger["device"] == "cuda:0"
-        assert server.log.count("hollow: captured") == len(CUDA_GRAPH_SIZES)
+        # The tiny model has two blocks. Large steps list their query tiles once, and have no splits to merge.
+        launches = Counter(map(int, re.findall(r"hollow: captured (\d+)", server.log)))
+        few, many = sum(size <= FEW_TOKENS for size in CUDA_GRAPH_SIZES), sum(s > FEW_TOKENS for s in CUDA_GRAPH_SIZES)
+        assert launches == {2 + 2 * 9: few, 2 + 2 * 13: few, 3 + 2 * 8: many, 3 + 2 * 12: many}
         assert "hollow: replayed" in server.log
+
+
+def test_a_job_borrows_from_the_kv_pool(hollow, folder, tmp_path):
+    package = compile_package(folder, tmp_path / "one.pt2", env=hollow)
+    with serving(package, "--data-dir", tmp_path / "data", "--memory", "3GiB", env=hollow) as server:
+
+        def pool():
+            return server.http.get("/profile").json()["models"][0]["ledgers"][0]["held"]["kv_free"]
+
+        before = pool()
+        use(server)
+        assert before > 1.7 * 2**30
+        assert pool() < before - (20 << 20)  # until requests reach those blocks again
 
 
 @pytest.mark.parametrize("visible", ["0,1,2,3", "0"], ids=["nccl", "sharing"])
