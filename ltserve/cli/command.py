@@ -50,10 +50,14 @@ MaxLoraRank = Annotated[
 ]
 Tp = Annotated[int | None, typer.Option(min=1, help="Tensor parallelism: the number of ranks that split each layer.")]
 Pp = Annotated[int | None, typer.Option(min=1, help="Pipeline parallelism: the number of stages, each of --tp ranks.")]
-Ep = Annotated[bool | None, typer.Option(help="Expert parallelism: give each of the --tp ranks whole experts.")]
+Ep = Annotated[bool | None, typer.Option(help="Expert parallelism: give each rank whole experts.")]
 Dp = Annotated[int | None, typer.Option(min=1, help="Data parallelism: the number of model copies that split a batch.")]
 Cp = Annotated[int | None, typer.Option(min=1, help="Context parallelism: the number of ranks that split a sequence.")]
 Shard = Annotated[layout.Shard | None, typer.Option(help="What to shard over the --dp and --cp ranks (ZeRO 1 to 3).")]
+CpMode = Annotated[
+    layout.CpMode | None, typer.Option(help="How --cp mixes tokens. [default: ring; ulysses for a hybrid model]")
+]
+Wire = Annotated[layout.Wire | None, typer.Option(help="Round gradients and gathered weights to this as they travel.")]
 Full = Annotated[bool, typer.Option("--full", help="Train every weight instead of a LoRA adapter.")]
 Device = Annotated[target.DeviceChoice, typer.Option(help="Where to run: auto prefers a GPU, and cuda includes ROCm.")]
 CudaArch = Annotated[str | None, typer.Option(metavar="ARCH", help="The GPU architecture, such as sm_90 or gfx942.")]

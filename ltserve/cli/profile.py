@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import sys
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -22,18 +23,20 @@ from ltserve.host import accelerators
 from ltserve.host.files import write_file
 from ltserve.monitoring import pages
 from ltserve.package.reader import language_model
-from ltserve.profiling import distributed as ranks
+from ltserve.profiling import distributed
 from ltserve.profiling.advice import advise
-from ltserve.profiling.forecast import Forecast, Workload, forecast
+from ltserve.profiling.forecast import Forecast, Link, Workload, forecast
 from ltserve.profiling.ledger import Ledger
 from ltserve.profiling.recording import Recorder
 from ltserve.profiling.report import Report
-from ltserve.spec.distributed import MemoryProbe, RankJob
+from ltserve.profiling.shape import ModelShape
+from ltserve.spec.distributed import MemoryProbe, ProbeResult, RankJob
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.layout import DataParallelism
-from ltserve.spec.memory import MemoryReading
+from ltserve.spec.layout import MAX_RANKS, DataParallelism
 from ltserve.spec.options import SIXTEEN_BIT, BuildSpec, EngineOptions
 from ltserve.spec.training import MAX_RANK
+
+_JOB_OPTIONS = "--full, --dp, --cp, --shard and --ranks"
 
 
 def lt_profile(
@@ -61,7 +64,22 @@ def lt_profile(
     full: command.Full = False,
     dp: command.Dp = None,
     cp: command.Cp = None,
+    cp_mode: command.CpMode = None,
     shard: command.Shard = None,
+    wire: command.Wire = None,
+    ranks: Annotated[
+        int | None, typer.Option(min=2, max=MAX_RANKS, help="Compare a job's layouts on this many ranks.")
+    ] = None,
+    step_tokens: Annotated[
+        int | None, typer.Option(min=16, help="The tokens in an optimizer step of that job.")
+    ] = None,
+    link_bandwidth: Annotated[
+        int | None, command.size_option("What a rank can send in a second, such as 50GB.")
+    ] = None,
+    link_latency: Annotated[float, typer.Option(min=0, max=1e7, help="The link's latency, in microseconds.")] = 10,
+    tflops: Annotated[
+        float | None, typer.Option(min=1e-3, max=1e6, help="The TFLOP/s of a rank. [default: 400; on a CPU, 0.1]")
+    ] = None,
     threads: command.Threads = None,
     speculate: command.Speculate = "auto",
     draft_model: command.DraftModel = None,
@@ -76,7 +94,7 @@ def lt_profile(
     """Plan MODEL's memory from its config, or look at the server at URL. Exits with 1 if the workload does not fit.
 
     The workload is --max-num-seqs requests of --max-model-len tokens, with any adapters and job, all at once.
-    With --full, --dp, --cp or --shard, it is only the job, as lt-tune runs it.
+    With --full, --dp, --cp, --shard or --ranks, it is only the job, as lt-tune runs it.
     """
     given = dict(locals())
     live = model.lower().startswith(("http://", "https://"))
@@ -87,9 +105,16 @@ def lt_profile(
         raise LtserveError("a plan has nothing to trace; add --measure, or give a server's URL")
     if measure and live:
         raise LtserveError("--measure starts a server of its own, so it takes no URL")
-    parallelism = DataParallelism(dp or 1, cp or 1, shard) if launch.needs_ranks(dp, cp, shard, full=full) else None
+    is_job = bool(ranks) or launch.needs_ranks(dp, cp, shard, full=full)
+    parallelism = DataParallelism(dp or (ranks or 1), cp or 1, shard) if is_job else None
     if parallelism and (live or trace or not train_tokens):
-        raise LtserveError("--full, --dp, --cp and --shard need MODEL and --train-tokens, and cannot take --trace")
+        raise LtserveError(f"{_JOB_OPTIONS} need MODEL and --train-tokens, and cannot take --trace")
+    if not parallelism and (cp_mode or wire or step_tokens or link_bandwidth or tflops):
+        raise LtserveError(f"options of a job's traffic need one of {_JOB_OPTIONS}")
+    if ranks and (dp or tp or pp or not link_bandwidth):
+        raise LtserveError("--ranks chooses --dp, --tp and --pp itself, and needs --link-bandwidth to do so")
+    if measure and (ranks or step_tokens):
+        raise LtserveError("--measure runs a short step of one layout, so it takes neither --ranks nor --step-tokens")
 
     plan, recorder = None, None
     if live:
@@ -101,7 +126,12 @@ def lt_profile(
             accelerators.choose(device, cuda_arch)  # fails early without the GPU, which only measuring needs
         work = Workload(max_num_seqs or 1, max_model_len or 0, max_adapters or 0, train_tokens, rank)
         if parallelism:
-            plan, recorder = _job(spec, options, Workload(0, 0, 0, train_tokens, rank, parallelism, full), measure)
+            shapes = _shapes(spec, ranks, cp or 1)
+            flops = 1e12 * (tflops or (400 if shapes[0].target.arch else 0.1))
+            link = Link(link_bandwidth, link_latency / 1e6, flops) if link_bandwidth else None
+            parallelism = launch.with_modes(parallelism, cp_mode, wire)
+            work = Workload(0, 0, 0, train_tokens, rank, parallelism, full, step_tokens, link)
+            plan, recorder = _job(spec, shapes, options, work, ranks, measure)
         elif not (plan := _plan(spec, options, work)).fault and measure:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # raises, so that the server is stopped too
             package = language_model(builds.get_or_build(spec), "--measure")
@@ -138,19 +168,36 @@ def _plan(spec: BuildSpec, options: EngineOptions, work: Workload) -> Forecast:
     return replace(plan, advice=list(advise(spec, shape, options, work, builds.outline))) if plan.fault else plan
 
 
-def _job(spec: BuildSpec, options: EngineOptions, work: Workload, measure: bool) -> tuple[Forecast, Recorder | None]:
-    shape, tokens = builds.shape(spec), work.train_tokens or 0
+def _shapes(spec: BuildSpec, ranks: int | None, cp: int) -> list[ModelShape]:
+    """The model in the layout that was asked for, or else in each usual one that divides `ranks`."""
+    if ranks and ranks % cp:
+        raise LtserveError(f"--cp {cp} does not divide --ranks {ranks}")
+    sizes = [(tp, pp) for tp, pp in product((1, 2, 4, 8), repeat=2) if ranks and ranks // cp % (tp * pp) == 0]
+    found = builds.outline([replace(spec, tp=tp, pp=pp) for tp, pp in sizes] or [spec])
+    if isinstance(found[0], str):
+        raise LtserveError(found[0])
+    return [shape for shape in found if not isinstance(shape, str)]
+
+
+def _job(
+    spec: BuildSpec, shapes: list[ModelShape], options: EngineOptions, work: Workload, ranks: int | None, measure: bool
+) -> tuple[Forecast, Recorder | None]:
+    shape, tokens = shapes[0], work.train_tokens or 0
     if tokens > shape.context_length:
         raise LtserveError(f"--train-tokens is {tokens}, and the context is {shape.context_length}")
     if work.full and shape.quant not in SIXTEEN_BIT:
         raise LtserveError(f"--full needs 16-bit weights, and these would be {shape.quant}")
     assert work.parallelism
+    if ranks:
+        return distributed.fastest(shapes, options, work, ranks), None
     launch.check_size(shape.layout, work.parallelism)
-    plan = ranks.forecast(shape, options, work)
+    plan = distributed.forecast(shape, options, work)
     if plan.fault or not measure:
         return plan, None
     answer = launch.run(RankJob(spec, MemoryProbe(tokens, work.train_rank, work.full), work.parallelism, options))
-    readings = msgspec.json.decode(answer, type=list[MemoryReading])
+    readings, sent = msgspec.structs.astuple(msgspec.json.decode(answer, type=ProbeResult))
+    if sent and not shape.target.arch:  # NCCL's traffic does not pass through the kernel
+        plan = replace(plan, traffic=[replace(plan.traffic[0], counted=sent)])
     recorder = Recorder()
     recorder.note({f"rank {i}": Ledger.of(str(i), each) for i, each in enumerate(readings)}, plan.memory)
     return plan, recorder

@@ -139,7 +139,9 @@ def lt_tune(
     ] = None,
     dp: command.Dp = None,
     cp: command.Cp = None,
+    cp_mode: command.CpMode = None,
     shard: command.Shard = None,
+    wire: command.Wire = None,
     lighthouse: Annotated[
         str | None,
         typer.Option(metavar="HOST:PORT", help="Run as one fault-tolerant replica, at this torchft lighthouse."),
@@ -204,6 +206,7 @@ def lt_tune(
     else:
         replication = Replication(lighthouse.removeprefix("http://"), replica_timeout) if lighthouse else None
         parallelism = launch.data_parallelism(launch.layout_of(spec), dp, cp, shard)
+        parallelism = launch.with_modes(parallelism, cp_mode, wire)
         if summary := launch.run(RankJob(spec, task, parallelism, options, replication)):
             print(summary)
 
@@ -261,6 +264,8 @@ def _check_together(given: dict[str, Any], is_distributed: bool) -> None:
     else:
         refuse(["kl_coef"] * math.isnan(given["kl_coef"] or 0), "must be a number")
         refuse(["dropout"], "would make GRPO's trainer differ from its sampler")
+    if not is_distributed:
+        refuse(("cp_mode", "wire"), "is for a job on several ranks of --dp or --cp, and not for GRPO")
     if given["full"]:
         refuse(("adapter", *recipes.ADAPTER_SETTINGS), "is for an adapter, and --full trains none")
         refuse(

@@ -11,17 +11,18 @@ from ltserve.host import accelerators
 from ltserve.kernels import device
 from ltserve.kernels.device import Device
 from ltserve.kernels.library import BLOCK_SIZE
-from ltserve.layers import Embedding
+from ltserve.layers import Embedding, Linear
+from ltserve.layers.recurrent import Scan, ShortConv
 from ltserve.layers.weight import weights_of
 from ltserve.models import program, sharding
 from ltserve.models.checkpoint import FolderStore, store_of
-from ltserve.models.language_model import Encoder, LanguageModel
+from ltserve.models.language_model import Encoder, LanguageModel, attention_layers, expert_layers
 from ltserve.models.mapped import MappedStore
 from ltserve.models.store import TensorStore
 from ltserve.package import sources
 from ltserve.package.manifest import main_format
 from ltserve.package.reader import Package
-from ltserve.profiling.shape import ModelShape, RankShape, count_parameters, has_key_bias
+from ltserve.profiling.shape import Exchanges, Mixing, ModelShape, RankShape, count_parameters, has_key_bias, is_tied
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec, OutlineJob
 from ltserve.spec.target import Target
@@ -83,6 +84,7 @@ def describe(
         long_rope_after=model.long_rope_after,
         slot_blocks=sharding.slot_blocks(model, layout),
         tower=model.tower,
+        tied=is_tied((weight.spec for weight in weights_of(model)), table.vocab_size, table.width),
         key_bias=has_key_bias(weight.spec for weight in weights_of(model)),
     )
 
@@ -112,4 +114,26 @@ def _prequantized(model: LanguageModel, store: TensorStore) -> dict[str, str]:
 def _rank_shape(part: LanguageModel) -> RankShape:
     declared = sum(map(held_bytes, {weight.spec for weight in weights_of(part)}))
     own = sum(tensor.nbytes for tensor in (*part.parameters(), *part.buffers()))
-    return RankShape(declared + own, part.cache_layout.block_bytes, len(part.blocks), part.projections)
+    return RankShape(
+        declared + own, part.cache_layout.block_bytes, len(part.blocks), part.projections, _exchanges(part)
+    )
+
+
+def _exchanges(part: LanguageModel) -> Exchanges:
+    layers, mixtures = list(part.blocks.modules()), expert_layers(part)
+    sums = [
+        each.outputs if each.split == "inputs" else each.inputs
+        for each in layers
+        if isinstance(each, Linear) and each.split
+    ]
+    sums += (width for each in mixtures if each.down.split for width in (each.gate_up.inputs, each.down.outputs))
+    mixers = [Mixing(2 * each.channels) for each in layers if isinstance(each, ShortConv)]
+    for scan in (each for each in layers if isinstance(each, Scan)):
+        gates = 1 if scan.skip else 2
+        mixers.append(Mixing(scan.heads * (2 * scan.value_dim + gates), 2 * scan.groups * scan.key_dim, scan.groups))
+    for heads, dim in ((each.head_config, each.head_dim) for each in attention_layers(part)):
+        mixers.append(
+            Mixing(2 * heads.queries * dim, (2 - heads.latent) * heads.kv * dim, heads.kv, 2 * heads.kv * dim)
+        )
+    dispatched = [each.top_k * each.gate_up.inputs for each in mixtures]
+    return Exchanges(sums, mixers, dispatched, sharding.can_split_tokens(part))

@@ -17,7 +17,7 @@ from ltserve.package import sources
 from ltserve.package.reader import Package, language_model
 from ltserve.spec.distributed import FileRendezvous, RankJob
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.layout import MAX_RANKS, DataParallelism, Layout, Shard
+from ltserve.spec.layout import MAX_RANKS, CpMode, DataParallelism, Layout, Shard, Wire
 from ltserve.spec.options import SIXTEEN_BIT, BuildSpec
 from ltserve.spec.step import FatalError
 
@@ -54,6 +54,14 @@ def data_parallelism(layout: Layout, dp: int | None, cp: int | None, shard: Shar
             raise LtserveError(f"torchrun started {ranks} ranks, and {sizes} needs {dp * per_copy}")
     check_size(layout, parallelism := DataParallelism(dp or 1, cp or 1, shard))
     return parallelism
+
+
+def with_modes(parallelism: DataParallelism, cp_mode: CpMode | None, wire: Wire | None) -> DataParallelism:
+    if cp_mode and parallelism.cp == 1:
+        raise LtserveError("--cp-mode needs --cp 2 or more")
+    if wire and parallelism.dp_cp_size == 1:
+        raise LtserveError("--wire is for the traffic between the ranks of --dp and --cp, and there is only one")
+    return replace(parallelism, cp_mode=cp_mode, wire=wire)
 
 
 def check_size(layout: Layout, parallelism: DataParallelism) -> None:

@@ -22,7 +22,7 @@ from ltserve.finetuning.progress import Progress, Step, Validation
 from ltserve.host.files import write_files
 from ltserve.host.tasks import race
 from ltserve.package.sources import TEMPLATE
-from ltserve.profiling.budget import JobSize
+from ltserve.profiling.budget import JobSize, passes_per_command
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.images import ImageFile
 from ltserve.spec.training import (
@@ -38,8 +38,6 @@ from ltserve.spec.training import (
 
 SAVE_SECONDS = 30  # between resume points, which is the work that a kill may cost
 SAVING_SHARE = 1 / 20  # the largest share of the time that saving may take
-MICROBATCHES_PER_RANK = 8  # in one command, after which the data-parallel ranks wait for each other
-MICROBATCHES_PER_STAGE = 7  # in one command, for each stage past the first: the bubble is then an eighth
 WAIT_NOTICE_SECONDS = 2
 MAX_CRASHES = 3  # of the worker, with no new step in between
 
@@ -216,8 +214,7 @@ class JobDriver:
         self, microbatches: Iterable[list[PackedSequence]], weight: float | None, step: int, first: int = 0
     ) -> TrainResult:
         results, index, remaining, base_model = [], first, iter(microbatches), self.plan.base_model
-        size = 1 + MICROBATCHES_PER_STAGE * (base_model.shape.layout.pp - 1)
-        size = base_model.parallelism.dp * max(size, MICROBATCHES_PER_RANK) if base_model.parallelism.dp > 1 else size
+        size = base_model.parallelism.dp * passes_per_command(base_model.shape.layout, base_model.parallelism)
         while group := list(islice(remaining, size)):
             self._check_stop()
             results.append(await self._execute(ForwardBackward(group, weight, (step, index))))

@@ -134,7 +134,8 @@ def resolve(
         raise LtserveError(f"the job would take {steps} steps, and the limit is {MAX_STEPS}; raise batch_size")
     optimizer, patience = settings.optimizer or "adamw", settings.early_stopping_patience or 0
     # A wider layer sums more of an update, and a larger batch has less noise in it.
-    rate = _LEARNING_RATES[optimizer, method] * math.sqrt(1024 / max(width, 256)) * (batch / 8) ** 0.25
+    rate = _LEARNING_RATES["adamw" if optimizer == "muon" else optimizer, method]  # Muon's update is scaled to match
+    rate = rate * math.sqrt(1024 / max(width, 256)) * (batch / 8) ** 0.25
     rate *= _FULL_SHARE if full else 1
     every = settings.checkpoint_steps or (math.ceil(per_epoch / 4) if patience else per_epoch)
     if steps > every * MAX_CHECKPOINTS:

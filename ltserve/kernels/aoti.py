@@ -86,6 +86,19 @@ def cpu_flash_backward(tensors: Sequence[Tensor], bias: Tensor | None, scale: fl
     return op(*tensors, 0.0, False, attn_mask=bias, scale=scale)
 
 
+def scaled_matmul(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
+    """An FP8 matmul of a row-major and a column-major matrix, summed in float32."""
+    return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=torch.float32)
+
+
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """The Newton-Schulz iteration of `torch.optim.Muon`, in bf16. That class cannot step a matrix that is sharded."""
+    muon: Any = importlib.import_module("torch.optim._muon")
+    coefficients = muon.DEFAULT_A, muon.DEFAULT_B, muon.DEFAULT_C
+    out: Tensor = muon._zeropower_via_newtonschulz(matrix, coefficients, muon.DEFAULT_NS_STEPS, muon.EPS)
+    return out
+
+
 def check_toolkit() -> None:
     """Checks for the CUDA or ROCm headers, which compiling a GPU graph needs and torch does not ship."""
     from torch.utils import cpp_extension

@@ -81,9 +81,10 @@ def linear(
     return out
 
 
-def linear_backward(d_out: Tensor, packed: Tensor, format: str, inputs: int) -> Tensor:
-    """The gradient with respect to `x` through the base weight, without LoRA's term."""
-    d_x: Tensor = device.ops().linear_backward(d_out, packed, format_id(format), inputs)
+def linear_backward(d_out: Tensor, packed: Tensor, format: str, inputs: int, *, fp8: bool = False) -> Tensor:
+    """The gradient with respect to `x` through the base weight, without LoRA's term. Only a GPU has `fp8`."""
+    op = device.ops().linear_backward_fp8 if fp8 else device.ops().linear_backward
+    d_x: Tensor = op(d_out, packed, format_id(format), inputs)
     return d_x
 
 

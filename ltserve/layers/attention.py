@@ -9,7 +9,7 @@ from ltserve.kernels import ops
 from ltserve.layers.dense import Linear
 from ltserve.layers.images import ImageInputs
 from ltserve.layers.rope import Rope
-from ltserve.layers.weight import Weight, data
+from ltserve.layers.weight import Weight, data, rows_of
 from ltserve.parallel import partition
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.state import StateSpec
@@ -76,6 +76,12 @@ class PagedAttention(nn.Module):
     def reach(self, batch: AttentionBackend) -> Tensor | None:
         """The last position that each token sees, if that may be after its own."""
         return batch.images.reach if self.sees_whole_images and batch.images else None
+
+    def with_heads(self, queries: range, kv: range) -> "PagedAttention":
+        """A layer that attends as this one does, with only some of its heads."""
+        part = PagedAttention(self.head_config._replace(queries=len(queries), kv=len(kv)), self.head_dim, None)
+        part.kv_dtype, part.sinks = self.kv_dtype, rows_of(self.sinks, queries)
+        return part
 
     def keep_heads(self, tp_rank: int, tp_size: int) -> tuple[range, range]:
         """Keeps a tensor-parallel rank's heads. Returns the indices of its query heads and of its KV heads."""

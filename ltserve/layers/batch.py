@@ -11,7 +11,7 @@ from ltserve.kernels import ops, recurrent
 from ltserve.kernels.recurrent import ScanInputs, StateSlots
 from ltserve.layers.attention import PagedAttention
 from ltserve.layers.dense import Embedding, Linear
-from ltserve.layers.experts import ExpertLinear
+from ltserve.layers.experts import ExpertLinear, Experts
 from ltserve.layers.images import ImageInputs
 from ltserve.layers.recurrent import RecurrentLayer, Scan, ShortConv
 from ltserve.layers.weight import data
@@ -43,6 +43,9 @@ class Batch(ABC):
     def parallel_matmul(self, layer: Linear, x: Tensor) -> Tensor:
         """Runs `matmul` along with the collectives that a tensor-parallel layer needs."""
         return layer.with_collectives(x, partial(self.matmul, layer))
+
+    def run_experts(self, layer: Experts, x: Tensor, chosen: Tensor) -> Tensor:
+        return layer.run(x, chosen)
 
     def look_up(self, layer: Embedding, ids: Tensor) -> Tensor:
         return layer.rows(ids)

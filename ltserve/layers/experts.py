@@ -21,6 +21,7 @@ class ExpertBackend(Protocol):
     """The part of `Batch` that `Experts` uses."""
 
     def expert_matmul(self, layer: "ExpertLinear", x: Tensor, chosen: Tensor) -> Tensor: ...
+    def run_experts(self, layer: "Experts", x: Tensor, chosen: Tensor) -> Tensor: ...
     def aux_loss_weight(self, router: Linear) -> float: ...
 
 
@@ -87,9 +88,9 @@ class ExpertLinear(nn.Module):
         return {stack: parts}
 
     def keep_experts(self, local: range, tp_size: int) -> None:
-        each = len(self.weight.spec.parts) // len(self.local)
+        each, first = len(self.weight.spec.parts) // len(self.local), local.start - self.local.start
         for weight in filter(None, (self.weight, self.bias)):
-            parts = weight.spec.parts[local.start * each : local.stop * each]
+            parts = weight.spec.parts[first * each : (first + len(local)) * each]
             weight.spec = replace(weight.spec, parts=parts, stacked=len(local) if weight is self.weight else 1)
         self.local, self.split, self.macs = local, True, self.macs // tp_size
 
@@ -155,6 +156,7 @@ class Experts(nn.Module):
         self.down = ExpertLinear(f"{name}.experts", projections[-1:], experts, top_k, inner, width, bias)
         self.shared, self._activation, self._halves = shared, activation, len(projections) - 1
         self.set_peft_name(name, router)
+        self.reachable = range(experts)  # the experts whose outputs this tensor-parallel rank adds up
         self.number = self._tag = 0  # the model sets `number`, this layer's index among its expert layers
 
     def set_peft_name(self, name: str, router: str) -> None:
@@ -177,9 +179,15 @@ class Experts(nn.Module):
         """Returns the weighted sum of each token's chosen experts."""
         if self._tag:
             x, weights = ops.copy_to_tp_group(x), ops.copy_to_tp_group(weights)
-        inner = ops.gated_act(self.gate_up(x, chosen).view(-1, self.gate_up.outputs), *self._activation)
-        out = ops.combine(self.down(inner.view(-1, self.top_k * self.gate_up.outputs // self._halves), chosen), weights)
+        batch = self.gate_up.batch
+        out = ops.combine(batch.run_experts(self, x, chosen) if batch else self.run(x, chosen), weights)
         return ops.all_reduce(out, self._tag) if self._tag else out
+
+    def run(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """Returns the outputs of each token's chosen experts, side by side."""
+        inner = ops.gated_act(self.gate_up(x, chosen).view(-1, self.gate_up.outputs), *self._activation)
+        out: Tensor = self.down(inner.view(-1, chosen.shape[1] * self.gate_up.outputs // self._halves), chosen)
+        return out
 
     def keep_shard(self, tp_rank: int, tp_size: int, tag: int) -> None:
         inner, self._tag = partition.aligned_shard_range(self.inner, tp_rank, tp_size), tag
@@ -188,6 +196,11 @@ class Experts(nn.Module):
 
     def keep_experts(self, tp_rank: int, tp_size: int, tag: int) -> None:
         """Keeps whole experts (expert parallelism). The others give zeros here, so the usual all-reduce suffices."""
-        self._tag = tag
+        self._tag, self.reachable = tag, partition.shard_range(self.count, tp_rank, tp_size)
         for layer in self.gate_up, self.down:
-            layer.keep_experts(partition.shard_range(self.count, tp_rank, tp_size), tp_size)
+            layer.keep_experts(self.reachable, tp_size)
+
+    def spread_experts(self, rank: int, size: int) -> None:
+        """Keeps a share of the reachable experts. A training batch takes tokens to the ranks that have the others."""
+        for layer in self.gate_up, self.down:
+            layer.keep_experts(partition.shard_of(self.reachable, rank, size), 1)

@@ -8,7 +8,7 @@ from ltserve.kernels import recurrent
 from ltserve.kernels.library import CONV_CHANNELS, MAX_TAPS, SCAN_COLUMNS
 from ltserve.kernels.recurrent import ScanInputs, ScanWeights, StateSlots
 from ltserve.layers.dense import check_width
-from ltserve.layers.weight import Weight, data
+from ltserve.layers.weight import Weight, data, rows_of
 from ltserve.package.manifest import WeightPart, WeightSpec
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.state import StateSpec
@@ -46,6 +46,12 @@ class ShortConv(nn.Module):
 
     def run(self, x: Tensor, slots: StateSlots) -> Tensor:
         return recurrent.conv(x, self.weight.data, data(self.bias), slots, silu=self._silu)
+
+    def with_channels(self, channels: range) -> "ShortConv":
+        """A view of some of the channels."""
+        part = ShortConv("", len(channels), self.kernel_size, silu=self._silu)
+        part.weight, part.bias = rows_of(self.weight, channels), rows_of(self.bias, channels)
+        return part
 
     def keep_channels(self, spans: list[range]) -> None:
         self.channels = sum(map(len, spans))
@@ -92,6 +98,13 @@ class Scan(nn.Module):
 
     def forward(self, inputs: ScanInputs, batch: RecurrentBackend) -> Tensor:
         return batch.scan(self, inputs)
+
+    def with_heads(self, heads: range, groups: range) -> "Scan":
+        """A view of some of the heads."""
+        part = Scan("", len(groups), len(heads), self.key_dim, self.value_dim, skip=False, step_limit=self._step_limit)
+        part.log_rate, part.step_bias = rows_of(self.log_rate, heads), rows_of(self.step_bias, heads)
+        part.skip = rows_of(self.skip, heads)
+        return part
 
     def keep_heads(self, heads: range, groups: range, tp_size: int) -> None:
         self.heads, self.groups, self.mean_pages = len(heads), len(groups), -(-self.mean_pages // tp_size)

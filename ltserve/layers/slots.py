@@ -1,5 +1,6 @@
 """Fixed adapter slots, in the layout that `ops.linear` reads. No graph depends on their number or size."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -85,6 +86,12 @@ class LoraSlots:
     def view(cls, row: Tensor, like: Mapping[str, Factors]) -> dict[str, Factors]:
         """Views `row` as factors with the shapes of `like`. A row on a GPU is copied to the host."""
         return {name: view for name, _, view in cls._views(row.cpu(), like)}
+
+    @staticmethod
+    def matrix_shapes(factors: Mapping[str, Factors]) -> Iterator[tuple[int, int]]:
+        """The shapes of the matrices in a row, in order: for each projection or expert, A and the transpose of B."""
+        for pair in factors.values():
+            yield from [(pair.rank, pair.a.shape[-1]), (pair.rank, pair.b.shape[-2])] * math.prod(pair.a.shape[:-2])
 
     @staticmethod
     def _views(row: Tensor, like: Mapping[str, Factors]) -> Iterator[tuple[str, int, Factors]]:

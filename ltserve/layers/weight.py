@@ -1,6 +1,6 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -37,6 +37,9 @@ class Weight(nn.Module):
         self.spec = replace(self.spec, parts=tuple(replace(part, **{axis: (at.start, at.stop)}) for part, at in cut))
 
 
+W = TypeVar("W", Weight, Weight | None)
+
+
 def projection_of(
     name: str, parts: Sequence[WeightPart], column: int, split: bool, *, interleaved: bool = False
 ) -> Projection:
@@ -53,6 +56,15 @@ def projection_of(
 
 def data(weight: Weight | None) -> Tensor | None:
     return None if weight is None else weight.data
+
+
+def rows_of(weight: W, rows: range) -> W:
+    """A view of some rows of a float weight, whose gradient reaches the whole."""
+    if weight is None:
+        return weight
+    view = type(weight)(weight.spec)
+    view.data = weight.data[rows.start : rows.stop]
+    return view
 
 
 def weights_of(layer: nn.Module) -> list[Weight]:

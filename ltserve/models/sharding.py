@@ -63,10 +63,13 @@ def check(model: LanguageModel, layout: Layout) -> None:
         raise LtserveError(f"--tp {tp} needs {unit} for each rank, and this model has {most}; use 1 to {most}")
 
 
-def shard_for_rank(whole: LanguageModel, layout: Layout, rank: int) -> LanguageModel:
-    """Returns one rank's shard of `whole`, whose formats must be set. It shares tensors, or copies them to the GPU."""
+def shard_for_rank(whole: LanguageModel, layout: Layout, rank: int, spread: tuple[int, int] = (0, 1)) -> LanguageModel:
+    """Returns one rank's shard of `whole`, whose formats must be set. It shares tensors, or copies them to the GPU.
+
+    `spread` is its index among the data-parallel ranks that divide its experts further, and their number.
+    """
     place = device.current().torch_device
-    if layout.size == 1 and place == device.HOST:
+    if layout.size == spread[1] == 1 and place == device.HOST:
         return whole
     attributes = (value for layer in whole.modules() for value in vars(layer).values() if isinstance(value, Tensor))
     shared = {id(weight.data): torch.empty(0) for weight in weights_of(whole)} if place != device.HOST else {}
@@ -84,6 +87,8 @@ def shard_for_rank(whole: LanguageModel, layout: Layout, rank: int) -> LanguageM
                 (layer.keep_experts if layout.ep else layer.keep_shard)(*share, tag)
         assert isinstance(model.head, Linear)
         model.head.keep_outputs([partition.aligned_shard_range(model.head.outputs, *share)], layout.tp)
+    for mixture in expert_layers(model) if spread[1] > 1 else ():
+        mixture.spread_experts(*spread)
     model.slot_blocks = slot_blocks(whole, layout)
     model.keep_blocks(stages[layout.stage(rank)])
     return model

@@ -15,7 +15,7 @@ from ltserve.spec.target import CPU, Target
 FORMAT = 1
 """The version of the manifest, the text files and the weights. Every later release must read it."""
 
-NATIVE_VERSION = 13
+NATIVE_VERSION = 14
 """The version of `NativeCode` and of how a worker calls graphs and kernels. Older packages are rebuilt."""
 
 MANIFEST = "extra/manifest.json"

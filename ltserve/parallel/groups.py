@@ -14,8 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ltserve.kernels import aoti
+from ltserve.spec.layout import is_summed_in_slices
 
 _ops = torch.ops.ltserve
 
@@ -28,12 +30,9 @@ class Group(ABC):
     def gather(self, x: Tensor) -> Tensor:
         """All-gather: returns every member's `x`, stacked in rank order. All must have the same shape."""
 
+    @abstractmethod
     def sum(self, x: Tensor) -> Tensor:
-        """All-reduce in a fixed order, so that the result depends on neither the size of `x` nor the transport."""
-        total, *others = self.gather(x).unbind()
-        for other in others:
-            total += other
-        return total
+        """All-reduce in rank order, so that the result depends on neither the size of `x` nor the transport."""
 
 
 class Link(Group):
@@ -64,6 +63,9 @@ class SingleRank(Group):
     def gather(self, x: Tensor) -> Tensor:
         return x[None]
 
+    def sum(self, x: Tensor) -> Tensor:
+        return x
+
 
 class SharedMemory(Link):
     def __init__(self, memory: Tensor, offset: int, member: int, size: int) -> None:
@@ -72,6 +74,10 @@ class SharedMemory(Link):
     def gather(self, x: Tensor) -> Tensor:
         out: Tensor = _ops.shared_gather(*self._buffer, self._member, self.size, x.reshape(-1).contiguous())
         return out.view(self.size, *x.shape)
+
+    def sum(self, x: Tensor) -> Tensor:
+        out: Tensor = _ops.shared_sum(*self._buffer, self._member, self.size, x.reshape(-1).contiguous())
+        return out.view(x.shape)
 
     def send(self, x: Tensor) -> None:
         _ops.shared_send(*self._buffer, x.contiguous())
@@ -94,6 +100,9 @@ class Gloo(Link):
             self._backend.allgather([list(out)], [x.contiguous()]).wait()
         return out
 
+    def sum(self, x: Tensor) -> Tensor:
+        return _sum_in_order(x, self, self._backend)
+
     def send(self, x: Tensor) -> None:
         with _exit_on_error():
             self._backend.send([x.contiguous()], 1 - self._backend.rank(), 0).wait()
@@ -105,15 +114,15 @@ class Gloo(Link):
         return out
 
     def register_for_graphs(self) -> None:
-        torch.library.impl("ltserve::remote_gather", "CPU", self._gather_tagged)
+        torch.library.impl("ltserve::remote_sum", "CPU", self._sum_tagged)
         _ops.join_tensor_group(None, 0, self._backend.rank(), self.size)
 
-    def _gather_tagged(self, x: Tensor, tag: int) -> Tensor:
+    def _sum_tagged(self, x: Tensor, tag: int) -> Tensor:
         with _exit_on_error():
-            parts = self.gather(torch.cat([x.flatten(), x.new_full((1,), tag)]))
-            if (parts[:, -1] != tag).any():
+            total = self.sum(torch.cat([x.flatten(), x.new_full((1,), tag)]))
+            if total[-1] != tag * self.size:
                 raise RuntimeError("its peer is in another collective")
-        return parts[:, :-1].contiguous()
+        return total[:-1].view(x.shape).clone()  # a graph needs aligned memory
 
 
 class HostStaged(Link):
@@ -125,6 +134,9 @@ class HostStaged(Link):
     def gather(self, x: Tensor) -> Tensor:
         return self._host.gather(x.cpu()).to(x.device)
 
+    def sum(self, x: Tensor) -> Tensor:
+        return self._host.sum(x.cpu()).to(x.device)
+
     def send(self, x: Tensor) -> None:
         self._host.send(x.cpu())
 
@@ -133,7 +145,7 @@ class HostStaged(Link):
 
 
 class Nccl(HostStaged):
-    """Sums by all-gather although all-reduce would move less, since NCCL's order of summation depends on the size."""
+    """Does not use NCCL's all-reduce, whose order of summation depends on the size."""
 
     capturable = True
 
@@ -149,6 +161,9 @@ class Nccl(HostStaged):
             aoti.all_gather(self._backend, out.view(-1), x.contiguous().view(-1))
         return out
 
+    def sum(self, x: Tensor) -> Tensor:
+        return super().sum(x) if x.is_cpu else _sum_in_order(x, self, self._backend)
+
     def send(self, x: Tensor) -> None:
         with _exit_on_error():
             self._backend.send([x.contiguous()], 1, 0).wait()
@@ -158,6 +173,24 @@ class Nccl(HostStaged):
         with _exit_on_error():
             self._backend.recv([out], 0, 0).wait()
         return out
+
+
+def _sum_in_order(x: Tensor, group: Group, backend: Any) -> Tensor:
+    """In a large sum each rank adds one slice and the slices are gathered, so it receives under twice the size."""
+    if not is_summed_in_slices(x.nbytes, group.size):
+        return add_in_order(group.gather(x))
+    slices = functional.pad(x.flatten(), (0, -x.numel() % group.size))
+    with _exit_on_error():
+        backend.alltoall_base(parts := torch.empty_like(slices), slices, [], []).wait()
+    return group.gather(add_in_order(parts.view(group.size, -1))).view(-1)[: x.numel()].view(x.shape)
+
+
+def add_in_order(parts: Tensor) -> Tensor:
+    """Adds the other rows to the first, which it returns."""
+    total, *others = parts.unbind()
+    for other in others:
+        total += other
+    return total
 
 
 @contextmanager

@@ -11,6 +11,11 @@ def shard_range(total: int, rank: int, size: int) -> range:
     return range(-(-total * rank // size), -(-total * (rank + 1) // size))
 
 
+def shard_of(items: range, rank: int, size: int) -> range:
+    span = shard_range(len(items), rank, size)
+    return items[span.start : span.stop]
+
+
 def aligned_shard_range(total: int, rank: int, size: int) -> range:
     """Splits in whole kernel tiles if that stays balanced. Later ranks get the extra, and earlier ones more heads."""
     unit = _PANEL if total >= 4 * _PANEL * size else 1

@@ -15,11 +15,12 @@ from ltserve.spec.layout import DataParallelism, Layout
 from ltserve.spec.step import ANSWER_SECONDS
 
 TIMEOUT = timedelta(seconds=ANSWER_SECONDS)
-_BUCKET = 1 << 22  # elements: enough to amortize a collective's latency
+BUCKET = 1 << 22  # elements: enough to amortize a collective's latency
 
 
 class TrainingMesh:
-    def __init__(self, layout: Layout, parallelism: DataParallelism) -> None:
+    def __init__(self, layout: Layout, parallelism: DataParallelism, expert_ranks: int = 1) -> None:
+        """Each `expert_ranks` replicas share one copy of the experts."""
         self.layout, self.parallelism, self.rank = layout, parallelism, distributed.get_rank()
         self.dp_cp_rank, part = divmod(self.rank, layout.size)
         self.dp_rank = self.dp_cp_rank // parallelism.cp
@@ -28,6 +29,11 @@ class TrainingMesh:
         self.cp_group = self._group(ranks.mT.flatten(0, 1).tolist())  # context parallelism: same shard and examples
         self.tp_group = self._group(ranks.view(-1, layout.tp).tolist())
         self.alone = self._group(ranks.view(-1, 1).tolist())
+        self.ep_group, self.expert_copies = None, self.dp_cp_group  # the second: ranks with the same experts
+        if expert_ranks > 1:
+            sharing = ranks.view(-1, expert_ranks, layout.size)
+            self.ep_group = self._group(sharing.mT.flatten(0, 1).tolist())
+            self.expert_copies = self._group(sharing.flatten(1).T.tolist())
         self.mesh = self._mesh(part) if layout.size > 1 else Mesh()
 
     @property
@@ -84,7 +90,7 @@ def in_buckets(tensors: Iterable[Tensor], change: Callable[[Tensor], object]) ->
     """Applies the in-place `change` to a few flattened buckets instead of to many small tensors."""
     buckets: list[list[Tensor]] = []
     for tensor in tensors:
-        if not buckets or buckets[-1][0].device != tensor.device or sum(map(Tensor.numel, buckets[-1])) > _BUCKET:
+        if not buckets or buckets[-1][0].device != tensor.device or sum(map(Tensor.numel, buckets[-1])) > BUCKET:
             buckets.append([])
         buckets[-1].append(tensor)
     for bucket in buckets:

@@ -1,5 +1,6 @@
 """A job's memory on one rank, and how many blocks it must recompute to fit. The plan and the trainer share it."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -7,13 +8,15 @@ from ltserve.package.manifest import Projection
 from ltserve.profiling.ledger import breakdown
 from ltserve.profiling.shape import ModelShape, token_bytes
 from ltserve.spec.errors import LtserveError, mib
-from ltserve.spec.layout import DataParallelism, Layout
+from ltserve.spec.layout import DataParallelism, Layout, Shard
 from ltserve.spec.memory import Bytes
 from ltserve.spec.target import Target
 from ltserve.spec.training import BeginJob
 
 MIN_HEAD_ROWS, MIN_TRAINED_HEAD_ROWS = 32, 256  # rows of logits in a chunk of the loss, for a frozen and a trained head
 
+MICROBATCHES_PER_RANK = 8  # in one command, after which the data-parallel ranks wait for each other
+MICROBATCHES_PER_STAGE = 7  # in one command, for each stage past the first: the bubble is then an eighth
 WORKING_BLOCKS = 2  # a running block takes this many times what it saves: outputs, gradients and slices being joined
 REDUCING_COPIES = 2  # copies of a gradient that exist while FSDP reduces it over the ranks
 GAPS = 1 / 16  # bytes lost between tensors in the arena, for each byte that they take
@@ -27,6 +30,11 @@ def head_rows(vocab_size: int, target: Target, trains: bool = False) -> int:
 def microbatch_extra_tokens(shape: ModelShape, parallelism: DataParallelism, full: bool) -> int:
     """Tokens packed beside a pass's longest example. A pass that converts or gathers every weight gets more."""
     return shape.max_tokens * (4 if full or parallelism.shard == "weights" else 1)
+
+
+def passes_per_command(layout: Layout, parallelism: DataParallelism) -> int:
+    """How many microbatches a data-parallel rank gets at a time."""
+    return max(1 + MICROBATCHES_PER_STAGE * (layout.pp - 1), MICROBATCHES_PER_RANK * (parallelism.dp > 1))
 
 
 class Shortfall(LtserveError):
@@ -51,13 +59,13 @@ class JobSize:
     def of(cls, command: BeginJob, floats: int, parallelism: DataParallelism) -> Self:
         recipe = command.recipe
         slots = 2 if command.start and recipe.has_reference else 1
-        moments = 2 if recipe.optimizer == "adamw" else 0
+        moments = {"adamw": 2, "muon": 1 + recipe.full, "sgd": 0}[recipe.optimizer]
         return cls(floats, command.tokens, command.recompute, moments, slots, recipe.full, parallelism)
 
 
 def is_rearranged(layout: Layout, projections: list[Projection]) -> bool:
     """Whether a rank's slot is laid out differently from the adapter, which then needs tensors of its own."""
-    return layout.size > 1 or any(projection.rows or projection.per_head for projection in projections)
+    return layout.size > 1 or any(each.rows or each.per_head or each.split for each in projections)
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,8 @@ class TrainingBudget:
     vocab_size: int
     target: Target
     rearranged: bool  # see `is_rearranged`
+    spread_floats: int = 0  # the weights of this rank's experts, if data-parallel ranks divide them
+    spread_copies: int = 1  # how many ranks then hold the same ones
 
     @classmethod
     def planned(cls, job: JobSize, shape: ModelShape, rank: int) -> Self:
@@ -81,7 +91,8 @@ class TrainingBudget:
         own, kept = job.floats * ours // max(1, whole), token_bytes(share.projections)
         own = share.weight_bytes // 2 if job.full else own
         model = max(1, share.layers), kept, shape.hidden_size, shape.vocab_size, shape.target
-        return cls(job, shape.layout, rank, own, *model, is_rearranged(shape.layout, share.projections))
+        spread = share.spread_bytes // 2, job.parallelism.dp_cp_size // shape.expert_ranks(job.parallelism)
+        return cls(job, shape.layout, rank, own, *model, is_rearranged(shape.layout, share.projections), *spread)
 
     def at(self, tokens: int) -> Self:
         return replace(self, job=replace(self.job, tokens=tokens))
@@ -92,7 +103,10 @@ class TrainingBudget:
         whole, own, parallelism = 4 * self.job.floats, 4 * self.own_floats, self.job.parallelism
         shards = parallelism.dp_cp_size if parallelism.shard else 1
         if self.job.full:
-            return full_state(own, own // shards, self.job.moments, parallelism, offloaded=bool(self.target.arch))
+            spread, moments = 4 * self.spread_floats, self.job.moments
+            state = Counter(full_state(own - spread, (own - spread) // shards, moments, parallelism.shard))
+            state.update(full_state(spread, spread // min(shards, self.spread_copies), moments, None))
+            return dict(state)
         return {
             "adapters": self.job.slots * own + self.rearranged * (whole + 2 * own),
             "gradients": own + self.rearranged * whole,
@@ -114,13 +128,14 @@ class TrainingBudget:
         gathered = (shard == "weights") * head // 2 + (shard in ("gradients", "weights")) * head
         widened = 0 if self.target.arch else head
         working += REDUCING_COPIES * 4 * self.own_floats // self.blocks * bool(shard)
+        gathered += (shard == "weights") * 2 * self.own_floats // self.blocks  # the block that is prefetched
         passing = tokens * passes * held + max(working, widened + logits + tokens * 4 * 4 * self.hidden_size)
         return gathered + max(passing, REDUCING_COPIES * head)
 
     def total(self, recomputed: int) -> int:
         # safetensors copies an adapter's state twice; no pass runs meanwhile.
         saving = 0 if self.job.full else 2 * (1 + self.job.moments) * 4 * self.job.floats
-        return on_device(self.state) + max(int(self.activations(recomputed) * (1 + GAPS)), saving)
+        return sum(self.state.values()) + max(int(self.activations(recomputed) * (1 + GAPS)), saving)
 
     @property
     def recompute_options(self) -> range:
@@ -137,7 +152,7 @@ class TrainingBudget:
         for count in self.recompute_options:
             if self.total(count) <= limit:
                 return count
-        state, full = on_device(self.state), self.job.full
+        state, full = sum(self.state.values()), self.job.full
         raise Shortfall(
             f"the job needs {mib(self.least)} on a rank, and training has {limit >> 20}MiB: {mib(state)} for the "
             f"{'model' if full else 'adapter'}, its gradient and the optimizer, "
@@ -152,16 +167,10 @@ class TrainingBudget:
         )
 
 
-def on_device(held: Bytes) -> int:
-    return sum(size for purpose, size in held.items() if purpose != "offloaded")
-
-
-def full_state(own: int, shard: int, moments: int, parallelism: DataParallelism, *, offloaded: bool) -> Bytes:
+def full_state(own: int, shard: int, moments: int, stage: Shard | None) -> Bytes:
     """Full fine-tuning's state, from the float32 bytes of a rank's layers and shard. Passes read a 16-bit copy."""
-    rounded = 0 if parallelism.shard == "weights" else own // 2
-    summing = 0 if parallelism.shard in ("gradients", "weights") else own
-    if offloaded:
-        return {"weights": rounded, "gradients": summing, "offloaded": (2 + moments) * shard}
+    rounded = 0 if stage == "weights" else own // 2
+    summing = 0 if stage in ("gradients", "weights") else own
     return {"weights": shard + rounded, "gradients": summing or shard, "optimizer": moments * shard}
 
 

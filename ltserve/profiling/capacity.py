@@ -78,8 +78,7 @@ def distributed_train_bytes(
     shape: ModelShape, parallelism: DataParallelism, local_ranks: int, options: EngineOptions, *, full: bool
 ) -> int:
     """The bytes that each of a host's ranks may use for a distributed job, including any trainable weights."""
-    shards = parallelism.dp_cp_size if parallelism.shard == "weights" else 1
-    frozen = max(share.weight_bytes for share in shape.ranks) // shards
+    frozen = max(share.frozen_bytes(parallelism) for share in shape.with_experts_spread(parallelism).ranks)
     runtime, sharers = (overheads.CUDA_RUNTIME, 1) if shape.target.arch else (overheads.RANK_RUNTIME, local_ranks)
     if options.train_memory is not None:
         return options.train_memory // sharers

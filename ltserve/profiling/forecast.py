@@ -19,6 +19,14 @@ from ltserve.spec.options import EngineOptions
 from ltserve.spec.target import Device
 
 
+class Link(Struct, frozen=True):
+    """What decides a step's time on other hardware."""
+
+    bandwidth: int  # bytes a second that a rank can send
+    latency: float  # seconds
+    flops: float  # that a rank sustains
+
+
 class Workload(Struct, frozen=True):
     """Requests, adapters and a training job that are all in memory at once."""
 
@@ -29,6 +37,21 @@ class Workload(Struct, frozen=True):
     train_rank: int
     parallelism: DataParallelism | None = None  # if set, the workload is only a distributed `lt-tune` job
     full: bool = False
+    step_tokens: int | None = None  # in all of an optimizer step's examples
+    link: Link | None = None
+
+
+class Traffic(Struct, frozen=True):
+    """What the average rank of one layout sends in an optimizer step."""
+
+    layout: Layout
+    parallelism: DataParallelism
+    sent: dict[str, int]  # bytes, by the kind of parallelism: tp, pp, cp, ep and dp
+    seconds: float | None  # of the step, given a link
+    share: float | None  # of that time, in communication
+    peak: int = 0  # of memory
+    fits: bool = True
+    counted: int | None = None  # the bytes that it did send, if it was measured
 
 
 class Forecast(Struct, frozen=True):
@@ -48,6 +71,7 @@ class Forecast(Struct, frozen=True):
     recomputed: int | None  # how many blocks the job recomputes on a rank
     fault: str | None  # why it does not fit
     advice: list[str] = []  # changes that would make it fit, cheapest first
+    traffic: list[Traffic] = []  # of a distributed job: this layout's, and then that of any others
 
 
 def forecast(shape: ModelShape, options: EngineOptions, work: Workload) -> Forecast:

@@ -6,13 +6,14 @@ from typing import Self
 
 from msgspec import Struct
 
-from ltserve.profiling.forecast import Forecast
+from ltserve.profiling.forecast import Forecast, Traffic
 from ltserve.profiling.ledger import FRONT, PURPOSES
 from ltserve.profiling.overheads import MIB
 from ltserve.profiling.recording import Process, Recording
 from ltserve.spec.memory import Bytes
 
 FORMAT = 2
+MAX_COLUMNS = 9  # a plan of more processes shows only the fullest
 
 
 class Table(Struct, frozen=True):
@@ -78,6 +79,8 @@ class Report(Struct, frozen=True):
 
     def tables(self) -> Iterator[Table]:
         yield self._memory()
+        if self.plan and self.plan.traffic and any(any(each.sent.values()) for each in self.plan.traffic):
+            yield _traffic(self.plan.traffic)
         processes = self.measured.processes if self.measured else {}
         if busy := {name: process for name, process in processes.items() if process.kernel_calls}:
             yield _kernels(busy)
@@ -88,6 +91,8 @@ class Report(Struct, frozen=True):
     def _memory(self) -> Table:
         planned, measured = self.plan.processes if self.plan else {}, self.measured.processes if self.measured else {}
         columns: dict[str, Counter[str]] = {}
+        if len(planned) > MAX_COLUMNS and not measured:
+            planned = dict([max(planned.items(), key=lambda process: sum(process[1].values()))])
         for name in planned | measured:
             if name in planned:
                 columns[f"{name} planned" if measured else name] = _rows(planned[name], split_kv=False)
@@ -119,6 +124,19 @@ def _rows(held: Bytes, *, split_kv: bool) -> Counter[str]:
         label = purpose.replace("kv", "KV").replace("_", " ")
         rows[label if split_kv else label.split()[0]] += held.get(purpose, 0)
     return rows
+
+
+def _traffic(layouts: list[Traffic]) -> Table:
+    first, rows = layouts[0], []
+    for each in layouts:
+        sizes = f"dp {each.parallelism.dp}, cp {each.parallelism.cp}, tp {each.layout.tp}, pp {each.layout.pp}"
+        row = [sizes, *(_mib(size, 1) for size in (*each.sent.values(), sum(each.sent.values())))]
+        row += [] if each.counted is None else [_mib(each.counted, 1)]
+        row += [] if each.seconds is None else [f"{each.seconds:,.2f}", f"{each.share:.0%}"]
+        rows.append([*row, _mib(each.peak) + " (too much)" * (not each.fits)])
+    header = ["Layout", *first.sent, "Total", *["Counted"] * (first.counted is not None)]
+    header += ["Seconds", "In communication"] * (first.seconds is not None)
+    return Table("Sent by a rank in a step, MiB", [*header, "Peak memory"], rows)
 
 
 def _kernels(processes: dict[str, Process]) -> Table:

@@ -6,13 +6,32 @@ from collections.abc import Iterable
 from typing import Self
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ltserve.package.manifest import MAX_ADAPTERS, MAX_LORA_RANK, Manifest, NativeCode, Projection, WeightSpec
 from ltserve.spec.images import TowerShape
-from ltserve.spec.layout import Layout
+from ltserve.spec.layout import DataParallelism, Layout
 from ltserve.spec.state import blocks_held
 from ltserve.spec.step import DRAFT_CONTEXT, DRAFT_SEQUENCES
 from ltserve.spec.target import CPU, Target
+
+
+class Mixing(Struct, frozen=True, array_like=True):
+    """The widths of a layer that mixes tokens, which context parallelism sends."""
+
+    by_head: int  # of its inputs and outputs that belong to one head each
+    shared: int = 0  # of the keys and values that several heads share
+    groups: int = 1  # how many such sets of heads it has
+    circulated: int = 0  # of the keys and values that go round a ring
+
+
+class Exchanges(Struct, frozen=True):
+    """The widths of the activations that a rank's blocks exchange, for each token."""
+
+    sums: list[int]  # that tensor parallelism adds up, in the forward or the backward pass
+    mixers: list[Mixing]
+    dispatched: list[int]  # for each mixture, of a token's copies for its experts
+    splits_tokens: bool  # whether it uses sequence parallelism
 
 
 class RankShape(Struct, frozen=True):
@@ -22,6 +41,13 @@ class RankShape(Struct, frozen=True):
     block_bytes: int
     layers: int  # transformer blocks
     projections: list[Projection]
+    exchanges: Exchanges | None = None  # known only from the model's code, and not from a package
+    spread_bytes: int = 0  # of `weight_bytes`, the experts that data-parallel ranks divide among themselves
+
+    def frozen_bytes(self, parallelism: DataParallelism) -> int:
+        """What a rank holds of the base model while it trains an adapter."""
+        shards = parallelism.dp_cp_size if parallelism.shard == "weights" else 1
+        return (self.weight_bytes - self.spread_bytes) // shards + self.spread_bytes
 
 
 class ModelShape(Struct, frozen=True):
@@ -46,6 +72,7 @@ class ModelShape(Struct, frozen=True):
     draft: "ModelShape | None" = None  # a draft model, which rank 0 holds
     tower: TowerShape | None = None  # likewise, a vision tower
     key_bias: bool = False
+    tied: bool = False  # whether the head is the embedding
 
     @classmethod
     def of(cls, manifest: Manifest, native: NativeCode, draft: "ModelShape | None" = None) -> Self:
@@ -71,7 +98,38 @@ class ModelShape(Struct, frozen=True):
             draft,
             native.tower.shape if native.tower else None,
             has_key_bias(spec for rank in native.ranks for spec in rank.weights),
+            is_tied((spec for rank in native.ranks for spec in rank.weights), manifest.vocab_size, native.width),
         )
+
+    def expert_ranks(self, parallelism: DataParallelism) -> int:
+        """How many data-parallel ranks share one copy of the experts: as many as leave each at least one."""
+        experts = min((each.experts for each in self.projections if each.kind == "experts"), default=0) * self.layout.ep
+        sizes = range(1, experts // self.layout.tp + 1)
+        return max((size for size in sizes if parallelism.dp_cp_size % size == 0), default=1)
+
+    def with_experts_spread(self, parallelism: DataParallelism) -> Self:
+        """The shape as a rank of a distributed job holds it."""
+        if (size := self.expert_ranks(parallelism)) == 1:
+            return self
+        ranks = []
+        for rank, share in enumerate(self.ranks):
+            held = [
+                replace(p, experts=-(-p.experts // size), split=True) if _is_mixture(p) else p
+                for p in share.projections
+            ]
+            each = share.weight_bytes / sum(self.matrix_values(rank))
+            before, after = (int(each * expert_values(some)) for some in (share.projections, held))
+            ranks.append(
+                replace(share, weight_bytes=share.weight_bytes - before + after, projections=held, spread_bytes=after)
+            )
+        return replace(self, ranks=ranks)
+
+    def matrix_values(self, rank: int) -> tuple[int, int]:
+        """The values in a rank's blocks' matrices, and in its embedding and head."""
+        blocks = sum(each.experts * each.inputs * each.outputs for each in self.ranks[rank].projections)
+        stage = self.layout.stage(rank)
+        tables = (stage == 0) + (stage == self.layout.pp - 1)
+        return blocks, min(tables, 2 - self.tied) * self.vocab_size * self.hidden_size // self.layout.tp
 
     def table_width(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -118,6 +176,18 @@ class ModelShape(Struct, frozen=True):
 def has_key_bias(weights: Iterable[WeightSpec]) -> bool:
     """Such a bias may dwarf what tells two keys apart, as in Qwen2, and FP8's three bits of mantissa then lose that."""
     return any(part.name.endswith("k_proj.bias") for spec in weights for part in spec.parts)
+
+
+def is_tied(weights: Iterable[WeightSpec], vocab_size: int, width: int) -> bool:
+    return len({part.name for spec in weights for part in spec.parts if part.shape == (vocab_size, width)}) == 1
+
+
+def expert_values(projections: Iterable[Projection]) -> int:
+    return sum(each.experts * each.inputs * each.outputs for each in filter(_is_mixture, projections))
+
+
+def _is_mixture(projection: Projection) -> bool:
+    return projection.kind == "experts" and not projection.per_head
 
 
 def count_parameters(weights: Iterable[WeightSpec]) -> int:

@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from ltserve.spec.layout import DataParallelism
-from ltserve.spec.memory import MeasureMemory
+from ltserve.spec.memory import MeasureMemory, MemoryReading
 from ltserve.spec.options import BuildSpec, EngineOptions
 from ltserve.spec.request import Adapter
 from ltserve.spec.training import DataSource, GrpoSettings, Method, OptimizerStep, Settings, TrainCommand
@@ -31,11 +31,16 @@ class TuningTask(Struct, frozen=True, tag=True):
 
 
 class MemoryProbe(Struct, frozen=True, tag=True):
-    """Run a few steps on synthetic examples, to measure their memory."""
+    """Run a few steps on synthetic examples, to measure their memory and their traffic."""
 
     tokens: int  # in the longest example
     rank: int
     full: bool
+
+
+class ProbeResult(Struct, frozen=True):
+    readings: list[MemoryReading]
+    sent: int  # the bytes that the average rank sent in a step
 
 
 class Replication(Struct, frozen=True):
@@ -78,7 +83,11 @@ class Commit(Struct, frozen=True, array_like=True, tag=True):
     correct: int
 
 
-RankCommand = TrainCommand | JoinQuorum | Commit | MeasureMemory
+class CountSent(Struct, frozen=True, array_like=True, tag=True):
+    """Report the bytes that the average rank has sent so far."""
+
+
+RankCommand = TrainCommand | JoinQuorum | Commit | MeasureMemory | CountSent
 
 
 class Quorum(Struct, frozen=True):

@@ -8,7 +8,7 @@ from ltserve.spec.errors import LtserveError
 
 Device = Literal["cpu", "cuda"]  # as in torch, "cuda" is AMD's GPUs too
 DeviceChoice = Literal["auto", "cpu", "cuda"]
-Precision = Literal["auto", "bf16", "fp16", "tf32"]  # of the operands of backward matmuls
+Precision = Literal["auto", "bf16", "fp16", "tf32", "fp8"]  # of the operands of backward matmuls
 INTERPRETER = "interpreter"
 """Stands in for a GPU under `TRITON_INTERPRET=1`: its kernels run on the CPU's tensors, very slowly."""
 
@@ -83,6 +83,8 @@ class Target(Struct, frozen=True):
             raise LtserveError(f"--train-precision {asked} is for a GPU; the CPU trains in float32")
         if asked in ("bf16", "tf32") and not self.has_bf16:
             raise LtserveError(f"{self} has no {asked}, which starts with sm_{_BF16_SINCE}; use --train-precision fp16")
+        if asked == "fp8" and (not self.has_fp8 or self.arch == _AMD):
+            raise LtserveError(f"{self} cannot multiply in fp8, which needs sm_{_FP8_SINCE} or later; use another")
         return asked if asked != "auto" or not self.arch else "bf16" if self.has_bf16 else "fp16"
 
     def _since(self, capability: int) -> bool:

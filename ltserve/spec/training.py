@@ -14,7 +14,7 @@ from ltserve.spec.request import Adapter
 ServedMethod = Literal["supervised", "dpo"]
 Method = Literal["supervised", "dpo", "grpo"]  # the last runs the user's code, so only `lt-tune` has it
 Schedule = Literal["linear", "cosine", "constant"]
-Optimizer = Literal["adamw", "sgd"]
+Optimizer = Literal["adamw", "muon", "sgd"]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 MAX_RANK = 512
 

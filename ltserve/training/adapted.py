@@ -36,7 +36,7 @@ class LoraBatch(PackedBatch):
     ) -> None:
         super().__init__(base, rows, pause, aux_loss_weight)
         self.slots, self.gradient, self.dropout = factors.slots, factors.slot_gradient, dropout
-        self.token_slots = torch.full_like(self.positions, slot)
+        self.slot, self.token_slots = slot, torch.full_like(self.positions, slot)
         self._seed, self._calls = seed + (self.cp_group.rank() if self.cp_group else 0), Counter[Linear]()
         self._adapted: list[int] = self.slots.host_entries[0, :, 1].tolist()
 
@@ -90,7 +90,8 @@ class _LoraMatmul(Function):
         for rows in batch.slices(len(d_out), _matmul_rows(layer)):
             d_x = None
             if wanted:
-                pieces.append(d_x := ops.linear_backward(d_out[rows], weight.data, weight.spec.format, layer.inputs))
+                matrix = weight.data, weight.spec.format, layer.inputs
+                pieces.append(d_x := ops.linear_backward(d_out[rows], *matrix, fp8=batch.in_fp8(layer)))
             if x is not None:
                 d_x = d_x if d_dropped is None else d_dropped[rows]
                 ops.lora_backward(d_out[rows], x[rows], adapters, layer.projections, batch.gradient, d_x)
@@ -108,8 +109,9 @@ class _ExpertMatmul(Function):
         adapted = anchor is not None
         ctx.save_for_backward(x if adapted else None, chosen)
         ctx.batch, ctx.layer, ctx.width = batch, layer, x.shape[1]
+        slots = batch.token_slots.new_full((len(x),), batch.slot)  # the rows may be other ranks' tokens
         pieces = [
-            layer.matmul(x[rows], chosen[rows], batch.slots.choose(batch.token_slots[rows]) if adapted else None)
+            layer.matmul(x[rows], chosen[rows], batch.slots.choose(slots[rows]) if adapted else None)
             for rows in batch.slices(len(x), _expert_rows(layer))
         ]
         return joined(pieces)

@@ -12,8 +12,8 @@ from ltserve.host.files import write_file
 from ltserve.layers.slots import LoraSlots, shard_factors, size_of
 from ltserve.package.adapter import AdapterFiles, Factors, Lora, TrainingRecord
 from ltserve.package.lora_config import LoraConfig
-from ltserve.parallel import partition
-from ltserve.parallel.training_mesh import all_reduce_sum
+from ltserve.parallel import wire
+from ltserve.parallel.training_mesh import BUCKET, all_reduce_sum
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.memory import Bytes
 from ltserve.spec.training import BeginJob, OptimizerStep, PackedSequence, SaveModel
@@ -34,9 +34,6 @@ class TrainedAdapter:
         self.local_size = size_of(shard_factors(base.model.projections, self._start.factors))
         self._reference = REFERENCE if command.start and command.recipe.has_reference else BASE
         self._sharded = base.training_mesh if base.parallelism.shard else None
-        rank, ranks = (self._sharded.dp_cp_rank, base.parallelism.dp_cp_size) if self._sharded else (0, 1)
-        span = partition.shard_range(self.size, rank, ranks)
-        self._shard = slice(span.start, span.stop)
         self.factors, self._optimizer = sharing.run_while_serving(lambda: self._restore(command.state, lent))
         self._start = Lora(self._start.config, self._trained())  # on a CPU this frees the first copy
         self.memory: Bytes = {**self.factors.memory, "optimizer": self._optimizer.state_bytes}
@@ -53,7 +50,8 @@ class TrainedAdapter:
         else:
             self.factors.reduce_gradients()
         if training_mesh := self._base.training_mesh:
-            all_reduce_sum(self.factors.gradient, training_mesh.dp_cp_group)
+            for piece in self.factors.gradient.split(BUCKET):
+                wire.all_reduce(piece, training_mesh.dp_cp_group, training_mesh.parallelism.wire)
         return [self.factors.gradient]
 
     def step(self, command: OptimizerStep) -> float:
@@ -66,7 +64,7 @@ class TrainedAdapter:
 
     def publish(self) -> None:
         if self._sharded:
-            self.factors.parameters.copy_(self._gather(self.factors.parameters[self._shard]))
+            self.factors.parameters.copy_(self._gather(self.factors.parameters[self._optimizer.shard]))
         self.factors.publish()
 
     def save_state(self, path: Path) -> None:
@@ -88,13 +86,17 @@ class TrainedAdapter:
 
     def _restore(self, path: str | None, lent: LoraSlots | None) -> tuple[TrainedFactors, FlatOptimizer]:
         factors = TrainedFactors(self._base, self._start.factors, lent, with_reference=self._reference == REFERENCE)
-        optimizer = FlatOptimizer(factors.parameters, factors.gradient, self._recipe, self._sharing.pause, self._shard)
+        share = (self._sharded.dp_cp_rank, self._base.parallelism.dp_cp_size) if self._sharded else (0, 1)
+        shapes = [*LoraSlots.matrix_shapes(self._start.factors)]
+        optimizer = FlatOptimizer(
+            factors.parameters, factors.gradient, self._recipe, self._sharing.pause, shapes, share
+        )
         if path:
             try:
                 with safetensors.safe_open(path, "pt") as saved:
                     factors.parameters.copy_(saved.get_tensor("parameters").view(self.size))
                     for name, tensor in optimizer.state.items():
-                        tensor.copy_(saved.get_tensor(name).view(self.size)[self._shard])
+                        tensor.copy_(saved.get_tensor(name).view(self.size)[optimizer.shard])
             except (safetensors.SafetensorError, RuntimeError) as error:
                 raise LtserveError(f"cannot resume from {path}: {error}") from None
             factors.publish()
@@ -107,7 +109,7 @@ class TrainedAdapter:
         if not self._sharded:
             return shard
         whole = shard.new_zeros(self.size)
-        whole[self._shard] = shard
+        whole[self._optimizer.shard] = shard
         return all_reduce_sum(whole, self._sharded.dp_cp_group)
 
     def _write(self, write: Callable[[], None]) -> None:

@@ -24,3 +24,8 @@ class LoadedModel:
     @property
     def parallelism(self) -> DataParallelism:
         return self.training_mesh.parallelism if self.training_mesh else DataParallelism()
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether passes need other data-parallel ranks' weights, so that every rank must run every pass."""
+        return self.parallelism.shard == "weights" or bool(self.training_mesh and self.training_mesh.ep_group)

@@ -13,15 +13,16 @@ from torch import Tensor
 from torch.autograd import Function
 
 from ltserve import parallel
-from ltserve.kernels import device, ops, reference
+from ltserve.kernels import device, ops
 from ltserve.kernels.recurrent import ScanInputs
-from ltserve.layers import Batch, Linear
+from ltserve.layers import Batch, Experts, Linear
 from ltserve.layers.attention import PagedAttention
 from ltserve.layers.images import ImageInputs
 from ltserve.layers.recurrent import Scan, ShortConv
 from ltserve.layers.weight import data
+from ltserve.parallel import experts
 from ltserve.spec.training import PackedSequence
-from ltserve.training import recurrent
+from ltserve.training import context, recurrent
 from ltserve.training.base import LoadedModel
 from ltserve.training.packed import PackedTokens
 
@@ -37,7 +38,9 @@ class PackedBatch(Batch):
         self.cp_group = training_mesh.cp_group if training_mesh and cp > 1 else None
         self._tp_group = training_mesh.tp_group if training_mesh and base.sequence_parallel else None
         sp_size = self._tp_group.size() if self._tp_group else 1
-        self.packed = PackedTokens.of(rows, sp_size * (2 * cp if self.cp_group else 1))
+        self._ep_group = training_mesh.ep_group if training_mesh else None
+        self._exchanges_heads = base.parallelism.exchanges_heads(bool(base.model.slot_blocks))
+        self.packed = self.whole = PackedTokens.of(rows, sp_size * (2 * cp if self.cp_group else 1))
         if self.cp_group:
             self.packed = self.packed.part(parallel.zigzag(len(self.packed.ids), self.cp_group.rank(), cp))
         self.positions, self.rope_positions, self.pause = self.packed.positions, self.packed.rope_positions, pause
@@ -64,28 +67,33 @@ class PackedBatch(Batch):
         """Under sequence parallelism, gathers all the tokens from the ranks' shares."""
         return parallel.all_gather(x, self._tp_group) if self._tp_group else x
 
+    def in_fp8(self, layer: Linear) -> bool:
+        """Whether a layer's backward matmuls run in FP8. Most of the logits' gradient would be too small for it."""
+        return device.current().precision == "fp8" and bool(layer.projections)
+
+    def run_experts(self, layer: Experts, x: Tensor, chosen: Tensor) -> Tensor:
+        if self._ep_group:
+            return experts.dispatch(x, chosen, layer.reachable, layer.run, self._ep_group)
+        return layer.run(x, chosen)
+
     def attend(self, layer: PagedAttention, qkv: Tensor) -> Tensor:
-        heads, sinks = layer.head_config, data(layer.sinks)
-        if not (whole := self.packed.whole):
-            out: Tensor = _Attention.apply(qkv, sinks, self, layer)  # type: ignore[no-untyped-call]
-            return out
-        q, k, v = reference.split_as_cached(qkv, heads, layer.kv_dtype)
-        scores: dict[str, Any] = {
-            "scale": heads.scale,
-            "window": heads.window,
-            "softcap": heads.softcap,
-            "sinks": sinks,
-        }
-        out = parallel.ring_attention(
-            q.contiguous(), k, v, self.cp_group, positions=whole.positions, ends=whole.ends, **scores
-        )
-        return out.flatten(1)
+        if not self.cp_group:
+            return self._attend(layer, qkv)
+        if self._exchanges_heads:
+            return context.attend_by_heads(layer, qkv, self._attend, self.cp_group)
+        return context.ring_attention(layer, qkv, self.whole, self.cp_group)
 
     def convolve(self, layer: ShortConv, x: Tensor) -> Tensor:
-        return recurrent.convolve(layer, x, self.packed)
+        run = partial(recurrent.convolve, packed=self.whole)
+        return context.convolve_by_channels(layer, x, run, self.cp_group) if self.cp_group else run(layer, x)
 
     def scan(self, layer: Scan, inputs: ScanInputs) -> Tensor:
-        return recurrent.scan(layer, inputs, self.packed, self.slices)
+        run = partial(recurrent.scan, packed=self.whole, slices=self.slices)
+        return context.scan_by_heads(layer, inputs, run, self.cp_group) if self.cp_group else run(layer, inputs)
+
+    def _attend(self, layer: PagedAttention, qkv: Tensor) -> Tensor:
+        out: Tensor = _Attention.apply(qkv, data(layer.sinks), self, layer)  # type: ignore[no-untyped-call]
+        return out
 
     def slices(self, count: int, size: int) -> Iterator[slice]:
         """Cuts `count` rows into nearly equal slices of at most `size`, and pauses for serving before each."""
@@ -126,7 +134,7 @@ class _Attention(Function):
         heads, kv_dtype = layer.head_config, layer.kv_dtype
         d_sinks = qkv.new_zeros(len(qkv), heads.queries) if ctx.needs_input_grad[1] else None
         if out is not None:
-            tree = batch.packed.roots, batch.packed.ends, batch.positions
+            tree = batch.whole.roots, batch.whole.ends, batch.whole.positions
             d_qkv = ops.tree_attention_backward(qkv, out, d_out, tree, heads, sinks, kv_dtype, d_sinks)
         else:
             d_qkv, reach = torch.zeros_like(qkv), layer.reach(batch)

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.nn import functional
 
+from ltserve.kernels import aoti
 from ltserve.layers import Embedding, Linear
 from ltserve.layers.experts import ExpertLinear
 from ltserve.layers.weight import Weight
@@ -33,7 +35,7 @@ def gradient_of(matrix: Tensor) -> Tensor:
 
 class DenseBatch(PackedBatch):
     def matmul(self, layer: Linear, x: Tensor) -> Tensor:
-        out = self._dense(x, layer.weight, range(len(layer.weight.spec.parts)))
+        out = self._dense(x, layer.weight, range(len(layer.weight.spec.parts)), self.in_fp8(layer))
         return out if layer.bias is None else out + layer.bias.data
 
     def expert_matmul(self, layer: ExpertLinear, x: Tensor, chosen: Tensor) -> Tensor:
@@ -52,16 +54,16 @@ class DenseBatch(PackedBatch):
     def aux_loss_weight(self, router: Linear) -> float:
         return self._aux_loss_weight
 
-    def _dense(self, x: Tensor, weight: Weight, parts: range) -> Tensor:
-        out: Tensor = _DenseMatmul.apply(x, self._grad_anchor, weight, parts)  # type: ignore[no-untyped-call]
+    def _dense(self, x: Tensor, weight: Weight, parts: range, fp8: bool = False) -> Tensor:
+        out: Tensor = _DenseMatmul.apply(x, self._grad_anchor, weight, parts, fp8)  # type: ignore[no-untyped-call]
         return out
 
 
 class _DenseMatmul(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchor: Tensor, weight: Weight, parts: Sequence[int]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, weight: Weight, parts: Sequence[int], fp8: bool) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.weight, ctx.parts = weight, parts
+        ctx.weight, ctx.parts, ctx.add = weight, parts, _add_fp8_matmul if fp8 else _add_matmul
         outputs = [_multiply_weights(x, parts_of(weight)[i].T) for i in parts]
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
@@ -70,9 +72,9 @@ class _DenseMatmul(Function):
         (x,), matrices = ctx.saved_tensors, [parts_of(ctx.weight)[i] for i in ctx.parts]
         d_x = torch.zeros_like(x)
         for matrix, d_part in zip(matrices, d_out.split([len(m) for m in matrices], 1), strict=True):
-            _add_matmul(d_x, d_part, matrix)
-            _add_matmul(gradient_of(matrix), d_part.T, x)
-        return d_x, None, None, None
+            ctx.add(d_x, d_part, matrix)
+            ctx.add(gradient_of(matrix), d_part.T, x)
+        return d_x, None, None, None, None
 
 
 class _LookUp(Function):
@@ -106,3 +108,15 @@ def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
         total.addmm_(a, b.float())
     else:
         total += _multiply(a, b)
+
+
+def _add_fp8_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
+    (left, left_scale), (right, right_scale) = _to_fp8(a), _to_fp8(b.T)
+    total += aoti.scaled_matmul(left, right.T, left_scale, right_scale)[: len(total), : total.shape[1]]
+
+
+def _to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds a matrix with one scale, and pads it to the multiples of 16 that the library needs."""
+    scale = x.abs().amax().float().clamp(min=1e-30) / torch.finfo(torch.float8_e4m3fn).max
+    padded = functional.pad(x.float() / scale, (0, -x.shape[1] % 16, 0, -len(x) % 16))
+    return padded.to(torch.float8_e4m3fn).contiguous(), scale

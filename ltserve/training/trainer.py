@@ -12,6 +12,7 @@ from torch import Tensor, distributed
 
 from ltserve.kernels import device
 from ltserve.profiling.budget import JobSize, TrainingBudget, is_rearranged
+from ltserve.profiling.shape import expert_values, token_bytes
 from ltserve.spec.errors import LtserveError, mib
 from ltserve.spec.training import (
     BeginJob,
@@ -47,9 +48,13 @@ class Trainer:
         saved_bytes, local_size = map(int, self._mesh.tp_group.gather(sizes.float()).amax(0))
         job, blocks = JobSize.of(command, trainable.size, base.parallelism), len(base.model.blocks)
         self._memory = command.memory
-        model = blocks, saved_bytes, base.width, base.vocab_size, device.current().target
         rearranged = is_rearranged(self._mesh.layout, base.model.projections)
-        self._budget = TrainingBudget(job, self._mesh.layout, self._mesh.rank, local_size, *model, rearranged)
+        spread = 0, 1
+        if base.training_mesh and base.training_mesh.ep_group:  # the probe's tokens all go to the same few ranks
+            saved_bytes = max(saved_bytes, token_bytes(base.model.projections))
+            spread = expert_values(base.model.projections), base.training_mesh.expert_copies.size()
+        model = blocks, saved_bytes, base.width, base.vocab_size, device.current().target
+        self._budget = TrainingBudget(job, self._mesh.layout, self._mesh.rank, local_size, *model, rearranged, *spread)
         recomputed = self._budget.recomputed(command.memory)
         self.summary = (
             f"Training {trainable.size:,} parameters. The largest pass has {command.tokens} tokens, recomputes "
@@ -109,7 +114,7 @@ class Trainer:
 
     def _reference_margins(self, microbatches: list[list[PackedSequence]]) -> list[Tensor]:
         """DPO's reference margins. They do not depend on the batch, so each is computed once, on the last stage."""
-        if self._base.parallelism.shard == "weights":  # every data-parallel rank must then run every pass
+        if self._base.in_lockstep:
             self._references.clear()
         keys = [[_key(rows[i : i + 2]) for i in range(0, len(rows), 2)] for rows in microbatches]
         new = [i for i, pairs in enumerate(keys) if not (pairs and self._references.keys() >= set(pairs))]

@@ -161,9 +161,10 @@ def test_the_plan_has_the_slots_and_the_default_concurrency_fits_them(package):
 
 
 @pytest.mark.slow
-def test_context_parallelism_is_refused(folder, tmp_path):
+def test_a_ring_is_refused(folder, tmp_path):
     data = write(CHATS, tmp_path / "train.jsonl")
-    assert "recurrent layers" in refusal("lt-tune", folder, "--data", data, "-o", tmp_path / "out", "--cp", 2)
+    ring = "--cp", 2, "--cp-mode", "ring"
+    assert "recurrent layers" in refusal("lt-tune", folder, "--data", data, "-o", tmp_path / "out", *ring)
 
 
 @pytest.mark.slow

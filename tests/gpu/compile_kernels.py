@@ -56,7 +56,8 @@ def for_format(name):
         linear.matmul(*gate_up, ACTIVATIONS.index("swiglu"), 1.0, 0.0, operands.operand_dtype(half_dtype()))
         kind, pieces = operands.operand_kind(name), floats(6, tokens, HIDDEN)
         norms.add_norm(pieces, floats(tokens, HIDDEN), floats(HIDDEN), 1e-5, None, kind, False)
-    ops.linear_backward(floats(700, QKV), packed, name, HIDDEN)
+    for fp8 in {False, device.current().target.has_fp8 and device.current().target.arch != "gfx942"}:
+        ops.linear_backward(floats(700, QKV), packed, name, HIDDEN, fp8=fp8)
     experts, ours = torch.empty(EXPERTS * len(packed), dtype=torch.uint8), device.ops()
     for tokens in 7, 700:
         adapters = ints(tokens), floats(8, 1000), ints(8, 7, ops.LORA_WORDS), 3

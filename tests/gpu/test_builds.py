@@ -47,7 +47,8 @@ def script(name, *arguments):
 def test_every_kernel_compiles_and_fits(arch, formats):
     kernels, (shared_bytes, instruction) = script("compile_kernels", arch, *formats), GPUS[arch]
     sources = "".join(path.read_text() for path in (ROOT / "ltserve/kernels/triton").glob("*.py"))
-    assert {kernel["name"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources))
+    absent = set() if arch in ("sm_89", "sm_90", "sm_100") else {"transpose_fp8_kernel"}
+    assert {kernel["name"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)\(", sources)) - absent
     assert [kernel for kernel in kernels if kernel["shared"] > shared_bytes] == []
     if arch == "sm_90":  # which the tiles are chosen for. Sine and cosine alone keep 32 bytes in memory
         assert [kernel for kernel in kernels if kernel["spilled"] > 64] == []

@@ -21,6 +21,7 @@ from ltserve.quant.formats import FORMATS
 from ltserve.spec.step import LONG_ROPE
 from ltserve.spec.target import FEW_TOKENS
 from ltserve.spec.training import PackedSequence
+from ltserve.training import dense
 from ltserve.training.packed import PackedTokens
 from tests.kernels.cpu.test_formats import random_matrix
 from tests.kernels.cpu.test_sample import SETTINGS
@@ -212,6 +213,21 @@ def test_linear_backward(gpu, name, precision):
     with with_precision(precision):
         actual = ops.linear_backward(d_out.to(gpu), matrix, name, 150)
     close(actual, d_out.double() @ values.double(), 2 * ROUNDING[precision])
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8", "nvfp4", "int4-actorder"])
+def test_backward_matmuls_in_fp8(gpu, name):
+    (matrix, values), d_out = random_matrix(name, (130, 7), 150), torch.randn(5, 137) * 1e-9
+    # Each operand is off by up to 2^-4, and evenly so: six standard deviations of that.
+    expected, deviation = (
+        d_out.double() @ values.double(),
+        2**-4 * (2 / 3 * d_out.double() ** 2 @ values.double() ** 2).sqrt(),
+    )
+    actual = [ops.linear_backward(d_out.to(gpu), matrix, name, 150, fp8=True), torch.zeros(5, 150, device=gpu)]
+    dense._add_fp8_matmul(actual[1], *on(gpu, d_out, values.bfloat16()))  # as in full fine-tuning
+    for each in actual:
+        assert ((each.cpu() - expected).abs() <= 6 * deviation).all()
+        assert (each.cpu() - expected).norm() < 2**-4 * expected.norm()
 
 
 def adapters(place, inputs, rank=19):

@@ -117,3 +117,12 @@ def test_it_trains_as_the_cpu_does(kernels, target, tmp_path, config, name):
     assert losses[1] < 0.9 * losses[0]
     assert ours == pytest.approx(losses, rel=3e-3)
     assert (actual - expected).norm() < 0.02 * expected.norm()  # a few of bfloat16's roundings
+
+
+@pytest.mark.slow
+def test_it_trains_in_fp8(kernels, target, tmp_path):
+    losses, expected = train(folder := make_llama(tmp_path / "shallow", TINY | {"num_hidden_layers": 1}))
+    with device.using(Device.open(target, precision="fp8")):
+        ours, actual = train(folder)
+    assert ours == pytest.approx(losses, rel=0.01)
+    assert 0.02 * expected.norm() < (actual - expected).norm() < 2**-3 * expected.norm()  # a few of FP8's roundings

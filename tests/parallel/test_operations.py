@@ -10,11 +10,12 @@ from ltserve.training.distributed.world import interface_of
 from tests.parallel import operations
 
 
-def test_four_ranks_find_what_one_does(tmp_path):
+@pytest.mark.parametrize("size", [4, pytest.param(8, marks=pytest.mark.slow)])
+def test_several_ranks_find_what_one_does(kernels, tmp_path, size):
     env, argv = os.environ | {"GLOO_SOCKET_IFNAME": interface_of("127.0.0.1")}, [sys.executable, operations.__file__]
-    ranks = [subprocess.Popen([*argv, str(i), tmp_path / "store"], env=env) for i in range(operations.RANKS)]
+    ranks = [subprocess.Popen([*argv, str(i), tmp_path / "store"], env=env | {"RANKS": str(size)}) for i in range(size)]
     try:
-        assert [rank.wait(200) for rank in ranks] == [0] * operations.RANKS
+        assert [rank.wait(200) for rank in ranks] == [0] * size
     finally:
         for rank in ranks:
             rank.kill()

@@ -215,9 +215,8 @@ def test_an_examples_loss_is_the_same_in_any_microbatch(setup, seed):
 def test_the_optimizers_are_torchs(name, theirs):
     torch.manual_seed(0)
     parameter = torch.nn.Parameter(torch.randn(200_000, dtype=torch.float64))
-    ours = FlatOptimizer(
-        parameter.detach().float(), torch.zeros(200_000), recipe(optimizer=name, weight_decay=0.1), lambda: None
-    )
+    settings = recipe(optimizer=name, weight_decay=0.1)
+    ours = FlatOptimizer(parameter.detach().float(), torch.zeros(200_000), settings, lambda: None, [(8, 25_000)])
     theirs = theirs([parameter], lr=0.05, weight_decay=0.1)
     for step, size in enumerate([1, 1e-4, 10], 1):
         parameter.grad = ours.gradient.normal_(std=size).double()
@@ -227,6 +226,20 @@ def test_the_optimizers_are_torchs(name, theirs):
         theirs.step()
         torch.testing.assert_close(ours.state["parameters"], parameter.detach().float())
         assert not ours.gradient.any()
+
+
+def test_muon_is_torchs():
+    torch.manual_seed(0)
+    shapes, flat = [(8, 50), (8, 30)], torch.randn(640)
+    ours = FlatOptimizer(flat, torch.zeros(640), recipe(optimizer="muon", weight_decay=0.1), lambda: None, shapes)
+    matrices = [torch.nn.Parameter(each.view(8, -1).clone()) for each in flat.split(400)]
+    theirs = torch.optim.Muon(matrices, lr=0.05, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    for step in 1, 2, 3:
+        for matrix, gradient in zip(matrices, ours.gradient.normal_(std=0.01).split(400), strict=True):
+            matrix.grad = gradient.view(8, -1).clone()
+        ours.step(OptimizerStep(step, 0.05))
+        theirs.step()
+        torch.testing.assert_close(flat, torch.cat([matrix.detach().flatten() for matrix in matrices]))
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,9 @@ from ltserve.kernels import device
 from ltserve.kernels.device import Device
 from ltserve.parallel.training_mesh import TrainingMesh
 from ltserve.profiling import capacity
-from ltserve.profiling.budget import JobSize, microbatch_extra_tokens
+from ltserve.profiling.budget import JobSize, microbatch_extra_tokens, passes_per_command
 from ltserve.profiling.ledger import breakdown
-from ltserve.spec.distributed import MemoryProbe, RankCommand, RankJob, TuningTask
+from ltserve.spec.distributed import CountSent, MemoryProbe, ProbeResult, RankCommand, RankJob, TuningTask
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.images import ImageFile
 from ltserve.spec.memory import MeasureMemory
@@ -52,12 +52,13 @@ def run(job: RankJob) -> str:
         raise LtserveError(
             f"each of this host's {local_world_size} ranks needs a GPU of its own; use fewer, or --device cpu"
         )
-    if job.task.full and rank_device.gpu and rank_device.target.precision(job.options.train_precision) != "bf16":
-        raise LtserveError("--full on a GPU needs bf16, as --train-precision and in the hardware")
+    precision = rank_device.target.precision(job.options.train_precision)
+    if job.task.full and precision in ("fp16", "tf32"):
+        raise LtserveError("--full on a GPU needs bf16 or fp8, as --train-precision and in the hardware")
     with device.using(rank_device):
         world.join(job.rendezvous)
         _check_alike(job, loader)
-        training_mesh = TrainingMesh(loader.shape.layout, job.parallelism)
+        training_mesh = TrainingMesh(loader.shape.layout, job.parallelism, loader.shape.expert_ranks(job.parallelism))
         rank = TrainingRank(job, loader, training_mesh)
         if training_mesh.rank:
             while not isinstance(command := _commands.decode(world.broadcast(b"")), EndJob):
@@ -161,9 +162,13 @@ def _probe_memory(job: RankJob, loader: RankLoader, rank_group: RankGroup) -> st
     lengths = (min(task.tokens, tokens - first) for first in range(0, tokens, task.tokens))
     rows = [PackedSequence([i % shape.vocab_size for i in range(n + 1)], list(range(1, n + 1)), 0) for n in lengths]
     rank_group.call(BeginJob(recipe, None, None, tokens, None, rank_group.memory))
+    counts, passes = [], 1 + shape.layout.pp
+    together = min(passes, passes_per_command(shape.layout, job.parallelism))
     for step in 1, 2:
-        rank_group.call(ForwardBackward([rows] * job.parallelism.dp * (1 + shape.layout.pp), 1 / tokens, (step, 0)))
+        for _ in range(-(-passes // together)):
+            rank_group.call(ForwardBackward([rows] * job.parallelism.dp * together, 1 / tokens, (step, 0)))
         rank_group.call(OptimizerStep(step, 1e-6))
+        counts.append(rank_group.call(CountSent()))
     readings = rank_group.call(MeasureMemory(False))
     rank_group.call(EndJob())
-    return msgspec.json.encode(readings).decode()
+    return msgspec.json.encode(ProbeResult(readings, counts[1] - counts[0])).decode()

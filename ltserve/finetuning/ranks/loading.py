@@ -22,8 +22,9 @@ from ltserve.parallel.training_mesh import TrainingMesh
 from ltserve.quant.formats import CODES
 from ltserve.spec.errors import LtserveError, format_names
 from ltserve.spec.options import BuildSpec
+from ltserve.training import context
 from ltserve.training.base import LoadedModel
-from ltserve.training.distributed.fsdp import FsdpModel
+from ltserve.training.distributed.fsdp import FsdpModel, matrices_of, spread_experts
 from ltserve.training.distributed.shards import holders_of
 from ltserve.worker.graphs import load_kernels
 from ltserve.worker.weights import prepare
@@ -46,6 +47,7 @@ class RankLoader:
         # A user's own code may need every token, so it keeps the all-reduce.
         self._splits_tokens = self.shape.layout.tp > 1 and not loaded.source and sharding.can_split_tokens(self._whole)
         self.holders: dict[WeightPart, list[int]] = {}
+        self.hidden = {part.name for parts in self._whole.lora_targets.values() for part in parts}
         if full:
             self._check_for_full()
         if sources.kind_of(spec) == "package":
@@ -56,12 +58,14 @@ class RankLoader:
         self.variant, self.kernels_digest = target.arch or variant, digest(*code)
 
     def load(self, training_mesh: TrainingMesh) -> tuple[LoadedModel, FsdpModel | None]:
-        if training_mesh.parallelism.cp > 1 and self.shape.slot_blocks:
-            raise LtserveError(f"--cp cannot split {self.store.name}, whose recurrent layers take tokens in order")
-        shape, projections = self.shape, self._whole.peft_projections
-        model, fsdp = sharding.shard_for_rank(self._whole, shape.layout, training_mesh.mesh.rank), None
+        shape, projections, fsdp, ep_group = self.shape, self._whole.peft_projections, None, training_mesh.ep_group
+        spread = (ep_group.rank(), ep_group.size()) if ep_group else (0, 1)
+        model = sharding.shard_for_rank(self._whole, shape.layout, training_mesh.mesh.rank, spread)
+        context.check(model, training_mesh.parallelism)
         sharded = self._full or training_mesh.parallelism.shard == "weights"
-        self._fill([weight for weight in weights_of(model) if not sharded or weight.spec.layout != "packed"])
+        frozen_experts = () if self._full else spread_experts(model, training_mesh)
+        by_fsdp = set(matrices_of(model) if sharded else ()) - set(frozen_experts)
+        self._fill([weight for weight in weights_of(model) if weight not in by_fsdp])
         if sharded:
             fsdp = FsdpModel(model, training_mesh, self._fill_parameters, trains=self._full)
         self.store.check_unchanged()

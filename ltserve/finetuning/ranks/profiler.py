@@ -39,7 +39,7 @@ class RankProfiler:
 
     def read(self) -> MemoryReading:
         self._peak = max(self._peak, self._recent_peak())
-        here = sum(size for purpose, size in self._state.items() if purpose != "offloaded")
+        here = sum(self._state.values())
         held: Bytes = {**self._state, "activations": max(0, self._peak - here)}
         if self._device.type == "cpu":
             held["slack"] = max(0, self._region.resident() - max(here, self._peak))

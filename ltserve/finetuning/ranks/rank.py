@@ -5,13 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
+import psutil
 import torch
 from msgspec.structs import replace
 
 from ltserve.finetuning.ranks.loading import RankLoader
 from ltserve.finetuning.ranks.profiler import RankProfiler
 from ltserve.parallel.training_mesh import TrainingMesh, all_reduce_sum
-from ltserve.spec.distributed import Commit, JoinQuorum, Quorum, RankCommand, RankJob
+from ltserve.spec.distributed import Commit, CountSent, JoinQuorum, Quorum, RankCommand, RankJob
 from ltserve.spec.memory import Bytes, MeasureMemory, MemoryReading
 from ltserve.spec.training import BeginJob, EndJob, ForwardBackward, TrainResult
 from ltserve.training.adapter import TrainedAdapter
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-Answer = TrainResult | Quorum | list[MemoryReading] | None
+Answer = TrainResult | Quorum | list[MemoryReading] | int | None
 
 
 class _Unshared:
@@ -59,6 +60,9 @@ class TrainingRank:
                 reading = msgspec.msgpack.encode(self._profiler.read())
                 ranks = range(torch.distributed.get_world_size())
                 return [msgspec.msgpack.decode(world.broadcast(reading, rank), type=MemoryReading) for rank in ranks]
+            case CountSent():  # Gloo writes to its sockets, so the kernel's count of written bytes has all that it sent
+                written = psutil.Process().io_counters().write_chars if psutil.LINUX else 0
+                return int(all_reduce_sum(torch.tensor(written))) // torch.distributed.get_world_size()
             case EndJob():
                 return None
         return self._trainer.execute(command)
@@ -68,13 +72,13 @@ class TrainingRank:
         trainable: Trainable
         if command.recipe.full:
             assert self._fsdp
-            trainable = TrainedWeights(base, command, self._fsdp, loader.holders)
+            trainable = TrainedWeights(base, command, self._fsdp, loader.holders, loader.hidden)
         else:
             trainable = TrainedAdapter(base, command, sharing)
         with self._passing(learns=False):
             self._trainer = Trainer(base, command, sharing, trainable)
-        shards = self._mesh.parallelism.dp_cp_size if self._fsdp else 1
-        frozen: Bytes = {"weights": loader.shape.ranks[base.mesh.rank].weight_bytes // shards}
+        share = loader.shape.with_experts_spread(base.parallelism).ranks[base.mesh.rank]
+        frozen: Bytes = {"weights": share.frozen_bytes(base.parallelism)}
         self._profiler.begin(frozen | trainable.memory)
         return TrainResult(note=self._trainer.summary)
 
@@ -84,7 +88,7 @@ class TrainingRank:
         local = command.microbatches[dp_rank :: self._mesh.parallelism.dp]
         first_microbatch = step, first + dp_rank * len(local)
         largest = max(sum(row.num_inputs for row in rows) for rows in command.microbatches)
-        local = [rows for rows in local if rows or self._fsdp]
+        local = [rows for rows in local if rows or self._fsdp or self._mesh.ep_group]
         command = replace(command, microbatches=local, first_microbatch=first_microbatch, tokens=largest)
         with self._passing(learns=command.weight is not None):
             result = self._trainer.execute(command)
@@ -101,5 +105,5 @@ class TrainingRank:
             from ltserve.training.distributed.replica import Replica  # torchft is an extra
 
             assert self._job.replication
-            self._replica = Replica(self._job.replication, self._trainer.trainable, command.step)
+            self._replica = Replica(self._job.replication, self._trainer.trainable, command)
         return self._replica

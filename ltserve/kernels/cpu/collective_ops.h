@@ -27,6 +27,13 @@ Tensor shared_gather(const Tensor& memory, int64_t offset, int64_t self, int64_t
   return out;
 }
 
+Tensor shared_sum(const Tensor& memory, int64_t offset, int64_t self, int64_t size, const Tensor& x) {
+  const float* values = checked<float>("x", x, {kAny});
+  Tensor out = floats(1, x.size(0));
+  exchange_of(memory, offset, self, size).sum(values, x.size(0), 0, data(out));
+  return out;
+}
+
 void shared_send(const Tensor& memory, int64_t offset, const Tensor& x) {
   exchange_of(memory, offset, 0, 2).send(checked<float>("x", x, {kAny, kAny}), x.numel());
 }
@@ -37,7 +44,7 @@ Tensor shared_receive(const Tensor& memory, int64_t offset, int64_t rows, int64_
   return out;
 }
 
-// The tensor-parallel group. Without shared memory, it is reached through `remote_gather`, which Python implements.
+// The tensor-parallel group. Without shared memory, it is reached through `remote_sum`, which Python implements.
 Exchange tensor_group{nullptr, nullptr, 0, 1};
 
 void join_tensor_group(const MaybeTensor& memory, int64_t offset, int64_t self, int64_t size) {
@@ -47,20 +54,17 @@ void join_tensor_group(const MaybeTensor& memory, int64_t offset, int64_t self, 
 // Every rank adds the same parts in the same order, so the result is bit-identical across ranks and batch sizes.
 Tensor all_reduce(const Tensor& x, int64_t tag) {
   const float* values = checked<float>("x", x, {kAny, kAny});
-  const int64_t count = x.numel(), size = tensor_group.size;
   const auto began = Clock::now();
-  Tensor parts, out = floats(x.size(0), x.size(1));
+  Tensor out;
   if (tensor_group.boxes) {
-    tensor_group.gather(values, count, tag, data(parts = floats(size, count)));
-  } else if (size > 1) {
-    static const auto remote = c10::Dispatcher::singleton().findSchemaOrThrow("ltserve::remote_gather", "");
-    parts = remote.typed<Tensor(const Tensor&, int64_t)>().call(x, tag);
+    tensor_group.sum(values, x.numel(), tag, data(out = floats(x.size(0), x.size(1))));
+  } else if (tensor_group.size > 1) {
+    static const auto remote = c10::Dispatcher::singleton().findSchemaOrThrow("ltserve::remote_sum", "");
+    out = remote.typed<Tensor(const Tensor&, int64_t)>().call(x, tag);
+    checked<float>("the sum", out, {x.size(0), x.size(1)});
+  } else {
+    std::copy_n(values, x.numel(), data(out = floats(x.size(0), x.size(1))));
   }
-  const float* const from = size > 1 ? checked<float>("the parts", parts, {size, count}) : values;
-  float* const sum = data(out);
-  std::copy_n(from, count, sum);
-  for (int64_t member = 1; member < size; ++member)
-    for (int64_t i = 0; i < count; ++i) sum[i] += from[member * count + i];
   recorder.add("all_reduce", nullptr, began);
   return out;
 }
@@ -68,10 +72,11 @@ Tensor all_reduce(const Tensor& x, int64_t tag) {
 void define_collective_ops(torch::Library& m) {
   m.def("seat_bytes", [] { return int64_t{sizeof(Mailbox)}; });  // the shared memory that each rank needs
   m.def("shared_gather", shared_gather);
+  m.def("shared_sum", shared_sum);
   m.def("shared_send", shared_send);
   m.def("shared_receive", shared_receive);
   m.def("join_tensor_group", join_tensor_group);
-  m.def("remote_gather(Tensor x, int tag) -> Tensor");
+  m.def("remote_sum(Tensor x, int tag) -> Tensor");
 }
 
 }  // namespace

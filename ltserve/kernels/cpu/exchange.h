@@ -1,4 +1,4 @@
-// All-gather, send and receive between processes, through shared memory.
+// All-gather, all-reduce, send and receive between processes, through shared memory.
 //
 // Each rank has a mailbox with two buffers and a count of the chunks that it has published. The buffers alternate, so a
 // chunk costs one wait: no rank can get two chunks ahead of one that is still reading.
@@ -25,6 +25,7 @@ namespace lt {
 namespace {
 
 constexpr int64_t kChunkFloats = 1 << 18;
+constexpr int64_t kSavedFloats = 1 << 13;  // that a sum in slices must spare each rank, to repay its second wait
 
 struct Mailbox {
   alignas(128) std::atomic<uint32_t> published, sleepers;
@@ -45,6 +46,27 @@ class Exchange {
       std::copy_n(x + first, floats, out + self * count + first);
       for (int64_t member = 0; member < size; ++member)
         if (member != self) read(member, chunk, stamp, out + member * count + first, floats);
+    });
+  }
+
+  // Adds the members' `x` in rank order, so the bits depend on neither `count` nor the method. In a large sum each
+  // member adds one slice and the slices are gathered, so that it reads under 2 * count values however many they are.
+  void sum(const float* x, int64_t count, int64_t tag, float* out) const {
+    const bool sliced = count * (size - 1) * (size - 2) >= kSavedFloats * size;
+    for_each_chunk(count, tag, [&](uint32_t chunk, int64_t stamp, int64_t first, int64_t floats) {
+      const auto start = [&](int64_t member) { return floats * member / size; };
+      const int64_t from = sliced ? start(self) : 0, to = sliced ? start(self + 1) : floats;
+      float* const total = out + first;
+      write(chunk, stamp, x + first, floats);
+      for (int64_t member = 0; member < size; ++member) {
+        const float* const part = member == self ? x + first : arrived(member, chunk, stamp);
+        if (member == 0) std::copy(part + from, part + to, total + from);
+        else for (int64_t i = from; i < to; ++i) total[i] += part[i];
+      }
+      if (!sliced) return;
+      write(chunk + 1, stamp, total + from, to - from);
+      for (int64_t member = 0; member < size; ++member)
+        if (member != self) read(member, chunk + 1, stamp, total + start(member), start(member + 1) - start(member));
     });
   }
 
@@ -86,10 +108,14 @@ class Exchange {
     publish(chunk);
   }
 
-  void read(int64_t member, uint32_t chunk, int64_t stamp, float* out, int64_t floats) const {
+  const float* arrived(int64_t member, uint32_t chunk, int64_t stamp) const {
     await(boxes[member], chunk);
     if (boxes[member].stamps[chunk % 2] != stamp) exit_worker("its peer is in another collective");
-    std::copy_n(boxes[member].buffers[chunk % 2], floats, out);
+    return boxes[member].buffers[chunk % 2];
+  }
+
+  void read(int64_t member, uint32_t chunk, int64_t stamp, float* out, int64_t floats) const {
+    std::copy_n(arrived(member, chunk, stamp), floats, out);
   }
 
   void publish(uint32_t chunk) const {

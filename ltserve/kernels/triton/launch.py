@@ -52,8 +52,8 @@ def to_half(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 
 def gradient_dtype() -> torch.dtype:
-    """The dtype of a backward matmul's operands. Tensor cores read float32 as TF32."""
-    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32}
+    """The dtype of a backward matmul's operands, unless it runs in FP8. Tensor cores read float32 as TF32."""
+    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32, "fp8": torch.bfloat16}
     return dtypes[config.target.precision(config.precision)]
 
 

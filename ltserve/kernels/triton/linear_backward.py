@@ -1,12 +1,15 @@
 """The gradient of a linear layer's input, through its packed weight."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ltserve.kernels.triton import layout
+from ltserve.kernels.triton import layout, linear, operands
 from ltserve.kernels.triton.launch import cast_gradient, cdiv, gradient_dtype, launch, stages
 from ltserve.kernels.triton.weights import dequantize, factors_of, inputs_of
+
+_TRANSPOSED_ROWS = 32
 
 
 @triton.jit
@@ -56,3 +59,45 @@ def linear_backward(d_out: Tensor, packed: Tensor, format: str, inputs: int) -> 
         **weight._asdict(), TOKENS=height, ROWS=128 // dtype.itemsize, num_warps=8, num_stages=stages(4),
     )  # fmt: skip
     return d_x if scale is None else d_x.mul_(scale)
+
+
+@triton.jit
+def transpose_fp8_kernel(
+    packed: tl.tensor, transposed: tl.tensor, scales: tl.tensor,
+    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
+    FACTORS: tl.constexpr, ORDER: tl.constexpr, ROWS: tl.constexpr, FP8_TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Finds some outputs' scales in one pass over their weights, and stores them as columns of FP8 in a second."""
+    TILES: tl.constexpr = (INPUTS + TILE - 1) // TILE
+    n = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    outputs, peaks = tl.minimum(n, OUTPUTS - 1).to(tl.int64), tl.full((ROWS, TILE), 1e-30, tl.float32)
+    for tile in range(TILES):
+        values = dequantize(packed, tile, outputs, FORMAT, OUTPUTS, TILE, SCALES).to(tl.float32)
+        peaks = tl.maximum(peaks, tl.where(inputs_of(packed, tile, INPUTS, TILE, ORDER) < INPUTS, tl.abs(values), 0.0))
+    scale = tl.max(peaks, 1) * (1 / 448)
+    tl.store(scales + n, scale * factors_of(packed, outputs, FACTORS) if FACTORS else scale, n < OUTPUTS)
+    for tile in range(TILES):
+        values = dequantize(packed, tile, outputs, FORMAT, OUTPUTS, TILE, SCALES).to(tl.float32)
+        codes, k = (values * (1 / scale)[:, None]).to(tl.float8e4nv), inputs_of(packed, tile, INPUTS, TILE, ORDER)
+        offsets = (n[:, None].to(tl.int64) // FP8_TILE * INPUTS + k) * FP8_TILE + n[:, None] % FP8_TILE
+        tl.store(transposed + offsets, codes.to(tl.uint8, bitcast=True), k < INPUTS)
+
+
+def linear_backward_fp8(d_out: Tensor, packed: Tensor, format: str, inputs: int) -> Tensor:
+    """FP8 tensor cores cannot transpose, so this makes a transposed FP8 copy of the weight for the forward kernel.
+
+    The copy has a scale for each output, which moves into the gradient. That then gets a scale for each token.
+    """
+    outputs = d_out.shape[1]
+    weight, copy = layout.matrix(format, outputs, inputs), layout.matrix("fp8", inputs, outputs)
+    transposed, scales = packed.new_empty(layout.packed_bytes("fp8", inputs, outputs)), d_out.new_empty(outputs)
+    transposed[copy.FACTORS :].view(torch.float32).fill_(1)
+    launch(
+        transpose_fp8_kernel, (copy.tiles * copy.TILE // _TRANSPOSED_ROWS,), packed, transposed, scales,
+        **weight._asdict(), ROWS=_TRANSPOSED_ROWS, FP8_TILE=copy.TILE,
+    )  # fmt: skip
+    return linear.matmul(
+        *operands.quantize(d_out * scales, "fp8"), transposed, None, "fp8", inputs, False,
+        lora_input=None, slots=None, factors=None, entries=None, first=0, parts=0,
+        kind=None, alpha=0.0, limit=0.0, dtype=torch.float32,
+    )  # fmt: skip

@@ -34,6 +34,7 @@ from ltserve.kernels.triton.collective import lt_all_reduce
 from ltserve.kernels.triton.fusion import fuse as fuse
 from ltserve.kernels.triton.launch import INTERPRETED
 from ltserve.kernels.triton.linear_backward import linear_backward as linear_backward
+from ltserve.kernels.triton.linear_backward import linear_backward_fp8 as linear_backward_fp8
 from ltserve.kernels.triton.lora_backward import lora_backward as lora_backward
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.target import FEW_TOKENS

@@ -1,6 +1,5 @@
 """Fault-tolerant replicas on torchft. A rank sums gradients with, and heals from, the same rank of the others."""
 
-import hashlib
 import logging
 import os
 import socket
@@ -19,15 +18,14 @@ from ltserve.parallel.training_mesh import in_buckets
 from ltserve.spec.distributed import Commit, JoinQuorum, Quorum, Replication
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import TrainResult
-from ltserve.training.distributed import world
+from ltserve.training.distributed import admission, world
 from ltserve.training.trainable import Trainable
 
 MAX_FAILURES = 10  # of one step, in a row
-_OTHER_JOB = "another replica has another model, layout, template, data or settings; each job needs its own lighthouse"
 
 
 class Replica:
-    def __init__(self, replication: Replication, trainable: Trainable, step: int) -> None:
+    def __init__(self, replication: Replication, trainable: Trainable, first: JoinQuorum) -> None:
         self._replication, self._trainable, self._failures = replication, trainable, 0
         self._healed: bytes | None = None
         logging.getLogger("torchft").setLevel(logging.CRITICAL)  # it prints a traceback for each peer that is lost
@@ -59,13 +57,15 @@ class Replica:
                     store_addr=store_address,
                     store_port=int(store_port),
                     lighthouse_addr=f"http://{replication.lighthouse}",
+                    replica_id=admission.replica_id(first.identity),
                     hostname=host,
                     checkpoint_transport=PGTransport(self._group, timeout, HOST),
                     init_sync=False,
                 )
         except (RuntimeError, TimeoutError) as error:
             raise LtserveError(f"cannot reach the lighthouse at {replication.lighthouse}: {error!s:.200}") from None
-        self._manager.load_state_dict({"step": step, "batches_committed": 0})
+        self._manager.load_state_dict({"step": first.step, "batches_committed": 0})
+        self._manager._client = self._admission = admission.Admission(self._manager._client, first.identity)
 
     def join_quorum(self, command: JoinQuorum) -> Quorum:
         self._command, self._healed, manager = command, None, self._manager
@@ -85,13 +85,10 @@ class Replica:
     def commit(self, command: Commit) -> TrainResult | None:
         """Sums the gradient over the quorum and takes the step. Returns None if it must be redone."""
         manager, gradients = self._manager, self._trainable.reduce_gradients()
-        mark = int.from_bytes(hashlib.sha256(self._command.identity.encode()).digest()[:5])
-        self._sum(totals := torch.tensor([command.loss, command.correct, mark], dtype=torch.float64))
-        if not manager.errored() and totals[2] != mark * manager.num_participants():
-            raise LtserveError(_OTHER_JOB)
+        self._sum(totals := torch.tensor([command.loss, command.correct], dtype=torch.float64))
         in_buckets(gradients, self._sum)
         if manager.should_commit():
-            self._failures = 0
+            self._failures, self._admission.established = 0, True
             return TrainResult(
                 loss=float(totals[0]), correct=int(totals[1]), gradient_norm=self._trainable.step(command.update)
             )
@@ -111,15 +108,9 @@ class Replica:
         self._manager.allreduce(tensor, reduce_op=distributed.ReduceOp.SUM).wait()
 
     def _state(self) -> dict[str, Any]:
-        return {
-            "identity": self._command.identity,
-            "progress": self._command.progress,
-            "tensors": self._trainable.state(),
-        }
+        return {"progress": self._command.progress, "tensors": self._trainable.state()}
 
     def _load(self, state: dict[str, Any]) -> None:
-        if state["identity"] != self._command.identity:
-            raise LtserveError(_OTHER_JOB)
         for tensor, received in zip(self._trainable.state(), state["tensors"], strict=True):
             tensor.copy_(received)
         self._trainable.publish()

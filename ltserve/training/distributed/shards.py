@@ -16,6 +16,7 @@ from ltserve.parallel.training_mesh import TrainingMesh
 from ltserve.spec.errors import LtserveError
 from ltserve.training.base import LoadedModel
 from ltserve.training.dense import parts_of
+from ltserve.training.distributed.fsdp import spread_experts
 
 
 @dataclass
@@ -24,6 +25,8 @@ class ParameterShard:
     holder: Tensor  # a matrix's FSDP shard, or a vector that may hold other parts too
     within: slice  # this part's range in `holder`
     first: int  # the shard's first row, among the rows of this rank's layer
+    copies: ProcessGroup  # the data-parallel ranks that hold the same part, or shards of it
+    is_sharded: bool  # over those, in which case FSDP sums its gradient
     replicas: ProcessGroup | None  # the tensor- or pipeline-parallel ranks that hold the same part
     repeats: int  # how many of those compute the whole gradient; 1 if each computes only a term of it
     counts: bool  # this is the first rank with these values, so it counts them in norms and saves them
@@ -57,8 +60,10 @@ def shards_of(
         if len(ranks) > 1
     }
     layout, rank, shards = training_mesh.layout, base.mesh.rank, []
+    spread = set(spread_experts(base.model, training_mesh))
     for weight in {weight.spec: weight for weight in weights_of(base.model)}.values():
         parts, matrix = weight.spec.parts, weight.spec.layout == "packed"
+        copies = training_mesh.expert_copies if weight in spread else training_mesh.dp_cp_group
         for i, (part, end) in enumerate(zip(parts, accumulate(part.held[0] for part in parts), strict=True)):
             ranks, sharded = holders[part], matrix and bool(training_mesh.parallelism.shard)
             partial = part.rows or part.columns or weight.shared_by_heads or base.sequence_parallel
@@ -68,12 +73,12 @@ def shards_of(
                     part,
                     holder=parts_of(weight)[i] if matrix else weight.data,
                     within=slice(None) if matrix else slice(end - rows, end),
-                    first=min(rows, -(-rows // training_mesh.parallelism.dp_cp_size) * training_mesh.dp_cp_rank)
-                    if sharded
-                    else 0,
+                    first=min(rows, -(-rows // copies.size()) * copies.rank()) if sharded else 0,
+                    copies=copies,
+                    is_sharded=sharded,
                     replicas=groups.get(tuple(ranks)),
                     repeats=1 if partial else sum(layout.stage(other) == layout.stage(rank) for other in ranks),
-                    counts=rank == ranks[0] and (sharded or training_mesh.dp_cp_rank == 0),
+                    counts=rank == ranks[0] and (sharded or copies.rank() == 0),
                 )
             )
     return sorted(shards, key=lambda shard: shard.part.name)  # so that all ranks reduce in one order

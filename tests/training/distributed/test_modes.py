@@ -74,6 +74,14 @@ def agree(ours, theirs):
     [
         ("llama", "full", "--dp 2 --tp 2 --shard weights"),
         slow("llama", "lora", "--cp 2 --shard optimizer"),
+        slow("llama", "full", "--dp 2 --cp 4 --cp-mode ulysses --shard weights"),
+        slow("mixtral", "full", "--dp 8 --ep --shard weights"),  # two copies of the five experts
+        slow("mixtral", "lora", "--dp 4 --tp 2 --ep --gradient-checkpointing"),
+        slow("mixtral", "dpo", "--dp 3 --ep"),  # which hold two experts, two and one
+        slow("gpt_oss", "full", "--cp 2 --cp-mode ulysses --ep"),
+        slow("deepseek_v3", "lora", "--cp 2 --cp-mode ulysses --ep --shard weights"),
+        slow("qwen3_5", "full", "--cp 2"),
+        slow("nemotron_h", "lora", "--cp 3 --gradient-checkpointing"),
         *(slow("llama", "lora", f"--dp 2 {more}") for more in ("", "--shard gradients", "--shard weights", "--tp 2")),
         *(slow("llama", "full", f"--dp 2 {more}") for more in ("", "--shard optimizer", "--shard gradients")),
         slow("llama", "full", "--dp 3 --shard weights --gradient-checkpointing"),
@@ -106,6 +114,49 @@ def agree(ours, theirs):
 )
 def test_a_distributed_job_has_the_gradient_of_one_rank(trained, kind, trainable, options):
     agree(trained(kind, trainable, options), trained(kind, trainable, "" if trainable == "full" else ONE_RANK))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trainable", "options", "rounding"),  # a value is rounded twice, each time by up to half of this, and evenly so
+    [("full", "--dp 8 --shard gradients --wire bf16", 2**-8), ("lora", "--dp 8 --wire fp8", 2**-4)],
+)
+def test_a_narrow_wire_only_rounds_the_gradient(trained, trainable, options, rounding):
+    ours, theirs = (
+        trained("llama", trainable, options),
+        trained("llama", trainable, "" if trainable == "full" else ONE_RANK),
+    )
+    assert rounding / 8 < distance(first_gradient(*ours), first_gradient(*theirs)) < rounding
+    assert column(ours[1], "train_loss") == pytest.approx(column(theirs[1], "train_loss"), rel=1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trainable", "options"),
+    [("full", "--dp 2 --tp 2 --pp 2 --shard weights"), ("lora", "--dp 3 --shard optimizer"), ("lora", "")],
+)
+def test_muon_is_torchs(trained, tmp_path, trainable, options):
+    start, out = trained("llama", trainable, "" if trainable == "full" else ONE_RANK)
+    gradients, chosen = first_gradient(start, out), ["--full"] if trainable == "full" else ["--adapter", start]
+    settings = "--optimizer", "muon", "--lr", 0.01, "--weight-decay", 0.5, "--epochs", 1, "--batch-size", 5
+    data, model = write(CHATS, tmp_path / "train.jsonl"), trained("llama", "full", "")[0]
+    tune(model, data, tmp_path / "out", *chosen, *settings, *options.split())
+    found = weights(tmp_path / "out")
+    for name, before in weights(start).items():
+        (parameter := torch.nn.Parameter(before.clone())).grad = gradients[name]
+        if ".layers." in name and before.ndim == 2:
+            torch.optim.Muon([parameter], lr=0.01, weight_decay=0.5, adjust_lr_fn="match_rms_adamw").step()
+            # Its iteration runs in bf16, and fills a gradient's null space with magnified rounding.
+            left, singular, right = torch.linalg.svd(gradients[name], full_matrices=False)
+            left, right = left[:, (kept := singular > 0.01 * singular[0])], right[kept]
+            error, moved = (left.T @ (each - parameter) @ right.T for each in (found[name], before))
+            assert error.norm() < 0.05 * moved.norm(), name
+        else:
+            expected, sure = (
+                before * (1 - 0.005 * (before.ndim > 1)) - 0.01 * parameter.grad.sign(),
+                parameter.grad.abs() > 1e-2,
+            )
+            torch.testing.assert_close(found[name][sure], expected[sure], rtol=0, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -216,6 +267,9 @@ def test_ranks_that_would_misread_each_others_weights_are_refused(base, tmp_path
         ("--full --quant int8", "quantize the result"),
         ("--dp 200 --cp 2", "400 ranks"),
         ("--lighthouse nowhere", "HOST:PORT"),
+        ("--wire fp8", "several ranks"),
+        ("--dp 2 --cp-mode ulysses", "needs --cp"),
+        slow("--cp 7 --cp-mode ulysses", "needs a head for each"),
         slow("--dp 2 --max-length 9000", "context is 2048"),
         slow("--dp 2 --full --train-memory 1MiB", "--shard weights"),
     ],
