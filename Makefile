@@ -12,12 +12,12 @@ serve: compiler .venv/serve.stamp  ## ARGS go to lt-serve
 
 test test-slow test-cuda-build: export CUDA_VISIBLE_DEVICES =
 
-# As in ltserve/host/children.py, since two test processes share the cores.
+# As in ltserve/host/children.py, since the test processes share the cores.
 test test-matrix test-cuda-build fuzz: export GOMP_SPINCOUNT = 1000
 
 test: compiler lint
 	$(BIN)/python -m compileall -q ltserve  # under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would do it
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)  # one more than CI's cores, since tests spend a quarter of their time waiting
 	$(if $(ARGS),,$(if $(filter Linux,$(shell uname)),$(INTERPRETED)))
 
 test-slow: compiler .venv/dev.stamp

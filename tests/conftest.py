@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -12,6 +13,8 @@ from tests.harness import compile_package, serving
 from tests.variants import EXACT
 
 ROOT = Path(__file__).parent.parent
+
+gc.set_threshold(100_000)  # each full collection walks all of torch and transformers
 
 # Tests leave the user's cache alone, and keep their own between runs, since the kernels take a while to build.
 os.environ["LT_CACHE_DIR"] = str(ROOT / ".test_cache")

@@ -89,6 +89,7 @@ def wheel(tmp_path):
     return next((tmp_path / "dist").glob("ltserve-*-py3-none-any.whl"))
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_all_that_a_compile_needs(tiny_folder, tmp_path):
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ltserve.cli import command
-from ltserve.clients.evaluation import cases, report, views
+from ltserve.clients.evaluation import cases, overlap, report, views
 from ltserve.clients.evaluation.measures import Metric
 from ltserve.clients.evaluation.run import EvalTarget, run
 from ltserve.clients.terminal import escape_controls
@@ -32,13 +33,30 @@ def lt_eval(
     data: Annotated[str, typer.Option(metavar="FILE|DIR|ID", help="Test data, in any form that lt-tune takes.")],
     model: Annotated[str, typer.Option(help="The model to score.")],
     baseline: Annotated[str | None, typer.Option(help="A model to compare with. Scoring worse than it fails.")] = None,
+    baseline_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="The baseline's server, if it is another. [default: URL]")
+    ] = None,
+    baseline_api_key: Annotated[
+        str | None, typer.Option(envvar="LT_BASELINE_API_KEY", help="That server's key.")
+    ] = None,
+    threshold: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="METRIC=VALUE", help="Fail below this value, or for loss above it. Repeat it for several."
+        ),
+    ] = None,
+    trained_on: Annotated[
+        str | None, typer.Option(metavar="FILE|DIR|ID", help="The model's training data, to warn of test lines in it.")
+    ] = None,
     columns: command.Columns = None,
     split: Annotated[str | None, typer.Option(metavar="NAME", help="The dataset's split. [default: test]")] = None,
     subset: command.Subset = None,
     margin: Annotated[float, typer.Option(min=0, help="The allowed drop from the baseline in each metric.")] = 0.02,
     metric: Annotated[
         list[Metric] | None,
-        typer.Option(help="A metric that decides pass or fail. Repeat it for several. [default: all but loss]"),
+        typer.Option(
+            help="A metric that decides pass or fail. Repeat it for several. [default: all but loss and preference]"
+        ),
     ] = None,
     scorer: Annotated[
         str | None,
@@ -55,38 +73,56 @@ def lt_eval(
 ) -> None:
     """Score a model on a training file, through any OpenAI-style server.
 
-    Exits with 1 if it is worse than the baseline by more than the margin, and with 2 if it could not be measured.
+    Exits with 1 if it is behind the baseline or misses a threshold, and with 2 if it could not be measured.
     """
     with _exit_codes():
-        models = [model] if baseline is None else [model, baseline]
-        if not all(models):  # an unset variable in a CI script must not skip the comparison
-            raise LtserveError("--model and --baseline cannot be empty")
+        if "" in (model, baseline, baseline_url):  # an unset variable in a CI script must not skip the comparison
+            raise LtserveError("--model, --baseline and --baseline-url cannot be empty")
+        baseline = baseline or (model if baseline_url else None)
+        criteria = report.Criteria(margin, metric or [], dict(map(_threshold, threshold or ())))
         if not math.isfinite(margin + timeout):
             raise LtserveError(f"--margin and --timeout must be finite, not {margin} and {timeout}")
         if metric and not baseline:
             raise LtserveError("--metric chooses the metrics to compare, so it cannot be used without --baseline")
-        if metric and Metric.SCORER in metric and not scorer:
-            raise LtserveError("--metric scorer needs --scorer FILE.py")
+        if Metric.SCORER in (*criteria.metrics, *criteria.thresholds) and not scorer:
+            raise LtserveError("--metric scorer needs --scorer FILE.py, and so does its --threshold")
         if html and not (html.parent.is_dir() and os.access(html.parent, os.W_OK)):
             raise LtserveError(f"--html {html} must be in a folder that exists and can be written")
         source = DataSource(data, split=split, subset=subset, default_split="test", may_name_files=True)
         target = EvalTarget(url, api_key, max_tokens, concurrency, timeout)
-        asked = cases.read(source, None if columns is None else parse_columns(columns), target.reads_images)
+        other = replace(target, url=baseline_url, api_key=baseline_api_key) if baseline_url else target
+        models = [(target, model), *([(other, baseline)] if baseline else [])]
+        named = None if columns is None else parse_columns(columns)
+        asked = cases.read(source, named, target.reads_images)
+        seen = overlap.lines_in(DataSource(trained_on, may_name_files=True), named, asked) if trained_on else []
         function = None if scorer is None else Scorer(scorer, timeout)
 
         parts = *Progress.get_default_columns(), MofNCompleteColumn()
         # Redrawn rarely, since the server may share our cores.
         with Progress(*parts, console=Console(stderr=True), transient=True, refresh_per_second=1) as progress:
             done = functools.partial(progress.advance, progress.add_task("Asking", total=len(asked) * len(models)))
-            runs = run(target, models, asked, function, done)
+            runs = run(models, asked, function, done)
 
-        result = report.build(asked, runs, margin, metric or [])
+        if not trained_on:
+            seen = overlap.lines_on_server(target, runs[0].client, named, asked)
+        result = report.build(asked, runs, criteria, seen)
         if html:
             write_file(html, views.page(result).encode())
         text = views.as_json(result) if json else views.terminal(result)
         print(text.rstrip("\n"), flush=True)
     if result.verdict == "worse":
         sys.exit(WORSE)
+
+
+def _threshold(text: str) -> tuple[Metric, float]:
+    name, _, number = text.partition("=")
+    with suppress(ValueError):
+        metric, value = Metric(name.strip().lower()), float(number)
+        if 0 <= value <= 1 if metric.is_rate else math.isfinite(value):
+            return metric, value
+    raise LtserveError(
+        f"--threshold is {text!r}; give one of {', '.join(Metric)} and a number, such as exact=0.9. A rate is 0 to 1"
+    )
 
 
 @contextmanager

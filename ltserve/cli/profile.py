@@ -158,14 +158,15 @@ def _plan(spec: BuildSpec, options: EngineOptions, work: Workload) -> Forecast:
         shape = replace(shape, draft=builds.shape(builds.draft_spec(model, spec, shape.target)))
     work = replace(work, tokens=work.tokens or shape.context_length)
     if work.train_tokens:
-        if (shape.max_adapters if options.max_adapters is None else options.max_adapters) == 0:
+        if not (slots := shape.max_adapters if options.max_adapters is None else options.max_adapters):
             raise LtserveError("a server trains only if it has an adapter slot; raise --max-adapters")
         if work.train_tokens > shape.context_length:
             raise LtserveError(f"--train-tokens is {work.train_tokens}, and the context is {shape.context_length}")
-        if work.train_rank > (most := options.max_lora_rank or shape.max_lora_rank):
-            raise LtserveError(f"--rank is {work.train_rank}, over the {most} of --max-lora-rank")
+        if work.train_rank > (most := slots * (options.max_lora_rank or shape.max_lora_rank)):
+            raise LtserveError(f"--rank is {work.train_rank}, over the {most} that fit; raise --max-lora-rank")
     plan = forecast(shape, options, work)
-    return replace(plan, advice=list(advise(spec, shape, options, work, builds.outline))) if plan.fault else plan
+    advised = dict(advise(spec, shape, options, work, builds.outline)) if plan.fault else {}
+    return replace(plan, advice=list(advised), advised=advised)
 
 
 def _shapes(spec: BuildSpec, ranks: int | None, cp: int) -> list[ModelShape]:
@@ -210,6 +211,7 @@ async def _watch(url: str, key: str | None, seconds: float) -> Recorder:
 
 def _show(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=10_000)  # so no number is truncated
+    console.print(*report.verdict(), "", sep="\n")
     for table in report.tables():
         cells = zip(table.header, table.footer or [""] * len(table.header), strict=True)
         columns = (Column(*pair, justify="right" if i else "left") for i, pair in enumerate(cells))
@@ -218,7 +220,6 @@ def _show(report: Report) -> None:
             drawn.add_row(*row)
         console.print(table.title, style="bold")
         console.print(drawn)
-    console.print(*report.verdict(), sep="\n")
 
 
 def main() -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _abandon)
     answers = children.begin(on_orphaned=lambda: os.killpg(0, signal.SIGTERM))  # ends the C++ compilers too
     warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own calls
+    gc.set_threshold(100_000)  # importing and tracing make millions of objects that live on
     answer: str | FatalError
     try:
         answer = _do(msgspec.json.decode(sys.argv[1], type=BuildJob | CheckJob | ExportJob | OutlineJob))

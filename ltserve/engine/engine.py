@@ -7,6 +7,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Iterable
 
 from ltserve.engine.generation import Generation
@@ -165,8 +166,8 @@ class Engine:
         if self.images and any(sequence.request.images for sequence in sequences):
             self.images.add(sequences)
         generation = Generation(sequences, self._end, None if background else self._timeout)
-        for sequence in sequences:
-            self._unfinished[sequence] = generation, Timeline()
+        for sequence, timeline in zip(sequences, generation.timelines, strict=True):
+            self._unfinished[sequence] = generation, timeline
         self._scheduler.waiting += sequences
         self._dispatch()
         return generation
@@ -203,7 +204,9 @@ class Engine:
     def _record_end(self, sequence: Sequence, reason: str) -> None:
         if self.images:
             self.images.remove(sequence)
-        self.metrics.finished(self._unfinished.pop(sequence)[1], sequence.request, reason)
+        _, timeline = self._unfinished.pop(sequence)
+        timeline.preemptions = sequence.preemptions
+        self.metrics.finished(timeline, sequence.request, reason)
 
     def _on_ready(self, ready: Ready) -> None:
         excess = ready.runtime - overheads.WORKER_RUNTIME - overheads.MARGIN // 4
@@ -217,6 +220,10 @@ class Engine:
 
     def _on_result(self, step: StepResult) -> None:
         self.metrics.stepped(self._scheduler.in_flight[0][0], step)
+        if step.training_seconds:
+            began = time.monotonic() - step.seconds
+            for _, timeline in self._unfinished.values():  # some arrived while the job was already running
+                timeline.training += min(step.training_seconds, max(0, began - timeline.arrived))
         events = self._scheduler.apply(step)
         if masks := self._scheduler.masks():
             self._supervisor.send(masks)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Self
 
 from ltserve.engine.sequence import Sequence
+from ltserve.monitoring.metrics import Timeline
 from ltserve.spec.errors import LtserveError, TimedOut
 from ltserve.spec.request import Output
 
@@ -15,6 +16,7 @@ class Generation:
 
     def __init__(self, sequences: list[Sequence], end: Callable[[Sequence, str], None], seconds: float | None) -> None:
         self._open = {sequence.index: sequence for sequence in sequences}
+        self.timelines = [Timeline() for _ in sequences]
         self._end = end
         self._events: deque[Output | LtserveError] = deque()
         self._arrived = asyncio.Event()

@@ -210,6 +210,7 @@ class Scheduler:
     def _preempt(self, victim: Sequence) -> None:
         self._requeue(victim)
         self.preemptions += 1
+        victim.preemptions += 1
 
     def _requeue(self, sequence: Sequence) -> None:
         """Discards a running sequence's KV, and puts it first in the queue to be computed again."""
@@ -264,22 +265,27 @@ class Scheduler:
             for sequence in self.waiting
             if id(sequence.request.prompt) not in deferred and sequence.has_embeddings
         ]
-        if (first := order.first(candidates)) and first.request.adapter:
-            others = self._adapters(background=first.request.background) - {first.request.adapter}
-            if len(others) >= self._max_adapters:
-                return order.first(sequence for sequence in candidates if not sequence.request.adapter)
+        if (first := order.first(candidates)) and self._lacks_slots(first, background=first.request.background):
+            return order.first(sequence for sequence in candidates if not sequence.request.adapter)
         return first
 
-    def _adapters(self, *, background: bool) -> set[Adapter | None]:
-        """The adapters of the running sequences, with or without those of background work."""
-        return {seq.request.adapter for seq in self.running if background or not seq.request.background} - {None}
+    def _lacks_slots(self, sequence: Sequence, *, background: bool) -> bool:
+        """Whether the running sequences' adapters leave too few slots for this one's."""
+        if not (adapter := sequence.request.adapter):
+            return False
+        needed = self._adapters(background=background) | {adapter: sequence.request.adapter_slots}
+        return sum(needed.values()) > self._max_adapters
+
+    def _adapters(self, *, background: bool) -> dict[Adapter, int]:
+        """The running sequences' adapters and the slots of each, with or without those of background work."""
+        requests = (seq.request for seq in self.running if background or not seq.request.background)
+        return {request.adapter: request.adapter_slots for request in requests if request.adapter}
 
     def _slot_holder(self, sequence: Sequence) -> Sequence | None:
-        """The background sequence to preempt so that `sequence` can have an adapter slot. None if a slot is free."""
-        adapter = sequence.request.adapter
-        if not adapter or len(others := self._adapters(background=True) - {adapter}) < self._max_adapters:
+        """The background sequence to preempt so that `sequence` can have its adapter slots. None if they are free."""
+        if not self._lacks_slots(sequence, background=True):
             return None
-        spare = others - self._adapters(background=False)
+        spare = self._adapters(background=True).keys() - self._adapters(background=False) - {sequence.request.adapter}
         return next(seq for seq in reversed(self.running) if seq.request.adapter in spare)
 
     def _cache_hit(self, sequence: Sequence) -> CacheHit | None:

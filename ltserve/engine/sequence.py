@@ -46,6 +46,7 @@ class Sequence:
     in_flight: int = 0  # steps in flight that use its blocks
     samples_in_flight: int = 0  # those of them that sample a token
     done: bool = False
+    preemptions: int = 0
     crashes: int = 0  # worker crashes on steps that it ran alone, since its last token
     cached_tokens: int | None = None  # its prefix-cache hit when it was first admitted
     drafter: Drafter | None = field(init=False)  # None once drafts have been given up for it

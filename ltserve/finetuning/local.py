@@ -149,6 +149,7 @@ async def _train(run: JobDriver) -> None:
 class _Display:
     def __init__(self, run: JobDriver, bar: bars.Progress) -> None:
         self._bar, self._steps, self._rewarded = bar, run.plan.steps, run.plan.recipe.rewards
+        self._measured = "preference" if run.plan.recipe.method == "dpo" else "token"
         self._task = bar.add_task("", total=self._steps, completed=run.progress.step)
 
     async def note(self, message: str) -> None:
@@ -162,7 +163,7 @@ class _Display:
             console.print(f"Step {step.number}/{self._steps}: {figures}")
 
     async def validated(self, validation: Validation) -> None:
-        usual = f"loss {validation.loss:.4f}, accuracy {validation.accuracy:.1%}"
+        usual = f"loss {validation.loss:.4f}, {self._measured} accuracy {validation.accuracy:.1%}"
         figures = f"reward {validation.accuracy:.3f}" if self._rewarded else usual
         console.print(f"Validation after step {validation.step}: {figures}")
 

@@ -135,7 +135,7 @@ class JobPlan:
         start = AdapterFiles.of(request.start).decode(model.projections) if request.start else None
         training, held_out = data.training.examples, data.validation.examples if data.validation else []
         if (rank := start.rank if start else recipe.rank if recipe else 0) > max_rank:
-            raise LtserveError(f"the adapter's rank is {rank}, over the {max_rank} of --max-lora-rank")
+            raise LtserveError(f"the adapter's rank is {rank}, over the {max_rank} that fit; raise --max-lora-rank")
         lora_config = recipes.lora_config(
             request.settings, model.projections, start.config if start else None, max_rank, full=request.full
         )

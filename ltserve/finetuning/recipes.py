@@ -28,6 +28,7 @@ _LEARNING_RATES = {
     ("sgd", "dpo"): 0.05,
     ("sgd", "grpo"): 0.05,
 }
+_MUON_FACTOR = 4  # Muon's update has an RMS of 0.2, where AdamW's is near 1 in a job as short as an adapter's
 _FULL_SHARE = 1 / 16  # full fine-tuning's rate, relative to an adapter's
 ADAPTER_SETTINGS = "rank", "alpha", "dropout", "target_modules"
 
@@ -134,7 +135,8 @@ def resolve(
         raise LtserveError(f"the job would take {steps} steps, and the limit is {MAX_STEPS}; raise batch_size")
     optimizer, patience = settings.optimizer or "adamw", settings.early_stopping_patience or 0
     # A wider layer sums more of an update, and a larger batch has less noise in it.
-    rate = _LEARNING_RATES["adamw" if optimizer == "muon" else optimizer, method]  # Muon's update is scaled to match
+    rate = _LEARNING_RATES["adamw" if optimizer == "muon" else optimizer, method]
+    rate *= _MUON_FACTOR if optimizer == "muon" and not full else 1
     rate = rate * math.sqrt(1024 / max(width, 256)) * (batch / 8) ** 0.25
     rate *= _FULL_SHARE if full else 1
     every = settings.checkpoint_steps or (math.ceil(per_epoch / 4) if patience else per_epoch)

@@ -37,7 +37,10 @@ def size_of(factors: Mapping[str, Factors]) -> int:
 
 
 class LoraSlots:
-    """Holds one adapter in each row of the float32 `factors`. `entries` says where each projection's A and B are."""
+    """Holds one adapter in each row of the float32 `factors`. `entries` says where each projection's A and B are.
+
+    An adapter that is larger than a row runs on into the next rows.
+    """
 
     def __init__(self, projections: Sequence[Projection], factors: Tensor) -> None:
         self.factors = factors
@@ -50,9 +53,11 @@ class LoraSlots:
         """Returns the kernels' adapter arguments, given each token's slot. Slot -1 means no adapter."""
         return ops.Adapters(slots, self.factors, self.entries)
 
-    def check(self, factors: Mapping[str, Factors]) -> None:
-        if (size := size_of(shard_factors(self._projections, factors))) > self.factors.shape[1]:
-            raise LtserveError(f"the adapter has {size} values, and a slot holds {self.factors.shape[1]}")
+    def slots_for(self, factors: Mapping[str, Factors]) -> int:
+        """How many consecutive slots the adapter takes. Raises if there are not so many."""
+        if (size := size_of(shard_factors(self._projections, factors))) > self.factors.numel():
+            raise LtserveError(f"the adapter has {size} values, and the slots hold {self.factors.numel()}")
+        return max(1, math.ceil(size / self.factors.shape[1]))
 
     def swap(self, slot: int, other: "LoraSlots", other_slot: int) -> None:
         for mine, theirs in (self.factors, other.factors), (self.host_entries, other.host_entries):
@@ -64,7 +69,7 @@ class LoraSlots:
     def load(self, slot: int, factors: Mapping[str, Factors]) -> None:
         """Copies this rank's shard of an adapter into `slot`."""
         factors = shard_factors(self._projections, factors)
-        offsets = self.fill(self.factors[slot], factors)
+        offsets = self.fill(self.factors[slot:].view(-1), factors)
         self._entries[slot] = 0
         for i, projection in enumerate(self._projections):
             if pair := factors.get(projection.name):

@@ -45,6 +45,15 @@ class Timeline:
     first_output: float | None = None
     last_output: float = 0
     tokens: int = 0
+    preemptions: int = 0
+    training: float = 0  # seconds for which a job had the worker while the request was waiting or running
+
+    def seconds(self) -> dict[str, float]:
+        """The time in each stage. A stage that has not ended counts until now."""
+        now = time.monotonic()
+        scheduled, first = self.scheduled or now, self.first_output or now
+        stages = {"queue": scheduled - self.arrived, "prefill": first - scheduled, "training": self.training}
+        return stages | {"decode": self.last_output - first if self.first_output else 0}
 
 
 class _CommonMetrics:
@@ -86,6 +95,7 @@ class BatchMetrics(_CommonMetrics):
     def __init__(self, load: Callable[[], tuple[int, int]]) -> None:
         super().__init__(lambda: load()[0], lambda: load()[1])
         self.dispatched = self._histogram("batch_size", "Rows in a batch, or tokens for an encoder.").observe
+        self.encoded = self._counter("prompt_tokens", "Prompt tokens processed.").inc
 
     def finished(self, reason: str, seconds: float) -> None:
         self._finished.labels(reason).inc()

@@ -14,7 +14,7 @@ from ltserve.profiling.report import Report
 
 @cache
 def dashboard() -> str:
-    return _page("dashboard")
+    return _page("dashboard", "api", "playground")
 
 
 def report(report: Report) -> str:
@@ -22,6 +22,8 @@ def report(report: Report) -> str:
     data = {
         "planned": report.plan.processes if report.plan else {},
         "measured": {name: process.at_peak() for name, process in recording.processes.items()},
+        "limit": report.plan.limit if report.plan else recording.capacity,
+        "perGpu": bool(report.plan and report.plan.device == "cuda"),
         "timeline": msgspec.to_builtins(recording.timeline),
     }
     return _page("report", verdict=list(report.verdict()), tables=list(report.tables()), data=data)
@@ -32,9 +34,9 @@ def static_page(template: str, **values: object) -> str:
     return _templates().from_string(template).render(values)
 
 
-def _page(name: str, **values: object) -> str:
+def _page(name: str, *scripts: str, **values: object) -> str:
     """Renders a page whose Content Security Policy allows only its own script, in case markup is ever injected."""
-    script = _asset("charts.js") + _asset(f"{name}.js")
+    script = "".join(_asset(f"{each}.js") for each in ("charts", *scripts, name))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return _templates().get_template(f"{name}.html").render(values, script=script, digest=digest)
 

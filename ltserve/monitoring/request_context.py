@@ -19,6 +19,7 @@ class RequestContext:
     input_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
+    breakdown: dict[str, float] = field(default_factory=dict)  # of a generation's time
 
     @classmethod
     def of(cls, given_id: str | None, address: str) -> "RequestContext":

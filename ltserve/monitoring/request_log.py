@@ -38,6 +38,7 @@ class RequestLog:
             "seconds": round((time.time_ns() - context.began) / 1e9, 4),
         }
         entry |= {name: value for name in _OPTIONAL_FIELDS if (value := getattr(context, name))}
+        entry |= context.breakdown
         if self._trace:
             entry["trace_id"] = self._trace(entry, context.began, parent)
         if self._logged:

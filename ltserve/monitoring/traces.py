@@ -19,6 +19,9 @@ _ATTRIBUTES = {
     "input_tokens": "gen_ai.usage.input_tokens",
     "output_tokens": "gen_ai.usage.output_tokens",
     "error": "error.type",
+    "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "preemptions": "ltserve.preemptions",
+    **{f"{stage}_seconds": f"ltserve.{stage}_seconds" for stage in ("queue", "prefill", "decode", "training")},
 }
 _STATUS = {"http": "http.response.status_code", "grpc": "rpc.response.status_code"}
 

@@ -24,45 +24,61 @@ _REDUCIBLE = (  # each option, its field in the workload, and its smallest usefu
 
 def advise(
     spec: BuildSpec, shape: ModelShape, options: EngineOptions, work: Workload, outline: Outline
-) -> Iterator[str]:
-    """Formats that barely change answers come first, then less work, then 4 bits, and last more hardware."""
+) -> Iterator[tuple[str, int]]:
+    """Yields each change with the peak after it.
 
-    def fits(shape: ModelShape = shape, options: EngineOptions = options, **changes: int) -> bool:
+    Formats that barely change answers come first, then less work, then 4 bits, and last more hardware.
+    """
+
+    def peak(shape: ModelShape = shape, options: EngineOptions = options, **changes: int) -> int:
+        """The planned peak, or 0 if the workload does not fit."""
         options = replace(options, max_adapters=changes.get("adapters", options.max_adapters))
-        return not forecast(shape, options, replace(work, **changes)).fault
+        plan = forecast(shape, options, replace(work, **changes))
+        return 0 if plan.fault else plan.peak
 
-    def largest(field: str, least: int) -> int:
-        """The largest value of `field` that fits, or 0 if not even `least` does."""
+    def reduced(flag: str, field: str, least: int) -> tuple[str, int]:
+        """The largest value of `field` that fits."""
         values = range(least, getattr(work, field) or 0)
-        count = bisect_left(values, True, key=lambda value: not fits(shape, options, **{field: value}))
-        return values[count - 1] if count else 0
+        count = bisect_left(values, True, key=lambda value: not peak(shape, options, **{field: value}))
+        return (f"{flag} {values[count - 1]}", peak(shape, options, **{field: values[count - 1]})) if count else ("", 0)
 
-    def with_draft(other: ModelShape) -> ModelShape:
-        return replace(other, draft=shape.draft)
+    def more_memory() -> tuple[str, int]:
+        size = _least(lambda size: peak(options=replace(options, memory=size)))
+        return f"--memory {size // MIB}MiB", peak(options=replace(options, memory=size))
+
+    def more_for_training() -> tuple[str, int]:
+        size = _least(lambda size: peak(options=replace(options, memory=4 * _MAX_MIB * MIB, train_memory=size)))
+        if found := peak(options=replace(options, train_memory=size)):
+            return f"--train-memory {size // MIB}MiB", found
+        total = _least(lambda total: peak(options=replace(options, memory=total, train_memory=size)))
+        both = f"--train-memory {size // MIB}MiB --memory {total // MIB}MiB"
+        return both, peak(options=replace(options, memory=total, train_memory=size))
 
     builds = _builds(spec, shape)
     shapes = zip(builds, outline(list(builds.values())) if builds else [], strict=True)
-    fitting = [flags for flags, other in shapes if isinstance(other, ModelShape) and fits(with_draft(other))]
+    peaks = {flags: peak(replace(other, draft=shape.draft)) for flags, other in shapes if isinstance(other, ModelShape)}
 
-    def first(*candidates: str) -> list[str]:
-        return [flags for flags in candidates if flags in fitting][:1]
+    def first(*candidates: str) -> list[tuple[str, int]]:
+        return [(flags, peaks[flags]) for flags in candidates if peaks.get(flags)][:1]
 
-    if options.host_memory and fits(options=replace(options, host_memory=0)):
-        yield "--host-memory 0"
-    if shape.tower and fits(replace(shape, tower=None)):
-        yield "--text-only"
-    if shape.draft and fits(replace(shape, draft=None)):
-        yield "no --draft-model"
-    yield from first("--kv-dtype fp8") + first("--quant int8") or first("--quant int8 --kv-dtype fp8")
-    yield from (f"{flag} {value}" for flag, field, least in _REDUCIBLE if (value := largest(field, least)))
-    yield from first("--quant nvfp4", "--quant nvfp4 --kv-dtype fp8")
-    yield from first(*(flags for flags in builds if flags.startswith("--tp")))
-    sizes = range(1, _MAX_MIB)
-    enough = bisect_left(sizes, True, key=lambda size: fits(options=replace(options, memory=size * MIB)))
-    if enough < len(sizes):
-        yield f"--memory {sizes[enough]}MiB"
-    elif options.train_memory is not None:
-        yield "more --train-memory"
+    changes = [
+        ("--host-memory 0", options.host_memory and peak(options=replace(options, host_memory=0))),
+        ("--text-only", peak(replace(shape, tower=None)) if shape.tower else 0),
+        ("no --draft-model", peak(replace(shape, draft=None)) if shape.draft else 0),
+        *(first("--kv-dtype fp8") + first("--quant int8") or first("--quant int8 --kv-dtype fp8")),
+        *(reduced(*each) for each in _REDUCIBLE),
+        *first("--quant nvfp4", "--quant nvfp4 --kv-dtype fp8"),
+        *first(*(flags for flags in builds if flags.startswith("--tp"))),
+        more_memory(),
+    ]
+    if options.train_memory is not None and not changes[-1][1]:
+        changes.append(more_for_training())
+    return ((change, size) for change, size in changes if size)
+
+
+def _least(fits: Callable[[int], int]) -> int:
+    """The least size, in whole MiB, that fits."""
+    return MIB * (1 + bisect_left(range(1, _MAX_MIB), True, key=lambda size: bool(fits(size * MIB))))
 
 
 def _builds(spec: BuildSpec, shape: ModelShape) -> dict[str, BuildSpec]:

@@ -20,6 +20,7 @@ MICROBATCHES_PER_STAGE = 7  # in one command, for each stage past the first: the
 WORKING_BLOCKS = 2  # a running block takes this many times what it saves: outputs, gradients and slices being joined
 REDUCING_COPIES = 2  # copies of a gradient that exist while FSDP reduces it over the ranks
 GAPS = 1 / 16  # bytes lost between tensors in the arena, for each byte that they take
+EXTRA_BYTES = 16 << 30  # for the saved inputs of a pass's extra tokens, or a large model could never fit
 
 
 def head_rows(vocab_size: int, target: Target, trains: bool = False) -> int:
@@ -29,7 +30,10 @@ def head_rows(vocab_size: int, target: Target, trains: bool = False) -> int:
 
 def microbatch_extra_tokens(shape: ModelShape, parallelism: DataParallelism, full: bool) -> int:
     """Tokens packed beside a pass's longest example. A pass that converts or gathers every weight gets more."""
-    return shape.max_tokens * (4 if full or parallelism.shard == "weights" else 1)
+    if not full and parallelism.shard != "weights":
+        return shape.max_tokens
+    kept = 8 * shape.hidden_size * sum(share.layers for share in shape.ranks) // shape.layout.tp  # for each token
+    return max(shape.max_tokens, min(4 * shape.max_tokens, EXTRA_BYTES // max(1, kept)))
 
 
 def passes_per_command(layout: Layout, parallelism: DataParallelism) -> int:

@@ -13,6 +13,7 @@ from ltserve.spec.errors import LtserveError, mib
 from ltserve.spec.layout import Cluster, DataParallelism, Layout
 from ltserve.spec.memory import Bytes
 from ltserve.spec.options import MAX_NUM_SEQS, EngineOptions
+from ltserve.spec.training import MAX_RANK
 
 GPU_SHARE = 0.9  # the share of a GPU's memory used without --memory. The rest covers the driver and errors in the plan
 SET_ASIDE_SHARE = 0.4  # training's share of what is left after one context's KV, where the pool cannot lend
@@ -43,6 +44,11 @@ class Capacity:
     host_blocks: int
     host_slots: int
     warnings: list[str]
+
+    @property
+    def highest_rank(self) -> int:
+        """That of an adapter that takes all the slots."""
+        return min(MAX_RANK, self.max_lora_rank * self.adapter_slots)
 
     def blocks_for(self, size: int) -> int:
         """How many KV blocks must be given up to free `size` bytes on each rank."""

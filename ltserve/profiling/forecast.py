@@ -71,6 +71,7 @@ class Forecast(Struct, frozen=True):
     recomputed: int | None  # how many blocks the job recomputes on a rank
     fault: str | None  # why it does not fit
     advice: list[str] = []  # changes that would make it fit, cheapest first
+    advised: dict[str, int] = {}  # the peak after each of them
     traffic: list[Traffic] = []  # of a distributed job: this layout's, and then that of any others
 
 

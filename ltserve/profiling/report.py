@@ -37,6 +37,11 @@ class Report(Struct, frozen=True):
 
     def verdict(self) -> Iterator[str]:
         plan, measured = self.plan, self.measured
+        if plan:
+            yield "It fits" if self.fits else f"It does not fit: {plan.fault or 'it took more memory than planned'}"
+            if plan.advice:
+                yield "Any one of these would make it fit, cheapest first:"
+                yield from (f"  {change}, for a peak of {_mib(peak)} MiB" for change, peak in plan.advised.items())
         if plan and (parallelism := plan.workload.parallelism):
             work = plan.workload
             trainable = "every weight" if work.full else f"rank {work.train_rank}"
@@ -72,10 +77,6 @@ class Report(Struct, frozen=True):
             yield (
                 f"Peak since the start: {_mib_of(peak, memory)}{against}; {share:.1%} of what was seen is unaccounted"
             )
-        if plan:
-            yield "It fits" if self.fits else f"It does not fit: {plan.fault or 'it took more memory than planned'}"
-            if plan.advice:
-                yield f"Any one of these would make it fit, cheapest first: {'; '.join(plan.advice)}"
 
     def tables(self) -> Iterator[Table]:
         yield self._memory()

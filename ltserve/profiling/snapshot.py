@@ -19,6 +19,8 @@ ACTIVITY = (
     "time_to_first_token_seconds_count",
     "inter_token_latency_seconds_sum",
     "inter_token_latency_seconds_count",
+    "e2e_request_latency_seconds_sum",
+    "e2e_request_latency_seconds_count",
     "spec_decode_num_draft_tokens_total",
     "spec_decode_num_accepted_tokens_total",
     "worker_restarts_total",
@@ -34,7 +36,7 @@ class ModelSnapshot(Struct, frozen=True):
 class Snapshot(Struct, frozen=True):
     format: int
     time: float  # Unix
-    capacity: int  # of each host: --memory, or else the container's limit
+    capacity: int  # of each host: the --memory of a lone model, or else the container's limit
     front: Ledger
     models: list[ModelSnapshot]
     gpus: list[Gpu]

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ltserve.profiling.budget import JobSize, passes_per_command
+from ltserve.profiling.budget import JobSize, head_rows, passes_per_command
 from ltserve.profiling.forecast import Traffic, Workload
 from ltserve.profiling.shape import ModelShape, expert_values
 from ltserve.spec.layout import WIRE_BLOCK, is_summed_in_slices
@@ -94,13 +94,19 @@ class _RankStep:
         layout, exchanges, width = self.shape.layout, self.shape.ranks[self.rank].exchanges, self.shape.hidden_size
         assert exchanges
         first, last = layout.stage(self.rank) == 0, layout.stage(self.rank) == layout.pp - 1
-        # The embedding and the head have a sum each. Under an adapter, the first block's input needs no gradient.
-        times = [*((each, (1 + self._forwards) / 2) for each in exchanges.sums), (width, first * self.job.full + last)]
+        # The embedding has a sum too. Under an adapter, the first block's input needs no gradient.
+        times = [*((each, (1 + self._forwards) / 2) for each in exchanges.sums), (width, first * self.job.full)]
         for each, count in times:
             if exchanges.splits_tokens:
                 self._gather("tp", 4 * self.tokens * each, layout.tp, 2 * count * self.passes)
             else:
                 self._sum("tp", 4 * self.tokens * each, layout.tp, count * self.passes)
+        rows = head_rows(self.shape.vocab_size, self.shape.target, self.job.full)
+        chunks = math.ceil(self.tokens / rows)
+        if exchanges.splits_tokens:
+            self._gather("tp", 4 * self.tokens * width, layout.tp, 2 * last * self.passes)
+        else:
+            self._sum("tp", 4 * self.tokens * width / chunks, layout.tp, last * chunks * self.passes)
         self._gather("tp", 3 * 4 * self.tokens * layout.tp, layout.tp, last * self.passes)  # for the softmax
         sends = self.passes * (2 - first - last)
         self.sent["pp"] += sends * 4 * self.tokens * 2 * width / (layout.tp if exchanges.splits_tokens else 1)

@@ -24,7 +24,7 @@ class Monitor:
         self._runtimes, self._workspace, self._prefix = runtimes, workspace, prefix
         allocator.lower_thresholds()
         self._tracker = MemoryTracker()
-        engine = workspace.service.engine if workspace else None
+        engine = workspace.service.engine if workspace and len(runtimes) == 1 else None  # --memory covers one model
         self._capacity = engine.capacity.limit if engine and not engine.manifest.target.arch else limits.memory()
         self._latest: Snapshot | None = None
 

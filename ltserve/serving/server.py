@@ -64,14 +64,15 @@ class _Server:
             http.listening(create_app(*shared, self._origins), self._listener, self._certificate),
             grpc.listening(*shared, host, self._grpc_port, self._certificate) as grpc_port,
         ):
-            address = f"http{'s' if self._certificate else ''}://{host}:{port}, and gRPC at {host}:{grpc_port}"
-            await race(self._host(runtimes, address), self._drain_on(signals))
+            url = f"http{'s' if self._certificate else ''}://{host}:{port}"
+            await race(self._host(runtimes, url, f"{host}:{grpc_port}"), self._drain_on(signals))
 
-    async def _host(self, runtimes: Future[list[Runtime]], address: str) -> None:
+    async def _host(self, runtimes: Future[list[Runtime]], url: str, grpc_address: str) -> None:
         ready: asyncio.Future[Catalog] = asyncio.get_running_loop().create_future()
 
         async def run_batches() -> None:
-            log.info("Serving %s at %s", ", ".join((catalog := await ready).models), address)
+            log.info("Serving %s at %s, and gRPC at %s", ", ".join((catalog := await ready).models), url, grpc_address)
+            log.info("Dashboard: %s/dashboard", url)
             if workspace := catalog.workspace:
                 answer = partial(generation.answer_batch_line, self._lifecycle)
                 concurrency = workspace.service.engine.max_sequences

@@ -74,6 +74,7 @@ class Request(Struct, frozen=True):
     background: bool = False  # low priority: it yields to every request that is not background
     prediction: list[int] = []  # what the client expects the reply to be; it is only a source of draft tokens
     images: list[PromptImage] = []
+    adapter_slots: int = 1  # how many its adapter takes
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

@@ -155,6 +155,7 @@ class StepResult(Struct, frozen=True, array_like=True, tag=True):
     errors: dict[int, str] = {}  # by chunk, why its adapter could not be loaded; its result and KV are invalid
     seconds: float = 0  # that the step took; in a draft model's step, one of its passes
     drafts: list[DraftResult] = []
+    training_seconds: float = 0  # for which the worker trained since the step before
 
 
 class RankPlacement(Struct, frozen=True):

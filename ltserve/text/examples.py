@@ -21,6 +21,7 @@ from ltserve.text.tokenizer import MAX_TEXT_TOKENS, Tokenizer
 
 _PIECE_CHARACTERS = 1 << 16  # of a long document, tokenized at a time
 _WORD_END = re.compile(r"(?<=\w) (?=\w)")
+MAX_MESSAGES = 512  # in a chat, since the cost of rendering it is quadratic in their number
 
 
 class StrictMessage(Message, frozen=True, forbid_unknown_fields=True):
@@ -32,7 +33,7 @@ class Turn(StrictMessage, frozen=True, forbid_unknown_fields=True):
 
 
 class Chat(Struct, frozen=True):
-    messages: Annotated[list[Turn], Meta(min_length=1, max_length=512)]  # rendering cost is quadratic in their number
+    messages: Annotated[list[Turn], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: list[dict[str, Any]] | None = None
     parallel_tool_calls: bool | None = None  # it only limits sampling, and does not affect the prompt
     chat_template_kwargs: dict[str, Any] = {}

@@ -28,7 +28,7 @@ class TrainedFactors:
         self._mesh, projections = base.mesh, base.model.projections
         part, zeros = shard_factors(projections, start), partial(torch.zeros, device=device.current().torch_device)
         self.slots = lent or LoraSlots(projections, zeros(1 + with_reference, max(1, size_of(part))))
-        self.slots.check(start)
+        self.slots.slots_for(start)  # raises if it does not fit
         self._own_bytes = 0 if lent else self.slots.factors.nbytes
         for slot in range(1 + with_reference):
             self.slots.load(slot, start)

@@ -42,19 +42,21 @@ class Trainer:
         ids = probe.packed.ids
         inputs = ids if base.model.first else torch.ones(probe.local_tokens, base.input_width, device=ids.device)
         # The ranks of a stage must recompute the same blocks, and so must their data-parallel copies.
-        sizes = torch.tensor([passes.saved_bytes_per_token(base.model, probe, inputs), trainable.local_size])
+        saved_bytes, spread, copies = passes.saved_bytes_per_token(base.model, probe, inputs), 0, 1
+        if base.training_mesh and base.training_mesh.ep_group:  # the probe's tokens all go to the same few ranks
+            saved_bytes = max(saved_bytes, token_bytes(base.model.projections))
+            spread, copies = expert_values(base.model.projections), base.training_mesh.expert_copies.size()
+        sizes = torch.tensor([saved_bytes, trainable.local_size, spread])
         if base.training_mesh:
             distributed.all_reduce(sizes, distributed.ReduceOp.MAX, base.training_mesh.dp_cp_group)
-        saved_bytes, local_size = map(int, self._mesh.tp_group.gather(sizes.float()).amax(0))
+        saved_bytes, local_size, spread = map(int, self._mesh.tp_group.gather(sizes.float()).amax(0))
         job, blocks = JobSize.of(command, trainable.size, base.parallelism), len(base.model.blocks)
         self._memory = command.memory
         rearranged = is_rearranged(self._mesh.layout, base.model.projections)
-        spread = 0, 1
-        if base.training_mesh and base.training_mesh.ep_group:  # the probe's tokens all go to the same few ranks
-            saved_bytes = max(saved_bytes, token_bytes(base.model.projections))
-            spread = expert_values(base.model.projections), base.training_mesh.expert_copies.size()
         model = blocks, saved_bytes, base.width, base.vocab_size, device.current().target
-        self._budget = TrainingBudget(job, self._mesh.layout, self._mesh.rank, local_size, *model, rearranged, *spread)
+        self._budget = TrainingBudget(
+            job, self._mesh.layout, self._mesh.rank, local_size, *model, rearranged, spread, copies
+        )
         recomputed = self._budget.recomputed(command.memory)
         self.summary = (
             f"Training {trainable.size:,} parameters. The largest pass has {command.tokens} tokens, recomputes "

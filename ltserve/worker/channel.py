@@ -1,5 +1,6 @@
 """The worker's end of its socket. It shares the main thread's time between serving steps and training."""
 
+import math
 import select
 import socket
 import time
@@ -10,12 +11,13 @@ from typing import TypeVar
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from ltserve.kernels import device
 from ltserve.parallel.mesh import Mesh
 from ltserve.spec.images import EncodeTile
 from ltserve.spec.memory import MeasureMemory
-from ltserve.spec.step import FRAME_HEADER, Masks, StepPlan, frame
+from ltserve.spec.step import FRAME_HEADER, Masks, StepPlan, StepResult, frame
 from ltserve.spec.training import TrainCommand
 
 T = TypeVar("T")
@@ -48,13 +50,15 @@ class Channel:
         self._backlog: deque[ServingMessage | TrainCommand] = deque()
         self._owed_per_second = (1 - train_share) / train_share
         self._owed = 0.0  # seconds that training owes to serving
-        self._since = time.perf_counter()
+        self._since = math.inf  # when training last got the thread back
+        self._trained = 0.0  # seconds since the last step
         self._launched: deque[torch.Event | torch.cuda.Event] = deque()
         self._thread = ThreadPoolExecutor(1)
         self._wake_reader, self._wake_writer = socket.socketpair()
 
     def next_command(self) -> TrainCommand:
         """Runs serving steps until a training command arrives, and returns it."""
+        self._trained += max(0, time.perf_counter() - self._since)
         while not self._commands:
             self._handle_next()
         self._since = time.perf_counter()
@@ -67,6 +71,7 @@ class Channel:
             if len(self._launched) > PAUSES_AHEAD:
                 self._launched.popleft().synchronize()
         began = time.perf_counter()
+        self._trained += began - self._since
         self._owed += (began - self._since) * self._owed_per_second
         timeout = 0.0
         while self._broadcast(self._decides and self._owed > 0 and bool(_readable([self._connection], timeout))):
@@ -78,6 +83,7 @@ class Channel:
 
     def run_while_serving(self, work: Callable[[], T]) -> T:
         """Runs `work` on another thread, and serves steps meanwhile. The supervisor's deadlines bound the wait."""
+        self._trained += time.perf_counter() - self._since
         done = self._thread.submit(work)
         done.add_done_callback(lambda _: self._wake_writer.send(b"!"))
         sockets = [self._connection, self._wake_reader]
@@ -101,7 +107,9 @@ class Channel:
             self._backlog.append(_decoder.decode(read_frame(self._connection)))
             while self._backlog:
                 if isinstance(message := self._backlog.popleft(), ServingMessage):
-                    self._connection.sendall(frame(self._run(message)))
+                    if isinstance(result := self._run(message), StepResult) and self._trained:
+                        result, self._trained = replace(result, training_seconds=self._trained), 0.0
+                    self._connection.sendall(frame(result))
                 else:
                     self._commands.append(message)
         except ConnectionError:

@@ -29,7 +29,11 @@ class GpuPool:
     def use(self, sizes: list[int]) -> None:
         """Makes sure that each tensor has memory for its first `sizes` bytes."""
         for each, size in zip(self._ranges, sizes, strict=True):
-            each.grow(size)
+            try:
+                each.grow(size)
+            except torch.OutOfMemoryError:  # torch's cache may have spread into what the pool had lent
+                torch.cuda.empty_cache()
+                each.grow(size)
 
     def keep(self, sizes: list[int]) -> None:
         """Frees each tensor beyond its first `sizes` bytes. It gets memory again only through `use`."""

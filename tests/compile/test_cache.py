@@ -129,7 +129,7 @@ def test_what_the_hub_will_not_give_is_named(hub, model, env, message):
     assert message in refusal("lt-serve", model, "--port", 0, env=hub.env | env)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
 def test_an_interrupted_compile_leaves_no_process_or_temporary_file(smol_package, tmp_path, ending):
     process = subprocess.Popen(
         [BIN / "lt-compile", smol_package, "-o", tmp_path / "out.pt2"], stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c

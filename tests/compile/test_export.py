@@ -71,6 +71,7 @@ def test_a_large_model_is_sharded_and_may_be_exported_in_16_bits(tiny_folder, tm
     assert gap(folder, trained) < 0.005
 
 
+@pytest.mark.slow
 def test_a_jobs_model_is_exported_while_its_server_runs(tiny_package, tiny_folder, tmp_path):
     (template := tmp_path / "own.jinja").write_text(
         "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import httpx
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from tests.adapters import chats, latest_step, start_job
 from tests.harness import BIN, serving, wait_until
 from tests.serving.wire import CHAT, COMPLETIONS, ROUTES
 
@@ -35,6 +36,25 @@ def test_each_request_has_an_id_and_a_line_without_its_text(tiny_server):
         assert entry(tiny_server, request_id)["status"] == refused.status_code >= 400
     assert SECRET not in tiny_server.log
     assert "model" not in entry(tiny_server, tiny_server.http.get("/v1/files").headers["x-request-id"])
+
+
+def test_a_line_says_where_the_time_went(tiny_package):
+    def timed(name, **options):
+        body = {"prompt": [5] * 100, "max_tokens": 300, "ignore_eos": True} | options
+        server.http.post("/v1/completions", json=body, headers={"x-request-id": name}).raise_for_status()
+        line = entry(server, name)
+        stages = line["queue_seconds"] + line["prefill_seconds"] + line["decode_seconds"]
+        assert line["training_seconds"] < stages <= line["seconds"] + 0.001
+        return line
+
+    with serving(tiny_package, "--max-num-seqs", 1, "--speculate", "off") as server:
+        first, queued = timed("first-1"), timed("queued-1", n=3)
+        assert (first["cached_tokens"], first["preemptions"], first["training_seconds"]) == (0, 0, 0)
+        assert queued["cached_tokens"] == 96
+        assert queued["queue_seconds"] > queued["prefill_seconds"] > 0  # the last choice waits for the other two
+        job = start_job(server, chats(400), n_epochs=50, checkpoint_steps=10_000)
+        wait_until(lambda: latest_step(server, job))
+        assert timed("beside-1")["training_seconds"] > 0
 
 
 def test_a_log_that_nobody_reads_stops_nothing(tiny_package):

@@ -12,7 +12,7 @@ from torch.export.pt2_archive import PT2ArchiveReader
 from ltserve.package.reader import Package
 from tests.checkpoints import make_checkpoint, oracle, oracle_logprobs, random_ids, served_logprobs
 from tests.compile.test_architectures import agree
-from tests.harness import compile_package, refusal, run, serving
+from tests.harness import compile_package, refusal, run, serving, wait_until
 
 UP = "archive/extra/weights/model.layers.0.mlp.up_proj.weight.safetensors"
 
@@ -110,7 +110,8 @@ def test_a_package_that_needs_less_loads_quietly(tiny_package, tmp_path):
         rewrite(tiny_package, tmp_path / "modest.pt2", needing(cpu_features=[])), "--no-log-requests"
     ) as server:
         assert server.complete("Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
-        assert [line.split()[0] for line in server.log.splitlines()] == ["Device:", "Data", "Workers", "Serving"]
+        lines = wait_until(lambda: f"Dashboard: {server.url}/dashboard" in server.log and server.log.splitlines())
+        assert [line.split()[0] for line in lines] == ["Device:", "Data", "Workers", "Serving", "Dashboard:"]
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,9 @@ def wires(rank):
         assert (total - parts.sum(0)).norm() < rounding * parts.sum(0).norm()
         distributed.broadcast(first := total.clone(), 0)
         assert torch.equal(total, first)
-        wire.all_reduce(total := torch.tensor([1.0, torch.inf if rank == 1 else 1] * 300), distributed.group.WORLD, name)
+        wire.all_reduce(
+            total := torch.tensor([1.0, torch.inf if rank == 1 else 1] * 300), distributed.group.WORLD, name
+        )
         assert not total[1::2].isfinite().any()
 
 

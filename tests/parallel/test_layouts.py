@@ -115,7 +115,8 @@ def test_on_one_host_only_the_api_listens(grid):
     assert grid.listeners() == {grid.url.removeprefix("http://"), grid.grpc_address}
 
 
-@pytest.mark.parametrize("hosts", [4, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("hosts", [4, 2])
 def test_hosts_give_the_bits_of_one_host_and_recover(grid_package, single, undisturbed, adapter, tmp_path, hosts):
     with cluster(grid_package, hosts, "--adapter", f"a={adapter}") as (server, others):
         assert streams(server, lambda: others[-1].workers()[0].kill(), model="a") == undisturbed

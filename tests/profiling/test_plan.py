@@ -84,7 +84,7 @@ def test_an_fp8_cache_is_not_advised_for_keys_that_it_would_ruin(kernels, tmp_pa
 
     spec = BuildSpec(str(config_only(tmp_path, num_hidden_layers=8, model_type="qwen2")), tp=1, device="cuda")
     options, work = EngineOptions(memory=25 * GIB, train_memory=0), Workload(32, 8192, 0, None, 8)
-    advice = [*advise(spec, outline.shape_of(spec), options, work, lambda specs: list(map(outline.shape_of, specs)))]
+    advice = dict(advise(spec, outline.shape_of(spec), options, work, lambda specs: [*map(outline.shape_of, specs)]))
     assert "--quant int8" in advice
     assert "--kv-dtype" not in str(advice)
 
@@ -99,7 +99,9 @@ def test_what_does_not_fit_gets_advice_that_does(tmp_path):
 
     assert "of the 32 requests" in fault()
     advice = advise(spec, outline.shape_of(spec), options, work, lambda specs: list(map(outline.shape_of, specs)))
-    given = dict(each.split() for each in list(advice) if each != "--quant nvfp4")
+    peaks = dict(advice)
+    assert peaks["--quant int8"] == forecast(outline.shape_of(replace(spec, quant="int8")), options, work).peak
+    given = dict(each.split() for each in peaks if each != "--quant nvfp4")
     assert list(given) == ["--kv-dtype", "--quant", "--max-num-seqs", "--max-model-len", "--tp", "--memory"]
     assert not any(fault(replace(spec, **change)) for change in ({"kv_dtype": "fp8"}, {"quant": "int8"}, {"tp": 2}))
     for flag, field in ("--max-num-seqs", "sequences"), ("--max-model-len", "tokens"):
@@ -157,7 +159,7 @@ def test_a_hub_model_is_planned_without_its_weights(tmp_path):
         (["--measure", "--device", "cuda"], "--device cuda needs a GPU"),
         (["--train-tokens", "64", "--max-adapters", "0"], "raise --max-adapters"),
         (["--train-tokens", "4096"], "the context is 2048"),
-        (["--train-tokens", "64", "--rank", "17"], "over the 16 of --max-lora-rank"),
+        (["--train-tokens", "64", "--rank", "129"], "over the 128 that fit"),
     ],
 )
 def test_bad_options_are_named(tiny_package, arguments, message):

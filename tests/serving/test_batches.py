@@ -74,6 +74,7 @@ def test_cancelling_keeps_what_was_answered(tiny_server):
     assert tiny_server.metric("num_requests_running") == 0
 
 
+@pytest.mark.slow
 def test_a_thousand_lines_are_each_answered_once_through_kills(tiny_package, tmp_path):
     lines = [line(i, prompt=[i + 20], max_tokens=8, ignore_eos=True, return_token_ids=True) for i in range(1000)]
     with serving(tiny_package, "--data-dir", tmp_path) as server:

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -35,6 +36,7 @@ class Case:
     request: Json  # the request for the answer: `prompt`, or `messages` and their options
     message: Json  # the expected answer, in the API's format
     expected: AssistantTurn
+    rejected: "Case | None" = None  # in preference data, the same question with the worse answer
 
     @property
     def is_chat(self) -> bool:
@@ -58,7 +60,7 @@ class Case:
 
 def read(source: DataSource, columns: Columns | None, reads_images: Callable[[], bool]) -> list[Case]:
     cases: list[Case] = []
-    scan(source, source.location, lambda line: cases.extend(_cases(line)), columns=columns, reads_images=reads_images)
+    scan(source, source.location, lambda line: cases.extend(cases_of(line)), columns=columns, reads_images=reads_images)
     if not cases:
         raise LtserveError(f"{source.location} has no answer to score")
     return cases
@@ -69,18 +71,24 @@ def as_text(arguments: str | Json) -> str:
     return (arguments or "{}") if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def _cases(line: DataLine) -> list[Case]:
+def cases_of(line: DataLine) -> list[Case]:
     number, fields, parsed = line.number, line.fields, line.parsed
     if isinstance(parsed, Pair | RawPreference):
         if not parsed.prompt:
             raise LtserveError("the prompt is empty; it needs at least one token")
-        text = parsed.completion if isinstance(parsed, Pair) else parsed.chosen
-        return [Case(number, fields, {"prompt": parsed.prompt}, {"content": text}, AssistantTurn(text, []))]
+        texts = [parsed.completion] if isinstance(parsed, Pair) else [parsed.chosen, parsed.rejected]
+        request = {"prompt": parsed.prompt}
+        return [_paired(*(Case(number, fields, request, {"content": text}, AssistantTurn(text, [])) for text in texts))]
     if isinstance(parsed, Preference):
         if parsed.preferred_output[0].role != "assistant":
             raise LtserveError("each output must be one assistant message")
-        messages = [*map(_sendable, [*parsed.input.messages, *parsed.preferred_output])]
-        return [_chat_case(number, fields, parsed.input, messages)]
+        history, rejected = [*map(_sendable, parsed.input.messages)], None
+        with suppress(LtserveError):  # it may be rejected for being malformed, and then no server can score it
+            rejected = _chat_case(
+                number, fields, parsed.input, [*history, *map(_sendable, parsed.non_preferred_output)]
+            )
+        chosen = _chat_case(number, fields, parsed.input, [*history, *map(_sendable, parsed.preferred_output)])
+        return [_paired(chosen, rejected)]
     if not isinstance(parsed, Chat):
         raise LtserveError("it is plain text, which has no answer to score; lt-tune --validation measures its loss")
     if all(turn.role != "assistant" for turn in parsed.messages):
@@ -91,6 +99,10 @@ def _cases(line: DataLine) -> list[Case]:
         for end, turn in enumerate(parsed.messages, 1)
         if turn.role == "assistant" and turn.weight != 0
     ]
+
+
+def _paired(chosen: Case, rejected: Case | None = None) -> Case:
+    return replace(chosen, rejected=rejected)
 
 
 def _chat_case(number: int, source: Json, chat: Chat, messages: list[Json]) -> Case:

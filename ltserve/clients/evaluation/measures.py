@@ -14,6 +14,7 @@ class Metric(StrEnum):
     JSON = "json"
     TOOL = "tool"
     ARGUMENTS = "arguments"
+    PREFERENCE = "preference"
     SCORER = "scorer"
     LOSS = "loss"
 

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from ltserve.clients.evaluation import measures
@@ -24,11 +25,14 @@ class EvalTarget:
     concurrency: int
     timeout: float  # for one request
 
+    def connect(self) -> HttpClient:
+        return HttpClient(self.url, self.api_key, deadline=self.timeout, max_connections=None, max_keepalive=None)
+
     def reads_images(self) -> bool:
         """Whether any of the server's models may. Other servers do not say, and will refuse an image if not."""
 
         async def cards() -> Any:
-            async with aclosing(HttpClient(self.url, self.api_key, deadline=self.timeout)) as http:
+            async with aclosing(self.connect()) as http:
                 return (await http.json("GET", "/v1/models"))["data"]
 
         return any(card.get("reads_images", True) for card in asyncio.run(cards()))
@@ -50,10 +54,11 @@ class ModelResults:
 
 
 def run(
-    target: EvalTarget, models: list[str], cases: list[Case], scorer: Scorer | None, done: Callable[[], None]
+    models: list[tuple[EvalTarget, str]], cases: list[Case], scorer: Scorer | None, done: Callable[[], None]
 ) -> list[ModelResults]:
-    http = HttpClient(target.url, target.api_key, deadline=target.timeout, max_connections=None, max_keepalive=None)
-    clients = [EvalClient(http, model) for model in models]
+    """Each model comes with its server. The first one's settings apply to all."""
+    target, servers = models[0][0], {server: server.connect() for server, _ in models}
+    clients = [EvalClient(servers[server], model) for server, model in models]
     runs = [ModelResults(client, LossScorer(client)) for client in clients]
     with asyncio.Runner() as loop:
         try:
@@ -65,7 +70,8 @@ def run(
                 if scorer:
                     _score(scorer, runs, cases, indices)
         finally:
-            loop.run(http.aclose())
+            for http in servers.values():
+                loop.run(http.aclose())
     return runs
 
 
@@ -103,7 +109,10 @@ async def _ask(run: ModelResults, case: Case, max_tokens: int | None) -> CaseRes
         logprobs = await run.loss.logprobs(case)
     except Unsupported as error:
         return CaseResult(reply, scores, no_loss=str(error))
-    return CaseResult(reply, scores | {Metric.LOSS: -sum(logprobs) / len(logprobs)}, tokens=len(logprobs))
+    if case.rejected:
+        with suppress(Unsupported):  # the metric's count of cases shows how many were scored
+            scores[Metric.PREFERENCE] = float(fmean(logprobs) > fmean(await run.loss.logprobs(case.rejected)))
+    return CaseResult(reply, scores | {Metric.LOSS: -fmean(logprobs)}, tokens=len(logprobs))
 
 
 def _score(scorer: Scorer, runs: list[ModelResults], cases: list[Case], indices: range) -> None:

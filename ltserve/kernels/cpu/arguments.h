@@ -131,7 +131,8 @@ Adapters adapters_of(const Tensor& x, const Tensor& factors, const Tensor& entri
           reinterpret_cast<const LoraEntry*>(words) + first, entries.size(1), parts};
 }
 
-// Returns empty adapters if no token has a slot. Otherwise calls `check` on each slot that is used.
+// Returns empty adapters if no token has a slot. Otherwise calls `check` on each slot that is used, with the floats
+// from its start to the end of the last slot, since a large adapter runs on into the slots after its own.
 template <class Check>
 Adapters adapters_for(const Tensor& x, const MaybeTensor& slots, const MaybeTensor& factors, const MaybeTensor& entries,
                       int64_t first, int64_t parts, const Check& check) {
@@ -143,17 +144,17 @@ Adapters adapters_for(const Tensor& x, const MaybeTensor& slots, const MaybeTens
   for (int64_t t = 0; t < tokens; ++t) {
     if (chosen[t] < 0 || (t > 0 && chosen[t] == chosen[t - 1])) continue;
     check_index("slot", chosen[t], factors->size(0));
-    check(adapters, chosen[t]);
+    check(adapters, chosen[t], (factors->size(0) - chosen[t]) * adapters.slot_floats);
   }
   return adapters;
 }
 
-void check_slot(const Adapters& adapters, int64_t slot, int64_t inputs, int64_t outputs) {
+void check_slot(const Adapters& adapters, int64_t slot, int64_t room, int64_t inputs, int64_t outputs) {
   for (int64_t part = 0; part < adapters.parts; ++part) {
     const LoraEntry& entry = adapters.entries[slot * adapters.projections + part];
     TORCH_CHECK(std::min({entry.offset, entry.rank, entry.column, entry.outputs}) >= 0 &&
                     int64_t{entry.column} + entry.outputs <= outputs &&
-                    entry.offset + entry.rank * (inputs + entry.outputs) <= adapters.slot_floats,
+                    entry.offset + entry.rank * (inputs + entry.outputs) <= room,
                 "the factors in slot ", slot, " do not fit their layer");
   }
 }

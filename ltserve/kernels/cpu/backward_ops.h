@@ -23,7 +23,7 @@ void lora_backward(const Tensor& d_out, const Tensor& x, const Tensor& factors, 
   const int64_t tokens = x.size(0), inputs = x.size(1);
   const float* rows = checked<float>("d_out", d_out, {tokens, kAny});
   check_index("slot", 0, factors.size(0));
-  check_slot(adapter, 0, inputs, d_out.size(1));
+  check_slot(adapter, 0, adapter.slot_floats, inputs, d_out.size(1));
   run("lora_backward", &Kernels::lora_backward, rows, tokens, inputs, d_out.size(1), adapter,
       checked<float>("d_factors", d_factors, {adapter.slot_floats}),
       d_x ? checked<float>("d_x", *d_x, {tokens, inputs}) : nullptr);

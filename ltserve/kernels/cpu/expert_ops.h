@@ -30,12 +30,12 @@ Stack stack_of(const Tensor& packed, int64_t format, int64_t outputs, int64_t in
   return {one, first, count, packed.size(0) / count};
 }
 
-void check_expert_slot(const Adapters& adapters, int64_t slot, Stack stack) {
+void check_expert_slot(const Adapters& adapters, int64_t slot, int64_t room, Stack stack) {
   const LoraEntry& entry = adapters.entries[slot * adapters.projections];
   const int64_t each = entry.rank * (stack.matrix.inputs + stack.matrix.outputs);
   TORCH_CHECK(entry.rank == 0 || (entry.offset >= 0 && entry.rank > 0 && entry.column == 0 &&
                                   entry.outputs == stack.matrix.outputs &&
-                                  entry.offset + stack.count * each <= adapters.slot_floats),
+                                  entry.offset + stack.count * each <= room),
               "the factors in slot ", slot, " do not fit their experts");
 }
 
@@ -65,8 +65,8 @@ Tensor expert_linear(const Tensor& x, const Tensor& chosen, const Tensor& packed
                      const MaybeTensor& entries, int64_t projection) {
   const Routes routes = routes_of(chosen, x, inputs);
   const Stack stack = stack_of(packed, format, outputs, inputs, first, count);
-  const Adapters adapters = adapters_for(x, slots, factors, entries, projection, 1,
-                                         [&](const Adapters& all, int64_t slot) { check_expert_slot(all, slot, stack); });
+  const auto check = [&](const Adapters& all, int64_t slot, int64_t room) { check_expert_slot(all, slot, room, stack); };
+  const Adapters adapters = adapters_for(x, slots, factors, entries, projection, 1, check);
   Tensor out = floats(routes.tokens, routes.k * outputs);
   run("expert_linear", &Kernels::expert_linear, data(x), routes, stack, adapters, data(out));
   return out;
@@ -98,7 +98,7 @@ void expert_lora_backward(const Tensor& d_out, const Tensor& x, const Tensor& ch
   const Stack shape{{nullptr, Format::bf16, outputs, inputs}, first, count, 0};
   const Adapters adapter = adapters_of(x, factors, entries, projection, 1);
   TORCH_CHECK(count > 0 && factors.size(0) > 0, "expert_lora_backward needs at least one expert and one adapter slot");
-  check_expert_slot(adapter, 0, shape);
+  check_expert_slot(adapter, 0, adapter.slot_floats, shape);
   run("expert_lora_backward", &Kernels::expert_lora_backward,
       checked<float>("d_out", d_out, {routes.tokens, routes.k * outputs}), routes, shape, adapter,
       checked<float>("d_factors", d_factors, {adapter.slot_floats}),

@@ -38,7 +38,9 @@ Tensor linear(const Tensor& x, const Tensor& packed, const MaybeTensor& bias, in
   const float* rows = checked<float>("x", x, {kAny, kAny});
   const int64_t tokens = x.size(0), inputs = x.size(1);
   Adapters adapters = adapters_for(x, slots, factors, entries, first, parts,
-                                   [&](const Adapters& all, int64_t slot) { check_slot(all, slot, inputs, outputs); });
+                                   [&](const Adapters& all, int64_t slot, int64_t room) {
+                                     check_slot(all, slot, room, inputs, outputs);
+                                   });
   if (thinned) adapters.x = checked<float>("thinned", *thinned, {tokens, inputs});  // `x` after LoRA's dropout
   Tensor out = floats(tokens, outputs);
   if (tokens > 0) {

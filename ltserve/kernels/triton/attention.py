@@ -216,7 +216,7 @@ def attention(
         attention_kernel, grid, queries, pages, positions, rows, tables, sinks, firsts, accs, stats,
         tokens, tables.shape[1], **shape, **cache_constants(pages), GROUP=group, QUERIES=height,
         SCALE=scale or 1 / math.sqrt(dim), SOFTCAP=softcap, WINDOW=window,
-        num_warps=4 if slices == 1 else 8, num_stages=stages(3) if dim <= 128 or slices > 1 else 1,
+        num_warps=4 if slices == 1 else 8, num_stages=stages(3) if dim <= 128 else stages(2) if slices > 1 else 1,
     )  # fmt: skip
     if firsts is None:
         launch(merge_kernel, (tokens, heads, slices), accs, stats, positions, sinks, out, **shape, num_warps=1)

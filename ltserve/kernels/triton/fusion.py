@@ -18,7 +18,8 @@ _ops, _aten = torch.ops.ltserve_gpu, torch.ops.aten
 
 def fuse(module: GraphModule) -> None:
     graph = module.graph
-    if any(_mutates_activations(node) for node in graph.nodes):  # moving a read past such a write would change it
+    nodes = (node for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes)
+    if any(map(_mutates_activations, nodes)):  # moving a read past such a write would change it
         return
     for node in _calls(graph, _aten._assert_tensor_metadata.default):  # export adds one before each cast
         graph.erase_node(node)

@@ -22,38 +22,53 @@ const html = (tag, attributes, ...children) => fill(document.createElement(tag),
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+// Like `replaceChildren`, but it leaves what has not changed in place, so that selected text stays selected.
+function update(parent, ...children) {
+  const nodes = children.map((child) => (child instanceof Node ? child : new Text(child)));
+  nodes.forEach((node, i) => {
+    const old = parent.childNodes[i];
+    if (!old) parent.append(node);
+    else if (!old.cloneNode().isEqualNode(node.cloneNode())) old.replaceWith(node);
+    else if (node instanceof Element) update(old, ...node.childNodes);
+  });
+  while (parent.childNodes.length > nodes.length) parent.lastChild.remove();
+}
+
 const key = (text, colour) => html("span", {}, html("i", { style: `background:${colour}` }), text);
 const row = (left, right) => html("div", { class: "row" }, html("p", {}, left), html("p", { class: "faint" }, right));
 const totalOf = (processes, purpose) => sum(Object.values(processes).map((held) => held[purpose] ?? 0));
 
-// `processes` maps a title to bytes by purpose. The legend adds up those of `counted`.
-function drawBars(processes, counted = processes) {
-  const most = Math.max(...Object.values(processes).map((held) => sum(Object.values(held))));
+// `processes` maps a title to bytes by purpose. The legend adds up those of `counted`. `limits` are by title.
+function drawBars(processes, counted = processes, limits = {}) {
+  const most = Math.max(...Object.values(processes).map((held) => sum(Object.values(held))), ...Object.values(limits));
+  const mark = (limit) => (limit ? html("div", { class: "limit", style: `left:${(100 * limit) / most}%`, title: "The limit" }) : "");
   const purposes = (held) => Object.keys(COLOURS).filter((purpose) => held(purpose) >= 2 ** 19);
   const part = (held) => (purpose) =>
     html("div", {
       style: `width:${(100 * held[purpose]) / most}%;background:${COLOURS[purpose]}`,
       title: `${label(purpose)}: ${bytes(held[purpose])}`,
     });
-  $("bars").replaceChildren(
+  update(
+    $("bars"),
     ...Object.entries(processes).flatMap(([title, held]) => [
-      row(title, bytes(sum(Object.values(held)))),
-      html("div", { class: "bar" }, ...purposes((purpose) => held[purpose]).map(part(held))),
+      row(title, bytes(sum(Object.values(held))) + (limits[title] ? ` of ${bytes(limits[title])}` : "")),
+      html("div", { class: "bar" }, ...purposes((purpose) => held[purpose]).map(part(held)), mark(limits[title])),
     ]),
   );
-  $("legend").replaceChildren(
+  update(
+    $("legend"),
     ...purposes((purpose) => totalOf(counted, purpose)).map((purpose) =>
       key(`${label(purpose)} ${bytes(totalOf(counted, purpose))}`, COLOURS[purpose]),
     ),
   );
 }
 
-// Each of `series` has a name, a colour and points [x, y]. Stacked ones share their x.
+// Each of `series` has a name, a colour and points [x, y]. Stacked ones share their x. A y of null is a gap.
 function chart(width, series, { height = 150, stacked = false, unit = "", across = (x) => `${Math.round(x)} s` } = {}) {
   let below = [];
   const layers = series.map(({ points }) => {
     const floor = points.map((_, i) => (stacked && below[i]) || 0);
-    below = points.map(([, y], i) => floor[i] + y);
+    below = points.map(([, y], i) => (y === null ? null : floor[i] + y));
     return points.map(([x], i) => ({ x, low: floor[i], high: below[i] }));
   });
   const all = layers.flat();
@@ -66,6 +81,9 @@ function chart(width, series, { height = 150, stacked = false, unit = "", across
   const atX = (x) => left + ((x - first) / (last - first || 1)) * (width - left - 2);
   const atY = (y) => 7 + (1 - y / top) * (height - 26);
   const path = (points, side) => points.map((point) => `${atX(point.x)},${atY(point[side])}`).join(" ");
+  // A stretch of one point is drawn as a dot.
+  const stroke = (point, i, points) =>
+    point.high === null ? "" : `${(points[i - 1]?.high ?? null) === null ? `M${path([point], "high")}` : ""}L${path([point], "high")}`;
   const text = (x, y, anchor, words) => svg("text", { x, y, "text-anchor": anchor }, words);
   return svg(
     "svg",
@@ -81,7 +99,7 @@ function chart(width, series, { height = 150, stacked = false, unit = "", across
       const line = { fill: "none", stroke: colour, "stroke-width": 2, "stroke-linejoin": "round", "stroke-linecap": "round" };
       return stacked
         ? svg("polygon", { points: `${path(points, "high")} ${path([...points].reverse(), "low")}`, fill: colour }, svg("title", {}, name))
-        : svg("polyline", { points: path([...points, ...points.slice(-1)], "high"), ...line }, svg("title", {}, name));
+        : svg("path", { d: points.map(stroke).join(""), ...line }, svg("title", {}, name));
     }),
   );
 }

@@ -1,9 +1,16 @@
-const { planned, measured, timeline } = JSON.parse($("data").textContent);
+const { planned, measured, limit, perGpu, timeline } = JSON.parse($("data").textContent);
 
-const bars = {};
-for (const name of Object.keys({ ...planned, ...measured })) {
-  if (planned[name]) bars[`${name}, planned`] = planned[name];
-  if (measured[name]) bars[`${name}, measured`] = measured[name];
+const [bars, limits] = [{}, {}];
+const sources = Object.entries({ planned, measured }).filter(([, processes]) => Object.keys(processes).length);
+for (const [source, processes] of perGpu ? [] : sources) {
+  const title = `all processes, ${source}`;
+  bars[title] = Object.fromEntries(Object.keys(COLOURS).map((purpose) => [purpose, totalOf(processes, purpose)]));
+  limits[title] = limit;
 }
-drawBars(bars, timeline.length ? measured : planned);
+for (const name of Object.keys({ ...planned, ...measured }))
+  for (const [source, processes] of sources.filter(([, each]) => each[name])) {
+    bars[`${name}, ${source}`] = processes[name];
+    if (perGpu && name !== "front") limits[`${name}, ${source}`] = limit;
+  }
+drawBars(bars, timeline.length ? measured : planned, limits);
 if ($("timeline")) drawTimeline(timeline, timeline[0].time, 240);

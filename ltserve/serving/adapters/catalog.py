@@ -18,6 +18,7 @@ from ltserve.engine.engine import Engine
 from ltserve.host import allocator
 from ltserve.host.mounts import Mount
 from ltserve.package.adapter import FILE_LIMITS, AdapterFiles, TrainingRecord, base_mismatch_message
+from ltserve.package.sources import ADAPTER
 from ltserve.serving.adapters.integrity import IntegrityChecker, damage_report
 from ltserve.serving.adapters.registry import NameRegistry
 from ltserve.serving.storage.records import AdapterRecord
@@ -37,12 +38,12 @@ log = logging.getLogger("ltserve")
 
 class ImportedAdapter(NamedTuple):
     model: AdapterRecord
-    adapter: Adapter  # the stored copy is kept while this is held, or while a database row refers to it
+    adapter: Adapter | None  # the stored copy is kept while this is held, or while a database row refers to it
     record: TrainingRecord | None
 
 
 class Selection(NamedTuple):
-    """The adapter version that serves a request. For the base model, every field is empty."""
+    """The adapter version that serves a request. For the base model by its own name, every field is empty."""
 
     model: AdapterRecord | None
     adapter: Adapter | None
@@ -119,13 +120,16 @@ class AdapterCatalog:
 
     def resolve(self, name: str | None) -> Adapter | None:
         """The name's live adapter, never its canary, or None for the base model."""
-        return self._store.adapter(self.get(name).digest) if name and name != self._base_name else None
+        digest = name and name != self._base_name and self.get(name).digest
+        return self._store.adapter(digest) if digest else None
 
     async def choose(self, name: str | None, user: str | None) -> Selection:
         """Picks the version that serves one request. If `user` is None, the canary is never picked."""
         if not name or name == self._base_name:
             return BASE
         model = self.get(name) if user is None else self.get(name).for_user(user)
+        if not model.digest:
+            return Selection(model, None, {})
         adapter = self._store.adapter(model.digest)
         return Selection(model, adapter, await self.integrity.check(adapter))
 
@@ -137,6 +141,15 @@ class AdapterCatalog:
         model = replace(reloaded, loaded=True, base_digest=model.base_digest) if reloaded else replace(model, job=None)
         await self.put(model)
         return model
+
+    async def import_version(self, name: str, source: str, *, any_base: bool) -> ImportedAdapter:
+        """Like `import_source`, but `source` may also be the base model's name, if no folder has it."""
+        root = self._options.adapter_dir
+        if source == self._base_name:
+            is_folder = await self.names_mount.run((root / source / ADAPTER).exists) if root else False
+            if not is_folder:
+                return ImportedAdapter(AdapterRecord(name, int(time.time()), "", self._base_digest, 0), None, None)
+        return await self.import_source(name, source, "model", any_base=any_base)
 
     async def import_source(self, name: str, source: str, param: str, *, any_base: bool) -> ImportedAdapter:
         """Imports `source`, which is a fine-tuned model's name or a path within --adapter-dir."""
@@ -255,12 +268,12 @@ class AdapterCatalog:
 
     def _incompatibility(self, model: AdapterRecord) -> str | None:
         capacity = self._engine.capacity
-        if not capacity.adapter_slots:
+        if model.digest and not capacity.adapter_slots:
             return "this server has no adapter slots; see --max-adapters"
         if model.base_digest != self._base_digest and not self._options.allow_base_mismatch:
             return base_mismatch_message(model.base_digest, self._base_digest)
-        if model.rank > capacity.max_lora_rank:
-            return f"its rank is {model.rank}, and --max-lora-rank is {capacity.max_lora_rank}; raise that option"
+        if model.rank > capacity.highest_rank:
+            return f"its rank is {model.rank}, and all the slots hold {capacity.highest_rank}; raise --max-lora-rank"
         return None
 
     def check_name(self, name: str, param: str) -> None:

@@ -130,13 +130,15 @@ class NameFollower:
 
         return await self.mount.run(mounted)
 
-    async def load(self, history: History, number: int) -> tuple[AdapterRecord, Adapter]:
+    async def load(self, history: History, number: int) -> tuple[AdapterRecord, Adapter | None]:
         """Checks a version and copies it into the data folder."""
         version, current = history.version(number), self._catalog.promoted.get(history.name)
         model = AdapterRecord(history.name, version.created_at, version.digest, version.base_digest, version.rank)
         try:
             self._catalog.check(model)
-            if current and version.digest in current.digests:
+            if not version.digest:
+                adapter = None
+            elif current and version.digest in current.digests:
                 adapter = self._store.adapter(version.digest)
             else:
                 files = await self.intact_copy(version.digest)

@@ -34,7 +34,7 @@ class Origin(Struct, frozen=True):
 
 
 class Version(Struct, frozen=True):
-    digest: str
+    digest: str  # empty for the base model
     base_digest: str
     rank: int
     origin: Origin
@@ -80,7 +80,7 @@ class History(Struct, frozen=True):
 
     @property
     def digests(self) -> set[str]:
-        return {version.digest for version in self.versions if not version.forgotten}
+        return {version.digest for version in self.versions if version.digest and not version.forgotten}
 
     def version(self, number: int) -> Version:
         if not 0 < number <= len(self.versions):
@@ -105,7 +105,8 @@ class History(Struct, frozen=True):
             trail = [*(each for each in self.trail if each != number), number]
             return updated._changed("promote", number, attribution, trail=trail, canary=None, share=0)
         if self.live in (None, number):
-            raise InvalidRequest(f"A canary needs another version of {self.name!r} to be live", param="canary")
+            message = f"A canary needs another version of {self.name!r} to be live; that may be the base model"
+            raise InvalidRequest(message, param="canary")
         return updated._changed("canary", number, attribution, canary=number, share=share)
 
     def rolled_back(self, number: int | None, attribution: Attribution) -> Self:

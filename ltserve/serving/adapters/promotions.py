@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from ltserve.package.adapter import AdapterFiles
 from ltserve.serving.adapters.catalog import AdapterCatalog, ImportedAdapter
 from ltserve.serving.adapters.follower import NameFollower
 from ltserve.serving.adapters.history import Attribution, History, Origin, Version
@@ -12,7 +13,7 @@ from ltserve.serving.adapters.integrity import AdapterDamaged
 from ltserve.serving.adapters.registry import key_of
 from ltserve.serving.storage.records import AdapterRecord
 from ltserve.serving.storage.store import DataStore
-from ltserve.spec.errors import InvalidRequest, NotFound, StorageFailed
+from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, StorageFailed
 from ltserve.spec.request import Adapter
 
 
@@ -48,7 +49,8 @@ class Promotions:
         async with self.copying:
             await self._latest(name)
             self._catalog.check_name(name, "name")
-            imported = await self._catalog.import_source(name, source, "model", any_base=any_base)
+            source = self._model_of(source)
+            imported = await self._catalog.import_version(name, source, any_base=any_base)
             version, first = self._version(imported, source, attribution), await self._predecessor(name)
 
             def edit(history: History | None) -> History:
@@ -58,7 +60,7 @@ class Promotions:
                     history = history.promoted(self._version(first, None, unsigned), None, unsigned)
                 return history.promoted(version, share, attribution)
 
-            return await self._change(name, edit, [each.adapter for each in (imported, first) if each])
+            return await self._change(name, edit, [each.adapter for each in (imported, first) if each and each.adapter])
 
     async def roll_back(self, name: str, number: int | None, attribution: Attribution) -> History:
         history = await self.get(name)
@@ -90,13 +92,31 @@ class Promotions:
         await self.promote(name, source, None, Attribution("", "By load_lora_adapter"), any_base=any_base)
         return self._catalog.get(name)
 
+    async def files(self, digest: str) -> AdapterFiles:
+        """The files of any name's version."""
+        await self._follower.catch_up()
+        if not any(digest in history.digests for history in self._follower.histories.values()):
+            raise NotFound(f"No name has a version with the digest {digest!r:.200}", param="digest")
+        try:
+            return await self._follower.intact_copy(digest)
+        except LtserveError as error:
+            raise StorageFailed(f"This version cannot be read: {error}") from None
+
+    def _model_of(self, source: str) -> str:
+        """The fine-tuned model of the job, if `source` is a job's id."""
+        if not (job := self._store.jobs.get(source)):
+            return source
+        if job.status != "succeeded":
+            raise InvalidRequest(f"The job {job.id} has no model, since its status is {job.status!r}", param="model")
+        return job.name
+
     async def _latest(self, name: str) -> History | None:
         return await self._follower.follow(key_of(name))
 
     async def _predecessor(self, name: str) -> ImportedAdapter | None:
         """The adapter that --adapter or a load gave the name, so that even the first promotion can be rolled back."""
         history = self._follower.histories.get(key_of(name))
-        if (history and history.trail) or not self._catalog.serves(name):
+        if (history and history.trail) or not self._catalog.serves(name) or not self._catalog.get(name).digest:
             return None
         with suppress(AdapterDamaged):  # there is then nothing to roll back to
             files = await self._catalog.read_files(self._catalog.get(name).digest)

@@ -148,6 +148,6 @@ class JobService:
             recipes.check_validation(settings, has_file=validated)
             recipes.max_length(settings, self._engine.manifest.context_length)
             if fresh:
-                recipes.lora_config(settings, self._engine.native.projections, None, capacity.max_lora_rank)
+                recipes.lora_config(settings, self._engine.native.projections, None, capacity.highest_rank)
         except LtserveError as error:
             raise InvalidRequest(f"The job cannot run: {error}", param="hyperparameters") from None

@@ -73,7 +73,9 @@ class Reporter:
         result["digests"] = digests
         await self._jobs.update(self._job.id, ["running"], events, [model, *files], status="succeeded", **result)
 
-    async def _publish(self, name: str, folder: Path) -> tuple[AdapterRecord, list[FileRecord], list[str], Adapter]:
+    async def _publish(
+        self, name: str, folder: Path
+    ) -> tuple[AdapterRecord, list[FileRecord], list[str], Adapter | None]:
         saved = await asyncio.to_thread(AdapterFiles.read, folder)
         model, adapter, _ = await self._catalog.import_files(name, saved)
         folder_path = f"adapters/{model.digest}"

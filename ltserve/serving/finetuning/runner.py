@@ -150,7 +150,7 @@ class JobRunner:
                 training, validation, job.method, job.settings, job.seed, began, start, templates=templates
             )
             data = JobData.read(job_request, self._text, engine.manifest.context_length, stop, job.recipe)
-            return JobPlan(job_request, data, BaseModelInfo.of(engine), engine.capacity.max_lora_rank, job.recipe)
+            return JobPlan(job_request, data, BaseModelInfo.of(engine), engine.capacity.highest_rank, job.recipe)
 
         watcher = asyncio.create_task(self._stop_on_status_change(job, status, stop.set))
         try:

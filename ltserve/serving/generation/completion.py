@@ -1,5 +1,6 @@
 """A validated request, from its submission to its last token."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -12,6 +13,7 @@ from ltserve.engine.engine import Engine
 from ltserve.engine.generation import Generation
 from ltserve.engine.lookup import Prediction
 from ltserve.monitoring import request_context
+from ltserve.monitoring.metrics import Timeline
 from ltserve.serving.generation.choice import Choice, Delta, Prompt
 from ltserve.serving.generation.params import GenerationParams
 from ltserve.serving.generation.validation.replies import ReplyCheck
@@ -111,18 +113,28 @@ class Completion:
 
     @contextmanager
     def _submit(self) -> Iterator[Generation]:
-        started = time.monotonic()
+        started, timelines = time.monotonic(), []
         try:
             with self._engine.submit(self._requests) as generation:
+                timelines = generation.timelines
                 yield generation
         except (Overloaded, Unavailable) as error:
             self._outcome = "overloaded" if isinstance(error, Overloaded) else "error"
             raise
         finally:
+            if timelines:
+                self._explain(timelines)
             first = self._first_output
             latencies = (first - started, time.monotonic() - started) if first and not self._caller.file else None
             tokens = (self._caller.input_tokens, self._caller.output_tokens) if first else (0, 0)
             self._engine.metrics.versions.record(self._labels, self._outcome, tokens, latencies)
+
+    def _explain(self, timelines: list[Timeline]) -> None:
+        """Gives the request log the times of the choice that ended last, which the client waited for."""
+        last = max(timelines, key=lambda timeline: timeline.last_output or math.inf)
+        self._caller.breakdown = {f"{stage}_seconds": round(seconds, 4) for stage, seconds in last.seconds().items()}
+        self._caller.breakdown["cached_tokens"] = self.usage().cached_tokens
+        self._caller.breakdown["preemptions"] = sum(timeline.preemptions for timeline in timelines)
 
     async def _deltas(self, generation: Generation, wants_tokens: bool) -> AsyncIterator[Delta]:
         unfinished = len(self._choices)

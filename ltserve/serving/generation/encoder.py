@@ -48,7 +48,8 @@ class EncoderService:
         inputs = await self._offload.run(size, tokenize)
         results = await self.engine.call([[tokens] for tokens in inputs])
         vectors = [np.frombuffer(vector.data, np.float32) for (vector,) in results]
-        return EncoderOutput(vectors, sum(tokens.shape[0] for tokens in inputs))
+        self.engine.metrics.encoded(count := sum(tokens.shape[0] for tokens in inputs))
+        return EncoderOutput(vectors, count)
 
     def _inputs(self, sources: Sequence[str | list[int]], truncate: int | None, *, special: bool = True) -> list[Array]:
         """Checks and tokenizes the texts or token ids of `input`."""

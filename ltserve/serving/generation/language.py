@@ -269,6 +269,7 @@ class LanguageService:
                     background=caller.file is not None,
                     prediction=prediction,
                     images=prompt.images,
+                    adapter_slots=-(-model.rank // self.engine.capacity.max_lora_rank) if model else 0,
                 )
                 for choice in range(params.n)
             ]
@@ -347,4 +348,4 @@ def _check_leaves_tower(adapter: Adapter) -> None:
 
 def fingerprint(package_digest: str, adapter: Adapter | AdapterRecord | Version | None = None) -> str:
     """Return the `system_fingerprint`, which identifies the contents of the package and of the adapter."""
-    return f"fp_{package_digest[:12]}" + (f"_{adapter.digest[:12]}" if adapter else "")
+    return f"fp_{package_digest[:12]}" + (f"_{adapter.digest[:12]}" if adapter and adapter.digest else "")

@@ -1,11 +1,9 @@
 """Builds the FastAPI app from the route modules, and adds the model, tokenizer and monitoring routes."""
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from ltserve.monitoring import pages
 from ltserve.monitoring.request_log import RequestLog
 from ltserve.serving.access import Keys
 from ltserve.serving.generation.bodies import parse
@@ -14,7 +12,9 @@ from ltserve.serving.generation.params import DetokenizeParams, TokenizeParams
 from ltserve.serving.http import (
     backup,
     batches,
+    chats,
     classification,
+    dashboard,
     files,
     finetuning,
     generation,
@@ -38,8 +38,8 @@ def create_app(lifecycle: Lifecycle, keys: Keys, request_log: RequestLog, origin
     if origins.origins:  # outermost, since a browser's preflight request has no key
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins.origins, **everything)  # type: ignore[arg-type]
-    modules = generation, classification, responses, messages, batches, files, finetuning, names, backup, inference
-    for routes in modules:
+    generating = generation, chats, classification, responses, messages, inference
+    for routes in (*generating, batches, files, finetuning, names, backup, dashboard):
         routes.add_routes(app, lifecycle)
 
     @app.get("/v1/models")
@@ -76,10 +76,6 @@ def create_app(lifecycle: Lifecycle, keys: Keys, request_log: RequestLog, origin
     async def profile(request: Request) -> Response:
         kernels = request.query_params.get("kernels") == "true"
         return json_response(await lifecycle.catalog.monitor.snapshot(kernels=kernels))
-
-    @app.get("/dashboard")
-    async def dashboard() -> Response:
-        return HTMLResponse(pages.dashboard(), headers={"x-frame-options": "DENY"})
 
     @app.get("/openapi.json")
     async def openapi() -> Response:

@@ -97,7 +97,7 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
 
     @app.get(JOBS, **takes(query=("after", "limit")))
     async def jobs(request: Request) -> Response:
-        wanted = {key[9:-1]: value for key, value in request.query_params.items() if key.startswith("metadata[")}
+        wanted = listings.metadata_of(request)
         found = [job for job in lifecycle.workspace.jobs.all() if wanted.items() <= (job.metadata or {}).items()]
         return listings.page(request, found[::-1], to_json, 20)
 

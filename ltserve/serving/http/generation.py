@@ -8,11 +8,11 @@ from fastapi import FastAPI, Request, Response
 from ltserve.serving.generation.bodies import parse
 from ltserve.serving.generation.embedder import Embedder
 from ltserve.serving.generation.language import LanguageService
-from ltserve.serving.generation.params import ChatParams, CompletionParams, EmbeddingParams, Params
-from ltserve.serving.http import resources, responses
+from ltserve.serving.generation.params import CompletionParams, EmbeddingParams, Params
+from ltserve.serving.http import chats, resources, responses
 from ltserve.serving.http.errors import error_response
 from ltserve.serving.http.openapi import takes
-from ltserve.serving.http.replies import ChatReply, TextReply, json_response
+from ltserve.serving.http.replies import TextReply, json_response
 from ltserve.serving.lifecycle import Lifecycle
 from ltserve.serving.responses.params import ResponseParams
 from ltserve.spec.errors import InvalidRequest
@@ -23,11 +23,6 @@ async def _complete(lifecycle: Lifecycle, params: CompletionParams) -> Response:
     return await TextReply(service, await service.complete(params)).response()
 
 
-async def _chat(lifecycle: Lifecycle, params: ChatParams) -> Response:
-    service = lifecycle.catalog.find(params.model, LanguageService)
-    return await ChatReply(service, await service.chat(params)).response()
-
-
 async def _embed(lifecycle: Lifecycle, params: EmbeddingParams) -> Response:
     embedder = lifecycle.catalog.find(params.model, Embedder)
     return json_response(resources.embeddings(embedder.name, await embedder.embed(params), params.encoding_format))
@@ -35,7 +30,7 @@ async def _embed(lifecycle: Lifecycle, params: EmbeddingParams) -> Response:
 
 ROUTES: dict[str, tuple[type[Params], Callable[[Lifecycle, Any], Awaitable[Response]]]] = {
     "/v1/completions": (CompletionParams, _complete),
-    "/v1/chat/completions": (ChatParams, _chat),
+    "/v1/chat/completions": (chats.ChatParams, chats.create),
     "/v1/responses": (ResponseParams, responses.create),
     "/v1/embeddings": (EmbeddingParams, _embed),
 }

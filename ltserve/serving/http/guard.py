@@ -21,12 +21,13 @@ from ltserve.serving.lifecycle import Lifecycle
 from ltserve.spec.errors import TooLarge
 
 # These need no key, and answer while the server starts and drains. The dashboard shows no data without a key.
-PROBES = frozenset({"/health", "/live", "/metrics", "/dashboard"})
+PROBES = frozenset({"/health", "/live", "/metrics", "/", "/dashboard"})
 # The routes that the API key allows when an admin key is set. A new route needs the admin key until it is listed here.
 INFERENCE = re.compile(
     r"POST /(v1/completions|v1/chat/completions|v1/responses|v1/embeddings|tokenize|detokenize|v2/models/.+/infer)"
     r"|POST /((v1/|v2/)?rerank|classify|v1/messages(/count_tokens)?)"
     r"|GET /(v1/models|v2)(/.*)?|GET /openapi\.json|(GET|DELETE) /v1/responses/.+"
+    r"|(GET|POST|DELETE) /v1/chat/completions/.+"
 )
 KEYED_PROBES = re.compile(r"GET /v2/(health/live|health/ready|models/.+/ready)")
 MAX_UPLOAD_BYTES = MAX_FILE_BYTES + (64 << 10)  # the file and its form
@@ -61,7 +62,8 @@ class Guard:
         try:
             await self._serve(call, headers, scope, receive, send_with_id)
         finally:
-            if scope["path"] not in PROBES and not KEYED_PROBES.fullmatch(call):
+            is_poll = call == "GET /dashboard/state" and status not in (401, 403)  # each second, from each open page
+            if scope["path"] not in PROBES and not KEYED_PROBES.fullmatch(call) and not is_poll:
                 route = f"{scope['method']} {scope['route'].path_format}" if "route" in scope else None
                 self._request_log.record(caller, "http", route, status, headers.get("traceparent"))
 

@@ -19,10 +19,18 @@ def flag(request: Request, name: str) -> bool:
     return given == "true"
 
 
-def ordered(request: Request, oldest_first: Sequence[Any]) -> Sequence[Any]:
-    if (order := request.query_params.get("order", "desc")) not in ("asc", "desc"):
+def metadata_of(request: Request) -> dict[str, str]:
+    return {key[9:-1]: value for key, value in request.query_params.items() if key.startswith("metadata[")}
+
+
+def is_ascending(request: Request, default: str) -> bool:
+    if (order := request.query_params.get("order", default)) not in ("asc", "desc"):
         raise InvalidRequest(f"`order` is {order!r:.40}; use 'asc' or 'desc'", param="order")
-    return oldest_first if order == "asc" else oldest_first[::-1]
+    return order == "asc"
+
+
+def ordered(request: Request, oldest_first: Sequence[Any], default: str = "desc") -> Sequence[Any]:
+    return oldest_first if is_ascending(request, default) else oldest_first[::-1]
 
 
 def page(request: Request, rows: Sequence[Any], describe: Callable[[Any], Json], default: int) -> Response:
@@ -34,11 +42,11 @@ def page(request: Request, rows: Sequence[Any], describe: Callable[[Any], Json],
     return listing(list(map(describe, rows[first : first + limit + 1])), limit)
 
 
-def listing(items: list[Json], limit: int) -> Response:
-    """Return one page. To set `has_more`, pass one item more than `limit`."""
+def listing(items: list[Json], limit: int, *, has_more: bool = False) -> Response:
+    """Return one page. An item beyond `limit` also sets `has_more`."""
     data = items[:limit]
     ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}
-    return json_response({"object": "list", "data": data, "has_more": len(items) > limit, **ends})
+    return json_response({"object": "list", "data": data, "has_more": has_more or len(items) > limit, **ends})
 
 
 def limit_of(request: Request, default: int) -> int:

@@ -1,5 +1,8 @@
 """The routes for names, which point at versions of an adapter and can be promoted and rolled back."""
 
+import asyncio
+import io
+import zipfile
 from typing import Annotated
 
 from fastapi import FastAPI, Request, Response
@@ -61,6 +64,11 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     async def history(request: Request) -> Response:
         return reply(await lifecycle.workspace.names.get(request.path_params["name"]))
 
+    @app.get("/v1/versions/{digest}")
+    async def download(request: Request) -> Response:
+        files = await lifecycle.workspace.names.files(request.path_params["digest"])
+        return Response(await asyncio.to_thread(_zipped, files.contents), media_type="application/zip")
+
     @app.post(NAME + "/promote", **takes(PromoteRequest))
     async def promote(request: Request) -> Response:
         name, params = request.path_params["name"], parse(request.state.body, PromoteRequest)
@@ -81,6 +89,13 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
     async def delete_name(request: Request) -> Response:
         await lifecycle.workspace.names.delete(name := request.path_params["name"])
         return json_response({"id": name, "object": "name", "deleted": True})
+
+
+def _zipped(files: dict[str, bytes]) -> memoryview:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return buffer.getbuffer()
 
 
 def _summary(workspace: Workspace, history: History) -> Json:

@@ -4,7 +4,8 @@ import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Awaitable, Callable
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from starlette.responses import Response
@@ -17,6 +18,8 @@ from ltserve.serving.http.events import Events, EventStream, event
 from ltserve.text.reply_parser import CallDelta
 
 Json = dict[str, Any]
+Part = Literal["whole", "first", "next"]  # a whole reply, or the first or a later chunk of a choice
+Keeper = Callable[[Json], Awaitable[None]]
 
 _encode = msgspec.json.Encoder().encode  # writes the shortest decimal that reads back as the same float
 
@@ -30,12 +33,14 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: LanguageService, completion: Completion) -> None:
-        self._tokenizer = service.tokenizer
+    def __init__(self, service: LanguageService, completion: Completion, keep: Keeper | None = None) -> None:
+        """`keep` is given the whole reply before the client has its end, even if it is streamed."""
+        self._tokenizer, self._keep = service.tokenizer, keep
         self._completion = completion
         self._params = completion.params
+        order = f"{time.time_ns():016x}" if keep else ""  # so that a listing can go on after one that has been deleted
         self._header = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "id": f"{self.id_prefix}-{order}{secrets.token_hex(16)}",
             "object": self.chunk_object if self._params.stream else self.whole_object,
             "created": int(time.time()),
             "model": self._params.model or service.name,
@@ -45,36 +50,44 @@ class Reply(ABC):
     async def response(self) -> Response:
         if self._params.stream:
             return EventStream(self._stream)
-        choices = await self._completion.collect()
-        if sum(len(choice.scored) for choice in choices) > INLINE_SCORED_TOKENS:
-            return await asyncio.to_thread(self._whole, choices)
-        return self._whole(choices)
+        return await self._finish(await self._completion.collect())
+
+    async def _finish(self, choices: list[Delta]) -> Response:
+        is_large = sum(len(choice.scored) for choice in choices) > INLINE_SCORED_TOKENS
+        body, response = await asyncio.to_thread(self._whole, choices) if is_large else self._whole(choices)
+        if self._keep:
+            await self._keep(body)
+        return response
 
     async def _stream(self, events: Events) -> None:
         with self._completion.start() as deltas:  # submit before the status line, so that a refusal can set the status
             await events.begin()
             try:
-                begun: set[int] = set()
+                choices: dict[int, Delta] = {}
                 async for delta in deltas:
-                    await events.send(event(self._body([delta], first=delta.index not in begun)))
-                    begun.add(delta.index)
+                    await events.send(event(self._body([delta], "next" if delta.index in choices else "first")))
+                    choice = choices.setdefault(delta.index, Delta(delta.index, "", [], []))
+                    if self._keep:
+                        choice.extend(delta)
+                if self._keep:
+                    await self._finish([choices[index] for index in sorted(choices)])
                 wants_usage = self._params.stream_options.include_usage
                 last = event({**self._header, "choices": [], "usage": self._usage()}) if wants_usage else b""
             except Exception as error:
                 last = event(describe(error)[1])
         await events.end(last + b"data: [DONE]\n\n")
 
-    def _whole(self, choices: list[Delta]) -> Response:
-        return json_response(self._body(choices, first=True) | {"usage": self._usage()})
+    def _whole(self, choices: list[Delta]) -> tuple[Json, Response]:
+        body = self._body(choices, "whole") | {"object": self.whole_object, "usage": self._usage()}
+        return body, json_response(body)
 
-    def _body(self, deltas: list[Delta], *, first: bool) -> Json:
-        """Build a reply or a chunk. `first` says that these are the first deltas of their choices."""
-        return {**self._header, "choices": [self._choice(delta, first=first) for delta in deltas]}
+    def _body(self, deltas: list[Delta], part: Part) -> Json:
+        return {**self._header, "choices": [self._choice(delta, part) for delta in deltas]}
 
-    def _choice(self, delta: Delta, *, first: bool) -> Json:
+    def _choice(self, delta: Delta, part: Part) -> Json:
         choice = {
             "index": delta.index,
-            **self._content(delta, first=first),
+            **self._content(delta, part),
             "logprobs": self._logprobs(delta.scored) if self._completion.scored else None,
             "finish_reason": delta.finish_reason,
         }
@@ -83,7 +96,7 @@ class Reply(ABC):
         return choice
 
     @abstractmethod
-    def _content(self, delta: Delta, *, first: bool) -> Json: ...
+    def _content(self, delta: Delta, part: Part) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, tokens: list[ScoredToken]) -> Json: ...
@@ -115,8 +128,8 @@ class TextReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _content(self, delta: Delta, *, first: bool) -> Json:
-        if first and self._params.return_token_ids:
+    def _content(self, delta: Delta, part: Part) -> Json:
+        if part != "next" and self._params.return_token_ids:
             return {"text": delta.text, "prompt_token_ids": self._completion.prompt_ids(delta.index)}
         return {"text": delta.text}
 
@@ -142,23 +155,23 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _body(self, deltas: list[Delta], *, first: bool) -> Json:
-        body = super()._body(deltas, first=first)
-        if first and self._params.return_token_ids:
+    def _body(self, deltas: list[Delta], part: Part) -> Json:
+        body = super()._body(deltas, part)
+        if part != "next" and self._params.return_token_ids:
             body["prompt_token_ids"] = self._completion.prompt_ids(0)
         return body
 
-    def _content(self, delta: Delta, *, first: bool) -> Json:
-        message: Json = {"role": "assistant"} if first else {}
+    def _content(self, delta: Delta, part: Part) -> Json:
+        message: Json = {"role": "assistant"} if part != "next" else {}
         message["content"] = None if (delta.calls or delta.reasoning) and not delta.text else delta.text
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.calls:
-            message["tool_calls"] = [self._call(call) for call in delta.calls]
-        return {"delta" if self._params.stream else "message": message}
+            message["tool_calls"] = [self._call(call, part) for call in delta.calls]
+        return {"message" if part == "whole" else "delta": message}
 
-    def _call(self, call: CallDelta) -> Json:
-        place = {"index": call.index} if self._params.stream else {}
+    def _call(self, call: CallDelta, part: Part) -> Json:
+        place = {} if part == "whole" else {"index": call.index}
         if call.id is None:
             return place | {"function": {"arguments": call.arguments}}
         return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,6 +1,7 @@
 """Stored responses. Each has its whole conversation, so it outlives the deletion of those before it."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -40,6 +41,8 @@ class ResponseContext:
 
 
 class ResponseStore:
+    """Its synchronous methods must be called on the store's thread."""
+
     def __init__(self, store: DataStore, days: float) -> None:
         self._store, self._seconds = store, days * 24 * 3600
         self._in_flight: WeakSet[ResponseContext] = WeakSet()  # modified and iterated only on the store's thread
@@ -48,14 +51,9 @@ class ResponseStore:
         """Store a response unless one of its sources has been deleted, and return whether it was stored."""
 
         def put() -> bool:
-            if context.deleted:
-                return False
-            store, json = self._store, pad_for_erasure(msgspec.json.encode(stored))
-            store.reserve(len(json), in_database=True)
-            values = stored.response["id"], int(time.time()), " ".join(stored.sources), json
-            row = store.execute("INSERT INTO responses VALUES (?, ?, ?, ?)", *values).lastrowid
-            store.execute("DELETE FROM responses WHERE rowid <= ? - ?", row, MAX_STORED)
-            return True
+            if not context.deleted:
+                self.insert(stored.response["id"], stored, stored.sources)
+            return not context.deleted
 
         return await self._store.run(put)
 
@@ -88,24 +86,41 @@ class ResponseStore:
         def delete() -> None:
             if cascade:
                 self.delete_derived_from(response_id)
-            self._store.execute("DELETE FROM responses WHERE id = ?", response_id)
-            self._store.truncate_wal()
+            self.erase(response_id)
 
         await self.get(response_id)
         await self._store.run(delete)
 
+    @property
+    def oldest_kept(self) -> float:
+        return time.time() - self._seconds
+
+    def insert(self, key: str, stored: Struct, sources: Iterable[str]) -> None:
+        store, json = self._store, pad_for_erasure(msgspec.json.encode(stored))
+        store.reserve(len(json), in_database=True)
+        values = key, int(time.time()), " ".join(sources), json
+        row = store.execute("INSERT INTO responses VALUES (?, ?, ?, ?)", *values).lastrowid
+        store.execute("DELETE FROM responses WHERE rowid <= ? - ?", row, MAX_STORED)
+
+    def row(self, key: str) -> bytes | None:
+        query = "SELECT json FROM responses WHERE id = ? AND created_at >= ?"
+        return next((row for (row,) in self._store.execute(query, key, self.oldest_kept).fetchall()), None)
+
+    def erase(self, key: str) -> None:
+        self._store.execute("DELETE FROM responses WHERE id = ?", key)
+        self._store.truncate_wal()
+
     def delete_derived_from(self, source: str) -> None:
-        """Delete the responses that contain text from `source`. Call this on the store's thread."""
+        """Delete the responses that contain text from `source`."""
         self._store.execute("DELETE FROM responses WHERE instr(sources, ?)", source)
         for context in self._in_flight:
             context.deleted |= source in context.sources
 
     def expire(self) -> int:
-        """Delete the expired responses and return their number. Call this on the store's thread."""
-        return self._store.execute("DELETE FROM responses WHERE created_at < ?", time.time() - self._seconds).rowcount
+        """Delete the expired responses and return their number."""
+        return self._store.execute("DELETE FROM responses WHERE created_at < ?", self.oldest_kept).rowcount
 
     def _read(self, response_id: str, param: str) -> StoredResponse:
-        query = "SELECT json FROM responses WHERE id = ? AND created_at >= ?"
-        for (row,) in self._store.execute(query, response_id, time.time() - self._seconds).fetchall():
+        if response_id.startswith("resp_") and (row := self.row(response_id)):
             return msgspec.json.decode(row, type=StoredResponse)
         raise NotFound(f"There is no stored response {response_id!r:.200}", param=param, code="response_not_found")

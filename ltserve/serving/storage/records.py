@@ -29,7 +29,7 @@ class AdapterRecord(Struct, frozen=True):
 
     id: str
     created_at: int
-    digest: str
+    digest: str  # empty if the name points to the base model
     base_digest: str  # of the base model that it was trained on, or else first loaded on
     rank: int
     job: str | None = None
@@ -43,7 +43,7 @@ class AdapterRecord(Struct, frozen=True):
 
     @property
     def digests(self) -> set[str]:
-        return {self.digest, self.canary.digest} if self.canary else {self.digest}
+        return {model.digest for model in (self, self.canary) if model and model.digest}
 
     def for_user(self, user: str) -> "AdapterRecord":
         """Picks the live version or the canary, alike on every replica. A user keeps the canary as its share grows."""

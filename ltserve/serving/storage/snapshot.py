@@ -27,6 +27,8 @@ def find_adapter(name: str, data_dir: Path | None) -> Adapter:
             record = _read_record(folder, name)
         except (sqlite3.Error, msgspec.DecodeError) as error:
             raise LtserveError(f"cannot read the data folder {folder}: {error}") from None
+        if record and not record.digest:
+            raise LtserveError(f"{name!r} points to the base model, so it has no adapter")
         if record:
             return Adapter(record.digest, str(folder.absolute() / "adapters" / record.digest))
     place = data_dir or "the default data folders; give the server's --data-dir"

@@ -60,7 +60,7 @@ async def verify(workspace: Workspace) -> None:
     await integrity.check_all(store.adapter_digests(), force=True)
     damaged = [f"the model {model.id!r}" for model in list(store.models.values()) if model.digests & integrity.damaged]
     for history in list(follower.histories.values()):
-        for version in filter(lambda each: not each.forgotten, history.versions):
+        for version in filter(lambda each: each.digest and not each.forgotten, history.versions):
             try:
                 await follower.intact_copy(version.digest)
             except LtserveError:

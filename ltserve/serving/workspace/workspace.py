@@ -10,6 +10,7 @@ from ltserve.serving.batches.service import BatchService
 from ltserve.serving.finetuning.jobs import JobService
 from ltserve.serving.finetuning.runner import JobRunner
 from ltserve.serving.generation.language import LanguageService
+from ltserve.serving.responses.chats import ChatStore
 from ltserve.serving.responses.store import ResponseStore
 from ltserve.serving.storage.files import FileService
 from ltserve.serving.storage.store import DataStore
@@ -25,6 +26,7 @@ class Workspace:
         self.integrity = adapters.integrity
         self.files, self.batches = FileService(store), BatchService(store)
         self.responses = ResponseStore(store, options.keep_responses)
+        self.chats = ChatStore(store, self.responses)
         self.follower = NameFollower(store, self.adapters, options)
         self.names = Promotions(store, self.adapters, self.follower)
         self.housekeeping = Housekeeping(store, self.files, self.responses, self.follower, self.names, options)

@@ -17,7 +17,7 @@ from torch.distributed import ProcessGroup, fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
 from ltserve.kernels import device
-from ltserve.layers import Batch, Embedding
+from ltserve.layers import Batch, Embedding, Linear
 from ltserve.layers.weight import Weight, weights_of
 from ltserve.models.language_model import LanguageModel, expert_layers
 from ltserve.parallel.training_mesh import TrainingMesh
@@ -40,6 +40,11 @@ class FsdpModel:
         self._prefetched: dict[int, Any] = {}
         uses, spread = Counter(weight.spec for weight in matrices_of(model)), spread_experts(model, training_mesh)
         apart = {layer.weight for layer in model.modules() if isinstance(layer, Embedding)} | set(spread)
+        if trains and training_mesh.parallelism.wire == "fp8":
+            # Routers need their 16 bits. Tensor-parallel copies of a matrix would be scaled with different neighbours.
+            linears = [layer for layer in model.modules() if isinstance(layer, Linear)]
+            is_split = any(layer.split for layer in linears)
+            apart |= {layer.weight for layer in linears if not layer.quantizable or (is_split and not layer.split)}
         inner = {weight for weight in matrices_of(model.blocks) if uses[weight.spec] == 1 and weight not in apart}
         narrow = training_mesh.parallelism.wire if trains else None  # frozen weights travel packed, as they are stored
         self._blocks: list[Any] = []

@@ -84,15 +84,17 @@ def test_one_gpu(hollow, folder, tmp_path):
 
 def test_a_job_borrows_from_the_kv_pool(hollow, folder, tmp_path):
     package = compile_package(folder, tmp_path / "one.pt2", env=hollow)
-    with serving(package, "--data-dir", tmp_path / "data", "--memory", "3GiB", env=hollow) as server:
+    with serving(
+        package, "--data-dir", tmp_path / "data", "--memory", "3GiB", "--max-adapters", 32, env=hollow
+    ) as server:
 
         def pool():
             return server.http.get("/profile").json()["models"][0]["ledgers"][0]["held"]["kv_free"]
 
         before = pool()
-        use(server)
+        use(server, rank=512)  # whose weights, gradient and moments take 16 MiB, so several of the pool's chunks
         assert before > 1.7 * 2**30
-        assert pool() < before - (20 << 20)  # until requests reach those blocks again
+        assert pool() < before - (8 << 20)  # until requests reach those blocks again
 
 
 @pytest.mark.parametrize("visible", ["0,1,2,3", "0"], ids=["nccl", "sharing"])

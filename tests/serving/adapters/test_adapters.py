@@ -57,6 +57,7 @@ def load(server, name, path):
         {"r": 9, "lora_alpha": 18, "use_rslora": True},
         {"target_modules": ["q_proj", "v_proj"]},
         {"target_modules": ["k_proj"]},
+        {"r": 27},  # which takes both slots
         {"rank_pattern": {"up_proj": 3, "model.layers.1.self_attn.v_proj": 16}, "alpha_pattern": {"[ko]_proj": 5}},
         {"target_modules": r".*\.0\.mlp\.(up|down)_proj"},
         {"target_modules": ["o_proj", "gate_proj"], "layers_to_transform": [1], "exclude_modules": ["gate_proj"]},
@@ -89,6 +90,18 @@ def test_more_adapters_than_slots_give_the_bits_that_each_gives_alone(server):
     with ThreadPoolExecutor(12) as pool:
         assert list(pool.map(ask, names * 3)) == alone * 3
     assert len({json.dumps(choices) for choices in alone}) == 4
+
+
+def test_an_adapter_of_a_higher_rank_takes_several_slots(server, root, tiny_folder):
+    def ask(model):
+        reply = server.complete("Hello", model=model, max_tokens=12, **GREEDY)
+        return reply["choices"][0]["logprobs"]["token_logprobs"]
+
+    assert load(server, "wide", make_adapter(tiny_folder, root / "wide", r=32)).status_code == 200
+    alone = {model: ask(model) for model in ("a", "wide", "b", server.model)}
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, [*alone] * 6)) == [*alone.values()] * 6
+    server.http.post(UNLOAD, json={"lora_name": "wide"}).raise_for_status()
 
 
 def test_the_prefix_cache_keeps_adapters_apart(server):
@@ -172,7 +185,7 @@ def test_tensors_that_do_not_fit_are_refused_and_the_old_version_stays(server, r
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"target_modules": ["embed_tokens", "q_proj"]}, "embed_tokens"),
-        ({"r": 17}, "--max-lora-rank"),
+        ({"r": 33}, "--max-lora-rank"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")

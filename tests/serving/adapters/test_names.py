@@ -184,6 +184,7 @@ def test_a_restart_with_the_old_flags_never_undoes_a_promotion(tiny_package, ada
         assert answer(server, "n") == answer(first, "a") != tuned
 
 
+@pytest.mark.slow
 def test_a_promotion_outlasts_the_absence_of_the_shared_folder(tiny_package, adapters, first, tmp_path):
     shared = shutil.copytree(adapters, tmp_path / "shared")
     alone = tiny_package, "--data-dir", tmp_path / "data"
@@ -252,3 +253,30 @@ def test_the_example_of_three_weeks(smol_package, tmp_path):
     (tmp_path / "test.jsonl").write_bytes(jsonl(rows[:20]))
     script, path = Path(__file__).parents[3] / "examples/weekly.py", f"{BIN}:{os.environ['PATH']}:/usr/sbin"
     subprocess.run([sys.executable, script, smol_package, tmp_path], env=os.environ | {"PATH": path}, check=True)
+
+
+def test_the_first_tuned_version_is_a_canary_beside_the_base(first, second, tmp_path):
+    def admin(command, *arguments):
+        done = run("lt-admin", command, first.url, *arguments)
+        return done.stdout + done.stderr
+
+    base, job = answer(first, first.model), finish(first, start_job(first, chats(4), n_epochs=1, rank=24))
+    tuned = answer(first, job.fine_tuned_model)
+    assert "that may be the base model" in refused(first, "debut", "promote", model=job.id, canary=0.5)
+    change(first, "debut", "promote", model=first.model)
+    assert answer(first, "debut") == base != tuned
+    assert job.fine_tuned_model in admin("promote", "debut", job.id, "--canary", 0.5)
+    wait_until(lambda: {answer(second, "debut", user=f"u{i}") for i in range(20)} == {base, tuned})
+    assert ["debut", "1", "2,", "50%"] in map(str.split, admin("names").splitlines())
+    assert job.id in admin("jobs")
+    assert tuned[0] in admin("models")
+
+    assert "is the base model" in admin("download", "debut", "-o", tmp_path / "live")
+    assert "Wrote version 2" in admin("download", "debut", "--version", 2, "-o", tmp_path / "two")
+    assert (tmp_path / "two" / WEIGHTS).read_bytes() == (download(first, job, tmp_path / "job") / WEIGHTS).read_bytes()
+    assert first.http.get("/v1/backup").status_code == 200
+    change(first, "debut", "promote")
+    assert change(first, "debut", "rollback")["serving"] == [1]
+    wait_until(lambda: answer(second, "debut") == base)
+    assert finish(first, start_job(first, chats(4), model="debut", n_epochs=1, rank=2))
+    first.http.delete("/v1/names/debut").raise_for_status()

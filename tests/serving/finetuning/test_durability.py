@@ -46,6 +46,7 @@ def test_kills_at_any_moment_change_nothing(tiny_package, tmp_path):
     assert not list(tmp_path.rglob("*.tmp"))
 
 
+@pytest.mark.slow
 def test_sigterm_leaves_a_resume_point_that_outlives_a_mistaken_restart(tiny_package, tmp_path):
     with serving(tiny_package, "--data-dir", tmp_path) as server:
         job = start_job(server, chats(200), n_epochs=50, checkpoint_steps=10_000)
@@ -53,7 +54,8 @@ def test_sigterm_leaves_a_resume_point_that_outlives_a_mistaken_restart(tiny_pac
         server.process.terminate()
         assert server.process.wait(30) == 0
     (template := tmp_path / "other.jinja").write_text("{% for m in messages %}{{ m.content }} {% endfor %}")
-    for *options, message in ("--max-lora-rank", 4, "--max-lora-rank"), ("--chat-template", template, "template"):
+    small = "--max-lora-rank", 4, "--max-adapters", 1, "--max-lora-rank"
+    for *options, message in small, ("--chat-template", template, "template"):
         with serving(tiny_package, "--data-dir", tmp_path, *options) as server:
             if "--chat-template" in options:
                 server.openai.fine_tuning.jobs.resume(job.id)

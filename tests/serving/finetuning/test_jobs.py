@@ -198,7 +198,7 @@ def test_a_job_that_fails_says_why_and_leaves_serving_alone(server, rows, settin
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"rank": 17}, "--max-lora-rank"),
+        ({"rank": 129}, "--max-lora-rank"),
         ({"n_epochs": 0}, "n_epochs"),
         ({"epochs": 1}, "unknown field `epochs`"),
         ({"target_modules": ["qproj"]}, "it has .*q_proj"),

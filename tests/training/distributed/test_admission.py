@@ -17,6 +17,8 @@ from ltserve.training.distributed.admission import Admission
         (["a.2 b.1"], False, False),
         (["a.1 b.2 b.3", "a.1 b.2 b.3", "a.1"], True, True),
         (["a.2 a.3 b.1", "a.2 a.3 b.1"], False, False),  # the other side of that: b has not left, so it is established
+        (["a.1 b.2 b.3"] * 6 + ["a.1"], True, True),  # both are established, and the later leaves
+        (["a.2 a.3 b.1"] * 6, True, False),
         (["a.1 b.2"] * 10, True, False),  # no wait is endless
     ],
 )

@@ -131,6 +131,15 @@ def test_a_narrow_wire_only_rounds_the_gradient(trained, trainable, options, rou
 
 
 @pytest.mark.slow
+def test_a_mixture_trains_on_gathered_fp8_weights(trained):
+    ours, theirs = (
+        trained("mixtral", "full", "--dp 2 --tp 2 --shard weights --wire fp8"),
+        trained("mixtral", "full", ""),
+    )
+    assert column(ours[1], "train_loss")[0] == pytest.approx(column(theirs[1], "train_loss")[0], rel=1e-2)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainable", "options"),
     [("full", "--dp 2 --tp 2 --pp 2 --shard weights"), ("lora", "--dp 3 --shard optimizer"), ("lora", "")],
