@@ -45,7 +45,7 @@ def ints(*shape):
 
 
 def for_format(name):
-    packed = torch.empty(packing.packed_bytes(name, QKV, HIDDEN), dtype=torch.uint8)
+    packed = torch.zeros(packing.packed_bytes(name, QKV, HIDDEN), dtype=torch.uint8)  # torch reads an order from it
     ops.embed(ints(7), packed, name, QKV, HIDDEN)
     for tokens in 7, 700:
         adapters = ops.Adapters(ints(tokens), floats(8, 1000), ints(8, 7, ops.LORA_WORDS))

@@ -74,8 +74,8 @@ def test_a_model_exports_for_cuda(tmp_path, config, more):
     expected = {
         "stage": ([*few, "query_tiles"], [False]),
         "few_stage": (few, [True]),
-        "head": (["matmul", "quantize"], [False]),
-        "few_head": (["matmul", "quantize"], [True]),
+        "head": (["matmul"], [False]),
+        "few_head": (["matmul"], [True]),
         "sample": (["sample"], []),
         "log_softmax": (["log_softmax"], []),
     }
