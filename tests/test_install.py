@@ -52,8 +52,8 @@ def test_every_library_that_we_import_is_declared():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
-    # A GPU's build of torch brings the one release of Triton that it works with.
-    imported -= {"ltserve", "triton", *sys.stdlib_module_names}
+    # A GPU's build of torch brings the releases of Triton and of CUDA's bindings that it works with.
+    imported -= {"ltserve", "triton", "cuda", *sys.stdlib_module_names}
     declared = {canonicalize_name(each.name) for each in requirements("otel", "ft")}
     providers = importlib.metadata.packages_distributions()
     # A module that is not installed, as torchft on a Mac, goes by its own name.

@@ -151,7 +151,7 @@ def plan(options: EngineOptions, shape: ModelShape, *, gpus: int | None = None) 
     if options.train_memory is None:
         # Without --memory, a small model's requests cannot fill a GPU, and jobs get what they leave.
         left_over = 0 if options.memory else spare - _useful_blocks(shape, sequences, length) * block_bytes
-        if not shape.target.lends_kv_blocks:
+        if not shape.target.lends_kv_blocks or (device == "cuda" and not slots):  # without slots there are no jobs
             training = int((spare - least) * SET_ASIDE_SHARE) * bool(slots)
             spare -= training
         elif not exclusive or 2 * left_over > spare:

@@ -35,7 +35,8 @@ def ask(model, *args, env):
         return served_logprobs(server, IDS), "Writing the weights" in server.log
 
 
-@pytest.mark.parametrize("through_program", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("through_program", [False, True])
+@pytest.mark.slow
 def test_retraining_in_place_recompiles_and_nothing_else_does(tiny_folder, tmp_path, cache, through_program):
     model = folder = shutil.copytree(tiny_folder, tmp_path / "weekly")
     if through_program:
@@ -129,7 +130,8 @@ def test_what_the_hub_will_not_give_is_named(hub, model, env, message):
     assert message in refusal("lt-serve", model, "--port", 0, env=hub.env | env)
 
 
-@pytest.mark.parametrize("ending", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_interrupted_compile_leaves_no_process_or_temporary_file(smol_package, tmp_path, ending):
     process = subprocess.Popen(
         [BIN / "lt-compile", smol_package, "-o", tmp_path / "out.pt2"], stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c

@@ -38,7 +38,9 @@ def gap(folder, trained, ids=IDS):
     return (oracle_logprobs(oracle(folder), ids) - oracle_logprobs(trained, ids)).abs().mean()
 
 
-@pytest.mark.parametrize("model_type", VARIETIES)
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=[pytest.mark.slow] * bool(i % 3)) for i, name in enumerate(VARIETIES)]
+)
 def test_every_family_is_exported_in_its_own_layout(tmp_path, model_type):
     base = make_checkpoint(tmp_path / "base", model_type, **VARIETIES[model_type])
     settings = everything(model_type) or {"target_modules": PROJECTIONS}

@@ -233,7 +233,13 @@ class Bench:
         raise AssertionError("the scheduler is stuck")
 
 
-@pytest.mark.parametrize(("seed", "slot_blocks"), [*product(range(30), [0]), *product(range(12), [3])])
+@pytest.mark.parametrize(
+    ("seed", "slot_blocks"),
+    [
+        pytest.param(seed, blocks, marks=[pytest.mark.slow] * (seed >= 6))
+        for seed, blocks in (*product(range(30), [0]), *product(range(12), [3]))
+    ],
+)
 @pytest.mark.parametrize("speculate", [False, True])
 @pytest.mark.parametrize("stages", [1, 3])
 def test_any_load_gives_undisturbed_answers_and_leaks_no_block(seed, speculate, stages, slot_blocks):

@@ -96,6 +96,7 @@ def test_requests_that_kill_workers_fail_and_the_engine_goes_on(tiny_package, mo
     assert outcomes == [*["2 workers died while computing this request"] * 2, ["length"]]
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_fails_health_only_while_it_owes_a_step(tiny_package):
     with serving(tiny_package) as server, ThreadPoolExecutor(1) as pool:
         worker = server.worker()

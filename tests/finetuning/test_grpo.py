@@ -79,6 +79,7 @@ def test_the_reward_rises_and_the_trainer_sees_what_was_sampled(teachable, tmp_p
     assert max(column(tmp_path / "out", "ratio_error")) < 1e-4
 
 
+@pytest.mark.slow
 def test_data_parallel_engines_train_the_adapter_that_one_does(teachable, tmp_path, job):
     data, options = job
     # The last step has one prompt. SGD keeps a rounding error as small as it was.

@@ -90,6 +90,7 @@ def test_every_rank_has_a_ledger_that_adds_up_to_the_systems_count(grid_package)
             assert (held["communication"] > 0) == (rank != "front")
 
 
+@pytest.mark.slow
 def test_a_live_server_is_profiled_with_its_key(tiny_package):
     with serving(tiny_package, "--api-key", "user", "--admin-key", "admin") as server:
         assert "403" in refusal("lt-profile", server.url, "--api-key", "user")

@@ -8,6 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
+import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.adapters import chats, latest_step, start_job
@@ -57,6 +58,7 @@ def test_a_line_says_where_the_time_went(tiny_package):
         assert timed("beside-1")["training_seconds"] > 0
 
 
+@pytest.mark.slow
 def test_a_log_that_nobody_reads_stops_nothing(tiny_package):
     with subprocess.Popen(
         [BIN / "lt-serve", tiny_package, "--port=0", "--grpc-port=0"], stderr=subprocess.PIPE
@@ -71,6 +73,7 @@ def test_a_log_that_nobody_reads_stops_nothing(tiny_package):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_span_joins_the_callers_trace(tiny_package):
     exports = queue.Queue()
 

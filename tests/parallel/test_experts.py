@@ -17,6 +17,8 @@ IDS = random_ids(300)
 WITH_ROUTERS = {"target_modules": ["router", "gate_up_proj", "down_proj", "input_linear"], "router_aux_loss_coef": 0.1}
 JOB = WITH_ROUTERS | {"n_epochs": 1, "batch_size": 4, "optimizer": "sgd", "learning_rate": 1}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -63,7 +65,6 @@ def test_a_job_trains_experts_and_routers_into_an_adapter_that_peft_reads(server
         assert reason in wait_for(server, start_job(server, chats(8), **settings)).error.message
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["--tp 1", "--tp 2", "--tp 2 --pp 2 --ep"])
 def test_other_layouts_answer_and_train_alike(server, folder, tmp_path, layout):
     with serving(compile_package(folder, tmp_path / "other.pt2", *layout.split())) as other:
@@ -76,7 +77,6 @@ def test_other_layouts_answer_and_train_alike(server, folder, tmp_path, layout):
         assert torch.dist(tensor, theirs[name]) < 2e-3 * tensor.norm(), name
 
 
-@pytest.mark.slow
 def test_merging_calibrating_and_refusing(folder, tiny_folder, tmp_path):
     adapted = with_adapter(folder, folder.parent / "adapter")
     with serving(compile_package(folder, tmp_path / "merged.pt2", "--merge", folder.parent / "adapter")) as merged:

@@ -81,6 +81,7 @@ def test_a_job_that_cannot_run_leaves_the_ranks_in_step(grid, undisturbed):
     assert (streams(grid, model="a"), grid.workers()) == (undisturbed, workers)
 
 
+@pytest.mark.slow
 def test_streams_and_a_job_share_the_ranks_and_survive_a_crash(grid, undisturbed):
     def version(job):
         return grid.openai.models.retrieve(finish(grid, job).fine_tuned_model).system_fingerprint

@@ -58,7 +58,10 @@ def test_the_plan_for_70b_on_four_gpus_matches_the_arithmetic(tmp_path):
         assert sum(held.values()) == plan["peak"]
     assert plan["fault"] is None
     # Three slices of logits, of half a GiB each, seven copies of 2,048 hidden states, and a sixteenth for gaps.
-    assert held["activations"] == pytest.approx((3 * GIB / 2 + 7 * 2048 * 4 * HIDDEN) * 17 / 16, rel=0.01)
+    # CUDA graphs keep as many states for 256 tokens, and a block's inputs and outputs with their 16-bit copies.
+    block = 4 * HIDDEN + (2 * HIDDEN + 2 * KV + 3 * 28672) // 4
+    captured = 256 * (7 * 4 * HIDDEN + 6 * block)
+    assert held["activations"] == pytest.approx((3 * GIB / 2 + 7 * 2048 * 4 * HIDDEN + captured) * 17 / 16, rel=0.01)
     left = 79 * GIB - weights - held["activations"]
     assert (left - 0.1 * GIB) / token < plan["kv_tokens"] < left / token
 
@@ -131,7 +134,7 @@ def test_a_config_gives_the_shape_of_its_package(tiny_folder, grid_package):
         outline.shape_of(BuildSpec(str(tiny_folder), tp=2, pp=2)),
         ModelShape.of(package.manifest, package.native()),
     )
-    assert planned == built
+    assert replace(planned, ranks=[replace(each, exchanges=None) for each in planned.ranks]) == built
 
 
 @pytest.mark.parametrize("tp", [1, 2, 8])
@@ -146,7 +149,7 @@ def test_a_hub_model_is_planned_without_its_weights(tmp_path):
     done = run("lt-profile", SMOL, "--memory", "500MiB", env={"HF_HUB_CACHE": str(tmp_path)})
     assert done.returncode == 1, done.stderr
     assert "It does not fit: 500MiB of memory is too little for weights 257MiB" in done.stdout
-    assert "cheapest first: --memory " in done.stdout
+    assert "cheapest first:\n  --memory " in done.stdout
     assert list(tmp_path.rglob("config.json"))
     assert not list(tmp_path.rglob("*.safetensors"))
 

@@ -134,6 +134,7 @@ def drive(package, requests):
     return results, engine.load()
 
 
+@pytest.mark.slow
 def test_a_step_that_runs_out_is_made_smaller(tiny_package, monkeypatch, caplog):
     scoring = [Request(random_ids(100), 3, prompt_logprobs=0)]
     expected, load = drive(tiny_package, scoring)

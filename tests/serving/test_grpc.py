@@ -274,6 +274,7 @@ def test_a_bad_certificate_or_a_taken_port_is_refused(tiny_package):
         assert "cannot listen for gRPC" in harness.refusal("lt-serve", tiny_package, *options)
 
 
+@pytest.mark.slow
 def test_health_is_accurate_and_a_stream_survives_a_worker_crash_and_a_drain(tiny_package):
     request = pb.CompletionRequest(prompt="Hi", max_tokens=1500, ignore_eos=True, seed=3)
     with serving(tiny_package) as server, channel(server) as opened:

@@ -35,9 +35,10 @@ def test_only_the_probes_are_open_without_the_key(server, authorization):
         "/health",
         "/live",
         "/metrics",
+        "/",
         "/dashboard",
     }
-    assert set(statuses.values()) == {200, 401}
+    assert set(statuses.values()) == {200, 307, 401}
 
 
 def test_a_served_name_with_special_characters_works_everywhere(server):

@@ -59,6 +59,7 @@ def test_random_numbers_are_uniform_and_depend_on_seed_choice_and_position():
     assert np.abs(np.histogram(draws, 10, (0, 2**53))[0] - 1000).max() < 120  # four standard deviations
 
 
+@pytest.mark.slow
 def test_a_request_that_overflows_fails_alone_and_poisons_nothing(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "overflowing")
     held = safetensors.torch.load((folder / "model.safetensors").read_bytes())

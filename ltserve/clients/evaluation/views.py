@@ -184,16 +184,18 @@ def _texts(example: Example, limit: int, keep: str = "") -> list[tuple[str, str]
     answers = {"Expected": example.expected, "Model": example.model.reply}
     answers |= {"Baseline": example.baseline.reply} if example.baseline else {}
     forks = sorted(len(commonprefix(pair)) for pair in combinations(set(answers.values()), 2))  # noqa: RUF071
+    shown = [(name, _excerpt(text, forks, limit, keep)) for name, text in answers.items()]
+    return [("Asked", _excerpt(example.question, [], limit, keep)), *shown]
 
-    def excerpt(text: str, places: list[int]) -> str:
-        spans = [[0, limit]] if len(text) <= limit or not places else []
-        for place in places if not spans else ():
-            start, end = max(0, place - limit // 4), place + 3 * limit // 4
-            if spans and start <= spans[-1][1]:
-                spans[-1][1] = end
-            elif start < len(text):
-                spans.append([start, end])
-        shown = "...".join(escape_controls(text[start:end], keep) for start, end in spans)
-        return "..." * (spans[0][0] > 0) + shown + "..." * (spans[-1][1] < len(text))
 
-    return [("Asked", excerpt(example.question, [])), *((name, excerpt(text, forks)) for name, text in answers.items())]
+def _excerpt(text: str, places: list[int], limit: int, keep: str) -> str:
+    """All of a short text, or else `limit` characters around each of `places`, or at its start."""
+    spans: list[list[int]] = []
+    for place in places if places and len(text) > limit else [0]:
+        start = max(0, min(place - limit // 4, len(text) - limit))
+        if spans and start <= spans[-1][1]:
+            spans[-1][1] = start + limit
+        else:
+            spans.append([start, start + limit])
+    shown = "...".join(escape_controls(text[start:end], keep) for start, end in spans)
+    return "..." * (spans[0][0] > 0) + shown + "..." * (spans[-1][1] < len(text))

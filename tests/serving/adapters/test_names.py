@@ -117,6 +117,7 @@ def test_a_jobs_version_says_what_it_was_made_from_and_outlives_the_jobs_model(f
     assert "forgotten" in refused(first, "tuned", "rollback", version=2)
 
 
+@pytest.mark.slow
 def test_a_bad_version_leaves_the_old_one_serving_and_raises_the_alert(tiny_package, adapters, shared, first, tmp_path):
     """The folder reaches this replica piece by piece, as under rsync."""
     a, c, source = answer(first, "a"), answer(first, "c"), shared / "ltserve-names"

@@ -77,6 +77,7 @@ def full_disk(pid, size):
     process.rlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.slow
 def test_a_full_disk_fails_the_job_and_damages_nothing(tiny_package, tmp_path):
     with serving(tiny_package, "--data-dir", tmp_path) as server:
         earlier = finish(server, start_job(server, chats(4), n_epochs=1))

@@ -241,6 +241,7 @@ def test_only_the_admin_key_trains_or_changes_adapters(tiny_package):
             *("/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/dashboard", "/openapi.json"),
             *("/rerank", "/v1/rerank", "/classify", "/v1/messages", "/v1/messages/count_tokens"),
             *("/v1/responses", "/v1/responses/{id}", "/v1/responses/{id}/input_items"),
+            *("/", "/v1/chat/completions/{id}", "/v1/chat/completions/{id}/messages"),
             *(path for _, path in ROUTES if path.startswith("/v2")),
         }
         assert statuses("user")["DELETE", "/v1/models/{name:path}"] == 403

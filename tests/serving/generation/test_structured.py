@@ -84,6 +84,7 @@ def test_whitespace_is_bounded_and_a_cut_reply_says_so(tiny_server, oracle):
     assert (cut["message"]["content"][0], cut["finish_reason"]) == ("{", "length")
 
 
+@pytest.mark.slow
 def test_batching_speculation_and_parallelism_change_nothing(tiny_server, tiny_package, grid_package):
     repetitive = {"guided_regex": r"(a b c d (e|f|g) ){12}", "temperature": 0.01}  # yields drafts, some rejected
     expected = texts(tiny_server, **repetitive), texts(tiny_server, guided_json=PET)

@@ -89,10 +89,10 @@ def test_rows_that_the_database_has_moved_about_leave_no_copy(tmp_path):
         await store.run(lambda: store.execute("PRAGMA synchronous = OFF"))
         for number in range(6000):
             if live and rng.random() < 0.45:
-                await archive.delete(str(live.pop(rng.randrange(len(live)))), cascade=False)
+                await archive.delete(f"resp_{live.pop(rng.randrange(len(live)))}", cascade=False)
             else:
                 await archive.put(
-                    StoredResponse({"id": str(number), "text": f"<{number}>" * rng.randint(1, 90)}, [], set()),
+                    StoredResponse({"id": f"resp_{number}", "text": f"<{number}>" * rng.randint(1, 90)}, [], set()),
                     ResponseContext([], [], set()),
                 )
                 live.append(number)
@@ -139,6 +139,7 @@ def test_the_disk_limit_refuses_more_until_something_is_deleted(tiny_package, tm
         finish(server, start_job(server, chats(4), n_epochs=1))
 
 
+@pytest.mark.slow
 def test_a_backup_taken_during_a_job_restores_everything(tiny_package, tmp_path):
     def state(server):
         client = server.openai
