@@ -187,6 +187,7 @@ def test_any_activations_are_within_their_rounding_and_batch_invariant(gpu, name
 
 
 @pytest.mark.parametrize("inputs", [200, 300])  # one span, and two
+@pytest.mark.slow
 def test_no_tile_of_the_table_changes_a_bit(gpu, monkeypatch, inputs):
     (matrix, _), (slots, _) = random_matrix("bf16", (150, 9), inputs), adapters(gpu, inputs)
     x, chosen, bias = on(gpu, torch.randn(MANY, inputs), torch.arange(MANY).int() // 30 - 1, torch.randn(159))
