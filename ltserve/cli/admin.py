@@ -10,7 +10,6 @@ from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import typer
 from rich.console import Console
@@ -18,7 +17,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ltserve.cli import command
-from ltserve.clients.http import HttpClient
+from ltserve.clients.http import HttpClient, name_path
 from ltserve.clients.terminal import escape_controls
 from ltserve.host.files import atomic_write
 from ltserve.spec.errors import LtserveError
@@ -54,7 +53,7 @@ def promote(
     if canary is not None and not 0 < canary <= 1:
         raise LtserveError(f"--canary is {canary:g}; give a share above 0 and up to 1")
     body = {"model": model, "canary": canary, "allow_base_mismatch": allow_base_mismatch} | _attribution(author, note)
-    _show(asyncio.run(_call(url, admin_key, "POST", f"{_path(name)}/promote", body)), json=json)
+    _show(asyncio.run(_call(url, admin_key, "POST", f"{name_path(name)}/promote", body)), json=json)
 
 
 def rollback(
@@ -68,12 +67,12 @@ def rollback(
 ) -> None:
     """End NAME's canary. If it has none, return to its previous version."""
     body = {"version": to} | _attribution(author, note)
-    _show(asyncio.run(_call(url, admin_key, "POST", f"{_path(name)}/rollback", body)), json=json)
+    _show(asyncio.run(_call(url, admin_key, "POST", f"{name_path(name)}/rollback", body)), json=json)
 
 
 def versions(url: command.Url, name: Name, admin_key: Key = None, json: JsonReply = False) -> None:
     """List NAME's versions, with the author and training data of each."""
-    _show(asyncio.run(_call(url, admin_key, "GET", _path(name))), json=json)
+    _show(asyncio.run(_call(url, admin_key, "GET", name_path(name))), json=json)
 
 
 def names(url: command.Url, admin_key: Key = None, json: JsonReply = False) -> None:
@@ -114,7 +113,7 @@ def download(
 
     if output.exists() and any(output.iterdir()):
         raise LtserveError(f"{output} is not empty; give a new folder")
-    history = asyncio.run(_call(url, admin_key, "GET", _path(name)))
+    history = asyncio.run(_call(url, admin_key, "GET", name_path(name)))
     number = version or history["live"]
     if not (found := next((each for each in history["versions"] if each["version"] == number), None)):
         raise LtserveError(f"{name!r} has no version {number}; it has 1 to {len(history['versions'])}")
@@ -196,10 +195,6 @@ def restore(
 
     backup.restore(file, data_dir)
     print(f"Restored; serve it with --data-dir {data_dir}")
-
-
-def _path(name: str) -> str:
-    return "/v1/names/" + quote(name, safe="").replace(".", "%2E")
 
 
 def _attribution(author: str | None, note: str) -> dict[str, Any]:

@@ -5,11 +5,17 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 
 from ltserve.clients.terminal import escape_controls
 from ltserve.spec.errors import LtserveError
+
+
+def name_path(name: str) -> str:
+    """The route of a name. Dots are escaped too, or the name `..` would lead to another route."""
+    return "/v1/names/" + quote(name, safe="").replace(".", "%2E")
 
 
 class ConnectionFailed(LtserveError):

@@ -42,7 +42,7 @@ def advise(
         count = bisect_left(values, True, key=lambda value: not peak(shape, options, **{field: value}))
         return (f"{flag} {values[count - 1]}", peak(shape, options, **{field: values[count - 1]})) if count else ("", 0)
 
-    def more_memory() -> tuple[str, int]:
+    def more_memory(options: EngineOptions = options) -> tuple[str, int]:
         size = _least(lambda size: peak(options=replace(options, memory=size)))
         return f"--memory {size // MIB}MiB", peak(options=replace(options, memory=size))
 
@@ -50,9 +50,8 @@ def advise(
         size = _least(lambda size: peak(options=replace(options, memory=4 * _MAX_MIB * MIB, train_memory=size)))
         if found := peak(options=replace(options, train_memory=size)):
             return f"--train-memory {size // MIB}MiB", found
-        total = _least(lambda total: peak(options=replace(options, memory=total, train_memory=size)))
-        both = f"--train-memory {size // MIB}MiB --memory {total // MIB}MiB"
-        return both, peak(options=replace(options, memory=total, train_memory=size))
+        more, found = more_memory(replace(options, train_memory=size))
+        return f"--train-memory {size // MIB}MiB {more}", found
 
     builds = _builds(spec, shape)
     shapes = zip(builds, outline(list(builds.values())) if builds else [], strict=True)

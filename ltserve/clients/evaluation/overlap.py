@@ -14,7 +14,7 @@ from msgspec import Struct
 from ltserve.clients.evaluation.cases import Case, cases_of
 from ltserve.clients.evaluation.client import EvalClient
 from ltserve.clients.evaluation.run import EvalTarget
-from ltserve.clients.http import HttpClient
+from ltserve.clients.http import HttpClient, name_path
 from ltserve.data.reader import DataLine, scan
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import Columns, DataSource
@@ -77,7 +77,7 @@ def lines_on_server(target: EvalTarget, client: EvalClient, columns: Columns | N
 
 
 async def _training_file(http: HttpClient, client: EvalClient) -> str | None:
-    name = "/v1/names/" + quote(client.model, safe="").replace(".", "%2E")
+    name = name_path(client.model)
     reply = await http.read("GET", "/v1/fine_tuning/jobs?limit=10000" if client.model.startswith("ft:") else name)
     listing = msgspec.json.decode(reply, type=_Listing)
     jobs = (job for job in listing.data if job.fine_tuned_model and client.model.startswith(job.fine_tuned_model))
