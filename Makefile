@@ -29,7 +29,7 @@ test-clients: compiler .venv/dev.stamp .venv-clients/stamp
 test-triton: compiler .venv/dev.stamp
 	$(INTERPRETED) -m '' --timeout 1800
 
-test-matrix: compiler .venv/dev.stamp
+test-matrix: compiler .venv/dev.stamp  ## ARGS='-m slow' runs the rest, which pairs each architecture with each setting
 	$(BIN)/pytest -n 2 tests/trials/test_matrix.py $(ARGS)
 
 test-sizes: compiler .venv/dev.stamp

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from tests.checkpoints import VARIETIES, oracle
+from tests.checkpoints import has_experts, oracle
 from tests.harness import wait_until
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -61,7 +61,7 @@ def edit_config(folder, drop=(), **changes):
 
 def everything(model_type):
     """Settings that adapt a mixture's experts and routers too."""
-    if not any("experts" in setting for setting in VARIETIES[model_type]):
+    if not has_experts(model_type):
         return {}
     dense = r"self_attn\.\w+_proj\w*|shared_mlp\.\w+put_linear|(0\.mlp|shared_experts)\.\w+_proj|router\.proj"
     dense += r"|(linear_attn|conv|mamba)\.\w+_proj\w*|shared_expert(\.\w+_proj|_gate)|0\.feed_forward\.w\d"

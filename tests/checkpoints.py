@@ -170,6 +170,10 @@ HYBRIDS = {
 VARIETIES |= HYBRIDS
 
 
+def has_experts(model_type):
+    return any("experts" in setting for setting in VARIETIES.get(model_type, ()))
+
+
 def tiny_config(model_type, /, outer=None, **settings):
     """`outer` has settings for a multimodal model as a whole."""
     settings = copy.deepcopy(TINY | settings)  # transformers fills in the rope settings that it is given

@@ -17,15 +17,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ltserve.cli import command
-from ltserve.clients.http import HttpClient, name_path
+from ltserve.clients.http import IDLE_SECONDS, HttpClient, name_path
+from ltserve.clients.jobs import ALL_JOBS
 from ltserve.clients.terminal import escape_controls
 from ltserve.host.files import atomic_write
 from ltserve.spec.errors import LtserveError
 
-IDLE_SECONDS = 300
-
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The name that clients send as `model`.")]
-Key = Annotated[str | None, typer.Option(envvar=["LT_ADMIN_KEY", "LT_API_KEY"], help="The server's admin key.")]
 Author = Annotated[str | None, typer.Option(help="The author to record in the history. [default: your login name]")]
 Note = Annotated[str, typer.Option(help="A note to record in the history.")]
 JsonReply = Annotated[bool, typer.Option("--json", help="Print the server's reply as JSON.")]
@@ -46,7 +44,7 @@ def promote(
     author: Author = None,
     note: Note = "",
     allow_base_mismatch: command.AllowBaseMismatch = False,
-    admin_key: Key = None,
+    admin_key: command.AdminKey = None,
     json: JsonReply = False,
 ) -> None:
     """Point NAME at MODEL. Without MODEL, promote NAME's canary."""
@@ -62,7 +60,7 @@ def rollback(
     to: Annotated[int | None, typer.Option(min=1, metavar="VERSION", help="Return to this version.")] = None,
     author: Author = None,
     note: Note = "",
-    admin_key: Key = None,
+    admin_key: command.AdminKey = None,
     json: JsonReply = False,
 ) -> None:
     """End NAME's canary. If it has none, return to its previous version."""
@@ -70,12 +68,12 @@ def rollback(
     _show(asyncio.run(_call(url, admin_key, "POST", f"{name_path(name)}/rollback", body)), json=json)
 
 
-def versions(url: command.Url, name: Name, admin_key: Key = None, json: JsonReply = False) -> None:
+def versions(url: command.Url, name: Name, admin_key: command.AdminKey = None, json: JsonReply = False) -> None:
     """List NAME's versions, with the author and training data of each."""
     _show(asyncio.run(_call(url, admin_key, "GET", name_path(name))), json=json)
 
 
-def names(url: command.Url, admin_key: Key = None, json: JsonReply = False) -> None:
+def names(url: command.Url, admin_key: command.AdminKey = None, json: JsonReply = False) -> None:
     """List the names, and the versions that they serve."""
     rows = [["Name", "Live", "Canary", "Fault"]]
     for each in (found := _list(url, admin_key, "/v1/names")):
@@ -84,16 +82,16 @@ def names(url: command.Url, admin_key: Key = None, json: JsonReply = False) -> N
     command.print_json(found) if json else _print(rows)
 
 
-def jobs(url: command.Url, admin_key: Key = None, json: JsonReply = False) -> None:
+def jobs(url: command.Url, admin_key: command.AdminKey = None, json: JsonReply = False) -> None:
     """List the fine-tuning jobs, newest first."""
     rows = [["Job", "Status", "Made (UTC)", "From", "Model or error"]]
-    for each in (found := _list(url, admin_key, "/v1/fine_tuning/jobs?limit=10000")):
+    for each in (found := _list(url, admin_key, ALL_JOBS)):
         result = each["fine_tuned_model"] or (each["error"] and each["error"]["message"].partition("\n")[0])
         rows.append([each["id"], each["status"], _time(each["created_at"]), each["model"], result])
     command.print_json(found) if json else _print(rows)
 
 
-def models(url: command.Url, admin_key: Key = None, json: JsonReply = False) -> None:
+def models(url: command.Url, admin_key: command.AdminKey = None, json: JsonReply = False) -> None:
     """List all that requests can give as `model`."""
     rows: list[list[Any]] = [["Model", "Kind", "Base", "Fingerprint"]]
     for each in (found := _list(url, admin_key, "/v1/models")):
@@ -106,7 +104,7 @@ def download(
     name: Name,
     output: Annotated[Path, typer.Option("--output", "-o", file_okay=False, help="A new or empty folder.")],
     version: Annotated[int | None, typer.Option(min=1, help="The version. [default: the live one]")] = None,
-    admin_key: Key = None,
+    admin_key: command.AdminKey = None,
 ) -> None:
     """Save a version of NAME as a PEFT adapter."""
     from ltserve.package.adapter import STORED_FILES, AdapterFiles
@@ -139,7 +137,7 @@ def export(
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Take only those with this. Repeat it for several.")
     ] = None,
     model: Annotated[str | None, typer.Option(help="Take only those of this model.")] = None,
-    admin_key: Key = None,
+    admin_key: command.AdminKey = None,
 ) -> None:
     """Save the chat completions that were stored with `store: true`, as a training file."""
     from ltserve.clients import stored_chats
@@ -166,7 +164,7 @@ def export(
 def backup(
     url: command.Url,
     output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, metavar="FILE", help="The zip to write.")],
-    admin_key: Key = None,
+    admin_key: command.AdminKey = None,
 ) -> None:
     """Save a running server's data folder and names to a zip file."""
     from ltserve.serving.workspace.backup import check

@@ -20,8 +20,12 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 Url = Annotated[str, typer.Argument(metavar="URL", help="The server's URL, such as http://127.0.0.1:8000.")]
 ApiKey = Annotated[str | None, typer.Option(help="The server's API key, sent as a bearer token.")]
+AdminKey = Annotated[str | None, typer.Option(envvar=["LT_ADMIN_KEY", "LT_API_KEY"], help="The server's admin key.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint folder, a model.py or a .pt2.")]
+ModelOrUrl = Annotated[
+    str, typer.Argument(metavar="MODEL|URL", help="A hub id, a folder, a model.py, a .pt2, or a server's URL.")
+]
 Columns = Annotated[
     str | None,
     typer.Option(metavar="ROLE=NAME,...", help="Which columns are which, such as prompt=Question,completion=Answer."),
@@ -96,6 +100,10 @@ Speculate = Annotated[
 DraftModel = Annotated[
     str | None, typer.Option(metavar="MODEL", help="A smaller model with the same tokenizer, to draft tokens with.")
 ]
+
+
+def is_url(model: str) -> bool:
+    return model.lower().startswith(("http://", "https://"))
 
 
 def collect(kind: type[S], given: Mapping[str, Any], **overrides: object) -> S:

@@ -15,6 +15,7 @@ from ltserve.package.reader import open_any
 from ltserve.package.summary import summary
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import SIXTEEN_BIT, BuildSpec
+from ltserve.spec.training import JOB_PREFIX
 
 _PACKAGE_OPTIONS = (
     "output",
@@ -101,7 +102,6 @@ def _adapter_folder(adapter: str, data_dir: Path | None) -> Path:
         return Path(adapter)
     # These are slow to import, and a folder does not need them.
     from ltserve.package.adapter import AdapterFiles
-    from ltserve.serving.adapters.catalog import JOB_PREFIX
     from ltserve.serving.storage.snapshot import find_adapter
 
     if not adapter.startswith(JOB_PREFIX):

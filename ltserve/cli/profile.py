@@ -40,9 +40,7 @@ _JOB_OPTIONS = "--full, --dp, --cp, --shard and --ranks"
 
 
 def lt_profile(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL|URL", help="A hub id, a folder, a model.py, a .pt2, or a server's URL.")
-    ],
+    model: command.ModelOrUrl,
     revision: command.Revision = None,
     quant: command.Quant = None,
     kv_dtype: command.KvDtype = None,
@@ -97,7 +95,7 @@ def lt_profile(
     With --full, --dp, --cp, --shard or --ranks, it is only the job, as lt-tune runs it.
     """
     given = dict(locals())
-    live = model.lower().startswith(("http://", "https://"))
+    live = command.is_url(model)
     for path in html, trace:
         if path and not path.parent.is_dir():
             raise LtserveError(f"cannot write {path}: its folder does not exist")

@@ -1,8 +1,11 @@
-"""`lt-tune`: fine-tune a model without a server."""
+"""`lt-tune`: fine-tunes a model, by itself or in a running server."""
 
+import asyncio
+import inspect
 import math
 import re
 from collections.abc import Iterable
+from contextlib import aclosing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +17,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ltserve.cli import command
+from ltserve.clients import jobs
+from ltserve.clients.http import IDLE_SECONDS, HttpClient
 from ltserve.compile import builds
 from ltserve.data.shapes import parse_columns
 from ltserve.engine.engine import Engine
@@ -37,6 +42,8 @@ from ltserve.text.scorer import Scorer
 
 SAMPLES, MAX_TOKENS, CLIP = 8, 128, 0.2
 REWARD_SECONDS = 600  # for one call
+_FOR_A_SERVER = "base", "admin_key"
+_FOR_BOTH = "model", "data", "validation", "method", "seed", "epochs", "lr", *Settings.__struct_fields__
 
 
 class _Sizes(Struct):
@@ -52,7 +59,7 @@ def _auto(help: str, *names: str) -> typer.models.OptionInfo:
 
 
 def lt_tune(
-    model: command.Model,
+    model: command.ModelOrUrl,
     data: Annotated[
         str,
         typer.Option(
@@ -83,6 +90,10 @@ def lt_tune(
     adapter: Annotated[
         Path | None, typer.Option(exists=True, file_okay=False, metavar="DIR", help="Start from this adapter.")
     ] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With a URL, start from this adapter, and not the base model.")
+    ] = None,
+    admin_key: command.AdminKey = None,
     epochs: Annotated[str | None, _auto("Passes over the data.")] = None,
     batch_size: Annotated[str | None, _auto("Examples in a step.")] = None,
     lr: Annotated[str | None, _auto("The peak learning rate.", "--lr", "--learning-rate")] = None,
@@ -165,20 +176,28 @@ def lt_tune(
     chat_template: command.ChatTemplate = None,
     template_date: command.TemplateDate = None,
 ) -> None:
-    """Fine-tune MODEL, and leave in DIR a LoRA adapter in PEFT's format, or with --full a whole checkpoint."""
-    if not output and not dry_run:
-        raise LtserveError("give a folder for the result with -o, or --dry-run to only check the data")
+    """Fine-tune MODEL, and leave in DIR a LoRA adapter in PEFT's format, or with --full a whole checkpoint.
+
+    With a URL, that server trains while it serves, and this prints the name of the model that it has made.
+    """
     given = locals() | {"n_epochs": epochs, "learning_rate": lr}
     if target_modules and target_modules != "auto":
         given["target_modules"] = [name.strip() for name in target_modules.split(",")]
     given["columns"] = parse_columns(columns) if columns is not None else None
+    if command.is_url(model):
+        print(_run_on_server(given))
+        return
+    if base:
+        raise LtserveError("--base names a model that a server has; give an adapter's folder with --adapter")
+    if not output and not dry_run:
+        raise LtserveError("give a folder for the result with -o, or --dry-run to only check the data")
     training = DataSource(data, split=split, subset=subset, may_name_files=True)
     held_out = None if validation is None else DataSource(validation, default_split="validation", may_name_files=True)
     if validation_split and validation_split[0].isalpha():
         if held_out:
             raise LtserveError("give either --validation or --validation-split, and not both")
         held_out, given["validation_split"] = replace(training, split=validation_split), None
-    settings = _settings({name: given[name] for name in Settings.__struct_fields__})
+    settings = _settings(given)
     method = method or ("grpo" if reward else None)
     needs_ranks = launch.needs_ranks(None if method == "grpo" else dp, cp, shard, full=full)
     is_distributed = needs_ranks or bool(lighthouse) or launch.under_torchrun()
@@ -246,6 +265,26 @@ def _run_on_workers(task: TuningTask, spec: BuildSpec, options: EngineOptions, s
     return job.run(base, partial(GrpoDriver, engines, text=job.text, reward=scorer), engines)
 
 
+def _run_on_server(given: dict[str, Any]) -> str:
+    for name, option in inspect.signature(lt_tune).parameters.items():
+        if name not in (*_FOR_BOTH, *_FOR_A_SERVER) and given[name] != option.default:
+            raise LtserveError(f"--{name.replace('_', '-')} does not apply to a server's job; leave it out")
+    if given["method"] == "grpo":
+        raise LtserveError("a server does not run a reward function; give --method grpo a MODEL, and not a URL")
+    training, validation = Path(given["data"]), given["validation"] and Path(given["validation"])
+    if wrong := next((path for path in (training, validation) if path and not path.is_file()), None):
+        raise LtserveError(f"{wrong} is not a file, and a server takes only files")
+    recipe = given["method"] or "supervised", _settings(given), given["seed"]
+
+    async def run() -> str:
+        async with aclosing(HttpClient(given["model"], given["admin_key"], idle_timeout=IDLE_SECONDS)) as http:
+            job = await jobs.start(http, given["base"], training, validation, *recipe)
+            typer.echo(f"Started {job}, which goes on if this command ends", err=True)
+            return await jobs.follow(http, job)
+
+    return asyncio.run(run())
+
+
 def _check_together(given: dict[str, Any], is_distributed: bool) -> None:
     """Refuses options that cannot be combined."""
 
@@ -280,11 +319,10 @@ def _check_together(given: dict[str, Any], is_distributed: bool) -> None:
             raise LtserveError("--lighthouse needs torchft; install ltserve with the extra [ft]")
 
 
-def _settings(given: dict[str, object]) -> Settings:
+def _settings(given: dict[str, Any]) -> Settings:
     try:
-        return msgspec.convert(
-            {name: value for name, value in given.items() if value != "auto"}, Settings, strict=False
-        )
+        chosen = {name: given[name] for name in Settings.__struct_fields__ if given[name] != "auto"}
+        return msgspec.convert(chosen, Settings, strict=False)
     except msgspec.ValidationError as error:
         reason, _, name = str(error).partition(" - at `$.")
         name = name.rstrip("`").partition("[")[0]

@@ -12,6 +12,8 @@ import httpx
 from ltserve.clients.terminal import escape_controls
 from ltserve.spec.errors import LtserveError
 
+IDLE_SECONDS = 300  # for a command that has no --timeout
+
 
 def name_path(name: str) -> str:
     """The route of a name. Dots are escaped too, or the name `..` would lead to another route."""

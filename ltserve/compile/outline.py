@@ -11,12 +11,12 @@ from ltserve.host import accelerators
 from ltserve.kernels import device
 from ltserve.kernels.device import Device
 from ltserve.kernels.library import BLOCK_SIZE
-from ltserve.layers import Embedding, Linear
+from ltserve.layers import Linear
 from ltserve.layers.recurrent import Scan, ShortConv
 from ltserve.layers.weight import weights_of
 from ltserve.models import program, sharding
 from ltserve.models.checkpoint import FolderStore, store_of
-from ltserve.models.language_model import Encoder, LanguageModel, attention_layers, expert_layers
+from ltserve.models.language_model import Encoder, LanguageModel, attention_layers, expert_layers, token_embedding
 from ltserve.models.mapped import MappedStore
 from ltserve.models.store import TensorStore
 from ltserve.package import sources
@@ -60,9 +60,7 @@ def describe(
     matrices = [weight for weight in weights_of(model) if weight.spec.layout == "packed"]
     sharding.check(model, layout)
     kv_dtype = precision.assign(model, store, spec, given, target, read_weights=read_weights)
-    table = next((layer for layer in model.embed.modules() if isinstance(layer, Embedding)), None)
-    if not table:
-        raise LtserveError(f"{spec.model} has no layers.Embedding to tell its sizes by; compile it, and profile that")
+    table = token_embedding(model)
     with device.using(Device(target)):
         step_tokens = max_tokens(model)
         shares = [_rank_shape(sharding.shard_for_rank(model, layout, rank)) for rank in range(layout.size)]

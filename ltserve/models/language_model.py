@@ -213,6 +213,12 @@ def expert_layers(model: nn.Module) -> list[Experts]:
     return [module for module in model.modules() if isinstance(module, Experts)]
 
 
+def token_embedding(model: LanguageModel) -> Embedding:
+    if table := next((layer for layer in model.embed.modules() if isinstance(layer, Embedding)), None):
+        return table
+    raise LtserveError("the model has no layers.Embedding to tell its sizes by; compile it, and give the package")
+
+
 def attention_layers(model: nn.Module) -> list[PagedAttention]:
     return [module for module in model.modules() if isinstance(module, PagedAttention)]
 

@@ -84,9 +84,12 @@ def hub_commit(repository: str, revision: str | None) -> str:
 
 def hub_folder(repository: str, commit: str, names: list[str]) -> Path:
     """Downloads `names`, and returns the commit's cache folder. A file is absent only if the commit lacks it."""
-    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download, try_to_load_from_cache
 
     with _hub_errors(repository, commit):
+        config = try_to_load_from_cache(repository, "config.json", revision=commit)
+        if isinstance(config, str) and not _unknown_to_cache(repository, commit, names):
+            return Path(config).parent  # a commit never changes, so the hub has nothing to add
         folder = _download(snapshot_download, repository, revision=commit, allow_patterns=names)
         if unknown := _unknown_to_cache(repository, commit, names):
             try:

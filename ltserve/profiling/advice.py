@@ -36,7 +36,7 @@ def advise(
         plan = forecast(shape, options, replace(work, **changes))
         return 0 if plan.fault else plan.peak
 
-    def reduced(flag: str, field: str, least: int) -> tuple[str, int]:
+    def reduced(flag: str, field: str, least: int, shape: ModelShape = shape) -> tuple[str, int]:
         """The largest value of `field` that fits."""
         values = range(least, getattr(work, field) or 0)
         count = bisect_left(values, True, key=lambda value: not peak(shape, options, **{field: value}))
@@ -54,18 +54,25 @@ def advise(
         return f"--train-memory {size // MIB}MiB {more}", found
 
     builds = _builds(spec, shape)
-    shapes = zip(builds, outline(list(builds.values())) if builds else [], strict=True)
-    peaks = {flags: peak(replace(other, draft=shape.draft)) for flags, other in shapes if isinstance(other, ModelShape)}
+    outlined = zip(builds, outline(list(builds.values())) if builds else [], strict=True)
+    shapes = {flags: replace(other, draft=shape.draft) for flags, other in outlined if isinstance(other, ModelShape)}
+    peaks = {flags: peak(other) for flags, other in shapes.items()}
 
     def first(*candidates: str) -> list[tuple[str, int]]:
         return [(flags, peaks[flags]) for flags in candidates if peaks.get(flags)][:1]
+
+    def less_work(flag: str, field: str, least: int) -> tuple[str, int]:
+        """Adds int8 if neither that nor less work is enough alone."""
+        if (alone := reduced(flag, field, least))[1] or peaks.get("--quant int8", True):
+            return alone
+        return reduced(f"--quant int8 {flag}", field, least, shapes["--quant int8"])
 
     changes = [
         ("--host-memory 0", options.host_memory and peak(options=replace(options, host_memory=0))),
         ("--text-only", peak(replace(shape, tower=None)) if shape.tower else 0),
         ("no --draft-model", peak(replace(shape, draft=None)) if shape.draft else 0),
         *(first("--kv-dtype fp8") + first("--quant int8") or first("--quant int8 --kv-dtype fp8")),
-        *(reduced(*each) for each in _REDUCIBLE),
+        *(less_work(*each) for each in _REDUCIBLE),
         *first("--quant nvfp4", "--quant nvfp4 --kv-dtype fp8"),
         *first(*(flags for flags in builds if flags.startswith("--tp"))),
         more_memory(),

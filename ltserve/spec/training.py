@@ -17,6 +17,7 @@ Schedule = Literal["linear", "cosine", "constant"]
 Optimizer = Literal["adamw", "muon", "sgd"]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 MAX_RANK = 512
+JOB_PREFIX = "ft:"  # starts the name of every model that a server's job has made
 
 ColumnRole = Literal["prompt", "completion", "system", "input", "chosen", "rejected", "text", "messages", "tools"]
 Columns = dict[ColumnRole, Annotated[str, Meta(min_length=1, max_length=256)]]

@@ -126,7 +126,8 @@ class Labeller:
                 answers = [*line.preferred_output, *line.non_preferred_output]
                 if any(answer.role != "assistant" for answer in answers):
                     raise LtserveError("each output must be one assistant message")
-                return [self._answer(line.input, line.input.messages, answer) for answer in answers]
+                images = self._images(history := line.input.messages)
+                return [self._answer(line.input, history, images, answer) for answer in answers]
 
     def has_empty_answer(self, line: Answered) -> bool:
         """Whether the line would teach the model to say nothing. A rejected answer may be empty."""
@@ -190,21 +191,25 @@ class Labeller:
         if all(turn.role != "assistant" for turn in chat.messages):
             raise LtserveError("it has no assistant message, so there is nothing to learn")
         sequences: list[LabelledSequence] = []
-        for i, turn in enumerate(chat.messages):
-            if turn.role == "assistant" and turn.weight != 0:
-                latest = self._answer(chat, chat.messages[:i], turn)
-                if sequences and latest.tokens[: len(sequences[-1].tokens)] == sequences[-1].tokens:
-                    latest = replace(latest, label_positions=sequences.pop().label_positions + latest.label_positions)
-                sequences.append(latest)
+        trained = [i for i, turn in enumerate(chat.messages) if turn.role == "assistant" and turn.weight != 0]
+        images = self._images(chat.messages[: max(trained, default=0)])
+        for i in trained:
+            seen = sum(len(turn.image_urls) for turn in chat.messages[:i]) if images else 0
+            latest = self._answer(chat, chat.messages[:i], images[:seen], chat.messages[i])
+            if sequences and latest.tokens[: len(sequences[-1].tokens)] == sequences[-1].tokens:
+                latest = replace(latest, label_positions=sequences.pop().label_positions + latest.label_positions)
+            sequences.append(latest)
         return sequences
 
-    def _answer(self, chat: Chat, history: Sequence[Message], answer: Message) -> LabelledSequence:
+    def _answer(
+        self, chat: Chat, history: Sequence[Message], images: list[ImageFile], answer: Message
+    ) -> LabelledSequence:
         if answer.content is None and not answer.tool_calls:
             raise LtserveError("an assistant message needs `content` or `tool_calls`")
         writer = self._writer(chat)
         prompt = writer.prompt(history)
         text = writer.write(history, prompt, answer)
-        if not (images := self._images(history)):
+        if not images:
             return self._continuation(prompt, text, raw=False)
         short = self._continuation(self._image_placer().expand(prompt, images), text, raw=False)
         ids, placed = self._image_placer().place(short.tokens.tolist(), images)

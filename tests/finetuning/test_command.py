@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.adapters import WEIGHTS, chat, chats, download, finish, jsonl, start_job, tensors
+from tests.checkpoints import random_ids, served_logprobs
 from tests.harness import BIN, refusal, run, wait_until
 
 SETTINGS = "--epochs", 12, "--batch-size", 4, "--lr", 0.02, "--seed", 7, "--checkpoint-steps", 10
@@ -45,6 +46,24 @@ def test_an_interrupted_run_resumes_and_gives_the_servers_adapter(tiny_package, 
     assert (out / WEIGHTS).read_bytes() == before
     assert run("lt-tune", *arguments, "--rank", 4, "--epochs", 1, "--overwrite").returncode == 0
     assert {min(tensor.shape) for tensor in tensors(out).values()} == {4}
+
+
+def test_a_url_trains_in_that_server(tiny_server, tmp_path):
+    rows = [[turn["content"] for turn in each["messages"]] for each in chats(40)]
+    (table := tmp_path / "week 1.csv").write_text("".join(f"{a};{b}\n" for a, b in [("Ticket", "Queue"), *rows]))
+    arguments = tiny_server.url, "--data", table, "--columns", "prompt=Ticket,completion=Queue", *SETTINGS
+    done = run("lt-tune", *arguments)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"Step (\d+)/120", done.stderr) == [str(step) for step in range(6, 121, 6)]
+    job = start_job(tiny_server, chats(40), n_epochs=12, batch_size=4, learning_rate=0.02, checkpoint_steps=10)
+    models = done.stdout.strip(), finish(tiny_server, job).fine_tuned_model
+    assert torch.equal(*(served_logprobs(tiny_server, random_ids(20), model=model) for model in models))
+
+    files = tiny_server.openai.files.list().data
+    assert "week 0" in refusal("lt-tune", *arguments, "--base", "week 0")
+    assert tiny_server.openai.files.list().data == files
+    assert "Ticket" in refusal("lt-tune", tiny_server.url, "--data", table)
+    assert "--output does not apply" in refusal("lt-tune", *arguments, "-o", tmp_path)
 
 
 def test_a_dry_run_shows_what_is_masked_and_needs_no_compiler(tiny_folder, tmp_path):

@@ -101,10 +101,15 @@ def _image_processor(family):
 
 
 def make_vision_checkpoint(folder, model_type, **settings):
-    """Its tokenizer has one token for each byte."""
     family = FAMILIES[model_type]
     text = (VARIETIES[model_type] if family.text is None else family.text) | {"vocab_size": 512, "pad_token_id": 0}
     make_checkpoint(folder, model_type, outer=family.config | {"vision_config": family.vision}, **text | settings)
+    _image_processor(family).save_pretrained(folder)
+    return with_byte_tokenizer(folder, family.placeholder)
+
+
+def with_byte_tokenizer(folder, placeholder=""):
+    """Gives a checkpoint a tokenizer of 512 tokens, with one for each byte."""
     pieces = [*_SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     pieces += (f"w{i}" for i in range(len(pieces), 512))  # so that whatever the model says has a text
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
@@ -115,8 +120,7 @@ def make_vision_checkpoint(folder, model_type, **settings):
     named = {"eos_token": "<|im_end|>", "pad_token": "<pad>", "image_token": "<image>", "boi_token": "<boi>"}
     named |= dict.fromkeys(("eoi_token", "boa_token", "eoa_token"), "<eoi>")
     (folder / "tokenizer_config.json").write_text(json.dumps(named))
-    (folder / "chat_template.jinja").write_text(_TEMPLATE.replace("PLACEHOLDER", family.placeholder))
-    _image_processor(family).save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(_TEMPLATE.replace("PLACEHOLDER", placeholder))
     return folder
 
 

@@ -175,6 +175,13 @@ def test_a_snapshot_that_lacks_a_file_is_refused(disconnect, tmp_path):
         fetch()
 
 
+def test_a_whole_cache_shows_no_progress_bar(hub, capsys):
+    fetch()
+    capsys.readouterr()
+    assert fetch() == FILES
+    assert "Fetching" not in capsys.readouterr().err
+
+
 def test_a_partial_cache_is_completed_when_the_hub_answers(hub):
     fetch_one_by_one("config.json")
     assert fetch() == FILES

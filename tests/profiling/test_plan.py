@@ -115,6 +115,15 @@ def test_what_does_not_fit_gets_advice_that_does(tmp_path):
     assert fault(options=EngineOptions(memory=enough - (1 << 20)))
 
 
+def test_int8_and_a_shorter_context_are_advised_together_if_neither_is_enough(tmp_path):
+    spec, options = BuildSpec(str(config_only(tmp_path, num_hidden_layers=8))), EngineOptions(memory=11 * GIB)
+    work = Workload(8, 8192, 0, None, 8)
+    advice = advise(spec, outline.shape_of(spec), options, work, lambda specs: [*map(outline.shape_of, specs)])
+    (tokens,) = (int(flags.split()[-1]) for flags, _ in advice if flags.startswith("--quant int8 --max-model-len"))
+    int8 = outline.shape_of(replace(spec, quant="int8"))
+    assert [not forecast(int8, options, replace(work, tokens=tokens + more)).fault for more in (0, 1)] == [True, False]
+
+
 def test_a_ready_made_checkpoint_is_planned_in_its_own_format(tmp_path):
     recipe = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     shape = outline.shape_of(BuildSpec(str(config_only(tmp_path, quantization_config=recipe))))

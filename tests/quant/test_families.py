@@ -17,9 +17,9 @@ from ltserve.spec.options import BuildSpec
 from ltserve.spec.target import CPU
 from tests.checkpoints import VARIETIES, make_checkpoint, oracle, oracle_logprobs, random_ids, served_logprobs
 from tests.harness import serving
-from tests.quant.int4_producers import pack_gptq, round_to_int4
+from tests.quant.int4_producers import pack_awq, pack_gptq, round_to_int4
 from tests.quant.producers import configure, edit_tensors, read_tensors
-from tests.quant.test_int4 import GPTQ
+from tests.quant.test_int4 import AWQ, GPTQ
 from tests.quant.test_ready_made import ct_config
 
 ALIGNED = {"hidden_size": 128, "moe_intermediate_size": 128, "intermediate_size": 128, "head_dim": 64}
@@ -43,12 +43,23 @@ def by_block(name, weight):
     return {name: codes, f"{name}_scale_inv": scales}, codes.float() * expanded
 
 
-def gptq(name, weight):
+def int4(name, weight, pack, actorder):
+    """As its producers do, this leaves out stacks of experts, and any matrix that would not fill whole words."""
+    if weight.ndim > 2 or any(size % 8 for size in weight.shape):
+        return {}, weight
     is_conv1d = ".c_" in name
-    options = {"zero_points": range(7, 10), "actorder": True, "dtype": torch.float16}
+    options = {"zero_points": range(7, 10), "actorder": actorder, "dtype": torch.float16}
     rounded = round_to_int4(weight.T if is_conv1d else weight, 32, **options)
-    packed = {name.removesuffix("weight") + part: tensor.contiguous() for part, tensor in pack_gptq(rounded).items()}
+    packed = {name.removesuffix("weight") + part: tensor.contiguous() for part, tensor in pack(rounded).items()}
     return packed | {name: None}, rounded.values.T if is_conv1d else rounded.values
+
+
+def gptq(name, weight):
+    return int4(name, weight, pack_gptq, actorder=True)
+
+
+def awq(name, weight):
+    return int4(name, weight, pack_awq, actorder=False)
 
 
 def mxfp4(name, weight):
@@ -64,6 +75,7 @@ CONFIGS = {
     by_channel: ct_config("FP8_DYNAMIC"),
     by_block: {"quant_method": "fp8", "weight_block_size": [128, 128]},
     gptq: GPTQ | {"group_size": 32, "desc_act": True},
+    awq: AWQ | {"group_size": 32},
     mxfp4: {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.router"]},
 }
 
@@ -71,7 +83,13 @@ CONFIGS = {
 def quantized_and_not(folder, model_type, scheme, **settings):
     """Returns a quantized checkpoint, and one with its values in float32."""
     plain = make_checkpoint(folder / "plain", model_type, **VARIETIES[model_type] | settings)
-    quantized, stored, values = shutil.copytree(plain, folder / "quantized"), {}, {}
+    return quantized_copy(plain, folder / "quantized", scheme), plain
+
+
+def quantized_copy(plain, quantized, scheme):
+    """Also gives `plain` the values that the copy's codes stand for."""
+    stored, values = {}, {}
+    shutil.copytree(plain, quantized)
     for name, weight in read_tensors(plain).items():
         if is_projection(name, weight):
             parts, dequantized = scheme(name, weight)
@@ -79,7 +97,7 @@ def quantized_and_not(folder, model_type, scheme, **settings):
     edit_tensors(plain, values)
     edit_tensors(quantized, stored)
     configure(quantized, CONFIGS[scheme])
-    return quantized, plain
+    return quantized
 
 
 def loaded_values(folder):

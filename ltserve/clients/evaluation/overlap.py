@@ -15,9 +15,10 @@ from ltserve.clients.evaluation.cases import Case, cases_of
 from ltserve.clients.evaluation.client import EvalClient
 from ltserve.clients.evaluation.run import EvalTarget
 from ltserve.clients.http import HttpClient, name_path
+from ltserve.clients.jobs import ALL_JOBS
 from ltserve.data.reader import DataLine, scan
 from ltserve.spec.errors import LtserveError
-from ltserve.spec.training import Columns, DataSource
+from ltserve.spec.training import JOB_PREFIX, Columns, DataSource
 
 _OF_AN_ADAPTER = re.compile(r"fp_[0-9a-f]{12}_[0-9a-f]{12}")
 
@@ -78,7 +79,7 @@ def lines_on_server(target: EvalTarget, client: EvalClient, columns: Columns | N
 
 async def _training_file(http: HttpClient, client: EvalClient) -> str | None:
     name = name_path(client.model)
-    reply = await http.read("GET", "/v1/fine_tuning/jobs?limit=10000" if client.model.startswith("ft:") else name)
+    reply = await http.read("GET", ALL_JOBS if client.model.startswith(JOB_PREFIX) else name)
     listing = msgspec.json.decode(reply, type=_Listing)
     jobs = (job for job in listing.data if job.fine_tuned_model and client.model.startswith(job.fine_tuned_model))
     versions = (version for version in listing.versions if version.system_fingerprint in client.fingerprints)

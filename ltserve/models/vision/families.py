@@ -5,10 +5,9 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from ltserve.images.processors import processor_for
-from ltserve.layers import Embedding
 from ltserve.models.checkpoint import FolderStore, PackageStore, store_of
 from ltserve.models.config import Settings
-from ltserve.models.language_model import LanguageModel
+from ltserve.models.language_model import LanguageModel, token_embedding
 from ltserve.models.mapped import MappedStore, Rename, Skip
 from ltserve.models.store import TensorStore
 from ltserve.models.vision import gemma4, pixtral, qwen, siglip
@@ -32,8 +31,7 @@ def build_tower(model: LanguageModel) -> tuple[VisionTower, TensorStore] | None:
     has_tensors = isinstance(source, FolderStore) or (isinstance(source, PackageStore) and source.tower().names())
     if not has_tensors or not (processor := processor_for(store.files)):
         return None
-    width = next(layer.width for layer in model.embed.modules() if isinstance(layer, Embedding))
-    tower = _FAMILIES[config["model_type"]](config, processor.token_side, width)
+    tower = _FAMILIES[config["model_type"]](config, processor.token_side, token_embedding(model).width)
     scale, shift = processor.settings.normalization()
     patches = processor.max_tile_tokens * tower.shape.merge**2
     tower.shape = replace(tower.shape, pixel_scale=scale, pixel_shift=shift, max_patches=patches)

@@ -2,9 +2,8 @@
 
 import torch
 
-from ltserve.layers import Embedding
 from ltserve.models.config import Settings
-from ltserve.models.language_model import LanguageModel, attention_layers
+from ltserve.models.language_model import LanguageModel, attention_layers, token_embedding
 from ltserve.models.llama import LlamaBlock
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.images import TowerShape
@@ -16,8 +15,9 @@ def accept_images(model: LanguageModel, tower: TowerShape) -> None:
     model.tower, text, is_gemma4 = tower, config["text_config"], config["model_type"] == "gemma4"
     if is_gemma4:  # its per-layer embeddings are those of the padding token
         model.image_filler = text.get("pad_token_id") or 0
-    width = next(layer.width for layer in model.embed.modules() if isinstance(layer, Embedding))
-    for level, block in zip(range(1, tower.embedding_width // width), model.blocks, strict=False):
+    for level, block in zip(
+        range(1, tower.embedding_width // token_embedding(model).width), model.blocks, strict=False
+    ):
         assert isinstance(block, LlamaBlock)
         block.deepstack_level = level
     for layer in attention_layers(model):

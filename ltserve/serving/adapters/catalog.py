@@ -26,10 +26,10 @@ from ltserve.serving.storage.store import DataStore
 from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, StorageFailed
 from ltserve.spec.options import ServerOptions
 from ltserve.spec.request import Adapter
+from ltserve.spec.training import JOB_PREFIX
 from ltserve.text.compatibility import check_adapter
 from ltserve.text.template import check_templates
 
-JOB_PREFIX = "ft:"
 MAX_NAME, MAX_MODELS = 256, 100_000
 UNLOAD_SECONDS = 300
 

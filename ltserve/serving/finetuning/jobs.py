@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from ltserve.engine.engine import Engine
 from ltserve.finetuning import recipes
 from ltserve.host.files import digest
-from ltserve.serving.adapters.catalog import JOB_PREFIX, AdapterCatalog
+from ltserve.serving.adapters.catalog import AdapterCatalog
 from ltserve.serving.storage.files import UPLOAD_PURPOSE, check_upload
 from ltserve.serving.storage.records import ENDED, EventRecord, JobRecord, Status
 from ltserve.serving.storage.store import DataStore, Record, new_id
 from ltserve.spec.errors import InvalidRequest, LtserveError, NotFound, Overloaded
-from ltserve.spec.training import Method, Settings
+from ltserve.spec.training import JOB_PREFIX, Method, Settings
 
 MAX_UNFINISHED = 100
 ACTIVE: tuple[Status, ...] = ("validating_files", "queued", "running")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ltserve.engine.engine import Engine
 from ltserve.monitoring import request_context
 from ltserve.package.adapter import AdapterFiles
-from ltserve.serving.adapters.catalog import BASE, JOB_PREFIX, AdapterCatalog, Selection
+from ltserve.serving.adapters.catalog import BASE, AdapterCatalog, Selection
 from ltserve.serving.adapters.history import Version
 from ltserve.serving.generation import chats, constraints
 from ltserve.serving.generation.budget import BudgetGuide, ThinkingBudget
@@ -37,6 +37,7 @@ from ltserve.serving.storage.records import AdapterRecord
 from ltserve.spec.errors import InvalidRequest, LtserveError
 from ltserve.spec.images import ImageFile, PromptImage
 from ltserve.spec.request import Adapter, Guide, Request, Sampling
+from ltserve.spec.training import JOB_PREFIX
 from ltserve.text.detokenizer import Detokenizer
 from ltserve.text.grammars import CallConstraint, OutputFormat
 from ltserve.text.images import NO_TOWER
