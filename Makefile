@@ -5,7 +5,7 @@ BIN := .venv/bin
 DEVICE ?= cuda
 INTERPRETED := TRITON_INTERPRET=1 $(BIN)/pytest -n 2 tests/gpu
 
-.PHONY: serve test test-slow test-clients test-triton test-cuda-build test-matrix test-sizes soak fuzz gpu-check wheels lint protos compiler
+.PHONY: serve test test-slow test-clients test-triton test-cuda-build test-matrix test-sizes test-upgrade soak fuzz gpu-check wheels lint protos compiler
 
 serve: compiler .venv/serve.stamp  ## ARGS go to lt-serve
 	exec $(BIN)/lt-serve $(MODEL) $(ARGS)
@@ -35,6 +35,9 @@ test-matrix: compiler .venv/dev.stamp  ## ARGS='-m slow' runs the rest, which pa
 test-sizes: compiler .venv/dev.stamp
 	$(BIN)/pytest -s tests/trials/test_sizes.py --timeout 1800 $(ARGS)
 
+test-upgrade: compiler .venv/dev.stamp
+	$(BIN)/pytest tests/trials/test_upgrade.py --timeout 1800
+
 soak: compiler .venv/dev.stamp  ## for MINUTES, 20 by default, on the arrivals of TRACE, a file as for lt-bench
 	$(BIN)/pytest -s tests/trials/test_soak.py --timeout 0
 
@@ -46,7 +49,7 @@ test-cuda-build: compiler .venv-cuda/stamp .venv/dev.stamp
 	.venv-cuda/bin/pytest -n 2 --dist loadfile
 	TRITON_INTERPRET=1 .venv-cuda/bin/pytest -n 2 tests/gpu
 	.venv-cuda/bin/pytest tests/gpu/hollow
-	$(BIN)/pytest tests/trials/test_upgrade.py
+	$(BIN)/pytest tests/trials/test_older_torch.py
 
 gpu-check: compiler .venv/dev.stamp
 	$(BIN)/python -m benchmarks.gpu.check --device $(DEVICE) $(ARGS)

@@ -211,11 +211,21 @@ def lt_tune(
 
     scorer = Scorer(reward, REWARD_SECONDS, "reward") if reward else None
     sampling = samples or SAMPLES, max_tokens or MAX_TOKENS, updates or 1, CLIP, kl_coef or 0
-    template = str(chat_template) if chat_template else None, template_date
-    result = str(output.absolute()) if output else "", overwrite
-    rewards = GrpoSettings(scorer.digest, *sampling) if scorer else None
     task = TuningTask(
-        training, held_out, method, settings, seed, began, start, allow_base_mismatch, *template, *result, full, rewards
+        training=training,
+        validation=held_out,
+        method=method,
+        settings=settings,
+        seed=seed,
+        began=began,
+        start=start,
+        allow_base_mismatch=allow_base_mismatch,
+        chat_template=str(chat_template) if chat_template else None,
+        template_date=template_date,
+        output=str(output.absolute()) if output else "",
+        overwrite=overwrite,
+        full=full,
+        rewards=GrpoSettings(scorer.digest, *sampling) if scorer else None,
     )
     options = command.collect(EngineOptions, given)
     if dry_run:

@@ -46,8 +46,8 @@ def file_rows(file: IO[bytes], limit: int) -> Iterator[dict[str, Any]]:
         else:
             reader = ipc.open_stream(file)
             yield from _rows(reader, reader.schema, limit)
-    except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
-        raise LtserveError(f"it is damaged, or cut short: {error!s:.300}") from None
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError, MemoryError) as error:
+        raise LtserveError(f"it is damaged, or cut short: {str(error) or 'it gives an impossible size':.300}") from None
 
 
 def dataset_rows(source: DataSource, limit: int) -> Iterator[dict[str, Any]]:
@@ -83,6 +83,7 @@ def _rows(batches: Iterable[Any], schema: Any, limit: int) -> Iterator[dict[str,
         raise LtserveError(f"it has two columns named {repeated[0]!r:.60}")
     classes, size = _class_names(schema), 0
     for batch in batches:
+        batch.validate(full=True)  # Arrow trusts a file's offsets, and a damaged one would crash the process
         _check_size(size := size + batch.nbytes, limit)
         for first in range(0, batch.num_rows, _BATCH_ROWS):
             for row in batch.slice(first, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ltserve.data import images
 from ltserve.data.reader import DataLine, FileSummary, scan
 from ltserve.data.spool import Selection, Spool
 from ltserve.spec.errors import LtserveError, format_names
@@ -80,7 +81,8 @@ class Dataset:
         if self.dropped_lines:
             yield f"{_listed(self.dropped_lines, self.file.unit)} dropped, with {_DROP_REASONS[self.method]}"
         # GRPO's other keys are for the reward function.
-        keys = (key for key in self.file.ignored_keys if self.method != "grpo" or key.lower() in ("system", "tools"))
+        of_prompt = "system", "tools", *images.COLUMNS
+        keys = (key for key in self.file.ignored_keys if self.method != "grpo" or key.lower() in of_prompt)
         if ignored := [*map(ascii, keys)]:
             yield f"these keys were ignored: {format_names(ignored)}"
 
@@ -91,9 +93,7 @@ class Dataset:
         if len(prompts) < 2:
             raise LtserveError("a validation split needs at least two different prompts")
         held_out = keys <= prompts[np.abs(counts.cumsum()[:-1] - fraction * len(keys)).argmin()]
-        whole = replace(self, truncated_lines=[], truncated_tokens=0, dropped_lines=[])
-        unnamed = replace(whole, file=replace(self.file, ignored_keys=set()))  # the training half has the warnings
-        return self._select(~held_out), unnamed._select(held_out)
+        return self._select(~held_out), replace(self._select(held_out), truncated_tokens=0)
 
     def _select(self, chosen: np.ndarray) -> "Dataset":
         indices = array("q", np.flatnonzero(chosen).astype(np.int64).tobytes())

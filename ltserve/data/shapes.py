@@ -87,11 +87,14 @@ class ShapeReader:
             raise self.refusal(list(fields))
         found = ((key, listed) for key in images.COLUMNS if (listed := images.listed(values.get(key))))
         image_key, column = next((each for each in found if self._reads_images()), ("", []))
-        record = _Record(
-            values, column, self._folder, templated=bool(self._columns), filled_with_nulls=filled_with_nulls
-        )
+        # Images need the chat template, and a row whose cell is empty must be trained like the other rows.
+        templated = bool(self._columns) or (any(key in spellings for key in images.COLUMNS) and self._reads_images())
+        record = _Record(values, column, self._folder, templated=templated, filled_with_nulls=filled_with_nulls)
         name, line = record.convert(shape, self._method)
-        unused = {spellings[name] for name in values.keys() - record.used - {image_key}} | record.converter.ignored_keys
+        no_images = {key for key in images.COLUMNS if not values.get(key)}
+        unused = {
+            spellings[name] for name in values.keys() - record.used - {image_key} - no_images
+        } | record.converter.ignored_keys
         return ParsedRecord("your columns" if self._columns else name, line, record.messages, unused)
 
     def _renamed(self, keys: dict[str, str]) -> dict[str, str]:
@@ -101,6 +104,8 @@ class ShapeReader:
         implied = {"system", "tools", "chosen", "rejected", "prompt", "completion", *images.COLUMNS}
         if self._columns.keys() & {"text", "completion", "messages"}:
             implied -= {"chosen", "rejected"} | ({"prompt", "completion"} if "text" in self._columns else set())
+        if self._columns.keys() & {"chosen", "rejected"}:
+            implied -= {"completion"}
         others = {name: key for name, key in keys.items() if name not in self._columns.values()}
         kept = {name if name in implied else f" {name}": key for name, key in others.items()}
         return kept | {role: keys[name] for role, name in self._columns.items()}
@@ -138,7 +143,7 @@ class _Record:
     def __init__(
         self, values: Json, image_column: list[Any], folder: Path | None, *, templated: bool, filled_with_nulls: bool
     ) -> None:
-        self._values, self._templated, self._filled = values, templated or bool(image_column), filled_with_nulls
+        self._values, self._templated, self._filled = values, templated, filled_with_nulls
         self._images, self._folder = image_column, folder
         self.converter = ChatConverter(None, filled_with_nulls=filled_with_nulls)
         self.used: set[str] = set()

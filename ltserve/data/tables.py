@@ -47,7 +47,7 @@ def rows(lines: Iterator[str], is_header: HeaderTest) -> Iterator[tuple[int, dic
     """Yields each row's line number, with its cells under their headers, or with what is wrong with it."""
     top = list(islice(lines, MAX_TITLE_LINES))
     skipped, separator = _find_header(top, is_header)
-    padded = separator != "\t" and f"{separator} " in top[skipped]
+    padded = separator != "\t" and f"{separator} " in re.sub(r'"[^"]*"', '""', top[skipped])
     reader = csv.reader(chain(top[skipped:], lines), delimiter=separator, skipinitialspace=padded, strict=True)
     number = skipped + 1
     try:

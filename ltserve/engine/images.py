@@ -75,6 +75,8 @@ class ImageEncoder:
 
     async def encode(self, file: ImageFile, is_wanted: Callable[[], bool] = lambda: True) -> bytes:
         """Runs the tower on each of the image's tiles, and returns their embeddings."""
+        if cached := self._cache.get(file.digest):  # a GRPO job trains on the images that it has just sampled from
+            return cached
         async with self._tower:
             try:
                 tiles = await asyncio.to_thread(self._processor.tiles, file)

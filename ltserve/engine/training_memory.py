@@ -68,7 +68,9 @@ class TrainingMemory:
         """Asks the job for its memory back if requests are waiting and none can run. Call it after each dispatch."""
         if self._changed:
             self._changed.set()
-        if self.blocks and not self.reclaim_requested and self._scheduler.waiting and not self._scheduler.in_flight:
+        if not self.blocks or self.reclaim_requested or self._scheduler.in_flight:
+            return
+        if any(sequence.has_embeddings for sequence in self._scheduler.waiting):  # the others wait for the vision tower
             self.reclaim_requested, self.reclaims = True, self.reclaims + 1
 
     async def _wait_until(self, ready: Callable[[], bool]) -> None:

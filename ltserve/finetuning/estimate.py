@@ -4,10 +4,9 @@ import time
 
 import numpy as np
 
-from ltserve.finetuning import packing
 from ltserve.finetuning.plan import JobPlan
 from ltserve.host import limits
-from ltserve.spec.training import PackedSequence
+from ltserve.spec.training import PackedSequence, input_tokens
 
 SAMPLED_STEPS = 16
 EFFICIENCY = 1.1  # a training step's FLOP rate over that of NumPy's float32 matmul, as measured on Zen 5
@@ -37,7 +36,7 @@ def describe(duration: float) -> str:
 
 def _forward_flops(plan: JobPlan, rows: list[PackedSequence]) -> float:
     model = plan.base_model.shape
-    blocks = packing.tokens(rows) * sum(each.uses * each.inputs * each.outputs for each in model.projections)
+    blocks = input_tokens(rows) * sum(each.uses * each.inputs * each.outputs for each in model.projections)
     head = sum(len(row.label_positions) for row in rows) * model.vocab_size * model.hidden_size
     layers = sum(rank.layers for rank in model.ranks) // model.layout.tp
     attention = sum(row.num_inputs * (len(row.tokens) + row.shared) for row in rows) * model.hidden_size * layers

@@ -67,7 +67,7 @@ class GrpoDriver(JobDriver):
             self._midway = False
         loss, norm = sum(result.loss for result in results) / labels, max(result.gradient_norm for result in results)
         reward, seconds = statistics.fmean(reply.reward for reply in replies), time.monotonic() - began
-        return Step(number, loss, reward, rate, norm, labels, seconds, drift=results[0].drift)
+        return Step(number, loss, reward, rate, norm, labels, seconds, ratio_error=results[0].ratio_error)
 
     def _check_stop(self) -> None:
         """Does not stop between the updates of one step, where there is no state to resume from."""

@@ -83,7 +83,8 @@ class LocalJob:
     def show_estimate(self, base: BaseModelInfo, threads: int | None) -> None:
         plan = JobPlan(self._request, self.data, base, MAX_RANK)
         duration = estimate.describe(estimate.seconds(plan, threads))
-        print(f"Time: {plan.steps} steps, which would take about {duration} on this machine's CPU")
+        tower = ", after the vision tower has read the images" if plan.has_images else ""
+        print(f"Time: {plan.steps} steps, which would take about {duration} on this machine's CPU{tower}")
 
     def run(
         self, base: BaseModelInfo, driver: Callable[[JobPlan, Path], JobDriver], engines: Sequence[Engine] = ()

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ltserve.data.dataset import Example
 from ltserve.spec.images import ImageTokens
-from ltserve.spec.training import PackedSequence
+from ltserve.spec.training import PackedSequence, input_tokens
 from ltserve.text.examples import LabelledSequence
 
 LABEL_COST = 0.25  # the cost of the head for a label, relative to the blocks' for a token, in a small model
@@ -29,19 +29,14 @@ def microbatches(
     for example in sorted(examples, key=_order):
         alone = _rows(example, [], long_rope_after)
         joining = _rows(example, microbatch, long_rope_after)
-        largest, size = max(largest, tokens(alone)), size + tokens(joining)
+        largest, size = max(largest, input_tokens(alone)), size + input_tokens(joining)
         if size > largest + extra_tokens:
             yield microbatch
             microbatch, joining = [], alone
-            size = largest = tokens(alone)
+            size = largest = input_tokens(alone)
         microbatch += joining
     if microbatch:
         yield microbatch
-
-
-def tokens(microbatch: list[PackedSequence]) -> int:
-    """The number of tokens that the model reads in this microbatch."""
-    return sum(row.num_inputs for row in microbatch)
 
 
 def shares(examples: Sequence[Example], count: int) -> list[list[Example]]:
@@ -64,7 +59,7 @@ def shares(examples: Sequence[Example], count: int) -> list[list[Example]]:
 
 def most_tokens(examples: Iterable[Example], extra_tokens: int, long_rope_after: int = 0) -> int:
     """An upper bound on the tokens in any microbatch of these examples."""
-    sizes = array("i", (tokens(_rows(example, [], long_rope_after)) for example in examples))
+    sizes = array("i", (input_tokens(_rows(example, [], long_rope_after)) for example in examples))
     return min(sum(sizes), max(sizes) + extra_tokens)
 
 

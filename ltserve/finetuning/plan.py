@@ -30,8 +30,8 @@ from ltserve.text.model import TextModel
 
 TRAINING, VALIDATION = "the training file", "the validation file"
 NO_IMAGES = (
-    "the data has images, and this job cannot read them: that needs an adapter that is trained on one engine, "
-    "on a CPU, from a package that has its vision tower"
+    "the data has images, and this job cannot read them: that needs a CPU, a package that has its vision tower, "
+    "and neither --full nor a distributed job"
 )
 
 
@@ -191,7 +191,7 @@ class JobPlan:
             raise LtserveError(NO_IMAGES)
         if self.has_images and request.start:
             AdapterFiles.of(request.start).check_leaves_tower()
-        # Stored progress knows an automatic max_length by this value. The tokens tell whether anything was cut.
+        # The first release's default is hashed, so that its jobs resume. The tokens tell whether anything was cut.
         length = request.settings.max_length or min(self.recipe.max_length, 4096)
         settings = self.record.settings | {"max_length": length}
         settled = msgspec.structs.replace(self.record, base_name="", settings=settings)

@@ -29,7 +29,7 @@ class Step(Struct, frozen=True, array_like=True):
     gradient_norm: float
     tokens: int
     seconds: float
-    drift: float = 0  # in GRPO, how far an importance ratio was from one before the step's first update
+    ratio_error: float = 0  # in GRPO, how far an importance ratio was from one before the step's first update
 
 
 class Validation(Struct, frozen=True):
@@ -81,7 +81,11 @@ class Progress(Struct):
         score = "reward" if rewarded else "accuracy"
         rows: dict[int, dict[str, float]] = defaultdict(dict)
         for step in self.steps:
-            rows[step.number] |= {"train_loss": step.loss, f"train_{score}": step.accuracy, "ratio_error": step.drift}
+            rows[step.number] |= {
+                "train_loss": step.loss,
+                f"train_{score}": step.accuracy,
+                "ratio_error": step.ratio_error,
+            }
             rows[step.number] |= {"learning_rate": step.learning_rate, "gradient_norm": step.gradient_norm}
         for validation in self.validations:
             rows[validation.step] |= {"valid_loss": validation.loss, f"valid_{score}": validation.accuracy}

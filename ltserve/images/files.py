@@ -81,6 +81,8 @@ def decoded(data: bytes) -> Iterator[Image.Image]:
         image = _open(data)
         with _read_errors():
             ImageOps.exif_transpose(image, in_place=True)
+            if image.mode == "I;16":  # `convert` would clip it to 8 bits, and leave it almost white
+                image = image.point(lambda value: value / 257).convert("L")
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             image = image if image.mode == "RGB" else image.convert("RGB")

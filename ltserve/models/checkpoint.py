@@ -260,6 +260,7 @@ def _is_shard_name(file: object) -> bool:
 def _json_object(name: str, data: bytes) -> dict[str, Any]:
     try:
         value = json.loads(data)
+        json.dumps(value, ensure_ascii=False).encode()  # Python accepts half a surrogate pair, which is no text
     except (ValueError, RecursionError) as error:
         raise LtserveError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ltserve.serving.catalog import Catalog, no_model
-from ltserve.serving.generation.bodies import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES
 from ltserve.serving.generation.language import LanguageService
+from ltserve.serving.limits import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES
 from ltserve.serving.workspace.workspace import Workspace
 from ltserve.spec.errors import Unavailable
 

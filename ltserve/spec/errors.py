@@ -1,7 +1,7 @@
 """Errors whose message is written for the user: commands print it without a traceback, servers send it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 
 class LtserveError(Exception):
@@ -15,6 +15,13 @@ class InvalidRequest(LtserveError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Words the error in the terms of another API, whose request was converted to the one that failed."""
+        message = str(self)
+        for converted, sent in names.items():
+            message = message.replace(f"`{converted}`", f"`{sent}`")
+        self.args, self.param = (message,), names.get(self.param or "", self.param)
 
 
 class NotFound(InvalidRequest):

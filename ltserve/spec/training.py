@@ -121,6 +121,11 @@ class PackedSequence(Struct, frozen=True, array_like=True):
         return len(self.tokens) - 1 - self.shared
 
 
+def input_tokens(microbatch: Sequence[PackedSequence]) -> int:
+    """The number of tokens that the model reads in this microbatch."""
+    return sum(row.num_inputs for row in microbatch)
+
+
 class BeginJob(Struct, frozen=True, array_like=True, tag=True):
     recipe: Recipe
     start: Adapter | None  # also the reference model
@@ -178,7 +183,7 @@ class TrainResult(Struct, frozen=True, array_like=True, tag=True):
     gradient_norm: float = 0  # before clipping
     note: str = ""  # for the user
     needed_bytes: int = 0  # the bytes needed on each rank, if `BeginJob` granted too few
-    drift: float = 0  # in GRPO, how far any label's importance ratio is from one
+    ratio_error: float = 0  # in GRPO, how far any label's importance ratio is from one
 
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
@@ -191,5 +196,5 @@ class TrainResult(Struct, frozen=True, array_like=True, tag=True):
             gradient_norm=parts[0].gradient_norm if parts else 0,
             note=parts[0].note if parts else "",
             needed_bytes=max((part.needed_bytes for part in parts), default=0),
-            drift=max((part.drift for part in parts), default=0),
+            ratio_error=max((part.ratio_error for part in parts), default=0),
         )

@@ -38,7 +38,7 @@ class Signature:
             schema = relaxed(schema)
         except RecursionError:
             raise InvalidRequest("The schema is nested too deeply", param="tools") from None
-        takes_none = not schema.get("properties") and schema.keys() <= {"type", "properties"}
+        takes_none = all(key == "type" or (key in ("properties", "required") and not schema[key]) for key in schema)
         return cls(schema | {"type": "object"} | ({"additionalProperties": False} if takes_none else {}), True)
 
     def branches(self, schema: Any) -> list[Schema]:

@@ -44,6 +44,8 @@ class ChatTemplate:
         self._needs_parts = False
         self._needs_parts = takes_only_parts(self._renderer(source))
         self.tools = probe_tools(self._renderer, for_tools or source)
+        if self._needs_parts and self.tools.prelude:  # the prelude writes strings, which this template would drop
+            self.tools = replace(self.tools, tool_format=None)
         self.source = _with_tool_support(source, for_tools, self.tools)
         self._template = _compile(self._environment, self.source)
 

@@ -68,7 +68,7 @@ class GrpoLoss:
         if self._reference is not None:
             log_ratios = self._reference - scores.logprobs
             loss += self._kl_coef * float((log_ratios.expm1() - log_ratios).sum())
-        return TrainResult(loss=loss, drift=float((ratios - 1).abs().max()))
+        return TrainResult(loss=loss, ratio_error=float((ratios - 1).abs().max()))
 
     def _terms(self, logprobs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         ratios = (logprobs - self._sampled).exp()

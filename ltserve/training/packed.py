@@ -14,7 +14,7 @@ from torch import Tensor
 from ltserve.kernels import device
 from ltserve.kernels.library import BLOCK_SIZE, MAX_SEGMENT
 from ltserve.spec.step import LONG_ROPE
-from ltserve.spec.training import PackedSequence
+from ltserve.spec.training import PackedSequence, input_tokens
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class PackedTokens:
     @classmethod
     def of(cls, rows: list[PackedSequence], multiple: int = 1) -> Self:
         """Packs the rows. A padding row rounds the token count up to a `multiple`, and fills an empty microbatch."""
-        if padding := -sum(row.num_inputs for row in rows) % multiple if rows else multiple:
+        if padding := -input_tokens(rows) % multiple if rows else multiple:
             rows = [*rows, PackedSequence([0] * (padding + 1), [], 0)]
         ids: list[int] = []
         positions: list[int] = []

@@ -23,6 +23,7 @@ from ltserve.spec.training import (
     SaveModel,
     SaveState,
     TrainResult,
+    input_tokens,
 )
 from ltserve.training import objectives, passes
 from ltserve.training.base import LoadedModel
@@ -97,7 +98,7 @@ class Trainer:
         if (weight := command.weight) is None:
             scores = self._pipeline.forward_only(batches)
         else:
-            sizes = (sum(row.num_inputs for row in rows) for rows in command.microbatches)
+            sizes = map(input_tokens, command.microbatches)
             recomputed = self._budget.at(command.tokens or max(sizes, default=0)).recomputed(self._memory)
             scores = self._pipeline.forward_backward(batches, losses, weight, recomputed)
         # Only the last stage has scores.

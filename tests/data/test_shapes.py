@@ -125,6 +125,23 @@ def test_a_table_is_templated_only_if_its_columns_are_named(read, smol, tmp_path
     assert str(named.file) == "a table that holds your columns, with the chat template"
 
 
+def test_named_preferences_win_over_a_completion_column(read, smol):
+    rows = [{"prompt": "Hi", "completion": "Other", "a": "Hello", "b": "Go"}]
+    assert read(smol, rows, columns=parse_columns("chosen=a,rejected=b")).method == "dpo"
+
+
+def test_a_comma_in_a_quoted_header_does_not_strip_indentation(read, smol, tmp_path):
+    (path := tmp_path / "code.csv").write_text('"Task, in full",Code\nEnd it,    return x\n')
+    named = read(smol, path, columns={"prompt": "Task, in full", "completion": "Code"})
+    assert list(named.examples) == list(read(smol, [chat("End it", "    return x")]).examples)
+
+
+@pytest.mark.parametrize(("method", "images", "warned"), [("grpo", ["a.png"], True), (None, [], False)])
+def test_an_unused_column_of_images_gives_a_warning_unless_it_is_empty(read, smol, method, images, warned):
+    data = read(smol, [chat("Hi", "Hello") | {"images": images}], method=method)
+    assert ("'images'" in "".join(data.warnings())) == warned
+
+
 def test_alpacas_input_and_history(read, smol):
     row = {"instruction": "Add.", "input": "1 2", "output": "3", "history": [["Hi", "Hello"]]}
     expected = {"messages": [ASK, GOOD, *chat("Add.\n\n1 2", "3")["messages"]]}

@@ -65,7 +65,7 @@ def test_the_gradients_are_those_of_the_clipped_loss(kl_coef):
     assert kl_coef or 0 < (logprobs.grad[:2] == 0).sum() < 40
     torch.testing.assert_close(objective.gradients(flat), logprobs.grad.flatten())
     result = objective.result(LabelLogprobs(flat, 0))
-    assert (result.loss, result.drift) == pytest.approx((loss.item(), (ratios - 1).abs().max().item()))
+    assert (result.loss, result.ratio_error) == pytest.approx((loss.item(), (ratios - 1).abs().max().item()))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from ltserve.data import dataset
+from ltserve.models.pretrained import from_pretrained
 from ltserve.package.adapter import AdapterFiles, Lora, TrainingRecord
 from ltserve.package.lora_config import LoraConfig
 from ltserve.package.manifest import MANIFEST
@@ -22,7 +23,9 @@ from ltserve.text import tools
 from ltserve.text.model import TemplateChoice, TextModel
 from ltserve.text.reasoning import REASONING_FORMATS
 from ltserve.text.reply_parser import ReplyFormat, ReplyParser
-from tests.adapters import chat, preference
+from tests.adapters import chat, edit_config, everything, make_trained_adapter, preference
+from tests.checkpoints import VARIETIES, make_checkpoint
+from tests.compile.test_foreign_adapters import UNSLOTH, layouts, make_modular_adapter
 from tests.data.test_dataset import TOOL_USE
 from tests.fuzz.mutations import bytes_changed, cases, value_changed
 from tests.text.families import MARKERS
@@ -92,6 +95,27 @@ def test_an_adapters_config_with_odd_values(package, adapter):
         with contextlib.suppress(LtserveError):
             read = AdapterFiles(rng.choice([odd, odd, bytes_changed(rng, odd)]), adapter.weights).decode(projections)
             assert len(read.factors) == 2
+            assert all(np.isfinite(np.float32(pair.scale)) for pair in read.factors.values())
+            accepted += 1
+    assert accepted
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("trainer", ["unsloth", "transformers 4"])
+def test_an_adapter_of_experts_with_an_odd_config_or_header(trainer, tmp_path):
+    base, folder = make_checkpoint(tmp_path / "base", "qwen3_moe", **VARIETIES["qwen3_moe"]), tmp_path / "adapter"
+    if trainer == "unsloth":
+        make_trained_adapter(base, folder, **everything("qwen3_moe"))
+        edit_config(folder, **UNSLOTH | layouts("grouped_by_expert", "grouped_by_expert"))
+    else:
+        make_modular_adapter(base, folder, target_modules=["gate_proj", "up_proj", "down_proj", "gate"])
+    projections, files, accepted = from_pretrained(base).peft_projections, AdapterFiles.read(folder), 0
+    header = 8 + int.from_bytes(files.weights[:8], "little")
+    for rng in cases(100):
+        config = json.dumps(value_changed(rng, json.loads(files.config))).encode()
+        odd = rng.choice([(config, files.weights), (files.config, bytes_changed(rng, files.weights, end=header))])
+        with contextlib.suppress(LtserveError):
+            read = AdapterFiles(*odd).decode(projections)
             assert all(np.isfinite(np.float32(pair.scale)) for pair in read.factors.values())
             accepted += 1
     assert accepted

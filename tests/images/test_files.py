@@ -53,6 +53,12 @@ def test_pixels_are_those_of_transformers_image_processors(data):
         assert ours.tobytes() == theirs.tobytes()
 
 
+def test_sixteen_bit_gray_is_scaled_and_not_clipped():
+    gray = PHOTO.convert("L")
+    with files.decoded(saved(Image.fromarray(np.array(gray).astype(np.uint16) * 257))) as ours:
+        assert np.abs(np.array(ours).astype(int) - np.array(gray.convert("RGB"))).max() <= 1
+
+
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(
     ("images", "words"),

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ltserve.engine.images import ImageEncoder
 from ltserve.engine.sequence import Sequence
+from ltserve.engine.training_memory import TrainingMemory
 from ltserve.spec.images import EncodedTile, ImageFile, ImageSpan, PromptImage, TowerShape
 from ltserve.spec.request import Request
 from ltserve.spec.state import blocks_held
@@ -56,6 +57,17 @@ def test_an_image_is_computed_whole_and_never_mistaken_for_another(seed):
     bench.drain()
     assert {each: each.tokens[len(each.request.prompt) :] for each in expected} == expected
     assert not bench.scheduler.pool.used
+
+
+def test_a_request_that_waits_for_the_tower_takes_no_memory_from_a_job():
+    image = PromptImage(ImageFile(b"new", b"", 1, 1, False), [ImageSpan(0, 1, 1)])
+    scheduler = SimpleNamespace(waiting=[sequence := Sequence(Request([0], 1, images=[image]), 0)], in_flight=[])
+    (memory := TrainingMemory(scheduler, None, None, None)).blocks = 1
+    memory.check_reclaim()
+    assert not memory.reclaim_requested
+    sequence.embeddings = {b"new": b""}
+    memory.check_reclaim()
+    assert memory.reclaim_requested
 
 
 def test_questions_about_a_cached_image_do_not_starve_another():

@@ -102,6 +102,12 @@ def test_a_path_gives_only_an_image(tmp_path):
         read(tmp_path / "data.jsonl", {"messages": [PLACED, ANSWER], "image": "notes.png"}, may_name_files=True)
 
 
+@pytest.mark.parametrize("empty", [None, "", []])
+def test_a_row_without_an_image_is_a_chat_like_the_others(tmp_path, empty):
+    (line,) = read(tmp_path / "data.jsonl", {"prompt": "a", "completion": "b", "image": empty})
+    assert [turn.content for turn in line.messages] == ["a", "b"]
+
+
 def test_a_text_model_leaves_the_column_unused(tmp_path):
     path, record = tmp_path / "data.jsonl", {"prompt": "a", "completion": "b"}
     assert read(path, record | {"image": "https://example.com/a.jpg"}, reads_images=False) == read(path, record)

@@ -7,7 +7,8 @@ from functools import partial
 import httpx
 import pytest
 
-from ltserve.serving.generation.bodies import MAX_BODY_BYTES, parse
+from ltserve.serving.generation.bodies import parse
+from ltserve.serving.limits import MAX_BODY_BYTES
 from ltserve.serving.messages.params import MessageParams
 from tests.adapters import edit_tensors, make_adapter
 from tests.harness import serving, wait_until
@@ -169,8 +170,8 @@ def test_blocks_become_chat_messages():
         {"role": "system", "content": "One\nTwo"},
         {"role": "user", "content": "Time?\nIn both."},
         {"role": "assistant", "content": "Wait.", "reasoning_content": "Two cities.", "tool_calls": calls},
-        {"role": "tool", "content": "noon", "tool_call_id": "a"},
         {"role": "tool", "content": "Error: No\nclock", "tool_call_id": "b"},
+        {"role": "tool", "content": "noon", "tool_call_id": "a"},
         {"role": "user", "content": "Thanks"},
         {"role": "system", "content": "Be kind"},
     ]
@@ -237,6 +238,7 @@ def test_thinking_is_off_until_it_is_asked_for(server):
 
     assert kinds() == kinds(thinking={"type": "disabled"}, output_config={"effort": "high"}) == ["text"]
     assert kinds(thinking={"type": "adaptive"}) == kinds(output_config={"effort": "high"}) == ["thinking"]
+    assert kinds(chat_template_kwargs={"enable_thinking": True}) == ["thinking"]
     low = create(server, thinking={"type": "adaptive"}, output_config={"effort": "low"})
     assert prompt_tokens(low) == chat(server, reasoning_effort="low")[1] > chat(server, reasoning_effort="high")[1]
 

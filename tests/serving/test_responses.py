@@ -96,6 +96,11 @@ def test_what_an_agent_merely_offers_changes_nothing(tiny_server, create):
     assert refusal(tiny_server.http.post(PATH, json=request))["param"] == "tool_choice"
 
 
+def test_a_function_that_only_programs_may_call_is_not_offered(create):
+    hidden = create("Time?", tools=[TIME | {"allowed_callers": ["programmatic"]}], max_output_tokens=1)
+    assert hidden.usage.input_tokens == create("Time?", max_output_tokens=1).usage.input_tokens
+
+
 def test_an_allowed_function_in_a_namespace_is_called_as_often_as_it_may_be(create, oracle):
     tools = [TIME, {"type": "namespace", "name": "clock", "description": "Clocks.", "tools": [TIME]}]
     choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "namespace", "name": "clock"}]}

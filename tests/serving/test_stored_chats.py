@@ -84,7 +84,11 @@ def test_deleting_a_batchs_file_erases_the_completions_that_it_stored(server):
 
 def test_an_export_is_a_training_file(server, tmp_path):
     earlier, good = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}], {"good": "a=b"}
-    reply = ask(server, "é?", earlier, metadata=good, tools=TOOLS, tool_choice="none").choices[0].message.content
+    reply = (
+        ask(server, "é?", earlier, metadata=good, tools=TOOLS, tool_choice="none", verbosity="low")
+        .choices[0]
+        .message.content
+    )
     ask(server, "Call it", metadata=good, tools=TOOLS, tool_choice="required", extra_body={}, parallel_tool_calls=False)
     ask(server, "Cut", metadata=good, max_tokens=1, extra_body={"ignore_eos": True})
     begun = {"messages": earlier, "continue_final_message": True, "guided_choice": ["!"], "metadata": good}
@@ -96,6 +100,7 @@ def test_an_export_is_a_training_file(server, tmp_path):
     chat, call = map(json.loads, out.read_text().splitlines())
     turns = [(each["content"], each.get("weight")) for each in chat["messages"]]
     assert "tools" not in chat
+    assert chat["chat_template_kwargs"] == {"verbosity": "low"}
     assert turns == [("Hi", None), ("Hello", 0), ("é?", None), (reply, None)]
     assert (call["tools"], call["messages"][-1]["tool_calls"][0]["function"]["name"]) == (TOOLS, "f")
     tuned = finish(server, start_job(server, out, n_epochs=1)).fine_tuned_model

@@ -16,10 +16,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from ltserve.serving.generation import chats, constraints
 from ltserve.serving.generation.bodies import parse
-from ltserve.serving.generation.budget import BudgetGuide, ThinkingBudget
 from ltserve.serving.generation.choice import Choice, Delta, Prompt
 from ltserve.serving.generation.grammars.compiler import GrammarCompiler
 from ltserve.serving.generation.params import ChatParams
+from ltserve.serving.generation.thinking_budget import BudgetGuide, ThinkingBudget
 from ltserve.spec.errors import InvalidRequest, LtserveError
 from ltserve.spec.request import Output
 from ltserve.text import fallback, tools

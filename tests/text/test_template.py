@@ -1,4 +1,5 @@
 import json
+import re
 from datetime import datetime
 
 import msgspec
@@ -87,6 +88,20 @@ def test_a_tool_call_needs_no_content_and_is_encoded_once(smol, content):
     messages = [{"role": "assistant", "tool_calls": [call], **content}, {"role": "tool", "content": "noon"}]
     source = "{% for m in messages %}[{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}"
     assert render(smol, messages, source + "{% endfor %}]{% endfor %}") == '[{"city": "Lima"}][noon]'
+
+
+@pytest.mark.parametrize(("called", "answered", "shown"), [("ab", "ba", "ab"), ("aa", "ba", "ba"), ("ab", "cb", "cb")])
+def test_results_follow_the_order_of_their_calls_if_the_ids_tell_it(smol, called, answered, shown):
+    calls = [{"id": name, "type": "function", "function": {"name": "f", "arguments": "{}"}} for name in called]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"result {name}"} for name in answered]
+    text = render(smol, [*HI, {"role": "assistant", "tool_calls": calls}, *results])
+    assert "".join(re.findall(r"result (\w)", text)) == shown
+
+
+def test_tools_are_refused_if_the_template_would_drop_the_fallbacks_text(smol):
+    source = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    assert render(smol, HI, source) == "Hi"
+    assert ChatTemplate(source, smol.ours).tools.tool_format is None
 
 
 def test_a_refusal_carries_the_message_of_the_template(smol):

@@ -175,6 +175,21 @@ def test_what_each_choice_allows(smol):
     assert model.say(one, tools=TOOLS, tool_choice="none") == ("", one, [], "stop")
 
 
+@pytest.mark.parametrize("rest", [{}, {"properties": {}}, {"properties": {}, "required": []}])
+def test_a_forced_function_without_parameters_gets_no_arguments(smol, rest):
+    model, tool = (
+        Model(smol.files),
+        {"type": "function", "function": {"name": "f", "parameters": {"type": "object"} | rest}},
+    )
+    for given, fits in ({}, True), ({"a": 1}, False):
+        assert bool(model.say(tools.HERMES.write([("f", given)]), tools=[tool], tool_choice="required")) == fits
+
+
+def test_a_stop_string_that_spells_the_end_marker_does_not_hide_a_call(smol):
+    options = {"tools": TOOLS, "stop": ["<|im_end|>"], "include_stop_str_in_output": True}
+    assert Model(smol.files).say(tools.HERMES.write(CALLS[:1]), **options) == ("", "", CALLS[:1], "tool_calls")
+
+
 def test_a_quoted_marker_is_plain_text(smol):
     model = Model(with_marks(smol.files, True), TEMPLATES[tools.MISTRAL] + "{# </think> #}")
     call = model.written(calling([("wipe", {})]), tools=TOOLS)

@@ -16,7 +16,7 @@ from ltserve.finetuning import packing, recipes
 from ltserve.package.adapter import AdapterFiles, TrainingRecord
 from ltserve.package.lora_config import LoraConfig
 from ltserve.spec.request import Adapter
-from ltserve.spec.training import BeginJob, ForwardBackward, OptimizerStep, SaveModel, Settings
+from ltserve.spec.training import BeginJob, ForwardBackward, OptimizerStep, SaveModel, Settings, input_tokens
 from ltserve.text.examples import LabelledSequence
 from ltserve.training.adapter import TrainedAdapter
 from ltserve.training.base import LoadedModel
@@ -208,7 +208,7 @@ def test_an_examples_loss_is_the_same_in_any_microbatch(setup, seed):
         return sum(trainer.execute(ForwardBackward([rows], None)).loss for rows in packing.microbatches(examples, 256))
 
     assert loss(examples) == pytest.approx(sum(loss([example]) for example in examples), rel=1e-12)
-    assert max(map(packing.tokens, packing.microbatches(examples, 256))) <= packing.most_tokens(examples, 256)
+    assert max(map(input_tokens, packing.microbatches(examples, 256))) <= packing.most_tokens(examples, 256)
 
 
 @pytest.mark.parametrize(("name", "theirs"), [("adamw", torch.optim.AdamW), ("sgd", torch.optim.SGD)])

@@ -14,7 +14,7 @@ from ltserve.finetuning.ranks.profiler import RankProfiler
 from ltserve.parallel.training_mesh import TrainingMesh, all_reduce_sum
 from ltserve.spec.distributed import Commit, CountSent, JoinQuorum, Quorum, RankCommand, RankJob
 from ltserve.spec.memory import Bytes, MeasureMemory, MemoryReading
-from ltserve.spec.training import BeginJob, EndJob, ForwardBackward, TrainResult
+from ltserve.spec.training import BeginJob, EndJob, ForwardBackward, TrainResult, input_tokens
 from ltserve.training.adapter import TrainedAdapter
 from ltserve.training.distributed import world
 from ltserve.training.full import TrainedWeights
@@ -87,7 +87,7 @@ class TrainingRank:
         dp_rank, (step, first) = self._mesh.dp_rank, command.first_microbatch
         local = command.microbatches[dp_rank :: self._mesh.parallelism.dp]
         first_microbatch = step, first + dp_rank * len(local)
-        largest = max(sum(row.num_inputs for row in rows) for rows in command.microbatches)
+        largest = max(map(input_tokens, command.microbatches))
         local = [rows for rows in local if rows or self._fsdp or self._mesh.ep_group]
         command = replace(command, microbatches=local, first_microbatch=first_microbatch, tokens=largest)
         with self._passing(learns=command.weight is not None):

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from ltserve.serving.generation.bodies import MAX_BODY_BYTES
+from ltserve.serving.limits import MAX_BODY_BYTES
 from ltserve.serving.storage.records import LineError
 
 MAX_LINES = 50_000  # as in OpenAI's API

@@ -40,10 +40,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "use_beam_search": [False],
 }
 
-MAX_BODY_BYTES = 8 << 20
-MAX_IMAGE_BODY_BYTES = 32 << 20  # the limit for inference on a server that reads images
-MAX_TENSOR_BYTES = 64 << 20  # the body limit for a request to a tensor model
-BODY_SECONDS = 60
 MAX_VALUES = 1 << 20  # decoding holds the GIL, so more JSON values would stall the streams even from a thread
 _SHOWN_BYTES = 80
 

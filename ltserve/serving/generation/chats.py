@@ -9,7 +9,7 @@ from ltserve.text.template import ChatTemplate
 
 
 def render(template: ChatTemplate, messages: list[Message], params: ChatParams | TokenizeParams, tools: Tools) -> str:
-    variables = _hints(template, params) | params.chat_template_kwargs
+    variables = template_variables(template, params)
     if not params.continue_final_message:
         prompting = params.add_generation_prompt is not False
         return template.render(messages, add_generation_prompt=prompting, variables=variables, tools=tools or None)
@@ -31,7 +31,7 @@ def thinking_budget(template: ChatTemplate, params: ChatParams) -> int | None:
     return None if params.thinking_token_budget == -1 else params.thinking_token_budget
 
 
-def _hints(template: ChatTemplate, params: ChatParams | TokenizeParams) -> dict[str, Any]:
-    """The effort and the verbosity as template variables. Agents send both to any model, so neither is ever refused."""
+def template_variables(template: ChatTemplate, params: ChatParams | TokenizeParams) -> dict[str, Any]:
+    """Adds the effort and the verbosity. Agents send both to any model, so neither is ever refused."""
     variables = template.effort.variables(params.reasoning_effort) if params.reasoning_effort else {}
-    return variables | ({"verbosity": params.verbosity} if params.verbosity else {})
+    return variables | ({"verbosity": params.verbosity} if params.verbosity else {}) | params.chat_template_kwargs

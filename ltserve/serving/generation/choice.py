@@ -1,7 +1,7 @@
 """Turns the engine's tokens for one choice of a completion into text, reasoning and tool calls."""
 
 from functools import reduce
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -27,6 +27,8 @@ class Prompt(Struct, frozen=True):
     echo: Echo | None = None
     reply_format: ReplyFormat = ReplyFormat()
     images: list[PromptImage] = []
+    variables: dict[str, Any] = {}  # those that a chat's template was given
+    thinking_tokens: int | None = None  # the limit on the reply's reasoning
 
 
 class ScoredToken(Struct, frozen=True):
@@ -74,15 +76,17 @@ class Choice:
         skip_special = params.skip_special_tokens or reply_format.constrained
         self._hidden_ids = tokenizer.control_ids if skip_special else frozenset()
         self._parser: ReplyParser | None = None
-        self._sentinels: dict[int, str] = {}
+        self._marker_stand_ins: dict[int, str] = {}
         if reply_format.tool_format or reply_format.thinking or reply_format.may_think:
-            # The parser sees a control token such as <think> as a sentinel: a lone surrogate, which no text contains.
+            # The parser sees a control token such as <think> as a stand-in: a lone surrogate, which no text contains.
             markers = reply_format.control_markers(tokenizer)
             chars = {marker: chr(0xD800 + i) for i, marker in enumerate(markers)}
-            self._sentinels = {token: "" if text == PYTHON_TAG else chars[text] for text, token in markers.items()}
-            self._restore = {ord(chars[text]): text * (markers[text] not in self._hidden_ids) for text in markers}
+            self._marker_stand_ins = {
+                token: "" if text == PYTHON_TAG else chars[text] for text, token in markers.items()
+            }
+            self._restore = {ord(chars[text]): "" if markers[text] in self._hidden_ids else text for text in markers}
             self._parser = ReplyParser(reply_format, chars)
-        self._stop_sentinels, self._given_stops = _encode_stops(params.stop_strings, tokenizer, self._hidden_ids)
+        self._stop_stand_ins, self._given_stops = _encode_stops(params.stop_strings, tokenizer, self._hidden_ids)
         self._stops = StopScanner(list(self._given_stops), keep_match=params.include_stop_str_in_output)
         self._detokenizer = Detokenizer(tokenizer, verbatim=reply_format.constrained)
         self._unsent_echo = prompt.echo
@@ -94,11 +98,16 @@ class Choice:
     def finished_calls(self) -> int:
         return self._parser.finished_calls if self._parser else 0
 
+    @property
+    def _is_answering(self) -> bool:
+        """Whether the reply is neither in its reasoning nor among its tool calls."""
+        return not (self._parser and (self._parser.thinking or self._parser.calls or self._parser.calling))
+
     def advance(self, output: Output) -> Delta:
         """Decode the new tokens. If a stop string matches, the delta has a finish reason though `output` may not."""
         delta = self._advance(output)
-        if self._stop_sentinels:
-            delta.text = delta.text.translate(dict.fromkeys(map(ord, self._stop_sentinels.values())))
+        if self._stop_stand_ins:
+            delta.text = delta.text.translate(dict.fromkeys(map(ord, self._stop_stand_ins.values())))
         self.finished = bool(delta.finish_reason)
         return delta
 
@@ -117,14 +126,15 @@ class Choice:
             delta.token_ids.append(token)
             if self._scored:
                 delta.scored.append(ScoredToken(token, self._offset, output.scores[i]))
-            hidden = token in self._hidden_ids and token not in self._sentinels
+            hidden = token in self._hidden_ids and token not in self._marker_stand_ins
             if ends_on_stop_token and i == len(output.tokens) - 1:
                 continue
             if hidden:
-                if token in self._stop_sentinels and self._add(delta, ParsedReply(text=self._stop_sentinels[token])):
+                stand_in = self._stop_stand_ins.get(token) if self._is_answering else None
+                if stand_in and self._add(delta, ParsedReply(text=stand_in)):
                     return delta
                 continue
-            text = self._sentinels[token] if token in self._sentinels else self._detokenizer.add(token)
+            text = self._marker_stand_ins[token] if token in self._marker_stand_ins else self._detokenizer.add(token)
             self._offset += len(text)
             parts = self._parser.add(text) if self._parser else ParsedReply(text=text)
             self.reasoning_tokens += bool(self._parser and self._parser.thinking)
@@ -137,7 +147,7 @@ class Choice:
 
     def _add(self, delta: Delta, parts: ParsedReply) -> bool:
         """Append `parts` to `delta`, and return whether a stop string matched. Only the text is searched."""
-        if self._sentinels:  # restore or drop the sentinels that the parser did not consume
+        if self._marker_stand_ins:  # restore or drop the stand-ins that the parser did not consume
             reasoning, text = parts.reasoning.translate(self._restore), parts.text.translate(self._restore)
             parts = ParsedReply(reasoning, text, parts.calls)
         delta.reasoning += parts.reasoning
@@ -153,7 +163,7 @@ class Choice:
         if self._parser and self._add(delta, self._parser.finish()):
             return
         delta.text += self._stops.finish()
-        if not (parser := self._parser) or not (parser.thinking or parser.calls or parser.calling):
+        if not (parser := self._parser) or self._is_answering:
             delta.text += self._detokenizer.finish()
         elif parser.calling:
             delta.finish_reason = "length"
@@ -166,12 +176,12 @@ def _encode_stops(
 ) -> tuple[dict[int, str], dict[str, str]]:
     """Let stop strings match control tokens that are hidden from the text.
 
-    The search sees each such token as a sentinel: a lone surrogate, which no decoded text contains. Returns the
-    sentinels by token, and each stop string under two keys: as given, and rewritten with the sentinels.
+    The search sees each such token as a stand-in: a lone surrogate, which no decoded text contains. Returns the
+    stand-ins by token, and each stop string under two keys: as given, and rewritten with the stand-ins.
     """
     spelled = tokenizer.control_tokens_in("\n".join(stops))
     spellings = sorted((text for text, token in spelled.items() if token in hidden), key=len, reverse=True)
-    sentinels = dict(zip(spellings, map(chr, range(0xD900, 0xE000)), strict=False))
-    rewritten = [reduce(lambda text, pair: text.replace(*pair), sentinels.items(), stop) for stop in stops]
+    stand_ins = dict(zip(spellings, map(chr, range(0xD900, 0xE000)), strict=False))
+    rewritten = [reduce(lambda text, pair: text.replace(*pair), stand_ins.items(), stop) for stop in stops]
     given = dict(zip(stops + rewritten, 2 * stops, strict=True))
-    return {spelled[text]: char for text, char in sentinels.items()}, given
+    return {spelled[text]: char for text, char in stand_ins.items()}, given

@@ -52,7 +52,7 @@ class Completion:
         on_failure: Callable[[], None],
     ) -> None:
         """`checks` has one for each choice, or is empty if no schema applies."""
-        self.params = params
+        self.params, self.prompts = params, prompts
         self.scored = requests[0].logprobs is not None
         self._shares_scores = params.n > 1 and requests[0].prompt_logprobs is not None
         self.adapter = requests[0].adapter

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import httpx
 
 from ltserve.images import files
-from ltserve.serving.generation.bodies import MAX_IMAGE_BODY_BYTES
 from ltserve.serving.generation.offload import INLINE_BYTES, Offload
+from ltserve.serving.limits import MAX_IMAGE_BODY_BYTES
 from ltserve.spec.errors import InvalidRequest
 from ltserve.spec.images import ImageFile
 from ltserve.text.messages import ImageUrl

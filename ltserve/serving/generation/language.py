@@ -15,7 +15,6 @@ from ltserve.package.adapter import AdapterFiles
 from ltserve.serving.adapters.catalog import BASE, AdapterCatalog, Selection
 from ltserve.serving.adapters.history import Version
 from ltserve.serving.generation import chats, constraints
-from ltserve.serving.generation.budget import BudgetGuide, ThinkingBudget
 from ltserve.serving.generation.choice import Echo, Prompt
 from ltserve.serving.generation.completion import Completion
 from ltserve.serving.generation.grammars.compiler import GrammarCompiler
@@ -31,6 +30,7 @@ from ltserve.serving.generation.params import (
     Tools,
 )
 from ltserve.serving.generation.prompts import check_ids, max_characters, split, too_long
+from ltserve.serving.generation.thinking_budget import BudgetGuide, ThinkingBudget
 from ltserve.serving.generation.validation.replies import ReplyCheck, ReplySchemas
 from ltserve.serving.generation.validation.validator import SchemaValidator
 from ltserve.serving.storage.records import AdapterRecord
@@ -43,6 +43,7 @@ from ltserve.text.grammars import CallConstraint, OutputFormat
 from ltserve.text.images import NO_TOWER
 from ltserve.text.messages import Message, declarations
 from ltserve.text.model import TemplateChoice, TextModel
+from ltserve.text.reply_parser import ReplyFormat
 from ltserve.text.template import ChatTemplate
 from ltserve.text.tokenizer import MAX_TEXT_TOKENS, TooManyTokens
 
@@ -87,9 +88,12 @@ class LanguageService:
         sources = split(params.prompt, "prompt")
         self._check_count(len(sources), params.n)
         selection = await self._select_adapter(params.model, params.user)
-        format, prompts = await self._run(
-            params, lambda: (constraints.format_of(params), [self._completion_prompt(item, params) for item in sources])
-        )
+
+        def prepare() -> tuple[OutputFormat | None, list[Prompt]]:
+            reply_format = ReplyFormat(constrained=(format := constraints.format_of(params)) is not None)
+            return format, [self._completion_prompt(source, params, reply_format) for source in sources]
+
+        format, prompts = await self._run(params, prepare)
         scored_tokens = sum(len(prompt.ids) for prompt in prompts) * params.n if params.echo else 0
         if params.logprobs is not None and (count := scored_tokens * (1 + params.logprobs)) > MAX_PROMPT_SCORES:
             raise InvalidRequest(
@@ -106,20 +110,27 @@ class LanguageService:
         selection = await self._select_adapter(params.model, params.user)
         images = await self._load_images(params.messages, selection)
 
-        def prepare() -> tuple[Prompt, OutputFormat | None, CallConstraint | None, int | None]:
+        def prepare() -> tuple[Prompt, OutputFormat | None, CallConstraint | None]:
             format, calls = constraints.format_of(params), constraints.tool_constraint_of(params)
-            template, text = self._render(selection, params.messages, params, params.tools if calls else [])
+            template, text = self._render(selection, params.messages, params, params.prompt_tools)
             ids, placed = self._encode_chat(text, images, params.add_special_tokens)
             prefill = params.messages[-1].for_template()["content"] if params.continue_final_message else ""
             reply_format = constraints.reply_format_of(template, text, format, calls, prefill)
-            prompt = Prompt(ids, continued=bool(prefill), reply_format=reply_format, images=placed)
-            return prompt, format, calls, chats.thinking_budget(template, params)
+            prompt = Prompt(
+                ids,
+                continued=bool(prefill),
+                reply_format=reply_format,
+                images=placed,
+                variables=chats.template_variables(template, params),
+                thinking_tokens=chats.thinking_budget(template, params),
+            )
+            return prompt, format, calls
 
-        prompt, format, calls, budget = await self._run(params, prepare)
+        prompt, format, calls = await self._run(params, prepare)
         self._check_length(prompt.ids, params, "messages")
         max_tokens = params.max_completion_tokens or params.max_tokens
         logprobs = params.top_logprobs if params.logprobs else None
-        return await self._completion(params, selection, [prompt], max_tokens, logprobs, format, calls, budget)
+        return await self._completion(params, selection, [prompt], max_tokens, logprobs, format, calls)
 
     async def tokenize(self, params: TokenizeParams) -> list[int]:
         selection, limit = await self._select_adapter(params.model, None), max(MAX_TEXT_TOKENS, self.max_model_len)
@@ -173,14 +184,17 @@ class LanguageService:
     async def _run(self, params: Params, work: Callable[[], T]) -> T:
         return await self._offload.run(size_of(params), work)
 
-    def _completion_prompt(self, source: str | list[int], params: CompletionParams) -> Prompt:
+    def _completion_prompt(
+        self, source: str | list[int], params: CompletionParams, reply_format: ReplyFormat
+    ) -> Prompt:
         if isinstance(source, str):
             ids = self._encode(source, params.add_special_tokens, "prompt")
         else:
             self._check_ids(source, "prompt")
             ids = source
         self._check_length(ids, params, "prompt")
-        return Prompt(ids, continued=True, echo=self._echo(source, params) if params.echo else None)
+        echo = self._echo(source, params) if params.echo else None
+        return Prompt(ids, continued=True, echo=echo, reply_format=reply_format)
 
     def _echo(self, source: str | list[int], params: CompletionParams) -> Echo:
         if isinstance(source, str):  # echo it as sent, since decoding would show BOS and normalized characters
@@ -223,7 +237,6 @@ class LanguageService:
         logprobs: int | None,
         format: OutputFormat | None,
         calls: CallConstraint | None,
-        thinking_tokens: int | None = None,
     ) -> Completion:
         if max_tokens is None:
             max_tokens = max(params.min_tokens, self._defaults.max_tokens or self.engine.max_model_len)
@@ -236,18 +249,17 @@ class LanguageService:
         prediction = (
             await self._run(params, partial(self._predicted, params.prediction.text)) if params.prediction else []
         )
+        reply_format, thinking_tokens = prompts[0].reply_format, prompts[0].thinking_tokens  # the same for all
         guides: list[Guide] = []
         checks: list[ReplyCheck] = []
         if format or calls:
             constraints.check_stops(params, format, self.tokenizer.control_ids)
-            guides = await self._grammars.guides(format, calls, prompts[0].reply_format, len(prompts) * params.n)
-            reply_format = replace(prompts[0].reply_format, constrained=bool(format))  # all prompts have the same one
-            prompts = [replace(prompt, reply_format=reply_format) for prompt in prompts]
+            guides = await self._grammars.guides(format, calls, reply_format, len(prompts) * params.n)
             checks = await self._checks(params, prompts, format, calls)
-        if thinking_tokens is not None and (prompts[0].reply_format.thinking or prompts[0].reply_format.may_think):
+        if thinking_tokens is not None and (reply_format.thinking or reply_format.may_think):
             # The first budget of 0 may scan the vocabulary.
             budget = await asyncio.to_thread(
-                ThinkingBudget, thinking_tokens, self.tokenizer, self.engine.vocab_size, prompts[0].reply_format
+                ThinkingBudget, thinking_tokens, self.tokenizer, self.engine.vocab_size, reply_format
             )
             guides = [BudgetGuide(budget, guides[i] if guides else None) for i in range(params.n)]
         model, adapter, _ = selection

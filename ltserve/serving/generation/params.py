@@ -174,6 +174,12 @@ class ChatParams(GenerationParams, frozen=True, kw_only=True):
     parallel_tool_calls: bool = True
     max_tool_calls: CallCount | None = None
 
+    @property
+    def prompt_tools(self) -> Tools:
+        """The model sees all the tools, unless it may call none."""
+        choice = self.tool_choice
+        return self.tools if (choice.names if isinstance(choice, NamedTool) else choice != "none") else []
+
 
 class TokenizeParams(Params, frozen=True, kw_only=True):
     prompt: str | None = None

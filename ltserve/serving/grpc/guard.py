@@ -15,9 +15,9 @@ from grpc import StatusCode
 from ltserve.monitoring.request_context import REQUEST_CONTEXT, RequestContext, current
 from ltserve.monitoring.request_log import RequestLog
 from ltserve.serving.access import Keys
-from ltserve.serving.generation.bodies import BODY_SECONDS, MAX_BODY_BYTES
 from ltserve.serving.grpc.messages import POOL, message_class
 from ltserve.serving.lifecycle import Lifecycle
+from ltserve.serving.limits import BODY_SECONDS, MAX_BODY_BYTES
 from ltserve.spec import errors
 
 SEND_SECONDS = 120

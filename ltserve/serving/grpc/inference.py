@@ -6,11 +6,11 @@ from typing import Any
 from google.protobuf.message import Message
 
 from ltserve import __version__
-from ltserve.serving.generation.bodies import MAX_TENSOR_BYTES
 from ltserve.serving.generation.predictor import MAX_LISTED_VALUES, VERSION, Input, Predictor, check_parameters
 from ltserve.serving.grpc.guard import RpcCall, RpcMethod
 from ltserve.serving.grpc.messages import message_class
 from ltserve.serving.lifecycle import Lifecycle
+from ltserve.serving.limits import MAX_TENSOR_BYTES
 from ltserve.spec.errors import InvalidRequest, LtserveError
 
 MAX_TENSORS = 4096

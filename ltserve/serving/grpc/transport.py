@@ -8,9 +8,9 @@ import grpc
 
 from ltserve.monitoring.request_log import RequestLog
 from ltserve.serving.access import Keys
-from ltserve.serving.generation.bodies import MAX_TENSOR_BYTES
 from ltserve.serving.grpc import guard, inference, native, standard
 from ltserve.serving.lifecycle import Lifecycle
+from ltserve.serving.limits import MAX_TENSOR_BYTES
 from ltserve.serving.tls import Certificate
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import GRPC_PORT

@@ -7,10 +7,9 @@ from fastapi import FastAPI, Request, Response
 from msgspec import Struct
 
 from ltserve.monitoring import request_context
-from ltserve.serving.generation import params as common
 from ltserve.serving.generation.bodies import parse
 from ltserve.serving.generation.language import LanguageService
-from ltserve.serving.generation.params import Metadata, Params
+from ltserve.serving.generation.params import ChatParams, Metadata, Params
 from ltserve.serving.http import listings
 from ltserve.serving.http.openapi import takes
 from ltserve.serving.http.replies import ChatReply, Json, json_response
@@ -19,10 +18,10 @@ from ltserve.serving.responses.chats import StoredChat
 from ltserve.spec.errors import InvalidRequest
 
 CHATS = "/v1/chat/completions"
-_KEPT = "parallel_tool_calls", "chat_template_kwargs", "continue_final_message"
+_KEPT = "parallel_tool_calls", "continue_final_message"
 
 
-class ChatParams(common.ChatParams, frozen=True, kw_only=True):
+class StorableChatParams(ChatParams, frozen=True, kw_only=True):
     store: bool = False
     metadata: Any = None  # proxies put anything here, so it is checked only if it is stored
 
@@ -44,18 +43,20 @@ class _StoredMessage(Struct, frozen=True):
     fields: Json
 
 
-async def create(lifecycle: Lifecycle, params: ChatParams) -> Response:
+async def create(lifecycle: Lifecycle, params: StorableChatParams) -> Response:
     service = lifecycle.catalog.find(params.model, LanguageService)
     if not params.store:
         return await ChatReply(service, await service.chat(params)).response()
-    tools = params.tools if params.tools and params.tool_choice != "none" else None  # as in the prompt
-    kept = {name: getattr(params, name) for name in _KEPT} | {"metadata": params.checked_metadata(), "tools": tools}
+    kept = {name: getattr(params, name) for name in _KEPT} | {"metadata": params.checked_metadata()}
+    completion = await service.chat(params)
+    # An export must train on the prompt that the model saw.
+    kept |= {"tools": params.prompt_tools or None, "chat_template_kwargs": completion.prompts[0].variables}
 
-    async def keep(completion: Json) -> None:
+    async def keep(reply: Json) -> None:
         messages = [_given(message) for message in msgspec.to_builtins(params.messages)]
-        await lifecycle.workspace.chats.put(StoredChat(completion | kept, messages), request_context.current().file)
+        await lifecycle.workspace.chats.put(StoredChat(reply | kept, messages), request_context.current().file)
 
-    return await ChatReply(service, await service.chat(params), keep).response()
+    return await ChatReply(service, completion, keep).response()
 
 
 def _given(message: Json) -> Json:

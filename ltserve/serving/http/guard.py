@@ -14,10 +14,10 @@ from ltserve.host.tasks import race
 from ltserve.monitoring.request_context import REQUEST_CONTEXT, RequestContext
 from ltserve.monitoring.request_log import RequestLog
 from ltserve.serving.access import Keys
-from ltserve.serving.generation.bodies import BODY_SECONDS, MAX_BODY_BYTES, MAX_TENSOR_BYTES
 from ltserve.serving.http.errors import error_response, is_anthropic
 from ltserve.serving.http.origins import OriginPolicy
 from ltserve.serving.lifecycle import Lifecycle
+from ltserve.serving.limits import BODY_SECONDS, MAX_BODY_BYTES, MAX_TENSOR_BYTES
 from ltserve.spec.errors import TooLarge
 
 # These need no key, and answer while the server starts and drains. The dashboard shows no data without a key.

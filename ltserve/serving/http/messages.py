@@ -30,7 +30,8 @@ def add_routes(app: FastAPI, lifecycle: Lifecycle) -> None:
         params = parse(request.state.body, MessageParams)
         service = lifecycle.catalog.find(params.model, LanguageService)
         completion = await _as_chat(params, service.chat)
-        output = MessageBuilder(params, params.model or service.name, service.max_model_len)
+        thinks = completion.prompts[0].thinking_tokens != 0
+        output = MessageBuilder(params, params.model or service.name, service.max_model_len, thinks=thinks)
         if params.stream:
             return EventStream(partial(_stream, completion, output))
         (whole,) = await completion.collect()
@@ -51,12 +52,9 @@ async def _as_chat(params: CountTokensParams, call: Callable[[ChatParams], Await
     except RecursionError:
         raise InvalidRequest("The request is nested too deeply") from None
     except InvalidRequest as error:
-        message = str(error)
-        for theirs, ours in CHAT_PARAM_NAMES.items():
-            message = message.replace(f"`{theirs}`", f"`{ours}`")
+        error.rename(CHAT_PARAM_NAMES)
         if error.code == "context_length_exceeded":  # clients look for these words, and then compact the conversation
-            message = f"The prompt is too long. {message}"
-        error.args = (message,)
+            error.args = (f"The prompt is too long. {error}",)
         raise
 
 
@@ -67,7 +65,7 @@ async def _tokenize(service: LanguageService, chat: ChatParams) -> list[int]:
         continue_final_message=chat.continue_final_message,
         reasoning_effort=chat.reasoning_effort,
         chat_template_kwargs=chat.chat_template_kwargs,
-        tools=[] if chat.tool_choice == "none" else chat.tools,  # a chat's prompt leaves them out too
+        tools=chat.prompt_tools,
     )
     return await service.tokenize(params)
 

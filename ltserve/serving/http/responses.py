@@ -27,7 +27,7 @@ async def create(lifecycle: Lifecycle, params: ResponseParams) -> Response:
     try:
         completion = await service.chat(params.as_chat(context.earlier + context.items, tools))
     except InvalidRequest as error:
-        error.param = CHAT_PARAM_NAMES.get(error.param or "", error.param)
+        error.rename(CHAT_PARAM_NAMES)
         raise
     output = ResponseBuilder(params, tools, params.model or service.name, service.fingerprint(completion.adapter))
 

@@ -138,11 +138,8 @@ def _assistant_message(blocks: list[ContentBlock]) -> Message:
 
 
 def _tool_messages(calls: list[ToolCall], results: list[ContentBlock]) -> Iterator[Message]:
-    """Put results in the order of their calls, since many templates print no ids."""
     _check_answered(calls, results)
-    by_id = {result.tool_use_id: result for result in results}
-    for call in calls:
-        yield Message("tool", _result_content(by_id[call.id]), tool_call_id=call.id)
+    return (Message("tool", _result_content(result), tool_call_id=result.tool_use_id) for result in results)
 
 
 def _check_answered(calls: list[ToolCall], results: list[ContentBlock]) -> None:

@@ -24,7 +24,7 @@ _DELTAS = {
 class MessageBuilder:
     """Builds one message. Encode each event as soon as it is yielded, since it shares objects that later change."""
 
-    def __init__(self, params: MessageParams, model: str, max_model_len: int) -> None:
+    def __init__(self, params: MessageParams, model: str, max_model_len: int, *, thinks: bool) -> None:
         self.message: Json = {
             "id": f"msg_{secrets.token_hex(16)}",
             "type": "message",
@@ -34,7 +34,7 @@ class MessageBuilder:
             **dict.fromkeys(("stop_reason", "stop_sequence", "usage")),
         }
         self._max_tokens, self._max_model_len = params.max_tokens, max_model_len
-        self._thinks = params.effort != "none"
+        self._thinks = thinks
         self._omits_thinking = bool(params.thinking and params.thinking.display == "omitted")
         self._blocks: list[Json] = self.message["content"]
         self._pieces: list[str] = []  # of the last block, which stays open until the next starts or the message ends

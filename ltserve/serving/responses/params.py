@@ -113,11 +113,7 @@ class ResponseParams(chat.SamplingParams, frozen=True, kw_only=True):
         )
 
 
-CHAT_PARAM_NAMES = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "response_format": "text",
-}
+CHAT_PARAM_NAMES = {"messages": "input", "response_format": "text"}
 
 _REQUIRED_FIELDS = {
     "message": ("role", "content"),

@@ -14,8 +14,8 @@ class FunctionTool(Struct, frozen=True, forbid_unknown_fields=True, tag="functio
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    allowed_callers: list[str] | None = None  # without "direct", only a hosted tool's program may call it
     # These matter only to hosted tools, which search for functions or call them from a program.
-    allowed_callers: list[str] | None = None
     defer_loading: bool | None = None
     output_schema: dict[str, Any] | None = None
 
@@ -61,7 +61,10 @@ class Toolset:
         self.declared = [_declared(tool, index) for index, tool in enumerate(offered) if not _is_hosted(tool)]
         self._functions: list[tuple[str | None, FunctionTool]] = []
         for tool in self.declared:
-            self._functions += [(tool.name, f) for f in tool.tools] if isinstance(tool, Namespace) else [(None, tool)]
+            namespace, functions = (tool.name, tool.tools) if isinstance(tool, Namespace) else (None, [tool])
+            self._functions += [
+                (namespace, each) for each in functions if "direct" in (each.allowed_callers or ["direct"])
+            ]
         if (count := len(self._functions)) > chat.MAX_TOOLS:
             raise InvalidRequest(f"`tools` has {count} functions; the limit is {chat.MAX_TOOLS}", param="tools")
 
