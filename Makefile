@@ -5,7 +5,7 @@ BIN := .venv/bin
 DEVICE ?= cuda
 INTERPRETED := TRITON_INTERPRET=1 $(BIN)/pytest -n 2 tests/gpu
 
-.PHONY: serve test test-slow test-clients test-triton test-cuda-build test-matrix test-sizes test-upgrade soak fuzz gpu-check wheels lint protos compiler
+.PHONY: serve test test-slow test-clients test-triton test-cuda-build test-matrix test-sizes test-upgrade soak fuzz gpu-check wheels lint kernels protos compiler
 
 serve: compiler .venv/serve.stamp  ## ARGS go to lt-serve
 	exec $(BIN)/lt-serve $(MODEL) $(ARGS)
@@ -15,8 +15,11 @@ test test-slow test-cuda-build: export CUDA_VISIBLE_DEVICES =
 # As in ltserve/host/children.py, since the test processes share the cores.
 test test-matrix test-cuda-build fuzz: export GOMP_SPINCOUNT = 1000
 
-test: compiler lint
-	$(BIN)/python -m compileall -q ltserve  # under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would do it
+# The dev extra is installed without bytecode, so that only the modules that are used are compiled, once.
+unexport PYTHONDONTWRITEBYTECODE
+
+test: compiler .venv/dev.stamp
+	$(MAKE) -j 2 lint kernels  # mypy uses one core
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)  # one more than CI's cores, since tests spend a quarter of their time waiting
 	$(if $(ARGS),,$(if $(filter Linux,$(shell uname)),$(INTERPRETED)))
 
@@ -63,6 +66,9 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+kernels: compiler .venv/dev.stamp  ## into the tests' cache
+	LT_CACHE_DIR=.test_cache $(BIN)/python -c 'from ltserve.kernels import build; build.library()'
+
 protos: .venv/dev.stamp  ## after a change to ltserve/proto
 	$(BIN)/python -m grpc_tools.protoc -I ltserve/proto --include_source_info \
 		-o ltserve/proto/descriptors.binpb ltserve.proto inference.proto
@@ -80,7 +86,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	touch $@
 
 .venv-clients/stamp: tests/third_party/requirements.txt

@@ -284,11 +284,11 @@ def _run_on_server(given: dict[str, Any]) -> str:
     training, validation = Path(given["data"]), given["validation"] and Path(given["validation"])
     if wrong := next((path for path in (training, validation) if path and not path.is_file()), None):
         raise LtserveError(f"{wrong} is not a file, and a server takes only files")
-    recipe = given["method"] or "supervised", _settings(given), given["seed"]
+    settings = _settings(given)
 
     async def run() -> str:
         async with aclosing(HttpClient(given["model"], given["admin_key"], idle_timeout=IDLE_SECONDS)) as http:
-            job = await jobs.start(http, given["base"], training, validation, *recipe)
+            job = await jobs.start(http, given["base"], training, validation, given["method"], settings, given["seed"])
             typer.echo(f"Started {job}, which goes on if this command ends", err=True)
             return await jobs.follow(http, job)
 

@@ -58,7 +58,7 @@ async def start(
     model: str | None,
     training: Path,
     validation: Path | None,
-    method: ServedMethod,
+    method: ServedMethod | None,
     settings: Settings,
     seed: int,
 ) -> str:
@@ -67,7 +67,7 @@ async def start(
     if not (model := model or next((each.id for each in served if each.kind == "language"), None)):
         raise LtserveError(f"{http.url} serves no language model, or is not an ltserve server")
     given = {name: value for name, value in msgspec.structs.asdict(settings).items() if value is not None}
-    body = {"model": model, "method": {"type": method}, "hyperparameters": given, "seed": seed}
+    body = {"model": model, "method": {"type": method or "supervised"}, "hyperparameters": given, "seed": seed}
     uploaded: dict[str, str] = {}
     try:
         for field, path in ("training_file", training), ("validation_file", validation):

@@ -1,5 +1,6 @@
 """The same request gives the same tokens and log-probabilities, to the bit, whatever else is going on."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -74,4 +75,5 @@ def test_after_preemption(smol_package, smol_server, alone):
             assert ask(server, style)[0] == alone[style]
             assert older.result()["usage"]["completion_tokens"] == 90
             assert server.metric("num_preemptions_total") > 0
+            wait_until(lambda: re.search(r'"preemptions":[1-9]', server.log))
             assert server.metric("kv_cache_usage_perc") == 0

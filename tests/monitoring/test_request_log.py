@@ -93,7 +93,9 @@ def test_a_span_joins_the_callers_trace(tiny_package):
             assert "request_id" not in server.log
     (span,) = ExportTraceServiceRequest.FromString(export).resource_spans[0].scope_spans[0].spans
     assert (span.name, span.trace_id, span.parent_span_id) == (f"POST {COMPLETIONS}", b"\xab" * 16, b"\xcd" * 8)
-    assert {each.key: each.value.int_value for each in span.attributes}["gen_ai.usage.output_tokens"] == 2
+    values = {each.key: each.value for each in span.attributes}
+    assert values["gen_ai.usage.output_tokens"].int_value == 2
+    assert values["ltserve.prefill_seconds"].double_value > 0
     assert SECRET.encode() not in export
 
 

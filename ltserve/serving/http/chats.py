@@ -7,9 +7,10 @@ from fastapi import FastAPI, Request, Response
 from msgspec import Struct
 
 from ltserve.monitoring import request_context
+from ltserve.serving.generation import params as common
 from ltserve.serving.generation.bodies import parse
 from ltserve.serving.generation.language import LanguageService
-from ltserve.serving.generation.params import ChatParams, Metadata, Params
+from ltserve.serving.generation.params import Metadata, Params
 from ltserve.serving.http import listings
 from ltserve.serving.http.openapi import takes
 from ltserve.serving.http.replies import ChatReply, Json, json_response
@@ -21,7 +22,7 @@ CHATS = "/v1/chat/completions"
 _KEPT = "parallel_tool_calls", "continue_final_message"
 
 
-class StorableChatParams(ChatParams, frozen=True, kw_only=True):
+class ChatParams(common.ChatParams, frozen=True, kw_only=True):  # OpenAPI shows this name
     store: bool = False
     metadata: Any = None  # proxies put anything here, so it is checked only if it is stored
 
@@ -43,7 +44,7 @@ class _StoredMessage(Struct, frozen=True):
     fields: Json
 
 
-async def create(lifecycle: Lifecycle, params: StorableChatParams) -> Response:
+async def create(lifecycle: Lifecycle, params: ChatParams) -> Response:
     service = lifecycle.catalog.find(params.model, LanguageService)
     if not params.store:
         return await ChatReply(service, await service.chat(params)).response()

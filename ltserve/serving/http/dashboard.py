@@ -40,7 +40,7 @@ async def _jobs(workspace: Workspace, final_losses: dict[str, Json]) -> list[Jso
     newest_first = workspace.jobs.all()[::-1]
     running = [job for job in newest_first if job.status == "running"]
     jobs = running + [job for job in newest_first if job.status != "running"][:NEWEST_JOBS]
-    shown, ended = [], {}
+    shown, ended = [], dict[str, Json]()
     for job in jobs:
         losses = final_losses.get(job.id) or await _losses(workspace, job)
         ended |= {job.id: losses} if job.status in ENDED else {}

@@ -30,7 +30,7 @@ async def _embed(lifecycle: Lifecycle, params: EmbeddingParams) -> Response:
 
 ROUTES: dict[str, tuple[type[Params], Callable[[Lifecycle, Any], Awaitable[Response]]]] = {
     "/v1/completions": (CompletionParams, _complete),
-    "/v1/chat/completions": (chats.StorableChatParams, chats.create),
+    "/v1/chat/completions": (chats.ChatParams, chats.create),
     "/v1/responses": (ResponseParams, responses.create),
     "/v1/embeddings": (EmbeddingParams, _embed),
 }
