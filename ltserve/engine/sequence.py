@@ -119,7 +119,8 @@ class Sequence:
         """Marks all but the first `tokens` to be computed again. No step of this sequence may be in flight."""
         self.scheduled = self.computed = tokens
         scoring = self.request.prompt_logprobs is not None and not self.generated
-        self._unscored = len(self._prompt_scores) if scoring else len(self.request.prompt)
+        skipped = self.request.first_scored - 1
+        self._unscored = skipped + len(self._prompt_scores) if scoring else len(self.request.prompt)
 
     @property
     def draft_limit(self) -> int:

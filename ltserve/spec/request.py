@@ -68,6 +68,7 @@ class Request(Struct, frozen=True):
     min_tokens: int = 0  # until then, `stop_ids` cannot be sampled
     logprobs: int | None = None  # return each new token's logprob, with this many top alternatives
     prompt_logprobs: int | None = None  # the same for the prompt
+    first_scored: int = 1  # the first prompt token that gets a logprob; those before may come from the prefix cache
     adapter: Adapter | None = None
     guide: Guide | None = None
     client: str = ""  # the scheduler gives each client a fair share
@@ -90,6 +91,6 @@ class Output(Struct, frozen=True):
     index: int  # of the request, among those submitted together
     tokens: list[int]  # a stop token is included
     scores: list[TokenLogprobs]  # one for each token, or none if not asked for
-    prompt_scores: list[TokenLogprobs]  # in the first output alone: one for each prompt token after the first
+    prompt_scores: list[TokenLogprobs]  # in the first output alone: one for each prompt token from `first_scored` on
     cached_tokens: int  # prompt tokens that were found in the prefix cache
     finish_reason: FinishReason | None

@@ -44,6 +44,7 @@ class LossScorer:
     def __init__(self, client: EvalClient) -> None:
         self._client = client
         self._end_marker: int | None = None
+        self._takes_start = True  # whether the server accepts `logprob_start_len`, which lets it use its prefix cache
         self._refusals: dict[bool, str] = {}  # why scoring is unsupported, keyed by `is_chat`
 
     async def probe(self, *, chat: bool) -> None:
@@ -67,7 +68,11 @@ class LossScorer:
         """Finds the end-of-turn token, which no route reports, by forcing each token after an answer in turn."""
         question = {"role": "user", "content": "Hi"}
         prompt = await self._tokenize({"messages": [question]}, prompting=True)
-        await self._echo(prompt, 1)
+        try:
+            await self._echo(prompt, len(prompt) - 1)
+        except Unsupported:
+            self._takes_start = False
+            await self._echo(prompt, 1)
         whole = await self._tokenize({"messages": [question, {"role": "assistant", "content": "A"}]}, prompting=False)
         for position, token in enumerate(whole[len(prompt) :]):
             body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "logit_bias": {str(token): 100}}
@@ -91,7 +96,8 @@ class LossScorer:
         return (await self._client.post("/tokenize", chat | {"add_generation_prompt": prompting}, _Tokens)).tokens
 
     async def _echo(self, ids: list[int], start: int) -> list[float]:
-        reply = await self._client.post("/v1/completions", _ECHO | {"prompt": ids}, _ScoredBody)
+        body = _ECHO | {"prompt": ids} | ({"logprob_start_len": start} if self._takes_start else {})
+        reply = await self._client.post("/v1/completions", body, _ScoredBody)
         scores = (reply.choices[0].logprobs or _Logprobs()).token_logprobs
         if len(scores) - len(ids) not in (0, 1) or scores[0] is not None:
             raise Unsupported(_NO_ECHO)

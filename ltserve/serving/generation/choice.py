@@ -19,6 +19,7 @@ from ltserve.text.tools import PYTHON_TAG
 class Echo(Struct, frozen=True):
     text: str
     offsets: list[int]  # where each of the prompt's tokens begins
+    first_scored: int = 1
 
 
 class Prompt(Struct, frozen=True):
@@ -34,7 +35,7 @@ class Prompt(Struct, frozen=True):
 class ScoredToken(Struct, frozen=True):
     id: int
     offset: int  # in characters, from the start of the choice's text
-    score: TokenLogprobs | None  # None for a prompt's first token, which has no log-probability
+    score: TokenLogprobs | None  # None for a prompt's tokens before `first_scored`
 
 
 class Delta(Struct):
@@ -117,7 +118,7 @@ class Choice:
             self._unsent_echo = None
             delta.text, self._offset = echo.text, len(echo.text)
             if self._scored:
-                scores = [None, *output.prompt_scores]
+                scores = [*[None] * (len(self._prompt_ids) - len(output.prompt_scores)), *output.prompt_scores]
                 delta.scored = [ScoredToken(*row) for row in zip(self._prompt_ids, echo.offsets, scores, strict=True)]
 
         ends_on_stop_token = output.finish_reason == "stop" and not self._params.include_stop_str_in_output

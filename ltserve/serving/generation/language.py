@@ -197,10 +197,11 @@ class LanguageService:
         return Prompt(ids, continued=True, echo=echo, reply_format=reply_format)
 
     def _echo(self, source: str | list[int], params: CompletionParams) -> Echo:
+        first = max(1, params.logprob_start_len)
         if isinstance(source, str):  # echo it as sent, since decoding would show BOS and normalized characters
-            return Echo(source, self.tokenizer.offsets(source, add_special_tokens=params.add_special_tokens))
+            return Echo(source, self.tokenizer.offsets(source, add_special_tokens=params.add_special_tokens), first)
         pieces = list(map(Detokenizer(self.tokenizer).add, source))
-        return Echo("".join(pieces), list(accumulate(map(len, pieces[:-1]), initial=0)))
+        return Echo("".join(pieces), list(accumulate(map(len, pieces[:-1]), initial=0)), first)
 
     def _render(
         self, selection: Selection, messages: list[Message], params: ChatParams | TokenizeParams, tools: Tools
@@ -276,6 +277,7 @@ class LanguageService:
                     min_tokens=params.min_tokens,
                     logprobs=logprobs,
                     prompt_logprobs=logprobs if prompt.echo and not choice else None,  # the choices share them
+                    first_scored=prompt.echo.first_scored if prompt.echo else 1,
                     adapter=adapter,
                     guide=guides.pop() if guides else None,
                     client=f"{caller.address} {params.user:.256}",

@@ -153,6 +153,7 @@ class CompletionParams(GenerationParams, frozen=True, kw_only=True):
     max_tokens: Count = 16
     logprobs: LogprobCount | None = None
     echo: bool = False
+    logprob_start_len: Count = 0
     add_special_tokens: bool = True
 
 

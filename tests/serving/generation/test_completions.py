@@ -200,3 +200,15 @@ def test_the_choices_of_an_echoed_prompt_share_its_scores(tiny_server, max_token
     assert tiny_server.metric("iteration_tokens_total_sum") - before < 2 * 200
     alone = [tiny_server.complete(prompt, **options)["choices"][0] for prompt in prompts]
     assert choices == [alone[i // 8] | {"index": i} for i in range(16)]
+
+
+@pytest.mark.parametrize("start", [1, 64, 65, 290, 299, 1000])
+def test_scoring_only_a_prompts_end_uses_the_prefix_cache_and_changes_no_bit(tiny_server, start):
+    def scored(**options):
+        reply = tiny_server.complete(random_ids(start, 300), max_tokens=1, echo=True, logprobs=1, seed=1, **options)
+        return reply["choices"][0]["logprobs"]["token_logprobs"], reply["usage"]["prompt_tokens_details"]
+
+    (cold, _), (whole, _), (warm, usage) = scored(logprob_start_len=start), scored(), scored(logprob_start_len=start)
+    start = min(start, 300)
+    assert cold == warm == [None] * start + whole[start:]
+    assert usage["cached_tokens"] == (start - 1) // 32 * 32
