@@ -94,7 +94,7 @@ def lt_eval(
         models = [(target, model), *([(other, baseline)] if baseline else [])]
         named = None if columns is None else parse_columns(columns)
         asked = cases.read(source, named, target.reads_images)
-        seen = overlap.lines_in(DataSource(trained_on, may_name_files=True), named, asked) if trained_on else []
+        seen = overlap.lines_in(DataSource(trained_on, may_name_files=True), target, named, asked) if trained_on else []
         function = None if scorer is None else Scorer(scorer, timeout)
 
         parts = *Progress.get_default_columns(), MofNCompleteColumn()

@@ -86,7 +86,9 @@ def lt_tune(
             metavar="FRACTION|NAME", help="Hold out this fraction of --data, or validate on this split of it."
         ),
     ] = None,
-    method: Annotated[Method | None, typer.Option(help="The training method. By default it follows the data.")] = None,
+    method: Annotated[
+        Method | None, typer.Option(help="The training method. [default: the data's; with a URL, supervised]")
+    ] = None,
     adapter: Annotated[
         Path | None, typer.Option(exists=True, file_okay=False, metavar="DIR", help="Start from this adapter.")
     ] = None,
@@ -278,7 +280,9 @@ def _run_on_workers(task: TuningTask, spec: BuildSpec, options: EngineOptions, s
 def _run_on_server(given: dict[str, Any]) -> str:
     for name, option in inspect.signature(lt_tune).parameters.items():
         if name not in (*_FOR_BOTH, *_FOR_A_SERVER) and given[name] != option.default:
-            raise LtserveError(f"--{name.replace('_', '-')} does not apply to a server's job; leave it out")
+            raise LtserveError(
+                f"--{name.replace('_', '-')} does not apply to a server's job; leave it out, and LT_{name.upper()} too"
+            )
     if given["method"] == "grpo":
         raise LtserveError("a server does not run a reward function; give --method grpo a MODEL, and not a URL")
     training, validation = Path(given["data"]), given["validation"] and Path(given["validation"])

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
@@ -76,7 +77,8 @@ async def start(
         return (await _call(http, _Job, "POST", JOBS, json=body | uploaded)).id
     except ErrorReply:
         for file in uploaded.values():  # no job uses them, and they hold users' text
-            await http.read("DELETE", f"/v1/files/{quote(file, safe='')}")
+            with suppress(LtserveError):
+                await http.read("DELETE", f"/v1/files/{quote(file, safe='')}")
         raise
 
 

@@ -88,10 +88,10 @@ class ShapeReader:
         found = ((key, listed) for key in images.COLUMNS if (listed := images.listed(values.get(key))))
         image_key, column = next((each for each in found if self._reads_images()), ("", []))
         # Images need the chat template, and a row whose cell is empty must be trained like the other rows.
-        templated = bool(self._columns) or (any(key in spellings for key in images.COLUMNS) and self._reads_images())
+        no_images = {key for key in images.COLUMNS if key in spellings and values.get(key) in (None, "", [], "[]")}
+        templated = bool(self._columns or column or (no_images and self._reads_images()))
         record = _Record(values, column, self._folder, templated=templated, filled_with_nulls=filled_with_nulls)
         name, line = record.convert(shape, self._method)
-        no_images = {key for key in images.COLUMNS if not values.get(key)}
         unused = {
             spellings[name] for name in values.keys() - record.used - {image_key} - no_images
         } | record.converter.ignored_keys

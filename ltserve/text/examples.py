@@ -15,7 +15,7 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.images import ImageFile, PromptImage
 from ltserve.text.answers import AnswerWriter
 from ltserve.text.images import ImagePlacer
-from ltserve.text.messages import Message
+from ltserve.text.messages import Message, images_in
 from ltserve.text.template import ChatTemplate
 from ltserve.text.tokenizer import MAX_TEXT_TOKENS, Tokenizer
 
@@ -217,7 +217,7 @@ class Labeller:
         return LabelledSequence(array("i", ids), labels, images=tuple(placed))
 
     def _images(self, history: Sequence[Message]) -> list[ImageFile]:
-        if urls := [image for message in history for image in message.image_urls]:
+        if urls := images_in(history):
             self._image_placer()
         return files.checked([(files.from_data_url(image.url), image.detail == "low") for image in urls])
 

@@ -1,5 +1,7 @@
 """Chat messages in OpenAI's form, and the plain form that chat templates are written for."""
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -153,3 +155,20 @@ def _call_for_template(call: ToolCall, lenient: bool) -> dict[str, Any]:
             arguments = {}
     plain = {"type": call.type, "function": {"name": call.function.name, "arguments": arguments}}
     return plain if call.id is None else {"id": call.id, **plain}
+
+
+def in_call_order(messages: Sequence[Message]) -> list[Message]:
+    """Sorts tool results. Many templates print no ids, so only its place shows which call a result answers."""
+    ordered: list[Message] = []
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+        run, calls = list(group), (ordered[-1].tool_calls or []) if ordered else []
+        places = {call.id: i for i, call in enumerate(calls)}
+        if is_result and len(places) == len(calls) and all(each.tool_call_id in places for each in run):
+            run.sort(key=lambda result: places[result.tool_call_id])
+        ordered += run
+    return ordered
+
+
+def images_in(messages: Sequence[Message]) -> list[ImageUrl]:
+    """In the order in which the prompt has them."""
+    return [image for message in in_call_order(messages) for image in message.image_urls]

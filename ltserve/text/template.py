@@ -19,7 +19,7 @@ from ltserve.package.templates import find_templates
 from ltserve.spec.errors import InvalidRequest, LtserveError
 from ltserve.text import fallback
 from ltserve.text.effort import EffortControl
-from ltserve.text.messages import Message
+from ltserve.text.messages import Message, in_call_order
 from ltserve.text.probes import Render, ToolSupport, probe_tools, probe_traits, takes_only_parts
 from ltserve.text.reasoning import ReasoningFormat
 from ltserve.text.tokenizer import Tokenizer
@@ -78,7 +78,7 @@ class ChatTemplate:
         """Renders text for `Tokenizer.encode`. Only the template can write control tokens; the inputs are quoted."""
         if taken := variables.keys() & (_RESERVED | self._tokenizer.named_tokens.keys()):
             raise InvalidRequest(f"`chat_template_kwargs` cannot set `{min(taken)}`", param="chat_template_kwargs")
-        turns = self.traits.adapt([message.for_template(lenient=True) for message in messages])
+        turns = self.traits.adapt([message.for_template(lenient=True) for message in in_call_order(messages)])
         context = self.quote({**variables, "messages": turns, "tools": tools and self.traits.adapt_tools(tools)})
         return self._run(self._template, context | {"add_generation_prompt": add_generation_prompt})
 

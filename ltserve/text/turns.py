@@ -3,7 +3,6 @@
 import hashlib
 import re
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 from ltserve.spec.errors import InvalidRequest
@@ -32,7 +31,7 @@ class TemplateTraits:
     turn_end: str  # the first control token after an answer
 
     def adapt(self, turns: list[Turn]) -> list[Turn]:
-        turns = _results_in_call_order(self._with_instructions(turns))
+        turns = self._with_instructions(turns)
         turns = _one_call_each(turns) if self.one_call else turns
         return with_own_ids(
             [with_reasoning(self.with_preamble_as_reasoning(turn), self.reasoning_key) for turn in turns], self.source
@@ -105,18 +104,6 @@ def with_own_ids(turns: list[Turn], source: str) -> list[Turn]:
             call["id"] = renamed[given] = numbered if KIMI.marker in source else short(given)
             count += 1
     return turns
-
-
-def _results_in_call_order(turns: list[Turn]) -> list[Turn]:
-    """Many templates print no ids, so only its place tells the model which call a result answers."""
-    ordered: list[Turn] = []
-    for is_result, group in groupby(turns, lambda turn: turn["role"] == "tool"):
-        run, calls = list(group), ordered[-1].get("tool_calls", ()) if ordered else ()
-        places = {call["id"]: i for i, call in enumerate(calls) if "id" in call}
-        if is_result and len(places) == len(calls) and all(turn.get("tool_call_id") in places for turn in run):
-            run.sort(key=lambda turn: places[turn["tool_call_id"]])
-        ordered += run
-    return ordered
 
 
 def _one_call_each(turns: list[Turn]) -> list[Turn]:

@@ -58,7 +58,7 @@ def undisturbed(request):
         tokens.append(choose(tokens, request.sampling.choice, banned))
         if tokens[-1] in request.stop_ids:
             break
-    scored = range(2, len(request.prompt) + 1) if request.prompt_logprobs is not None else ()
+    scored = range(request.first_scored + 1, len(request.prompt) + 1) if request.prompt_logprobs is not None else ()
     return tokens[len(request.prompt) :], [score(tokens[:end]) for end in scored]
 
 
@@ -259,6 +259,7 @@ def test_any_load_gives_undisturbed_answers_and_leaks_no_block(seed, speculate, 
             "stop_ids": frozenset(rng.sample(range(VOCAB), rng.randrange(2))),
             "min_tokens": rng.choice([0, 3]),
             "prompt_logprobs": rng.choice([None, None, 0]),
+            "first_scored": 1 + len(prompt) % 3 * SIZE,
             "adapter": rng.choice(ADAPTERS),
             "client": rng.choice("aaab"),
             "background": rng.random() < 0.2,

@@ -9,9 +9,9 @@ import subprocess
 import pytest
 import torch
 
-from tests.adapters import WEIGHTS, chat, chats, download, finish, jsonl, start_job, tensors
+from tests.adapters import WEIGHTS, chat, chats, download, finish, jsonl, latest_step, start_job, tensors
 from tests.checkpoints import random_ids, served_logprobs
-from tests.harness import BIN, refusal, run, wait_until
+from tests.harness import BIN, refusal, run, serving, wait_until
 
 SETTINGS = "--epochs", 12, "--batch-size", 4, "--lr", 0.02, "--seed", 7, "--checkpoint-steps", 10
 
@@ -64,6 +64,18 @@ def test_a_url_trains_in_that_server(tiny_server, tmp_path):
     assert tiny_server.openai.files.list().data == files
     assert "Ticket" in refusal("lt-tune", tiny_server.url, "--data", table)
     assert "--output does not apply" in refusal("lt-tune", *arguments, "-o", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_servers_job_is_followed_through_a_restart(tiny_package, data, tmp_path):
+    options = "--data-dir", tmp_path / "data"
+    with serving(tiny_package, *options) as first:
+        arguments = first.url, "--data", data, "--epochs", "50", "--batch-size", "4"
+        process = subprocess.Popen([BIN / "lt-tune", *arguments], stdout=subprocess.PIPE, text=True)
+        wait_until(lambda: any(latest_step(first, job) for job in first.jobs.list()))
+    assert process.poll() is None
+    with serving(tiny_package, *options, "--port", first.url.rpartition(":")[2], wait=False):
+        assert process.communicate(timeout=300)[0].startswith("ft:")
 
 
 def test_a_dry_run_shows_what_is_masked_and_needs_no_compiler(tiny_folder, tmp_path):

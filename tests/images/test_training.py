@@ -108,6 +108,11 @@ def test_a_row_without_an_image_is_a_chat_like_the_others(tmp_path, empty):
     assert [turn.content for turn in line.messages] == ["a", "b"]
 
 
+def test_a_column_that_is_only_named_image_changes_nothing(tmp_path):
+    path, record = tmp_path / "data.jsonl", {"prompt": "a", "completion": "b"}
+    assert read(path, record | {"image": "A cat on a mat"}) == read(path, record)
+
+
 def test_a_text_model_leaves_the_column_unused(tmp_path):
     path, record = tmp_path / "data.jsonl", {"prompt": "a", "completion": "b"}
     assert read(path, record | {"image": "https://example.com/a.jpg"}, reads_images=False) == read(path, record)

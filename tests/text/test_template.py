@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from ltserve.spec.errors import InvalidRequest
-from ltserve.text.messages import Message
+from ltserve.text.messages import Message, images_in
 from ltserve.text.template import ChatTemplate
 from tests.text.conftest import edited
 
@@ -90,12 +90,20 @@ def test_a_tool_call_needs_no_content_and_is_encoded_once(smol, content):
     assert render(smol, messages, source + "{% endfor %}]{% endfor %}") == '[{"city": "Lima"}][noon]'
 
 
-@pytest.mark.parametrize(("called", "answered", "shown"), [("ab", "ba", "ab"), ("aa", "ba", "ba"), ("ab", "cb", "cb")])
+@pytest.mark.parametrize(("called", "answered", "shown"), [("ab", "ba", "ab"), ("aba", "ab", "ab"), ("ab", "cb", "cb")])
 def test_results_follow_the_order_of_their_calls_if_the_ids_tell_it(smol, called, answered, shown):
     calls = [{"id": name, "type": "function", "function": {"name": "f", "arguments": "{}"}} for name in called]
     results = [{"role": "tool", "tool_call_id": name, "content": f"result {name}"} for name in answered]
     text = render(smol, [*HI, {"role": "assistant", "tool_calls": calls}, *results])
     assert "".join(re.findall(r"result (\w)", text)) == shown
+
+
+def test_a_results_images_move_with_it():
+    calls = [{"id": name, "function": {"name": "f"}} for name in "ab"]
+    parts = {name: [{"type": "image_url", "image_url": {"url": name}}] for name in "ba"}
+    results = [{"role": "tool", "tool_call_id": name, "content": content} for name, content in parts.items()]
+    messages = msgspec.convert([*HI, {"role": "assistant", "tool_calls": calls}, *results], list[Message])
+    assert [image.url for image in images_in(messages)] == ["a", "b"]
 
 
 def test_tools_are_refused_if_the_template_would_drop_the_fallbacks_text(smol):

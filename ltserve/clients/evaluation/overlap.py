@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import defaultdict
 from contextlib import aclosing, suppress
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -36,7 +37,7 @@ class _Listing(Struct):
     versions: list[_Trained] = []
 
 
-def lines_in(source: DataSource, columns: Columns | None, cases: list[Case]) -> list[int]:
+def lines_in(source: DataSource, target: EvalTarget, columns: Columns | None, cases: list[Case]) -> list[int]:
     """The numbers of the test lines that ask what some line of `source` asks."""
     lines, found = defaultdict[bytes, list[int]](list), set[int]()
     for case in cases:
@@ -46,12 +47,13 @@ def lines_in(source: DataSource, columns: Columns | None, cases: list[Case]) -> 
         with suppress(LtserveError):  # a line that asks nothing, such as plain text
             found.update(number for case in cases_of(line) for number in lines.get(_question(case), ()))
 
+    read = partial(scan, source, source.location, take, reads_images=target.reads_images)
     try:
-        scan(source, source.location, take, columns=columns)
+        read(columns=columns)
     except LtserveError:
         if columns is None:
             raise
-        scan(source, source.location, take)  # --columns is for the test data, and this may have another shape
+        read()  # --columns is for the test data, and this may have another shape
     return sorted(found)
 
 
@@ -73,7 +75,7 @@ def lines_on_server(target: EvalTarget, client: EvalClient, columns: Columns | N
     if any(map(_OF_AN_ADAPTER.fullmatch, client.fingerprints)):
         with tempfile.TemporaryDirectory() as folder, suppress(LtserveError, msgspec.MsgspecError):
             if source := asyncio.run(download(Path(folder))):
-                return lines_in(source, columns, cases)
+                return lines_in(source, target, columns, cases)
     return []
 
 

@@ -41,7 +41,7 @@ from ltserve.spec.training import JOB_PREFIX
 from ltserve.text.detokenizer import Detokenizer
 from ltserve.text.grammars import CallConstraint, OutputFormat
 from ltserve.text.images import NO_TOWER
-from ltserve.text.messages import Message, declarations
+from ltserve.text.messages import Message, declarations, images_in
 from ltserve.text.model import TemplateChoice, TextModel
 from ltserve.text.reply_parser import ReplyFormat
 from ltserve.text.template import ChatTemplate
@@ -161,7 +161,7 @@ class LanguageService:
         return await self._adapters.choose(model, user) if self._adapters else BASE
 
     async def _load_images(self, messages: list[Message], selection: Selection) -> list[ImageFile]:
-        if not (urls := [image for message in messages for image in message.image_urls]):
+        if not (urls := images_in(messages)):
             return []
         if not self.engine.images:
             raise InvalidRequest(NO_TOWER, param="messages")

@@ -63,7 +63,9 @@ class Toolset:
         for tool in self.declared:
             namespace, functions = (tool.name, tool.tools) if isinstance(tool, Namespace) else (None, [tool])
             self._functions += [
-                (namespace, each) for each in functions if "direct" in (each.allowed_callers or ["direct"])
+                (namespace, each)
+                for each in functions
+                if each.allowed_callers is None or "direct" in each.allowed_callers
             ]
         if (count := len(self._functions)) > chat.MAX_TOOLS:
             raise InvalidRequest(f"`tools` has {count} functions; the limit is {chat.MAX_TOOLS}", param="tools")

@@ -1,5 +1,7 @@
 """The reported loss equals the trainer's, and is left out where that cannot be guaranteed."""
 
+from functools import partial
+
 import pytest
 
 from tests.adapters import chat, chats, events_of, finish, start_job
@@ -30,6 +32,21 @@ def test_the_loss_is_the_trainers_validation_loss(tiny_server, report):
     # The scores are the same bits, summed in another order and precision.
     assert (loss["model"]["value"], loss["baseline"]["value"]) == pytest.approx((before, after), abs=1e-5)
     assert list(result["baseline"]["fingerprints"]) == [fingerprint]
+
+
+@pytest.mark.parametrize("takes_start", [True, False])
+def test_only_the_answer_is_scored_if_the_server_can_do_that(tiny_server, foreign, report, takes_start):
+    def relay(path, body):
+        if "logprob_start_len" in body and not takes_start:
+            return 400, {"error": {"message": "Unknown field"}}
+        return tiny_server.http.post(path, json=body).json()
+
+    foreign.routes = {path: partial(relay, path) for path in ("/tokenize", "/v1/completions", "/v1/chat/completions")}
+    direct, relayed = (
+        report(url, chats(1), "--max-tokens", 1, model=tiny_server.model) for url in (tiny_server.url, foreign.url)
+    )
+    assert relayed["measures"]["loss"] == direct["measures"]["loss"]
+    assert (foreign.asked("/v1/completions")[-1].get("logprob_start_len", 0) > 1) == takes_start
 
 
 def test_a_pairs_loss_is_over_its_completion(tiny_server, report):
