@@ -33,7 +33,8 @@ def test_the_kernel_tests_pass_under_address_sanitizer(tmp_path):
     env = os.environ | {"CXX": str(compiler)}
     library = subprocess.check_output([sys.executable, "-c", program], env=env, text=True).strip()
     assert b"__asan_report" in Path(library).read_bytes()
-    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/kernels/cpu"]
+    tests = "tests/kernels/cpu", "tests/images/test_families.py"  # only images use attention's reach and RoPE's axes
+    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", *tests]
     done = subprocess.run(command, env=env | sanitized, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]
 
