@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -24,8 +25,11 @@ def main() -> None:
     if job.rendezvous.rank if job.rendezvous else int(os.environ["RANK"]):  # rank 0 stops the others, at a resume point
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     answers = children.begin(on_orphaned=_end)
+    gc.disable()  # collections find nothing in torch's import, and slow it by a fifth
     from ltserve.finetuning.ranks.lead import run
 
+    gc.freeze()
+    gc.enable()
     answer: str | FatalError
     try:
         answer = run(job)
