@@ -209,8 +209,8 @@ async def _call(
     url: str, key: str | None, method: str, path: str, body: object = None, kind: str = "name"
 ) -> dict[str, Any]:
     async with _connect(url, key) as http:
-        reply = await http.json(method, path, json=body)
-    if not isinstance(reply, dict) or reply.get("object") != kind:
+        reply = await http.json(dict[str, Any], method, path, json=body)
+    if reply.get("object") != kind:
         raise LtserveError(f"the reply from {url} does not describe a {kind}; check that it is an ltserve server")
     return reply
 

@@ -1,18 +1,33 @@
 """The HTTP client through which every command calls a server. It neither retries nor follows redirects."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
 import httpx
+import msgspec
 
 from ltserve.clients.terminal import escape_controls
 from ltserve.spec.errors import LtserveError
 
 IDLE_SECONDS = 300  # for a command that has no --timeout
+
+T = TypeVar("T")
+
+
+class Page(msgspec.Struct, Generic[T]):
+    """A list in OpenAI's format."""
+
+    data: list[T]
+    has_more: bool = False
+
+
+class ModelCard(msgspec.Struct):
+    id: str
+    kind: str = ""
+    reads_images: bool = True  # other servers do not say, and will refuse an image if they cannot read it
 
 
 def name_path(name: str) -> str:
@@ -94,8 +109,14 @@ class HttpClient:
         async with self.stream(method, path, **arguments) as chunks:
             return b"".join([chunk async for chunk in chunks])
 
-    async def json(self, method: str, path: str, **arguments: Any) -> Any:
+    async def json(self, kind: type[T], method: str, path: str, **arguments: Any) -> T:
+        """Returns the reply, decoded as `kind`."""
         try:
-            return json.loads(await self.read(method, path, **arguments))
+            return msgspec.json.decode(await self.read(method, path, **arguments), type=kind)
+        except msgspec.ValidationError as error:
+            raise LtserveError(f"the reply from {path} has another form than expected: {error}") from None
         except (ValueError, RecursionError) as error:
             raise LtserveError(f"the reply from {path} is not JSON: {error}") from None
+
+    async def models(self) -> list[ModelCard]:
+        return (await self.json(Page[ModelCard], "GET", "/v1/models")).data

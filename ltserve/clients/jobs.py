@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
 
-from ltserve.clients.http import ConnectionFailed, ErrorReply, HttpClient
+from ltserve.clients.http import ConnectionFailed, ErrorReply, HttpClient, Page
 from ltserve.clients.terminal import escape_controls
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import ServedMethod, Settings
@@ -23,17 +23,9 @@ POLL_SECONDS = 0.5
 RESTART_SECONDS = 300  # a job outlives its server's restart, so it is followed through one
 _STEP_LINES = 20
 
-T = TypeVar("T")
 
-
-class _Page(Struct, Generic[T]):
-    data: list[T]
-    has_more: bool = False
-
-
-class _Named(Struct):
+class _File(Struct):
     id: str
-    kind: str = ""
 
 
 class _Error(Struct):
@@ -64,7 +56,7 @@ async def start(
     seed: int,
 ) -> str:
     """Uploads the files, and returns the new job's id. `model` is by default the server's first language model."""
-    served = (await _call(http, _Page[_Named], "GET", "/v1/models")).data
+    served = await http.models()
     if not (model := model or next((each.id for each in served if each.kind == "language"), None)):
         raise LtserveError(f"{http.url} serves no language model, or is not an ltserve server")
     given = {name: value for name, value in msgspec.structs.asdict(settings).items() if value is not None}
@@ -74,7 +66,7 @@ async def start(
         for field, path in ("training_file", training), ("validation_file", validation):
             if path:
                 uploaded[field] = await _upload(http, path)
-        return (await _call(http, _Job, "POST", JOBS, json=body | uploaded)).id
+        return (await http.json(_Job, "POST", JOBS, json=body | uploaded)).id
     except ErrorReply:
         for file in uploaded.values():  # no job uses them, and they hold users' text
             with suppress(LtserveError):
@@ -87,7 +79,7 @@ async def follow(http: HttpClient, job_id: str) -> str:
     path, seen, last_reply = f"{JOBS}/{quote(job_id, safe='')}", set[str](), time.monotonic()
     while True:
         try:
-            job = await _call(http, _Job, "GET", path)
+            job = await http.json(_Job, "GET", path)
             events = await _unseen_events(http, path, seen)
         except (ConnectionFailed, ErrorReply) as error:
             is_restart = isinstance(error, ConnectionFailed) or error.status in (502, 503)
@@ -110,7 +102,7 @@ async def follow(http: HttpClient, job_id: str) -> str:
 async def _upload(http: HttpClient, path: Path) -> str:
     with path.open("rb") as file:
         form = {"files": {"file": (path.name, file)}, "data": {"purpose": "fine-tune"}}
-        return (await _call(http, _Named, "POST", "/v1/files", **form)).id
+        return (await http.json(_File, "POST", "/v1/files", **form)).id
 
 
 async def _unseen_events(http: HttpClient, path: str, seen: set[str]) -> list[_Event]:
@@ -118,7 +110,7 @@ async def _unseen_events(http: HttpClient, path: str, seen: set[str]) -> list[_E
     found: list[_Event] = []
     while True:
         after = {"after": found[-1].id} if found else {}
-        page = await _call(http, _Page[_Event], "GET", f"{path}/events", params=after)
+        page = await http.json(Page[_Event], "GET", f"{path}/events", params=after)
         found += (unseen := [event for event in page.data if event.id not in seen])
         if not (unseen and page.has_more and unseen[-1] is page.data[-1]):
             return found[::-1]
@@ -130,10 +122,3 @@ def _lines(events: list[_Event]) -> Iterator[str]:
         every = max(1, event.data.get("total_steps", 0) // _STEP_LINES)
         if event.level != "error" and event.data.get("step", 0) % every == 0:
             yield "Warning: " * (event.level == "warn") + escape_controls(event.message, keep="\n")
-
-
-async def _call(http: HttpClient, kind: type[T], method: str, path: str, **arguments: Any) -> T:
-    try:
-        return msgspec.json.decode(await http.read(method, path, **arguments), type=kind)
-    except msgspec.DecodeError as error:
-        raise LtserveError(f"the reply from {path} is not an ltserve server's: {error}") from None

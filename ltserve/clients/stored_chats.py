@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from ltserve.clients.http import HttpClient
+from ltserve.clients.http import HttpClient, Page
 from ltserve.text.examples import MAX_MESSAGES
 from ltserve.text.messages import Message
 
@@ -29,12 +29,12 @@ async def _chats(http: HttpClient, model: str | None, metadata: dict[str, str]) 
     query = {f"metadata[{key}]": value for key, value in metadata.items()}
     query |= {"model": model or "", "messages": "true", "limit": "100"}
     while True:
-        page = await http.json("GET", "/v1/chat/completions", params=query)
-        for chat in page["data"]:
+        page = await http.json(Page[Json], "GET", "/v1/chat/completions", params=query)
+        for chat in page.data:
             yield chat
-        if not page["has_more"]:
+        if not (page.has_more and page.data):
             return
-        query["after"] = page["last_id"]
+        query["after"] = page.data[-1]["id"]
 
 
 def _is_trainable(chat: Json) -> bool:

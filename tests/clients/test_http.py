@@ -57,10 +57,10 @@ def url():
         server.shutdown()
 
 
-def get(url, path, key="k", **options):
+def get(url, path, key="k", kind=list, **options):
     async def call():
         async with aclosing(HttpClient(url, key, use_proxies=False, **options)) as http:
-            return await http.json("GET", path)
+            return await http.json(kind, "GET", path)
 
     return asyncio.run(call())
 
@@ -71,6 +71,7 @@ def get(url, path, key="k", **options):
         ("/error", {}, r"HTTP 400 from /error: bad \\x1b\[2J"),
         ("/redirect", {}, "HTTP 307 from /redirect: see elsewhere"),
         ("/page", {}, "the reply from /page is not JSON"),
+        ("/slow", {"kind": dict}, "the reply from /slow has another form than expected: Expected `object`"),
         ("/short", {}, r"the request to 127.0.0.1:\d+/short failed"),
         ("/slow", {"idle_timeout": 0.01}, "/slow failed: .*Timeout"),
         ("/slow", {"deadline": 0.3}, "no complete reply from /slow within 0.3 s"),

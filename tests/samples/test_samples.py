@@ -51,11 +51,15 @@ def check(server, sample):
     return expected
 
 
+def check_and_finish_the_paused_job(server, sample):
+    job = finish(server, server.jobs.resume(check(server, sample)["paused"]))
+    steps = [event.data["step"] for event in events_of(server, job) if event.data and "train_loss" in event.data]
+    assert steps == list(range(1, 201))
+
+
 def test_a_package_and_its_data_folder(sample):
     with served(sample, "data") as server:
-        job = finish(server, server.jobs.resume(check(server, sample)["paused"]))
-        steps = [event.data["step"] for event in events_of(server, job) if event.data and "train_loss" in event.data]
-        assert steps == list(range(1, 201))
+        check_and_finish_the_paused_job(server, sample)
 
 
 @pytest.mark.slow

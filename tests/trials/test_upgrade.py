@@ -6,11 +6,11 @@ import venv
 
 import pytest
 
-from tests.adapters import chats, events_of, finish, jsonl
+from tests.adapters import chats, jsonl
 from tests.conftest import ROOT
 from tests.harness import compile_package, refusal, run, serving
 from tests.samples.record import TUNE, checkpoint, fill
-from tests.samples.test_samples import check, served
+from tests.samples.test_samples import check, check_and_finish_the_paused_job, served
 from tests.serving.test_batches import ended, line, submit, wait_for_batch
 
 RELEASE = "fdb66d9"
@@ -57,6 +57,4 @@ def test_what_it_stored_opens_and_its_job_and_batch_go_on(release, tmp_path):
         assert server.openai.batches.retrieve(batch.id).request_counts.completed < LINES
         _, answers, errors = ended(server, batch)
         assert (sorted(int(answer["custom_id"]) for answer in answers), errors) == (list(range(LINES)), [])
-        job = finish(server, server.jobs.resume(check(server, tmp_path)["paused"]))
-        steps = [event.data["step"] for event in events_of(server, job) if event.data and "train_loss" in event.data]
-        assert steps == list(range(1, 201))
+        check_and_finish_the_paused_job(server, tmp_path)

@@ -67,10 +67,11 @@ class BenchClient:
     async def warm_up(self) -> None:
         """Chooses the model and sends a trial request, raising if the server cannot answer at all."""
         try:
-            self.model = self.model or (await self.http.json("GET", "/v1/models"))["data"][0]["id"]
-        except (LtserveError, LookupError, TypeError) as error:
-            reason = error if isinstance(error, LtserveError) else "the reply names no model; give --model"
-            raise LtserveError(f"cannot list the models at {self._target.url}: {reason}") from None
+            self.model = self.model or next((card.id for card in await self.http.models()), None)
+        except LtserveError as error:
+            raise LtserveError(f"cannot list the models at {self._target.url}: {error}; give --model") from None
+        if not self.model:
+            raise LtserveError(f"{self._target.url} lists no model; give --model")
         if error_text := (await self._send(BenchRequest(8, 2), time.perf_counter(), 0)).error:
             raise LtserveError(f"a trial request to {self._target.url} failed: {error_text}")
 

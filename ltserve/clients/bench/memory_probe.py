@@ -104,7 +104,7 @@ async def _load(server: HttpClient, package: Package, work: Workload, adapters: 
 
     async def complete(model: str, prompt: list[int], **options: Any) -> None:
         body = {"model": model, "prompt": prompt, "ignore_eos": True, "temperature": 0, **options}
-        await server.json("POST", "/v1/completions", json=body, timeout=WORK_SECONDS)
+        await server.read("POST", "/v1/completions", json=body, timeout=WORK_SECONDS)
 
     async def score() -> None:
         """Scores a prompt long enough to fill the largest logits tensor that a step may hold."""
@@ -120,7 +120,7 @@ async def _load(server: HttpClient, package: Package, work: Workload, adapters: 
         while not job["finished_at"]:
             await asyncio.sleep(0.05)
             await score()
-            job = await server.json("GET", f"/v1/fine_tuning/jobs/{job['id']}")
+            job = await server.json(dict[str, Any], "GET", f"/v1/fine_tuning/jobs/{job['id']}")
         if job["status"] != "succeeded":
             raise LtserveError(f"the job failed: {job['error']['message']}")
 
@@ -132,10 +132,10 @@ async def _start_job(server: HttpClient, package: Package, tokens: int, rank: in
     sizes = [size for size in (tokens, *filler) if size > 0] * stages
     lines = [await _example(server, size, tokens) for size in sizes]
     upload = {"file": ("workload.jsonl", msgspec.json.Encoder().encode_lines(lines))}
-    file = await server.json("POST", "/v1/files", data={"purpose": "fine-tune"}, files=upload)
+    file = await server.json(dict[str, Any], "POST", "/v1/files", data={"purpose": "fine-tune"}, files=upload)
     settings = {"n_epochs": 2, "batch_size": min(len(sizes), 256), "rank": rank}
     body = {"model": base, "training_file": file["id"], "hyperparameters": settings}
-    return await server.json("POST", "/v1/fine_tuning/jobs", json=body)
+    return await server.json(dict[str, Any], "POST", "/v1/fine_tuning/jobs", json=body)
 
 
 async def _example(server: HttpClient, size: int, limit: int) -> dict[str, str]:
@@ -143,7 +143,7 @@ async def _example(server: HttpClient, size: int, limit: int) -> dict[str, str]:
     prompt, *words = BenchRequest(1 + size, 0).prompt().split()
     while len(words) > 1:
         text = {"prompt": " ".join([prompt, *words])}
-        if (excess := (await server.json("POST", "/tokenize", json=text))["count"] + 1 - limit) <= 0:
+        if (excess := (await server.json(dict[str, Any], "POST", "/tokenize", json=text))["count"] + 1 - limit) <= 0:
             break
         del words[max(1, len(words) - excess) :]
     return {"prompt": prompt, "completion": " " + " ".join(words)}

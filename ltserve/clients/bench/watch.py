@@ -38,9 +38,9 @@ async def record(server: HttpClient, until: Awaitable[object]) -> Recorder:
 
 
 async def _snapshot(server: HttpClient) -> Snapshot:
-    fields = await server.json("GET", "/profile", params={"kernels": True})
+    fields = await server.json(dict[str, Any], "GET", "/profile", params={"kernels": True})
     try:
-        if (version := msgspec.convert(fields, dict[str, Any]).get("format")) != FORMAT:
+        if (version := fields.get("format")) != FORMAT:
             raise LtserveError(f"the server's profile has format {version!r:.20}, and this ltserve reads {FORMAT}")
         return msgspec.convert(fields, Snapshot)
     except msgspec.ValidationError as error:

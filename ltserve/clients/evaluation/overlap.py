@@ -32,6 +32,10 @@ class _Trained(Struct):
     system_fingerprint: str = ""
 
 
+class _File(Struct):
+    filename: str
+
+
 class _Listing(Struct):
     data: list[_Trained] = []
     versions: list[_Trained] = []
@@ -65,7 +69,7 @@ def lines_on_server(target: EvalTarget, client: EvalClient, columns: Columns | N
             if not (file := await _training_file(http, client)):
                 return None
             path = f"/v1/files/{quote(file, safe='')}"
-            name = str((await http.json("GET", path))["filename"])
+            name = (await http.json(_File, "GET", path)).filename
             async with http.stream("GET", f"{path}/content") as chunks:
                 with (folder / "data").open("wb") as copy:
                     async for chunk in chunks:
@@ -73,16 +77,15 @@ def lines_on_server(target: EvalTarget, client: EvalClient, columns: Columns | N
             return DataSource(str(folder / "data"), name)
 
     if any(map(_OF_AN_ADAPTER.fullmatch, client.fingerprints)):
-        with tempfile.TemporaryDirectory() as folder, suppress(LtserveError, msgspec.MsgspecError):
+        with tempfile.TemporaryDirectory() as folder, suppress(LtserveError):
             if source := asyncio.run(download(Path(folder))):
                 return lines_in(source, target, columns, cases)
     return []
 
 
 async def _training_file(http: HttpClient, client: EvalClient) -> str | None:
-    name = name_path(client.model)
-    reply = await http.read("GET", ALL_JOBS if client.model.startswith(JOB_PREFIX) else name)
-    listing = msgspec.json.decode(reply, type=_Listing)
+    path = ALL_JOBS if client.model.startswith(JOB_PREFIX) else name_path(client.model)
+    listing = await http.json(_Listing, "GET", path)
     jobs = (job for job in listing.data if job.fine_tuned_model and client.model.startswith(job.fine_tuned_model))
     versions = (version for version in listing.versions if version.system_fingerprint in client.fingerprints)
     return next((each.training_file for each in (*jobs, *versions)), None)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 from ltserve.clients.evaluation import measures
 from ltserve.clients.evaluation.cases import Case
@@ -29,13 +28,13 @@ class EvalTarget:
         return HttpClient(self.url, self.api_key, deadline=self.timeout, max_connections=None, max_keepalive=None)
 
     def reads_images(self) -> bool:
-        """Whether any of the server's models may. Other servers do not say, and will refuse an image if not."""
+        """Whether any of the server's models may."""
 
-        async def cards() -> Any:
+        async def ask() -> bool:
             async with aclosing(self.connect()) as http:
-                return (await http.json("GET", "/v1/models"))["data"]
+                return any(card.reads_images for card in await http.models())
 
-        return any(card.get("reads_images", True) for card in asyncio.run(cards()))
+        return asyncio.run(ask())
 
 
 @dataclass
