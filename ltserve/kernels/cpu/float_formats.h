@@ -37,7 +37,7 @@ Rows<const float> arrange(Rows<const float> x, int64_t tokens, int64_t inputs) {
 // Multiplies `x`, as `arrange` returned it, by `count` inputs of a panel from `start` on, which must begin a round.
 template <class Line>
 void multiply_lines(Matrix matrix, int64_t index, Rows<const float> x, int64_t tokens, int64_t start, int64_t count,
-                    ExtraFetch extra, float* sums) {
+                    ExtraFetch extra, Rows<float> sums) {
   const int64_t first = start / Line::kStep;
   Panel<Line> panel = panel_of<Line>(matrix, index);
   panel.lines += first / kPlanes;
@@ -47,12 +47,12 @@ void multiply_lines(Matrix matrix, int64_t index, Rows<const float> x, int64_t t
   };
 #if defined(LT_AMX)  // one token too, or its bits would differ
   const Panel<const Line> next{ahead(tokens <= 2 * kTileHeight), panel.plane, panel.round};
-  multiply_on_tiles({x.data + start / 2, x.stride}, tokens, panel, next, count, sums);
+  multiply_on_tiles({x.data + start / 2, x.stride}, tokens, panel, next, count, sums.data);
 #else
   const int64_t depth = ceil_div(count, Line::kStep);
   const Line* next = ahead(takes_one_pass(tokens));
   if (tokens >= kManyTokens<Line>) return multiply_staged(x, tokens, first, panel, depth, next, sums);
-  multiply<Line>({{x.data + first, x.stride}, panel, depth, {}, {sums, kPanel}, next, extra}, tokens);
+  multiply<Line>({{x.data + first, x.stride}, panel, depth, {}, sums, next, extra}, tokens);
 #endif
 }
 
@@ -98,8 +98,8 @@ struct Float {
   static Rows<const float> block(Rows<const float> x, int64_t first, int64_t) { return x.from(first); }
 
   static void multiply(Matrix matrix, int64_t panel, Rows<const float> x, int64_t tokens, ExtraFetch extra,
-                       float* sums) {
-    multiply_lines<Line>(matrix, panel, x, tokens, 0, matrix.inputs, extra, sums);
+                       float* sums, int64_t stride = kPanel) {
+    multiply_lines<Line>(matrix, panel, x, tokens, 0, matrix.inputs, extra, {sums, stride});
   }
 
   static void decode(Matrix matrix, int64_t panel, int64_t k, int64_t count, float* square) {
@@ -123,6 +123,15 @@ using Bf16 = Float<Bf16Line>;
 using Fp8WeightLine = Fp8Line;
 #endif
 using F16 = Float<F16WeightLine>;
+
+// Whether a format's sums need no factor, and can be stored with any stride. AMX stores them kPanel apart.
+#if defined(LT_AMX)
+template <class F>
+constexpr bool kWritesInPlace = false;
+#else
+template <class F>
+constexpr bool kWritesInPlace = std::is_same_v<F, Bf16> || std::is_same_v<F, F16>;
+#endif
 
 #if defined(LT_AVX2)
 
@@ -177,9 +186,9 @@ struct Fp8 : Float<Fp8WeightLine> {
 #if defined(LT_AVX2)
     const Rows<const float> large{x.enlarged, x.rows.stride};
     if (large.data && keeps_subnormals())
-      return multiply_lines<TinyFp8Line>(matrix, panel, large, tokens, first, count, extra, sums);
+      return multiply_lines<TinyFp8Line>(matrix, panel, large, tokens, first, count, extra, {sums, kPanel});
 #endif
-    multiply_lines<Line>(matrix, panel, x.rows, tokens, first, count, extra, sums);
+    multiply_lines<Line>(matrix, panel, x.rows, tokens, first, count, extra, {sums, kPanel});
   }
 };
 

@@ -96,7 +96,14 @@ void linear(const float* x, int64_t tokens, Matrix weight, const float* bias, co
     const TokenBlocks blocks(tokens);
     parallel_for(blocks.count * weight.panels(), [&, panels = weight.panels()](int64_t task) {
       const int64_t block = blocks.count > 1 ? task / panels : 0, panel = task - block * panels;
-      multiply_panel<F>(weight, panel, activations, blocks, block, bias, low_rank.prefetch_for(panel, panels),
+      const ExtraFetch extra = low_rank.prefetch_for(panel, panels);
+      if constexpr (kWritesInPlace<F>) {  // a tile's stores overlap with the next tile's FMAs, and a later copy's do not
+        const int64_t first = blocks.first(block);
+        if (!bias && columns_of(weight, panel) == kPanel)
+          return F::multiply(weight, panel, activations.from(first), blocks.height(block), extra,
+                             out + first * weight.outputs + panel * kPanel, weight.outputs);
+      }
+      multiply_panel<F>(weight, panel, activations, blocks, block, bias, extra,
                         [out, width = weight.outputs](int64_t t) { return out + t * width; });
     });
   });

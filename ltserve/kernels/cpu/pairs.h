@@ -129,8 +129,8 @@ void multiply_pairs(Rows<const float> x, int64_t tokens, int64_t first_step, int
   const Strips strips(tokens);
   for (int64_t i = 0; i < strips.count; ++i) {
     const int64_t row = strips.first(i), height = strips.height(i);
-    staged_tile<kTileRows>(x[row] + first_step * kStepLines * height, height, staged, steps * kStepLines,
-                           reinterpret_cast<const Bf16DotLine*>(staged), sums + row * kPanel);
+    staged_tile<kTileRows>(x[row] + first_step * kStepLines * height, height, StagedPairs<VecPair>{staged},
+                           steps * kStepLines, reinterpret_cast<const Bf16DotLine*>(staged), {sums + row * kPanel, kPanel});
   }
 }
 

@@ -51,9 +51,33 @@ inline Rows<const float> interleave(Rows<const float> x, int64_t tokens, int64_t
   return {out, depth};
 }
 
-template <int Height, class Line, class Staged>
-__attribute__((noinline)) void staged_tile(const float* x, int64_t height, const Staged* pairs, int64_t depth,
-                                           const Line* ahead, float* out) {
+// Reads the pairs that an earlier tile has staged.
+template <class Staged>
+struct StagedPairs {
+  Staged* pairs;
+
+  LT_INLINE Staged operator[](int i) const { return pairs[i]; }
+  LT_INLINE void next_round() { pairs += kPlanes; }
+};
+
+// Reads a panel's pairs, and stages them on the way. A loop that only staged them would leave the FMA units idle.
+template <class Line, class Staged>
+struct PairsToStage {
+  Panel<Line> panel;
+  int pair;
+  Staged* pairs;
+
+  LT_INLINE Staged operator[](int i) const {
+    const Staged staged = panel.lines[i * panel.plane].stage(pair);
+    pairs[i] = staged;
+    return staged;
+  }
+  LT_INLINE void next_round() { panel.lines += panel.round, pairs += kPlanes; }
+};
+
+template <int Height, class Line, class Pairs>
+__attribute__((noinline)) void staged_tile(const float* x, int64_t height, Pairs pairs, int64_t depth, const Line* ahead,
+                                           Rows<float> out) {
   if constexpr (Height > 1)
     if (height < Height) return staged_tile<Height - 1>(x, height, pairs, depth, ahead, out);
   Vec sums[Height][2] = {};
@@ -62,31 +86,38 @@ __attribute__((noinline)) void staged_tile(const float* x, int64_t height, const
     pairs[i].decode(low, high);
     LT_UNROLL for (int r = 0; r < Height; ++r) accumulate<Line>(x[i * Height + r], low, high, sums[r]);
   };
-  for (; depth >= kPlanes; depth -= kPlanes, pairs += kPlanes, x += kPlanes * Height) {
+  for (; depth >= kPlanes; depth -= kPlanes, pairs.next_round(), x += kPlanes * Height) {
     prefetch_line<Line, kToL2>(ahead++);
     LT_UNROLL for (int i = 0; i < kPlanes; ++i) add(i);
   }
-  for (; depth > 0; --depth, ++pairs, x += Height) add(0);
+  for (int i = 0; i < depth; ++i) add(i);
   LT_UNROLL for (int r = 0; r < Height; ++r) {
-    store(out + r * kPanel, sums[r][0]);
-    store(out + r * kPanel + kHalf, sums[r][1]);
+    store(out[r], sums[r][0]);
+    store(out[r] + kHalf, sums[r][1]);
   }
 }
 
-// Multiplies the columns of the interleaved `x`, from `first` on, by `panel`. `out` is [tokens][kPanel].
+// Multiplies the columns of the interleaved `x`, from `first` on, by `panel`.
 template <class Line>
 void multiply_staged(Rows<const float> x, int64_t tokens, int64_t first, Panel<Line> panel, int64_t depth,
-                     const Line* next, float* out) {
-  thread_local Scratch<decltype(panel[0].stage(0))> scratch;
-  auto* const pairs = scratch.reserve(depth);
+                     const Line* next, Rows<float> out) {
+  using Staged = decltype(panel[0].stage(0));
+  thread_local Scratch<Staged> scratch;
+  Staged* const staged = scratch.reserve(depth);
   const Strips strips(tokens);
   for (int pair = 0, pass = 0; pair < kPairs; ++pair) {
-    for (int64_t k = 0; k < depth; ++k) pairs[k] = panel[k].stage(pair);
-    for (int64_t i = 0; i < strips.count; ++i, ++pass) {
+    const auto multiply_strip = [&](int64_t i, auto pairs) {
       const int64_t row = strips.first(i), height = strips.height(i);
-      staged_tile<kTileRows>(x[row] + first * height, height, pairs, depth, next + pass % kPlanes * panel.plane,
-                             out + row * kPanel + pair * kLanes);
+      staged_tile<kTileRows>(x[row] + first * height, height, pairs, depth, next + pass++ % kPlanes * panel.plane,
+                             {out[row] + pair * kLanes, out.stride});
+    };
+    int64_t i = 0;
+    if constexpr (kCheapToDecode<Line>) {
+      multiply_strip(i++, PairsToStage<Line, Staged>{panel, pair, staged});
+    } else {  // a tile that decodes FP8 is up to 4% slower on Zen 3
+      for (int64_t k = 0; k < depth; ++k) staged[k] = panel[k].stage(pair);
     }
+    for (; i < strips.count; ++i) multiply_strip(i, StagedPairs<Staged>{staged});
   }
 }
 
