@@ -47,10 +47,13 @@ AllowBaseMismatch = Annotated[
     bool, typer.Option("--allow-base-mismatch", help="Accept adapters that were trained on a different base model.")
 ]
 MaxAdapters = Annotated[
-    int | None, typer.Option(min=0, max=256, help=f"The most distinct adapters in a batch. [default: {MAX_ADAPTERS}]")
+    int | None, typer.Option(min=0, max=256, help=f"Slots for adapters in memory. [default: {MAX_ADAPTERS}]")
 ]
 MaxLoraRank = Annotated[
-    int | None, typer.Option(min=1, max=MAX_RANK, help=f"The largest LoRA rank served. [default: {MAX_LORA_RANK}]")
+    int | None,
+    typer.Option(
+        min=1, max=MAX_RANK, help=f"The rank that a slot holds; a higher rank takes several. [default: {MAX_LORA_RANK}]"
+    ),
 ]
 Tp = Annotated[int | None, typer.Option(min=1, help="Tensor parallelism: the number of ranks that split each layer.")]
 Pp = Annotated[int | None, typer.Option(min=1, help="Pipeline parallelism: the number of stages, each of --tp ranks.")]

@@ -73,7 +73,7 @@ void check_format(Format format, int64_t outputs, int64_t inputs) {
   for (int64_t i = 0; fp8 && i < std::min<int64_t>(outputs, 32); ++i) factors[i] *= 1e4f;
 
   // Activations that every variant's rounding leaves as they are.
-  const int64_t tokens = 70;
+  const int64_t tokens = 100;  // enough for 16-bit weights to be staged
   Floats x(tokens * inputs);
   for (size_t i = 0; i < x.size(); ++i)
     x[i] = i % inputs % 16 == 0 ? 127 : i % inputs % 16 == 1 ? 0 : int(rng() % 127) - 63;
@@ -86,8 +86,9 @@ void check_format(Format format, int64_t outputs, int64_t inputs) {
     kernels.pack({codes.data(), scales.data(), geometry.has_factors ? factors.data() : nullptr}, matrix);
     use(matrix);
   };
+  const float* const shift = format == Format::f16 ? nullptr : bias.data();  // without one, sums are written in place
   compare("linear", int(format), tokens, outputs, [&](const Kernels& k, int64_t first, int64_t count, float* out) {
-    with_matrix(k, [&](Matrix m) { k.linear(x.data() + first * inputs, count, m, bias.data(), {}, out); });
+    with_matrix(k, [&](Matrix m) { k.linear(x.data() + first * inputs, count, m, shift, {}, out); });
   });
   compare("embed", int(format), tokens, inputs, [&](const Kernels& k, int64_t first, int64_t count, float* out) {
     with_matrix(k, [&](Matrix m) { k.embed(ids.data() + first, count, m, out); });

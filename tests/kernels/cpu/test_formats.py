@@ -92,13 +92,13 @@ def test_linear_and_embed(name, rows, inputs):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_activations_are_within_their_rounding_and_batch_invariant(kernels, variant, name):
-    matrix, values = random_matrix(name, (100,), 328)
-    x = torch.randn(400, 328)
+    matrix, values = random_matrix(name, (100,), 331)  # which ends within a round of lines
+    x = torch.randn(400, 331)
     x[:, 5] *= 50  # an outlier, as real models have, must coarsen its own group alone
     x[7], x[8] = 0, x[8].abs() + 9
     together = ops.linear(x, matrix, None, name, 100)
     # Half a step of int8 in a group of 32, whose range may be halved to keep a pair's sum from saturating.
-    peaks = torch.nn.functional.max_pool1d(x.abs(), 32, ceil_mode=True).repeat_interleave(32, 1)[:, :328]
+    peaks = torch.nn.functional.max_pool1d(x.abs(), 32, ceil_mode=True).repeat_interleave(32, 1)[:, :331]
     deviation = ((peaks / 127) ** 2 @ values.T**2 / 3).sqrt()
     assert ((together - x @ values.T).abs() <= 5 * deviation).all()
     for tokens in [*range(1, 20), 32, 33, 49, 64, 65, 129, 193, 385]:
