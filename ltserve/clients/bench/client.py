@@ -69,7 +69,7 @@ class BenchClient:
         try:
             self.model = self.model or next((card.id for card in await self.http.models()), None)
         except LtserveError as error:
-            raise LtserveError(f"cannot list the models at {self._target.url}: {error}; give --model") from None
+            raise LtserveError(f"cannot list the models at {self._target.url}: {error}") from None
         if not self.model:
             raise LtserveError(f"{self._target.url} lists no model; give --model")
         if error_text := (await self._send(BenchRequest(8, 2), time.perf_counter(), 0)).error:
