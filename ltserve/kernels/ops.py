@@ -81,6 +81,11 @@ def linear(
     return out
 
 
+def round_once(x: Tensor, format: str | None = None) -> Tensor:
+    """Rounds a gradient, or the input of a `format` of weight, if every matmul that reads it would do the same."""
+    return device.ops().round_once(x, format) if device.current().gpu else x
+
+
 def linear_backward(d_out: Tensor, packed: Tensor, format: str, inputs: int, *, fp8: bool = False) -> Tensor:
     """The gradient with respect to `x` through the base weight, without LoRA's term. Only a GPU has `fp8`."""
     op = device.ops().linear_backward_fp8 if fp8 else device.ops().linear_backward

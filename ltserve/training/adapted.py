@@ -71,7 +71,8 @@ class _LoraMatmul(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor | None, batch: LoraBatch, layer: Linear, sp_rank: int) -> Tensor:
         adapted = anchor is not None
-        dropped = x * batch.mask(layer, x, sp_rank) if adapted and batch.dropout else x
+        whole, x = x, ops.round_once(x, layer.weight.spec.format)
+        dropped = whole * batch.mask(layer, x, sp_rank) if adapted and batch.dropout else x
         ctx.save_for_backward(dropped if adapted else None)
         ctx.batch, ctx.layer, ctx.sp_rank = batch, layer, sp_rank
         pieces = [
@@ -83,7 +84,7 @@ class _LoraMatmul(Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         batch, layer, (x,) = ctx.batch, ctx.layer, ctx.saved_tensors
-        wanted, d_out = ctx.needs_input_grad[0], d_out.contiguous()
+        wanted, d_out = ctx.needs_input_grad[0], ops.round_once(d_out.contiguous())
         d_dropped = torch.zeros_like(x) if wanted and x is not None and batch.dropout else None
         adapters = ops.Adapters(batch.token_slots, batch.slots.factors, batch.slots.host_entries)
         weight, pieces = layer.weight, []

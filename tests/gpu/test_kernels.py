@@ -209,10 +209,11 @@ def test_f16_weights_take_activations_outside_the_range_of_f16(gpu, tokens):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("precision", ROUNDING)
 def test_linear_backward(gpu, name, precision):
-    matrix, values = random_matrix(name, (130, 7), 150)
+    inputs = 330 if name == "bf16" else 150  # several tiles, of which the last is not full
+    matrix, values = random_matrix(name, (130, 7), inputs)
     d_out = torch.randn(5, 137) * 1e-9  # which float16 would round to nothing, unless it is scaled
     with with_precision(precision):
-        actual = ops.linear_backward(d_out.to(gpu), matrix, name, 150)
+        actual = ops.linear_backward(d_out.to(gpu), matrix, name, inputs)
     close(actual, d_out.double() @ values.double(), 2 * ROUNDING[precision])
 
 
@@ -281,14 +282,16 @@ def test_an_adapter_that_has_diverged_fails_only_its_own_tokens(gpu):
     assert not after[2, 150].isfinite()
 
 
-@pytest.mark.parametrize(("tokens", "inputs", "rank"), [(7, 50, 19), (40, 70, 64)])
-def test_lora_backward(gpu, tokens, inputs, rank):
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "rank", "precision"), [(7, 600, 19, "tf32"), (70, 70, 64, "tf32"), (70, 70, 19, "bf16")]
+)
+def test_lora_backward(gpu, tokens, inputs, rank, precision):
     slots, (lora, _) = adapters(gpu, inputs, rank)
     x, d_out = torch.randn(tokens, inputs), torch.randn(tokens, 159)
     d_factors, d_x = torch.ones_like(slots.factors[0]), torch.ones(tokens, inputs, device=gpu)
-    ops.lora_backward(
-        *on(gpu, d_out, x), ops.Adapters(None, slots.factors, slots.host_entries), range(1, 3), d_factors, d_x
-    )
+    with with_precision(precision):
+        sides = map(ops.round_once, on(gpu, d_out, x))
+        ops.lora_backward(*sides, ops.Adapters(None, slots.factors, slots.host_entries), range(1, 3), d_factors, d_x)
 
     def terms(x, q_a, q_b, v_a, v_b):
         return low_rank(x, {"q": Factors(q_a, q_b, 0.5), "v": Factors(v_a, v_b, 2)})
@@ -297,7 +300,7 @@ def test_lora_backward(gpu, tokens, inputs, rank):
     found = LoraSlots.view(d_factors - 1, lora)
     actual = [d_x - 1, *(torch.tensor(m) for name in "qv" for m in (found[name].a, found[name].b))]
     for got, wanted in zip(actual, gradients(terms, leaves, [d_out])[1:], strict=True):
-        close(got, wanted, 4 * ROUNDING["tf32"])
+        close(got, wanted, 4 * ROUNDING[precision])
     assert not found["before"].a.any()
 
 

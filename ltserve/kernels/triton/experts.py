@@ -12,7 +12,7 @@ from torch import Tensor
 from ltserve.kernels.triton import expert_lora, layout, tiling
 from ltserve.kernels.triton.launch import cast_gradient, cdiv, gradient_dtype, launch, stages
 from ltserve.kernels.triton.linear import FEWEST_TOKENS, accumulate_tiles, apply_scales
-from ltserve.kernels.triton.linear_backward import backward_height, input_gradient_tile
+from ltserve.kernels.triton.linear_backward import backward_tile, input_gradient_tile
 from ltserve.kernels.triton.routing import group_constants, max_tiles, program_pairs, sort
 from ltserve.kernels.triton.weights import inputs_of
 
@@ -67,18 +67,20 @@ def expert_matmul_backward_kernel(
     d_out: tl.tensor, order: tl.tensor, bounds: tl.tensor, packed: tl.tensor, d_x: tl.tensor,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
     FACTORS: tl.constexpr, COUNT: tl.constexpr, GROUPS: tl.constexpr, PAIRS: tl.constexpr,
-    ORDER: tl.constexpr, BYTES: tl.constexpr, ROWS: tl.constexpr,
+    ORDER: tl.constexpr, BYTES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, p, valid = program_pairs(order, bounds, COUNT, GROUPS, PAIRS)
     tile = tl.program_id(1)
-    k = tile * TILE + tl.arange(0, TILE)[None, :]
+    k = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     d_rows, mask = d_x + p[:, None] * INPUTS, valid[:, None] & (k < INPUTS)
     if expert >= COUNT:
         tl.store(d_rows + k, 0.0, mask)
         return
     matrix = packed + expert.to(tl.int64) * BYTES
-    total = input_gradient_tile(d_out, p[:, None], matrix, tile, FORMAT, OUTPUTS, TILE, SCALES, FACTORS, ROWS)
-    tl.store(d_rows + inputs_of(matrix, tile, INPUTS, TILE, ORDER), total, mask)
+    total = input_gradient_tile(
+        d_out, p[:, None], matrix, tile, FORMAT, OUTPUTS, INPUTS, TILE, SCALES, FACTORS, ROWS, COLUMNS
+    )
+    tl.store(d_rows + inputs_of(matrix, tile, INPUTS, COLUMNS, ORDER), total, mask)
 
 
 def expert_linear_backward(
@@ -87,10 +89,10 @@ def expert_linear_backward(
     dtype = gradient_dtype()
     (tokens, top_k), (operand, scale) = chosen.shape, cast_gradient(d_out.contiguous(), dtype)
     weight, d_x = layout.matrix(format, d_out.shape[1] // top_k, inputs), d_out.new_empty(tokens, top_k * inputs)
-    height = backward_height(weight)
+    height, tile = backward_tile(weight, dtype)
     launch(
-        expert_matmul_backward_kernel, (max_tiles(tokens * top_k, count, height), weight.tiles),
+        expert_matmul_backward_kernel, (max_tiles(tokens * top_k, count, height), cdiv(inputs, tile["COLUMNS"])),
         operand, *sort(chosen, first, count), packed, d_x, **weight._asdict(), **group_constants(count, height),
-        BYTES=len(packed) // count, ROWS=128 // dtype.itemsize, num_warps=8, num_stages=stages(4),
+        BYTES=len(packed) // count, **tile,
     )  # fmt: skip
     return d_x if scale is None else d_x.mul_(scale)

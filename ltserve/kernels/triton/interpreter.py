@@ -31,7 +31,7 @@ def apply_patches() -> None:
     masked_load, builder.create_masked_load = builder.create_masked_load, load
     interpreter._patch_lang_tensor = patch
     builder.cast_impl = builder.create_fp_to_fp = _cast
-    builder.create_dot = _dot
+    builder.create_dot, builder.create_fmul = _dot, _multiply
 
 
 def _poison(pointers: Any) -> Any:
@@ -52,6 +52,11 @@ def _cast(_: object, handle: Any, to: Any, *rounding: object) -> Any:
         return interpreter.TensorHandle(_values(handle).astype(interpreter._get_np_dtype(to)), to.scalar)
     rounded = torch.from_numpy(np.array(_values(handle), np.float32)).to(types[0])
     return interpreter.TensorHandle(rounded.view(types[1]).numpy(), to.scalar)
+
+
+def _multiply(builder: object, a: Any, b: Any) -> Any:
+    product, dtype = np.asarray(_values(a) * _values(b)), a.dtype.scalar
+    return _cast(builder, interpreter.TensorHandle(product, tl.float32 if dtype in _NARROW else dtype), dtype)
 
 
 def _dot(_: object, a: Any, b: Any, total: Any, *precision: object) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ltserve.kernels import aoti
 from ltserve.kernels.triton import config, interpreter
+from ltserve.spec.target import INTERPRETER
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 if INTERPRETED:
@@ -41,6 +42,11 @@ def stages(wanted: int) -> int:
     return wanted if config.target.arch in ("sm_80", "sm_90", "sm_100") else min(wanted, 2)
 
 
+def has_large_tiles() -> bool:
+    """Whether a tile of 128 by 256 fits four times in shared memory. The interpreter takes it too, to test it."""
+    return config.target.arch in ("sm_90", "sm_100", INTERPRETER)
+
+
 def half_dtype() -> str:
     """The dtype that a forward matmul's operands are rounded to."""
     return "bfloat16" if config.target.has_bf16 else "float16"
@@ -64,5 +70,6 @@ def cast_gradient(gradient: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor 
     """
     if dtype != torch.float16:
         return gradient.to(dtype), None
-    scale = (gradient.abs().amax().clamp(min=1e-30).log2().ceil() - 4).exp2()  # the peak becomes 8 to 16
-    return (gradient / scale).to(dtype), scale
+    peak = torch.linalg.vector_norm(gradient, torch.inf)
+    scale = (peak.clamp(min=1e-30).log2().ceil() - 4).exp2()  # the peak becomes 8 to 16
+    return torch.div(gradient, scale, out=torch.empty_like(gradient, dtype=dtype)), scale

@@ -12,7 +12,7 @@ from torch import Tensor
 from ltserve.kernels.triton import activation, layout, lora, tiling
 from ltserve.kernels.triton.activation import activate
 from ltserve.kernels.triton.launch import cdiv, half_dtype, launch, stages
-from ltserve.kernels.triton.lora import lora_expand
+from ltserve.kernels.triton.lora import lora_expand, may_be_adapted
 from ltserve.kernels.triton.weights import dequantize, factors_of, inputs_of, section
 
 FEWEST_TOKENS = 16  # in a tile: the least that tensor cores accept
@@ -78,7 +78,7 @@ def matmul_program(
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     if bias is not None:
         total += tl.load(bias + outputs, piece == 0, 0.0)[:, None]
-    if slots is not None:
+    if slots is not None and may_be_adapted(slot_floats):
         total = lora_expand(
             total, t, outputs, tl.load(slots + t, (t < tokens) & (piece == 0), -1), 0, shrunk, factors, entries,
             tokens, slot_floats, STRIDE, PARTS, INPUTS, SHRUNK_PIECES, HALF,

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ltserve.kernels.triton import layout, linear, operands
-from ltserve.kernels.triton.launch import cast_gradient, cdiv, gradient_dtype, launch, stages
+from ltserve.kernels.triton.launch import cast_gradient, cdiv, gradient_dtype, has_large_tiles, launch, stages
 from ltserve.kernels.triton.weights import dequantize, factors_of, inputs_of
 
 _TRANSPOSED_ROWS = 32
@@ -15,18 +15,23 @@ _TRANSPOSED_ROWS = 32
 @triton.jit
 def input_gradient_tile(
     d_out: tl.tensor, rows: tl.tensor, packed: tl.tensor, tile: tl.tensor,
-    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr, FACTORS: tl.constexpr,
-    ROWS: tl.constexpr,
+    FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
+    FACTORS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The gradient of one tile of inputs. `rows` is a column vector of token indices."""
-    total = tl.zeros((rows.shape[0], TILE), tl.float32)
+    """The gradient of the `tile`-th `COLUMNS` of inputs. `rows` is a column vector of token indices."""
+    total, k = tl.zeros((rows.shape[0], COLUMNS), tl.float32), tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     for first in range(0, OUTPUTS, ROWS):
         n = first + tl.arange(0, ROWS)
-        outputs = tl.minimum(n, OUTPUTS - 1)
-        values = dequantize(packed, tile, outputs.to(tl.int64), FORMAT, OUTPUTS, TILE, SCALES)
+        outputs = tl.minimum(n, OUTPUTS - 1).to(tl.int64)
+        if COLUMNS == TILE:
+            values = dequantize(packed, tile, outputs, FORMAT, OUTPUTS, TILE, SCALES)
+        else:
+            lines = tl.minimum(k // TILE, (INPUTS - 1) // TILE) * OUTPUTS + outputs[:, None]
+            values = tl.load(packed.to(tl.pointer_type(tl.bfloat16)) + lines * TILE + k % TILE)
         if FACTORS:
             values *= factors_of(packed, outputs, FACTORS)[:, None]
-        gradient = tl.load(d_out + rows * OUTPUTS + n[None, :], n[None, :] < OUTPUTS, 0.0)
+        pointers = d_out + rows * OUTPUTS + n[None, :]
+        gradient = tl.load(pointers, n[None, :] < OUTPUTS, 0.0) if OUTPUTS % ROWS else tl.load(pointers)
         total = tl.dot(gradient, values.to(gradient.dtype), total)
     return total
 
@@ -35,28 +40,36 @@ def input_gradient_tile(
 def matmul_backward_kernel(
     d_out: tl.tensor, packed: tl.tensor, d_x: tl.tensor, tokens: tl.tensor,
     FORMAT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
-    FACTORS: tl.constexpr, ORDER: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
+    FACTORS: tl.constexpr, ORDER: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     t, tile = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
     rows = tl.minimum(t, tokens - 1).to(tl.int64)[:, None]
-    total = input_gradient_tile(d_out, rows, packed, tile, FORMAT, OUTPUTS, TILE, SCALES, FACTORS, ROWS)
-    k = inputs_of(packed, tile, INPUTS, TILE, ORDER)
+    total = input_gradient_tile(
+        d_out, rows, packed, tile, FORMAT, OUTPUTS, INPUTS, TILE, SCALES, FACTORS, ROWS, COLUMNS
+    )
+    k = inputs_of(packed, tile, INPUTS, COLUMNS, ORDER)
     tl.store(d_x + rows * INPUTS + k, total, (t[:, None] < tokens) & (k < INPUTS))
 
 
-def backward_height(weight: layout.PackedMatrix) -> int:
-    """Tokens per backward tile. An input tile is narrow, so it takes many tokens to amortize dequantizing it."""
-    return 256 * 64 // weight.TILE
+def backward_tile(weight: layout.PackedMatrix, dtype: torch.dtype) -> tuple[int, dict[str, int]]:
+    """A backward tile's tokens, and its other constants.
+
+    A weight that needs no decoding is read several of its tiles at a time. Otherwise a tile is narrow, and it takes
+    many tokens to amortize the decoding.
+    """
+    is_wide = weight.FORMAT == "bf16" and dtype == torch.bfloat16 and has_large_tiles()
+    tokens, columns = (128, 256) if is_wide else (256 * 64 // weight.TILE, weight.TILE)
+    return tokens, {"ROWS": 128 // dtype.itemsize, "COLUMNS": columns, "num_warps": 8, "num_stages": stages(4)}
 
 
 def linear_backward(d_out: Tensor, packed: Tensor, format: str, inputs: int) -> Tensor:
     dtype = gradient_dtype()
     (tokens, outputs), (operand, scale) = d_out.shape, cast_gradient(d_out, dtype)
-    weight, d_x = layout.matrix(format, outputs, inputs), d_out.new_empty(tokens, inputs)
-    height = backward_height(weight)
+    weight, d_x = layout.matrix(format, outputs, inputs), d_out.new_empty(tokens, inputs, dtype=torch.float32)
+    height, tile = backward_tile(weight, dtype)
     launch(
-        matmul_backward_kernel, (cdiv(tokens, height), weight.tiles), operand, packed, d_x, tokens,
-        **weight._asdict(), TOKENS=height, ROWS=128 // dtype.itemsize, num_warps=8, num_stages=stages(4),
+        matmul_backward_kernel, (cdiv(tokens, height), cdiv(inputs, tile["COLUMNS"])), operand, packed, d_x, tokens,
+        **weight._asdict(), TOKENS=height, **tile,
     )  # fmt: skip
     return d_x if scale is None else d_x.mul_(scale)
 

@@ -18,7 +18,7 @@ LORA_DEPTH = tl.constexpr(128)
 LORA_MAX_RANK = tl.constexpr(MAX_RANK)
 NO_SLOT = tl.constexpr(1 << 30)
 _SPANS = 8
-_LEAST_SLOT_FLOATS = 4  # more than the 2 that tracing assumes of every size
+LEAST_SLOT_FLOATS = tl.constexpr(4)  # more than the 2 that tracing assumes of every size
 
 
 @triton.jit
@@ -119,9 +119,15 @@ def lora_expand(
     return values
 
 
+@triton.jit
+def may_be_adapted(slot_floats: tl.tensor) -> tl.tensor:
+    """Tells a step without adapters by an argument, so that its matmuls start without waiting for a load."""
+    return slot_floats >= LEAST_SLOT_FLOATS
+
+
 def if_adapted(programs: int, factors: Tensor) -> int:
     """Empties a grid in a step whose slots can hold no adapter. A graph skips that launch, but it cannot branch."""
-    count: int = programs * torch.sym_min(1, factors.shape[1] // _LEAST_SLOT_FLOATS)
+    count: int = programs * torch.sym_min(1, factors.shape[1] // LEAST_SLOT_FLOATS.value)
     return count
 
 

@@ -1,7 +1,8 @@
-"""The gradients of a linear layer's LoRA terms, in two launches for all of its projections. They run in TF32.
+"""The gradients of a linear layer's LoRA terms, in three launches for all of its projections.
 
 The projections' ranks are stacked. Each is a row of A over the inputs and a row of B over some of the outputs, and the
-two sides are treated alike: the inputs with `x`, and the outputs with `d_out`.
+two sides are treated alike: the inputs with `x`, and the outputs with `d_out`. A side is multiplied in bfloat16 if
+it comes in that, and otherwise in TF32.
 """
 
 import functools
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from ltserve.kernels.triton.launch import cdiv, launch, next_power_of_2, stages
 
-_TOKENS, _COLUMNS, _MAX_RANKS = 32, 64, 64
+_COLUMNS, _MAX_RANKS = 64, 64
+PIECES = tl.constexpr(8)  # of a side's columns, which are projected apart so that a microbatch fills the GPU
 
 
 @triton.jit
@@ -29,27 +31,27 @@ def project_side(
     WIDTH: tl.constexpr, TOKENS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     t, r = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(1) * RANKS + tl.arange(0, RANKS)
-    total = tl.zeros((TOKENS, RANKS), tl.float32)
-    for first in range(0, WIDTH, COLUMNS):
+    total, piece = tl.zeros((TOKENS, RANKS), tl.float32), tl.program_id(2) % PIECES
+    for first in range(piece * COLUMNS, WIDTH, PIECES * COLUMNS):
         n = first + tl.arange(0, COLUMNS)
         offsets, exists = factor_tile(table, r, n)
         tile = tl.load(values + t.to(tl.int64) * WIDTH + n[None, :], (t < tokens) & (n[None, :] < WIDTH), 0.0)
-        total = tl.dot(tile, tl.trans(tl.load(factors + offsets, exists, 0.0)), total, "tf32")
+        total = tl.dot(tile, tl.trans(tl.load(factors + offsets, exists, 0.0).to(tile.dtype)), total, "tf32")
     scales = tl.load(table + 4 * r + 3).to(tl.float32, bitcast=True)
-    tl.store(low + t * ranks + r[None, :], total * scales[None, :], t < tokens)
+    tl.store(low + (tl.program_id(2) * tokens + t) * ranks + r[None, :], total * scales[None, :], t < tokens)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def lora_project_kernel(
-    x: tl.tensor, d_out: tl.tensor, factors: tl.tensor, table: tl.tensor, shrunk: tl.tensor, d_shrunk: tl.tensor,
+    x: tl.tensor, d_out: tl.tensor, factors: tl.tensor, table: tl.tensor, low: tl.tensor,
     tokens: tl.tensor, ranks: tl.tensor,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, TOKENS: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Computes x A^T and d_out B^T, each times its scale."""
-    if tl.program_id(2) == 0:
-        project_side(x, factors, table, shrunk, tokens, ranks, INPUTS, TOKENS, RANKS, COLUMNS)
+    """Computes the pieces of x A^T and then of d_out B^T, each times its scale."""
+    if tl.program_id(2) < PIECES:
+        project_side(x, factors, table, low, tokens, ranks, INPUTS, TOKENS, RANKS, COLUMNS)
     else:
-        project_side(d_out, factors, table + 4 * ranks, d_shrunk, tokens, ranks, OUTPUTS, TOKENS, RANKS, COLUMNS)
+        project_side(d_out, factors, table + 4 * ranks, low, tokens, ranks, OUTPUTS, TOKENS, RANKS, COLUMNS)
 
 
 @triton.jit
@@ -58,14 +60,15 @@ def accumulate_side(
     n: tl.tensor, tokens: tl.tensor, ranks: tl.tensor, WIDTH: tl.constexpr, TOKENS: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One pass over the columns `n` of `values` gives their factors' gradient, and adds to `d_values` if given."""
+    DTYPE: tl.constexpr = values.dtype.element_ty
     for first_rank in range(0, ranks, RANKS):
         r = first_rank + tl.arange(0, RANKS)
         offsets, exists = factor_tile(table, r, n)
-        total, weights = tl.zeros((RANKS, n.shape[0]), tl.float32), tl.load(factors + offsets, exists, 0.0)
+        total, weights = tl.zeros((RANKS, n.shape[0]), tl.float32), tl.load(factors + offsets, exists, 0.0).to(DTYPE)
         for first in range(0, tokens, TOKENS):
             t = first + tl.arange(0, TOKENS)[:, None]
             at, mask = t.to(tl.int64) * WIDTH + n[None, :], (t < tokens) & (n[None, :] < WIDTH)
-            projected = tl.load(low + t * ranks + r[None, :], t < tokens, 0.0)
+            projected = tl.load(low + t * ranks + r[None, :], t < tokens, 0.0).to(DTYPE)
             total = tl.dot(tl.trans(projected), tl.load(values + at, mask, 0.0), total, "tf32")
             if d_values is not None:
                 tl.store(d_values + at, tl.dot(projected, weights, tl.load(d_values + at, mask, 0.0), "tf32"), mask)
@@ -113,9 +116,11 @@ def lora_backward(
     table, height = _stacked(tuple(map(tuple, entries[0, first : first + parts].tolist())), inputs, x.device)
     if not (ranks := table.shape[1]):
         return
-    arguments = x, d_out, factors, table, x.new_empty(tokens, ranks), x.new_empty(tokens, ranks), tokens, ranks
-    sizes = {"INPUTS": inputs, "OUTPUTS": outputs, "TOKENS": _TOKENS, "RANKS": height, "COLUMNS": _COLUMNS}
+    sides, pieces = (x, d_out, factors, table), factors.new_empty(2, PIECES.value, tokens, ranks)
+    step = 128 // max(x.itemsize, d_out.itemsize)  # tokens
+    sizes = {"INPUTS": inputs, "OUTPUTS": outputs, "TOKENS": step, "RANKS": height, "COLUMNS": _COLUMNS}
     sizes |= {"num_warps": 8 if height == _MAX_RANKS else 4, "num_stages": stages(3)}
-    launch(lora_project_kernel, (cdiv(tokens, _TOKENS), ranks // height, 2), *arguments, **sizes)
+    grid = cdiv(tokens, step), ranks // height, 2 * PIECES.value
+    launch(lora_project_kernel, grid, *sides, pieces, tokens, ranks, **sizes)
     programs = cdiv(inputs, _COLUMNS) + cdiv(outputs, _COLUMNS)
-    launch(lora_gradient_kernel, (programs,), *arguments, d_factors, d_x, **sizes)
+    launch(lora_gradient_kernel, (programs,), *sides, *pieces.sum(1), tokens, ranks, d_factors, d_x, **sizes)

@@ -15,6 +15,7 @@ from ltserve.kernels import aoti
 from ltserve.kernels.triton import (
     activation,
     attention,
+    config,
     conv,
     expert_lora,
     experts,
@@ -98,6 +99,11 @@ def _round(x: Tensor, format: str, inputs: int) -> tuple[Tensor, Tensor | None]:
         return x.to(operands.operand_dtype(kind)), None
     operand, scales = _quantize(x if x.shape[1] == inputs else x.view(-1, inputs), kind)
     return operand, scales
+
+
+def round_once(x: Tensor, format: str | None) -> Tensor:
+    is_scaled = format is not None and operands.operand_kind(format) in operands.SCALED
+    return x.bfloat16() if config.target.precision(config.precision) == "bf16" and not is_scaled else x
 
 
 def lt_route(

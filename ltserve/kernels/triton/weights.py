@@ -20,11 +20,22 @@ def section(
 
 
 @triton.jit
-def decode_minifloat(bits: tl.tensor, SIGN: tl.constexpr, SHIFT: tl.constexpr, GAIN: tl.constexpr) -> tl.tensor:
-    """Decodes E2M1 or E4M3 with a shift, on any GPU: both are float16 with another bias, subnormals included."""
-    wide = bits.to(tl.uint16)
-    moved = (wide & (SIGN - 1)) << SHIFT | (wide & SIGN) * (0x8000 // SIGN)
-    return moved.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * GAIN
+def as_bfloat16(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def rebias(bits: tl.tensor, BIAS: tl.constexpr) -> tl.tensor:
+    """Decodes a narrow float whose fields lie in bfloat16's. It is one with another bias, subnormals included."""
+    return as_bfloat16(bits) * as_bfloat16(tl.full((), 254 - BIAS << 7, tl.int16))
+
+
+@triton.jit
+def decode_e2m1(pairs: tl.tensor) -> tl.tensor:
+    """Decoding bounds a small batch's speed, so both halves of a byte are moved at once, into one register."""
+    both = pairs.to(tl.uint32) * 0x1001
+    moved = (both << 6) & 0x01C001C0 | (both << 12) & 0x80008000
+    return rebias(tl.interleave(moved, moved >> 16), 1)
 
 
 @triton.jit
@@ -72,14 +83,13 @@ def dequantize(
     elif FORMAT == "int4-g32" or FORMAT == "int4-g32-actorder":
         values = dequantize_int4(packed, tile, outputs, OUTPUTS, TILE, SCALES, 32)
     else:
-        pairs = section(packed, 0, tl.uint8, lines, TILE // 2)
-        elements = decode_minifloat(tl.interleave(pairs & 15, pairs >> 4), 8, 9, 16384.0)
-        if FORMAT == "nvfp4":
-            scales = decode_minifloat(section(packed, SCALES, tl.uint8, lines, TILE // 16), 128, 7, 256.0)
+        if FORMAT == "nvfp4":  # widening its E4M3 scales as integers carries the sign up
+            scales = rebias(section(packed, SCALES, tl.int8, lines, TILE // 16).to(tl.int16) << 4 & ~0x7800, 7)
         else:
-            exponents = section(packed, SCALES, tl.uint8, lines, TILE // 32).to(tl.int32)
-            scales = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)  # the least is subnormal
-        values = scale_blocks(elements, scales)
+            exponents = section(packed, SCALES, tl.uint8, lines, TILE // 32).to(tl.int16)
+            scales = as_bfloat16(tl.maximum(exponents << 7, 1 << 6))  # the least is subnormal
+        # The product has at most six significant bits, so it is exact.
+        values = scale_blocks(decode_e2m1(section(packed, 0, tl.uint8, lines, TILE // 2)), scales)
     return values
 
 
