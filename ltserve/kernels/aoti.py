@@ -171,7 +171,9 @@ def _kernels_analysed_once() -> Iterator[None]:
             (name, repr(value) if isinstance(value, int | float | str | None) else getattr(value, "dtype", None))
             for name, value in arguments.items()
         )
-        if (key := (kernel, *kinds)) not in generated:
+        # A launch that sets `num_warps` gets an autotuner of its own, so the key has the function inside.
+        tuned = [config.kwargs for config in getattr(kernel, "configs", ())]
+        if (key := (kernel.fn, repr(tuned), *kinds)) not in generated:
             generated[key] = generate(kernel, arguments, descriptors)
         return generated[key]
 
