@@ -70,13 +70,12 @@ class LoraBatch(PackedBatch):
 class _LoraMatmul(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor | None, batch: LoraBatch, layer: Linear, sp_rank: int) -> Tensor:
-        adapted = anchor is not None
-        whole, x = x, ops.round_once(x, layer.weight.spec.format)
-        dropped = whole * batch.mask(layer, x, sp_rank) if adapted and batch.dropout else x
+        adapted, rounded = anchor is not None, ops.round_once(x, layer.weight.spec.format)
+        dropped = x * batch.mask(layer, x, sp_rank) if adapted and batch.dropout else rounded
         ctx.save_for_backward(dropped if adapted else None)
         ctx.batch, ctx.layer, ctx.sp_rank = batch, layer, sp_rank
         pieces = [
-            layer.matmul(x[rows], batch.slots.choose(batch.token_slots[rows]) if adapted else None, dropped[rows])
+            layer.matmul(rounded[rows], batch.slots.choose(batch.token_slots[rows]) if adapted else None, dropped[rows])
             for rows in batch.slices(len(x), _matmul_rows(layer))
         ]
         return joined(pieces)

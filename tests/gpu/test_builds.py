@@ -7,7 +7,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
+import triton
+from torch._higher_order_ops import triton_kernel_wrap
 
+from ltserve.kernels import aoti
+from ltserve.kernels.triton.operands import sum_kernel
 from ltserve.quant.formats import FORMATS
 from ltserve.spec.target import Target
 from tests.conftest import ROOT
@@ -62,6 +67,16 @@ def test_every_kernel_compiles_and_fits(arch, formats):
         if instruction and kernel["name"] in ("matmul_kernel", "expert_matmul_kernel", "attention_kernel"):
             assert kernel["mma"]
             assert all(name.startswith(instruction) for name in kernel["mma"]), kernel
+
+
+def test_a_kernel_is_analysed_once_for_all_layers(monkeypatch):
+    analysed = []
+    monkeypatch.setattr(triton_kernel_wrap, "generate_ttir", lambda _, given, __: analysed.append(given["WIDTH"]))
+    with aoti._kernels_analysed_once():
+        for width in 64, 64, 128, 64:
+            wrapped = triton.autotune([triton.Config({}, num_warps=8)], [])(sum_kernel)  # as torch does for each launch
+            triton_kernel_wrap.generate_ttir(wrapped, {"x": torch.empty(width), "WIDTH": width}, {})
+    assert analysed == [64, 128]
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,14 @@ def test_a_split_through_a_block_of_scales_is_refused(tmp_path):
         loaded_values(quantized_and_not(tmp_path, "phi3", by_block, vocab_size=512)[0])
 
 
+def test_fused_projections_in_different_formats_are_refused(tmp_path):
+    """Its 12 keys do not fill whole words, so they stay in 16 bits."""
+    with pytest.raises(
+        LtserveError, match=r"need the same format, and .*k_proj\.weight is bf16, .*q_proj\.weight is int4"
+    ):
+        loaded_values(quantized_and_not(tmp_path, "qwen2", awq, vocab_size=512)[0])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "scheme"), [("gpt_oss", mxfp4), ("deepseek_v3", by_block), ("nemotron_h", by_block)]

@@ -55,6 +55,8 @@ def checkpoint(folder, architecture):
     if architecture in FAMILIES:
         return make_vision_checkpoint(folder, architecture)
     sizes = {name: size - 49152 + 512 for name, size in VARIETIES[architecture].items() if "vocab_size" in name}
+    if architecture == "qwen2":
+        sizes["hidden_size"] = 96  # so that its one KV head fills whole words of int4, as a real one does
     return with_byte_tokenizer(
         make_checkpoint(folder, architecture, **VARIETIES[architecture] | {"vocab_size": 512} | sizes)
     )
