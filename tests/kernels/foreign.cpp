@@ -73,7 +73,7 @@ void check_format(Format format, int64_t outputs, int64_t inputs) {
   for (int64_t i = 0; fp8 && i < std::min<int64_t>(outputs, 32); ++i) factors[i] *= 1e4f;
 
   // Activations that every variant's rounding leaves as they are.
-  const int64_t tokens = 100;  // enough for 16-bit weights to be staged
+  const int64_t tokens = 100;  // enough for every format to be staged
   Floats x(tokens * inputs);
   for (size_t i = 0; i < x.size(); ++i)
     x[i] = i % inputs % 16 == 0 ? 127 : i % inputs % 16 == 1 ? 0 : int(rng() % 127) - 63;

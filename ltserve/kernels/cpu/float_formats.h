@@ -168,7 +168,7 @@ struct Fp8 : Float<Fp8WeightLine> {
   static Activations prepare(const float* x, int64_t tokens, int64_t inputs) {
 #if defined(LT_AVX2)
     // Only on AMD, because Intel CPUs stall on subnormals.
-    if (is_avx2_zen() && tokens < kManyTokens<Line>) return {{x, inputs}, enlarge(x, tokens * inputs)};
+    if (is_amd() && tokens < kManyTokens<Line>) return {{x, inputs}, enlarge(x, tokens * inputs)};
 #endif
     return {Float::prepare(x, tokens, inputs)};
   }

@@ -5,12 +5,14 @@
 #pragma once
 
 #include "integer_codes.h"
+#include "integer_staged.h"
 
 namespace lt {
 namespace {
 
-template <class Codes, class Scales>
+template <class CodeFormat, class Scales>
 struct Integer {
+  using Codes = CodeFormat;
   static constexpr int kGroup = Codes::kGroup, kQuads = kGroup / 4, kVectors = kPanel / kLanes;
   static constexpr int64_t kGroupBytes = Codes::kLines / kPlanes * 64;  // in each plane
   static constexpr float kFactor = Codes::kUnit * Scales::kRescale;
@@ -20,10 +22,13 @@ struct Integer {
   // 30% faster on Zen 3, and up to 10% faster with Ice Lake's VNNI.
   static constexpr int kUnroll = kLanes > 4 ? 4 : 1;
   static constexpr bool kZeroPoints = std::is_same_v<Scales, ZeroPointScales>;
+  // With VNNI, FP4's short groups take only four instructions to multiply, and would take two more to scale. Rounding
+  // the activations' scales up to powers of two saves one of those, and costs half a bit of their precision on average.
+  static constexpr bool kPowersOfTwo = kVnni && std::is_same_v<Codes, Fp4Codes>;
   using Scale = typename Scales::Stored;
 
   // One quantized group of a token's activations. `correction` cancels the offset that was added to the weights, or
-  // a zero point of 1.
+  // a zero point of 1. With kPowersOfTwo, `scale` is kRounder times too large, and `correction` cancels that too.
   struct Group {
     uint32_t quads[kQuads];
     float scale, correction;
@@ -41,6 +46,18 @@ struct Integer {
       }
     }
   };
+
+  // What a group's dot product is added to. As a float, its last bit is worth the scale, so the sum is already scaled.
+  static LT_INLINE Ints origin(const Group& x) { return kPowersOfTwo ? (Ints)splat(x.scale) : Ints{}; }
+
+  // Adds a group's term to the `i`th vector of sums. `product` must have started from `origin`.
+  static LT_INLINE void add_product(Ints product, const Group& x, const Block& block, int i, Vec& sum) {
+    Vec term = splat(x.correction);
+    if constexpr (kZeroPoints) term *= block.zero_points[i];
+    if constexpr (kPowersOfTwo) term += (Vec)product;
+    else term = fma(__builtin_convertvector(product, Vec), splat(x.scale), term);
+    sum = fma(term, block.scales[i], sum);
+  }
 
   static LT_INLINE int log2_block(Matrix matrix) {
     return std::countr_zero<uint64_t>(Scales::kBlock ? Scales::kBlock : matrix.geometry().block);
@@ -108,7 +125,7 @@ struct Integer {
 #if defined(LT_AMX)
     if (tokens >= 2 * kTileHeight) {
       first = tokens / kTileHeight * kTileHeight;
-      with_tiles([&]<class Unit>(Unit) { dot_tiles<Unit>(matrix, panel, x, tokens, first, sums); });
+      with_tiles([&]<class Unit>(Unit) { dot_tiles<Unit, Integer>(matrix, panel, x, tokens, first, sums); });
     }
 #endif
     for (; first < tokens; first += kTokens) {
@@ -142,6 +159,27 @@ struct Integer {
     }
   }
 
+  // Multiplies a tile of tokens by two vectors of one group's weights, and adds the results to their sums.
+  template <int Tokens, bool Pinned, class Weights>
+  static LT_INLINE void dot_group(Weights& weights, const Block& block, const Group* x, Vec* sums) {
+    Dot<Codes::kSmall> dots[Tokens][2];
+    LT_UNROLL for (int t = 0; t < Tokens; ++t) dots[t][0].sum = dots[t][1].sum = origin(x[t]);
+    if constexpr (std::is_same_v<Weights, InPlace>) force_reload(weights.codes.first);
+    if constexpr (std::is_same_v<Weights, InPlace> || (Pinned && Tokens < kUnroll)) force_reload(x);
+    LT_UNROLL for (int q = 0; q < kQuads; ++q) {
+      const Bits both[2] = {weights.at(0, q), weights.at(1, q)};
+      LT_UNROLL for (int t = 0; t < Tokens; ++t) {
+        LT_UNROLL for (int i = 0; i < 2; ++i) {
+          dots[t][i].add(both[i], x[t].quads[q] + Bits{});
+          if (Pinned) pin_register(dots[t][i].sum);
+        }
+      }
+    }
+    LT_UNROLL for (int t = 0; t < Tokens; ++t) {
+      LT_UNROLL for (int i = 0; i < 2; ++i) add_product(dots[t][i].total(), x[t], block, i, sums[t * kVectors + i]);
+    }
+  }
+
  private:
   // Quantizes up to kLanes groups, `stride` apart. Their maxima and sums are then one vector each.
   static LT_INLINE void quantize(const float* x, int64_t count, Group* groups, int64_t stride) {
@@ -165,7 +203,9 @@ struct Integer {
       }
     }
     const Vec limits = max(splat(1e-30f), fold_each(each, [](Vec a, Vec b) { return max(a, b); }));
-    store(inverses, 127 / limits);
+    Vec steps = limits / 127;
+    if constexpr (kPowersOfTwo) steps = (Vec)(((Bits)steps + 0x7fffff) & 0x7f800000);
+    store(inverses, kPowersOfTwo ? 1 / steps : 127 / limits);
     LT_UNROLL for (int g = 0; g < kLanes; ++g) {
       each[g] = Vec{};  // the sum propagates a NaN or an infinity, which the codes would lose
       if (g >= present) continue;
@@ -176,66 +216,11 @@ struct Integer {
       }
     }
     const Vec totals = fold_each(each, [](Vec a, Vec b) { return a + b; });
-    store(scales, limits / 127);
-    store(corrections, -float(kZeroPoints ? 1 : Codes::kOffset) * totals * (limits / 127));
+    const Vec offsets = -float(kZeroPoints ? 1 : Codes::kOffset) * totals;
+    store(scales, kPowersOfTwo ? kRounder * steps : steps);
+    store(corrections, (kPowersOfTwo ? offsets - kRounder : offsets) * steps);
     for (int g = 0; g < present; ++g) groups[g * stride].scale = scales[g], groups[g * stride].correction = corrections[g];
   }
-
-  static LT_INLINE void add_product(Ints product, const Group& x, const Block& block, int i, Vec& sum) {
-    Vec correction = splat(x.correction);
-    if constexpr (kZeroPoints) correction *= block.zero_points[i];
-    sum = fma(fma(__builtin_convertvector(product, Vec), splat(x.scale), correction), block.scales[i], sum);
-  }
-
-#if defined(LT_AMX)
-  // The tiles compute each group's products for 16 tokens, and the vector units scale those of the group before. The
-  // products are exact, so the bits are those of `dot_panel`, which is faster for a few tokens.
-  template <class Unit>
-  static void dot_tiles(Matrix matrix, int64_t panel, const Group* x, int64_t stride, int64_t count, float* out) {
-    struct Staged {
-      Bits quads[2][kQuads];
-      Block block;
-    };
-    thread_local Scratch<Staged> scratch;
-    const int64_t groups = ceil_div(matrix.inputs, kGroup);
-    Staged* const staged = scratch.reserve(groups);
-    for (int64_t g = 0; g < groups; ++g) {
-      LT_UNROLL for (int i = 0; i < 2; ++i) Codes::decode(codes_of(matrix, panel, g), i * kLanes, staged[g].quads[i]);
-      staged[g].block.decode(scales_of(matrix, panel) + (g * kGroup >> log2_block(matrix)) * kPanel);
-    }
-    TileConfig config;
-    for (const int tile : {0, 1, 2, 3}) config.shape(tile, kTileHeight, kTileBytes);
-    for (const int tile : {4, 5}) config.shape(tile, kTileHeight, kGroup);
-    for (const int tile : {6, 7}) config.shape(tile, kQuads, kTileBytes);
-    Unit::configure(config);
-    for (int64_t first = 0; first < count; first += kTileHeight) {
-      Ints products[2][kTileHeight][2];
-      Vec sums[kTileHeight][2] = {};
-      // Tiles are not renamed, so odd and even groups use different ones.
-      const auto advance = [&]<int Turn>(int64_t g) __attribute__((always_inline)) {
-        if (g < groups) {
-          if (first == 0)
-            for (int line = 0; line < Codes::kLines; ++line)
-              __builtin_prefetch(codes_of(matrix, panel + 1, g).at(line / 2, line % 2 * kHalf), 0, kToL2);
-          Unit::template zero<2 * Turn>(), Unit::template zero<2 * Turn + 1>();
-          Unit::template load<4 + Turn>(x[g * stride + first].quads, sizeof(Group));
-          Unit::template load<6>(staged[g].quads[0], kTileBytes), Unit::template load<7>(staged[g].quads[1], kTileBytes);
-          Unit::template dot_int8<2 * Turn, 4 + Turn, 6>(), Unit::template dot_int8<2 * Turn + 1, 4 + Turn, 7>();
-          Unit::template store<2 * Turn>(&products[Turn][0][0], 2 * kTileBytes);
-          Unit::template store<2 * Turn + 1>(&products[Turn][0][1], 2 * kTileBytes);
-        }
-        if (g == 0 || g > groups) return;
-        const Block block = staged[g - 1].block;
-        for (int t = 0; t < kTileHeight; ++t) {
-          LT_UNROLL for (int i = 0; i < 2; ++i)
-            add_product(products[1 - Turn][t][i], x[(g - 1) * stride + first + t], block, i, sums[t][i]);
-        }
-      };
-      for (int64_t g = 0; g <= groups; g += 2) advance.template operator()<0>(g), advance.template operator()<1>(g + 1);
-      std::memcpy(out + first * kPanel, sums, sizeof sums);
-    }
-  }
-#endif
 
   // Two vectors of a group's weights, in registers.
   struct Decoded {
@@ -261,25 +246,6 @@ struct Integer {
     if constexpr (kRegisters == 16) asm volatile("" : "+r"(pointer));
   }
 
-  template <int Tokens, bool Pinned, class Weights>
-  static LT_INLINE void dot_group(Weights& weights, const Block& block, const Group* x, Vec* sums) {
-    Dot<Codes::kSmall> dots[Tokens][2];
-    if constexpr (std::is_same_v<Weights, InPlace>) force_reload(weights.codes.first);
-    if constexpr (std::is_same_v<Weights, InPlace> || (Pinned && Tokens < kUnroll)) force_reload(x);
-    LT_UNROLL for (int q = 0; q < kQuads; ++q) {
-      const Bits both[2] = {weights.at(0, q), weights.at(1, q)};
-      LT_UNROLL for (int t = 0; t < Tokens; ++t) {
-        LT_UNROLL for (int i = 0; i < 2; ++i) {
-          dots[t][i].add(both[i], x[t].quads[q] + Bits{});
-          if (Pinned) pin_register(dots[t][i].sum);
-        }
-      }
-    }
-    LT_UNROLL for (int t = 0; t < Tokens; ++t) {
-      LT_UNROLL for (int i = 0; i < 2; ++i) add_product(dots[t][i].total(), x[t], block, i, sums[t * kVectors + i]);
-    }
-  }
-
   // Decodes two vectors of a group's weights, and multiplies every token by them: in tiles of kUnroll tokens if there
   // are `Many`, and then the `Rest` together. So a weight is decoded once for up to kTokens tokens.
   template <bool Many, int Rest, int Locality>
@@ -297,7 +263,7 @@ struct Integer {
       // Scales with zero points cost a quarter as much to decode as a group's codes, so they are kept for their block.
       const bool new_block = !kZeroPoints || k >> shift << shift == k;
       LT_UNROLL for (size_t i = 0; i < kPanel * sizeof(Scale); i += 64)
-        __builtin_prefetch(reinterpret_cast<const uint8_t*>(block_scales + 8 * kPanel) + i, 0, Locality);
+        __builtin_prefetch(reinterpret_cast<const uint8_t*>(block_scales + kScalesAhead * kPanel) + i, 0, Locality);
       LT_UNROLL for (int line = 0; line < Codes::kLines; ++line)
         __builtin_prefetch(codes.at(line / 2, line % 2 * kHalf) + kBytesAhead, 0, Locality);
       for (int64_t i = 0; i < extra_step; i += 64, extra.data += 64) __builtin_prefetch(extra.data, 0, kToL2);

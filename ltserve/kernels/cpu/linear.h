@@ -74,19 +74,28 @@ LT_INLINE void multiply_panel(Matrix weight, int64_t panel, Activations all, con
   const float* const factors = factors_of(weight);
   const int64_t columns = columns_of(weight, panel), first = panel * kPanel;
   if (factors) prefetch_floats(factors + first, kPanel);
-  F::multiply(weight, panel, F::block(all, start, weight.inputs), tokens, extra, sums);
 
-  Vec factor[kPanel / kLanes], shift[kPanel / kLanes];
-  for (int64_t i = 0; i < columns; i += kLanes) {
-    factor[i / kLanes] = (factors ? load(factors + first + i) : splat(1)) * F::kFactor;
-    shift[i / kLanes] = bias ? load(bias + first + i, columns - i) : Vec{};
-  }
-  for (int64_t t = 0; t < tokens; ++t) {  // rows are far apart, so each is visited once
-    float* const row = out(start + t) + first;
-    LT_UNROLL for (int i = 0; i < kPanel; i += 16) __builtin_prefetch(row + 2 * kPanel + i, 1, kToL2);  // for a later panel
-    for (int64_t i = 0; i < columns; i += kLanes)
-      store(row + i, fma(load(sums + t * kPanel + i), factor[i / kLanes], shift[i / kLanes]), columns - i);
-  }
+  // Writes `count` tokens' rows, from the start of `sums`.
+  const auto finish = [&](int64_t from, int64_t count) __attribute__((always_inline)) {
+    Vec factor[kPanel / kLanes], shift[kPanel / kLanes];
+    for (int64_t i = 0; i < columns; i += kLanes) {
+      factor[i / kLanes] = (factors ? load(factors + first + i) : splat(1)) * F::kFactor;
+      shift[i / kLanes] = bias ? load(bias + first + i, columns - i) : Vec{};
+    }
+    for (int64_t t = 0; t < count; ++t) {  // rows are far apart, so each is visited once
+      float* const row = out(start + from + t) + first;
+      LT_UNROLL for (int i = 0; i < kPanel; i += 16) __builtin_prefetch(row + 2 * kPanel + i, 1, kToL2);  // for a later panel
+      for (int64_t i = 0; i < columns; i += kLanes)
+        store(row + i, fma(load(sums + t * kPanel + i), factor[i / kLanes], shift[i / kLanes]), columns - i);
+    }
+  };
+  const auto x = F::block(all, start, weight.inputs);
+#if defined(LT_VNNI) && !defined(LT_AMX)
+  if constexpr (requires { typename F::Group; })
+    if (tokens >= kManyIntegerTokens) return multiply_strips<F>(weight, panel, x, tokens, sums, finish);
+#endif
+  F::multiply(weight, panel, x, tokens, extra, sums);
+  finish(0, tokens);
 }
 
 void linear(const float* x, int64_t tokens, Matrix weight, const float* bias, const Adapters& adapters, float* out) {

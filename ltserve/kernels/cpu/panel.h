@@ -18,9 +18,9 @@ namespace {
 // than from one, and loses a tenth if we prefetch four times as far ahead. Zen 5 reads a tenth faster from two planes
 // with a long prefetch distance, and Ice Lake from four.
 #if defined(LT_BF16_DOT)
-constexpr int64_t kPlanes = 2, kBytesAhead = 2048;
+constexpr int64_t kPlanes = 2, kBytesAhead = 2048, kScalesAhead = 32;  // the last is in blocks
 #else
-constexpr int64_t kPlanes = 4, kBytesAhead = kLanes == 16 ? 1024 : 384;
+constexpr int64_t kPlanes = 4, kBytesAhead = kLanes == 16 ? 1024 : 384, kScalesAhead = 8;
 #endif
 
 inline int64_t plane_bytes(Matrix matrix) { return matrix.code_bytes() / kPlanes; }
@@ -98,8 +98,8 @@ constexpr bool takes_one_pass(int64_t rows) { return rows * kPairs <= kTileRows;
 
 constexpr int kReadOnce = 0, kToL2 = 2, kToL1 = 3;  // prefetch hints
 
-LT_INLINE bool is_avx2_zen() {
-#if defined(LT_AVX2) && !defined(LT_EMULATED)
+LT_INLINE bool is_amd() {
+#if (defined(LT_AVX2) || defined(LT_AVX512)) && !defined(LT_EMULATED)
   return __builtin_cpu_is("amd");
 #else
   return false;
@@ -107,8 +107,8 @@ LT_INLINE bool is_avx2_zen() {
 }
 
 // Whether to prefetch with the non-temporal hint when a single row reads each line once. That keeps the rest of the
-// step in cache, which gains 4% on Zen 3, but nearly halves Ice Lake's read speed.
-LT_INLINE bool hints_read_once() { return is_avx2_zen(); }
+// step in cache, which gains 4% on Zen 3 and Zen 5, but nearly halves Ice Lake's read speed.
+LT_INLINE bool hints_read_once() { return is_amd(); }
 
 template <class Line, int Locality>
 LT_INLINE void prefetch_line(const void* line) {

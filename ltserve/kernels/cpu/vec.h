@@ -125,7 +125,14 @@ LT_INLINE void store(float* to, Vec v, int64_t count) {
   std::memcpy(to, &v, count * sizeof(float));
 }
 
-LT_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }  // ignores a NaN in `b`
+// Ignores a NaN in `b`.
+LT_INLINE Vec max(Vec a, Vec b) {
+#if defined(LT_AVX512)  // gcc would compare and blend
+  return _mm512_max_ps(b, a);
+#else
+  return b > a ? b : a;
+#endif
+}
 
 LT_INLINE Vec abs(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
 
@@ -134,6 +141,8 @@ LT_INLINE Bytes low_bytes(Bits bits) {
   const __m256i fours = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi32(0x0c080400));
   const __m128i eight = _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
   return load<Bytes>(&eight);
+#elif defined(LT_AVX512)  // here too
+  return (Bytes)_mm512_cvtepi32_epi8((__m512i)bits);
 #else
   return __builtin_convertvector(bits, Bytes);
 #endif

@@ -1,5 +1,7 @@
 """Kernel = the format's own decoding, for every format."""
 
+from itertools import product
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -84,8 +86,8 @@ def test_linear_and_embed(name, rows, inputs):
     (matrix, values), outputs = random_matrix(name, rows, inputs), sum(rows)
     ids = torch.randperm(outputs).int()
     assert torch.equal(ops.embed(ids, matrix, name, outputs, inputs), reference.embed(ids, values))
-    x = exact_activations(9, inputs)
-    for bias in (None, torch.randn(outputs)):
+    for tokens, bias in product((9, 100), (None, torch.randn(outputs))):  # multiplied directly, and staged
+        x = exact_activations(tokens, inputs)
         expected = reference.linear(x.double(), values, None if bias is None else bias.double())
         close(ops.linear(x, matrix, bias, name, outputs), expected, 4e-6)
 
@@ -112,6 +114,16 @@ def test_the_largest_codes_do_not_saturate(name, sign):
     part = quantize(torch.tensor([[1.0], [-1.0]]).expand(2, 64), FORMATS[name])
     out = ops.linear(torch.full((1, 64), sign * 1.0), packed(name, [part], [2], 64), None, name, 2)
     torch.testing.assert_close(out, sign * torch.tensor([[64.0, -64.0]]), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("power", [-90, 0, 90])
+def test_fp4_keeps_seven_bits_of_a_groups_peak_wherever_it_lies_between_powers_of_two(name, power):
+    part = quantize(torch.full((1, 32), 6.0), FORMATS[name])
+    peaks = torch.arange(120, 260, 0.25)[:, None] * 2.0**power
+    for x in peaks, -peaks:
+        out = ops.linear(x.repeat(1, 32), packed(name, [part], [1], 32), None, name, 1)
+        torch.testing.assert_close(out, 6 * 32 * x, rtol=1 / 127, atol=0)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -36,6 +36,13 @@ inline __m256i emulated_cvtps_ph(__m512 values) {
   return (__m256i)out;
 }
 
+#undef _mm512_cvtepi32_epi8
+inline __m128i _mm512_cvtepi32_epi8(__m512i words) {
+  typedef int32_t Words __attribute__((vector_size(64)));
+  typedef int8_t Narrow __attribute__((vector_size(16)));
+  return (__m128i)__builtin_convertvector((Words)words, Narrow);
+}
+
 #undef _mm512_dpbusd_epi32
 inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
   typedef int32_t Sums __attribute__((vector_size(64)));
