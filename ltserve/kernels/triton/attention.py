@@ -74,7 +74,8 @@ def merge_splits(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     new_max = tl.maximum(row_max, part_max)
     old, new = tl.exp2(row_max - new_max), tl.exp2(part_max - new_max)
-    return new_max, tl.fma(row_sum, old, part_sum * new), tl.fma(acc, old[:, None], part_acc * new[:, None])
+    # A sink's sum is the constant 1. As an FMA's factor it would leave an addition, which only some kernels contract.
+    return new_max, tl.fma(part_sum, new, row_sum * old), tl.fma(acc, old[:, None], part_acc * new[:, None])
 
 
 @triton.jit
