@@ -44,36 +44,35 @@ def load(folder, **options):
     return model
 
 
-def generate(model, prompt, count, forced=None):
-    """Decodes greedily, or feeds back the `forced` tokens. Returns the greedy tokens and their log-probabilities."""
+def generate(model, prompt, count):
+    """Decodes greedily. Returns the tokens, and the log-probabilities at each step."""
     place = device.current().torch_device
     pages = [torch.empty(2, *layer.page[1], dtype=layer.page[0], device=place) for layer in attention_layers(model)]
     slots, table = LoraSlots(model.projections, torch.empty(1, 1, device=place)), torch.tensor([[1, 0]]).int().to(place)
     tokens, rows, done = list(prompt), [], 0
-    for step in range(count):
+    for _ in range(count):
         ids, positions = (torch.tensor(each).int().to(place) for each in (tokens[done:], range(done, len(tokens))))
         hidden = model(ids, positions, ids * 0, [table] * len(model.windows), *slots.choose(ids * 0 - 1), *pages)
         rows.append(model.head(hidden[-1:])[0].log_softmax(0).cpu())
-        tokens, done = [*tokens, forced[step] if forced else int(rows[-1].argmax())], len(tokens)
-    return [int(row.argmax()) for row in rows], torch.stack(rows)
+        tokens, done = [*tokens, int(rows[-1].argmax())], len(tokens)
+    return tokens[len(prompt) :], torch.stack(rows)
 
 
 @pytest.mark.parametrize(
-    ("options", "tolerance"),  # in nats. Each device rounds activations in its own way, to 16 bits or to 8
+    ("options", "prompt", "tolerance"),  # in nats. Each device rounds activations in its own way, to 16 bits or to 8
     [
-        ({}, 0.03),
-        pytest.param({"quant": "int8"}, 0.1, marks=pytest.mark.slow),
-        pytest.param({"quant": "nvfp4"}, 0.1, marks=pytest.mark.slow),
-        pytest.param({"quant": "fp8", "kv_dtype": "fp8"}, 0.4, marks=pytest.mark.slow),
+        ({}, PROMPTS[1], 0.03),
+        pytest.param({"quant": "int8"}, PROMPTS[1], 0.1, marks=pytest.mark.slow),
+        pytest.param({"quant": "nvfp4"}, PROMPTS[1], 0.1, marks=pytest.mark.slow),
+        # After this prompt each best token leads by over twice the tolerance, so rounding cannot change the choice.
+        pytest.param({"quant": "fp8", "kv_dtype": "fp8"}, [100, 105, 110, 115, 120], 0.4, marks=pytest.mark.slow),
     ],
 )
-def test_it_generates_what_the_cpu_does(kernels, target, folder, options, tolerance):
-    tokens, expected = generate(load(folder, **options), PROMPTS[1], 3)
+def test_it_generates_what_the_cpu_does(kernels, target, folder, options, prompt, tolerance):
+    tokens, expected = generate(load(folder, **options), prompt, 3)
     with device.using(Device.open(target)):
-        ours, actual = generate(load(folder, **options), PROMPTS[1], 3, tokens)
-    for step, (best, second) in enumerate(expected.topk(2).values):
-        # With FP8 activations, the first step's two best tokens are closer than the two devices are.
-        assert ours[step] == tokens[step] or (options.get("quant") == "fp8" and best - second < 0.1)
+        ours, actual = generate(load(folder, **options), prompt, 3)
+    assert ours == tokens
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
