@@ -30,6 +30,11 @@ class ModelCard(msgspec.Struct):
     reads_images: bool = True  # other servers do not say, and will refuse an image if they cannot read it
 
 
+class FileObject(msgspec.Struct):
+    id: str
+    filename: str
+
+
 def name_path(name: str) -> str:
     """The route of a name. Dots are escaped too, or the name `..` would lead to another route."""
     return "/v1/names/" + quote(name, safe="").replace(".", "%2E")

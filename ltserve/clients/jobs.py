@@ -12,7 +12,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
-from ltserve.clients.http import ConnectionFailed, ErrorReply, HttpClient, Page
+from ltserve.clients.http import ConnectionFailed, ErrorReply, FileObject, HttpClient, Page
 from ltserve.clients.terminal import escape_controls
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.training import ServedMethod, Settings
@@ -22,10 +22,6 @@ ALL_JOBS = f"{JOBS}?limit=10000"
 POLL_SECONDS = 0.5
 RESTART_SECONDS = 300  # a job outlives its server's restart, so it is followed through one
 _STEP_LINES = 20
-
-
-class _File(Struct):
-    id: str
 
 
 class _Error(Struct):
@@ -102,7 +98,7 @@ async def follow(http: HttpClient, job_id: str) -> str:
 async def _upload(http: HttpClient, path: Path) -> str:
     with path.open("rb") as file:
         form = {"files": {"file": (path.name, file)}, "data": {"purpose": "fine-tune"}}
-        return (await http.json(_File, "POST", "/v1/files", **form)).id
+        return (await http.json(FileObject, "POST", "/v1/files", **form)).id
 
 
 async def _unseen_events(http: HttpClient, path: str, seen: set[str]) -> list[_Event]:

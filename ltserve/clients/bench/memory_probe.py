@@ -17,7 +17,7 @@ import msgspec
 
 from ltserve.clients.bench.watch import connect, record
 from ltserve.clients.bench.workload import BenchRequest
-from ltserve.clients.http import ConnectionFailed, ErrorReply, HttpClient
+from ltserve.clients.http import ConnectionFailed, ErrorReply, FileObject, HttpClient
 from ltserve.package.adapter import AdapterFiles, Lora, TrainingRecord
 from ltserve.package.lora_config import LoraConfig
 from ltserve.package.reader import Package
@@ -132,9 +132,9 @@ async def _start_job(server: HttpClient, package: Package, tokens: int, rank: in
     sizes = [size for size in (tokens, *filler) if size > 0] * stages
     lines = [await _example(server, size, tokens) for size in sizes]
     upload = {"file": ("workload.jsonl", msgspec.json.Encoder().encode_lines(lines))}
-    file = await server.json(dict[str, Any], "POST", "/v1/files", data={"purpose": "fine-tune"}, files=upload)
+    file = await server.json(FileObject, "POST", "/v1/files", data={"purpose": "fine-tune"}, files=upload)
     settings = {"n_epochs": 2, "batch_size": min(len(sizes), 256), "rank": rank}
-    body = {"model": base, "training_file": file["id"], "hyperparameters": settings}
+    body = {"model": base, "training_file": file.id, "hyperparameters": settings}
     return await server.json(dict[str, Any], "POST", "/v1/fine_tuning/jobs", json=body)
 
 

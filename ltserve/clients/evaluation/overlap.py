@@ -15,7 +15,7 @@ from msgspec import Struct
 from ltserve.clients.evaluation.cases import Case, cases_of
 from ltserve.clients.evaluation.client import EvalClient
 from ltserve.clients.evaluation.run import EvalTarget
-from ltserve.clients.http import HttpClient, name_path
+from ltserve.clients.http import FileObject, HttpClient, name_path
 from ltserve.clients.jobs import ALL_JOBS
 from ltserve.data.reader import DataLine, scan
 from ltserve.spec.errors import LtserveError
@@ -30,10 +30,6 @@ class _Trained(Struct):
     training_file: str | None = None
     fine_tuned_model: str | None = None
     system_fingerprint: str = ""
-
-
-class _File(Struct):
-    filename: str
 
 
 class _Listing(Struct):
@@ -69,7 +65,7 @@ def lines_on_server(target: EvalTarget, client: EvalClient, columns: Columns | N
             if not (file := await _training_file(http, client)):
                 return None
             path = f"/v1/files/{quote(file, safe='')}"
-            name = (await http.json(_File, "GET", path)).filename
+            name = (await http.json(FileObject, "GET", path)).filename
             async with http.stream("GET", f"{path}/content") as chunks:
                 with (folder / "data").open("wb") as copy:
                     async for chunk in chunks:
