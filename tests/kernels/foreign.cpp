@@ -90,6 +90,12 @@ void check_format(Format format, int64_t outputs, int64_t inputs) {
   compare("linear", int(format), tokens, outputs, [&](const Kernels& k, int64_t first, int64_t count, float* out) {
     with_matrix(k, [&](Matrix m) { k.linear(x.data() + first * inputs, count, m, shift, {}, out); });
   });
+  if (geometry.code_bits == 4) {  // every variant also rounds other activations alike
+    const Floats any = normal(tokens * inputs);
+    compare("rounding", int(format), tokens, outputs, [&](auto& k, int64_t first, int64_t count, float* out) {
+      with_matrix(k, [&](Matrix m) { k.linear(any.data() + first * inputs, count, m, shift, {}, out); });
+    });
+  }
   compare("embed", int(format), tokens, inputs, [&](const Kernels& k, int64_t first, int64_t count, float* out) {
     with_matrix(k, [&](Matrix m) { k.embed(ids.data() + first, count, m, out); });
   });

@@ -40,7 +40,7 @@ def passes(cxx, name, flags, tmp_path, runner=()):
         "-o",
         "check",
     )
-    return call(*runner, "./check") == f"{name}: 244 checks, 0 failed\n"
+    return call(*runner, "./check") == f"{name}: 276 checks, 0 failed\n"
 
 
 def test_neon(tmp_path):

@@ -12,14 +12,12 @@ constexpr bool kUnsignedWeights = true;  // x86 multiplies unsigned by signed, s
 constexpr bool kUnsignedWeights = false;
 #endif
 
-#if defined(LT_VNNI)
-constexpr bool kVnni = true;
+// Without VNNI, adjacent products are first summed in 16 bits, which can saturate.
+#if (defined(LT_AVX2) || defined(LT_AVX512)) && !defined(LT_VNNI)
+constexpr bool kPairsSaturate = true;
 #else
-constexpr bool kVnni = false;
+constexpr bool kPairsSaturate = false;
 #endif
-
-// Without VNNI, x86 first sums adjacent products in 16 bits, which can saturate.
-constexpr bool kPairsSaturate = kUnsignedWeights && !kVnni;
 
 // `look_up` maps each byte, which is below 16, through `table`.
 #if defined(LT_AVX512)

@@ -22,13 +22,10 @@ struct Integer {
   // 30% faster on Zen 3, and up to 10% faster with Ice Lake's VNNI.
   static constexpr int kUnroll = kLanes > 4 ? 4 : 1;
   static constexpr bool kZeroPoints = std::is_same_v<Scales, ZeroPointScales>;
-  // With VNNI, FP4's short groups take only four instructions to multiply, and would take two more to scale. Rounding
-  // the activations' scales up to powers of two saves one of those, and costs half a bit of their precision on average.
-  static constexpr bool kPowersOfTwo = kVnni && std::is_same_v<Codes, Fp4Codes>;
   using Scale = typename Scales::Stored;
 
   // One quantized group of a token's activations. `correction` cancels the offset that was added to the weights, or
-  // a zero point of 1. With kPowersOfTwo, `scale` is kRounder times too large, and `correction` cancels that too.
+  // a zero point of 1.
   struct Group {
     uint32_t quads[kQuads];
     float scale, correction;
@@ -47,16 +44,11 @@ struct Integer {
     }
   };
 
-  // What a group's dot product is added to. As a float, its last bit is worth the scale, so the sum is already scaled.
-  static LT_INLINE Ints origin(const Group& x) { return kPowersOfTwo ? (Ints)splat(x.scale) : Ints{}; }
-
-  // Adds a group's term to the `i`th vector of sums. `product` must have started from `origin`.
+  // Adds a group's term to the `i`th vector of sums.
   static LT_INLINE void add_product(Ints product, const Group& x, const Block& block, int i, Vec& sum) {
-    Vec term = splat(x.correction);
-    if constexpr (kZeroPoints) term *= block.zero_points[i];
-    if constexpr (kPowersOfTwo) term += (Vec)product;
-    else term = fma(__builtin_convertvector(product, Vec), splat(x.scale), term);
-    sum = fma(term, block.scales[i], sum);
+    Vec correction = splat(x.correction);
+    if constexpr (kZeroPoints) correction *= block.zero_points[i];
+    sum = fma(fma(__builtin_convertvector(product, Vec), splat(x.scale), correction), block.scales[i], sum);
   }
 
   static LT_INLINE int log2_block(Matrix matrix) {
@@ -163,7 +155,6 @@ struct Integer {
   template <int Tokens, bool Pinned, class Weights>
   static LT_INLINE void dot_group(Weights& weights, const Block& block, const Group* x, Vec* sums) {
     Dot<Codes::kSmall> dots[Tokens][2];
-    LT_UNROLL for (int t = 0; t < Tokens; ++t) dots[t][0].sum = dots[t][1].sum = origin(x[t]);
     if constexpr (std::is_same_v<Weights, InPlace>) force_reload(weights.codes.first);
     if constexpr (std::is_same_v<Weights, InPlace> || (Pinned && Tokens < kUnroll)) force_reload(x);
     LT_UNROLL for (int q = 0; q < kQuads; ++q) {
@@ -203,9 +194,7 @@ struct Integer {
       }
     }
     const Vec limits = max(splat(1e-30f), fold_each(each, [](Vec a, Vec b) { return max(a, b); }));
-    Vec steps = limits / 127;
-    if constexpr (kPowersOfTwo) steps = (Vec)(((Bits)steps + 0x7fffff) & 0x7f800000);
-    store(inverses, kPowersOfTwo ? 1 / steps : 127 / limits);
+    store(inverses, 127 / limits);
     LT_UNROLL for (int g = 0; g < kLanes; ++g) {
       each[g] = Vec{};  // the sum propagates a NaN or an infinity, which the codes would lose
       if (g >= present) continue;
@@ -216,9 +205,8 @@ struct Integer {
       }
     }
     const Vec totals = fold_each(each, [](Vec a, Vec b) { return a + b; });
-    const Vec offsets = -float(kZeroPoints ? 1 : Codes::kOffset) * totals;
-    store(scales, kPowersOfTwo ? kRounder * steps : steps);
-    store(corrections, (kPowersOfTwo ? offsets - kRounder : offsets) * steps);
+    store(scales, limits / 127);
+    store(corrections, -float(kZeroPoints ? 1 : Codes::kOffset) * totals * (limits / 127));
     for (int g = 0; g < present; ++g) groups[g * stride].scale = scales[g], groups[g * stride].correction = corrections[g];
   }
 

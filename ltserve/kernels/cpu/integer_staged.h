@@ -62,9 +62,8 @@ void dot_tiles(Matrix matrix, int64_t panel, const typename F::Group* x, int64_t
       if (g == 0 || g > groups) return;
       const auto block = staged[g - 1].block;
       for (int t = 0; t < kTileHeight; ++t) {
-        const auto& group = x[(g - 1) * stride + first + t];
         LT_UNROLL for (int i = 0; i < 2; ++i)
-          F::add_product(products[1 - Turn][t][i] + F::origin(group), group, block, i, sums[t][i]);
+          F::add_product(products[1 - Turn][t][i], x[(g - 1) * stride + first + t], block, i, sums[t][i]);
       }
     };
     for (int64_t g = 0; g <= groups; g += 2) advance.template operator()<0>(g), advance.template operator()<1>(g + 1);

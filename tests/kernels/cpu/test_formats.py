@@ -116,14 +116,15 @@ def test_the_largest_codes_do_not_saturate(name, sign):
     torch.testing.assert_close(out, sign * torch.tensor([[64.0, -64.0]]), rtol=0.01, atol=0)
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
-@pytest.mark.parametrize("power", [-90, 0, 90])
-def test_fp4_keeps_seven_bits_of_a_groups_peak_wherever_it_lies_between_powers_of_two(name, power):
-    part = quantize(torch.full((1, 32), 6.0), FORMATS[name])
-    peaks = torch.arange(120, 260, 0.25)[:, None] * 2.0**power
-    for x in peaks, -peaks:
-        out = ops.linear(x.repeat(1, 32), packed(name, [part], [1], 32), None, name, 1)
-        torch.testing.assert_close(out, 6 * 32 * x, rtol=1 / 127, atol=0)
+@pytest.mark.parametrize(("name", "group"), [("nvfp4", 16), ("mxfp4", 16), ("int4", 32)])
+def test_every_variant_rounds_activations_alike_for_four_bit_weights(name, group):
+    """Another rounding would change the replies of packages that users have stored."""
+    matrix, values = random_matrix(name, [40], 256)
+    steps = torch.rand(100, 256 // group, 1) + 0.5
+    codes = torch.randint(-126, 127, (100, 256 // group, group)).index_fill(2, torch.tensor(3), 127)
+    noise = (torch.rand(codes.shape) - 0.5) * 0.9 * (codes < 127)
+    out = ops.linear(((codes + noise) * steps).flatten(1), matrix, None, name, 40)
+    close(out, reference.linear((codes * steps).flatten(1).double(), values, None), 4e-6)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
