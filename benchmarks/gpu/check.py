@@ -49,7 +49,7 @@ def stages(folder: Path, device: str) -> list[list[Part]]:
     warm_ups = [measure(f"tiles warm-up {name}", TEST_SECONDS) for name in DECODE_TARGETS if gpu]
     served = [[measure(f"serve {name}", needs=f"compile {name}")] for name in DECODE_TARGETS]
     return [
-        [*map(parity, ("kernels", "fusion", "model", "experts", "sparse"))],
+        [*map(parity, ("kernels", "fusion", "model", "experts", "sparse", "recurrent", "int4"))],
         [package("a small package", "one"), package("two ranks", "tp"), measure("checkpoint"), *warm_ups],
         [measure("roofs")],
         [measure("tiles")],

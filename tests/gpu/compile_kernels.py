@@ -127,6 +127,7 @@ def other_kernels():
     for rank in 8, 64:
         dense = torch.tensor([[[0, rank, 0, QKV, 0]]]).int()
         ours.lora_backward(ops.round_once(qkv), ops.round_once(x), factors, dense, 0, 1, factors[0], x)
+    ours.lora_backward(ops.round_once(qkv), x, factors, dense, 0, 1, factors[0], x)  # as with dropout
     d_out, d_x = floats(7, 2 * QKV), floats(7, 2 * HIDDEN)
     ours.expert_lora_backward(d_out, x, chosen, HIDDEN, 0, EXPERTS, factors, entries, 0, factors[0], d_x)
 

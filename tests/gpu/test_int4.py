@@ -4,18 +4,10 @@ import pytest
 import torch
 
 from ltserve.kernels import ops, reference
-from ltserve.quant.formats import FORMATS
 from tests.gpu.test_kernels import MANY, ROUNDING, close, on, to_half, with_precision
-from tests.kernels.cpu.test_formats import every_code, packed, scattered_matrix
+from tests.kernels.cpu.test_formats import scattered_matrix
 
 OUTPUTS, INPUTS = 45, 203
-
-
-def test_every_code_and_zero_point_decodes_exactly(gpu):
-    part = every_code("int4")
-    values = FORMATS["int4"].decode(part, (102, 32))
-    rows = ops.embed(torch.arange(102).int().to(gpu), packed("int4", [part], [102], 32), "int4", 102, 32)
-    assert torch.equal(rows.cpu(), values)
 
 
 @pytest.mark.parametrize("name", ["int4-actorder", "int4-g32-actorder"])

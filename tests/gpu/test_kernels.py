@@ -17,13 +17,13 @@ from ltserve.kernels.triton.launch import INTERPRETED
 from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
-from ltserve.quant.formats import FORMATS
+from ltserve.quant.formats import CODES, FORMATS
 from ltserve.spec.step import LONG_ROPE
 from ltserve.spec.target import FEW_TOKENS
 from ltserve.spec.training import PackedSequence
 from ltserve.training import dense
 from ltserve.training.packed import PackedTokens
-from tests.kernels.cpu.test_formats import random_matrix
+from tests.kernels.cpu.test_formats import every_code, packed, random_matrix
 from tests.kernels.cpu.test_sample import SETTINGS
 
 MANY = FEW_TOKENS + 3
@@ -168,6 +168,14 @@ def test_linear_and_embed(gpu, name, rows, inputs):
         close(ops.linear(x[:count].to(gpu), matrix, *on(gpu, bias), name, outputs), expected[:count], tolerance)
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "int4"])
+def test_every_four_bit_code_decodes_exactly(gpu, name):
+    part = every_code(name)
+    rows, inputs = len(part[CODES]), part[CODES].shape[1] * FORMATS[name].codes_in_element
+    actual = ops.embed(torch.arange(rows).int().to(gpu), packed(name, [part], [rows], inputs), name, rows, inputs)
+    assert torch.equal(actual.cpu(), FORMATS[name].decode(part, (rows, inputs)))
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_activations_are_within_their_rounding_and_batch_invariant(gpu, name):
     matrix, values = random_matrix(name, (70,), 1100)
@@ -283,14 +291,20 @@ def test_an_adapter_that_has_diverged_fails_only_its_own_tokens(gpu):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "inputs", "rank", "precision"), [(7, 600, 19, "tf32"), (70, 70, 64, "tf32"), (70, 70, 19, "bf16")]
+    ("tokens", "inputs", "rank", "precision", "format"),  # an f16 weight leaves the input in float32
+    [
+        (7, 600, 19, "tf32", "bf16"),
+        (70, 70, 64, "tf32", "bf16"),
+        (70, 70, 19, "bf16", "bf16"),
+        (70, 70, 19, "bf16", "f16"),
+    ],
 )
-def test_lora_backward(gpu, tokens, inputs, rank, precision):
+def test_lora_backward(gpu, tokens, inputs, rank, precision, format):
     slots, (lora, _) = adapters(gpu, inputs, rank)
     x, d_out = torch.randn(tokens, inputs), torch.randn(tokens, 159)
     d_factors, d_x = torch.ones_like(slots.factors[0]), torch.ones(tokens, inputs, device=gpu)
     with with_precision(precision):
-        sides = map(ops.round_once, on(gpu, d_out, x))
+        sides = ops.round_once(d_out.to(gpu)), ops.round_once(x.to(gpu), format)
         ops.lora_backward(*sides, ops.Adapters(None, slots.factors, slots.host_entries), range(1, 3), d_factors, d_x)
 
     def terms(x, q_a, q_b, v_a, v_b):

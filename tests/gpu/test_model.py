@@ -27,6 +27,8 @@ from tests.gpu.journey import PROMPTS
 from tests.gpu.models import MIXTRAL, TINY, make_llama
 from tests.training.test_trainer import Alone, recipe
 
+PROMPT = [16, 235, 7, 95, 58]
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -58,31 +60,32 @@ def generate(model, prompt, count):
     return tokens[len(prompt) :], torch.stack(rows)
 
 
-@pytest.mark.parametrize(
-    ("options", "prompt", "tolerance"),  # in nats. Each device rounds activations in its own way, to 16 bits or to 8
-    [
-        ({}, PROMPTS[1], 0.03),
-        pytest.param({"quant": "int8"}, PROMPTS[1], 0.1, marks=pytest.mark.slow),
-        pytest.param({"quant": "nvfp4"}, PROMPTS[1], 0.1, marks=pytest.mark.slow),
-        # After this prompt each best token leads by over twice the tolerance, so rounding cannot change the choice.
-        pytest.param({"quant": "fp8", "kv_dtype": "fp8"}, [100, 105, 110, 115, 120], 0.4, marks=pytest.mark.slow),
-    ],
-)
-def test_it_generates_what_the_cpu_does(kernels, target, folder, options, prompt, tolerance):
-    tokens, expected = generate(load(folder, **options), prompt, 3)
+def check_generation(target, folder, options, prompt, count, tolerance):
+    tokens, expected = generate(load(folder, **options), prompt, count)
+    best, second = expected.topk(2).values.T
+    assert (best - second).min() > 2 * tolerance, "this prompt has a near tie, which rounding could decide"
     with device.using(Device.open(target)):
-        ours, actual = generate(load(folder, **options), prompt, 3)
+        ours, actual = generate(load(folder, **options), prompt, count)
     assert ours == tokens
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.parametrize(
+    ("options", "prompt", "tolerance"),  # in nats. Each device rounds activations in its own way, to 16 bits or to 8
+    [
+        ({}, PROMPT, 0.03),
+        pytest.param({"quant": "int8"}, PROMPT, 0.1, marks=pytest.mark.slow),
+        pytest.param({"quant": "nvfp4"}, PROMPT, 0.1, marks=pytest.mark.slow),
+        pytest.param({"quant": "fp8", "kv_dtype": "fp8"}, [100, 105, 110, 115, 120], 0.4, marks=pytest.mark.slow),
+    ],
+)
+def test_it_generates_what_the_cpu_does(kernels, target, folder, options, prompt, tolerance):
+    check_generation(target, folder, options, prompt, 3, tolerance)
+
+
 def test_experts_generate_what_the_cpus_do(kernels, target, tmp_path):
     folder = make_llama(tmp_path / "mixtral", MIXTRAL | {"num_hidden_layers": 1})
-    tokens, expected = generate(load(folder), PROMPTS[1], 2)
-    with device.using(Device.open(target)):
-        ours, actual = generate(load(folder), PROMPTS[1], 2)
-    assert ours == tokens
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0.03)
+    check_generation(target, folder, {}, PROMPT, 2, 0.03)
 
 
 def train(folder):
