@@ -139,7 +139,7 @@ def test_a_split_through_a_block_of_scales_is_refused(tmp_path):
 
 
 def test_fused_projections_in_different_formats_are_refused(tmp_path):
-    """Its 12 keys do not fill whole words, so they stay in 16 bits."""
+    """The key projection's 12 outputs do not fill AWQ's words of eight, so it stays in 16 bits."""
     with pytest.raises(
         LtserveError, match=r"need the same format, and .*k_proj\.weight is bf16, .*q_proj\.weight is int4"
     ):

@@ -78,7 +78,7 @@ constexpr int kStripTokens = 6;
 // With fewer, there are too few strips to amortize the staging and to prefetch the next panel.
 constexpr int64_t kManyIntegerTokens = 96;
 
-// Prefetches one line from `ahead` on for each group.
+// Multiplies a strip of tokens by a staged panel. For each group it also prefetches a line, starting at `ahead`.
 template <class F, int Height = kStripTokens>
 __attribute__((noinline)) void dot_strip(const StagedGroup<F>* weights, int64_t groups, const typename F::Group* x,
                                          int64_t stride, int64_t height, const uint8_t* ahead, float* out) {

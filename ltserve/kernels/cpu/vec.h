@@ -141,7 +141,7 @@ LT_INLINE Bytes low_bytes(Bits bits) {
   const __m256i fours = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi32(0x0c080400));
   const __m128i eight = _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
   return load<Bytes>(&eight);
-#elif defined(LT_AVX512)  // here too
+#elif defined(LT_AVX512)  // gcc would not use the narrowing move
   return (Bytes)_mm512_cvtepi32_epi8((__m512i)bits);
 #else
   return __builtin_convertvector(bits, Bytes);

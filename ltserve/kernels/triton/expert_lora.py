@@ -125,7 +125,7 @@ def expert_lora_backward(
     d_out: Tensor, x: Tensor, chosen: Tensor, inputs: int, first: int, count: int, factors: Tensor, entries: Tensor,
     projection: int, d_factors: Tensor, d_x: Tensor | None,
 ) -> None:  # fmt: skip
-    """Accumulates the experts' LoRA gradients in TF32, like `lora_backward`. `entries` must be on the CPU."""
+    """Accumulates the experts' LoRA gradients in TF32. `entries` must be on the CPU."""
     entry = entries[0, projection]
     (offset, rank, column, outputs), scale = entry[:4].tolist(), float(entry[4:].view(torch.float32))
     if not rank:
