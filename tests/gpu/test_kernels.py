@@ -17,13 +17,13 @@ from ltserve.kernels.triton.launch import INTERPRETED
 from ltserve.layers.slots import LoraSlots
 from ltserve.package.adapter import Factors
 from ltserve.package.manifest import Projection
-from ltserve.quant.formats import CODES, FORMATS
+from ltserve.quant.formats import FORMATS
 from ltserve.spec.step import LONG_ROPE
 from ltserve.spec.target import FEW_TOKENS
 from ltserve.spec.training import PackedSequence
 from ltserve.training import dense
 from ltserve.training.packed import PackedTokens
-from tests.kernels.cpu.test_formats import every_code, packed, random_matrix
+from tests.kernels.cpu.test_formats import matrix_of_every_code, random_matrix
 from tests.kernels.cpu.test_sample import SETTINGS
 
 MANY = FEW_TOKENS + 3
@@ -170,10 +170,9 @@ def test_linear_and_embed(gpu, name, rows, inputs):
 
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "int4"])
 def test_every_four_bit_code_decodes_exactly(gpu, name):
-    part = every_code(name)
-    rows, inputs = len(part[CODES]), part[CODES].shape[1] * FORMATS[name].codes_in_element
-    actual = ops.embed(torch.arange(rows).int().to(gpu), packed(name, [part], [rows], inputs), name, rows, inputs)
-    assert torch.equal(actual.cpu(), FORMATS[name].decode(part, (rows, inputs)))
+    matrix, values = matrix_of_every_code(name)
+    rows, inputs = values.shape
+    assert torch.equal(ops.embed(torch.arange(rows).int().to(gpu), matrix, name, rows, inputs).cpu(), values)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -87,15 +87,14 @@ void check_format(Format format, int64_t outputs, int64_t inputs) {
     use(matrix);
   };
   const float* const shift = format == Format::f16 ? nullptr : bias.data();  // without one, sums are written in place
-  compare("linear", int(format), tokens, outputs, [&](const Kernels& k, int64_t first, int64_t count, float* out) {
-    with_matrix(k, [&](Matrix m) { k.linear(x.data() + first * inputs, count, m, shift, {}, out); });
-  });
-  if (geometry.code_bits == 4) {  // every variant also rounds other activations alike
-    const Floats any = normal(tokens * inputs);
-    compare("rounding", int(format), tokens, outputs, [&](auto& k, int64_t first, int64_t count, float* out) {
-      with_matrix(k, [&](Matrix m) { k.linear(any.data() + first * inputs, count, m, shift, {}, out); });
+  const auto compare_linear = [&](const char* what, const Floats& rows) {
+    compare(what, int(format), tokens, outputs, [&](const Kernels& k, int64_t first, int64_t count, float* out) {
+      with_matrix(k, [&](Matrix m) { k.linear(rows.data() + first * inputs, count, m, shift, {}, out); });
     });
-  }
+  };
+  compare_linear("linear", x);
+  // For 4-bit weights, every variant also rounds other activations alike.
+  if (geometry.code_bits == 4) compare_linear("rounding", normal(tokens * inputs));
   compare("embed", int(format), tokens, inputs, [&](const Kernels& k, int64_t first, int64_t count, float* out) {
     with_matrix(k, [&](Matrix m) { k.embed(ids.data() + first, count, m, out); });
   });

@@ -190,11 +190,17 @@ def every_code(name):
     return {CODES: nibbles.repeat(240, 2), SCALES: codes[:240, None]}
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "bf16"])
-def test_every_code_decodes_exactly_in_the_kernels(name):
+def matrix_of_every_code(name):
+    """Returns `every_code` packed, and its decoded values."""
     part = every_code(name)
     rows, inputs = len(part[CODES]), part[CODES].shape[1] * FORMATS[name].codes_in_element
-    matrix, values = packed(name, [part], [rows], inputs), FORMATS[name].decode(part, (rows, inputs))
+    return packed(name, [part], [rows], inputs), FORMATS[name].decode(part, (rows, inputs))
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "bf16"])
+def test_every_code_decodes_exactly_in_the_kernels(name):
+    matrix, values = matrix_of_every_code(name)
+    rows, inputs = values.shape
     assert torch.equal(ops.embed(torch.arange(rows).int(), matrix, name, rows, inputs), values)
     assert torch.equal(ops.linear(127 * torch.eye(inputs), matrix, None, name, rows), 127 * values.T)
 
