@@ -116,6 +116,16 @@ def test_the_largest_codes_do_not_saturate(name, sign):
     torch.testing.assert_close(out, sign * torch.tensor([[64.0, -64.0]]), rtol=0.01, atol=0)
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("power", [-90, 0, 90])
+def test_fp4_keeps_seven_bits_of_a_groups_peak_at_any_magnitude(name, power):
+    part = quantize(torch.full((1, 32), 6.0), FORMATS[name])
+    peaks = torch.arange(120, 260, 0.25)[:, None] * 2.0**power
+    for x in peaks, -peaks:
+        out = ops.linear(x.repeat(1, 32), packed(name, [part], [1], 32), None, name, 1)
+        torch.testing.assert_close(out, 6 * 32 * x, rtol=1 / 127, atol=0)
+
+
 @pytest.mark.parametrize(("name", "group"), [("nvfp4", 16), ("mxfp4", 16), ("int4", 32)])
 def test_every_variant_rounds_activations_alike_for_four_bit_weights(name, group):
     """Another rounding would change the replies of packages that users have stored."""
