@@ -35,6 +35,15 @@ def wait_until(predicate, timeout=30):
     return value
 
 
+def read_files(folder):
+    """The contents of the files under `folder`, by path. A running server may be deleting some meanwhile."""
+    contents = {}
+    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+        with contextlib.suppress(FileNotFoundError):
+            contents[path] = path.read_bytes()
+    return contents
+
+
 def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts its background jobs deaf to it
 

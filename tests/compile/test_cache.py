@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 
+from ltserve.host.files import size_on_disk
 from tests.checkpoints import make_checkpoint, random_ids, served_logprobs
 from tests.harness import BIN, heed_ctrl_c, refusal, serving, wait_until
 
@@ -136,7 +137,7 @@ def test_an_interrupted_compile_leaves_no_process_or_temporary_file(smol_package
     process = subprocess.Popen(
         [BIN / "lt-compile", smol_package, "-o", tmp_path / "out.pt2"], stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c
     )
-    wait_until(lambda: any(file.stat().st_size for file in tmp_path.iterdir()), timeout=200)  # inside torch's writer
+    wait_until(lambda: size_on_disk(tmp_path), timeout=200)  # inside torch's writer
     assert psutil.Process(process.pid).children()
     process.send_signal(ending)
     _, log = process.communicate(timeout=60)  # the pipe closes when the compiler process has gone too

@@ -11,7 +11,7 @@ import pytest
 from ltserve.serving.responses.store import ResponseContext, ResponseStore, StoredResponse
 from ltserve.serving.storage.store import DataStore
 from tests.adapters import chat, chats, finish, jsonl, latest_step, start_job, upload, wait_for
-from tests.harness import refusal, run, serving, wait_until
+from tests.harness import read_files, refusal, run, serving, wait_until
 from tests.serving import wire
 from tests.serving.finetuning.test_durability import outcome
 from tests.serving.test_lifecycle import suspended
@@ -20,7 +20,7 @@ MARKER = "zq-marker"
 
 
 def files_containing(folder, text=MARKER):
-    return [path.name for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+    return [path.name for path, data in read_files(folder).items() if text.encode() in data]
 
 
 def run_batch(client, rows):
@@ -80,7 +80,7 @@ def test_a_deletion_leaves_none_of_the_text(tiny_package, tmp_path):
         path = f"/v1/files/{job.training_file}?cascade=true"
         assert "A version of 'n'" in wire.refusal(server.http.delete(path))["message"]
         assert server.http.delete("/v1/names/n").is_success and server.http.delete(path).is_success
-        assert len(list(tmp_path.glob("**/adapter_model.safetensors"))) == 1  # the first job's
+        assert [each.name for each in read_files(tmp_path)].count("adapter_model.safetensors") == 1  # the first job's
 
 
 def test_rows_that_the_database_has_moved_about_leave_no_copy(tmp_path):
