@@ -44,6 +44,16 @@ def read_files(folder):
     return contents
 
 
+def free_port():
+    """A port for a server that will start soon.
+
+    It is left in TIME_WAIT, so for a minute the kernel gives it to no other test that asks for any free port.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname(), timeout=30):
+        probe.accept()[0].close()
+        return probe.getsockname()[1]
+
+
 def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts its background jobs deaf to it
 
@@ -156,8 +166,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(model, *args, env=None, wait=True, launcher=(BIN / "lt-serve",)):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.NamedTemporaryFile() as log, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as data_home:
         argv = [*launcher, model, "--port", str(port), "--grpc-port", "0", *map(str, args)]
         env = os.environ | {"XDG_DATA_HOME": data_home} | (env or {})

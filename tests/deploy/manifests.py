@@ -9,8 +9,8 @@ from pathlib import Path
 import yaml
 
 from tests.conftest import ROOT
-from tests.harness import BIN, Server
-from tests.parallel.ranks import SECRET, free_port
+from tests.harness import BIN, Server, free_port
+from tests.parallel.ranks import SECRET
 
 FOLDER = ROOT / "deploy/kubernetes"
 OBJECTS = [each for path in sorted(FOLDER.glob("*.yaml")) for each in yaml.safe_load_all(path.read_text())]

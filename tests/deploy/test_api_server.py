@@ -10,8 +10,7 @@ import pytest
 import trustme
 
 from tests.deploy.manifests import BACKENDS, FOLDER, PODS
-from tests.harness import wait_until
-from tests.parallel.ranks import free_port
+from tests.harness import free_port, wait_until
 
 pytestmark = pytest.mark.slow
 PROGRAMS = "etcd", "kube-apiserver", "kube-controller-manager", "kubectl"

@@ -14,8 +14,8 @@ from ltserve.spec.errors import LtserveError
 from ltserve.spec.hosts import Activity
 from ltserve.spec.step import ANSWER_SECONDS
 from tests.adapters import chats, finish, make_adapter, start_job
-from tests.harness import serving, wait_until
-from tests.parallel.ranks import free_port, host_environment
+from tests.harness import free_port, serving, wait_until
+from tests.parallel.ranks import host_environment
 
 KILL_SECONDS = 3
 OUTLAST_SECONDS = KILL_SECONDS + 4  # the supervisor's first ticks only take readings

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +19,7 @@ from ltserve.profiling.ledger import Ledger, MemoryTracker
 from ltserve.profiling.snapshot import Snapshot
 from tests.adapters import chats, finish, start_job
 from tests.checkpoints import random_ids
-from tests.harness import refusal, run, serving, wait_until
+from tests.harness import free_port, refusal, run, serving, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 PANELS = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
@@ -105,8 +104,7 @@ def test_prometheus_scrapes_the_server_and_every_panel_has_data(tiny_server, tmp
     shutil.copy(DEPLOY / "alerts.yml", tmp_path)
     config = (DEPLOY / "prometheus.yml").read_text().replace("127.0.0.1:8000", tiny_server.url.removeprefix("http://"))
     (tmp_path / "prometheus.yml").write_text(config.replace("scrape_interval: 5s", "scrape_interval: 1s"))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     flags = (
         f"--config.file={tmp_path}/prometheus.yml",
         f"--storage.tsdb.path={tmp_path}",

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,7 @@ import pytest
 
 from tests.adapters import WORDS, chat, download, events_of, finish, preference, start_job, tensors
 from tests.checkpoints import random_ids, served_logprobs
-from tests.harness import serving
+from tests.harness import free_port, serving
 from tests.serving.wire import open_stream
 
 SECRET = "sixteen characters or more"
@@ -60,11 +59,6 @@ def streams(server, disturb=lambda: None, tokens=150, **options):
         begun.wait()
         disturb()
         return list(running)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def host_environment(host, hosts, port):

@@ -13,8 +13,8 @@ from tests.adapters import chats, download, finish, latest_step, make_adapter, s
 from tests.checkpoints import make_checkpoint, random_ids, served_logprobs
 from tests.compile.test_programs import OWN_ARCHITECTURE, write
 from tests.conftest import ROOT
-from tests.harness import SMOL, compile_package, refusal, run, serving, wait_until
-from tests.parallel.ranks import cluster, free_port, host_environment, same_gradients, same_logprobs, streams
+from tests.harness import SMOL, compile_package, free_port, refusal, run, serving, wait_until
+from tests.parallel.ranks import cluster, host_environment, same_gradients, same_logprobs, streams
 
 
 @pytest.fixture(scope="module")
