@@ -6,7 +6,6 @@ Usage: python benchmarks/serve.py MODEL.pt2 [--rounds 7]      Linux, on an idle 
 import argparse
 import contextlib
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -19,6 +18,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from ltserve.host.ports import free_port
 from ltserve.package.reader import Package
 
 TOKENS = 256
@@ -27,8 +27,7 @@ TOKENS = 256
 @contextlib.contextmanager
 def cold_server(package: Path) -> Iterator[tuple[httpx.Client, psutil.Process, float]]:
     """Starts a server with no compiler, cache or hub. Yields after its first token, with the seconds that took."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with (
         tempfile.TemporaryDirectory() as home,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client,

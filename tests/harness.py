@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from ltserve.host.ports import free_port
 from ltserve.package.reader import Package
 from ltserve.profiling import capacity
 from ltserve.profiling.shape import ModelShape
@@ -42,16 +42,6 @@ def read_files(folder):
         with contextlib.suppress(FileNotFoundError):
             contents[path] = path.read_bytes()
     return contents
-
-
-def free_port():
-    """A port for a server that will start soon.
-
-    It is left in TIME_WAIT, so for a minute the kernel gives it to no other test that asks for any free port.
-    """
-    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname(), timeout=30):
-        probe.accept()[0].close()
-        return probe.getsockname()[1]
 
 
 def heed_ctrl_c():

@@ -4,12 +4,14 @@ import contextlib
 import os
 import re
 import subprocess
+from collections import defaultdict
 from pathlib import Path
 
 import yaml
 
+from ltserve.host.ports import free_port
 from tests.conftest import ROOT
-from tests.harness import BIN, Server, free_port
+from tests.harness import BIN, Server
 from tests.parallel.ranks import SECRET
 
 FOLDER = ROOT / "deploy/kubernetes"
@@ -71,10 +73,10 @@ class Node:
     """Does a kubelet's part. Volumes are folders, every address is loopback, and ports are free ones."""
 
     def __init__(self, folder, package):
-        self._folder, self._package, self._ports = folder, package, {}
+        self._folder, self._package, self._ports = folder, package, defaultdict(free_port)
 
     def port(self, pod, number):
-        return self._ports.setdefault((pod.name, int(number)), free_port())
+        return self._ports[pod.name, int(number)]
 
     def path(self, pod, inside):
         """Fails for a path in no volume, since the root is read-only."""

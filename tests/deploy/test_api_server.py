@@ -9,8 +9,9 @@ import subprocess
 import pytest
 import trustme
 
+from ltserve.host.ports import free_port
 from tests.deploy.manifests import BACKENDS, FOLDER, PODS
-from tests.harness import free_port, wait_until
+from tests.harness import wait_until
 
 pytestmark = pytest.mark.slow
 PROGRAMS = "etcd", "kube-apiserver", "kube-controller-manager", "kubectl"

@@ -10,11 +10,12 @@ import psutil
 import pytest
 
 from ltserve.executor import supervisor
+from ltserve.host.ports import free_port
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.hosts import Activity
 from ltserve.spec.step import ANSWER_SECONDS
 from tests.adapters import chats, finish, make_adapter, start_job
-from tests.harness import free_port, serving, wait_until
+from tests.harness import serving, wait_until
 from tests.parallel.ranks import host_environment
 
 KILL_SECONDS = 3

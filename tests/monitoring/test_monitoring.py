@@ -13,13 +13,14 @@ import pynvml
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ltserve.host.ports import free_port
 from ltserve.monitoring import exposition
 from ltserve.profiling import gpus
 from ltserve.profiling.ledger import Ledger, MemoryTracker
 from ltserve.profiling.snapshot import Snapshot
 from tests.adapters import chats, finish, start_job
 from tests.checkpoints import random_ids
-from tests.harness import free_port, refusal, run, serving, wait_until
+from tests.harness import refusal, run, serving, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 PANELS = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
@@ -73,7 +74,8 @@ def test_the_manual_says_what_to_do_about_each_alert():
 def test_every_rank_has_a_ledger_that_adds_up_to_the_systems_count(grid_package):
     with serving(grid_package, "--metrics-prefix", "vllm") as server:
         server.complete(random_ids(1000), max_tokens=1)
-        found = samples(server.http.get("/metrics").text)
+        # A scrape waits only briefly for the ranks' readings, and goes without them if they are late.
+        found = samples(wait_until(lambda: 'rank="3"' in (text := server.http.get("/metrics").text) and text))
         processes = {"front": psutil.Process(server.process.pid)} | dict(zip("0123", server.workers(), strict=True))
         assert all(sample.name.startswith("vllm:") for sample in found)
         for rank, process in processes.items():

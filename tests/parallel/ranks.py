@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ltserve.host.ports import free_port
 from tests.adapters import WORDS, chat, download, events_of, finish, preference, start_job, tensors
 from tests.checkpoints import random_ids, served_logprobs
-from tests.harness import free_port, serving
+from tests.harness import serving
 from tests.serving.wire import open_stream
 
 SECRET = "sixteen characters or more"

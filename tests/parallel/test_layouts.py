@@ -8,12 +8,13 @@ import psutil
 import pytest
 
 from ltserve.executor.supervisor import KILL_SECONDS
+from ltserve.host.ports import free_port
 from ltserve.package.reader import Package
 from tests.adapters import chats, download, finish, latest_step, make_adapter, start_job
 from tests.checkpoints import make_checkpoint, random_ids, served_logprobs
 from tests.compile.test_programs import OWN_ARCHITECTURE, write
 from tests.conftest import ROOT
-from tests.harness import SMOL, compile_package, free_port, refusal, run, serving, wait_until
+from tests.harness import SMOL, compile_package, refusal, run, serving, wait_until
 from tests.parallel.ranks import cluster, host_environment, same_gradients, same_logprobs, streams
 
 

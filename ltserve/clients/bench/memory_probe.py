@@ -5,7 +5,6 @@ import contextlib
 import os
 import random
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import msgspec
 from ltserve.clients.bench.watch import connect, record
 from ltserve.clients.bench.workload import BenchRequest
 from ltserve.clients.http import ConnectionFailed, ErrorReply, FileObject, HttpClient
+from ltserve.host.ports import free_port
 from ltserve.package.adapter import AdapterFiles, Lora, TrainingRecord
 from ltserve.package.lora_config import LoraConfig
 from ltserve.package.reader import Package
@@ -44,8 +44,7 @@ _PASSED_ON = (
 
 
 async def measure_workload(package: Package, options: EngineOptions, work: Workload) -> Recorder:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as scratch:
         folder, key = Path(scratch), secrets.token_hex(16)
         flags = {name: getattr(options, name) for name in _PASSED_ON}
