@@ -13,6 +13,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from tests.conftest import ROOT
 from tests.deploy.manifests import BACKENDS, PODS, SECRETS, Node, specs
 from tests.harness import compile_package, wait_until
+from tests.serving.test_lifecycle import suspended
 from tests.serving.wire import open_stream
 
 
@@ -42,15 +43,13 @@ def is_unready_but_alive(node, pod, server):
 
 def finishes_a_stream_after_sigterm(node, pod, server, *followers):
     request = {"prompt": "Hello", "max_tokens": 300, "ignore_eos": True, "stream_options": {"include_usage": True}}
-    with contextlib.closing(open_stream(server, **request)) as response:
-        (worker := server.worker()).suspend()  # or so small a model might finish before the signal
-        try:
-            for each in server, *followers:
-                each.process.send_signal(signal.SIGTERM)
-            wait_until(lambda: "Shutting down" in server.log)
-            is_unready_but_alive(node, pod, server)
-        finally:
-            worker.resume()
+    with suspended(server):  # or so small a model might finish before the signal
+        response = open_stream(server, **request)
+        for each in server, *followers:
+            each.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: "Shutting down" in server.log)
+        is_unready_but_alive(node, pod, server)
+    with contextlib.closing(response):
         *_, last = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
     assert last["usage"]["completion_tokens"] == 300
     assert {each.process.wait(30) for each in (server, *followers)} == {0}

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import memory_for, serving, wait_until
+from tests.serving.test_lifecycle import in_flight, suspended
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
 COMMON = {"max_tokens": 40, "ignore_eos": True, "logprobs": 3, "return_token_ids": True}
@@ -69,10 +70,13 @@ def test_after_preemption(smol_package, smol_server, alone):
         # Room for our request and the older one's first block: when that one grows, ours is preempted.
         blocks = -(-(length + 40) // 32)
         memory = memory_for(smol_package, blocks)
-        with serving(smol_package, "--memory", memory) as server, ThreadPoolExecutor(1) as pool:
-            older = pool.submit(server.complete, [100], max_tokens=90, ignore_eos=True)
-            wait_until(lambda: server.metric("num_requests_running"))
-            assert ask(server, style)[0] == alone[style]
+        with serving(smol_package, "--memory", memory) as server, ThreadPoolExecutor(2) as pool:
+            with suspended(server):  # or the older one might outgrow its block before ours arrives
+                older = pool.submit(server.complete, [100], max_tokens=90, ignore_eos=True)
+                wait_until(lambda: server.metric("num_requests_running"))
+                ours = pool.submit(ask, server, style)
+                wait_until(lambda: in_flight(server) == 2)
+            assert ours.result()[0] == alone[style]
             assert older.result()["usage"]["completion_tokens"] == 90
             assert server.metric("num_preemptions_total") > 0
             wait_until(lambda: re.search(r'"preemptions":[1-9]', server.log))

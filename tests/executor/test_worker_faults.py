@@ -155,4 +155,4 @@ def test_an_idle_server_wakes_no_thread_of_its_own(tiny_package):
             return all(count <= 10 * ticking for count, ticking in zip(wakes, theirs, strict=True))
 
         wait_until(quiet, timeout=10)
-        assert all(thread.status() == psutil.STATUS_SLEEPING for thread in threads)
+        wait_until(lambda: all(thread.status() == psutil.STATUS_SLEEPING for thread in threads), timeout=10)

@@ -111,7 +111,9 @@ def test_a_package_that_needs_less_loads_quietly(tiny_package, tmp_path):
     ) as server:
         assert server.complete("Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
         lines = wait_until(lambda: f"Dashboard: {server.url}/dashboard" in server.log and server.log.splitlines())
-        assert [line.split()[0] for line in lines] == ["Device:", "Data", "Workers", "Serving", "Dashboard:"]
+        words = [line.split()[0] for line in lines]
+        words[1:3] = sorted(words[1:3])  # the data folder opens while the workers start
+        assert words == ["Device:", "Data", "Workers", "Serving", "Dashboard:"]
 
 
 @pytest.mark.parametrize(

@@ -117,11 +117,14 @@ def test_disconnecting_while_running(smol_server, phase, streamed):
     wait_until(lambda: in_flight(smol_server) == 0)
     before = smol_server.metric("generation_tokens_total")
     prompt = random.Random(streamed).choices(range(300, 40000), k=4000) if phase == "prefill" else "Hi"
-    with send_only(smol_server, **LONG | {"prompt": prompt}, stream=streamed):
+    with send_only(smol_server, **LONG | {"prompt": prompt}, stream=streamed) as client:
         wait_until(lambda: smol_server.metric("num_requests_running") if phase == "prefill" else generated())
-        at_disconnect = generated()
-    wait_until(lambda: in_flight(smol_server) == 0 and smol_server.metric("kv_cache_usage_perc") == 0)
-    # In decode, steps go on for as long as this process takes to close its socket.
+        with suspended(smol_server):
+            at_disconnect = generated()
+            client.close()
+            wait_until(lambda: in_flight(smol_server) == 0)
+    wait_until(lambda: smol_server.metric("kv_cache_usage_perc") == 0)
+    # In decode, the steps that the worker had already been sent may still count.
     assert generated() <= (0 if phase == "prefill" else at_disconnect + 20)
 
 

@@ -149,7 +149,8 @@ def test_work_beyond_the_limits_is_refused(tiny_server):
 def test_tokenizing_a_long_prompt_does_not_stall_the_server(tiny_server):
     with ThreadPoolExecutor(1) as client:
         began, waits = time.perf_counter(), []
-        long = client.submit(tiny_server.http.post, COMPLETIONS, json={"prompt": "a b c 1 " * 2**17})
+        # A completion would stop tokenizing at twice the context, too soon to tell a stall from a busy machine.
+        long = client.submit(tiny_server.http.post, "/tokenize", json={"prompt": "a b c 1 " * 2**17})
         while not long.done():
             sent = time.perf_counter()
             post(tiny_server, "/tokenize", prompt="Hi")

@@ -24,6 +24,7 @@ from tests.checkpoints import oracle_logprobs, random_ids, served_logprobs
 from tests.compile.test_architectures import agree
 from tests.harness import compile_package, serving, wait_until
 from tests.harness import refusal as command_refusal
+from tests.serving.test_lifecycle import suspended
 from tests.serving.wire import COMPLETIONS, deltas, events, open_stream, post, refusal
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
@@ -116,12 +117,13 @@ def test_the_prefix_cache_keeps_adapters_apart(server):
 def test_a_running_request_keeps_the_version_that_it_began_with(server, root):
     shutil.copytree(root / "a", root / "weekly")
     old = load(server, "weekly", "weekly").json()["system_fingerprint"]
-    running = open_stream(server, model="weekly", prompt=[5], max_tokens=2000, **GREEDY)
-    server.worker().suspend()
-    shutil.copytree(root / "b", root / "weekly", dirs_exist_ok=True)
-    new = load(server, "weekly", root / "weekly").json()["system_fingerprint"]
-    assert server.metric("num_requests_running") == 1
-    server.worker().kill()  # the restarted worker must find the old weights too
+    with suspended(server):
+        running = open_stream(server, model="weekly", prompt=[5], max_tokens=2000, **GREEDY)
+        wait_until(lambda: server.metric("num_requests_running"))
+        shutil.copytree(root / "b", root / "weekly", dirs_exist_ok=True)
+        new = load(server, "weekly", root / "weekly").json()["system_fingerprint"]
+        assert server.metric("num_requests_running") == 1
+        server.worker().kill()  # the restarted worker must find the old weights too
     chunks = events(running.read().decode())
     assert {chunk["system_fingerprint"] for chunk in chunks} == {old} != {new}
     expected = server.complete([5], model="a", max_tokens=2000, **GREEDY)["choices"][0]["text"]
@@ -132,14 +134,13 @@ def test_a_running_request_keeps_the_version_that_it_began_with(server, root):
 
 def test_an_unload_waits_for_running_requests_and_refuses_new_ones(server):
     load(server, "passing", "c")
-    running = open_stream(server, model="passing", prompt=[5], n=3, max_tokens=1000, ignore_eos=True)
-    server.worker().suspend()
     with ThreadPoolExecutor(1) as pool:
-        unloading = pool.submit(post, server, UNLOAD, lora_name="passing")
-        wait_until(lambda: server.status("/v1/models/passing") == 404)
-        assert refusal(server.http.post(COMPLETIONS, json={"model": "passing", "prompt": "Hi"}), 404)
-        assert not unloading.done()
-        server.worker().resume()
+        with suspended(server):
+            running = open_stream(server, model="passing", prompt=[5], n=3, max_tokens=1000, ignore_eos=True)
+            unloading = pool.submit(post, server, UNLOAD, lora_name="passing")
+            wait_until(lambda: server.status("/v1/models/passing") == 404)
+            assert refusal(server.http.post(COMPLETIONS, json={"model": "passing", "prompt": "Hi"}), 404)
+            assert not unloading.done()
         assert unloading.result()["unloaded"]
     assert server.metric("num_requests_running") == 0
     assert deltas(events(running.read().decode()), 2)[-1]["finish_reason"] == "length"
