@@ -17,6 +17,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from ltserve.host.files import files_under
 from ltserve.host.ports import free_port
 from ltserve.package.reader import Package
 from ltserve.profiling import capacity
@@ -38,7 +39,7 @@ def wait_until(predicate, timeout=30):
 def read_files(folder):
     """The contents of the files under `folder`, by path. A running server may be deleting some meanwhile."""
     contents = {}
-    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+    for path in files_under(folder):
         with contextlib.suppress(FileNotFoundError):
             contents[path] = path.read_bytes()
     return contents
@@ -152,6 +153,21 @@ class Server:
         response = self.http.post("/v1/completions", json={"model": self.model, "prompt": prompt, **options})
         assert response.status_code == 200, response.text
         return response.json()
+
+
+@contextlib.contextmanager
+def suspended(server):
+    worker = server.worker()
+    worker.suspend()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.resume()
+
+
+def in_flight(server):
+    return server.metric("num_requests_running") + server.metric("num_requests_waiting")
 
 
 @contextlib.contextmanager

@@ -119,10 +119,15 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def files_under(folder: Path) -> Iterator[Path]:
+    """Lists the files under `folder`. Unlike `Path.rglob`, it passes over a subfolder that is deleted meanwhile."""
+    return (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+
+
 def size_on_disk(folder: Path) -> int:
     """The total size of the files under `folder`, which may come and go meanwhile."""
     total = 0
-    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+    for path in files_under(folder):
         with suppress(FileNotFoundError):
             total += path.stat().st_size
     return total

@@ -12,8 +12,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tests.conftest import ROOT
 from tests.deploy.manifests import BACKENDS, PODS, SECRETS, Node, specs
-from tests.harness import compile_package, wait_until
-from tests.serving.test_lifecycle import suspended
+from tests.harness import compile_package, suspended, wait_until
 from tests.serving.wire import open_stream
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import memory_for, serving, wait_until
-from tests.serving.test_lifecycle import in_flight, suspended
+from tests.harness import in_flight, memory_for, serving, suspended, wait_until
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
 COMMON = {"max_tokens": 40, "ignore_eos": True, "logprobs": 3, "return_token_ids": True}

@@ -5,13 +5,12 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 
 import httpx
-import psutil
 import pytest
 
-from tests.harness import serving, under, wait_until
+from tests.harness import in_flight, serving, suspended, under, wait_until
 from tests.serving.wire import COMPLETIONS, connect, deltas, events, open_stream, post, refusal, send_only
 
 LONG = {"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
@@ -32,21 +31,6 @@ try:
 except LtserveError as error:
     sys.exit(str(error))
 """
-
-
-@contextmanager
-def suspended(server):
-    worker = server.worker()
-    worker.suspend()
-    try:
-        yield
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            worker.resume()
-
-
-def in_flight(server):
-    return server.metric("num_requests_running") + server.metric("num_requests_waiting")
 
 
 def token_count(response):

@@ -11,10 +11,9 @@ from ltserve.serving.generation.bodies import parse
 from ltserve.serving.limits import MAX_BODY_BYTES
 from ltserve.serving.messages.params import MessageParams
 from tests.adapters import edit_tensors, make_adapter
-from tests.harness import serving, wait_until
+from tests.harness import in_flight, serving, suspended, wait_until
 from tests.monitoring.test_request_log import entry
 from tests.serving.generation.test_structured import PET, GetTime, Pet
-from tests.serving.test_lifecycle import in_flight, suspended
 from tests.serving.wire import CHAT, HI, connect, post
 
 PATH, COUNT = "/v1/messages", "/v1/messages/count_tokens"

@@ -10,7 +10,7 @@ import httpx
 import psutil
 
 from tests.adapters import ENDED, chats, finish, make_adapter, start_job
-from tests.harness import SMOL, memory_for, serving, wait_until
+from tests.harness import SMOL, in_flight, memory_for, serving, wait_until
 from tests.serving.wire import post
 from tests.trials.traffic import Traffic, body_of, calls_of, scored
 
@@ -43,7 +43,7 @@ def result_of(server, job):
 
 def held(server):
     """At rest, and apart from clients' connections, which close in their own time."""
-    wait_until(lambda: not server.metric("num_requests_running") + server.metric("num_requests_waiting"))
+    wait_until(lambda: not in_flight(server))
     front = psutil.Process(server.process.pid)
     return {
         "descriptors": [each.num_fds() - len(each.net_connections("tcp")) for each in (front, server.worker())],

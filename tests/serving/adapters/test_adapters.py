@@ -22,9 +22,8 @@ from tests.adapters import (
 )
 from tests.checkpoints import oracle_logprobs, random_ids, served_logprobs
 from tests.compile.test_architectures import agree
-from tests.harness import compile_package, serving, wait_until
+from tests.harness import compile_package, serving, suspended, wait_until
 from tests.harness import refusal as command_refusal
-from tests.serving.test_lifecycle import suspended
 from tests.serving.wire import COMPLETIONS, deltas, events, open_stream, post, refusal
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"

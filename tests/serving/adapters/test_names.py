@@ -11,10 +11,9 @@ import pytest
 
 from ltserve.serving.adapters.registry import key_of
 from tests.adapters import WEIGHTS, chat, chats, download, finish, jsonl, make_adapter, start_job, upload
-from tests.harness import BIN, refusal, run, serving, wait_until
+from tests.harness import BIN, refusal, run, serving, suspended, wait_until
 from tests.monitoring.test_monitoring import samples
 from tests.serving import wire
-from tests.serving.test_lifecycle import suspended
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from ltserve.package.reader import open_any
 from ltserve.spec.errors import LtserveError
 from ltserve.spec.options import BuildSpec
 from tests.conftest import ROOT
-from tests.harness import compile_package, refusal, run, serving, wait_until
+from tests.harness import compile_package, in_flight, refusal, run, serving, wait_until
 from tests.serving.rpc import channel
 
 PROGRAM = """
@@ -264,9 +264,7 @@ def test_requests_share_batches_and_one_that_crashes_workers_fails_alone(server,
             answers = []
             for waiting, seed in enumerate(seeds, 1):
                 answers.append(pool.submit(ask, seed))
-                wait_until(
-                    lambda n=waiting: server.metric("num_requests_running") + server.metric("num_requests_waiting") == n
-                )
+                wait_until(lambda n=waiting: in_flight(server) == n)
             worker.resume()
             [answer.result() for answer in answers]
         return server.metric("batch_size_count") - batches

@@ -11,10 +11,9 @@ import pytest
 from ltserve.serving.responses.store import ResponseContext, ResponseStore, StoredResponse
 from ltserve.serving.storage.store import DataStore
 from tests.adapters import chat, chats, finish, jsonl, latest_step, start_job, upload, wait_for
-from tests.harness import read_files, refusal, run, serving, wait_until
+from tests.harness import read_files, refusal, run, serving, suspended, wait_until
 from tests.serving import wire
 from tests.serving.finetuning.test_durability import outcome
-from tests.serving.test_lifecycle import suspended
 
 MARKER = "zq-marker"
 
